@@ -1,0 +1,61 @@
+"""What the benchmarks share: the clouds, the clock and the machine's description."""
+
+import os
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparseconv.backends import cpu
+
+
+def cloud(name: str) -> Tensor:
+    """int32 [N, 4]: one sample's voxels, in the order of the scan."""
+    folder = os.environ.get("SPARSECONV_DATA")
+    if not folder:
+        raise SystemExit("set SPARSECONV_DATA to the folder that holds clouds/; see docs/speed.md")
+    voxels = torch.from_numpy(np.load(Path(folder, "clouds", f"{name}.npy"))).int()
+    return torch.nn.functional.pad(voxels, (1, 0))
+
+
+def median_seconds(runs: list[Callable[[], object]], repeats: int) -> list[float]:
+    """Each run's median time. They take turns, so that a slow spell falls on all alike."""
+    times: list[list[float]] = [[] for _ in runs]
+    for _ in range(1 + repeats):
+        for run, record in zip(runs, times, strict=True):
+            start = time.perf_counter()
+            run()
+            record.append(time.perf_counter() - start)
+    return [statistics.median(record[1:]) for record in times]
+
+
+def require_close(what: str, ours: Tensor, theirs: Tensor, tolerance: float) -> None:
+    error = float((ours - theirs).norm() / theirs.norm())
+    if not error <= tolerance:
+        raise SystemExit(f"{what} differ by {error:.1e} of their norm, so nothing was timed")
+
+
+def peak_mebibytes(run: Callable[[], object]) -> float:
+    """How far the process's resident memory rises during `run`. Linux only."""
+
+    def status(field: str) -> float:
+        return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+    before = status("VmRSS")
+    run()
+    return status("VmHWM") - before
+
+
+def machine() -> str:
+    models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return (
+        f"{models[0] if models else platform.machine()}, {torch.get_num_threads()} threads, "
+        f"{cpu.SIMD}, torch {torch.__version__}"
+    )

@@ -1,0 +1,93 @@
+"""MinkUNet18 beside spconv: float32, plain torch norms on both sides, rulebooks in the timing."""
+
+import argparse
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import torch
+from measure import cloud, machine, median_seconds, peak_mebibytes, require_close
+from spconv_unet import SpconvUNet
+from torch import Tensor
+
+import sparseconv as sc
+
+CLASSES = 20
+
+
+class Ours(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.unet = sc.models.MinkUNet18(4, CLASSES, stem_kernel_size=3, norm=torch.nn.BatchNorm1d)
+
+    def forward(self, features: Tensor, coords: Tensor) -> Tensor:
+        return self.unet(sc.SparseTensor(features, coords)).features
+
+
+class Case:
+    """Both networks, with equal weights, and one cloud."""
+
+    def __init__(self, name: str) -> None:
+        torch.manual_seed(0)
+        ours = Ours()
+        self.models = [ours, SpconvUNet(ours.unet)]
+        self.coords = cloud(name)
+        self.features = torch.randn(len(self.coords), 4)
+        self.labels = torch.randint(CLASSES, (len(self.coords),))
+
+    @torch.no_grad()
+    def infer(self, model: torch.nn.Module) -> Tensor:
+        return model.eval()(self.features, self.coords)
+
+    def train(self, model: torch.nn.Module) -> Tensor:
+        """Forward, loss and backward. An optimiser would add the same time to both sides."""
+        model.train().zero_grad()
+        scores = model(self.features, self.coords)
+        torch.nn.functional.cross_entropy(scores, self.labels).backward()
+        return scores.detach()
+
+    def check(self) -> None:
+        threads = torch.get_num_threads()
+        ours, theirs = self.models
+        expected = [self.train(ours), self.infer(ours), ours.unet.stem[0].weight.grad]
+        torch.set_num_threads(1)  # On more, spconv's results vary from run to run.
+        require_close("training outputs", expected[0], self.train(theirs), 1e-4)
+        require_close("inference outputs", expected[1], self.infer(theirs), 1e-4)
+        # This gradient has passed through every layer. Rounding flips a few ReLUs on the way.
+        require_close("gradients", expected[2], theirs.stem[0].weight.grad.movedim(-1, 1), 2e-2)
+        torch.set_num_threads(threads)
+
+
+def training_memory(name: str, side: int) -> float:
+    case = Case(name)
+    sc.SparseTensor(case.features[:1], case.coords[:1])  # Lets torch finish its lazy imports.
+    return peak_mebibytes(lambda: [case.train(case.models[side]) for _ in range(2)])
+
+
+def in_new_process(name: str, side: int) -> float:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(training_memory, name, side).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("clouds", nargs="*", default=["sweep", "indoor", "aerial"])
+    parser.add_argument("--repeats", type=int, default=5)
+    options = parser.parse_args()
+
+    print(f"{machine()}. Each cell is sparseconv / spconv.\n")
+    print("| Cloud | Sites | Inference | Training step | Training memory |\n|---|---|---|---|---|")
+    for name in options.clouds:
+        case = Case(name)
+        case.check()
+        cells = [f"`{name}`", f"{len(case.coords):,}"]
+        for step in (case.infer, case.train):
+            ours, theirs = median_seconds([partial(step, m) for m in case.models], options.repeats)
+            cells.append(f"{ours:.2f} / {theirs:.2f} s, **{theirs / ours:.1f}x** faster")
+        ours, theirs = (in_new_process(name, side) for side in range(2))
+        cells.append(f"{ours:.0f} / {theirs:.0f} MiB, {ours / theirs:.2f}")
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

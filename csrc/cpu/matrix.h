@@ -1,0 +1,29 @@
+// Views of the memory that torch allocated.
+#pragma once
+
+#include "../grid/portable.h"
+
+namespace sparseconv {
+
+// Contiguous and row-major.
+template <class T>
+struct Matrix {
+  T* data;
+  i64 rows, columns;
+
+  T* operator[](i64 row) const { return data + row * columns; }
+};
+
+// [groups, outputs, inputs, taps], with the channels counted per group. Any strides.
+template <class T>
+struct Weight {
+  T* data;
+  i64 groups, outputs, inputs, taps;
+  i64 group_stride, output_stride, input_stride, tap_stride;
+
+  T* at(i64 group, i64 output, i64 input) const {
+    return data + group * group_stride + output * output_stride + input * input_stride;
+  }
+};
+
+}  // namespace sparseconv

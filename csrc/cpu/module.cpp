@@ -1,0 +1,220 @@
+// The Python module. It takes DLPack capsules of tensors that torch allocated, checks every type
+// and shape that a kernel relies on, and runs the kernel without the GIL.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+
+#include "../grid/hash_grid.h"
+#include "convolution.h"
+#include "merge.h"
+#include "sites.h"
+
+namespace nb = nanobind;
+
+namespace sparseconv {
+namespace {
+
+using Array = nb::ndarray<nb::device::cpu>;
+using Integers = std::vector<i32>;
+using Unlocked = nb::gil_scoped_release;
+
+constexpr i64 kAny = -1;
+
+void require(bool holds, const char* name, const char* complaint) {
+  if (!holds) throw std::invalid_argument(std::string(name) + " " + complaint);
+}
+
+template <class T>
+T* elements(const char* name, const Array& array, std::initializer_list<i64> shape,
+            bool contiguous = true) {
+  require(array.dtype() == nb::dtype<std::remove_const_t<T>>(), name, "has the wrong dtype");
+  require(array.ndim() == shape.size(), name, "has the wrong number of dimensions");
+  i64 step = 1;
+  for (std::size_t axis = shape.size(); axis--;) {
+    const i64 size = array.shape(axis), wanted = shape.begin()[axis];
+    require(wanted == kAny || size == wanted, name, "has the wrong shape");
+    require(!contiguous || array.size() == 0 || size == 1 || array.stride(axis) == step, name,
+            "is not contiguous");
+    step *= size;
+  }
+  return static_cast<T*>(array.data());
+}
+
+template <class T>
+Matrix<T> matrix(const char* name, const Array& array, i64 rows = kAny, i64 columns = kAny) {
+  T* data = elements<T>(name, array, {rows, columns});
+  require(array.shape(0) <= kMaxRows && array.shape(1) <= kMaxRows, name, "is 2^31 long or more");
+  return {data, static_cast<i64>(array.shape(0)), static_cast<i64>(array.shape(1))};
+}
+
+template <class T>
+Weight<T> weight_view(const Array& array) {
+  T* data = elements<T>("weight", array, {kAny, kAny, kAny, kAny}, false);
+  require(array.size() > 0, "weight", "is empty");
+  const i64* size = array.shape_ptr();
+  const i64* stride = array.stride_ptr();
+  return {data, size[0], size[1], size[2], size[3], stride[0], stride[1], stride[2], stride[3]};
+}
+
+Coords coords_view(const Array& array) {
+  const Coords coords = matrix<const i32>("coords", array);
+  require(coords.columns >= 2 && coords.columns <= 1 + kMaxDimensions, "coords",
+          "needs 2 to 7 columns");
+  return coords;
+}
+
+Matrix<const i32> offsets_view(Coords coords, const Integers& stride, const Integers& offsets) {
+  const i64 dimensions = coords.columns - 1, size = offsets.size();
+  require(static_cast<i64>(stride.size()) == dimensions, "stride", "needs one value per axis");
+  require(*std::min_element(stride.begin(), stride.end()) > 0, "stride", "is not positive");
+  require(size > 0 && size % dimensions == 0, "offsets", "needs one value per tap and axis");
+  return {offsets.data(), size / dimensions, dimensions};
+}
+
+// Calls `body` with a zero of the array's floating-point type.
+template <class Body>
+auto with_float(const Array& array, Body body) {
+  return array.dtype() == nb::dtype<double>() ? body(0.0) : body(0.0f);
+}
+
+const SimdLevel& simd_named(const std::string& name) {
+  for (const SimdLevel* level : simd_levels()) {
+    if (name == level->name) return *level;
+  }
+  throw std::invalid_argument("this processor cannot run the SIMD level " + name);
+}
+
+void bind_sites(nb::module_& module) {
+  module.def("hash_grid", [](Array coords, Array grid, int threads) {
+    const Unlocked unlocked;
+    const Coords sites = coords_view(coords);
+    return hash_grid(sites, elements<i64>("grid", grid, {grid_words(sites.rows)}), threads);
+  });
+
+  module.def("distinct", [](Array coords, Array first, Array inverse, int threads) {
+    const Unlocked unlocked;
+    const Coords sites = coords_view(coords);
+    return distinct(sites, elements<i64>("first", first, {sites.rows}),
+                    elements<i64>("inverse", inverse, {sites.rows}), threads);
+  });
+
+  module.def("neighbours", [](Array coords, Array grid, Array queries, const Integers& stride,
+                              const Integers& offsets, Array table, int threads) {
+    const Unlocked unlocked;
+    const Coords sites = coords_view(coords);
+    const Coords asked = matrix<const i32>("queries", queries, kAny, sites.columns);
+    const auto taps = offsets_view(sites, stride, offsets);
+    neighbours(sites, elements<i64>("grid", grid, {grid_words(sites.rows)}), asked, stride.data(),
+               taps, matrix<i32>("table", table, taps.rows, asked.rows), threads);
+  });
+
+  module.def("reach", [](Array coords, const Integers& stride, const Integers& offsets,
+                         bool transposed, const Integers& shape, nb::callable allocate,
+                         int threads) {
+    Array list;
+    const Unlocked unlocked;
+    const Coords sites = coords_view(coords);
+    require(shape.empty() || shape.size() == stride.size(), "shape", "needs one value per axis");
+    const auto allocate_list = [&](i64 count) {
+      const nb::gil_scoped_acquire locked;
+      list = nb::cast<Array>(allocate(count));
+      return matrix<i32>("list", list, count, sites.columns).data;
+    };
+    reach(sites, stride.data(), offsets_view(sites, stride, offsets), transposed,
+          shape.empty() ? nullptr : shape.data(), allocate_list, threads);
+  });
+
+  module.def("reverse", [](Array table, Array reversed, int threads) {
+    const Unlocked unlocked;
+    const auto forward = matrix<const i32>("table", table);
+    reverse(forward, matrix<i32>("reversed", reversed, forward.rows), threads);
+  });
+
+  module.def("quantize", [](Array points, const std::vector<double>& origin,
+                            const std::vector<double>& size, Array coords, int threads) {
+    const Unlocked unlocked;
+    require(origin.size() == size.size(), "origin", "needs one value per axis");
+    return with_float(points, [&](auto zero) {
+      const auto from = matrix<const decltype(zero)>("points", points, kAny, size.size());
+      return quantize(from, origin.data(), size.data(),
+                      matrix<i32>("coords", coords, from.rows, 1 + from.columns), threads);
+    });
+  });
+}
+
+void bind_features(nb::module_& module) {
+  module.def(
+      "gather_multiply",
+      [](Array features, Array weight, std::optional<Array> bias, Array table, bool mirrored,
+         Array output, const std::string& simd, int threads) {
+        const Unlocked unlocked;
+        with_float(features, [&](auto zero) {
+          using T = decltype(zero);
+          auto filters = weight_view<const T>(weight);
+          if (mirrored) {
+            filters.data += (filters.taps - 1) * filters.tap_stride;
+            filters.tap_stride = -filters.tap_stride;
+          }
+          const i64 outputs = filters.groups * filters.outputs;
+          const auto rules = matrix<const i32>("table", table, filters.taps);
+          gather_multiply(
+              matrix<const T>("features", features, kAny, filters.groups * filters.inputs), filters,
+              bias ? elements<const T>("bias", *bias, {outputs}) : nullptr, rules,
+              matrix<T>("output", output, rules.columns, outputs), simd_named(simd).on(zero),
+              threads);
+        });
+      },
+      nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+      nb::arg());
+
+  module.def("weight_gradient", [](Array features, Array grad, Array table, Array result,
+                                   const std::string& simd, int threads) {
+    const Unlocked unlocked;
+    with_float(features, [&](auto zero) {
+      using T = decltype(zero);
+      const auto filters = weight_view<T>(result);
+      const auto rules = matrix<const i32>("table", table, filters.taps);
+      weight_gradient(matrix<const T>("features", features, kAny, filters.groups * filters.inputs),
+                      matrix<const T>("grad", grad, rules.columns, filters.groups * filters.outputs),
+                      rules, filters, simd_named(simd).on(zero), threads);
+    });
+  });
+
+  module.def("sum_rows", [](Array features, Array index, Array sums, int threads) {
+    const Unlocked unlocked;
+    with_float(features, [&](auto zero) {
+      const auto from = matrix<const decltype(zero)>("features", features);
+      sum_rows(from, elements<const i64>("index", index, {from.rows}),
+               matrix<decltype(zero)>("sums", sums, kAny, from.columns), threads);
+    });
+  });
+
+  module.def("argmax_rows", [](Array features, Array index, Array winners, int threads) {
+    const Unlocked unlocked;
+    with_float(features, [&](auto zero) {
+      const auto from = matrix<const decltype(zero)>("features", features);
+      argmax_rows(from, elements<const i64>("index", index, {from.rows}),
+                  matrix<i64>("winners", winners, kAny, from.columns), threads);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace sparseconv
+
+NB_MODULE(_native, module) {
+  std::vector<std::string> levels;
+  for (const auto* level : sparseconv::simd_levels()) levels.push_back(level->name);
+  module.attr("simd_levels") = nb::cast(levels);
+#ifdef _OPENMP
+  module.attr("openmp") = true;
+#else
+  module.attr("openmp") = false;
+#endif
+  sparseconv::bind_sites(module);
+  sparseconv::bind_features(module);
+}

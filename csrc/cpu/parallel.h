@@ -1,0 +1,126 @@
+// Threads and scratch memory.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <exception>
+#include <memory>
+#include <new>
+#include <thread>
+#include <vector>
+
+#include "../grid/portable.h"
+
+namespace sparseconv {
+
+constexpr i64 kCacheLine = 64;
+
+constexpr i64 divide_up(i64 value, i64 step) { return (value + step - 1) / step; }
+constexpr i64 round_up(i64 value, i64 step) { return divide_up(value, step) * step; }
+
+// The size of the fewest equal parts of `total` that are no larger than `limit`.
+constexpr i64 even_part(i64 total, i64 limit) {
+  return total ? divide_up(total, divide_up(total, std::max<i64>(limit, 1))) : 1;
+}
+
+// Uninitialised memory that starts on a cache line.
+template <class T>
+class Buffer {
+ public:
+  explicit Buffer(i64 size) : data_(static_cast<T*>(::operator new(size * sizeof(T), kAlign))) {}
+  Buffer(const Buffer&) = delete;
+  ~Buffer() { ::operator delete(data_, kAlign); }
+  T* data() const { return data_; }
+  T& operator[](i64 index) const { return data_[index]; }
+
+ private:
+  static constexpr std::align_val_t kAlign{kCacheLine};
+  T* data_;
+};
+
+// Calls `body(begin, end, worker)` on consecutive ranges of `grain` indices that cover [0, size).
+// Workers take ranges as they become free, so a result may depend on the range but not on
+// `worker`, which is below `threads` and serves to find scratch memory.
+//
+// With OpenMP the workers are torch's own threads. One thread never enters the OpenMP runtime,
+// which is what keeps a forked loader worker from hanging.
+template <class Body>
+void parallel_for(i64 size, i64 grain, int threads, Body body) {
+  const int workers = static_cast<int>(std::min<i64>(threads, divide_up(size, grain)));
+  std::atomic<i64> next_index{0};
+  std::atomic<int> next_worker{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr failure;
+  const auto work = [&] {
+    const int worker = next_worker++;
+    try {
+      for (i64 begin; !failed && (begin = next_index.fetch_add(grain)) < size;) {
+        body(begin, std::min(begin + grain, size), worker);
+      }
+    } catch (...) {
+      if (!failed.exchange(true)) failure = std::current_exception();
+    }
+  };
+
+  if (workers <= 1) {
+    work();
+  } else {
+#ifdef _OPENMP
+    // Always the whole team: libgomp ends the threads that a smaller one leaves out.
+#pragma omp parallel num_threads(threads)
+    work();
+#else
+    std::vector<std::thread> helpers;
+    for (int worker = 1; worker < workers; ++worker) helpers.emplace_back(work);
+    work();
+    for (std::thread& helper : helpers) helper.join();
+#endif
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+constexpr i64 kRowGrain = 4096;
+
+// Calls `body(index)` for every index below `size`, where each call is a few dozen instructions.
+template <class Body>
+void parallel_each(i64 size, int threads, Body body) {
+  parallel_for(size, kRowGrain, threads, [&](i64 begin, i64 end, int) {
+    for (i64 index = begin; index < end; ++index) body(index);
+  });
+}
+
+// A prefix sum in two steps, so that the caller can allocate between them.
+class PrefixSum {
+ public:
+  // Sums `count(index)` over every index below `size`.
+  template <class Count>
+  PrefixSum(i64 size, int threads, Count count)
+      : size_(size), threads_(threads), starts_(divide_up(size, kRowGrain) + 1) {
+    parallel_for(size, kRowGrain, threads, [&](i64 begin, i64 end, int) {
+      i64 sum = 0;
+      for (i64 index = begin; index < end; ++index) sum += count(index);
+      starts_[begin / kRowGrain + 1] = sum;
+    });
+    for (std::size_t range = 1; range < starts_.size(); ++range) {
+      starts_[range] += starts_[range - 1];
+    }
+  }
+
+  i64 total() const { return starts_.back(); }
+
+  // Calls `emit(index, sum of the counts before it)`, which returns the index's count again.
+  template <class Emit>
+  void each(Emit emit) const {
+    parallel_for(size_, kRowGrain, threads_, [&](i64 begin, i64 end, int) {
+      i64 sum = starts_[begin / kRowGrain];
+      for (i64 index = begin; index < end; ++index) sum += emit(index, sum);
+    });
+  }
+
+ private:
+  i64 size_;
+  int threads_;
+  std::vector<i64> starts_;
+};
+
+}  // namespace sparseconv

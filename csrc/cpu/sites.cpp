@@ -1,0 +1,197 @@
+#include "sites.h"
+
+#include <array>
+#include <stdexcept>
+#include <string>
+#include <tuple>
+#include <type_traits>
+
+#include "../grid/voxel.h"
+#include "../grid/window.h"
+#include "parallel.h"
+
+namespace sparseconv {
+namespace {
+
+// Calls `body` with the number of spatial dimensions as a compile-time constant.
+template <int D = 1, class Body>
+auto with_dimensions(Coords coords, Body body) {
+  if constexpr (D < kMaxDimensions) {
+    if (coords.columns != 1 + D) return with_dimensions<D + 1>(coords, body);
+  }
+  return body(std::integral_constant<int, D>{});
+}
+
+// Returns the number of sites. `positions` gets each row's place in `grid.rows`.
+template <int D>
+i64 build(const HashGrid<D>& grid, i32* positions, int threads) {
+  parallel_each(i64{grid.size} + 1, threads, [=](i64 index) { grid.clear(index); });
+  parallel_each(grid.size, threads, [=](i64 row) { positions[row] = grid.insert(row); });
+  const auto count = [=](i64 row) { return count_bits(grid.cells[row]); };
+  const PrefixSum sites(grid.size, threads, count);
+  sites.each([=](i64 row, i64 start) { return grid.starts[row] = start, count(row); });
+  parallel_each(grid.size, threads,
+                [=](i64 row) { positions[row] = grid.place(row, positions[row]); });
+  return sites.total();
+}
+
+// Cuts the window along the bricks for an anchor on `cell`. Returns the number of overlaps.
+template <int D>
+i32 cut_window(int cell, Matrix<const i32> offsets, Overlap<D>* overlaps, i32* taps) {
+  std::vector<std::tuple<std::array<i32, D>, int, i32>> places(offsets.rows);  // step, cell, tap
+  for (i32 tap = 0; tap < offsets.rows; ++tap) {
+    i64 position[1 + D] = {};
+    for (int axis = D - 1, rest = cell; axis >= 0; rest >>= brick_bits<D>(axis--)) {
+      position[1 + axis] = i64{offsets[tap][axis]} + rest % (1 << brick_bits<D>(axis));
+    }
+    const Location<D> location = locate<D>(position);
+    std::array<i32, D> step;
+    std::copy_n(location.brick + 1, D, step.begin());
+    places[tap] = {step, location.cell, tap};
+  }
+  std::sort(places.begin(), places.end());
+
+  i32 count = 0, index = 0;
+  for (const auto& [step, tap_cell, tap] : places) {
+    if (count == 0 || !std::equal(step.begin(), step.end(), overlaps[count - 1].step)) {
+      overlaps[count] = {0, index, {}};
+      std::copy_n(step.begin(), D, overlaps[count++].step);
+    }
+    u64& cells = overlaps[count - 1].cells;
+    if (cells >> tap_cell & 1) throw std::invalid_argument("offsets holds the same offset twice");
+    cells |= u64{1} << tap_cell;
+    taps[index++] = tap;
+  }
+  return count;
+}
+
+}  // namespace
+
+i64 hash_grid(Coords coords, i64* words, int threads) {
+  const Buffer<i32> positions(coords.rows);
+  return with_dimensions(coords, [&](auto dimensions) {
+    return build(HashGrid<dimensions()>(coords.data, coords.rows, words), positions.data(),
+                 threads);
+  });
+}
+
+i64 distinct(Coords coords, i64* first, i64* inverse, int threads) {
+  const Buffer<i64> words(grid_words(coords.rows));
+  const Buffer<i32> positions(coords.rows);
+  const i32* lowest = with_dimensions(coords, [&](auto dimensions) {
+    const HashGrid<dimensions()> grid(coords.data, coords.rows, words.data());
+    build(grid, positions.data(), threads);
+    return grid.rows;
+  });
+
+  const auto is_first = [&](i64 row) { return lowest[positions[row]] == row; };
+  const PrefixSum sites(coords.rows, threads, is_first);
+  sites.each([&](i64 row, i64 site) {
+    if (!is_first(row)) return 0;
+    first[site] = row;
+    inverse[row] = site;
+    return 1;
+  });
+  parallel_each(coords.rows, threads, [&](i64 row) {
+    if (!is_first(row)) inverse[row] = inverse[lowest[positions[row]]];
+  });
+  return sites.total();
+}
+
+void neighbours(Coords coords, i64* words, Coords queries, const i32* stride,
+                Matrix<const i32> offsets, Matrix<i32> table, int threads) {
+  with_dimensions(coords, [&](auto dimensions) {
+    constexpr int D = dimensions();
+    const i32 size = offsets.rows;
+    const Buffer<Overlap<D>> overlaps(i64{kBrickCells} * size);
+    const Buffer<i32> taps(i64{kBrickCells} * size), counts(kBrickCells);
+    parallel_for(kBrickCells, 1, threads, [&](i64 cell, i64, int) {
+      counts[cell] = cut_window<D>(cell, offsets, &overlaps[cell * size], &taps[cell * size]);
+    });
+    Stencil<D> stencil{{}, size, counts.data(), overlaps.data(), taps.data()};
+    std::copy_n(stride, D, stencil.stride);
+
+    // A range's part of the table is cleared just before it is filled, while it is in cache.
+    parallel_for(queries.rows, 512, threads, [&, table](i64 begin, i64 end, int) {
+      const HashGrid<D> grid(coords.data, coords.rows, words);
+      for (i32 tap = 0; tap < size; ++tap) std::fill(table[tap] + begin, table[tap] + end, kNoRow);
+      for (i64 query = begin; query < end; ++query) {
+        for_each_neighbour(grid, stencil, queries[query],
+                           [=](i32 tap, i32 row) { table[tap][query] = row; });
+      }
+    });
+  });
+}
+
+void reach(Coords coords, const i32* stride, Matrix<const i32> offsets, bool transposed,
+           const i32* shape, const std::function<i32*(i64)>& allocate, int threads) {
+  with_dimensions(coords, [&](auto dimensions) {
+    constexpr int D = dimensions();
+    std::vector<Division> divided(offsets.rows * D);
+    for (i64 index = 0; index < offsets.rows * D; ++index) {
+      divided[index] = floor_divide(offsets.data[index], stride[index % D]);
+    }
+    Reach<D> window{{}, static_cast<i32>(offsets.rows), divided.data(), transposed, !!shape, {}};
+    std::copy_n(stride, D, window.stride);
+    if (shape) std::copy_n(shape, D, window.shape);
+
+    const PrefixSum links(coords.rows, threads, [&](i64 row) {
+      i64 count = 0;
+      for_each_reached(window, coords[row], [&](const i64*) { ++count; });
+      return count;
+    });
+    if (links.total() > kMaxRows) {
+      throw std::invalid_argument("this layer links " + std::to_string(links.total()) +
+                                  " pairs of sites, and the limit is 2^31 - 1; use a smaller "
+                                  "kernel, fewer sites or target=");
+    }
+    const Matrix<i32> sites{allocate(links.total()), links.total(), 1 + D};
+    links.each([&](i64 row, i64 start) {
+      i64 count = 0;
+      for_each_reached(window, coords[row], [&](const i64* position) {
+        i32* site = sites[start + count++];
+        site[0] = coords[row][0];
+        for (int axis = 0; axis < D; ++axis) {
+          if (std::abs(position[axis]) > kMaxCoordinate) {
+            throw std::invalid_argument(
+                "this layer would make a site at coordinate " + std::to_string(position[axis]) +
+                ", beyond the limit of 2^30 either way; move the sites nearer to zero");
+          }
+          site[1 + axis] = position[axis];
+        }
+      });
+      return count;
+    });
+  });
+}
+
+void reverse(Matrix<const i32> table, Matrix<i32> reversed, int threads) {
+  parallel_for(table.rows, 1, threads, [=](i64 tap, i64, int) {
+    std::fill_n(reversed[tap], reversed.columns, kNoRow);
+    i32 discarded;
+    for (i64 column = 0; column < table.columns; ++column) {
+      const u32 row = table[tap][column];
+      *(row < reversed.columns ? reversed[tap] + row : &discarded) = column;
+    }
+  });
+}
+
+template <class T>
+i64 quantize(Matrix<const T> points, const double* origin, const double* size, Matrix<i32> coords,
+             int threads) {
+  return PrefixSum(points.rows, threads,
+                   [=](i64 row) {
+                     bool valid = true;
+                     for (i64 axis = 0; axis < points.columns; ++axis) {
+                       valid &= voxel_of(points[row][axis], origin[axis], size[axis],
+                                         coords[row] + 1 + axis);
+                     }
+                     return !valid;
+                   })
+      .total();
+}
+
+template i64 quantize(Matrix<const float>, const double*, const double*, Matrix<i32>, int);
+template i64 quantize(Matrix<const double>, const double*, const double*, Matrix<i32>, int);
+
+}  // namespace sparseconv

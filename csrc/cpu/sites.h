@@ -1,0 +1,39 @@
+// The coordinate primitives: the logic of csrc/grid, run on threads.
+// Coordinates are [N, 1 + D], `stride` is [D] and `offsets` is [taps, D].
+#pragma once
+
+#include <functional>
+
+#include "matrix.h"
+
+namespace sparseconv {
+
+using Coords = Matrix<const i32>;
+
+constexpr int kMaxDimensions = 6;
+
+// Fills `words` with the hash grid of `coords`, and returns the number of distinct sites.
+i64 hash_grid(Coords coords, i64* words, int threads);
+
+// Numbers the sites in the order first met, and returns how many there are. `first` gets each
+// site's lowest row, and `inverse` each row's site.
+i64 distinct(Coords coords, i64* first, i64* inverse, int threads);
+
+// table[tap][q] = the row of `coords` at `queries[q] * stride + offsets[tap]`, or kNoRow.
+void neighbours(Coords coords, i64* words, Coords queries, const i32* stride,
+                Matrix<const i32> offsets, Matrix<i32> table, int threads);
+
+// Lists, by row and then by tap, the sites linked to `coords`, repeats included. With a `shape`,
+// those outside it are left out. `allocate(count)` gives the memory for the list.
+void reach(Coords coords, const i32* stride, Matrix<const i32> offsets, bool transposed,
+           const i32* shape, const std::function<i32*(i64)>& allocate, int threads);
+
+// reversed[tap][table[tap][column]] = column, and kNoRow elsewhere.
+void reverse(Matrix<const i32> table, Matrix<i32> reversed, int threads);
+
+// Writes each point's voxel into the spatial columns of `coords`. Returns how many have none.
+template <class T>
+i64 quantize(Matrix<const T> points, const double* origin, const double* size, Matrix<i32> coords,
+             int threads);
+
+}  // namespace sparseconv

@@ -1,0 +1,20 @@
+"""Fast sparse convolutional networks for PyTorch."""
+
+from . import functional, models, nn
+from .functional import add, batch, cat, voxelize
+from .metadata import Metadata
+from .tensor import SparseTensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Metadata",
+    "SparseTensor",
+    "add",
+    "batch",
+    "cat",
+    "functional",
+    "models",
+    "nn",
+    "voxelize",
+]

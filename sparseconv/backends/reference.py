@@ -1,0 +1,145 @@
+"""The primitives in plain torch: the definition of each, for any device.
+
+Coordinates are int32 [N, 1 + D]. `stride` is [D] and `offsets` is a flat [taps, D].
+"""
+
+import torch
+from torch import Tensor
+
+from ..checks import MAX_COORDINATE
+
+
+def hash_grid(coords: Tensor) -> tuple[Tensor, int]:
+    """The index that `neighbours` takes, int64 [3N + 1], and the number of distinct sites.
+
+    What the index holds is each backend's own affair. This one searches by sorting and needs none.
+    """
+    return coords.new_zeros(3 * len(coords) + 1, dtype=torch.int64), len(distinct(coords)[0])
+
+
+def distinct(coords: Tensor) -> tuple[Tensor, Tensor]:
+    """Numbers the sites in the order first met. Gives each site's lowest row, each row's site."""
+    lowest = _lowest_rows(coords, coords)
+    is_first = lowest == torch.arange(len(coords), device=coords.device)
+    return is_first.nonzero()[:, 0], (is_first.cumsum(0) - 1)[lowest]
+
+
+def neighbours(
+    coords: Tensor, grid: Tensor, queries: Tensor, stride: list[int], offsets: list[int]
+) -> Tensor:
+    """int32 [taps, queries]: the row of `coords` at `query * stride + offset`, or -1."""
+    del grid
+    scale, shifts = _affine(coords, stride, offsets)
+    wanted = queries * scale + shifts[:, None]
+    return _lowest_rows(coords, wanted.flatten(0, 1)).view(wanted.shape[:2]).int()
+
+
+def reach(
+    coords: Tensor, stride: list[int], offsets: list[int], transposed: bool, shape: list[int] | None
+) -> Tensor:
+    """The output sites that read `coords` or, if `transposed`, the input sites that they read.
+
+    Listed by row and then by tap, with repeats, and without those outside `shape`.
+    """
+    scale, shifts = _affine(coords, stride, offsets)
+    if transposed:
+        sites = (coords[:, None] * scale + shifts).flatten(0, 1)
+    else:
+        scaled = (coords[:, None] - shifts).flatten(0, 1)
+        sites = scaled[(scaled % scale == 0).all(1)] // scale
+    if shape is not None:
+        sites = sites[((sites[:, 1:] >= 0) & (sites[:, 1:] < sites.new_tensor(shape))).all(1)]
+    if (sites.abs() > MAX_COORDINATE).any():
+        raise ValueError(
+            "this layer would make a site beyond the limit of 2^30 either way; "
+            "move the sites nearer to zero"
+        )
+    return sites.int()
+
+
+def reverse(table: Tensor, rows: int) -> Tensor:
+    """int32 [taps, rows]: for each tap, the column of `table` that names each row, or -1."""
+    result = table.new_full((len(table), rows), -1)
+    taps, columns = (table >= 0).nonzero(as_tuple=True)
+    result[taps, table[taps, columns]] = columns.int()
+    return result
+
+
+def quantize(points: Tensor, origin: list[float], size: list[float]) -> tuple[Tensor, int]:
+    """The coordinates, in sample 0, of each point's voxel, and the count of points with none."""
+    points = points.double()
+    voxels = ((points - points.new_tensor(origin)) / points.new_tensor(size) + 1e-6).floor()
+    valid = voxels.abs() <= MAX_COORDINATE
+    coords = torch.nn.functional.pad(voxels.where(valid, 0).int(), (1, 0))
+    return coords, int((~valid.all(1)).sum())
+
+
+def gather_multiply(
+    features: Tensor, weight: Tensor, bias: Tensor | None, table: Tensor, mirrored: bool
+) -> Tensor:
+    """`output[row] = bias + sum over taps of weight[..., tap] @ features[table[tap, row]]`.
+
+    `weight` is [groups, outputs, inputs, taps], with its channels counted per group.
+    """
+    groups, outputs, inputs, _ = weight.shape
+    grouped = _widened(features).unflatten(1, (groups, inputs))
+    filters = _widened(weight.flip(3) if mirrored else weight)
+    output = grouped.new_zeros(table.shape[1], groups, outputs)
+    for tap, sources in enumerate(table):
+        active = sources >= 0
+        output[active] += torch.einsum("ngi,goi->ngo", grouped[sources[active]], filters[..., tap])
+    output = output.flatten(1)
+    return (output if bias is None else output + bias).to(features.dtype)
+
+
+def weight_gradient(features: Tensor, grad: Tensor, table: Tensor, groups: int) -> Tensor:
+    """[groups, outputs, inputs, taps]: the sums of `outer(grad[row], features[table[tap, row]])`."""
+    inputs, outputs = (_widened(side).unflatten(1, (groups, -1)) for side in (features, grad))
+    taps = [
+        torch.einsum("ngo,ngi->goi", outputs[sources >= 0], inputs[sources[sources >= 0]])
+        for sources in table
+    ]
+    return torch.stack(taps, 3).to(features.dtype)
+
+
+def sum_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
+    """[count, C]: the sum of the rows that have each index."""
+    sums = _widened(features.new_zeros(count, features.shape[1]))
+    return sums.index_put_((index,), _widened(features), accumulate=True).to(features.dtype)
+
+
+def argmax_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
+    """int64 [count, C]: of the rows that have each index, the lowest with the maximum, or -1."""
+    spread = index[:, None].expand_as(features)
+    maxima = features.new_zeros(count, features.shape[1])
+    maxima.scatter_reduce_(0, spread, features, "amax", include_self=False)
+    rows = torch.arange(len(features), device=index.device)[:, None]
+    candidates = rows.where((features == maxima[index]) | features.isnan(), len(features))
+    winners = torch.full_like(maxima, -1, dtype=torch.int64)
+    return winners.scatter_reduce_(0, spread, candidates, "amin", include_self=False)
+
+
+def _widened(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def _affine(coords: Tensor, stride: list[int], offsets: list[int]) -> tuple[Tensor, Tensor]:
+    """int64 [1 + D] and [taps, 1 + D], which leave the sample column as it is."""
+    shifts = torch.tensor(offsets, device=coords.device).view(-1, len(stride))
+    return shifts.new_tensor([1, *stride]), torch.nn.functional.pad(shifts, (1, 0))
+
+
+def _lowest_rows(coords: Tensor, queries: Tensor) -> Tensor:
+    """The lowest row of `coords` that equals each query, or -1."""
+    if len(coords) == 0:
+        return torch.full((len(queries),), -1, device=coords.device)
+    # Column by column, a prefix is replaced by its rank, so that a key never outgrows 64 bits.
+    ranks = coords.new_zeros(len(coords), dtype=torch.int64)
+    asked = coords.new_zeros(len(queries), dtype=torch.int64)
+    for column, wanted in zip(coords.T, queries.T, strict=True):
+        keys, ranks = (ranks * 2**32 + column).unique(return_inverse=True)
+        asked = torch.searchsorted(keys, asked * 2**32 + wanted.clamp(-(2**31), 2**31 - 1))
+        asked = asked.clamp(max=len(keys) - 1)
+    rows = torch.arange(len(coords), device=coords.device)
+    found = rows.scatter_reduce(0, ranks, rows, "amin", include_self=False)[asked]
+    return found.where((coords[found] == queries).all(1), -1)

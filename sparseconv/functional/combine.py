@@ -1,0 +1,102 @@
+"""Adding and joining tensors."""
+
+from collections.abc import Iterable
+
+import torch
+
+from ..metadata import Metadata
+from ..tensor import (
+    SparseTensor,
+    aligned_features,
+    check_same_grid,
+    check_same_width,
+    check_sparse,
+    merge_duplicates,
+)
+from ..window import Shape
+
+
+def add(x: SparseTensor, y: SparseTensor, *, union: bool = False) -> SparseTensor:
+    """The sum, in the row order of `x`.
+
+    Args:
+        union: accept different sites, and count the missing as zero. Those of `y` alone come last.
+    """
+    tensors = _listed([x, y])
+    if not union or x.metadata is y.metadata:
+        return x + y
+    check_same_width(x, y)
+    check_same_grid(x, y)
+    features, coords = torch.cat([x.features, y.features]), torch.cat([x.coords, y.coords])
+    features, sites, _ = merge_duplicates(features, coords, "sum")
+    batch_size = torch.sym_max(x.batch_size, y.batch_size)
+    metadata = Metadata._trusted(sites, batch_size, _common_shape(tensors), x.metadata._stride)
+    return SparseTensor(features, metadata)
+
+
+def add_table(tensors: Iterable[SparseTensor], inplace: bool = False) -> SparseTensor:
+    """Sums tensors on the same sites. A narrower one adds into the first's leading channels.
+
+    Args:
+        inplace: accumulate into the first tensor's features, and return that tensor.
+    """
+    first, *others = _listed(tensors)
+    width = first.features.shape[1]
+    addends = [aligned_features(other, first) for other in others]
+    for position, addend in enumerate(addends, 1):
+        if addend.shape[1] > width:
+            raise ValueError(
+                f"input {position} has {addend.shape[1]} channels but the first has {width}; "
+                "put the widest input first"
+            )
+
+    if not inplace:
+        total = first.features
+        for addend in addends:
+            missing = width - addend.shape[1]
+            total = total + (torch.nn.functional.pad(addend, (0, missing)) if missing else addend)
+        return first.with_features(total if addends else total.clone())
+
+    if len(addends) == 1 and addends[0].shape[1] == width:
+        first.features.add_(addends[0])
+    else:  # An addend may be the first's features, or a view of them, so each is read beforehand.
+        for addend in [addend.clone() for addend in addends]:
+            first.features[:, : addend.shape[1]] += addend
+    return first
+
+
+def cat(tensors: Iterable[SparseTensor]) -> SparseTensor:
+    """Joins the channels of tensors on the same sites, in the row order of the first."""
+    listed = _listed(tensors)
+    return listed[0].with_features(torch.cat([aligned_features(x, listed[0]) for x in listed], 1))
+
+
+def batch(tensors: Iterable[SparseTensor]) -> SparseTensor:
+    """Joins the samples of several tensors, numbering them on from one tensor to the next."""
+    listed = _listed(tensors)
+    coords, batch_size = [], 0
+    for x in listed:
+        check_same_width(listed[0], x)
+        check_same_grid(listed[0], x)
+        coords.append(torch.cat([x.coords[:, :1] + batch_size, x.coords[:, 1:]], 1))
+        batch_size += x.batch_size
+    stride = listed[0].metadata._stride
+    metadata = Metadata._trusted(torch.cat(coords), batch_size, _common_shape(listed), stride)
+    return SparseTensor(torch.cat([x.features for x in listed]), metadata)
+
+
+def _listed(tensors: Iterable[SparseTensor]) -> list[SparseTensor]:
+    if isinstance(tensors, SparseTensor):
+        raise TypeError("expected a list of SparseTensors, but got a single one")
+    listed = list(tensors)
+    if not listed:
+        raise ValueError("expected at least one SparseTensor, but the list is empty")
+    for position, x in enumerate(listed):
+        check_sparse(f"input {position}", x)
+    return listed
+
+
+def _common_shape(tensors: list[SparseTensor]) -> Shape | None:
+    """The least bounds that hold every tensor's, or None if one has none."""
+    shapes = [x.spatial_shape for x in tensors if x.spatial_shape is not None]
+    return tuple(map(max, zip(*shapes, strict=True))) if len(shapes) == len(tensors) else None

@@ -1,0 +1,124 @@
+"""Convolution. Values equal torch's on the densified input, read at the output sites."""
+
+from torch import Tensor
+
+from .. import checks, ops
+from ..checks import PerAxis
+from ..ops.registry import autocast
+from ..tensor import SparseTensor, check_sparse
+from ..window import make_window, submanifold_window
+from .windowed import Target, check_dimensions, regular_rules, transposed_rules
+
+
+def submanifold_conv(
+    x: SparseTensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> SparseTensor:
+    """Convolves on the sites of `x`, in their order. `weight` is [out, in / groups, *kernel]."""
+    operands = _operands(x, weight, bias, groups, transposed=False)
+    window = submanifold_window(x.metadata.dimensions, weight.shape[2:], dilation)
+    rulebook = x.metadata._rulebook(window, x.metadata)
+    return x.with_features(ops.gather_multiply(*operands, rulebook))
+
+
+def conv(
+    x: SparseTensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    *,
+    sites: str = "reach",
+    target: Target = None,
+) -> SparseTensor:
+    """Convolves onto new sites. `weight` is [out, in / groups, *kernel].
+
+    Args:
+        sites: "reach" for every site whose window holds an active input, or "parent" for
+            `floor(coords / stride)` alone.
+        target: sites to compute on instead. The result shares their metadata.
+    """
+    operands = _operands(x, weight, bias, groups, transposed=False)
+    window = make_window(x.metadata.dimensions, weight.shape[2:], stride, padding, dilation)
+    output, rulebook = regular_rules(x, window, sites, target)
+    return SparseTensor(ops.gather_multiply(*operands, rulebook), output)
+
+
+def conv_transpose(
+    x: SparseTensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+    *,
+    target: Target = None,
+) -> SparseTensor:
+    """The adjoint of `conv`, onto every site it reaches. `weight` is [in, out / groups, *kernel].
+
+    Args:
+        output_padding: widens the output's bounds, and so matters only if `x` has bounds.
+        target: sites to compute on instead. The result shares their metadata.
+    """
+    operands = _operands(x, weight, bias, groups, transposed=True)
+    window = make_window(x.metadata.dimensions, weight.shape[2:], stride, padding, dilation)
+    output, rulebook = transposed_rules(x, window, output_padding, target)
+    return SparseTensor(ops.gather_multiply(*operands, rulebook), output)
+
+
+def _operands(
+    x: SparseTensor, weight: Tensor, bias: Tensor | None, groups: int, transposed: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The features, the weight as [groups, outputs, inputs, taps], and the bias: all checked."""
+    check_sparse("the input", x)
+    features = autocast(x.features)
+    checks.floating("features", features)
+    weight = parameter("weight", weight, features)
+    groups = checks.integer("groups", groups)
+    if weight.ndim < 3 or weight.numel() == 0 or weight.shape[0] % groups:
+        layout = "in, out / groups" if transposed else "out, in / groups"
+        raise ValueError(
+            f"weight must be [{layout}, *kernel] with groups={groups}, "
+            f"but has shape {list(weight.shape)}"
+        )
+    check_dimensions(x, weight.ndim - 2)
+
+    filters = weight.flatten(2).unflatten(0, (groups, -1))
+    if transposed:
+        filters = filters.transpose(1, 2)
+    check_channels(features, groups * filters.shape[2])
+    if bias is not None:
+        bias = parameter("bias", bias, features)
+        if bias.shape != (groups * filters.shape[1],):
+            raise ValueError(
+                f"bias must have shape [{groups * filters.shape[1]}], one value per output "
+                f"channel, but has shape {list(bias.shape)}"
+            )
+    return features, filters, bias
+
+
+def parameter(name: str, value: Tensor, features: Tensor) -> Tensor:
+    """A weight or bias after autocast, checked against the features that it will meet."""
+    value = autocast(checks.tensor(name, value))
+    checks.same_device(name, value, "the input", features)
+    if value.dtype != features.dtype:
+        raise TypeError(
+            f"{name} is {value.dtype} but the features are {features.dtype}; "
+            f"convert one, as with x.to({value.dtype})"
+        )
+    return value
+
+
+def check_channels(features: Tensor, channels: int) -> None:
+    if features.shape[1] != channels:
+        raise ValueError(
+            f"this layer takes {channels} channels, but the input has {features.shape[1]}"
+        )

@@ -1,0 +1,119 @@
+"""Residual U-Nets."""
+
+from collections.abc import Sequence
+
+import torch
+
+from .. import checks, functional, nn
+from ..checks import PerAxis
+from ..nn.blocks import Norm
+from ..nn.convolution import _Conv, _ConvTranspose, _SubmanifoldConv
+from ..nn.module import call
+from ..tensor import SparseTensor, check_sparse
+
+
+class UNet(nn.SparseModule):
+    """A residual U-Net. Its output has the input's sites, in their order.
+
+    After the stem, each stage down is a stride-2 convolution that keeps the width, then residual
+    blocks. Each stage up is a transposed convolution to the stage's width, the skip joined, then
+    blocks. The head is linear. Bounds are set aside within it, so no stage drops a border site.
+
+    Args:
+        down_channels: the width of each stage down.
+        up_channels: the width of each stage up, coarsest first. By default, those of the skips.
+        blocks: residual blocks per stage: one count, or one for each stage down and then up.
+        dimensions: 1 to 4.
+        norm: makes a norm from a channel count. A plain row-wise torch module will do.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        *,
+        stem_channels: int = 32,
+        down_channels: Sequence[int] = (32, 64, 128),
+        up_channels: Sequence[int] | None = None,
+        blocks: int | Sequence[int] = 1,
+        stem_kernel_size: PerAxis = 3,
+        dimensions: int = 3,
+        norm: Norm = nn.BatchNorm,
+    ) -> None:
+        super().__init__()
+        depth = len(down_channels)
+        skips = [stem_channels, *down_channels][-2::-1]
+        up_channels = skips if up_channels is None else up_channels
+        counts = list(blocks) if isinstance(blocks, Sequence) else [blocks] * 2 * depth
+        if len(up_channels) != depth or len(counts) != 2 * depth:
+            raise ValueError(
+                f"with {depth} stages down, up_channels needs {depth} widths and blocks needs one "
+                f"count or {2 * depth}, but they are {up_channels} and {blocks}"
+            )
+
+        def residual(inputs: int, outputs: int, count: int) -> nn.Sequential:
+            widths = [inputs] + [outputs] * (checks.integer("blocks", count) - 1)
+            return nn.Sequential(
+                *(nn.ResidualBlock(n, outputs, dimensions=dimensions, norm=norm) for n in widths)
+            )
+
+        width = stem_channels
+        stem = _SubmanifoldConv._in(dimensions)(in_channels, width, stem_kernel_size, bias=False)
+        self.stem = nn.Sequential(stem, norm(width), nn.ReLU(inplace=True))
+        self.down, self.up = torch.nn.ModuleList(), torch.nn.ModuleList()
+        for channels, count in zip(down_channels, counts[:depth], strict=True):
+            conv = _Conv._in(dimensions)(width, width, 2, stride=2, bias=False)
+            self.down.append(_Stage(conv, norm(width), residual(width, channels, count)))
+            width = channels
+        for channels, skip, count in zip(up_channels, skips, counts[depth:], strict=True):
+            conv = _ConvTranspose._in(dimensions)(width, channels, 2, stride=2, bias=False)
+            self.up.append(_Stage(conv, norm(channels), residual(channels + skip, channels, count)))
+            width = channels
+        self.head = nn.Linear(width, checks.integer("out_channels", out_channels))
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        check_sparse("the input", x)
+        y = self.stem(SparseTensor(x.features, x.metadata._unbounded()))
+        skips = []
+        for stage in self.down:
+            skips.append(y)
+            y = stage(y)
+        for stage in self.up:
+            y = stage(y, skips.pop())
+        return x.with_features(self.head(y).features)
+
+
+class _Stage(nn.SparseModule):
+    """A change of resolution, then blocks. Going up, it lands on the skip's sites and joins it."""
+
+    def __init__(self, conv: torch.nn.Module, norm: torch.nn.Module, blocks: nn.Sequential) -> None:
+        super().__init__()
+        self.conv, self.norm, self.relu, self.blocks = conv, norm, nn.ReLU(inplace=True), blocks
+
+    def forward(self, x: SparseTensor, skip: SparseTensor | None = None) -> SparseTensor:
+        x = self.relu(call(self.norm, self.conv(x, target=skip)))
+        if skip is not None:
+            x = functional.cat([x, skip])
+        return self.blocks(x)
+
+
+class MinkUNet18(UNet):
+    """The MinkUNet18 of Choy, Gwak and Savarese (2019): 21.7 million parameters."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        *,
+        stem_kernel_size: PerAxis = 5,
+        norm: Norm = nn.BatchNorm,
+    ) -> None:
+        super().__init__(
+            in_channels,
+            out_channels,
+            down_channels=(32, 64, 128, 256),
+            up_channels=(256, 128, 96, 96),
+            blocks=2,
+            stem_kernel_size=stem_kernel_size,
+            norm=norm,
+        )

@@ -1,0 +1,175 @@
+"""Convolution layers."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .. import checks, functional
+from ..checks import PerAxis
+from ..functional.windowed import SITES, Target
+from ..tensor import SparseTensor
+from ..window import Window, make_window, submanifold_window
+from .module import Windowed
+
+Device = torch.device | str | None
+
+
+class _Convolution(Windowed):
+    transposed = False
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        window: Window,
+        groups: int,
+        bias: bool,
+        device: Device,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        self.in_channels = checks.integer("in_channels", in_channels)
+        self.out_channels = checks.integer("out_channels", out_channels)
+        self.groups = checks.integer("groups", groups)
+        if in_channels % groups or out_channels % groups:
+            raise ValueError(
+                f"groups={groups} must divide both in_channels={in_channels} and "
+                f"out_channels={out_channels}"
+            )
+        self.kernel_size, self.stride, self.padding, self.dilation = window
+        first, second = (in_channels, out_channels)[:: 1 if self.transposed else -1]
+        weight = torch.empty(first, second // groups, *self.kernel_size, device=device, dtype=dtype)
+        self.weight = torch.nn.Parameter(weight)
+        self.register_parameter(
+            "bias", torch.nn.Parameter(weight.new_empty(out_channels)) if bias else None
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Uniform within 1 / sqrt(fan-in), drawing the numbers that torch's layer would."""
+        torch.nn.init.kaiming_uniform_(self.weight, a=math.sqrt(5))
+        if self.bias is not None:
+            bound = 1 / math.sqrt(self.weight[0].numel())
+            torch.nn.init.uniform_(self.bias, -bound, bound)
+
+    def extra_repr(self) -> str:
+        parts = [f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"]
+        for name, default in self._defaults().items():
+            value = getattr(self, name)
+            if value not in (default, (default,) * self.dimensions):
+                parts.append(f"{name}={value!r}")
+        return ", ".join(parts if self.bias is not None else [*parts, "bias=False"])
+
+    def _defaults(self) -> dict[str, object]:
+        return {"dilation": 1, "groups": 1}
+
+
+class _SubmanifoldConv(_Convolution):
+    """Convolution that keeps the input's sites and row order, padded as `padding="same"`."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        *,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        window = submanifold_window(self.dimensions, kernel_size, dilation)
+        super().__init__(in_channels, out_channels, window, groups, bias, device, dtype)
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        return functional.submanifold_conv(
+            x, self.weight, self.bias, dilation=self.dilation, groups=self.groups
+        )
+
+
+class _Conv(_Convolution):
+    """Convolution onto every site that the window can `"reach"`, or onto each site's `"parent"`.
+
+    Called with `target=`, it computes on exactly the target's sites.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        *,
+        sites: str = "reach",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        checks.one_of("sites", sites, SITES)
+        window = make_window(self.dimensions, kernel_size, stride, padding, dilation)
+        super().__init__(in_channels, out_channels, window, groups, bias, device, dtype)
+        self.sites = sites
+
+    def forward(self, x: SparseTensor, target: Target = None) -> SparseTensor:
+        settings = self.stride, self.padding, self.dilation, self.groups
+        return functional.conv(
+            x, self.weight, self.bias, *settings, sites=self.sites, target=target
+        )
+
+    def _defaults(self) -> dict[str, object]:
+        return {"stride": 1, "padding": 0, **super()._defaults(), "sites": "reach"}
+
+
+class _ConvTranspose(_Convolution):
+    """Transposed convolution onto every site that it reaches.
+
+    Called with `target=`, it computes on exactly the target's sites: that is how a U-Net goes up.
+    """
+
+    transposed = True
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        output_padding: PerAxis = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: PerAxis = 1,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        window = make_window(self.dimensions, kernel_size, stride, padding, dilation)
+        super().__init__(in_channels, out_channels, window, groups, bias, device, dtype)
+        self.output_padding = window.output_padding(output_padding)
+
+    def forward(self, x: SparseTensor, target: Target = None) -> SparseTensor:
+        settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        return functional.conv_transpose(x, self.weight, self.bias, *settings, target=target)
+
+    def _defaults(self) -> dict[str, object]:
+        return {"stride": 1, "padding": 0, "output_padding": 0, **super()._defaults()}
+
+
+class SubmanifoldConv1d(_SubmanifoldConv, dimensions=1): ...
+class SubmanifoldConv2d(_SubmanifoldConv, dimensions=2): ...
+class SubmanifoldConv3d(_SubmanifoldConv, dimensions=3): ...
+class SubmanifoldConv4d(_SubmanifoldConv, dimensions=4): ...
+class Conv1d(_Conv, dimensions=1): ...
+class Conv2d(_Conv, dimensions=2): ...
+class Conv3d(_Conv, dimensions=3): ...
+class Conv4d(_Conv, dimensions=4): ...
+class ConvTranspose1d(_ConvTranspose, dimensions=1): ...
+class ConvTranspose2d(_ConvTranspose, dimensions=2): ...
+class ConvTranspose3d(_ConvTranspose, dimensions=3): ...
+class ConvTranspose4d(_ConvTranspose, dimensions=4): ...

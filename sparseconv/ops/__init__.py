@@ -1,0 +1,37 @@
+"""The primitives as `torch.library` operators, with their shapes and derivatives.
+
+A check that depends on the data sits inside an operator whose result is used, and so does every
+branch on a row count: a compiled graph then keeps the check and serves every size.
+"""
+
+from .convolution import gather_multiply
+from .norm import batch_norm
+from .rows import argmax_rows, sum_rows, take_rows
+from .sites import (
+    checked_coords,
+    distinct,
+    hash_grid,
+    matching_rows,
+    neighbours,
+    parents,
+    quantize,
+    reach,
+    reverse,
+)
+
+__all__ = [
+    "argmax_rows",
+    "batch_norm",
+    "checked_coords",
+    "distinct",
+    "gather_multiply",
+    "hash_grid",
+    "matching_rows",
+    "neighbours",
+    "parents",
+    "quantize",
+    "reach",
+    "reverse",
+    "sum_rows",
+    "take_rows",
+]

@@ -1,0 +1,166 @@
+"""Operators on coordinates. `backends.reference` defines the primitives behind them.
+
+Their results are cached and may later serve training, so none is an inference-mode tensor.
+"""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from .. import backends
+from ..checks import MAX_COORDINATE
+from .registry import operator, unknown_size
+
+_cacheable = torch.inference_mode(False)
+
+
+def _some_sites(coords: Tensor, *_: object) -> Tensor:
+    return coords.new_empty(unknown_size(), coords.shape[1])
+
+
+def _indices(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape, dtype=torch.int64)
+
+
+@operator(lambda coords, *_: (coords.new_empty(coords.shape, dtype=torch.int32), _indices(coords)))
+@_cacheable
+def checked_coords(
+    coords: Tensor, batch_size: int | None, shape: list[int] | None, remedy: str
+) -> tuple[Tensor, Tensor]:
+    """An int32 copy of coordinates of any integer type, and the batch size that they need."""
+    limits = [(0, (MAX_COORDINATE if batch_size is None else batch_size) - 1)]
+    limits += [(-MAX_COORDINATE, MAX_COORDINATE)] * (coords.shape[1] - 1)
+    if shape is not None:
+        limits[1:] = [(0, min(size - 1, MAX_COORDINATE)) for size in shape]
+    # torch compares few unsigned types, and float64 is exact within the limits.
+    exact = coords if coords.dtype in (torch.int32, torch.int64) else coords.double()
+    ranges = [[int(end) for end in column.aminmax()] for column in exact.T] if len(coords) else []
+
+    for axis, ((low, high), (least, most)) in enumerate(zip(ranges, limits, strict=False)):
+        if least <= low and high <= most:
+            continue
+        row = int(exact[:, axis].argmin() if low < least else exact[:, axis].argmax())
+        if axis == 0:
+            problem = f"has a sample index outside 0 to {most}; that column comes first"
+            problem += "" if batch_size is None else f", and batch_size is {batch_size}"
+        elif shape is not None:
+            problem = f"lies outside spatial_shape {tuple(shape)}; {remedy}"
+        else:
+            problem = "lies beyond the limit of 2^30 either way; move the sites nearer to zero"
+        raise ValueError(f"row {row} of coords, {coords[row].tolist()}, {problem}")
+
+    copy = exact.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
+    return copy, torch.tensor(ranges[0][1] + 1 if ranges else 1, device=coords.device)
+
+
+@operator(lambda coords: _indices(coords, 3 * coords.shape[0] + 1))
+@_cacheable
+def hash_grid(coords: Tensor) -> Tensor:
+    """The index that `neighbours` searches. Duplicate sites are an error."""
+    backend = backends.for_device(coords.device)
+    grid, count = backend.hash_grid(coords)
+    if count != len(coords):
+        first, inverse = backend.distinct(coords)
+        row = int((first[inverse] != torch.arange(len(coords), device=coords.device)).nonzero()[0])
+        raise ValueError(
+            f"coords has {len(coords) - count} duplicate row(s): rows {int(first[inverse[row]])} "
+            f"and {row} are both {coords[row].tolist()}; merge them with reduce='mean', 'sum', "
+            "'max' or 'first'"
+        )
+    return grid
+
+
+@operator(lambda coords: (_indices(coords, unknown_size()), _indices(coords, coords.shape[0])))
+@_cacheable
+def distinct(coords: Tensor) -> tuple[Tensor, Tensor]:
+    return backends.for_device(coords.device).distinct(coords)
+
+
+@operator(
+    lambda coords, grid, queries, stride, offsets: queries.new_empty(
+        len(offsets) // len(stride), queries.shape[0]
+    )
+)
+@_cacheable
+def neighbours(
+    coords: Tensor, grid: Tensor, queries: Tensor, stride: list[int], offsets: list[int]
+) -> Tensor:
+    return backends.for_device(coords.device).neighbours(coords, grid, queries, stride, offsets)
+
+
+@operator(lambda table, rows: table.new_empty(table.shape[0], rows))
+@_cacheable
+def reverse(table: Tensor, rows: int) -> Tensor:
+    return backends.for_device(table.device).reverse(table, rows)
+
+
+@operator(_some_sites)
+@_cacheable
+def reach(
+    coords: Tensor, stride: list[int], offsets: list[int], transposed: bool, shape: list[int] | None
+) -> Tensor:
+    """The distinct sites that a window links to `coords`, in the order first met."""
+    backend = backends.for_device(coords.device)
+    return _without_repeats(backend.reach(coords, stride, offsets, transposed, shape))
+
+
+@operator(_some_sites)
+@_cacheable
+def parents(coords: Tensor, stride: list[int], shape: list[int] | None) -> Tensor:
+    """The distinct `floor(coords / stride)` within `shape`, in the order first met."""
+    sites = coords // coords.new_tensor([1, *stride])
+    if shape is not None:
+        sites = sites[(sites[:, 1:] < sites.new_tensor(shape)).all(1)]
+    return _without_repeats(sites)
+
+
+@operator(lambda coords, grid, queries: _indices(coords, queries.shape[0]))
+@_cacheable
+def matching_rows(coords: Tensor, grid: Tensor, queries: Tensor) -> Tensor:
+    """The row of `coords` for each of `queries`, which must be the same sites."""
+    dimensions = coords.shape[1] - 1
+    backend = backends.for_device(coords.device)
+    rows = backend.neighbours(coords, grid, queries, [1] * dimensions, [0] * dimensions)[0]
+    shared = int((rows >= 0).sum())
+    if not len(coords) == len(queries) == shared:
+        raise ValueError(
+            f"the tensors have different sites: {len(queries)} and {len(coords)}, with {shared} in "
+            "common. Give the layer that made one the other as target=, or use "
+            "add(x, y, union=True)"
+        )
+    return rows.long()
+
+
+@operator(
+    lambda points, *_: points.new_empty(points.shape[0], 1 + points.shape[1], dtype=torch.int32)
+)
+@_cacheable
+def quantize(points: Tensor, origin: list[float], size: list[float]) -> Tensor:
+    """The coordinates of each point's voxel, in sample 0."""
+    coords, failures = backends.for_device(points.device).quantize(points, origin, size)
+    if failures:
+        broken = int((~points.isfinite()).any(1).sum())
+        raise ValueError(
+            f"{broken} of the {len(points)} points are NaN or infinite; "
+            "keep the rest with points.isfinite().all(1)"
+            if broken
+            else f"{failures} of the {len(points)} points are over 2^30 voxels from the origin; "
+            f"give an origin near them or a voxel_size above {size}"
+        )
+    if len(points) and points.dtype != torch.float64:
+        largest = max(abs(float(end)) for end in points.aminmax())
+        step = largest * torch.finfo(points.dtype).eps
+        if step > min(size) / 8:
+            warnings.warn(
+                f"{points.dtype} points as large as {largest:.4g} move in steps of up to "
+                f"{step:.2g}, which is coarse for voxels of {min(size):g}; keep them in float64 "
+                "from the start, or subtract an offset before converting",
+                stacklevel=1,
+            )
+    return coords
+
+
+def _without_repeats(sites: Tensor) -> Tensor:
+    first, _ = backends.for_device(sites.device).distinct(sites)
+    return sites.index_select(0, first)

@@ -1,0 +1,24 @@
+"""Which input row feeds which output row through which tap."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Rulebook(NamedTuple):
+    """Two int32 neighbour tables, with -1 where a tap falls on no active site.
+
+    Their shapes follow from the row counts alone, so building one needs no count from the device.
+    """
+
+    table: Tensor  # [taps, output rows]: the input row that each output row reads
+    # [taps, input rows]: the output row that reads each input row. None if the window is centred
+    # and both sides have the same sites, for then it is `table` with its taps in reverse order.
+    reverse: Tensor | None
+    mirrored: bool = False  # whether the tables are to be read from the last tap to the first
+
+    def reversed(self) -> "Rulebook":
+        """The same pairs, from output to input."""
+        if self.reverse is None:
+            return Rulebook(self.table, None, not self.mirrored)
+        return Rulebook(self.reverse, self.table, self.mirrored)

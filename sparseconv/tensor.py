@@ -1,0 +1,231 @@
+"""Features on active sites."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import checks, ops
+from .checks import Array, PerAxis
+from .metadata import Metadata, checked_sites
+from .window import Shape
+
+REDUCTIONS = ("mean", "sum", "max", "first")
+
+
+class SparseTensor:
+    """A row of features for each active site of a batch of grids.
+
+    Args:
+        features: [N, C].
+        coords: [N, 1 + D] integers, the sample index first, or the `Metadata` of existing sites.
+        batch_size: the number of samples. By default, one more than the highest index.
+        spatial_shape: bounds, if sites are to stay within `[0, spatial_shape)`.
+        reduce: how to merge rows on one site: "mean", "sum", "max" or "first". Merged sites come
+            in the order first met. Without it, duplicates are an error.
+    """
+
+    def __init__(
+        self,
+        features: Array,
+        coords: Array | Metadata,
+        *,
+        batch_size: int | None = None,
+        spatial_shape: PerAxis | None = None,
+        reduce: str | None = None,
+    ) -> None:
+        features = checks.tensor("features", features, "N", "C")
+        if isinstance(coords, Metadata):
+            if not (batch_size is None and spatial_shape is None and reduce is None):
+                raise ValueError("batch_size, spatial_shape and reduce do not apply to a Metadata")
+            metadata = coords
+        elif reduce is None:
+            metadata = Metadata(coords, batch_size=batch_size, spatial_shape=spatial_shape)
+        else:
+            coords, batch_size, shape = checked_sites(coords, batch_size, spatial_shape)
+            checks.same_rows("features", features, "coords", coords)
+            features, sites, _ = merge_duplicates(features, coords, reduce)
+            metadata = Metadata._trusted(sites, batch_size, shape)
+        checks.same_rows("features", features, "coords", metadata.coords)
+        self._features, self._metadata = features, metadata
+
+    @property
+    def features(self) -> Tensor:
+        """[N, C]. For other features on the same sites, use `with_features`."""
+        return self._features
+
+    @property
+    def metadata(self) -> Metadata:
+        return self._metadata
+
+    @property
+    def coords(self) -> Tensor:
+        """int32 [N, 1 + D]. Read it, but do not change it."""
+        return self._metadata.coords
+
+    @property
+    def batch_size(self) -> int:
+        return self._metadata.batch_size
+
+    @property
+    def spatial_shape(self) -> Shape | None:
+        return self._metadata.spatial_shape
+
+    @property
+    def stride(self) -> tuple[Any, ...]:
+        """The product of the strides so far, per axis: a `Fraction` where not a whole number."""
+        return self._metadata.stride
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._features.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._features.device
+
+    def with_features(self, features: Array) -> "SparseTensor":
+        """Other features on the same sites, sharing their rulebooks."""
+        return SparseTensor(features, self._metadata)
+
+    def to(self, *args: Any, **kwargs: Any) -> "SparseTensor":
+        """As `Tensor.to` on the features. The sites follow them to another device."""
+        features = self._features.to(*args, **kwargs)
+        return SparseTensor(features, self._metadata.to(features.device))
+
+    def unbind(self) -> tuple["SparseTensor", ...]:
+        """Each sample as a batch of one, with its rows in their order. `batch` undoes it."""
+        order = self.coords[:, 0].argsort(stable=True)
+        sizes = self.coords[:, 0].bincount(minlength=self.batch_size).tolist()
+        coords = torch.nn.functional.pad(self.coords[order, 1:], (1, 0))
+        grid = self.spatial_shape, self._metadata._stride
+        return tuple(
+            SparseTensor(features, Metadata._trusted(sites, 1, *grid))
+            for features, sites in zip(
+                self._features[order].split(sizes), coords.split(sizes), strict=True
+            )
+        )
+
+    def to_dense(
+        self, *, spatial_shape: PerAxis | None = None, origin: PerAxis | None = None
+    ) -> Tensor:
+        """[B, C, *spatial_shape], zero where inactive. A site that falls outside is an error.
+
+        Args:
+            spatial_shape: by default, up to the tensor's bounds or else to its furthest site.
+            origin: the site that goes to index zero. By default, zero.
+        """
+        dimensions, channels = self._metadata.dimensions, self._features.shape[1]
+        origin = 0 if origin is None else origin
+        start = checks.integers("origin", origin, dimensions, -checks.MAX_COORDINATE)
+        if spatial_shape is not None:
+            shape = checks.integers("spatial_shape", spatial_shape, dimensions)
+        elif self.spatial_shape is not None or len(self.coords):
+            ends = self.spatial_shape or (self.coords[:, 1:].amax(0) + 1).tolist()
+            shape = tuple(max(end - first, 0) for end, first in zip(ends, start, strict=True))
+        else:
+            shape = (0,) * dimensions
+
+        shifted = self.coords.long() - torch.tensor([0, *start], device=self.device)
+        remedy = f"counting from origin {start}, give to_dense an origin and shape that hold it"
+        index, _ = ops.checked_coords(shifted, None, shape, remedy)
+        size = (self.batch_size, channels, *shape)
+        if self.device.type == "cpu" and not torch.compiler.is_compiling():
+            needed = math.prod(size) * self.dtype.itemsize
+            remedy = "give an origin near the sites, or use coarser voxels"
+            checks.fits_in_memory(f"a dense tensor of shape {list(size)}", needed, remedy)
+        dense = self._features.new_zeros(size)
+        dense.movedim(1, -1)[index.unbind(1)] = self._features
+        return dense
+
+    @classmethod
+    def from_dense(cls, t: Array) -> "SparseTensor":
+        """The sites of a [B, C, *space] tensor where any channel is not zero, within its bounds."""
+        dense = checks.tensor("t", t)
+        if not 3 <= dense.ndim <= 2 + checks.MAX_DIMENSIONS:
+            raise ValueError(
+                f"t must be [B, C, *space] with 1 to {checks.MAX_DIMENSIONS} spatial axes, but has "
+                f"shape {list(dense.shape)}"
+            )
+        coords = (dense != 0).any(1).nonzero()
+        features = dense.movedim(1, -1)[coords.unbind(1)]
+        return cls(features, coords, batch_size=dense.shape[0], spatial_shape=dense.shape[2:])
+
+    def __add__(self, other: "SparseTensor") -> "SparseTensor":
+        if not isinstance(other, SparseTensor):
+            return NotImplemented
+        check_same_width(self, other)
+        return self.with_features(self._features + aligned_features(other, self))
+
+    def __repr__(self) -> str:
+        return (
+            f"SparseTensor(channels={self._features.shape[1]}, {self._metadata._summary()}, "
+            f"dtype={self.dtype}, device={self.device})"
+        )
+
+
+def check_sparse(name: str, value: object) -> None:
+    if not isinstance(value, SparseTensor):
+        raise TypeError(
+            f"{name} must be a SparseTensor, not {type(value).__name__}; build one with "
+            "SparseTensor(features, coords), SparseTensor.from_dense or voxelize"
+        )
+
+
+def check_same_width(x: SparseTensor, y: SparseTensor) -> None:
+    if x.features.shape[1] != y.features.shape[1]:
+        raise ValueError(
+            f"the tensors have {x.features.shape[1]} and {y.features.shape[1]} channels; "
+            "only CAddTable takes unequal widths"
+        )
+
+
+def check_same_grid(x: SparseTensor, y: SparseTensor) -> None:
+    """Coordinates can be compared only on one device, in one space and in one unit."""
+    checks.same_device("one tensor", x.features, "the other", y.features)
+    if x.metadata.dimensions != y.metadata.dimensions:
+        raise ValueError(
+            f"the tensors have {x.metadata.dimensions} and {y.metadata.dimensions} dimensions"
+        )
+    if x.metadata._stride != y.metadata._stride:
+        raise ValueError(
+            f"the tensors have strides {x.stride} and {y.stride}; bring one to the other's grid "
+            "with a strided or transposed layer"
+        )
+
+
+def aligned_features(x: SparseTensor, onto: SparseTensor) -> Tensor:
+    """The features of `x` in the row order of `onto`, which must have the same sites."""
+    if x.metadata is onto.metadata:
+        return x.features
+    check_same_grid(onto, x)
+    rows = ops.matching_rows(x.coords, x.metadata._hash_grid(), onto.coords)
+    return ops.take_rows(x.features, rows)
+
+
+def merge_duplicates(
+    features: Tensor, coords: Tensor, reduce: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The merged features, their distinct sites, and the site of each given row."""
+    checks.one_of("reduce", reduce, REDUCTIONS)
+    if reduce != "first":
+        checks.floating(f"for reduce={reduce!r}, features", features)
+    first, inverse = ops.distinct(coords)
+    count = first.shape[0]
+    if reduce == "first":
+        merged = ops.take_rows(features, first)
+    elif reduce == "max":
+        merged = features.gather(0, ops.argmax_rows(features.detach(), inverse, count))
+    elif reduce == "sum":
+        merged = ops.sum_rows(features, inverse, count)
+    else:
+        merged = mean_rows(features, inverse, count)
+    return merged, coords.index_select(0, first), inverse
+
+
+def mean_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
+    """[count, C]: the mean of the rows that have each index, or zero."""
+    wide = features.to(torch.promote_types(features.dtype, torch.float32))
+    sizes = ops.sum_rows(wide.new_ones(wide.shape[0], 1), index, count)
+    return (ops.sum_rows(wide, index, count) / sizes.clamp(min=1)).to(features.dtype)

@@ -1,0 +1,100 @@
+"""The relation between input and output coordinates, stated once."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+from . import checks
+from .checks import PerAxis
+
+Shape = tuple[int, ...]
+
+
+class Window(NamedTuple):
+    """Output site `o` reads input site `o * stride - padding + tap * dilation`, on each axis.
+
+    A transposed layer has the same window, with its input in the role of `o`.
+    """
+
+    kernel_size: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+
+    @property
+    def offsets(self) -> list[int]:
+        """`tap * dilation - padding` as a flat [taps, D] list, taps in the order of a weight's."""
+        axes = [[tap * d - p for tap in range(k)] for k, _, p, d in self._axes()]
+        return [offset for tap in itertools.product(*axes) for offset in tap]
+
+    @property
+    def is_centred(self) -> bool:
+        """Whether `a` reads `b` through a tap exactly when `b` reads `a` through its mirror."""
+        return all(s == 1 and d * (k - 1) == 2 * p for k, s, p, d in self._axes())
+
+    @property
+    def is_identity(self) -> bool:
+        return self.is_centred and math.prod(self.kernel_size) == 1
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        """What the dense operation gives."""
+        axes = zip(input_shape, self._axes(), strict=True)
+        shape = tuple((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, (k, s, p, d) in axes)
+        return self._usable(shape, input_shape, "use a smaller kernel or more padding")
+
+    def transposed_shape(self, input_shape: Shape, output_padding: Shape) -> Shape:
+        """What the dense transposed operation gives."""
+        axes = zip(input_shape, output_padding, self._axes(), strict=True)
+        shape = tuple((n - 1) * s - 2 * p + d * (k - 1) + e + 1 for n, e, (k, s, p, d) in axes)
+        return self._usable(shape, input_shape, "use less padding")
+
+    def output_padding(self, value: PerAxis) -> Shape:
+        """A transposed layer's `output_padding`, checked as torch checks it."""
+        extra = checks.integers("output_padding", value, len(self.stride), 0)
+        if any(e >= max(s, d) for e, (_, s, _, d) in zip(extra, self._axes(), strict=True)):
+            raise ValueError(
+                f"output_padding must be less than stride {self.stride} or dilation "
+                f"{self.dilation} on each axis, but is {extra}"
+            )
+        return extra
+
+    def _axes(self) -> list[tuple[int, int, int, int]]:
+        return list(zip(self.kernel_size, self.stride, self.padding, self.dilation, strict=True))
+
+    def _usable(self, shape: Shape, input_shape: Shape, remedy: str) -> Shape:
+        if min(shape) < 1:
+            raise ValueError(
+                f"{self} turns spatial_shape {input_shape} into {shape}, which is empty; {remedy}"
+            )
+        return shape
+
+
+def make_window(
+    dimensions: int,
+    kernel_size: PerAxis,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+) -> Window:
+    """A checked window, from torch's arguments."""
+    window = Window(
+        checks.integers("kernel_size", kernel_size, dimensions),
+        checks.integers("stride", stride, dimensions),
+        checks.integers("padding", padding, dimensions, 0),
+        checks.integers("dilation", dilation, dimensions),
+    )
+    if math.prod(window.kernel_size) > checks.MAX_TAPS:
+        raise ValueError(
+            f"kernel_size {window.kernel_size} has more than {checks.MAX_TAPS} taps; "
+            "use a smaller kernel, perhaps with dilation"
+        )
+    if any(d * (k - 1) > checks.MAX_COORDINATE for k, _, _, d in window._axes()):
+        raise ValueError(f"{window} spans more than 2^30 cells; use a smaller dilation")
+    return window
+
+
+def submanifold_window(dimensions: int, kernel_size: PerAxis, dilation: PerAxis = 1) -> Window:
+    """The window of torch's `padding="same"`."""
+    window = make_window(dimensions, kernel_size, dilation=dilation)
+    padding = tuple(d * (k - 1) // 2 for k, _, _, d in window._axes())
+    return Window(window.kernel_size, window.stride, padding, window.dilation)
