@@ -86,11 +86,12 @@ def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> Non
 
 def same_rows(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
     same_device(name, value, other_name, other)
+    rows, other_rows = value.shape[0], other.shape[0]
     if torch.compiler.is_compiling():  # The counts may be known only when the graph runs.
-        torch._check(value.shape[0] == other.shape[0])
-    elif value.shape[0] != other.shape[0]:
+        torch._check(rows == other_rows)
+    elif rows != other_rows:
         raise ValueError(
-            f"{name} has {value.shape[0]} rows but {other_name} has {other.shape[0]}; "
+            f"{name} has {rows} rows but {other_name} has {other_rows}; "
             "they must have one each per site or point"
         )
 

@@ -87,7 +87,7 @@ class SparseTensor:
 
     def with_features(self, features: Array) -> "SparseTensor":
         """Other features on the same sites, sharing their rulebooks."""
-        return SparseTensor(features, self._metadata)
+        return self if features is self._features else SparseTensor(features, self._metadata)
 
     def to(self, *args: Any, **kwargs: Any) -> "SparseTensor":
         """As `Tensor.to` on the features. The sites follow them to another device."""

@@ -1,8 +1,12 @@
 """The relation between input and output coordinates, stated once."""
 
+import functools
 import itertools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
 
 from . import checks
 from .checks import PerAxis
@@ -69,12 +73,21 @@ class Window(NamedTuple):
         return shape
 
 
+def _remembered(make: Callable[..., Window]) -> Callable[..., Window]:
+    """Layers give the same tuples on every call, and checking them takes as long as a kernel."""
+    cached = functools.lru_cache(maxsize=256)(make)
+
+    def lookup(dimensions: int, *arguments: Any) -> Window:
+        if torch.compiler.is_compiling() or not all(isinstance(a, tuple) for a in arguments):
+            return make(dimensions, *arguments)
+        return cached(dimensions, *arguments)
+
+    return lookup
+
+
+@_remembered
 def make_window(
-    dimensions: int,
-    kernel_size: PerAxis,
-    stride: PerAxis = 1,
-    padding: PerAxis = 0,
-    dilation: PerAxis = 1,
+    dimensions: int, kernel_size: PerAxis, stride: PerAxis, padding: PerAxis, dilation: PerAxis
 ) -> Window:
     """A checked window, from torch's arguments."""
     window = Window(
@@ -93,8 +106,9 @@ def make_window(
     return window
 
 
-def submanifold_window(dimensions: int, kernel_size: PerAxis, dilation: PerAxis = 1) -> Window:
+@_remembered
+def submanifold_window(dimensions: int, kernel_size: PerAxis, dilation: PerAxis) -> Window:
     """The window of torch's `padding="same"`."""
-    window = make_window(dimensions, kernel_size, dilation=dilation)
+    window = make_window(dimensions, kernel_size, 1, 0, dilation)
     padding = tuple(d * (k - 1) // 2 for k, _, _, d in window._axes())
     return Window(window.kernel_size, window.stride, padding, window.dilation)

@@ -53,7 +53,7 @@ Matrix<T> matrix(const char* name, const Array& array, i64 rows = kAny, i64 colu
 
 template <class T>
 Weight<T> weight_view(const Array& array) {
-  T* data = elements<T>("weight", array, {kAny, kAny, kAny, kAny}, false);
+  T* data = elements<T>("weight", array, {kAny, kAny, kAny, kAny}, !std::is_const_v<T>);
   require(array.size() > 0, "weight", "is empty");
   const i64* size = array.shape_ptr();
   const i64* stride = array.stride_ptr();
@@ -154,15 +154,11 @@ void bind_features(nb::module_& module) {
         const Unlocked unlocked;
         with_float(features, [&](auto zero) {
           using T = decltype(zero);
-          auto filters = weight_view<const T>(weight);
-          if (mirrored) {
-            filters.data += (filters.taps - 1) * filters.tap_stride;
-            filters.tap_stride = -filters.tap_stride;
-          }
+          const auto filters = weight_view<const T>(weight);
           const i64 outputs = filters.groups * filters.outputs;
           const auto rules = matrix<const i32>("table", table, filters.taps);
           gather_multiply(
-              matrix<const T>("features", features, kAny, filters.groups * filters.inputs), filters,
+              matrix<const T>("features", features, kAny, filters.groups * filters.inputs), filters, mirrored,
               bias ? elements<const T>("bias", *bias, {outputs}) : nullptr, rules,
               matrix<T>("output", output, rules.columns, outputs), simd_named(simd).on(zero),
               threads);

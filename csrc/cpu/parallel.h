@@ -1,19 +1,15 @@
-// Threads and scratch memory.
+// Splitting work, and running it on threads.
 #pragma once
 
 #include <algorithm>
 #include <atomic>
 #include <exception>
-#include <memory>
-#include <new>
 #include <thread>
 #include <vector>
 
 #include "../grid/portable.h"
 
 namespace sparseconv {
-
-constexpr i64 kCacheLine = 64;
 
 constexpr i64 divide_up(i64 value, i64 step) { return (value + step - 1) / step; }
 constexpr i64 round_up(i64 value, i64 step) { return divide_up(value, step) * step; }
@@ -22,21 +18,6 @@ constexpr i64 round_up(i64 value, i64 step) { return divide_up(value, step) * st
 constexpr i64 even_part(i64 total, i64 limit) {
   return total ? divide_up(total, divide_up(total, std::max<i64>(limit, 1))) : 1;
 }
-
-// Uninitialised memory that starts on a cache line.
-template <class T>
-class Buffer {
- public:
-  explicit Buffer(i64 size) : data_(static_cast<T*>(::operator new(size * sizeof(T), kAlign))) {}
-  Buffer(const Buffer&) = delete;
-  ~Buffer() { ::operator delete(data_, kAlign); }
-  T* data() const { return data_; }
-  T& operator[](i64 index) const { return data_[index]; }
-
- private:
-  static constexpr std::align_val_t kAlign{kCacheLine};
-  T* data_;
-};
 
 // Calls `body(begin, end, worker)` on consecutive ranges of `grain` indices that cover [0, size).
 // Workers take ranges as they become free, so a result may depend on the range but not on

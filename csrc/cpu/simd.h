@@ -6,14 +6,34 @@
 #include <string>
 #include <vector>
 
+#include "matrix.h"
+#include "memory.h"
 #include "parallel.h"
 
 namespace sparseconv {
 
-// Memory to fetch towards the cache, a little at a time, while a kernel multiplies.
-struct Lookahead {
-  const char* next = nullptr;
-  i64 lines = 0;
+// Cache lines that the next step will need. A kernel asks for them one at a time between its
+// multiplications, which hides their latency; asked for in a burst, they would stall the core.
+class Lookahead {
+ public:
+  static constexpr i64 kCapacity = 4096;  // Lines past this are not asked for.
+
+  const void* const* next = lines_;
+  const void** end = lines_;
+
+  void clear() { next = end = lines_; }
+
+  template <class T>
+  void add(const T* start, i64 count) {
+    const i64 lines = std::min<i64>(divide_up(count * sizeof(T), kCacheLine), lines_ + kCapacity - end);
+    const char* const first = reinterpret_cast<const char*>(start);
+    const void** const to = end;
+    for (i64 line = 0; line < lines; ++line) to[line] = first + line * kCacheLine;
+    end = to + lines;
+  }
+
+ private:
+  const void* lines_[kCapacity];
 };
 
 // For each pair p: sums[targets[p]] += input[sources[p]][0:depth] @ panel. Targets are distinct.
@@ -24,12 +44,11 @@ struct PairProduct {
   const i32* sources;
   const i32* targets;
   i64 pairs;
-  const T* panel;  // [depth, vectors * lanes]
+  const T* panel;  // [depth, width]
   i64 depth;
-  int vectors;
+  i64 width;
   T* sums;
   i64 sums_stride;
-  Lookahead lookahead;
 };
 
 // sums[0:channels] += input[0:depth, 0:channels].T @ panel
@@ -38,32 +57,52 @@ struct OuterProduct {
   const T* input;
   i64 input_stride;
   i64 channels;
-  const T* panel;  // [depth, vectors * lanes]
+  const T* panel;  // [depth, width]
   i64 depth;
-  int vectors;
+  i64 width;
   T* sums;
   i64 sums_stride;
 };
 
-// packed[p][0:width] = matrix[rows[p]][0:width], padded with zeros to whole vectors.
+// packed[p][0:width] = matrix[rows[p]][first:first + width], copied in whole vectors. What lies past
+// the end of a row comes along, and only ever reaches sums that are thrown away.
 template <class T>
 struct RowGather {
-  const T* matrix;
-  i64 matrix_stride;
+  Matrix<const T> matrix;
   const i32* rows;
   i64 count;
-  i64 width;
+  i64 first, width;
   T* packed;
   i64 packed_stride;
 };
+
+// output[r][0:width] = sums[r][0:width] + bias, and the sums go back to zero. `bias` may be null.
+template <class T>
+struct RowStore {
+  T* sums;
+  i64 sums_stride;
+  i64 count;
+  i64 width;
+  const T* bias;
+  T* output;
+  i64 output_stride;
+};
+
+// Lists the entries in [begin, end) that are below `limit`, and their positions. Returns how many.
+// Each list needs room for every entry and kCompactSlack more.
+using Compact = i64(const i32* entries, i64 begin, i64 end, u32 limit, i32* kept, i32* positions);
+constexpr i64 kCompactSlack = 16;
+Compact compact_one_by_one;
 
 template <class T>
 struct Kernels {
   int lanes;        // numbers in a vector
   int max_vectors;  // vectors across the widest panel
-  void (*pair_product)(const PairProduct<T>&);
-  void (*outer_product)(const OuterProduct<T>&);
+  void (*pair_product)(const PairProduct<T>&, Lookahead&);
+  void (*outer_product)(const OuterProduct<T>&, Lookahead&);
   void (*gather_rows)(const RowGather<T>&);
+  void (*store_rows)(const RowStore<T>&);
+  Compact* compact;
 };
 
 struct SimdLevel {

@@ -1,15 +1,37 @@
 #ifdef __x86_64__
+#include <immintrin.h>
+
 #include "simd.h"
 
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512f,fma"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx512f,fma,popcnt"))), apply_to = function)
 #else
-#pragma GCC target("avx512f,fma")
+#pragma GCC target("avx512f,fma,popcnt")
 #endif
 
 #include "simd_kernels.h"
 
-const sparseconv::SimdLevel sparseconv::kAvx512 = simd_level<64, 32>("avx512");
+namespace sparseconv {
+
+static i64 compact_by_sixteen(const i32* entries, i64 begin, i64 end, u32 limit, i32* kept,
+                              i32* positions) {
+  const __m512i lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+  i64 count = 0;
+  for (i64 at = begin; at < end; at += 16) {
+    const __mmask16 inside = end - at < 16 ? (1 << (end - at)) - 1 : 0xffff;
+    const __m512i loaded = _mm512_maskz_loadu_epi32(inside, entries + at);
+    const __mmask16 keep = _mm512_mask_cmplt_epu32_mask(inside, loaded, _mm512_set1_epi32(limit));
+    const __m512i places = _mm512_add_epi32(lanes, _mm512_set1_epi32(at));
+    _mm512_storeu_si512(kept + count, _mm512_maskz_compress_epi32(keep, loaded));
+    _mm512_storeu_si512(positions + count, _mm512_maskz_compress_epi32(keep, places));
+    count += __builtin_popcount(keep);
+  }
+  return count;
+}
+
+const SimdLevel kAvx512 = simd_level<64, 32>("avx512", compact_by_sixteen);
+
+}  // namespace sparseconv
 
 #ifdef __clang__
 #pragma clang attribute pop

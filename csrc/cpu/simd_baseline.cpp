@@ -3,8 +3,23 @@
 
 #include "simd_kernels.h"
 
+namespace sparseconv {
+
+i64 compact_one_by_one(const i32* entries, i64 begin, i64 end, u32 limit, i32* kept,
+                       i32* positions) {
+  i64 count = 0;
+  SC_UNROLL for (i64 position = begin; position < end; ++position) {
+    const i32 entry = kept[count] = entries[position];
+    positions[count] = position;
+    count += static_cast<u32>(entry) < limit;
+  }
+  return count;
+}
+
 #ifdef __aarch64__
-const sparseconv::SimdLevel sparseconv::kBaseline = simd_level<16, 32>("neon");
+const SimdLevel kBaseline = simd_level<16, 32>("neon");
 #else
-const sparseconv::SimdLevel sparseconv::kBaseline = simd_level<16, 16>("baseline");
+const SimdLevel kBaseline = simd_level<16, 16>("baseline");
 #endif
+
+}  // namespace sparseconv

@@ -9,6 +9,7 @@ namespace sparseconv {
 namespace {
 
 #define SC_UNROLL _Pragma("GCC unroll 16")
+#define SC_INLINE inline __attribute__((always_inline))
 
 template <class T, int VectorBytes, int Registers>
 struct Simd {
@@ -21,65 +22,64 @@ struct Simd {
   template <int Vectors>
   static constexpr int kRows = std::min(8, (Registers - Vectors - 2) / Vectors);
 
-  // sums[r] += sum over d of rows[r][d * step] * panel[d]. A row may be given twice with the same
-  // `sums`, since all loads come before the first store: that is how a short block is filled up.
   template <int Rows, int Vectors>
-  static inline __attribute__((always_inline)) void multiply_block(const T* const* rows, i64 step,
-                                                                   const T* panel, i64 depth,
-                                                                   T* const* sums) {
-    Vector block[Rows][Vectors] = {};
-    const Vector* factors = reinterpret_cast<const Vector*>(panel);
-    _Pragma("GCC unroll 2") for (i64 at = 0; at != depth * step; at += step, factors += Vectors) {
-      SC_UNROLL for (int r = 0; r < Rows; ++r) {
-        SC_UNROLL for (int v = 0; v < Vectors; ++v) block[r][v] += factors[v] * rows[r][at];
-      }
-    }
+  static SC_INLINE void multiply_step(const T* const* rows, i64 at, const Vector* factors,
+                                      Vector (&block)[Rows][Vectors]) {
     SC_UNROLL for (int r = 0; r < Rows; ++r) {
-      const Vector* sum = reinterpret_cast<const Vector*>(sums[r]);
-      SC_UNROLL for (int v = 0; v < Vectors; ++v) block[r][v] += sum[v];
-    }
-    SC_UNROLL for (int r = 0; r < Rows; ++r) {
-      Vector* sum = reinterpret_cast<Vector*>(sums[r]);
-      SC_UNROLL for (int v = 0; v < Vectors; ++v) sum[v] = block[r][v];
+      SC_UNROLL for (int v = 0; v < Vectors; ++v) block[r][v] += factors[v] * rows[r][at];
     }
   }
 
+  // sums[r] += sum over d of rows[r][d * step] * panel[d].
   template <int Rows, int Vectors>
-  static inline __attribute__((always_inline)) void pair_block(const PairProduct<T>& job,
-                                                               i64 first) {
-    const T* rows[Rows];
-    T* sums[Rows];
-    SC_UNROLL for (int r = 0; r < Rows; ++r) {
-      const i64 pair = first + r < job.pairs ? first + r : first;
-      rows[r] = job.input + job.sources[pair] * job.input_stride;
-      sums[r] = job.sums + job.targets[pair] * job.sums_stride;
+  static SC_INLINE void multiply_block(const T* const* rows, i64 step, const T* panel, i64 depth,
+                                       T* const* sums, Lookahead& lookahead) {
+    Vector block[Rows][Vectors] = {};
+    const Vector* factors = reinterpret_cast<const Vector*>(panel);
+    const void* const* line = lookahead.next;
+    i64 at = 0;
+    for (; at < (depth - 1) * step; at += 2 * step, factors += 2 * Vectors) {
+      if (line != lookahead.end) __builtin_prefetch(*line++, 0, 2);
+      multiply_step(rows, at, factors, block);
+      multiply_step(rows, at + step, factors + Vectors, block);
     }
-    multiply_block<Rows, Vectors>(rows, 1, job.panel, job.depth, sums);
+    if (depth % 2) multiply_step(rows, at, factors, block);
+    lookahead.next = line;
+
+    SC_UNROLL for (int r = 0; r < Rows; ++r) {
+      Vector* sum = reinterpret_cast<Vector*>(sums[r]);
+      SC_UNROLL for (int v = 0; v < Vectors; ++v) sum[v] += block[r][v];
+    }
+  }
+
+  // Whole blocks of `Rows` pairs from `first` on, then the rest as one shorter block.
+  template <int Rows, int Vectors>
+  static void pair_blocks(const PairProduct<T>& job, i64 first, Lookahead& lookahead) {
+    for (; first + Rows <= job.pairs; first += Rows) {
+      const T* rows[Rows];
+      T* sums[Rows];
+      SC_UNROLL for (int r = 0; r < Rows; ++r) {
+        rows[r] = job.input + job.sources[first + r] * job.input_stride;
+        sums[r] = job.sums + job.targets[first + r] * job.sums_stride;
+      }
+      multiply_block<Rows, Vectors>(rows, 1, job.panel, job.depth, sums, lookahead);
+    }
+    if constexpr (Rows > 1) {
+      if (first < job.pairs) pair_blocks<Rows - 1, Vectors>(job, first, lookahead);
+    }
   }
 
   template <int Vectors = kMaxVectors>
-  static void pair_product(const PairProduct<T>& shared) {
+  static void pair_product(const PairProduct<T>& job, Lookahead& lookahead) {
     if constexpr (Vectors > 1) {
-      if (shared.vectors < Vectors) return pair_product<Vectors - 1>(shared);
+      if (job.width < Vectors * kLanes) return pair_product<Vectors - 1>(job, lookahead);
     }
-    constexpr int Rows = kRows<Vectors>;
-    PairProduct<T> job = shared;  // A copy that stores through `sums` cannot alias.
-    const i64 share = job.lookahead.lines * Rows / (job.pairs + Rows) + 1;
-    i64 first = 0;
-    for (; job.pairs - first > Rows / 2; first += Rows) {
-      for (i64 line = 0; line < share && job.lookahead.lines > 0; ++line, --job.lookahead.lines) {
-        __builtin_prefetch(job.lookahead.next, 0, 2);
-        job.lookahead.next += kCacheLine;
-      }
-      pair_block<Rows, Vectors>(job, first);
-    }
-    if (first < job.pairs) pair_block<Rows / 2, Vectors>(job, first);
+    pair_blocks<kRows<Vectors>, Vectors>(job, 0, lookahead);
   }
 
   // Whole blocks of `Rows` channels from `first` on, then the rest in smaller blocks.
   template <int Rows, int Vectors>
-  static inline __attribute__((always_inline)) void outer_blocks(const OuterProduct<T>& job,
-                                                                 i64 first) {
+  static SC_INLINE void outer_blocks(const OuterProduct<T>& job, i64 first, Lookahead& lookahead) {
     for (; first + Rows <= job.channels; first += Rows) {
       const T* rows[Rows];
       T* sums[Rows];
@@ -87,46 +87,67 @@ struct Simd {
         rows[r] = job.input + first + r;
         sums[r] = job.sums + (first + r) * job.sums_stride;
       }
-      multiply_block<Rows, Vectors>(rows, job.input_stride, job.panel, job.depth, sums);
+      multiply_block<Rows, Vectors>(rows, job.input_stride, job.panel, job.depth, sums, lookahead);
     }
-    if constexpr (Rows > 1) outer_blocks<(Rows > 4 ? 4 : Rows / 2), Vectors>(job, first);
+    if constexpr (Rows > 1) outer_blocks<(Rows > 4 ? 4 : Rows / 2), Vectors>(job, first, lookahead);
   }
 
   template <int Vectors = kMaxVectors>
-  static void outer_product(const OuterProduct<T>& shared) {
+  static void outer_product(const OuterProduct<T>& job, Lookahead& lookahead) {
     if constexpr (Vectors > 1) {
-      if (shared.vectors < Vectors) return outer_product<Vectors - 1>(shared);
+      if (job.width < Vectors * kLanes) return outer_product<Vectors - 1>(job, lookahead);
     }
-    const OuterProduct<T> job = shared;
-    outer_blocks<kRows<Vectors>, Vectors>(job, 0);
+    outer_blocks<kRows<Vectors>, Vectors>(job, 0, lookahead);
   }
 
   static void gather_rows(const RowGather<T>& shared) {
     const RowGather<T> job = shared;
-    const i64 whole = job.width / kLanes * kLanes;
+    const i64 size = job.matrix.rows * job.matrix.columns, width = round_up(job.width, kLanes);
     for (i64 index = 0; index < job.count; ++index) {
-      const T* from = job.matrix + job.rows[index] * job.matrix_stride;
+      const i64 start = job.rows[index] * job.matrix.columns + job.first;
+      const T* from = job.matrix.data + start;
       T* to = job.packed + index * job.packed_stride;
-      for (i64 at = 0; at < whole; at += kLanes) {
-        *reinterpret_cast<Vector*>(to + at) = *reinterpret_cast<const Vector*>(from + at);
+      if (start + width > size) {
+        for (i64 at = 0; at < width; ++at) to[at] = start + at < size ? from[at] : 0;
+        continue;
       }
-      if (whole == job.width) continue;
-      *reinterpret_cast<Vector*>(to + whole) = Vector{};
-      SC_UNROLL for (int lane = 0; lane < kLanes - 1; ++lane) {
-        if (whole + lane == job.width) break;
-        to[whole + lane] = from[whole + lane];
+      for (i64 at = 0; at < width; at += kLanes) {
+        *reinterpret_cast<Vector*>(to + at) = *reinterpret_cast<const Vector*>(from + at);
       }
     }
   }
 
-  static constexpr Kernels<T> kKernels{kLanes, kMaxVectors, pair_product<>, outer_product<>,
-                                       gather_rows};
+  static void store_rows(const RowStore<T>& shared) {
+    const RowStore<T> job = shared;
+    for (i64 row = 0; row < job.count; ++row) {
+      T* to = job.output + row * job.output_stride;
+      const T* later = row + 8 < job.count ? to + 8 * job.output_stride : to;
+      for (i64 at = 0; at < job.width; at += kLanes) {
+        __builtin_prefetch(later + at, 1, 2);
+        Vector& sum = *reinterpret_cast<Vector*>(job.sums + row * job.sums_stride + at);
+        if (at + kLanes <= job.width) {
+          const Vector bias = job.bias ? *reinterpret_cast<const Vector*>(job.bias + at) : Vector{};
+          *reinterpret_cast<Vector*>(to + at) = sum + bias;
+        } else {
+          SC_UNROLL for (int lane = 0; lane < kLanes - 1; ++lane) {
+            if (at + lane == job.width) break;
+            to[at + lane] = sum[lane] + (job.bias ? job.bias[at + lane] : 0);
+          }
+        }
+        sum = Vector{};
+      }
+    }
+  }
+
+  static constexpr Kernels<T> kernels(Compact* compact) {
+    return {kLanes, kMaxVectors, pair_product<>, outer_product<>, gather_rows, store_rows, compact};
+  }
 };
 
 template <int VectorBytes, int Registers>
-constexpr SimdLevel simd_level(const char* name) {
-  return {name, Simd<float, VectorBytes, Registers>::kKernels,
-          Simd<double, VectorBytes, Registers>::kKernels};
+constexpr SimdLevel simd_level(const char* name, Compact* compact = compact_one_by_one) {
+  return {name, Simd<float, VectorBytes, Registers>::kernels(compact),
+          Simd<double, VectorBytes, Registers>::kernels(compact)};
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 
 #include "../grid/voxel.h"
 #include "../grid/window.h"
+#include "memory.h"
 #include "parallel.h"
 
 namespace sparseconv {
@@ -103,6 +104,7 @@ void neighbours(Coords coords, i64* words, Coords queries, const i32* stride,
   with_dimensions(coords, [&](auto dimensions) {
     constexpr int D = dimensions();
     const i32 size = offsets.rows;
+    prefer_huge_pages(table.data, size * table.columns);
     const Buffer<Overlap<D>> overlaps(i64{kBrickCells} * size);
     const Buffer<i32> taps(i64{kBrickCells} * size), counts(kBrickCells);
     parallel_for(kBrickCells, 1, threads, [&](i64 cell, i64, int) {

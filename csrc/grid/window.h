@@ -77,20 +77,21 @@ SC_SITE void for_each_reached(const Reach<D>& reach, const i32* site, Reached re
   for (int axis = 0; axis < D; ++axis) own[axis] = floor_divide(site[1 + axis], reach.stride[axis]);
 
   for (i32 tap = 0; tap < reach.size; ++tap) {
+    const Division* offset = reach.offsets + i64{tap} * D;
+    i32 mismatch = 0;  // A strided window passes over most of the sites that a tap could meet.
+    for (int axis = 0; axis < D; ++axis) mismatch |= own[axis].remainder ^ offset[axis].remainder;
+    if (mismatch && !reach.transposed) continue;
+
     i64 position[D];
-    bool linked = true;
+    bool inside = true;
     for (int axis = 0; axis < D; ++axis) {
-      const Division offset = reach.offsets[i64{tap} * D + axis];
-      if (reach.transposed) {
-        position[axis] =
-            (i64{site[1 + axis]} + offset.quotient) * reach.stride[axis] + offset.remainder;
-      } else {
-        position[axis] = i64{own[axis].quotient} - offset.quotient;
-        linked &= own[axis].remainder == offset.remainder;
-      }
-      if (reach.bounded) linked &= position[axis] >= 0 && position[axis] < reach.shape[axis];
+      const i64 shift = offset[axis].quotient;
+      position[axis] = reach.transposed
+                           ? (site[1 + axis] + shift) * reach.stride[axis] + offset[axis].remainder
+                           : own[axis].quotient - shift;
+      inside &= position[axis] >= 0 && position[axis] < reach.shape[axis];
     }
-    if (linked) reached(position);
+    if (inside || !reach.bounded) reached(position);
   }
 }
 

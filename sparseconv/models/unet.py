@@ -91,10 +91,12 @@ class _Stage(nn.SparseModule):
         self.conv, self.norm, self.relu, self.blocks = conv, norm, nn.ReLU(inplace=True), blocks
 
     def forward(self, x: SparseTensor, skip: SparseTensor | None = None) -> SparseTensor:
-        x = self.relu(call(self.norm, self.conv(x, target=skip)))
+        x = call(self.norm, self.conv(x, target=skip))
         if skip is not None:
+            # The skip has been through a ReLU, so a second changes nothing, and with the ReLU after
+            # the join the backward pass keeps one tensor rather than two.
             x = functional.cat([x, skip])
-        return self.blocks(x)
+        return self.blocks(self.relu(x))
 
 
 class MinkUNet18(UNet):

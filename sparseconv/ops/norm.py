@@ -13,21 +13,6 @@ def _per_channel(like: Tensor, weight: Tensor, *_: object) -> tuple[Tensor, Tens
 
 
 @operator(_per_channel)
-def _batch_norm(
-    features: Tensor, weight: Tensor, bias: Tensor, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The normalised features, and their mean and biased variance, which carry no gradient."""
-    rows = len(features)
-    mean, variance = torch.zeros_like(weight), torch.zeros_like(weight)
-    if rows < 2:
-        return bias.to(features.dtype).repeat(rows, 1), features.sum(0).to(mean.dtype), variance
-    output, _, _ = torch.native_batch_norm(
-        features.contiguous(), weight, bias, mean, variance, True, 1.0, eps
-    )
-    return output, mean, variance * ((rows - 1) / rows)
-
-
-@operator(_per_channel)
 def _batch_norm_gradient(
     features: Tensor, weight: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -66,4 +51,16 @@ def _backward(ctx: Any, grad: Tensor, _mean: Tensor, _variance: Tensor) -> tuple
     return grad_features.to(features.dtype), grad_weight, grad_bias, None
 
 
-batch_norm = differentiable(_batch_norm, _save, _backward)
+@differentiable(_per_channel, _save, _backward)
+def batch_norm(
+    features: Tensor, weight: Tensor, bias: Tensor, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The normalised features, and their mean and biased variance, which carry no gradient."""
+    rows = len(features)
+    mean, variance = torch.zeros_like(weight), torch.zeros_like(weight)
+    if rows < 2:
+        return bias.to(features.dtype).repeat(rows, 1), features.sum(0).to(mean.dtype), variance
+    output, _, _ = torch.native_batch_norm(
+        features.contiguous(), weight, bias, mean, variance, True, 1.0, eps
+    )
+    return output, mean, variance * ((rows - 1) / rows)

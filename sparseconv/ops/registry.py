@@ -1,4 +1,4 @@
-"""How an operator and its derivative are registered."""
+"""How an operator and its derivative are registered, and how it is called."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,41 +8,57 @@ from torch import Tensor
 
 Operator = Callable[..., Any]
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
 
 def operator(shapes: Operator) -> Callable[[Operator], Operator]:
     """Registers a function as `sparseconv::<its name>`. `shapes` gives empty results like its."""
 
     def register(function: Operator) -> Operator:
-        name = function.__name__.lstrip("_")
-        torch.library.custom_op(f"sparseconv::{name}", function, mutates_args=()).register_fake(
-            shapes
-        )
-        return getattr(torch.ops.sparseconv, name).default
+        op = _define(function, shapes)
+
+        def call(*arguments: Any) -> Any:
+            return function(*arguments) if _is_unobserved(arguments) else op(*arguments)
+
+        return call
 
     return register
 
 
-def differentiable(op: Any, save: Operator, backward: Operator) -> Operator:
-    """`op` with its derivative. `save(ctx, inputs, output)` keeps what `backward` needs.
+def differentiable(
+    shapes: Operator, save: Operator, backward: Operator
+) -> Callable[[Operator], Operator]:
+    """As `operator`, with a derivative. `save(ctx, inputs, output)` keeps what `backward` needs."""
 
-    The derivative goes on the operator, for exported graphs, and also on an `autograd.Function`,
-    which `torch.func` requires.
-    """
-    torch.library.register_autograd(op, backward, setup_context=save)
+    def register(function: Operator) -> Operator:
+        op = _define(function, shapes)
+        torch.library.register_autograd(op, backward, setup_context=save)  # For exported graphs.
 
-    def forward(*arguments: Any) -> Any:
-        return op(*arguments)
+        def run_and_save(ctx: Any, *arguments: Any) -> Any:
+            output = function(*arguments)
+            save(ctx, arguments, output)
+            return output
 
-    methods = {"forward": forward, "setup_context": save, "backward": backward}
-    name = op.__name__.split(".")[0].title().replace("_", "")
-    function: Any = type(
-        name, (torch.autograd.Function,), {key: staticmethod(f) for key, f in methods.items()}
-    )
+        def run_operator(*arguments: Any) -> Any:
+            return op(*arguments)
 
-    def apply(*arguments: Any) -> Any:
-        return function.apply(*arguments) if torch.is_grad_enabled() else op(*arguments)
+        def autograd_function(**methods: Operator) -> Any:
+            name = function.__name__.title().replace("_", "")
+            members = {key: staticmethod(method) for key, method in methods.items()}
+            return type(name, (torch.autograd.Function,), members)
 
-    return apply
+        # `torch.func` needs the form with `setup_context`, which is several times slower to call.
+        direct = autograd_function(forward=run_and_save, backward=backward)
+        traceable = autograd_function(forward=run_operator, setup_context=save, backward=backward)
+
+        def call(*arguments: Any) -> Any:
+            if not _is_unobserved(arguments):
+                return traceable.apply(*arguments)
+            return direct.apply(*arguments) if torch.is_grad_enabled() else function(*arguments)
+
+        return call
+
+    return register
 
 
 def unknown_size() -> int:
@@ -53,7 +69,32 @@ def unknown_size() -> int:
 def autocast(values: Tensor) -> Tensor:
     """`values` as torch's own convolutions would take them under the current autocast."""
     device = values.device.type
-    if not torch.amp.is_autocast_available(device) or not torch.is_autocast_enabled(device):
+    if values.is_meta or not torch.is_autocast_enabled(device):
         return values
     eligible = values.is_floating_point() and values.dtype != torch.float64
     return values.to(torch.get_autocast_dtype(device)) if eligible else values
+
+
+def _define(function: Operator, shapes: Operator) -> Any:
+    name = function.__name__.lstrip("_")
+    torch.library.custom_op(f"sparseconv::{name}", function, mutates_args=()).register_fake(shapes)
+    return getattr(torch.ops.sparseconv, name).default
+
+
+def _is_unobserved(arguments: tuple[Any, ...]) -> bool:
+    """Whether nothing traces, transforms or profiles this call, so it can skip the dispatcher.
+
+    That trip costs more than a small layer does, and the first imports the compiler.
+    """
+    if (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd._profiler_enabled()
+    ):
+        return False
+    for argument in arguments:
+        if isinstance(argument, Tensor) and type(argument) not in _PLAIN_TYPES:
+            return False
+    return not arguments[0].is_meta

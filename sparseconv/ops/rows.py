@@ -9,17 +9,6 @@ from .. import backends
 from .registry import differentiable, operator
 
 
-@operator(lambda features, index, count: features.new_empty(count, features.shape[1]))
-def _sum_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
-    return backends.for_device(features.device).sum_rows(features, index, count)
-
-
-@operator(lambda features, index: features.new_empty(index.shape[0], features.shape[1]))
-def _take_rows(features: Tensor, index: Tensor) -> Tensor:
-    """`features[index]`, with a derivative that needs no floating-point atomics."""
-    return features.index_select(0, index)
-
-
 @operator(lambda features, _, count: features.new_empty(count, features.shape[1], dtype=torch.long))
 def argmax_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
     return backends.for_device(features.device).argmax_rows(features, index, count)
@@ -38,5 +27,12 @@ def _take_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
     return sum_rows(grad, ctx.saved_tensors[0], ctx.rows), None
 
 
-sum_rows = differentiable(_sum_rows, _save, _sum_backward)
-take_rows = differentiable(_take_rows, _save, _take_backward)
+@differentiable(lambda rows, _, count: rows.new_empty(count, rows.shape[1]), _save, _sum_backward)
+def sum_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
+    return backends.for_device(features.device).sum_rows(features, index, count)
+
+
+@differentiable(lambda rows, at: rows.new_empty(at.shape[0], rows.shape[1]), _save, _take_backward)
+def take_rows(features: Tensor, index: Tensor) -> Tensor:
+    """`features[index]`, with a derivative that needs no floating-point atomics."""
+    return features.index_select(0, index)
