@@ -45,7 +45,9 @@ def peak_mebibytes(run: Callable[[], object]) -> float:
     """How far the process's resident memory rises during `run`. Linux only."""
 
     def status(field: str) -> float:
-        return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+        return (
+            int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+        )
 
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     before = status("VmRSS")

@@ -1,6 +1,6 @@
 """Fast sparse convolutional networks for PyTorch."""
 
-from . import functional, models, nn
+from . import functional, io, models, nn
 from .functional import add, batch, cat, voxelize
 from .metadata import Metadata
 from .tensor import SparseTensor
@@ -14,6 +14,7 @@ __all__ = [
     "batch",
     "cat",
     "functional",
+    "io",
     "models",
     "nn",
     "voxelize",

@@ -106,12 +106,12 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, bool mirrore
     const auto multiply = [&] {
       for (i64 s = 0; s < count && now.count; ++s) {
         for (i64 done = 0; done < weight.inputs; done += depth_step) {
-          kernels.pair_product(
-              {input.data + strip[s].first_input + done, input.columns, now.sources.data(),
-               now.targets.data(), now.count, packed.panel(now.tap, strip[s]) + done * strip[s].width,
-               std::min(depth_step, weight.inputs - done), strip[s].width, sums + s * panels.step,
-               sums_stride},
-              lookahead);
+          kernels.pair_product({input.data + strip[s].first_input + done, input.columns,
+                                now.sources.data(), now.targets.data(), now.count,
+                                packed.panel(now.tap, strip[s]) + done * strip[s].width,
+                                std::min(depth_step, weight.inputs - done), strip[s].width,
+                                sums + s * panels.step, sums_stride},
+                               lookahead);
         }
       }
     };

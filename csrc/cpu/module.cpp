@@ -158,8 +158,8 @@ void bind_features(nb::module_& module) {
           const i64 outputs = filters.groups * filters.outputs;
           const auto rules = matrix<const i32>("table", table, filters.taps);
           gather_multiply(
-              matrix<const T>("features", features, kAny, filters.groups * filters.inputs), filters, mirrored,
-              bias ? elements<const T>("bias", *bias, {outputs}) : nullptr, rules,
+              matrix<const T>("features", features, kAny, filters.groups * filters.inputs), filters,
+              mirrored, bias ? elements<const T>("bias", *bias, {outputs}) : nullptr, rules,
               matrix<T>("output", output, rules.columns, outputs), simd_named(simd).on(zero),
               threads);
         });
@@ -174,9 +174,10 @@ void bind_features(nb::module_& module) {
       using T = decltype(zero);
       const auto filters = weight_view<T>(result);
       const auto rules = matrix<const i32>("table", table, filters.taps);
-      weight_gradient(matrix<const T>("features", features, kAny, filters.groups * filters.inputs),
-                      matrix<const T>("grad", grad, rules.columns, filters.groups * filters.outputs),
-                      rules, filters, simd_named(simd).on(zero), threads);
+      weight_gradient(
+          matrix<const T>("features", features, kAny, filters.groups * filters.inputs),
+          matrix<const T>("grad", grad, rules.columns, filters.groups * filters.outputs), rules,
+          filters, simd_named(simd).on(zero), threads);
     });
   });
 

@@ -25,7 +25,8 @@ class Lookahead {
 
   template <class T>
   void add(const T* start, i64 count) {
-    const i64 lines = std::min<i64>(divide_up(count * sizeof(T), kCacheLine), lines_ + kCapacity - end);
+    const i64 lines =
+        std::min<i64>(divide_up(count * sizeof(T), kCacheLine), lines_ + kCapacity - end);
     const char* const first = reinterpret_cast<const char*>(start);
     const void** const to = end;
     for (i64 line = 0; line < lines; ++line) to[line] = first + line * kCacheLine;
@@ -64,8 +65,8 @@ struct OuterProduct {
   i64 sums_stride;
 };
 
-// packed[p][0:width] = matrix[rows[p]][first:first + width], copied in whole vectors. What lies past
-// the end of a row comes along, and only ever reaches sums that are thrown away.
+// packed[p][0:width] = matrix[rows[p]][first:first + width], copied in whole vectors. What lies
+// past the end of a row comes along, and only ever reaches sums that are thrown away.
 template <class T>
 struct RowGather {
   Matrix<const T> matrix;

@@ -32,7 +32,8 @@ class RowFetcher {
       const i32 row = fresh[found] = rows[index];
       found += std::exchange(recent_[row & (kRemembered - 1)], row) != row;
     }
-    for (i64 index = 0; index < found; ++index) lookahead.add(matrix_[fresh[index]], matrix_.columns);
+    for (i64 index = 0; index < found; ++index)
+      lookahead.add(matrix_[fresh[index]], matrix_.columns);
   }
 
  private:
@@ -110,10 +111,10 @@ void weight_gradient(Matrix<const T> input, Matrix<const T> grad, Matrix<const i
           const i64 width = panels.width(first);
           kernels.gather_rows({grad, now.targets.data(), now.count, group * result.outputs + first,
                                width, panel, width});
-          kernels.outer_product({inputs, inputs_stride, result.inputs, panel, now.count, width,
-                                 sums + now.tap * tap_size + group * group_size + first,
-                                 panels.padded},
-                                lookahead);
+          kernels.outer_product(
+              {inputs, inputs_stride, result.inputs, panel, now.count, width,
+               sums + now.tap * tap_size + group * group_size + first, panels.padded},
+              lookahead);
         }
       }
       std::swap(now, next);
@@ -127,8 +128,8 @@ void weight_gradient(Matrix<const T> input, Matrix<const T> grad, Matrix<const i
         for (i64& cursor = cursors[tap]; cursor < front; advance()) {
           next.tap = tap;
           for (; next.count < chunk && cursor < bottom; cursor += kScanRows) {
-            next.append(kernels.compact, table[first_tap + tap], cursor, std::min(cursor + kScanRows, bottom),
-                        input.rows);
+            next.append(kernels.compact, table[first_tap + tap], cursor,
+                        std::min(cursor + kScanRows, bottom), input.rows);
           }
         }
       }

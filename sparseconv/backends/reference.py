@@ -93,7 +93,7 @@ def gather_multiply(
 
 
 def weight_gradient(features: Tensor, grad: Tensor, table: Tensor, groups: int) -> Tensor:
-    """[groups, outputs, inputs, taps]: the sums of `outer(grad[row], features[table[tap, row]])`."""
+    """[groups, outputs, inputs, taps]: sums of `outer(grad[row], features[table[tap, row]])`."""
     inputs, outputs = (_widened(side).unflatten(1, (groups, -1)) for side in (features, grad))
     taps = [
         torch.einsum("ngo,ngi->goi", outputs[sources >= 0], inputs[sources[sources >= 0]])

@@ -1,0 +1,80 @@
+"""Classes, and the LAS classification codes that stand for them."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+UNLABELLED = -1
+
+_ASPRS_NAMES = {
+    0: "never classified",
+    1: "unclassified",
+    2: "ground",
+    3: "low vegetation",
+    4: "medium vegetation",
+    5: "high vegetation",
+    6: "building",
+    7: "low noise",
+    9: "water",
+    10: "rail",
+    11: "road surface",
+    17: "bridge deck",
+    18: "high noise",
+}
+
+
+class Class(NamedTuple):
+    name: str
+    codes: tuple[int, ...]  # A prediction is written as the first.
+
+    @classmethod
+    def parse(cls, text: str) -> "Class":
+        name, _, codes = text.rpartition("=")
+        try:
+            parsed = cls(name.strip(), tuple(int(code) for code in codes.split(",")))
+        except ValueError:
+            parsed = cls("", ())
+        if not parsed.name or "=" in name:
+            raise ValueError(
+                f"--classes {text!r} must be NAME=CODE,CODE, as in vegetation=3,4,5; "
+                "repeat --classes for each class"
+            )
+        return parsed
+
+
+def check_classes(classes: Sequence[Class]) -> None:
+    if len(classes) < 2:
+        raise ValueError(f"a model needs two classes or more, but there are {len(classes)}")
+    owners: dict[int, str] = {}
+    for index, (name, codes) in enumerate(classes):
+        if not isinstance(name, str) or not name.isprintable():
+            raise ValueError(f"the class name {name!r} must be printable text")
+        if name in [other.name for other in classes[:index]]:
+            raise ValueError(f"there are two classes named {name}; list its codes together")
+        if not codes or not all(type(code) is int and 0 <= code <= 255 for code in codes):
+            raise ValueError(f"class {name} has codes {list(codes)}; codes run from 0 to 255")
+        for code in codes:
+            if owners.setdefault(code, name) != name:
+                raise ValueError(f"code {code} is in both {owners[code]} and {name}")
+
+
+def classes_found(classifications: Iterable[NDArray[Any]]) -> list[Class]:
+    """A class for each code that occurs."""
+    codes = sorted({int(code) for values in classifications for code in np.unique(values)})
+    if len(codes) == 1:
+        raise ValueError(f"every training point has code {codes[0]}; training needs labelled files")
+    return [Class(_ASPRS_NAMES.get(code, f"code {code}"), (code,)) for code in codes]
+
+
+def to_labels(classes: Sequence[Class], codes: NDArray[Any]) -> NDArray[np.int64]:
+    """Each code's position among the classes, or UNLABELLED."""
+    table = np.full(256, UNLABELLED)
+    for label, known in enumerate(classes):
+        table[list(known.codes)] = label
+    return table[codes]
+
+
+def to_codes(classes: Sequence[Class], labels: NDArray[Any]) -> NDArray[np.uint8]:
+    return np.array([known.codes[0] for known in classes], np.uint8)[labels]
