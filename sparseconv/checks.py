@@ -22,7 +22,7 @@ Array = Tensor | np.ndarray[Any, Any]
 def integer(name: str, value: Any, least: int = 1, most: int = MAX_COORDINATE) -> int:
     if not isinstance(value, (int, torch.SymInt, np.integer, Tensor)) or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, but is {value!r}")
-    number: int = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
+    number: Any = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
     if not least <= number <= most:
         raise ValueError(f"{name} must be from {least} to {most}, but is {value}")
     return number
@@ -55,7 +55,7 @@ def one_of(name: str, value: object, choices: Sequence[str]) -> None:
 def tensor(name: str, value: Array, *axes: str) -> Tensor:
     """`value` as a tensor with the named axes, or with any if none is named."""
     if isinstance(value, np.ndarray):
-        value = torch.from_numpy(np.require(value, requirements="CW"))
+        value = torch.from_numpy(np.require(value, requirements=["C", "W"]))
     if not isinstance(value, Tensor) or value.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor or NumPy array, not {type(value).__name__}")
     if axes and value.ndim != len(axes):

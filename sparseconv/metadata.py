@@ -160,7 +160,7 @@ class Metadata:
         parts = [f"sites={len(self._coords)}", f"batch_size={self._batch_size}"]
         if self._spatial_shape is not None:
             parts.append(f"spatial_shape={self._spatial_shape}")
-        elif len(self._coords):
+        elif len(self._coords) and not self._coords.is_meta:
             low, high = (ends.tolist() for ends in self._coords[:, 1:].aminmax(dim=0))
             parts.append(f"extent=({', '.join(map('{}..{}'.format, low, high))})")
         parts.append(f"stride=({', '.join(map(str, self.stride))})")

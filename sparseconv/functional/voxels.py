@@ -71,6 +71,6 @@ def point_sites(
 
 def lengths(name: str, value: Lengths, dimensions: int) -> list[float]:
     values = checks.each_axis(name, value, dimensions)
-    if not all(isinstance(item, (float, Real)) and abs(item) < math.inf for item in values):
+    if not all(isinstance(item, (float, Real)) and abs(float(item)) < math.inf for item in values):
         raise ValueError(f"{name} must hold finite numbers, but is {value!r}")
     return [float(item) for item in values]

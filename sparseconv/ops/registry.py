@@ -32,7 +32,7 @@ def differentiable(
 
     def register(function: Operator) -> Operator:
         op = _define(function, shapes)
-        torch.library.register_autograd(op, backward, setup_context=save)  # For exported graphs.
+        torch.library.register_autograd(op, backward, setup_context=save)
 
         def run_and_save(ctx: Any, *arguments: Any) -> Any:
             output = function(*arguments)
@@ -49,12 +49,14 @@ def differentiable(
 
         # `torch.func` needs the form with `setup_context`, which is several times slower to call.
         direct = autograd_function(forward=run_and_save, backward=backward)
-        traceable = autograd_function(forward=run_operator, setup_context=save, backward=backward)
+        functional = autograd_function(forward=run_operator, setup_context=save, backward=backward)
 
         def call(*arguments: Any) -> Any:
-            if not _is_unobserved(arguments):
-                return traceable.apply(*arguments)
-            return direct.apply(*arguments) if torch.is_grad_enabled() else function(*arguments)
+            if _is_unobserved(arguments):
+                return (direct.apply if torch.is_grad_enabled() else function)(*arguments)
+            if torch._C._are_functorch_transforms_active():
+                return functional.apply(*arguments)
+            return op(*arguments)
 
         return call
 

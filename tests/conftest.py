@@ -1,0 +1,44 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from sparseconv import backends
+from sparseconv.backends import cpu, reference
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def use(name, monkeypatch):
+    if name == "reference":
+        monkeypatch.setattr(backends, "for_device", lambda device: reference)
+    elif name != "native":
+        monkeypatch.setattr(cpu, "SIMD", name)
+
+
+@pytest.fixture(params=["reference", "native"])
+def backend(request, monkeypatch):
+    use(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["reference", *cpu.SIMD_LEVELS])
+def every_kernel(request, monkeypatch):
+    use(request.param, monkeypatch)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def data():
+    if not os.environ.get("SPARSECONV_DATA"):
+        pytest.skip("SPARSECONV_DATA does not name the folder of real scans")
+    return Path(os.environ["SPARSECONV_DATA"])
