@@ -60,7 +60,6 @@ class Case:
 
 def training_memory(name: str, side: int) -> float:
     case = Case(name)
-    sc.SparseTensor(case.features[:1], case.coords[:1])  # Lets torch finish its lazy imports.
     return peak_mebibytes(lambda: [case.train(case.models[side]) for _ in range(2)])
 
 
@@ -72,7 +71,7 @@ def in_new_process(name: str, side: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("clouds", nargs="*", default=["sweep", "indoor", "aerial"])
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=9)
     options = parser.parse_args()
 
     print(f"{machine()}. Each cell is sparseconv / spconv.\n")
@@ -83,7 +82,7 @@ def main() -> None:
         cells = [f"`{name}`", f"{len(case.coords):,}"]
         for step in (case.infer, case.train):
             ours, theirs = median_seconds([partial(step, m) for m in case.models], options.repeats)
-            cells.append(f"{ours:.2f} / {theirs:.2f} s, **{theirs / ours:.1f}x** faster")
+            cells.append(f"{ours:.2f} / {theirs:.2f} s, **{theirs / ours:.2f}x**")
         ours, theirs = (in_new_process(name, side) for side in range(2))
         cells.append(f"{ours:.0f} / {theirs:.0f} MiB, {ours / theirs:.2f}")
         print(f"| {' | '.join(cells)} |", flush=True)

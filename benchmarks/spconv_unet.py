@@ -1,6 +1,7 @@
 """One of our U-Nets rebuilt on spconv's layers, with the same weights and the same torch norms."""
 
 import copy
+import logging
 from typing import Any
 
 import spconv.pytorch as spconv
@@ -11,6 +12,7 @@ import sparseconv as sc
 
 # spconv's CPU backward pass asks for a CUDA stream that it does not use.
 spconv.ops.get_current_stream = lambda: 0
+logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)  # It calls a deprecated name.
 
 
 def convolution(ours: Any, kind: Any, key: str, **options: int) -> torch.nn.Module:

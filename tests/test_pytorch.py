@@ -6,7 +6,6 @@ import pickle
 import pytest
 import torch
 from oracle import random_coords
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
@@ -40,12 +39,12 @@ def step(net, features, coords):
 
 
 def test_one_compiled_graph_serves_every_size():
-    net, counter = Net(), CompileCounterWithBackend("inductor")
-    compiled = torch.compile(copy.deepcopy(net), backend=counter, fullgraph=True, dynamic=True)
+    net = Net()
+    compiled = torch.compile(copy.deepcopy(net), fullgraph=True, dynamic=True)
     for count in (30, 55, 100):
         features, coords = inputs(count)
-        assert_close(step(compiled, features, coords), step(net, features, coords))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance("default" if count == 30 else "fail_on_recompile"):
+            assert_close(step(compiled, features, coords), step(net, features, coords))
     coords[1] = coords[0]
     with pytest.raises(ValueError, match="duplicate"):
         compiled(features, coords)

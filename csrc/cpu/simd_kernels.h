@@ -37,13 +37,17 @@ struct Simd {
     Vector block[Rows][Vectors] = {};
     const Vector* factors = reinterpret_cast<const Vector*>(panel);
     const void* const* line = lookahead.next;
+    const i64 fetching = std::min<i64>(depth, lookahead.end - line);
     i64 at = 0;
-    for (; at < (depth - 1) * step; at += 2 * step, factors += 2 * Vectors) {
-      if (line != lookahead.end) __builtin_prefetch(*line++, 0, 2);
+#pragma GCC unroll 2
+    for (; at != fetching * step; at += step, factors += Vectors) {
+      __builtin_prefetch(*line++, 0, 2);
       multiply_step(rows, at, factors, block);
-      multiply_step(rows, at + step, factors + Vectors, block);
     }
-    if (depth % 2) multiply_step(rows, at, factors, block);
+#pragma GCC unroll 2
+    for (; at != depth * step; at += step, factors += Vectors) {
+      multiply_step(rows, at, factors, block);
+    }
     lookahead.next = line;
 
     SC_UNROLL for (int r = 0; r < Rows; ++r) {
