@@ -32,6 +32,7 @@ format: .venv/dev
 
 bench: .venv/bench
 	$(BIN)/python benchmarks/minkunet.py
+	$(BIN)/python benchmarks/layers.py
 
 clean:
 	rm -rf .venv build dist *.egg-info sparseconv/backends/*.so

@@ -1,7 +1,7 @@
 """Fast sparse convolutional networks for PyTorch."""
 
-from . import functional, io, models, nn
-from .functional import add, batch, cat, voxelize
+from . import compat, functional, io, models, nn
+from .functional import add, batch, cat, collate, voxelize
 from .metadata import Metadata
 from .tensor import SparseTensor
 
@@ -13,6 +13,8 @@ __all__ = [
     "add",
     "batch",
     "cat",
+    "collate",
+    "compat",
     "functional",
     "io",
     "models",

@@ -96,9 +96,12 @@ def same_rows(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
         )
 
 
-def fits_in_memory(what: str, size: int, remedy: str) -> None:
-    """Refuses `size` bytes that the machine does not have, which might else end the process."""
-    if size > _MEMORY:
+def fits_in_memory(what: str, size: int, remedy: str, device: torch.device | None = None) -> None:
+    """Refuses `size` bytes that the machine does not have, which might else end the process.
+
+    Devices other than the CPU refuse for themselves.
+    """
+    if (device is None or device.type == "cpu") and size > _MEMORY:
         raise ValueError(
             f"{what} would take {size / 2**30:,.1f} GiB, and this machine has "
             f"{_MEMORY / 2**30:,.1f} GiB; {remedy}"

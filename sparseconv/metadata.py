@@ -11,7 +11,7 @@ from torch import Tensor
 from . import checks, ops
 from .checks import Array, PerAxis
 from .rulebook import Rulebook
-from .window import Shape, Window
+from .window import Offsets, Shape, Window
 
 Ratios = tuple[tuple[int, int], ...]  # Per axis, in lowest terms. `Fraction` does not compile.
 
@@ -93,7 +93,7 @@ class Metadata:
         # Sites made from these are held strongly, and a rulebook's other side weakly. References
         # thus run only from older sites to newer, and form no cycle.
         self._derived: dict[tuple[Any, ...], Metadata] = {}
-        self._rulebooks: list[tuple[Window, weakref.ref[Metadata], Rulebook]] = []
+        self._rulebooks: list[tuple[Window | Offsets, weakref.ref[Metadata], Rulebook]] = []
 
     def _like(self, coords: Tensor) -> "Metadata":
         """Other trusted sites on the same grid."""
@@ -104,17 +104,22 @@ class Metadata:
             self._grid = ops.hash_grid(self._coords)
         return self._grid
 
-    def _unbounded(self) -> "Metadata":
-        """The same rows without a `spatial_shape`."""
-        if self._spatial_shape is None:
+    def _within(self, shape: Shape | None, remedy: str = "") -> "Metadata":
+        """The same rows with other bounds, or none. `remedy` is for a site that is outside them."""
+        if shape == self._spatial_shape:
             return self
-        twin = Metadata._trusted(self._coords, self._batch_size, None, self._stride)
-        twin._grid = self._grid
-        return self._derived.setdefault(("unbounded",), twin)
+        if ("within", shape) not in self._derived:
+            coords = self._coords
+            if shape is not None:
+                coords, _ = ops.checked_coords(coords, None, shape, remedy)
+            twin = Metadata._trusted(coords, self._batch_size, shape, self._stride)
+            twin._grid = self._grid
+            self._derived["within", shape] = twin
+        return self._derived["within", shape]
 
-    def _output_sites(self, window: Window, sites: str) -> "Metadata":
+    def _output_sites(self, window: Window | Offsets, sites: str) -> "Metadata":
         """Where a regular layer computes: on all that it can `"reach"`, or on each `"parent"`."""
-        if window.is_identity:
+        if isinstance(window, Window) and window.is_identity:
             return self
         key = (sites, window)
         if key not in self._derived:
@@ -127,21 +132,19 @@ class Metadata:
             self._derived[key] = Metadata._trusted(coords, self._batch_size, shape, stride)
         return self._derived[key]
 
-    def _transposed_sites(self, window: Window, output_padding: Shape) -> "Metadata":
-        """Where a transposed layer computes."""
-        if window.is_identity and not any(output_padding):
+    def _transposed_sites(self, window: Window, shape: Shape | None) -> "Metadata":
+        """Where a transposed layer computes, given its output's bounds."""
+        if window.is_identity and shape == self._spatial_shape:
             return self
-        key = ("transposed", window, output_padding)
+        key = ("transposed", window, shape)
         if key not in self._derived:
-            shape = self._spatial_shape
-            shape = shape and window.transposed_shape(shape, output_padding)
             bounds = shape and [min(size, 2**31 - 1) for size in shape]
             coords = ops.reach(self._coords, window.stride, window.offsets, True, bounds)
             stride = _scaled(self._stride, (1,) * self.dimensions, window.stride)
             self._derived[key] = Metadata._trusted(coords, self._batch_size, shape, stride)
         return self._derived[key]
 
-    def _rulebook(self, window: Window, output: "Metadata") -> Rulebook:
+    def _rulebook(self, window: Window | Offsets, output: "Metadata") -> Rulebook:
         """The rules by which `output` reads these sites. A transposed layer reverses them."""
         for known_window, known_output, rulebook in self._rulebooks:
             if known_output() is output and known_window == window:
@@ -155,6 +158,11 @@ class Metadata:
         alive = [entry for entry in self._rulebooks if entry[1]() is not None]
         self._rulebooks = [*alive, (window, weakref.ref(output), rulebook)]
         return rulebook
+
+    def _rows_at(self, coords: Tensor, offsets: list[int]) -> Tensor:
+        """int32 [taps, len(coords)]: the row at each of int32 `coords` plus each offset, or -1."""
+        stride = [1] * self.dimensions
+        return ops.neighbours(self._coords, self._hash_grid(), coords, stride, offsets)
 
     def _summary(self) -> str:
         parts = [f"sites={len(self._coords)}", f"batch_size={self._batch_size}"]

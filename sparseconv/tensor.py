@@ -131,10 +131,10 @@ class SparseTensor:
         remedy = f"counting from origin {start}, give to_dense an origin and shape that hold it"
         index, _ = ops.checked_coords(shifted, None, shape, remedy)
         size = (self.batch_size, channels, *shape)
-        if self.device.type == "cpu" and not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling():
             needed = math.prod(size) * self.dtype.itemsize
             remedy = "give an origin near the sites, or use coarser voxels"
-            checks.fits_in_memory(f"a dense tensor of shape {list(size)}", needed, remedy)
+            checks.fits_in_memory(f"a dense tensor of shape {list(size)}", needed, remedy, self.device)
         dense = self._features.new_zeros(size)
         dense.movedim(1, -1)[index.unbind(1)] = self._features
         return dense

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -71,6 +71,39 @@ class Window(NamedTuple):
                 f"{self} turns spatial_shape {input_shape} into {shape}, which is empty; {remedy}"
             )
         return shape
+
+
+class Offsets(NamedTuple):
+    """A window of any shape: output site `o` reads `o * stride + offset` for each listed offset."""
+
+    taps: tuple[Shape, ...]
+    stride: Shape
+
+    @property
+    def offsets(self) -> list[int]:
+        return [offset for tap in self.taps for offset in tap]
+
+    @property
+    def is_centred(self) -> bool:
+        mirrored = tuple(tuple(-offset for offset in tap) for tap in reversed(self.taps))
+        return max(self.stride) == 1 and mirrored == self.taps
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        """The bounds of the parent cells."""
+        return tuple((n - 1) // s + 1 for n, s in zip(input_shape, self.stride, strict=True))
+
+
+def make_offsets(offsets: Any, stride: PerAxis) -> Offsets:
+    """A checked window, from a [taps, D] list or tensor."""
+    rows = offsets.tolist() if hasattr(offsets, "tolist") else offsets
+    if not (isinstance(rows, Sequence) and rows and all(isinstance(r, Sequence) for r in rows)):
+        raise ValueError(f"offsets must be [taps, D], as [(0, 0), (0, 1)] is, but is {offsets!r}")
+    checks.integer("the number of offsets", len(rows), 1, checks.MAX_TAPS)
+    dimensions = checks.integer("an offset's length", len(rows[0]), 1, checks.MAX_DIMENSIONS)
+    taps = tuple(checks.integers("an offset", r, dimensions, -checks.MAX_COORDINATE) for r in rows)
+    if len(set(taps)) != len(taps):
+        raise ValueError(f"offsets holds {len(taps) - len(set(taps))} repeat(s); list each once")
+    return Offsets(taps, checks.integers("stride", stride, dimensions))
 
 
 def _remembered(make: Callable[..., Window]) -> Callable[..., Window]:

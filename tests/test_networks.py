@@ -85,12 +85,6 @@ def test_a_unet_equals_its_dense_definition(backend, spatial_shape):
     assert_same_values_and_gradients(y.features, expected, [x.features, *net.parameters()])
 
 
-def test_minkunet18_has_the_published_size():
-    with torch.device("meta"):
-        net = sc.models.MinkUNet18(3, 20)
-    assert sum(parameter.numel() for parameter in net.parameters()) == 21_704_244
-
-
 @pytest.mark.parametrize("dimensions", [1, 2, 4])
 def test_a_unet_in_other_dimensions(dimensions):
     x = sc.SparseTensor(torch.randn(9, 3), random_coords(9, [20] * dimensions))

@@ -21,6 +21,8 @@ struct Weight {
   i64 groups, outputs, inputs, taps;
   i64 group_stride, output_stride, input_stride, tap_stride;
 
+  bool is_depthwise() const { return outputs == 1 && inputs == 1; }
+
   T* at(i64 group, i64 output, i64 input) const {
     return data + group * group_stride + output * output_stride + input * input_stride;
   }

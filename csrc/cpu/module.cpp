@@ -9,7 +9,9 @@
 #include <stdexcept>
 
 #include "../grid/hash_grid.h"
+#include "channelwise.h"
 #include "convolution.h"
+#include "local.h"
 #include "merge.h"
 #include "sites.h"
 
@@ -73,6 +75,14 @@ Matrix<const i32> offsets_view(Coords coords, const Integers& stride, const Inte
   require(*std::min_element(stride.begin(), stride.end()) > 0, "stride", "is not positive");
   require(size > 0 && size % dimensions == 0, "offsets", "needs one value per tap and axis");
   return {offsets.data(), size / dimensions, dimensions};
+}
+
+const i64* positions_view(const Array& array, i64 rows, i64 count) {
+  const i64* positions = elements<const i64>("positions", array, {rows});
+  const auto has_filter = [=](i64 position) { return position >= 0 && position < count; };
+  require(count == kAny || std::all_of(positions, positions + rows, has_filter), "positions",
+          "names a filter that the weight lacks");
+  return positions;
 }
 
 // Calls `body` with a zero of the array's floating-point type.
@@ -146,7 +156,7 @@ void bind_sites(nb::module_& module) {
   });
 }
 
-void bind_features(nb::module_& module) {
+void bind_convolution(nb::module_& module) {
   module.def(
       "gather_multiply",
       [](Array features, Array weight, std::optional<Array> bias, Array table, bool mirrored,
@@ -157,7 +167,8 @@ void bind_features(nb::module_& module) {
           const auto filters = weight_view<const T>(weight);
           const i64 outputs = filters.groups * filters.outputs;
           const auto rules = matrix<const i32>("table", table, filters.taps);
-          gather_multiply(
+          const auto multiply = filters.is_depthwise() ? depthwise_multiply<T> : gather_multiply<T>;
+          multiply(
               matrix<const T>("features", features, kAny, filters.groups * filters.inputs), filters,
               mirrored, bias ? elements<const T>("bias", *bias, {outputs}) : nullptr, rules,
               matrix<T>("output", output, rules.columns, outputs), simd_named(simd).on(zero),
@@ -174,10 +185,83 @@ void bind_features(nb::module_& module) {
       using T = decltype(zero);
       const auto filters = weight_view<T>(result);
       const auto rules = matrix<const i32>("table", table, filters.taps);
-      weight_gradient(
+      const auto sum = filters.is_depthwise() ? depthwise_gradient<T> : weight_gradient<T>;
+      sum(
           matrix<const T>("features", features, kAny, filters.groups * filters.inputs),
           matrix<const T>("grad", grad, rules.columns, filters.groups * filters.outputs), rules,
           filters, simd_named(simd).on(zero), threads);
+    });
+  });
+
+  module.def("local_multiply", [](Array features, Array weight, Array table, bool mirrored,
+                                  Array input_positions, Array output_positions, bool by_input,
+                                  Array output, const std::string& simd, int threads) {
+    const Unlocked unlocked;
+    with_float(features, [&](auto zero) {
+      using T = decltype(zero);
+      const auto filters = weight_view<const T>(weight);
+      const auto rules = matrix<const i32>("table", table, filters.taps);
+      const auto input = matrix<const T>("features", features, kAny, filters.inputs);
+      local_multiply(input, filters, mirrored, rules,
+                     positions_view(input_positions, input.rows, by_input ? filters.groups : kAny),
+                     positions_view(output_positions, rules.columns, by_input ? kAny : filters.groups),
+                     by_input, matrix<T>("output", output, rules.columns, filters.outputs),
+                     simd_named(simd).on(zero), threads);
+    });
+  });
+
+  module.def("local_gradient", [](Array features, Array grad, Array table, Array positions,
+                                  Array result, const std::string& simd, int threads) {
+    const Unlocked unlocked;
+    with_float(features, [&](auto zero) {
+      using T = decltype(zero);
+      const auto filters = weight_view<T>(result);
+      const auto rules = matrix<const i32>("table", table, filters.taps);
+      local_gradient(matrix<const T>("features", features, kAny, filters.inputs),
+                     matrix<const T>("grad", grad, rules.columns, filters.outputs), rules,
+                     positions_view(positions, rules.columns, filters.groups), filters,
+                     simd_named(simd).on(zero), threads);
+    });
+  });
+}
+
+void bind_reductions(nb::module_& module) {
+  module.def("gather_max", [](Array features, Array table, Array output, Array winners,
+                              const std::string& simd, int threads) {
+    const Unlocked unlocked;
+    with_float(features, [&](auto zero) {
+      using T = decltype(zero);
+      const auto input = matrix<const T>("features", features);
+      const auto rules = matrix<const i32>("table", table);
+      gather_max(input, rules, matrix<T>("output", output, rules.columns, input.columns),
+                 elements<i32>("winners", winners, {rules.columns, input.columns}),
+                 simd_named(simd).on(zero), threads);
+    });
+  });
+
+  module.def("gather_won", [](Array features, Array winners, Array table, Array output,
+                              const std::string& simd, int threads) {
+    const Unlocked unlocked;
+    with_float(features, [&](auto zero) {
+      using T = decltype(zero);
+      const auto input = matrix<const T>("features", features);
+      const auto rules = matrix<const i32>("table", table);
+      gather_won(input, elements<const i32>("winners", winners, {input.rows, input.columns}), rules,
+                 matrix<T>("output", output, rules.columns, input.columns),
+                 simd_named(simd).on(zero), threads);
+    });
+  });
+
+  module.def("blend", [](Array features, Array table, Array shares, bool adjoint, Array output,
+                         const std::string& simd, int threads) {
+    const Unlocked unlocked;
+    with_float(features, [&](auto zero) {
+      using T = decltype(zero);
+      const auto rules = matrix<const i32>("table", table);
+      const auto input = matrix<const T>("features", features, adjoint ? rules.columns : kAny);
+      blend(input, rules, elements<const T>("shares", shares, {rules.rows, rules.columns}), adjoint,
+            matrix<T>("output", output, adjoint ? kAny : rules.columns, input.columns),
+            simd_named(simd).on(zero), threads);
     });
   });
 
@@ -213,5 +297,6 @@ NB_MODULE(_native, module) {
   module.attr("openmp") = false;
 #endif
   sparseconv::bind_sites(module);
-  sparseconv::bind_features(module);
+  sparseconv::bind_convolution(module);
+  sparseconv::bind_reductions(module);
 }

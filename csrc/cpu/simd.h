@@ -95,6 +95,27 @@ using Compact = i64(const i32* entries, i64 begin, i64 end, u32 limit, i32* kept
 constexpr i64 kCompactSlack = 16;
 Compact compact_one_by_one;
 
+// Pairs of an input row `s` and an output row `t`, both `input.columns` wide.
+template <class T>
+struct PairRows {
+  const i32* sources;
+  const i32* targets;
+  i64 pairs;
+  Matrix<const T> input;
+  T* output;
+};
+
+template <class T>
+struct RowKernels {
+  void (*add_scaled)(PairRows<T>, const T* factors);  // output[t] += factors * input[s]
+  // output[t] += shares[columns[pair]] * input[s]
+  void (*add_shares)(PairRows<T>, const T* shares, const i32* columns);
+  void (*add_products)(PairRows<T>, const T* others);  // output[0] += others[t] * input[s]
+  // Where input[s] beats output[t], or winners[t] is kNoRow, they become input[s] and s.
+  void (*keep_greater)(PairRows<T>, i32* winners);
+  void (*add_won)(PairRows<T>, const i32* winners);  // output[t] += input[s] where winners[s] is t
+};
+
 template <class T>
 struct Kernels {
   int lanes;        // numbers in a vector
@@ -104,6 +125,7 @@ struct Kernels {
   void (*gather_rows)(const RowGather<T>&);
   void (*store_rows)(const RowStore<T>&);
   Compact* compact;
+  RowKernels<T> rows;
 };
 
 struct SimdLevel {

@@ -5,6 +5,8 @@
 // here has internal linkage, so the linker cannot hand wide instructions to an older processor.
 #pragma once
 
+#include "simd_rows.h"
+
 namespace sparseconv {
 namespace {
 
@@ -144,7 +146,7 @@ struct Simd {
   }
 
   static constexpr Kernels<T> kernels(Compact* compact) {
-    return {kLanes, kMaxVectors, pair_product<>, outer_product<>, gather_rows, store_rows, compact};
+    return {kLanes, kMaxVectors, pair_product<>, outer_product<>, gather_rows, store_rows, compact, RowLoops<T>::kKernels};
   }
 };
 

@@ -86,6 +86,53 @@ def weight_gradient(features: Tensor, grad: Tensor, table: Tensor, groups: int) 
     return result.to(features.dtype)
 
 
+def local_multiply(
+    features: Tensor,
+    weight: Tensor,
+    table: Tensor,
+    mirrored: bool,
+    input_positions: Tensor,
+    output_positions: Tensor,
+    by_input: bool,
+) -> Tensor:
+    rows = _rows(features)
+    output = rows.new_empty(table.shape[1], weight.shape[1])
+    rules = table.contiguous(), mirrored, input_positions, output_positions, by_input
+    _call(_native.local_multiply, rows, weight.to(rows.dtype), *rules, output, SIMD)
+    return output.to(features.dtype)
+
+
+def local_gradient(
+    features: Tensor, grad: Tensor, table: Tensor, positions: Tensor, count: int
+) -> Tensor:
+    rows = _rows(features)
+    result = rows.new_empty(count, grad.shape[1], rows.shape[1], len(table))
+    _call(_native.local_gradient, rows, _rows(grad), table.contiguous(), positions, result, SIMD)
+    return result.to(features.dtype)
+
+
+def gather_max(features: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+    rows, size = _rows(features), (table.shape[1], features.shape[1])
+    output, winners = rows.new_empty(size), table.new_empty(size)
+    _call(_native.gather_max, rows, table.contiguous(), output, winners, SIMD)
+    return output.to(features.dtype), winners
+
+
+def gather_won(features: Tensor, winners: Tensor, table: Tensor) -> Tensor:
+    rows = _rows(features)
+    output = rows.new_empty(table.shape[1], rows.shape[1])
+    _call(_native.gather_won, rows, winners.contiguous(), table.contiguous(), output, SIMD)
+    return output.to(features.dtype)
+
+
+def blend(features: Tensor, shares: Tensor, table: Tensor, adjoint: bool, count: int) -> Tensor:
+    rows = _rows(features)
+    output = rows.new_empty(count, rows.shape[1])
+    shares = shares.to(rows.dtype).contiguous()
+    _call(_native.blend, rows, table.contiguous(), shares, adjoint, output, SIMD)
+    return output.to(features.dtype)
+
+
 def sum_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
     rows = _rows(features)
     sums = rows.new_empty(count, rows.shape[1])

@@ -102,6 +102,76 @@ def weight_gradient(features: Tensor, grad: Tensor, table: Tensor, groups: int) 
     return torch.stack(taps, 3).to(features.dtype)
 
 
+def local_multiply(
+    features: Tensor,
+    weight: Tensor,
+    table: Tensor,
+    mirrored: bool,
+    input_positions: Tensor,
+    output_positions: Tensor,
+    by_input: bool,
+) -> Tensor:
+    """As `gather_multiply`, with a `weight` of [positions, outputs, inputs, taps].
+
+    A pair takes the filter at its output row's position or, if `by_input`, at its input row's.
+    """
+    output = _widened(features.new_zeros(table.shape[1], weight.shape[1]))
+    for tap, sources in enumerate(table.flip(0) if mirrored else table):
+        active = sources >= 0
+        positions = input_positions[sources[active]] if by_input else output_positions[active]
+        filters, rows = _widened(weight[positions, :, :, tap]), _widened(features[sources[active]])
+        output[active] += torch.einsum("noi,ni->no", filters, rows)
+    return output.to(features.dtype)
+
+
+def local_gradient(
+    features: Tensor, grad: Tensor, table: Tensor, positions: Tensor, count: int
+) -> Tensor:
+    """[count, outputs, inputs, taps]: as `weight_gradient`, summed by the position of `grad`."""
+    taps = []
+    for sources in table:
+        active = sources >= 0
+        outer = _widened(grad[active])[:, :, None] * features[sources[active]][:, None]
+        taps.append(sum_rows(outer.flatten(1), positions[active], count))
+    return torch.stack(taps, 2).unflatten(1, (grad.shape[1], -1)).to(features.dtype)
+
+
+def gather_max(features: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's maximum over the active taps, and the int32 row that has it.
+
+    The lowest tap wins a tie, and NaN is greatest. With no active tap they are zero and -1.
+    """
+    best = features.new_zeros(table.shape[1], features.shape[1])
+    winners = torch.full_like(best, -1, dtype=torch.int32)
+    for sources in table:
+        values = _or_zero(features, sources)
+        wins = (sources >= 0)[:, None] & ((winners < 0) | ~((values <= best) | best.isnan()))
+        best, winners = values.where(wins, best), sources[:, None].where(wins, winners)
+    return best, winners
+
+
+def gather_won(features: Tensor, winners: Tensor, table: Tensor) -> Tensor:
+    """The adjoint of `gather_max`, over the reverse table: each row sums the entries it won."""
+    rows = torch.arange(table.shape[1], device=table.device)[:, None]
+    output = _widened(features.new_zeros(table.shape[1], features.shape[1]))
+    for sources in table:
+        output += _or_zero(features, sources).where(_or_zero(winners, sources) == rows, 0)
+    return output.to(features.dtype)
+
+
+def blend(features: Tensor, shares: Tensor, table: Tensor, adjoint: bool, count: int) -> Tensor:
+    """[count, C]: `output[row] = sum over taps of shares[tap, row] * features[table[tap, row]]`.
+
+    If `adjoint`, each row of `features` is instead shared out to the rows that its column names.
+    """
+    taps, columns = (table >= 0).nonzero(as_tuple=True)
+    rows = table[taps, columns].long()
+    sources, targets = (columns, rows) if adjoint else (rows, columns)
+    parts = _widened(features[sources])
+    parts = parts * shares[taps, columns, None].to(parts.dtype)
+    return sum_rows(parts, targets, count).to(features.dtype)
+
+
 def sum_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
     """[count, C]: the sum of the rows that have each index."""
     sums = _widened(features.new_zeros(count, features.shape[1]))
@@ -117,6 +187,11 @@ def argmax_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
     candidates = rows.where((features == maxima[index]) | features.isnan(), len(features))
     winners = torch.full_like(maxima, -1, dtype=torch.int64)
     return winners.scatter_reduce_(0, spread, candidates, "amin", include_self=False)
+
+
+def _or_zero(values: Tensor, rows: Tensor) -> Tensor:
+    """`values[rows]`, and zero for a row of -1."""
+    return torch.nn.functional.pad(values, (0, 0, 0, 1))[rows]
 
 
 def _widened(values: Tensor) -> Tensor:

@@ -1,9 +1,14 @@
 """Adding and joining tensors."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
+from .. import checks
 from ..metadata import Metadata
 from ..tensor import (
     SparseTensor,
@@ -83,6 +88,52 @@ def batch(tensors: Iterable[SparseTensor]) -> SparseTensor:
     stride = listed[0].metadata._stride
     metadata = Metadata._trusted(torch.cat(coords), batch_size, _common_shape(listed), stride)
     return SparseTensor(torch.cat([x.features for x in listed]), metadata)
+
+
+def collate(samples: Sequence[Any], *, row_indices: Collection[Any] = ()) -> Any:
+    """A `collate_fn` for `DataLoader`, through tuples, lists and dictionaries.
+
+    Sparse tensors are batched. Tensors and arrays are joined along their first axis, since they
+    hold a row per site or point. Numbers and scalar tensors are stacked, and the rest is listed.
+
+    Args:
+        row_indices: the positions or keys of entries, such as `point_to_voxel`, that hold rows of
+            the sample's sparse tensor. They are shifted to the rows of the batch.
+    """
+    checks.integer("the number of samples", len(samples))
+    first = samples[0]
+    if isinstance(first, (Mapping, tuple, list)):
+        keys = list(first if isinstance(first, Mapping) else range(len(first)))
+        if any(len(sample) != len(keys) for sample in samples):
+            raise ValueError(f"every sample must have {len(keys)} entries, as the first has")
+        columns = {key: [sample[key] for sample in samples] for key in keys}
+        for key in row_indices:
+            columns[key] = _shifted(columns, key)
+        joined = {key: collate(column) for key, column in columns.items()}
+        if isinstance(first, Mapping):
+            return joined
+        return getattr(first, "_make", type(first))(joined.values())  # A named tuple has `_make`.
+    if row_indices:
+        raise ValueError("row_indices needs samples that are tuples, lists or dictionaries")
+    if isinstance(first, SparseTensor):
+        return batch(samples)
+    if isinstance(first, (Tensor, np.ndarray)) and first.ndim:
+        return torch.cat([checks.tensor("a sample", sample) for sample in samples])
+    if isinstance(first, (Tensor, np.ndarray, np.number, int, float)):
+        return torch.stack([torch.as_tensor(sample) for sample in samples])
+    return list(samples)
+
+
+def _shifted(columns: dict[Any, list[Any]], key: Any) -> list[Tensor]:
+    sparse = [column for column in columns.values() if isinstance(column[0], SparseTensor)]
+    if key not in columns or len(sparse) != 1:
+        raise ValueError(
+            f"row_indices names {key!r}, so each sample needs that entry and one SparseTensor, but "
+            f"has {list(columns)}, of which {len(sparse)} are sparse"
+        )
+    starts = itertools.accumulate((len(x.coords) for x in sparse[0]), initial=0)
+    rows = [checks.tensor(f"entry {key!r}", own).long() for own in columns[key]]
+    return [own + start * (own >= 0) for own, start in zip(rows, starts, strict=False)]
 
 
 def _listed(tensors: Iterable[SparseTensor]) -> list[SparseTensor]:

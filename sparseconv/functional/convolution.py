@@ -1,13 +1,17 @@
 """Convolution. Values equal torch's on the densified input, read at the output sites."""
 
+import itertools
+import math
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from .. import checks, ops
-from ..checks import PerAxis
+from ..checks import Array, PerAxis
 from ..ops.registry import autocast
 from ..tensor import SparseTensor, check_sparse
-from ..window import make_window, submanifold_window
-from .windowed import Target, check_dimensions, regular_rules, transposed_rules
+from ..window import make_offsets, make_window, submanifold_window
+from .windowed import Target, check_dimensions, regular_rules, target_sites, transposed_rules
 
 
 def submanifold_conv(
@@ -20,6 +24,7 @@ def submanifold_conv(
 ) -> SparseTensor:
     """Convolves on the sites of `x`, in their order. `weight` is [out, in / groups, *kernel]."""
     operands = _operands(x, weight, bias, groups, transposed=False)
+    check_dimensions(x, weight.ndim - 2)
     window = submanifold_window(x.metadata.dimensions, weight.shape[2:], dilation)
     rulebook = x.metadata._rulebook(window, x.metadata)
     return x.with_features(ops.gather_multiply(*operands, rulebook))
@@ -45,6 +50,7 @@ def conv(
         target: sites to compute on instead. The result shares their metadata.
     """
     operands = _operands(x, weight, bias, groups, transposed=False)
+    check_dimensions(x, weight.ndim - 2)
     window = make_window(x.metadata.dimensions, weight.shape[2:], stride, padding, dilation)
     output, rulebook = regular_rules(x, window, sites, target)
     return SparseTensor(ops.gather_multiply(*operands, rulebook), output)
@@ -69,9 +75,60 @@ def conv_transpose(
         target: sites to compute on instead. The result shares their metadata.
     """
     operands = _operands(x, weight, bias, groups, transposed=True)
+    check_dimensions(x, weight.ndim - 2)
     window = make_window(x.metadata.dimensions, weight.shape[2:], stride, padding, dilation)
     output, rulebook = transposed_rules(x, window, output_padding, target)
     return SparseTensor(ops.gather_multiply(*operands, rulebook), output)
+
+
+def offset_conv(
+    x: SparseTensor,
+    weight: Tensor,
+    offsets: Array | Sequence[Sequence[int]],
+    bias: Tensor | None = None,
+    *,
+    stride: PerAxis = 1,
+    groups: int = 1,
+    target: Target = None,
+) -> SparseTensor:
+    """Convolves over [taps, D] `offsets`. `weight` is [out, in / groups, taps].
+
+    Output site `o` reads `o * stride + offset`. The output sites are the target's, or else
+    `floor(coords / stride)`: with a stride of one, those of `x` in their order.
+    """
+    operands = _operands(x, weight, bias, groups, transposed=False)
+    window = make_offsets(offsets, stride)
+    check_dimensions(x, len(window.stride))
+    if weight.shape[2:] != (len(window.taps),):
+        raise ValueError(
+            f"weight must be [out, in / groups, {len(window.taps)}], with a tap for each offset, "
+            f"but has shape {list(weight.shape)}"
+        )
+    if target is not None:
+        output = target_sites(x, target)
+    else:
+        strided = max(window.stride) > 1
+        output = x.metadata._output_sites(window, "parent") if strided else x.metadata
+    rulebook = x.metadata._rulebook(window, output)
+    return SparseTensor(ops.gather_multiply(*operands, rulebook), output)
+
+
+def cross_offsets(radius: int, dimensions: int = 3) -> list[tuple[int, ...]]:
+    """The offsets along each axis, up to `radius` either way, in ascending order."""
+    axes = range(checks.integer("dimensions", dimensions, 1, checks.MAX_DIMENSIONS))
+    checks.integer("radius", radius, 0, checks.MAX_TAPS // (2 * dimensions) - 1)
+    steps = range(-radius, radius + 1)
+    return sorted({tuple(step * (a == axis) for a in axes) for axis in axes for step in steps})
+
+
+def ball_offsets(radius: float, dimensions: int = 3) -> list[tuple[int, ...]]:
+    """The offsets no further than `radius` from the centre, in ascending order."""
+    checks.integer("dimensions", dimensions, 1, checks.MAX_DIMENSIONS)
+    most = int((checks.MAX_TAPS ** (1 / dimensions) - 1) / 2) + 1
+    if not 0 <= radius < most:
+        raise ValueError(f"radius must be from 0 to less than {most}, but is {radius}")
+    cube = itertools.product(range(-int(radius), int(radius) + 1), repeat=dimensions)
+    return [tap for tap in cube if math.hypot(*tap) <= radius]
 
 
 def _operands(
@@ -89,7 +146,6 @@ def _operands(
             f"weight must be [{layout}, *kernel] with groups={groups}, "
             f"but has shape {list(weight.shape)}"
         )
-    check_dimensions(x, weight.ndim - 2)
 
     filters = weight.flatten(2).unflatten(0, (groups, -1))
     if transposed:
@@ -102,6 +158,10 @@ def _operands(
                 f"bias must have shape [{groups * filters.shape[1]}], one value per output "
                 f"channel, but has shape {list(bias.shape)}"
             )
+    if groups > 1 and filters.shape[1] > 1 and filters.shape[2] == 1:
+        # Several outputs per input channel: depthwise still, once each has its own copy.
+        features = features.repeat_interleave(filters.shape[1], 1)
+        filters = filters.flatten(0, 1)[:, None]
     return features, filters, bias
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import checks, ops
-from ..tensor import SparseTensor, check_sparse
+from ..tensor import SparseTensor, check_sparse, mean_rows
 from .convolution import check_channels
 
 
@@ -25,6 +25,39 @@ def batch_norm(
     )
 
 
+def group_norm(
+    x: SparseTensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> SparseTensor:
+    """As torch's: each sample's groups of channels, each over that sample's active sites."""
+    check_sparse("the input", x)
+    checks.floating("features", x.features)
+    weight, bias = _affine(x.features, weight, bias)
+    if len(weight) % checks.integer("num_groups", num_groups):
+        raise ValueError(f"num_groups={num_groups} must divide the {len(weight)} channels")
+    samples, width = x.coords[:, 0].long(), len(weight) // num_groups
+
+    def group_means(values: Tensor) -> Tensor:  # [N, C] to [B, C]
+        means = mean_rows(values, samples, x.batch_size).unflatten(1, (num_groups, width))
+        return means.mean(2).repeat_interleave(width, 1)
+
+    centred = x.features.to(weight.dtype)
+    centred = centred - ops.take_rows(group_means(centred), samples)
+    scale = weight * (group_means(centred.square()) + eps).rsqrt()
+    return x.with_features(torch.addcmul(bias, centred, ops.take_rows(scale, samples)).to(x.dtype))
+
+
+def instance_norm(
+    x: SparseTensor, *, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> SparseTensor:
+    """As torch's: each sample's channels, each over that sample's active sites."""
+    check_sparse("the input", x)
+    return group_norm(x, x.features.shape[1], weight, bias, eps)
+
+
 def normalize_rows(
     features: Tensor,
     running_mean: Tensor | None,
@@ -37,15 +70,9 @@ def normalize_rows(
 ) -> Tensor:
     """`batch_norm` on an [N, C] matrix."""
     checks.floating("features", features)
-    named = {"running_mean": running_mean, "running_var": running_var, "weight": weight}
-    for name, value in {**named, "bias": bias}.items():
-        if value is not None:
-            check_channels(features, checks.tensor(name, value, "C").shape[0])
-            checks.same_device(name, value, "the input", features)
-    wide = torch.promote_types(features.dtype, torch.float32)
-    ones = features.new_ones(features.shape[1], dtype=wide)
-    weight = ones if weight is None else weight.to(wide)
-    bias = ones * 0 if bias is None else bias.to(wide)
+    _check_per_channel(features, running_mean=running_mean, running_var=running_var)
+    weight, bias = _affine(features, weight, bias)
+    wide = weight.dtype
 
     if not training:
         if running_mean is None or running_var is None:
@@ -55,10 +82,27 @@ def normalize_rows(
         return torch.addcmul(shift, features, scale).to(features.dtype)
 
     output, mean, variance = ops.batch_norm(features, weight, bias, eps)
-    rows = ones * features.shape[0]  # A tensor, so that nothing branches on the count.
+    rows = mean.new_full((), features.shape[0])  # A tensor, so that nothing branches on the count.
     unbiased = variance * rows / (rows - 1).clamp(min=1)
     for running, current in ((running_mean, mean), (running_var, unbiased)):
         if running is not None:
             updated = torch.lerp(running.to(wide), current, momentum)
             running.copy_(updated.where(rows > 1, running))
     return output
+
+
+def _affine(features: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Both in at least float32, with ones and zeros for what is not given."""
+    _check_per_channel(features, weight=weight, bias=bias)
+    channels, wide = features.shape[1], torch.promote_types(features.dtype, torch.float32)
+    return (
+        features.new_ones(channels, dtype=wide) if weight is None else weight.to(wide),
+        features.new_zeros(channels, dtype=wide) if bias is None else bias.to(wide),
+    )
+
+
+def _check_per_channel(features: Tensor, **named: Tensor | None) -> None:
+    for name, value in named.items():
+        if value is not None:
+            check_channels(features, checks.tensor(name, value, "C").shape[0])
+            checks.same_device(name, value, "the input", features)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .. import checks, ops
-from ..checks import Array
+from ..checks import Array, PerAxis
 from ..metadata import Metadata, checked_sites
-from ..tensor import SparseTensor, merge_duplicates
+from ..tensor import SparseTensor, mean_rows, merge_duplicates
 
 Lengths = float | Sequence[float] | Array
 
@@ -42,6 +42,81 @@ def voxelize(
     checks.same_rows("features", features, "points", coords)
     merged, sites, point_to_voxel = merge_duplicates(features, coords, reduce)
     return SparseTensor(merged, Metadata._trusted(sites, batch_size, None)), point_to_voxel
+
+
+def voxelize_capped(
+    points: Array,
+    features: Array,
+    voxel_size: Lengths,
+    *,
+    max_points: int,
+    max_voxels: int,
+    batch: Array | None = None,
+    origin: Lengths | None = None,
+    spatial_shape: PerAxis | None = None,
+) -> tuple[SparseTensor, Tensor, Tensor]:
+    """Voxelises as detectors do: each sample's first `max_voxels`, and their first `max_points`.
+
+    Args:
+        spatial_shape: the result's bounds. Points outside them are dropped before the caps apply.
+
+    Returns:
+        The V voxels, with the mean of their kept points; those points' features,
+        [V, max_points, C], padded with zeros; and their counts, [V].
+    """
+    checks.integer("max_points", max_points)
+    checks.integer("max_voxels", max_voxels)
+    coords, batch_size = point_sites(points, voxel_size, batch, origin)
+    features = checks.tensor("features", features, "N", "C")
+    checks.floating("features", features)
+    checks.same_rows("features", features, "points", coords)
+    shape = None
+    if spatial_shape is not None:
+        shape = checks.integers("spatial_shape", spatial_shape, coords.shape[1] - 1)
+        inside = ((coords[:, 1:] >= 0) & (coords[:, 1:] < coords.new_tensor(shape))).all(1)
+        coords, features = coords[inside], features[inside]
+
+    first, voxel = ops.distinct(coords)
+    voxel_kept = _rank_among_equals(coords[first, 0]) < max_voxels
+    sites, slot = coords[first[voxel_kept]], _rank_among_equals(voxel)
+    kept = voxel_kept[voxel] & (slot < max_points)
+    features, slot, row = features[kept], slot[kept], (voxel_kept.cumsum(0) - 1)[voxel[kept]]
+    size = len(sites), max_points, features.shape[1]
+    needed = math.prod(size) * features.itemsize
+    checks.fits_in_memory(f"points of shape {list(size)}", needed, "lower max_points", coords.device)
+    x = SparseTensor(
+        mean_rows(features, row, len(sites)), Metadata._trusted(sites, batch_size, shape)
+    )
+    grouped = features.new_zeros(size).index_put_((row, slot), features)
+    return x, grouped, row.bincount(minlength=len(sites))
+
+
+def majority_labels(labels: Array, point_to_voxel: Array, *, ignore_index: int = -100) -> Tensor:
+    """Each voxel's commonest label among its points, the lowest in a tie, as int64.
+
+    Points labelled `ignore_index` do not vote, and a voxel with only such points gets that label.
+    """
+    labels = checks.tensor("labels", labels, "N")
+    voxel = checks.tensor("point_to_voxel", point_to_voxel, "N")
+    checks.integral("labels", labels)
+    checks.integral("point_to_voxel", voxel)
+    checks.same_rows("labels", labels, "point_to_voxel", voxel)
+    if len(labels) == 0:
+        return labels.long()
+    _, high = (checks.integer("point_to_voxel", end, 0) for end in voxel.long().aminmax())
+    values, ranks = labels.long().unique(return_inverse=True)
+    ballots, votes = (voxel.long() * len(values) + ranks).unique(return_counts=True)
+    voxel, label = ballots // len(values), values[ballots % len(values)]
+    votes = votes.where(label != ignore_index, 0)
+    winners = ops.argmax_rows(votes[:, None].double(), voxel, high + 1)[:, 0]
+    return label[winners].where(winners >= 0, ignore_index)
+
+
+def _rank_among_equals(keys: Tensor) -> Tensor:
+    """For each key, how many equal ones come before it."""
+    ordered, order = keys.sort(stable=True)
+    ranks = torch.arange(len(keys), device=keys.device) - torch.searchsorted(ordered, ordered)
+    return torch.empty_like(ranks).index_copy_(0, order, ranks)
 
 
 def point_sites(

@@ -25,7 +25,8 @@ def transposed_rules(
     """Going back up to a target reuses the rulebook that came down from it."""
     extra = window.output_padding(output_padding)
     if target is None:
-        output = x.metadata._transposed_sites(window, extra)
+        shape = x.spatial_shape and window.transposed_shape(x.spatial_shape, extra)
+        output = x.metadata._transposed_sites(window, shape)
     else:
         output = target_sites(x, target)
     return output, output._rulebook(window, x.metadata).reversed()

@@ -1,5 +1,8 @@
 """Whole networks."""
 
-from .unet import MinkUNet18, UNet
+from .point_voxel import PointVoxelUNet
+from .resnet import ResNet
+from .second import SECONDBackbone
+from .unet import MinkUNet14, MinkUNet18, MinkUNet34, UNet
 
-__all__ = ["MinkUNet18", "UNet"]
+__all__ = ['MinkUNet14', 'MinkUNet18', 'MinkUNet34', 'PointVoxelUNet', 'ResNet', 'SECONDBackbone', 'UNet']

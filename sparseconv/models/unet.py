@@ -10,6 +10,7 @@ from ..nn.blocks import Norm
 from ..nn.convolution import _Conv, _ConvTranspose, _SubmanifoldConv
 from ..nn.module import call
 from ..tensor import SparseTensor, check_sparse
+from .checkpointing import run_stage
 
 
 class UNet(nn.SparseModule):
@@ -25,6 +26,7 @@ class UNet(nn.SparseModule):
         blocks: residual blocks per stage: one count, or one for each stage down and then up.
         dimensions: 1 to 4.
         norm: makes a norm from a channel count. A plain row-wise torch module will do.
+        checkpoint: save memory by computing each stage again in the backward pass.
     """
 
     def __init__(
@@ -39,8 +41,10 @@ class UNet(nn.SparseModule):
         stem_kernel_size: PerAxis = 3,
         dimensions: int = 3,
         norm: Norm = nn.BatchNorm,
+        checkpoint: bool = False,
     ) -> None:
         super().__init__()
+        self.checkpoint = checkpoint
         depth = len(down_channels)
         skips = [stem_channels, *down_channels][-2::-1]
         up_channels = skips if up_channels is None else up_channels
@@ -65,21 +69,21 @@ class UNet(nn.SparseModule):
             conv = _Conv._in(dimensions)(width, width, 2, stride=2, bias=False)
             self.down.append(_Stage(conv, norm(width), residual(width, channels, count)))
             width = channels
+        coarsest = width
         for channels, skip, count in zip(up_channels, skips, counts[depth:], strict=True):
             conv = _ConvTranspose._in(dimensions)(width, channels, 2, stride=2, bias=False)
             self.up.append(_Stage(conv, norm(channels), residual(channels + skip, channels, count)))
             width = channels
+        self._widths = stem_channels, coarsest, width
         self.head = nn.Linear(width, checks.integer("out_channels", out_channels))
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        check_sparse("the input", x)
-        y = self.stem(SparseTensor(x.features, x.metadata._unbounded()))
-        skips = []
+        y, skips = self.stem(unbounded(x)), []
         for stage in self.down:
             skips.append(y)
-            y = stage(y)
+            y = run_stage(stage, self.checkpoint, y)
         for stage in self.up:
-            y = stage(y, skips.pop())
+            y = run_stage(stage, self.checkpoint, y, skips.pop())
         return x.with_features(self.head(y).features)
 
 
@@ -99,8 +103,8 @@ class _Stage(nn.SparseModule):
         return self.blocks(self.relu(x))
 
 
-class MinkUNet18(UNet):
-    """The MinkUNet18 of Choy, Gwak and Savarese (2019): 21.7 million parameters."""
+class _MinkUNet(UNet):
+    _blocks: int | Sequence[int]
 
     def __init__(
         self,
@@ -109,13 +113,39 @@ class MinkUNet18(UNet):
         *,
         stem_kernel_size: PerAxis = 5,
         norm: Norm = nn.BatchNorm,
+        checkpoint: bool = False,
     ) -> None:
         super().__init__(
             in_channels,
             out_channels,
             down_channels=(32, 64, 128, 256),
             up_channels=(256, 128, 96, 96),
-            blocks=2,
+            blocks=self._blocks,
             stem_kernel_size=stem_kernel_size,
             norm=norm,
+            checkpoint=checkpoint,
         )
+
+
+class MinkUNet14(_MinkUNet):
+    """The MinkUNet14 of Choy, Gwak and Savarese (2019): 11.6 million parameters."""
+
+    _blocks = 1
+
+
+class MinkUNet18(_MinkUNet):
+    """The MinkUNet18 of Choy, Gwak and Savarese (2019): 21.7 million parameters."""
+
+    _blocks = 2
+
+
+class MinkUNet34(_MinkUNet):
+    """The MinkUNet34 of Choy, Gwak and Savarese (2019): 37.9 million parameters."""
+
+    _blocks = (2, 3, 4, 6, 2, 2, 2, 2)
+
+
+def unbounded(x: SparseTensor) -> SparseTensor:
+    """`x` without its bounds, within which a stride would drop the sites on an odd border."""
+    check_sparse("the input", x)
+    return SparseTensor(x.features, x.metadata._within(None))

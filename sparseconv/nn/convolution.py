@@ -1,21 +1,24 @@
 """Convolution layers."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import checks, functional
-from ..checks import PerAxis
+from ..checks import Array, PerAxis
 from ..functional.windowed import SITES, Target
 from ..tensor import SparseTensor
-from ..window import Window, make_window, submanifold_window
-from .module import Windowed
-
-Device = torch.device | str | None
+from ..window import Shape, Window, make_offsets, make_window, submanifold_window
+from .module import Device, SparseModule, Windowed
 
 
-class _Convolution(Windowed):
+
+class _Filters(SparseModule):
+    """A convolution's weight and bias."""
+
     transposed = False
     bias: Tensor | None
 
@@ -23,7 +26,7 @@ class _Convolution(Windowed):
         self,
         in_channels: int,
         out_channels: int,
-        window: Window,
+        kernel_size: Shape,
         groups: int,
         bias: bool,
         device: Device,
@@ -38,9 +41,8 @@ class _Convolution(Windowed):
                 f"groups={groups} must divide both in_channels={in_channels} and "
                 f"out_channels={out_channels}"
             )
-        self.kernel_size, self.stride, self.padding, self.dilation = window
         first, second = (in_channels, out_channels)[:: 1 if self.transposed else -1]
-        weight = torch.empty(first, second // groups, *self.kernel_size, device=device, dtype=dtype)
+        weight = torch.empty(first, second // groups, *kernel_size, device=device, dtype=dtype)
         self.weight = torch.nn.Parameter(weight)
         self.register_parameter(
             "bias", torch.nn.Parameter(weight.new_empty(out_channels)) if bias else None
@@ -54,16 +56,14 @@ class _Convolution(Windowed):
             bound = 1 / math.sqrt(self.weight[0].numel())
             torch.nn.init.uniform_(self.bias, -bound, bound)
 
-    def extra_repr(self) -> str:
-        parts = [f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"]
-        for name, default in self._defaults().items():
-            value = getattr(self, name)
-            if value not in (default, (default,) * self.dimensions):
-                parts.append(f"{name}={value!r}")
-        return ", ".join(parts if self.bias is not None else [*parts, "bias=False"])
 
-    def _defaults(self) -> dict[str, object]:
-        return {"dilation": 1, "groups": 1}
+class _Convolution(_Filters, Windowed):
+    def __init__(self, in_channels: int, out_channels: int, window: Window, *options: Any) -> None:
+        super().__init__(in_channels, out_channels, window.kernel_size, *options)
+        self.kernel_size, self.stride, self.padding, self.dilation = window
+
+    def extra_repr(self) -> str:
+        return f"{self.in_channels}, {self.out_channels}, {self._settings()}"
 
 
 class _SubmanifoldConv(_Convolution):
@@ -88,6 +88,9 @@ class _SubmanifoldConv(_Convolution):
         return functional.submanifold_conv(
             x, self.weight, self.bias, dilation=self.dilation, groups=self.groups
         )
+
+    def _output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape
 
 
 class _Conv(_Convolution):
@@ -122,9 +125,6 @@ class _Conv(_Convolution):
             x, self.weight, self.bias, *settings, sites=self.sites, target=target
         )
 
-    def _defaults(self) -> dict[str, object]:
-        return {"stride": 1, "padding": 0, **super()._defaults(), "sites": "reach"}
-
 
 class _ConvTranspose(_Convolution):
     """Transposed convolution onto every site that it reaches.
@@ -157,8 +157,46 @@ class _ConvTranspose(_Convolution):
         settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
         return functional.conv_transpose(x, self.weight, self.bias, *settings, target=target)
 
-    def _defaults(self) -> dict[str, object]:
-        return {"stride": 1, "padding": 0, "output_padding": 0, **super()._defaults()}
+    def _output_shape(self, input_shape: Shape) -> Shape:
+        return self._window().transposed_shape(input_shape, self.output_padding)
+
+
+class OffsetConv(_Filters):
+    """Convolution over a [taps, D] list of offsets, such as `functional.ball_offsets` gives.
+
+    It keeps the input's sites or, with a stride, computes on their parents.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        offsets: Array | Sequence[Sequence[int]],
+        *,
+        stride: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        taps, stride = make_offsets(offsets, stride)
+        super().__init__(in_channels, out_channels, (len(taps),), groups, bias, device, dtype)
+        self.offsets, self.stride = taps, stride
+
+    def forward(self, x: SparseTensor, target: Target = None) -> SparseTensor:
+        operands = x, self.weight, self.offsets, self.bias
+        return functional.offset_conv(
+            *operands, stride=self.stride, groups=self.groups, target=target
+        )
+
+    def output_shape(self, input_shape: PerAxis) -> Shape:
+        """The `spatial_shape` of the output, for an input with this one."""
+        shape = checks.integers("input_shape", input_shape, len(self.stride))
+        return make_offsets(self.offsets, self.stride).output_shape(shape)
+
+    def extra_repr(self) -> str:
+        sizes = f"{self.in_channels}, {self.out_channels}, {len(self.offsets)} offsets"
+        return f"{sizes}, stride={self.stride}, groups={self.groups}, bias={self.bias is not None}"
 
 
 class SubmanifoldConv1d(_SubmanifoldConv, dimensions=1): ...

@@ -5,7 +5,15 @@ from typing import Any
 import torch
 
 from .. import checks
+from ..checks import PerAxis
 from ..tensor import SparseTensor
+from ..window import Shape, Window
+
+Device = torch.device | str | None
+
+_DEFAULTS = {
+    "stride": 1, "padding": 0, "output_padding": 0, "dilation": 1, "groups": 1, "sites": "reach", "count_inactive": True, "overlap_grad": "sum",
+}
 
 
 class SparseModule(torch.nn.Module):
@@ -20,6 +28,10 @@ class Windowed(SparseModule):
     """A family of layers. `class Conv3d(_Conv, dimensions=3)` makes one member of it."""
 
     dimensions: int
+    kernel_size: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
     _members: dict[int, Any]
 
     def __init_subclass__(cls, dimensions: int | None = None) -> None:
@@ -30,6 +42,25 @@ class Windowed(SparseModule):
             family: Any = cls.__base__
             family._members[dimensions] = cls
             cls.dimensions, cls.__doc__ = dimensions, family.__doc__
+
+    def output_shape(self, input_shape: PerAxis) -> Shape:
+        """The `spatial_shape` of the output, for an input with this one."""
+        return self._output_shape(checks.integers("input_shape", input_shape, self.dimensions))
+
+    def _output_shape(self, input_shape: Shape) -> Shape:
+        return self._window().output_shape(input_shape)
+
+    def _window(self) -> Window:
+        return Window(self.kernel_size, self.stride, self.padding, self.dilation)
+
+    def _settings(self) -> str:
+        """For `repr`: the kernel size, and what else is not at its usual value."""
+        parts = [f"kernel_size={self.kernel_size}"]
+        for name, usual in _DEFAULTS.items():
+            value = getattr(self, name, usual)
+            if value not in (usual, (usual,) * self.dimensions):
+                parts.append(f"{name}={value!r}")
+        return ", ".join(parts if getattr(self, "bias", 0) is not None else [*parts, "bias=False"])
 
     @classmethod
     def _in(cls, dimensions: int) -> Any:

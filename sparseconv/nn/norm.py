@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
-from .. import checks
+from .. import checks, functional
 from ..functional.convolution import check_channels
 from ..functional.norm import normalize_rows
+from ..tensor import SparseTensor, check_sparse
+from .module import Device, SparseModule
 from .rowwise import OnFeatures
 
 
@@ -36,3 +38,40 @@ class BatchNorm(OnFeatures, torch.nn.BatchNorm1d):
             momentum,
             self.eps,
         )
+
+
+class LayerNorm(OnFeatures, torch.nn.LayerNorm):
+    """`torch.nn.LayerNorm` over each site's channels."""
+
+    def _on_rows(self, features: Tensor) -> Tensor:
+        (channels,) = checks.integers("normalized_shape", self.normalized_shape, 1)
+        check_channels(checks.tensor("the input", features, "N", "C"), channels)
+        return super()._on_rows(features)
+
+
+class GroupNorm(torch.nn.GroupNorm, SparseModule):
+    """`torch.nn.GroupNorm`, over each sample's active sites."""
+
+    def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        check_sparse("the input", x)
+        check_channels(x.features, self.num_channels)
+        return functional.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class InstanceNorm(GroupNorm):
+    """`torch.nn.InstanceNorm1d` over each sample's active sites, with no running statistics."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        *,
+        affine: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self.num_features = checks.integer("num_features", num_features)
+        super().__init__(num_features, num_features, eps, affine, device, dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_features}, eps={self.eps}, affine={self.affine}"

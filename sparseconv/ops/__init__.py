@@ -5,8 +5,10 @@ branch on a row count: a compiled graph then keeps the check and serves every si
 """
 
 from .convolution import gather_multiply
+from .local import local_multiply
 from .norm import batch_norm
-from .rows import argmax_rows, sum_rows, take_rows
+from .pooling import blend, gather_max, scale_gradient
+from .rows import argmax_rows, sum_rows, take_rows, take_rows_or_zero
 from .sites import (
     checked_coords,
     distinct,
@@ -22,7 +24,12 @@ from .sites import (
 __all__ = [
     "argmax_rows",
     "batch_norm",
+    "blend",
     "checked_coords",
+    "gather_max",
+    "local_multiply",
+    "scale_gradient",
+    "take_rows_or_zero",
     "distinct",
     "gather_multiply",
     "hash_grid",

@@ -26,7 +26,8 @@ def _multiply_shape(features: Tensor, weight: Tensor, _: Any, table: Tensor, *__
 
 def _multiply_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     features, weight, _, table, reverse, ctx.mirrored = inputs
-    ctx.save_for_backward(features, weight, table, reverse)
+    # Pooling has a fixed weight, and so need not keep its input.
+    ctx.save_for_backward(features if weight.requires_grad else None, weight, table, reverse)
 
 
 def _multiply_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

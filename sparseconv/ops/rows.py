@@ -36,3 +36,8 @@ def sum_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
 def take_rows(features: Tensor, index: Tensor) -> Tensor:
     """`features[index]`, with a derivative that needs no floating-point atomics."""
     return features.index_select(0, index)
+
+
+def take_rows_or_zero(features: Tensor, index: Tensor) -> Tensor:
+    """As `take_rows`, with a row of zeros for an index of -1."""
+    return take_rows(torch.nn.functional.pad(features, (0, 0, 1, 0)), index.long() + 1)

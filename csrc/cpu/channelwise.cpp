@@ -1,0 +1,158 @@
+// There is little arithmetic here, so a task takes few enough rows to keep them in the nearest
+// caches, and accumulates straight into the output.
+#include "channelwise.h"
+
+#include "tiling.h"
+
+namespace sparseconv {
+namespace {
+
+constexpr i64 kTileBytes = 32 << 10;
+
+template <class T>
+i64 tile_rows(i64 channels) {
+  return std::clamp<i64>(kTileBytes / sizeof(T) / std::max<i64>(channels, 1), 64, 1024);
+}
+
+// For each tile of the output, calls `start(begin, end)` and then `visit(pairs)` for every tap.
+template <class T, class Start, class Visit>
+void for_each_tile(Matrix<const i32> table, i64 input_rows, Matrix<T> output,
+                   const Kernels<T>& kernels, int threads, Start start, Visit visit) {
+  prefer_huge_pages(output.data, output.rows * output.columns);
+  const i64 rows = tile_rows<T>(output.columns);
+  parallel_for(output.rows, 8 * rows, threads, [&](i64 top, i64 bottom, int) {
+    Pairs pairs(rows);
+    for (i64 begin = top; begin < bottom; begin += rows) {
+      const i64 end = std::min(begin + rows, bottom);
+      start(begin, end);
+      for (pairs.tap = 0; pairs.tap < table.rows; ++pairs.tap) {
+        pairs.count = 0;
+        pairs.append(kernels.compact, table[pairs.tap], begin, end, input_rows);
+        visit(pairs);
+      }
+    }
+  });
+}
+
+template <class T>
+PairRows<T> pair_rows(const Pairs& pairs, Matrix<const T> input, T* output) {
+  return {pairs.sources.data(), pairs.targets.data(), pairs.count, input, output};
+}
+
+}  // namespace
+
+template <class T>
+void depthwise_multiply(Matrix<const T> input, Weight<const T> weight, bool mirrored, const T* bias,
+                        Matrix<const i32> table, Matrix<T> output, const Kernels<T>& kernels,
+                        int threads) {
+  const i64 channels = weight.groups;
+  const Buffer<T> factors(weight.taps * channels);
+  transpose(weight.data, weight.group_stride, weight.tap_stride, channels, weight.taps,
+            factors.data(), channels);
+  for_each_tile(
+      table, input.rows, output, kernels, threads,
+      [&](i64 begin, i64 end) {
+        if (!bias) return std::fill(output[begin], output[end], T{0});
+        for (i64 row = begin; row < end; ++row) std::copy_n(bias, channels, output[row]);
+      },
+      [&](const Pairs& pairs) {
+        const i64 tap = mirrored ? weight.taps - 1 - pairs.tap : pairs.tap;
+        kernels.rows.add_scaled(pair_rows(pairs, input, output.data), &factors[tap * channels]);
+      });
+}
+
+template <class T>
+void depthwise_gradient(Matrix<const T> input, Matrix<const T> grad, Matrix<const i32> table,
+                        Weight<T> result, const Kernels<T>& kernels, int threads) {
+  // Each slab of rows has sums of its own, which are added in a fixed order.
+  const i64 channels = result.groups, size = odd_lines<T>(result.taps * channels);
+  const i64 rows = tile_rows<T>(channels), slab_rows = std::max(grad.rows / (8 * threads), rows);
+  std::vector<T> sums(divide_up(grad.rows, slab_rows) * size);
+  parallel_for(grad.rows, slab_rows, threads, [&](i64 top, i64 bottom, int) {
+    Pairs pairs(rows);
+    for (i64 begin = top; begin < bottom; begin += rows) {
+      for (i64 tap = 0; tap < result.taps; ++tap) {
+        pairs.count = 0;
+        pairs.append(kernels.compact, table[tap], begin, std::min(begin + rows, bottom), input.rows);
+        T* const own = &sums[top / slab_rows * size + tap * channels];
+        kernels.rows.add_products(pair_rows(pairs, input, own), grad.data);
+      }
+    }
+  });
+  parallel_each(result.taps * channels, threads, [&](i64 at) {
+    T total = 0;
+    for (std::size_t part = at; part < sums.size(); part += size) total += sums[part];
+    result.at(at % channels, 0, 0)[at / channels] = total;
+  });
+}
+
+template <class T>
+void gather_max(Matrix<const T> input, Matrix<const i32> table, Matrix<T> output, i32* winners,
+                const Kernels<T>& kernels, int threads) {
+  for_each_tile(
+      table, input.rows, output, kernels, threads,
+      [&](i64 begin, i64 end) {
+        std::fill(output[begin], output[end], T{0});
+        std::fill(winners + begin * output.columns, winners + end * output.columns, kNoRow);
+      },
+      [&](const Pairs& pairs) {
+        kernels.rows.keep_greater(pair_rows(pairs, input, output.data), winners);
+      });
+}
+
+template <class T>
+void gather_won(Matrix<const T> input, const i32* winners, Matrix<const i32> table,
+                Matrix<T> output, const Kernels<T>& kernels, int threads) {
+  for_each_tile(
+      table, input.rows, output, kernels, threads,
+      [&](i64 begin, i64 end) { std::fill(output[begin], output[end], T{0}); },
+      [&](const Pairs& pairs) {
+        kernels.rows.add_won(pair_rows(pairs, input, output.data), winners);
+      });
+}
+
+template <class T>
+void blend(Matrix<const T> input, Matrix<const i32> table, const T* shares, bool adjoint,
+           Matrix<T> output, const Kernels<T>& kernels, int threads) {
+  const auto clear = [&](i64 begin, i64 end) { std::fill(output[begin], output[end], T{0}); };
+  const auto add = [&](const Pairs& pairs) {
+    const i32* columns = adjoint ? pairs.sources.data() : pairs.targets.data();
+    kernels.rows.add_shares(pair_rows(pairs, input, output.data),
+                            shares + pairs.tap * table.columns, columns);
+  };
+  if (!adjoint) return for_each_tile(table, input.rows, output, kernels, threads, clear, add);
+
+  // Many columns may name one row, so each thread reads them all and acts on its own rows.
+  const i64 columns = tile_rows<T>(input.columns);
+  parallel_for(output.rows, output.rows / threads + 1, threads, [&](i64 begin, i64 end, int) {
+    clear(begin, end);
+    Pairs pairs(columns);
+    for (i64 left = 0; left < table.columns; left += columns) {
+      for (pairs.tap = 0; pairs.tap < table.rows; ++pairs.tap) {
+        pairs.count = 0;
+        for (i64 column = left; column < std::min(left + columns, table.columns); ++column) {
+          const i32 row = pairs.targets[pairs.count] = table[pairs.tap][column];
+          pairs.sources[pairs.count] = column;
+          pairs.count += row >= begin && row < end;
+        }
+        add(pairs);
+      }
+    }
+  });
+}
+
+#define SC_INSTANTIATE(T)                                                                       \
+  template void depthwise_multiply(Matrix<const T>, Weight<const T>, bool, const T*,            \
+                                   Matrix<const i32>, Matrix<T>, const Kernels<T>&, int);       \
+  template void depthwise_gradient(Matrix<const T>, Matrix<const T>, Matrix<const i32>,         \
+                                   Weight<T>, const Kernels<T>&, int);                          \
+  template void gather_max(Matrix<const T>, Matrix<const i32>, Matrix<T>, i32*,                 \
+                           const Kernels<T>&, int);                                             \
+  template void gather_won(Matrix<const T>, const i32*, Matrix<const i32>, Matrix<T>,           \
+                           const Kernels<T>&, int);                                             \
+  template void blend(Matrix<const T>, Matrix<const i32>, const T*, bool, Matrix<T>,            \
+                      const Kernels<T>&, int);
+SC_INSTANTIATE(float)
+SC_INSTANTIATE(double)
+
+}  // namespace sparseconv

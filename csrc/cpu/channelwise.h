@@ -1,0 +1,36 @@
+// Primitives in which a channel meets only itself: depthwise convolution, pooling and interpolation.
+// Tables are as in convolution.h.
+#pragma once
+
+#include "matrix.h"
+#include "simd.h"
+
+namespace sparseconv {
+
+// gather_multiply and weight_gradient, for a weight with one input and one output per group.
+template <class T>
+void depthwise_multiply(Matrix<const T> input, Weight<const T> weight, bool mirrored, const T* bias,
+                        Matrix<const i32> table, Matrix<T> output, const Kernels<T>& kernels,
+                        int threads);
+template <class T>
+void depthwise_gradient(Matrix<const T> input, Matrix<const T> grad, Matrix<const i32> table,
+                        Weight<T> result, const Kernels<T>& kernels, int threads);
+
+// output[row][c] = the maximum over taps of input[table[tap][row]][c], and winners[row][c] = the
+// input row that has it, through the lowest tap. NaN is greatest. With no input, zero and kNoRow.
+template <class T>
+void gather_max(Matrix<const T> input, Matrix<const i32> table, Matrix<T> output, i32* winners,
+                const Kernels<T>& kernels, int threads);
+
+// output[row][c] = the sum of input[r][c] over the r = table[tap][row] with winners[r][c] == row.
+template <class T>
+void gather_won(Matrix<const T> input, const i32* winners, Matrix<const i32> table,
+                Matrix<T> output, const Kernels<T>& kernels, int threads);
+
+// output[row] = the sum over taps of shares[tap][row] * input[table[tap][row]]. If `adjoint`, each
+// input row is instead added into the output rows that its column of the table names.
+template <class T>
+void blend(Matrix<const T> input, Matrix<const i32> table, const T* shares, bool adjoint,
+           Matrix<T> output, const Kernels<T>& kernels, int threads);
+
+}  // namespace sparseconv

@@ -1,0 +1,91 @@
+"""Between voxels and points, linearly along each axis: trilinear in three dimensions."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from .. import checks, ops
+from ..checks import Array
+from ..metadata import Metadata
+from ..tensor import SparseTensor, check_sparse
+from .voxels import Lengths, lengths, point_sites
+
+
+def interpolate(
+    x: SparseTensor,
+    points: Array,
+    voxel_size: Lengths,
+    *,
+    batch: Array | None = None,
+    origin: Lengths | None = None,
+    normalize: bool = False,
+) -> Tensor:
+    """[P, C]: the features at each point, from the centres of the voxels around it.
+
+    Args:
+        points, voxel_size, batch, origin: as given to `voxelize`. The stride of `x` scales the
+            voxel size, so the same arguments serve every level of a network.
+        normalize: share a point among its active neighbours alone, so that inactive ones do not
+            pull it towards zero. With none it is zero.
+    """
+    check_sparse("the input", x)
+    checks.floating("features", x.features)
+    table, shares = _corners(x.metadata, points, voxel_size, batch, origin, normalize)
+    return ops.blend(x.features, shares, table, False, table.shape[1])
+
+
+def splat(
+    features: Array,
+    points: Array,
+    voxel_size: Lengths,
+    *,
+    target: SparseTensor | Metadata,
+    batch: Array | None = None,
+    origin: Lengths | None = None,
+    normalize: bool = False,
+) -> SparseTensor:
+    """The adjoint of `interpolate`: shares each point's features among the target's sites."""
+    sites = target.metadata if isinstance(target, SparseTensor) else target
+    if not isinstance(sites, Metadata):
+        raise TypeError(f"target must be a SparseTensor or a Metadata, not {type(target).__name__}")
+    features = checks.tensor("features", features, "P", "C")
+    checks.floating("features", features)
+    table, shares = _corners(sites, points, voxel_size, batch, origin, normalize)
+    checks.same_rows("features", features, "points", table.T)
+    return SparseTensor(ops.blend(features, shares, table, True, sites.coords.shape[0]), sites)
+
+
+def _corners(
+    sites: Metadata,
+    points: Array,
+    voxel_size: Lengths,
+    batch: Array | None,
+    origin: Lengths | None,
+    normalize: bool,
+) -> tuple[Tensor, Tensor]:
+    """[2^D, P] twice: the rows around each point, and its float64 share in each."""
+    points, dimensions = checks.tensor("points", points, "P", "D"), sites.dimensions
+    checks.same_device("points", points, "the tensor", sites.coords)
+    if points.shape[1] != dimensions:
+        raise ValueError(f"points has {points.shape[1]} columns for {dimensions} dimensions")
+    if batch is None and sites.batch_size > 1:
+        raise ValueError(f"the tensor has {sites.batch_size} samples, so give each point's in batch")
+    given = lengths("voxel_size", voxel_size, dimensions)
+    size = [edge * up / down for edge, (up, down) in zip(given, sites._stride, strict=True)]
+    corner = lengths("origin", 0.0 if origin is None else origin, dimensions)
+    centre = [start + edge / 2 for start, edge in zip(corner, size, strict=True)]
+    below, _ = point_sites(points, size, batch, centre)
+    offsets = [offset for tap in itertools.product((0, 1), repeat=dimensions) for offset in tap]
+    table = sites._rows_at(below, offsets)
+
+    wide = points.double()
+    fractions = (wide - wide.new_tensor(centre)) / wide.new_tensor(size) - below[:, 1:]
+    shares = wide.new_ones(1, points.shape[0])
+    for fraction in fractions.clamp(min=0).T:
+        shares = (shares[:, None] * torch.stack([1 - fraction, fraction])).flatten(0, 1)
+    if normalize:
+        shares = shares * (table >= 0)
+        totals = shares.sum(0)
+        shares = shares / totals.where(totals > 0, 1)
+    return table, shares

@@ -1,0 +1,158 @@
+"""Local convolution: a filter and a bias of its own at every output position."""
+
+import math
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from .. import checks, ops
+from ..checks import PerAxis
+from ..metadata import Metadata
+from ..ops.registry import autocast
+from ..rulebook import Rulebook
+from ..tensor import SparseTensor, check_sparse
+from ..window import Shape, Window, make_window, submanifold_window
+from .convolution import check_channels, parameter
+from .windowed import Target, check_dimensions, target_sites
+
+SparseOrDense = TypeVar("SparseOrDense", SparseTensor, Tensor)
+
+
+def local_conv(
+    x: SparseOrDense,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    *,
+    input_size: PerAxis,
+    target: Target = None,
+) -> SparseOrDense:
+    """Convolves onto every site that the window can reach, or onto the target's.
+
+    Args:
+        x: sparse, or dense as [B, in, *input_size] or [in, *input_size]. The result is the same.
+        weight: [*output_size, out, in, *kernel].
+        bias: [out, *output_size].
+    """
+    dimensions = _dimensions(weight)
+    window = make_window(dimensions, weight.shape[-dimensions:], stride, padding, 1)
+    input_size = checks.integers("input_size", input_size, dimensions)
+    output_size = window.output_shape(input_size)
+    if weight.shape[:dimensions] != output_size:
+        raise ValueError(
+            f"input_size {input_size} gives an output of {output_size}, but weight has filters for "
+            f"{tuple(weight.shape[:dimensions])}"
+        )
+    if isinstance(x, Tensor):
+        if target is not None:
+            raise ValueError("target applies only to a SparseTensor input")
+        return _dense(x, weight, bias, window, input_size)
+    inputs = _bounded(x, input_size)
+    output = inputs._output_sites(window, "reach") if target is None else target_sites(x, target)
+    outputs = output._within(output_size, "the target must lie within the layer's output size")
+    return SparseTensor(_sparse(x, weight, bias, window, inputs, outputs), output)
+
+
+def submanifold_local_conv(
+    x: SparseTensor, weight: Tensor, bias: Tensor | None = None
+) -> SparseTensor:
+    """As `local_conv` with `padding="same"`, on the sites of `x`, in their order."""
+    dimensions = _dimensions(weight)
+    window = submanifold_window(dimensions, weight.shape[-dimensions:], (1,) * dimensions)
+    sites = _bounded(x, tuple(weight.shape[:dimensions]))
+    return x.with_features(_sparse(x, weight, bias, window, sites, sites))
+
+
+def _sparse(
+    x: SparseTensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    window: Window,
+    inputs: Metadata,
+    outputs: Metadata,
+) -> Tensor:
+    features, filters, bias = _operands(x.features, weight, bias)
+    rulebook, positions = inputs._rulebook(window, outputs), _positions(outputs)
+    input_positions = positions if inputs is outputs else _positions(inputs)
+    output = ops.local_multiply(features, filters, rulebook, input_positions, positions)
+    return output if bias is None else output + ops.take_rows(bias.flatten(1).T, positions)
+
+
+def _dense(
+    x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, input_size: Shape
+) -> Tensor:
+    dimensions = len(input_size)
+    if x.ndim - dimensions not in (1, 2) or x.shape[-dimensions:] != input_size:
+        size = ", ".join(map(str, (weight.shape[dimensions + 1], *input_size)))
+        raise ValueError(f"this layer takes [{size}] or [B, {size}], but got {list(x.shape)}")
+    batch = x if x.ndim == dimensions + 2 else x[None]
+    count, channels = batch.shape[:2]
+    # Rows go by position and then by sample, which is the order that the kernels work in.
+    rows = _transposed(batch.reshape(count * channels, math.prod(input_size))).view(-1, channels)
+    rows, filters, bias = _operands(rows, weight, bias)
+
+    output_size = tuple(weight.shape[:dimensions])
+    inputs, outputs = (_full_grid(size, x.device) for size in (input_size, output_size))
+    one, samples = inputs._rulebook(window, outputs), torch.arange(count, device=x.device).int()
+    table, reverse = (
+        (rules.table[:, :, None] * count + samples).flatten(1).clamp_(min=-1)
+        for rules in (one, one.reversed())
+    )
+    positions = (_positions(side)[:, None].expand(-1, count).flatten() for side in (inputs, outputs))
+    output = ops.local_multiply(rows, filters, Rulebook(table, reverse), *positions)
+    output = _transposed(output.view(len(filters), count * filters.shape[1]))
+    output = output.view(*x.shape[: -dimensions - 1], filters.shape[1], *output_size)
+    return output if bias is None else output + bias
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    return matrix.T.contiguous()
+
+
+def _dimensions(weight: Tensor) -> int:
+    dimensions, odd = divmod(checks.tensor("weight", weight).ndim - 2, 2)
+    if odd or not 1 <= dimensions <= checks.MAX_DIMENSIONS or weight.numel() == 0:
+        raise ValueError(
+            f"weight must be [*output_size, out, in, *kernel], but has shape {list(weight.shape)}"
+        )
+    return dimensions
+
+
+def _operands(
+    features: Tensor, weight: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The features, the weight as [positions, outputs, inputs, taps], and the bias: all checked."""
+    features, dimensions = autocast(features), weight.ndim // 2 - 1
+    checks.floating("features", features)
+    filters = parameter("weight", weight, features).flatten(-dimensions).flatten(0, dimensions - 1)
+    check_channels(features, filters.shape[2])
+    if bias is not None:
+        bias, shape = parameter("bias", bias, features), [filters.shape[1], *weight.shape[:dimensions]]
+        if list(bias.shape) != shape:
+            raise ValueError(f"bias must be [out, *output_size], {shape}, but is {list(bias.shape)}")
+    return features, filters, bias
+
+
+def _bounded(x: SparseTensor, input_size: Shape) -> Metadata:
+    check_sparse("the input", x)
+    check_dimensions(x, len(input_size))
+    if x.spatial_shape not in (None, input_size):
+        raise ValueError(
+            f"this layer's input_size is {input_size}, but the input's spatial_shape is "
+            f"{x.spatial_shape}"
+        )
+    return x.metadata._within(input_size, "that is this layer's input_size")
+
+
+def _full_grid(size: Shape, device: torch.device) -> Metadata:
+    axes = [torch.arange(n, dtype=torch.int32, device=device) for n in (1, *size)]
+    return Metadata._trusted(torch.cartesian_prod(*axes), 1, size)
+
+
+def _positions(sites: Metadata) -> Tensor:
+    """Each site's row-major index within the bounds."""
+    shape = sites.spatial_shape or ()
+    steps = [0, *(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))]
+    return (sites.coords * torch.tensor(steps, device=sites.coords.device)).sum(1)

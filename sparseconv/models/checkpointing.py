@@ -1,0 +1,38 @@
+"""Activation checkpointing that leaves running statistics as a plain pass would."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+
+def run_stage(stage: torch.nn.Module, recompute: bool, *inputs: Any) -> Any:
+    """`stage(*inputs)`. If `recompute`, it runs again in backward rather than keep activations."""
+    if not (recompute and torch.is_grad_enabled()):
+        return stage(*inputs)
+
+    def contexts() -> tuple[Any, Any]:
+        return nullcontext(), _SpareBuffers(stage)
+
+    return checkpoint(stage, *inputs, use_reentrant=False, context_fn=contexts)
+
+
+class _SpareBuffers:
+    """While entered, a stage has copies of its buffers, so a second run updates none of its own."""
+
+    def __init__(self, stage: torch.nn.Module) -> None:
+        self._stage = stage
+
+    def __enter__(self) -> None:
+        self._originals = [
+            (module, name, buffer)
+            for module in self._stage.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+        ]
+        for module, name, buffer in self._originals:
+            setattr(module, name, buffer.clone())
+
+    def __exit__(self, *_: object) -> None:
+        for module, name, buffer in self._originals:
+            setattr(module, name, buffer)

@@ -1,0 +1,59 @@
+"""A U-Net over voxels beside a branch over the points themselves."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import checks, functional, nn
+from ..checks import Array
+from ..functional.voxels import Lengths
+from ..tensor import SparseTensor, mean_rows
+from .checkpointing import run_stage
+from .unet import UNet
+
+
+class PointVoxelUNet(torch.nn.Module):
+    """Scores for each point, in the manner of SPVCNN (Tang et al., 2020).
+
+    The voxels give context and the points keep detail. The point branch takes in interpolated voxel
+    features after the stem, at the coarsest level and at the end, and at the coarsest level it also
+    hands its mean back to the voxels.
+
+    Args:
+        options: those of `UNet`.
+    """
+
+    def __init__(
+        self, in_channels: int, out_channels: int, voxel_size: Lengths, **options: Any
+    ) -> None:
+        super().__init__()
+        self.voxel_size = voxel_size
+        self.unet = UNet(in_channels, out_channels, **options)
+        widths = self.unet._widths
+        norm = options.get("norm", nn.BatchNorm)
+        self.point_layers = torch.nn.ModuleList(
+            nn.Sequential(nn.Linear(inputs, outputs, bias=False), norm(outputs), nn.ReLU())
+            for inputs, outputs in zip((in_channels, *widths), widths, strict=False)
+        )
+
+    def forward(self, points: Array, features: Array, batch: Array | None = None) -> Tensor:
+        """[P, out_channels], from what `voxelize` takes."""
+        unet, (first, middle, last) = self.unet, self.point_layers
+        x, voxel = functional.voxelize(points, features, self.voxel_size, batch=batch)
+
+        def at_points(y: SparseTensor) -> Tensor:
+            return functional.interpolate(y, points, self.voxel_size, batch=batch, normalize=True)
+
+        y, skips = unet.stem(x), []
+        detail = first(checks.tensor("features", features)) + at_points(y)
+        for stage in unet.down:
+            skips.append(y)
+            y = run_stage(stage, unet.checkpoint, y)
+        detail = middle(detail) + at_points(y)
+        parents = x.coords // x.coords.new_tensor([1, *y.stride])
+        coarse = functional.lookup(y, parents)[voxel]
+        y = y.with_features(mean_rows(detail, coarse, y.coords.shape[0]))
+        for stage in unet.up:
+            y = run_stage(stage, unet.checkpoint, y, skips.pop())
+        return unet.head(last(detail) + at_points(y))

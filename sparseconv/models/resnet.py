@@ -1,0 +1,59 @@
+"""A residual classifier."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .. import checks, nn
+from ..nn.blocks import Norm
+from ..nn.convolution import _Conv, _SubmanifoldConv
+from ..tensor import SparseTensor
+from .checkpointing import run_stage
+from .unet import unbounded
+
+
+class ResNet(nn.SparseModule):
+    """Class scores for each sample, [batch_size, num_classes].
+
+    After the stem, each stage is a stride-2 convolution to its width and then residual blocks. The
+    head is linear, on each sample's mean.
+
+    Args:
+        channels: the width of each stage.
+        blocks: residual blocks per stage.
+        dimensions, norm, checkpoint: as for `UNet`.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        num_classes: int,
+        *,
+        stem_channels: int = 32,
+        channels: Sequence[int] = (64, 128, 256, 512),
+        blocks: int = 2,
+        dimensions: int = 3,
+        norm: Norm = nn.BatchNorm,
+        checkpoint: bool = False,
+    ) -> None:
+        super().__init__()
+        self.checkpoint, width = checkpoint, stem_channels
+        stem = _SubmanifoldConv._in(dimensions)(in_channels, width, 3, bias=False)
+        self.stem = nn.Sequential(stem, norm(width), nn.ReLU(inplace=True))
+        self.stages = torch.nn.ModuleList()
+        for wider in channels:
+            down = _Conv._in(dimensions)(width, wider, 2, stride=2, bias=False)
+            stage = nn.Sequential(down, norm(wider), nn.ReLU(inplace=True))
+            for _ in range(checks.integer("blocks", blocks)):
+                stage.append(nn.ResidualBlock(wider, wider, dimensions=dimensions, norm=norm))
+            self.stages.append(stage)
+            width = wider
+        classes = checks.integer("num_classes", num_classes)
+        self.head = nn.Sequential(nn.GlobalAvgPool(), nn.Linear(width, classes))
+
+    def forward(self, x: SparseTensor) -> Tensor:
+        x = self.stem(unbounded(x))
+        for stage in self.stages:
+            x = run_stage(stage, self.checkpoint, x)
+        return self.head(x)

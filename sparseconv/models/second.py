@@ -1,0 +1,46 @@
+"""The voxel backbone of lidar detectors."""
+
+import torch
+
+from .. import nn
+from ..tensor import SparseTensor
+from .checkpointing import run_stage
+
+
+class SECONDBackbone(nn.SparseModule):
+    """The backbone of SECOND (Yan, Mao and Li, 2018), with the sizes that OpenPCDet gives it.
+
+    Coordinates are (sample, z, y, x). A KITTI grid of 41 x 1600 x 1408 comes out as 128 channels on
+    2 x 200 x 176, and `.to_dense().flatten(1, 2)` is the bird's-eye view for a detection head.
+
+    Args:
+        checkpoint: as for `UNet`.
+    """
+
+    def __init__(self, in_channels: int, *, checkpoint: bool = False) -> None:
+        super().__init__()
+        self.checkpoint = checkpoint
+
+        def normed(conv: nn.Conv3d | nn.SubmanifoldConv3d) -> nn.Sequential:
+            norm = nn.BatchNorm(conv.out_channels, eps=1e-3, momentum=0.01)
+            return nn.Sequential(conv, norm, nn.ReLU(inplace=True))
+
+        def same(inputs: int, outputs: int) -> nn.Sequential:
+            return normed(nn.SubmanifoldConv3d(inputs, outputs, 3, bias=False))
+
+        self.stages = torch.nn.ModuleList([nn.Sequential(same(in_channels, 16), same(16, 16))])
+        for inputs, width, padding in ((16, 32, 1), (32, 64, 1), (64, 64, 0)):
+            down = normed(nn.Conv3d(inputs, width, 3, 2, (padding, 1, 1), bias=False))
+            self.stages.append(nn.Sequential(down, same(width, width), same(width, width)))
+        self.stages.append(normed(nn.Conv3d(64, 128, (3, 1, 1), (2, 1, 1), bias=False)))
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        return self.levels(x)[-1]
+
+    def levels(self, x: SparseTensor) -> list[SparseTensor]:
+        """The four scales, at strides 1, 2, 4 and 8, and then the output."""
+        outputs = []
+        for stage in self.stages:
+            x = run_stage(stage, self.checkpoint, x)
+            outputs.append(x)
+        return outputs
