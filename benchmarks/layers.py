@@ -42,7 +42,10 @@ def local() -> None:
     compare("Dense local convolution", partial(layer, dense), plain, leaves)
     baseline = partial(step, plain, leaves, torch.randn_like(plain()))
 
-    coords, same = (torch.rand(32, 32, 32) < 0.05).nonzero(), sc.nn.SubmanifoldLocalConv2d(16, 16, 32, 3)
+    coords, same = (
+        (torch.rand(32, 32, 32) < 0.05).nonzero(),
+        sc.nn.SubmanifoldLocalConv2d(16, 16, 32, 3),
+    )
     features = torch.randn(len(coords), 16, requires_grad=True)
     x = sc.SparseTensor(features, coords, batch_size=32, spatial_shape=32)
     compare(

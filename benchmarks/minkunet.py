@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import statistics
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
@@ -63,15 +64,19 @@ def training_memory(name: str, side: int) -> float:
     return peak_mebibytes(lambda: [case.train(case.models[side]) for _ in range(2)])
 
 
-def in_new_process(name: str, side: int) -> float:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(training_memory, name, side).result()
+def median_memory(name: str, side: int) -> float:
+    """Over new processes, since the heap fragments differently in each."""
+    peaks = []
+    for _ in range(3):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            peaks.append(pool.submit(training_memory, name, side).result())
+    return statistics.median(peaks)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("clouds", nargs="*", default=["sweep", "indoor", "aerial"])
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=7)
     options = parser.parse_args()
 
     print(f"{machine()}. Each cell is sparseconv / spconv.\n")
@@ -83,7 +88,7 @@ def main() -> None:
         for step in (case.infer, case.train):
             ours, theirs = median_seconds([partial(step, m) for m in case.models], options.repeats)
             cells.append(f"{ours:.2f} / {theirs:.2f} s, **{theirs / ours:.2f}x**")
-        ours, theirs = (in_new_process(name, side) for side in range(2))
+        ours, theirs = (median_memory(name, side) for side in range(2))
         cells.append(f"{ours:.0f} / {theirs:.0f} MiB, {ours / theirs:.2f}")
         print(f"| {' | '.join(cells)} |", flush=True)
 

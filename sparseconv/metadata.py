@@ -119,8 +119,10 @@ class Metadata:
 
     def _output_sites(self, window: Window | Offsets, sites: str) -> "Metadata":
         """Where a regular layer computes: on all that it can `"reach"`, or on each `"parent"`."""
-        if isinstance(window, Window) and window.is_identity:
-            return self
+        if isinstance(window, Window) and window.is_tiling:
+            if max(window.stride) == 1:
+                return self
+            sites = "parent"  # The same sites, and quicker to find.
         key = (sites, window)
         if key not in self._derived:
             shape = self._spatial_shape and window.output_shape(self._spatial_shape)
@@ -149,10 +151,12 @@ class Metadata:
         for known_window, known_output, rulebook in self._rulebooks:
             if known_output() is output and known_window == window:
                 return rulebook
-        table = ops.neighbours(
-            self._coords, self._hash_grid(), output._coords, window.stride, window.offsets
-        )
         is_own_mirror = output is self and window.is_centred
+        if is_own_mirror and len(window.offsets) == self.dimensions:
+            table = ops.own_rows(self._coords)
+        else:
+            sites = self._coords, self._hash_grid(), output._coords
+            table = ops.neighbours(*sites, window.stride, window.offsets)
         reverse = None if is_own_mirror else ops.reverse(table, self._coords.shape[0])
         rulebook = Rulebook(table, reverse)
         alive = [entry for entry in self._rulebooks if entry[1]() is not None]

@@ -134,7 +134,9 @@ class SparseTensor:
         if not torch.compiler.is_compiling():
             needed = math.prod(size) * self.dtype.itemsize
             remedy = "give an origin near the sites, or use coarser voxels"
-            checks.fits_in_memory(f"a dense tensor of shape {list(size)}", needed, remedy, self.device)
+            checks.fits_in_memory(
+                f"a dense tensor of shape {list(size)}", needed, remedy, self.device
+            )
         dense = self._features.new_zeros(size)
         dense.movedim(1, -1)[index.unbind(1)] = self._features
         return dense

@@ -40,6 +40,11 @@ class Window(NamedTuple):
     def is_identity(self) -> bool:
         return self.is_centred and math.prod(self.kernel_size) == 1
 
+    @property
+    def is_tiling(self) -> bool:
+        """Whether each site is under one window, its parent's."""
+        return all(k == s and p == 0 and d == 1 for k, s, p, d in self._axes())
+
     def output_shape(self, input_shape: Shape) -> Shape:
         """What the dense operation gives."""
         axes = zip(input_shape, self._axes(), strict=True)

@@ -36,13 +36,21 @@ def test_channelwise_layers_equal_torchs(every_kernel, channels, dtype):
         ),
     ]
     for ours, theirs in pairs:
-        y, leaves = ours(sc.SparseTensor.from_dense(dense)), [dense] + [weight] * (ours is pairs[-1][0])
+        y, leaves = (
+            ours(sc.SparseTensor.from_dense(dense)),
+            [dense] + [weight] * (ours is pairs[-1][0]),
+        )
         assert_same_values_and_gradients(y.features, read(theirs(dense * mask), y.coords), leaves)
 
 
 @pytest.mark.parametrize(
     ("values", "best", "grad"),
-    [([-3, -1], -1, [0, 1]), ([2, 2, 2], 2, [1, 0, 0]), ([-torch.inf], -torch.inf, [1]), ([1, torch.nan, 5], torch.nan, [0, 1, 0])],
+    [
+        ([-3, -1], -1, [0, 1]),
+        ([2, 2, 2], 2, [1, 0, 0]),
+        ([-torch.inf], -torch.inf, [1]),
+        ([1, torch.nan, 5], torch.nan, [0, 1, 0]),
+    ],
 )
 def test_a_maximum_ignores_inactive_sites_and_has_one_winner(every_kernel, values, best, grad):
     for pool in (lambda x: nn.MaxPool1d(4)(x).features, nn.GlobalMaxPool()):
@@ -71,9 +79,14 @@ def test_a_mean_does_not_overflow_float16():
 
 def test_unfold_and_fold_equal_torchs(backend):
     dense, window = torch.randn(2, 3, 7, 8), ((2, 3), (2, 1), (1, 0), (1, 2))
-    columns, expected = functional.unfold(sc.SparseTensor.from_dense(dense), *window), F.unfold(dense, *window)
+    columns, expected = (
+        functional.unfold(sc.SparseTensor.from_dense(dense), *window),
+        F.unfold(dense, *window),
+    )
     assert_close(columns.to_dense().flatten(2), expected)
-    assert_close(functional.fold(columns, (7, 8), *window).to_dense(), F.fold(expected, (7, 8), *window))
+    assert_close(
+        functional.fold(columns, (7, 8), *window).to_dense(), F.fold(expected, (7, 8), *window)
+    )
 
 
 def direct_local(x, layer):
@@ -132,7 +145,9 @@ def test_caffe_blobs_both_ways(count):
     random = np.random.default_rng(0)
     blobs = [random.normal(size=(4, 1, 18, 12)), random.normal(size=(1, 1, 4, 12))][:count]
     layer, x = caffe.from_blobs(blobs, (5, 7), 3, 2, 1), torch.randn(1, 2, 5, 7).double()
-    expected = (blobs[0][:, 0] * F.unfold(x, 3, 1, 1, 2).numpy()).sum(1) + sum(b[0, 0] for b in blobs[1:])
+    expected = (blobs[0][:, 0] * F.unfold(x, 3, 1, 1, 2).numpy()).sum(1) + sum(
+        b[0, 0] for b in blobs[1:]
+    )
     assert_close(layer(x)[0].flatten(1), torch.from_numpy(expected))
     assert_close(caffe.to_blobs(layer), blobs, rtol=0, atol=0)
 

@@ -7,7 +7,11 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [page for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if "```python" in page.read_text()]
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+    if "```python" in page.read_text()
+]
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,9 @@ def transposed_convolution(layer, f, coords, out):
 
 def local(layer, f, coords, out):
     at = tuple(out[:, 1:].long().T)
-    products = torch.einsum("nit,noit->no", windows(layer, f, coords, out), layer.weight[at].flatten(3))
+    products = torch.einsum(
+        "nit,noit->no", windows(layer, f, coords, out), layer.weight[at].flatten(3)
+    )
     return products + layer.bias.movedim(0, -1)[at]
 
 
@@ -116,7 +118,12 @@ def windowed(name, *arguments, **options):
 
 def folding(function, d):
     layer = Call(lambda x: function(x, kernel_size=2, dilation=2, padding=1, stride=2))
-    layer.kernel_size, layer.dilation, layer.padding, layer.stride = [2] * d, [2] * d, [1] * d, [2] * d
+    layer.kernel_size, layer.dilation, layer.padding, layer.stride = (
+        [2] * d,
+        [2] * d,
+        [1] * d,
+        [2] * d,
+    )
     return layer
 
 
@@ -148,34 +155,61 @@ def lopsided(d):
 
 
 C = CHANNELS
-PLAIN = "CELU Dropout ELU GELU Hardswish Identity LeakyReLU Mish ReLU ReLU6 SELU Sigmoid SiLU Softplus Tanh"
+PLAIN = "CELU Dropout ELU GELU Hardswish Identity LeakyReLU Mish ReLU ReLU6 SELU Sigmoid SiLU"
+PLAIN += " Softplus Tanh"
 LAYERS = {
     "depthwise": Layer(windowed("SubmanifoldConv", C, C, 3, groups=C), convolution),
-    "depthwise, twice as wide": Layer(windowed("Conv", C, 2 * C, 3, 2, 1, groups=C), convolution, "reach"),
-    "depthwise, transposed": Layer(windowed("ConvTranspose", C, C, 2, 2, groups=C), transposed_convolution, "transposed"),
+    "depthwise, twice as wide": Layer(
+        windowed("Conv", C, 2 * C, 3, 2, 1, groups=C), convolution, "reach"
+    ),
+    "depthwise, transposed": Layer(
+        windowed("ConvTranspose", C, C, 2, 2, groups=C), transposed_convolution, "transposed"
+    ),
     "cross": Layer(lambda d: nn.OffsetConv(C, 3, functional.cross_offsets(2, d)), convolution),
-    "ball": Layer(lambda d: nn.OffsetConv(C, 6, functional.ball_offsets(1.5, d), groups=2), convolution),
+    "ball": Layer(
+        lambda d: nn.OffsetConv(C, 6, functional.ball_offsets(1.5, d), groups=2), convolution
+    ),
     "lopsided": Layer(lambda d: nn.OffsetConv(C, 3, lopsided(d)), convolution),
-    "lopsided, strided": Layer(lambda d: nn.OffsetConv(C, 3, lopsided(d), stride=2), convolution, "parent"),
+    "lopsided, strided": Layer(
+        lambda d: nn.OffsetConv(C, 3, lopsided(d), stride=2), convolution, "parent"
+    ),
     "local": Layer(windowed("LocalConv", C, 3, SIDE, 3, 2, 1), local, "reach", bounded=True),
-    "local, submanifold": Layer(windowed("SubmanifoldLocalConv", C, 3, SIDE, 3), local, bounded=True),
+    "local, submanifold": Layer(
+        windowed("SubmanifoldLocalConv", C, 3, SIDE, 3), local, bounded=True
+    ),
     "local, even": Layer(windowed("SubmanifoldLocalConv", C, 5, SIDE, 2), local, bounded=True),
     "sum": Layer(windowed("SumPool", 2, 1, 0, 2), lambda *a: windows(*a).sum(2), "reach"),
     "average": Layer(windowed("AvgPool", 3, 2, 1), average, "reach"),
     "average of the active": Layer(windowed("AvgPool", 2, count_inactive=False), average, "reach"),
-    "average at parents": Layer(windowed("AvgPool", 1, 2, sites="parent", count_inactive=False), average, "parent"),
+    "average at parents": Layer(
+        windowed("AvgPool", 1, 2, sites="parent", count_inactive=False), average, "parent"
+    ),
     "max": Layer(windowed("MaxPool", 3, 2, 1), maximum, "reach"),
     "max at parents": Layer(windowed("MaxPool", 2, 3, 0, 2, sites="parent"), maximum, "parent"),
-    "unpool": Layer(windowed("Unpool", 3, 2, 1), lambda m, f, c, o: links(m, o, c).sum(1).T.to(f.dtype) @ f, "transposed"),
-    "unfold": Layer(lambda d: folding(functional.unfold, d), lambda *a: windows(*a).flatten(1), "reach"),
+    "unpool": Layer(
+        windowed("Unpool", 3, 2, 1),
+        lambda m, f, c, o: links(m, o, c).sum(1).T.to(f.dtype) @ f,
+        "transposed",
+    ),
+    "unfold": Layer(
+        lambda d: folding(functional.unfold, d), lambda *a: windows(*a).flatten(1), "reach"
+    ),
     "fold": Layer(lambda d: folding(widened_fold, d), fold, "transposed"),
     "global sum": Layer(lambda d: nn.GlobalSumPool(), each_sample(lambda r: r.sum(0)), "samples"),
     "global mean": Layer(lambda d: nn.GlobalAvgPool(), each_sample(lambda r: r.mean(0)), "samples"),
-    "global max": Layer(lambda d: nn.GlobalMaxPool(), each_sample(lambda r: r.max(0).values), "samples"),
-    "broadcast add": Layer(lambda d: Call(nn.BroadcastAdd(), SAMPLES, C), lambda m, f, c, o: f + m.values[c[:, 0]]),
-    "broadcast multiply": Layer(lambda d: Call(nn.BroadcastMultiply(), SAMPLES, C), lambda m, f, c, o: f * m.values[c[:, 0]]),
+    "global max": Layer(
+        lambda d: nn.GlobalMaxPool(), each_sample(lambda r: r.max(0).values), "samples"
+    ),
+    "broadcast add": Layer(
+        lambda d: Call(nn.BroadcastAdd(), SAMPLES, C), lambda m, f, c, o: f + m.values[c[:, 0]]
+    ),
+    "broadcast multiply": Layer(
+        lambda d: Call(nn.BroadcastMultiply(), SAMPLES, C), lambda m, f, c, o: f * m.values[c[:, 0]]
+    ),
     "prune": Layer(lambda d: Call(lambda x: nn.Prune()(x, odd(x.coords))), kept(odd), "some"),
-    "crop": Layer(lambda d: nn.Crop(-1, 3), kept(lambda c: ((c >= -1) & (c < 3))[:, 1:].all(1)), "some"),
+    "crop": Layer(
+        lambda d: nn.Crop(-1, 3), kept(lambda c: ((c >= -1) & (c < 3))[:, 1:].all(1)), "some"
+    ),
     "group norm": Layer(lambda d: nn.GroupNorm(2, C, 0.1), grouped_norm),
     "instance norm": Layer(lambda d: nn.InstanceNorm(C, 0.1, affine=True), grouped_norm),
     "row-wise": Layer(lambda d: nn.RowWise(torch.nn.Linear(C, 2)), lambda m, f, c, o: m.module(f)),
@@ -191,7 +225,7 @@ every_layer = pytest.mark.parametrize("name", LAYERS)
 
 
 def setup(name, d, count=40, dtype=torch.float64):
-    """Interleaved samples, of which 3 and the last are empty, at negative coordinates if allowed."""
+    """Interleaved samples, of which 3 and the last are empty, negative sites if allowed."""
     layer = LAYERS[name].make(d).to(dtype)
     for parameter in layer.parameters():
         torch.nn.init.normal_(parameter)
@@ -218,7 +252,9 @@ def expected_sites(name, layer, coords):
     scaled = (coords[:, None] - shifts).flatten(0, 1)
     sites = scaled[(scaled % stride == 0).all(1)] // stride
     if LAYERS[name].bounded:
-        sites = sites[((sites[:, 1:] >= 0) & (sites[:, 1:] < torch.tensor(layer.output_size))).all(1)]
+        sites = sites[
+            ((sites[:, 1:] >= 0) & (sites[:, 1:] < torch.tensor(layer.output_size))).all(1)
+        ]
     return sites.unique(dim=0)
 
 
@@ -315,10 +351,19 @@ def test_many_rows_on_many_threads_match_the_reference(name, threads, monkeypatc
     assert_close(native, (values, torch.autograd.grad(values, leaves, upstream)))
 
 
-@pytest.mark.parametrize("name", [n for n, case in LAYERS.items() if case.sites in ("reach", "parent", "transposed") and "fold" not in n])
+@pytest.mark.parametrize(
+    "name",
+    [
+        n
+        for n, case in LAYERS.items()
+        if case.sites in ("reach", "parent", "transposed") and "fold" not in n
+    ],
+)
 def test_a_target_and_the_output_shape(backend, name):
     layer, features, coords = setup(name, 2)
-    x = sc.SparseTensor(features, coords % SIDE * torch.tensor([0, 1, 1]), spatial_shape=SIDE, reduce="sum")
+    x = sc.SparseTensor(
+        features, coords % SIDE * torch.tensor([0, 1, 1]), spatial_shape=SIDE, reduce="sum"
+    )
     shape = layer.output_shape((SIDE, SIDE))
     assert layer(x).spatial_shape == shape
     target = sc.Metadata(random_coords(5, shape))

@@ -28,7 +28,12 @@ def test_second_on_the_kitti_grid():
     coords = (torch.rand(300, 4) * torch.tensor([1, *shape])).long()
     x = sc.SparseTensor(torch.randn(300, 4), coords, spatial_shape=shape, reduce="mean")
     levels = models.SECONDBackbone(4).levels(x)
-    assert [y.spatial_shape for y in levels[:4]] == [shape, (21, 800, 704), (11, 400, 352), (5, 200, 176)]
+    assert [y.spatial_shape for y in levels[:4]] == [
+        shape,
+        (21, 800, 704),
+        (11, 400, 352),
+        (5, 200, 176),
+    ]
     assert levels[4].to_dense().flatten(1, 2).shape == (1, 256, 200, 176)
 
 
@@ -64,7 +69,9 @@ def test_checkpointing_keeps_less_and_changes_nothing(make):
         saved.append(0)
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             y = scores(net, features, coords)
-        results.append([y, torch.autograd.grad(y.square().sum(), list(net.parameters())), net.state_dict()])
+        results.append(
+            [y, torch.autograd.grad(y.square().sum(), list(net.parameters())), net.state_dict()]
+        )
     assert_close(*results, rtol=0, atol=0)
     assert saved[1] < saved[0] / 2
 
@@ -74,7 +81,9 @@ def test_a_sample_is_scored_as_if_alone(make):
     net, features, coords = make().eval(), torch.randn(300, 3), random_coords(300, (12, 12, 12), 2)
     own = coords[:, 0] == 0
     alone = scores(net, features[own], coords[own])
-    both = scores(net, torch.cat([features[own], features[~own]]), torch.cat([coords[own], coords[~own]]))
+    both = scores(
+        net, torch.cat([features[own], features[~own]]), torch.cat([coords[own], coords[~own]])
+    )
     assert_close(both[: len(alone)], alone)
 
 

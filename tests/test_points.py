@@ -25,7 +25,11 @@ def leaf(*shape):
 def test_interpolation_and_its_adjoint_by_hat_functions(every_kernel, threads, d, normalize, count):
     threads(3)
     coords = random_coords(3**d, [4] * d, 2) - F.pad(torch.full((d,), 2), (1, 0))
-    x, points, values = sc.SparseTensor(leaf(3**d, 19), coords, batch_size=2), leaf(count, d), leaf(count, 19)
+    x, points, values = (
+        sc.SparseTensor(leaf(3**d, 19), coords, batch_size=2),
+        leaf(count, d),
+        leaf(count, 19),
+    )
     options = {"batch": torch.randint(2, (count,)), "origin": 0.1, "normalize": normalize}
 
     def shares():
@@ -53,17 +57,32 @@ def test_interpolation_passes_gradcheck():
 def test_interpolation_follows_the_stride():
     x = sc.SparseTensor(torch.tensor([[0.0], [8.0]]), torch.tensor([[0, 0], [0, 2]]))
     points = torch.tensor([[0.5], [0.75], [1.5]])  # The coarse centres are at 0.5 and 1.5.
-    assert functional.interpolate(functional.sum_pool(x, 2), points, 0.5).tolist() == [[0], [2], [8]]
+    assert functional.interpolate(functional.sum_pool(x, 2), points, 0.5).tolist() == [
+        [0],
+        [2],
+        [8],
+    ]
 
 
 def test_lookup(backend):
     x = sc.SparseTensor(torch.ones(2, 1), torch.tensor([[1, -4], [0, 7]]))
-    assert functional.lookup(x, torch.tensor([[0, 7], [0, -4], [5, 7], [1, -4]])).tolist() == [1, -1, -1, 0]
+    assert functional.lookup(x, torch.tensor([[0, 7], [0, -4], [5, 7], [1, -4]])).tolist() == [
+        1,
+        -1,
+        -1,
+        0,
+    ]
 
 
 def test_offset_shapes():
     assert functional.cross_offsets(1, 2) == [(-1, 0), (0, -1), (0, 0), (0, 1), (1, 0)]
-    assert [len(functional.ball_offsets(r)) for r in (0, 1, 2**0.5, 3**0.5, 2)] == [1, 7, 19, 27, 33]
+    assert [len(functional.ball_offsets(r)) for r in (0, 1, 2**0.5, 3**0.5, 2)] == [
+        1,
+        7,
+        19,
+        27,
+        33,
+    ]
 
 
 def test_majority_labels(backend):
@@ -77,9 +96,15 @@ def test_majority_labels(backend):
 def test_caps_by_a_loop(backend, count):
     points, batch, features = 3 * torch.randn(count, 2), torch.randint(3, (count,)), leaf(count, 2)
     voxels = {}
-    for sample, cell, row in zip(batch.tolist(), points.floor().long().tolist(), features, strict=True):
+    for sample, cell, row in zip(
+        batch.tolist(), points.floor().long().tolist(), features, strict=True
+    ):
         key = (sample, *cell)
-        if min(cell) >= 0 and max(cell) < 4 and (key in voxels or sum(k[0] == sample for k in voxels) < 6):
+        if (
+            min(cell) >= 0
+            and max(cell) < 4
+            and (key in voxels or sum(k[0] == sample for k in voxels) < 6)
+        ):
             voxels[key] = [*voxels.get(key, []), row][:2]
     x, grouped, counts = functional.voxelize_capped(
         points, features, 1, max_points=2, max_voxels=6, batch=batch, spatial_shape=4
@@ -96,7 +121,9 @@ Sample = collections.namedtuple("Sample", "x voxel extras")
 
 def sample(index):
     points = torch.rand(5000 * index, 3, generator=torch.Generator().manual_seed(index))
-    return Sample(*sc.voxelize(points, points, 0.1), {"label": index, "name": "a", "z": points[:, 2].numpy()})
+    return Sample(
+        *sc.voxelize(points, points, 0.1), {"label": index, "name": "a", "z": points[:, 2].numpy()}
+    )
 
 
 class Samples:
@@ -112,7 +139,11 @@ def test_collate(workers):
     collate = functools.partial(sc.collate, row_indices=[1])
     (batch,) = torch.utils.data.DataLoader(Samples(), 3, collate_fn=collate, num_workers=workers)
     samples = [sample(index) for index in range(3)]
-    assert (batch.x.batch_size, batch.extras["label"].tolist(), batch.extras["name"]) == (3, [0, 1, 2], ["a"] * 3)
+    assert (batch.x.batch_size, batch.extras["label"].tolist(), batch.extras["name"]) == (
+        3,
+        [0, 1, 2],
+        ["a"] * 3,
+    )
     assert_close(batch.x.features[batch.voxel], torch.cat([s.x.features[s.voxel] for s in samples]))
     assert_close(batch.extras["z"].numpy(), np.concatenate([s.extras["z"] for s in samples]))
 
@@ -123,13 +154,20 @@ def test_sparse_coo_both_ways():
     assert_close(coo.to_dense().movedim(-1, 1), x.to_dense())
     again = functional.from_sparse_coo(coo)
     assert_same_values_and_gradients(again.to_dense(), x.to_dense(), [x.features])
-    assert functional.from_sparse_coo(torch.eye(2).to_sparse()).to_dense().tolist() == [[[1, 0]], [[0, 1]]]
+    assert functional.from_sparse_coo(torch.eye(2).to_sparse()).to_dense().tolist() == [
+        [[1, 0]],
+        [[0, 1]],
+    ]
 
 
 def test_scipy_both_ways():
     matrix = scipy.sparse.coo_array(([1.0, 2.0, 4.0], ([0, 1, 0], [2, 0, 2])), shape=(3, 4))
     for source in (matrix, matrix.tocsr()):
         x = functional.from_scipy(source)
-        assert x.to_dense()[0, 0].tolist() == functional.to_scipy(x).toarray().tolist() == matrix.toarray().tolist()
+        assert (
+            x.to_dense()[0, 0].tolist()
+            == functional.to_scipy(x).toarray().tolist()
+            == matrix.toarray().tolist()
+        )
     with pytest.raises(ValueError, match="none is negative"):
         functional.to_scipy(sc.SparseTensor(torch.ones(1, 1), torch.tensor([[0, -1, 0]])))

@@ -110,7 +110,7 @@ def test_rulebooks_are_built_once_per_window_and_target(monkeypatch):
     x = tensor(random_coords(200, (9, 9, 9)), spatial_shape=9)
     net = sc.models.UNet(2, 2, stem_channels=4, down_channels=[4, 4])
     net(x), net(x)
-    assert len(calls) == 3 + 2 + 2  # 3x3x3 on three levels, two strides, two 1x1x1 shortcuts
+    assert len(calls) == 3 + 2  # 3x3x3 on three levels, and two strides
 
     weight = torch.randn(2, 2, 3, 3, 3)
     targets = [None, tensor(random_coords(9, (9, 9, 9))), tensor(random_coords(9, (9, 9, 9)))]

@@ -73,7 +73,8 @@ void depthwise_gradient(Matrix<const T> input, Matrix<const T> grad, Matrix<cons
     for (i64 begin = top; begin < bottom; begin += rows) {
       for (i64 tap = 0; tap < result.taps; ++tap) {
         pairs.count = 0;
-        pairs.append(kernels.compact, table[tap], begin, std::min(begin + rows, bottom), input.rows);
+        pairs.append(kernels.compact, table[tap], begin, std::min(begin + rows, bottom),
+                     input.rows);
         T* const own = &sums[top / slab_rows * size + tap * channels];
         kernels.rows.add_products(pair_rows(pairs, input, own), grad.data);
       }
@@ -141,16 +142,16 @@ void blend(Matrix<const T> input, Matrix<const i32> table, const T* shares, bool
   });
 }
 
-#define SC_INSTANTIATE(T)                                                                       \
-  template void depthwise_multiply(Matrix<const T>, Weight<const T>, bool, const T*,            \
-                                   Matrix<const i32>, Matrix<T>, const Kernels<T>&, int);       \
-  template void depthwise_gradient(Matrix<const T>, Matrix<const T>, Matrix<const i32>,         \
-                                   Weight<T>, const Kernels<T>&, int);                          \
-  template void gather_max(Matrix<const T>, Matrix<const i32>, Matrix<T>, i32*,                 \
-                           const Kernels<T>&, int);                                             \
-  template void gather_won(Matrix<const T>, const i32*, Matrix<const i32>, Matrix<T>,           \
-                           const Kernels<T>&, int);                                             \
-  template void blend(Matrix<const T>, Matrix<const i32>, const T*, bool, Matrix<T>,            \
+#define SC_INSTANTIATE(T)                                                                          \
+  template void depthwise_multiply(Matrix<const T>, Weight<const T>, bool, const T*,               \
+                                   Matrix<const i32>, Matrix<T>, const Kernels<T>&, int);          \
+  template void depthwise_gradient(Matrix<const T>, Matrix<const T>, Matrix<const i32>, Weight<T>, \
+                                   const Kernels<T>&, int);                                        \
+  template void gather_max(Matrix<const T>, Matrix<const i32>, Matrix<T>, i32*, const Kernels<T>&, \
+                           int);                                                                   \
+  template void gather_won(Matrix<const T>, const i32*, Matrix<const i32>, Matrix<T>,              \
+                           const Kernels<T>&, int);                                                \
+  template void blend(Matrix<const T>, Matrix<const i32>, const T*, bool, Matrix<T>,               \
                       const Kernels<T>&, int);
 SC_INSTANTIATE(float)
 SC_INSTANTIATE(double)

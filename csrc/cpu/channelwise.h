@@ -1,5 +1,5 @@
-// Primitives in which a channel meets only itself: depthwise convolution, pooling and interpolation.
-// Tables are as in convolution.h.
+// Primitives in which a channel meets only itself: depthwise convolution, pooling and
+// interpolation. Tables are as in convolution.h.
 #pragma once
 
 #include "matrix.h"

@@ -1,5 +1,5 @@
-// Rows are taken in order of position, so the samples that share a filter come together. A filter is
-// read when some row needs it, a tap at a time, and is used for all of them.
+// Rows are taken in order of position, so the samples that share a filter come together. A filter
+// is read when some row needs it, a tap at a time, and is used for all of them.
 #include "local.h"
 
 #include <numeric>
@@ -56,7 +56,8 @@ void local_multiply(Matrix<const T> input, Weight<const T> weight, bool mirrored
     };
 
     for (i64 tap = 0; tap < weight.taps; ++tap) {
-      list_pairs(table[mirrored ? weight.taps - 1 - tap : tap], rows, end - begin, input.rows, pairs);
+      list_pairs(table[mirrored ? weight.taps - 1 - tap : tap], rows, end - begin, input.rows,
+                 pairs);
       for (i64 start = 0, stop = 0; start < pairs.count; start = stop) {
         const i64 position = position_of(start);
         while (stop < pairs.count && position_of(stop) == position) ++stop;
@@ -65,10 +66,10 @@ void local_multiply(Matrix<const T> input, Weight<const T> weight, bool mirrored
           transpose(weight.at(position, first, 0) + tap * weight.tap_stride, weight.output_stride,
                     weight.input_stride, std::min(width, weight.outputs - first), weight.inputs,
                     panel.data(), width);
-          kernels.pair_product({input.data, input.columns, &pairs.sources[start],
-                                &pairs.targets[start], stop - start, panel.data(), weight.inputs,
-                                width, &sums[first], panels.padded},
-                               nothing);
+          kernels.pair_product(
+              {input.data, input.columns, &pairs.sources[start], &pairs.targets[start],
+               stop - start, panel.data(), weight.inputs, width, &sums[first], panels.padded},
+              nothing);
         }
       }
     }
@@ -123,9 +124,10 @@ void local_gradient(Matrix<const T> input, Matrix<const T> grad, Matrix<const i3
             const i64 width = panels.width(first);
             kernels.gather_rows(
                 {input, pairs.sources.data(), pairs.count, first, width, panel.data(), width});
-            kernels.outer_product({grads.data(), grads_stride, result.outputs, panel.data(),
-                                   pairs.count, width, &sums[tap * tap_size + first], panels.padded},
-                                  nothing);
+            kernels.outer_product(
+                {grads.data(), grads_stride, result.outputs, panel.data(), pairs.count, width,
+                 &sums[tap * tap_size + first], panels.padded},
+                nothing);
           }
         }
       }

@@ -7,17 +7,17 @@
 
 namespace sparseconv {
 
-// output[row] = the sum over taps of weight[position, :, :, tap] @ input[table[tap][row]], where the
-// position is that of the output row or, if `by_input`, that of the input row. Positions must be in
-// range. The output's only set the order of work if `by_input`, and may then be any numbers.
+// output[row] = the sum over taps of weight[position, :, :, tap] @ input[table[tap][row]], where
+// the position is that of the output row or, if `by_input`, that of the input row. Positions must
+// be in range. The output's only set the order of work if `by_input`, and may then be any numbers.
 template <class T>
 void local_multiply(Matrix<const T> input, Weight<const T> weight, bool mirrored,
                     Matrix<const i32> table, const i64* input_positions,
                     const i64* output_positions, bool by_input, Matrix<T> output,
                     const Kernels<T>& kernels, int threads);
 
-// result[position, :, :, tap] = the sum of outer(grad[row], input[table[tap][row]]) over the rows at
-// that position. `result` is contiguous.
+// result[position, :, :, tap] = the sum of outer(grad[row], input[table[tap][row]]) over the rows
+// at that position. `result` is contiguous.
 template <class T>
 void local_gradient(Matrix<const T> input, Matrix<const T> grad, Matrix<const i32> table,
                     const i64* positions, Weight<T> result, const Kernels<T>& kernels, int threads);

@@ -3,7 +3,7 @@
 
 #include <sys/mman.h>
 
-#include <new>
+#include <memory>
 
 #include "../grid/portable.h"
 
@@ -23,20 +23,21 @@ void prefer_huge_pages([[maybe_unused]] T* data, [[maybe_unused]] i64 size) {
 #endif
 }
 
-// Uninitialised memory that starts on a cache line.
+// Uninitialised memory that starts on a cache line. Aligned by hand, because glibc cannot reuse a
+// freed aligned block for another of the same size, and the heap would grow.
 template <class T>
 class Buffer {
  public:
-  explicit Buffer(i64 size) : data_(static_cast<T*>(::operator new(size * sizeof(T), kAlign))) {
+  explicit Buffer(i64 size) : block_(new char[size * sizeof(T) + kCacheLine]) {
+    const auto address = reinterpret_cast<std::uintptr_t>(block_.get());
+    data_ = reinterpret_cast<T*>(block_.get() + -address % kCacheLine);
     prefer_huge_pages(data_, size);
   }
-  Buffer(const Buffer&) = delete;
-  ~Buffer() { ::operator delete(data_, kAlign); }
   T* data() const { return data_; }
   T& operator[](i64 index) const { return data_[index]; }
 
  private:
-  static constexpr std::align_val_t kAlign{kCacheLine};
+  std::unique_ptr<char[]> block_;
   T* data_;
 };
 

@@ -168,11 +168,10 @@ void bind_convolution(nb::module_& module) {
           const i64 outputs = filters.groups * filters.outputs;
           const auto rules = matrix<const i32>("table", table, filters.taps);
           const auto multiply = filters.is_depthwise() ? depthwise_multiply<T> : gather_multiply<T>;
-          multiply(
-              matrix<const T>("features", features, kAny, filters.groups * filters.inputs), filters,
-              mirrored, bias ? elements<const T>("bias", *bias, {outputs}) : nullptr, rules,
-              matrix<T>("output", output, rules.columns, outputs), simd_named(simd).on(zero),
-              threads);
+          multiply(matrix<const T>("features", features, kAny, filters.groups * filters.inputs),
+                   filters, mirrored, bias ? elements<const T>("bias", *bias, {outputs}) : nullptr,
+                   rules, matrix<T>("output", output, rules.columns, outputs),
+                   simd_named(simd).on(zero), threads);
         });
       },
       nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
@@ -186,8 +185,7 @@ void bind_convolution(nb::module_& module) {
       const auto filters = weight_view<T>(result);
       const auto rules = matrix<const i32>("table", table, filters.taps);
       const auto sum = filters.is_depthwise() ? depthwise_gradient<T> : weight_gradient<T>;
-      sum(
-          matrix<const T>("features", features, kAny, filters.groups * filters.inputs),
+      sum(matrix<const T>("features", features, kAny, filters.groups * filters.inputs),
           matrix<const T>("grad", grad, rules.columns, filters.groups * filters.outputs), rules,
           filters, simd_named(simd).on(zero), threads);
     });
@@ -202,11 +200,12 @@ void bind_convolution(nb::module_& module) {
       const auto filters = weight_view<const T>(weight);
       const auto rules = matrix<const i32>("table", table, filters.taps);
       const auto input = matrix<const T>("features", features, kAny, filters.inputs);
-      local_multiply(input, filters, mirrored, rules,
-                     positions_view(input_positions, input.rows, by_input ? filters.groups : kAny),
-                     positions_view(output_positions, rules.columns, by_input ? kAny : filters.groups),
-                     by_input, matrix<T>("output", output, rules.columns, filters.outputs),
-                     simd_named(simd).on(zero), threads);
+      local_multiply(
+          input, filters, mirrored, rules,
+          positions_view(input_positions, input.rows, by_input ? filters.groups : kAny),
+          positions_view(output_positions, rules.columns, by_input ? kAny : filters.groups),
+          by_input, matrix<T>("output", output, rules.columns, filters.outputs),
+          simd_named(simd).on(zero), threads);
     });
   });
 

@@ -146,7 +146,8 @@ struct Simd {
   }
 
   static constexpr Kernels<T> kernels(Compact* compact) {
-    return {kLanes, kMaxVectors, pair_product<>, outer_product<>, gather_rows, store_rows, compact, RowLoops<T>::kKernels};
+    return {kLanes,      kMaxVectors, pair_product<>, outer_product<>,
+            gather_rows, store_rows,  compact,        RowLoops<T>::kKernels};
   }
 };
 

@@ -2,12 +2,14 @@
 
 A prototype line is the marker, `<InputDim> n <OutputDim> m`, and six tokens with their integers in
 any order. A saved component is the marker, the output size, the input size, the six in order, and
-perhaps `<!EndOfComponent>`. In binary, a file starts with a zero byte and `B`, a token ends with one
-space, and an integer is the byte 4 and then four bytes, least significant first.
+perhaps `<!EndOfComponent>`. In binary, a file starts with a zero byte and `B`, a token ends with
+one space, and an integer is the byte 4 and then four bytes, least significant first.
 """
 
+import itertools
 import re
 from collections import deque
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -124,9 +126,14 @@ def dumps(module: AveragePooling2DComponent, binary: bool = False) -> str | byte
     """The saved component: text, or the bytes of a binary file, its header included."""
     if not isinstance(module, AveragePooling2DComponent):
         raise TypeError(f"module must be an AveragePooling2DComponent, not {type(module).__name__}")
-    fields = zip(_FIELDS, (*module.fmap, *module.pool, *module.step), strict=True)
-    head: list[str | int] = [_MARKER, module.output_dim, module.input_dim]
-    lines = [head, [item for field in fields for item in field], [_END]]
+    fields: Iterable[tuple[str | int, ...]] = zip(
+        _FIELDS, (*module.fmap, *module.pool, *module.step), strict=True
+    )
+    lines: list[list[str | int]] = [
+        [_MARKER, module.output_dim, module.input_dim],
+        [*itertools.chain.from_iterable(fields)],
+        [_END],
+    ]
     if not binary:
         return "".join("".join(f"{item} " for item in line) + "\n" for line in lines)
     return _BINARY_HEADER + b"".join(

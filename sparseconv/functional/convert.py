@@ -40,7 +40,9 @@ def to_scipy(x: SparseTensor) -> Any:
             f"{x.batch_size}, {len(shape)} and {x.features.shape[1]}; take it apart with unbind "
             "and with_features, or use to_sparse_coo"
         )
-    values = x.features[:, 0].float() if x.dtype in (torch.half, torch.bfloat16) else x.features[:, 0]
+    values = (
+        x.features[:, 0].float() if x.dtype in (torch.half, torch.bfloat16) else x.features[:, 0]
+    )
     rows, columns = x.coords[:, 1:].T.numpy(force=True)
     return scipy.sparse.coo_array((values.numpy(force=True), (rows, columns)), shape, copy=True)
 

@@ -70,7 +70,9 @@ def _corners(
     if points.shape[1] != dimensions:
         raise ValueError(f"points has {points.shape[1]} columns for {dimensions} dimensions")
     if batch is None and sites.batch_size > 1:
-        raise ValueError(f"the tensor has {sites.batch_size} samples, so give each point's in batch")
+        raise ValueError(
+            f"the tensor has {sites.batch_size} samples, so give each point's in batch"
+        )
     given = lengths("voxel_size", voxel_size, dimensions)
     size = [edge * up / down for edge, (up, down) in zip(given, sites._stride, strict=True)]
     corner = lengths("origin", 0.0 if origin is None else origin, dimensions)

@@ -100,7 +100,9 @@ def _dense(
         (rules.table[:, :, None] * count + samples).flatten(1).clamp_(min=-1)
         for rules in (one, one.reversed())
     )
-    positions = (_positions(side)[:, None].expand(-1, count).flatten() for side in (inputs, outputs))
+    positions = (
+        _positions(side)[:, None].expand(-1, count).flatten() for side in (inputs, outputs)
+    )
     output = ops.local_multiply(rows, filters, Rulebook(table, reverse), *positions)
     output = _transposed(output.view(len(filters), count * filters.shape[1]))
     output = output.view(*x.shape[: -dimensions - 1], filters.shape[1], *output_size)
@@ -129,9 +131,14 @@ def _operands(
     filters = parameter("weight", weight, features).flatten(-dimensions).flatten(0, dimensions - 1)
     check_channels(features, filters.shape[2])
     if bias is not None:
-        bias, shape = parameter("bias", bias, features), [filters.shape[1], *weight.shape[:dimensions]]
+        bias, shape = (
+            parameter("bias", bias, features),
+            [filters.shape[1], *weight.shape[:dimensions]],
+        )
         if list(bias.shape) != shape:
-            raise ValueError(f"bias must be [out, *output_size], {shape}, but is {list(bias.shape)}")
+            raise ValueError(
+                f"bias must be [out, *output_size], {shape}, but is {list(bias.shape)}"
+            )
     return features, filters, bias
 
 

@@ -83,7 +83,9 @@ def voxelize_capped(
     features, slot, row = features[kept], slot[kept], (voxel_kept.cumsum(0) - 1)[voxel[kept]]
     size = len(sites), max_points, features.shape[1]
     needed = math.prod(size) * features.itemsize
-    checks.fits_in_memory(f"points of shape {list(size)}", needed, "lower max_points", coords.device)
+    checks.fits_in_memory(
+        f"points of shape {list(size)}", needed, "lower max_points", coords.device
+    )
     x = SparseTensor(
         mean_rows(features, row, len(sites)), Metadata._trusted(sites, batch_size, shape)
     )

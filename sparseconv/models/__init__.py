@@ -5,4 +5,12 @@ from .resnet import ResNet
 from .second import SECONDBackbone
 from .unet import MinkUNet14, MinkUNet18, MinkUNet34, UNet
 
-__all__ = ['MinkUNet14', 'MinkUNet18', 'MinkUNet34', 'PointVoxelUNet', 'ResNet', 'SECONDBackbone', 'UNet']
+__all__ = [
+    "MinkUNet14",
+    "MinkUNet18",
+    "MinkUNet34",
+    "PointVoxelUNet",
+    "ResNet",
+    "SECONDBackbone",
+    "UNet",
+]

@@ -15,7 +15,6 @@ from ..window import Shape, Window, make_offsets, make_window, submanifold_windo
 from .module import Device, SparseModule, Windowed
 
 
-
 class _Filters(SparseModule):
     """A convolution's weight and bias."""
 

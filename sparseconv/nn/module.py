@@ -12,7 +12,14 @@ from ..window import Shape, Window
 Device = torch.device | str | None
 
 _DEFAULTS = {
-    "stride": 1, "padding": 0, "output_padding": 0, "dilation": 1, "groups": 1, "sites": "reach", "count_inactive": True, "overlap_grad": "sum",
+    "stride": 1,
+    "padding": 0,
+    "output_padding": 0,
+    "dilation": 1,
+    "groups": 1,
+    "sites": "reach",
+    "count_inactive": True,
+    "overlap_grad": "sum",
 }
 
 

@@ -89,6 +89,13 @@ def neighbours(
     return backends.for_device(coords.device).neighbours(coords, grid, queries, stride, offsets)
 
 
+@operator(lambda coords: coords.new_empty(1, coords.shape[0]))
+@_cacheable
+def own_rows(coords: Tensor) -> Tensor:
+    """The table of a one-tap window, in which each site reads itself."""
+    return torch.arange(len(coords), dtype=torch.int32, device=coords.device)[None]
+
+
 @operator(lambda table, rows: table.new_empty(table.shape[0], rows))
 @_cacheable
 def reverse(table: Tensor, rows: int) -> Tensor:
