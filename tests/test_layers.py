@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from oracle import assert_same_values_and_gradients, random_coords, site_set
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparseconv as sc
 from sparseconv import functional, nn
@@ -25,6 +26,17 @@ class Layer(NamedTuple):
     define: Any
     sites: str = "same"  # or "reach", "parent", "transposed", "some" or "samples"
     bounded: bool = False
+
+
+class CheckedShapes(TorchDispatchMode):
+    """Under a mode, calls go through the dispatcher. Each is compared with its shape function."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if op.namespace == "sparseconv":
+            meta = [a.to("meta") if isinstance(a, torch.Tensor) else a for a in args]
+            assert_close(op(*meta), result, check_device=False)
+        return result
 
 
 class Call(nn.SparseModule):
@@ -324,6 +336,23 @@ def test_autocast_after_a_convolution(name, dtype):
     values.square().sum().backward()
     assert (values - expected).norm() <= 8 * torch.finfo(dtype).eps * expected.norm()
     assert features.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("name", [name for name in LAYERS if name not in SIMPLE])
+def test_the_registered_operators_and_their_shape_functions(name):
+    layer, features, coords = setup(name, 2)
+    x, leaves = (
+        sc.SparseTensor(features, coords, batch_size=SAMPLES),
+        [features, *layer.parameters()],
+    )
+
+    def function(features):
+        y = layer(x.with_features(features))
+        return y if isinstance(y, torch.Tensor) else y.features
+
+    expected = function(features)
+    with CheckedShapes():
+        assert_same_values_and_gradients(function(features), expected, leaves)
 
 
 @every_layer

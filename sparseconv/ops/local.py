@@ -26,9 +26,9 @@ def _input_gradient(
     return _local_multiply(grad, weight, *rules.reversed(), outputs, inputs, not by_input)
 
 
-def _multiply_save(ctx: Any, arguments: tuple[Any, ...], output: Tensor) -> None:
-    features, weight, table, reverse, ctx.mirrored, inputs, outputs, ctx.by_input = arguments
-    ctx.save_for_backward(features, weight, table, reverse, inputs, outputs)
+def _multiply_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    features, weight, table, reverse, ctx.mirrored, *positions, ctx.by_input = inputs
+    ctx.save_for_backward(features, weight, table, reverse, *positions)
 
 
 def _multiply_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -70,8 +70,8 @@ def _gradient_shape(features: Tensor, grad: Tensor, table: Tensor, *rest: Any) -
     return features.new_empty(rest[-1], grad.shape[1], features.shape[1], table.shape[0])
 
 
-def _gradient_save(ctx: Any, arguments: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*arguments[:-1])
+def _gradient_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:-1])
 
 
 def _gradient_backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
