@@ -20,7 +20,7 @@ panels = {
     "Or transposed onto a target": up(coarse, target=x),
 }
 
-figure = Figure(figsize=(12, 2.9), dpi=100, layout="constrained")
+figure = Figure(figsize=(13, 3.3), dpi=100, layout="constrained")
 for axes, (title, y) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
     active = y.with_features(torch.ones(len(y.coords), 1)).to_dense()[0, 0]
     edges = torch.linspace(0, 12, len(active) + 1)
