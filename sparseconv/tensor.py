@@ -128,7 +128,9 @@ class SparseTensor:
             shape = (0,) * dimensions
 
         shifted = self.coords.long() - torch.tensor([0, *start], device=self.device)
-        remedy = f"counting from origin {start}, give to_dense an origin and shape that hold it"
+        remedy = (
+            f"that is counted from origin {start}; give to_dense an origin and shape to hold it"
+        )
         index, _ = ops.checked_coords(shifted, None, shape, remedy)
         size = (self.batch_size, channels, *shape)
         if not torch.compiler.is_compiling():

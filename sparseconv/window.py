@@ -128,6 +128,11 @@ def make_window(
     dimensions: int, kernel_size: PerAxis, stride: PerAxis, padding: PerAxis, dilation: PerAxis
 ) -> Window:
     """A checked window, from torch's arguments."""
+    if isinstance(padding, str):
+        raise TypeError(
+            f"padding must be an integer, but is {padding!r}; to keep the input's sites, use a "
+            "submanifold layer or target="
+        )
     window = Window(
         checks.integers("kernel_size", kernel_size, dimensions),
         checks.integers("stride", stride, dimensions),

@@ -108,6 +108,8 @@ def direct_local(x, layer):
         (2, (2, 3, (4, 5, 3), 2, (1, 3, 1), (1, 0, 0))),
         (2, (1, 1, (3, 3, 2, 3), 2)),
         (0, (2, 3, (4, 4), 3)),
+        (2, (4, 2, (3, 3), 3)),
+        (2, (4, 2, (1,), 2, 1, 1)),
     ],
 )
 def test_dense_local_convolution(every_kernel, batch, arguments):
@@ -164,6 +166,11 @@ def test_caffe_blobs_both_ways(count):
         (lambda: nn.MaxPool2d(2)(line([1])), "needs 3 columns"),
         (lambda: nn.AvgPool1d(2, overlap_grad="max"), "overlap_grad must be one of"),
         (lambda: functional.fold(line([1]), kernel_size=2), "no multiple of the 2 taps"),
+        (lambda: functional.fold(line([1], spatial_shape=3), 9, 1), r"has \(9,\) windows"),
+        (
+            lambda: functional.interpolate(line([1]), torch.ones(1, 1), 1, batch=torch.tensor([1])),
+            "batch_size is 1",
+        ),
         (lambda: functional.prune(line([1]), torch.ones(1)), "mask must be torch.bool"),
         (lambda: functional.broadcast_add(line([1]), torch.ones(2, 1)), r"must be \[1, 1\]"),
         (lambda: nn.OffsetConv(1, 1, [(0,), (0,)]), "1 repeat"),

@@ -49,7 +49,7 @@ def assert_same_but_for_classes(source, target):
         [
             (r.user_id, r.record_data_bytes())
             for r in [*las.vlrs, *(las.evlrs or [])]
-            if r.user_id not in ("copc", "LASF_Spec")
+            if r.user_id != "copc"
         ]
         for las in (before, after)
     ]
@@ -92,10 +92,11 @@ def test_tiles_agree_with_the_whole(trained, monkeypatch):
 
 
 def test_train_finds_classes_prints_scores_and_repeats(tmp_path, capsys):
-    source = write_survey(tmp_path / "a.laz", 1)
+    write_survey(tmp_path / "a.laz", 1)
+    other = write_survey(tmp_path / "b.laz", 2)
     for name in ("first", "second"):
-        assert run("train", source, "--val", source, "--steps", 2, "--out", tmp_path / name) == 0
-    assert re.search(r"(?s)high vegetation.*mIoU 0\.\d+", capsys.readouterr().out)
+        assert run("train", tmp_path, "--val", other, "--steps", 2, "--out", tmp_path / name) == 0
+    assert re.search(r"(?s)in 1 cloud.*high vegetation.*mIoU 0\.\d+", capsys.readouterr().out)
     assert {path.name for path in (tmp_path / "first").iterdir()} == {model.SETTINGS, model.WEIGHTS}
     settings = json.loads((tmp_path / "first" / model.SETTINGS).read_text())
     assert settings["format_version"] == 1
@@ -149,6 +150,28 @@ def test_a_cut_file_is_named(trained, tmp_path, capsys, suffix, kept):
     target = tmp_path / "out.laz"
     refuses(capsys, f"cut.{suffix} is not a whole", "predict", trained, source, "--out", target)
     assert list(tmp_path.iterdir()) == [source]
+
+
+def with_bytes(path, at, values):
+    content = bytearray(path.read_bytes())
+    content[at : at + len(values)] = values
+    path.write_bytes(content)
+    return path
+
+
+def test_las_one_point_zero_stays_so(trained, tmp_path):
+    source = with_bytes(write_survey(tmp_path / "old.las", 1, 1, side=20), 25, [0])
+    assert run("predict", trained, source, "--out", tmp_path / "out.las") == 0
+    assert_same_but_for_classes(source, tmp_path / "out.las")
+
+
+@pytest.mark.parametrize(
+    ("at", "values", "message"),
+    [(107, [0] * 4, "counts no points"), (131, [255] * 8, "not finite"), (6, [2], "waveforms")],
+)
+def test_a_file_that_cannot_come_back_whole(trained, tmp_path, capsys, at, values, message):
+    source = with_bytes(write_survey(tmp_path / "odd.las", 1, 1, side=20), at, values)
+    refuses(capsys, f"odd.las.*{message}", "predict", trained, source, "--out", tmp_path / "o.las")
 
 
 def test_nothing_is_overwritten_unasked(trained, tmp_path, capsys):

@@ -230,6 +230,12 @@ def test_strided_operands_give_what_contiguous_copies_give(backend):
     assert_close(*results)
 
 
+def test_a_lazily_negated_view():
+    features = torch.tensor([[2j]]).conj().imag
+    x = sc.SparseTensor(features, torch.tensor([[0, 0]]))
+    assert sc.functional.conv(x, torch.ones(1, 1, 1)).features.item() == -2
+
+
 def test_a_nan_reaches_only_what_reads_it(every_kernel):
     features = torch.ones(6, 6)
     features[2, 0] = torch.nan

@@ -59,6 +59,7 @@ def test_values_and_gradients_by_loops(backend, frames):
     ("data", "message"),
     [
         ("", "cut short"),
+        (TEXT[:-8], "cut short, inside"),
         ("<Sigmoid> 4 4", "found '<Sigmoid>'"),
         (PROTOTYPE + " <Scale> 2", "unknown token '<Scale>'"),
         (PROTOTYPE + " <PoolXLen> 3", "<PoolXLen> is given twice"),

@@ -44,6 +44,13 @@ def test_batch_norm_is_torchs(options):
         assert_close(ours.state_dict(), theirs.state_dict())
 
 
+def test_batch_norm_with_a_strided_weight():
+    x, weight = cloud(50), torch.randn(6, requires_grad=True)
+    actual = sc.functional.batch_norm(x, None, None, weight[::2], None, True).features
+    expected = F.batch_norm(x.features, None, None, training=True) * weight[::2]
+    assert_same_values_and_gradients(actual, expected, [x.features, weight])
+
+
 def dense_unet(net, features, coords):
     """The network's own weights through dense layers, masked to the active sites after each."""
 

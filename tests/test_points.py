@@ -64,6 +64,27 @@ def test_interpolation_follows_the_stride():
     ]
 
 
+def test_interpolation_after_centred_windows():
+    x = sc.SparseTensor(torch.arange(32.0)[:, None] + 0.5, F.pad(torch.arange(32)[:, None], (1, 0)))
+    y = functional.avg_pool(functional.avg_pool(x, 3, 2, 1), 3, 2, 1)
+    assert functional.interpolate(y, torch.tensor([[16.0]]), 1, origin=-(4 - 1) / 2).item() == 16
+
+
+def test_a_stray_point_is_dropped_by_the_bounds():
+    points = torch.tensor([[1e12], [0.5], [-torch.inf]])
+    x, *_ = functional.voxelize_capped(
+        points, points, 1, max_points=1, max_voxels=9, spatial_shape=4
+    )
+    assert x.features.tolist() == [[0.5]]
+
+
+def test_collate_keeps_float64_and_lists_text():
+    origins, names = sc.collate([(6600000.37, np.array(["car"]))] * 2)
+    assert (origins.tolist(), len(names)) == ([6600000.37] * 2, 2)
+    with pytest.raises(ValueError, match=r"\['a'\] and another \['b'\]"):
+        sc.collate([{"a": 1}, {"b": 1}])
+
+
 def test_lookup(backend):
     x = sc.SparseTensor(torch.ones(2, 1), torch.tensor([[1, -4], [0, 7]]))
     assert functional.lookup(x, torch.tensor([[0, 7], [0, -4], [5, 7], [1, -4]])).tolist() == [

@@ -97,7 +97,8 @@ def local_multiply(
 ) -> Tensor:
     rows = _rows(features)
     output = rows.new_empty(table.shape[1], weight.shape[1])
-    rules = table.contiguous(), mirrored, input_positions, output_positions, by_input
+    positions = input_positions.contiguous(), output_positions.contiguous()
+    rules = table.contiguous(), mirrored, *positions, by_input
     _call(_native.local_multiply, rows, weight.to(rows.dtype), *rules, output, SIMD)
     return output.to(features.dtype)
 
@@ -107,7 +108,8 @@ def local_gradient(
 ) -> Tensor:
     rows = _rows(features)
     result = rows.new_empty(count, grad.shape[1], rows.shape[1], len(table))
-    _call(_native.local_gradient, rows, _rows(grad), table.contiguous(), positions, result, SIMD)
+    rules = table.contiguous(), positions.contiguous()
+    _call(_native.local_gradient, rows, _rows(grad), *rules, result, SIMD)
     return result.to(features.dtype)
 
 
@@ -160,5 +162,7 @@ def _rows(values: Tensor) -> Tensor:
 
 
 def _call(kernel: Any, *arguments: Any) -> Any:
-    buffers = [to_dlpack(item) if isinstance(item, Tensor) else item for item in arguments]
+    buffers = [
+        to_dlpack(item.resolve_neg()) if isinstance(item, Tensor) else item for item in arguments
+    ]
     return kernel(*buffers, torch.get_num_threads())

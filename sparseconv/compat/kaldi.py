@@ -164,11 +164,12 @@ def _split(data: str | bytes) -> _Items:
             items.append(token.decode() if token else int.from_bytes(number, "little", signed=True))
             at = match.end()
         if data[at:].strip():
-            last = f", after {items[-1]}" if items else ""
+            last = next((f", after {i}" for i in reversed(items) if isinstance(i, str)), "")
             raise ValueError(f"the binary data is cut short or damaged at byte {at}{last}")
         return items
-    text = data.decode("utf-8") if isinstance(data, bytes) else data
-    words = text.removeprefix("\ufeff").split()
+    words = (data.decode("utf-8-sig") if isinstance(data, bytes) else data).split()
+    if words and words[-1].startswith("<") and not words[-1].endswith(">"):
+        raise ValueError(f"the data is cut short, inside {words[-1]!r}")
     return deque(int(word) if re.fullmatch(r"[-+]?[0-9]{1,18}", word) else word for word in words)
 
 

@@ -55,6 +55,11 @@ def fold(
         if target is not None:
             raise ValueError("give fold output_size or target, but not both")
         shape = checks.integers("output_size", output_size, x.metadata.dimensions)
+        if x.spatial_shape not in (None, window.output_shape(shape)):
+            raise ValueError(
+                f"output_size {shape} has {window.output_shape(shape)} windows, but the input's "
+                f"spatial_shape is {x.spatial_shape}"
+            )
         target = x.metadata._transposed_sites(window, shape)
     output, rulebook = transposed_rules(x, window, 0, target)
     table, columns = rulebook.reversed().table, x.features.shape[1]

@@ -84,7 +84,7 @@ def batch(tensors: Iterable[SparseTensor]) -> SparseTensor:
         check_same_width(listed[0], x)
         check_same_grid(listed[0], x)
         coords.append(torch.cat([x.coords[:, :1] + batch_size, x.coords[:, 1:]], 1))
-        batch_size += x.batch_size
+        batch_size = checks.integer("the total batch_size", batch_size + x.batch_size, 0)
     stride = listed[0].metadata._stride
     metadata = Metadata._trusted(torch.cat(coords), batch_size, _common_shape(listed), stride)
     return SparseTensor(torch.cat([x.features for x in listed]), metadata)
@@ -103,11 +103,15 @@ def collate(samples: Sequence[Any], *, row_indices: Collection[Any] = ()) -> Any
     checks.integer("the number of samples", len(samples))
     first = samples[0]
     if isinstance(first, (Mapping, tuple, list)):
-        keys = list(first if isinstance(first, Mapping) else range(len(first)))
-        if any(len(sample) != len(keys) for sample in samples):
-            raise ValueError(f"every sample must have {len(keys)} entries, as the first has")
+        keys = _keys(first)
+        for sample in samples:
+            if set(_keys(sample)) != set(keys):
+                raise ValueError(
+                    f"one sample has entries {keys} and another {_keys(sample)}; give what varies "
+                    "in length as a tensor or array"
+                )
         columns = {key: [sample[key] for sample in samples] for key in keys}
-        for key in row_indices:
+        for key in [row_indices] if isinstance(row_indices, str) else row_indices:
             columns[key] = _shifted(columns, key)
         joined = {key: collate(column) for key, column in columns.items()}
         if isinstance(first, Mapping):
@@ -117,11 +121,15 @@ def collate(samples: Sequence[Any], *, row_indices: Collection[Any] = ()) -> Any
         raise ValueError("row_indices needs samples that are tuples, lists or dictionaries")
     if isinstance(first, SparseTensor):
         return batch(samples)
-    if isinstance(first, (Tensor, np.ndarray)) and first.ndim:
-        return torch.cat([checks.tensor("a sample", sample) for sample in samples])
-    if isinstance(first, (Tensor, np.ndarray, np.number, int, float)):
-        return torch.stack([torch.as_tensor(sample) for sample in samples])
+    if isinstance(first, Tensor) or np.asarray(first).dtype.kind in "biuf":
+        # Through NumPy, a Python float stays float64.
+        parts = [s if isinstance(s, Tensor) else torch.from_numpy(np.array(s)) for s in samples]
+        return torch.cat(parts) if parts[0].ndim else torch.stack(parts)
     return list(samples)
+
+
+def _keys(sample: Any) -> list[Any]:
+    return list(sample if isinstance(sample, Mapping) else range(len(sample)))
 
 
 def _shifted(columns: dict[Any, list[Any]], key: Any) -> list[Tensor]:
@@ -132,8 +140,9 @@ def _shifted(columns: dict[Any, list[Any]], key: Any) -> list[Tensor]:
             f"has {list(columns)}, of which {len(sparse)} are sparse"
         )
     starts = itertools.accumulate((len(x.coords) for x in sparse[0]), initial=0)
-    rows = [checks.tensor(f"entry {key!r}", own).long() for own in columns[key]]
-    return [own + start * (own >= 0) for own, start in zip(rows, starts, strict=False)]
+    rows = [checks.tensor(f"entry {key!r}", own) for own in columns[key]]
+    checks.integral(f"entry {key!r}", rows[0])
+    return [own.long() + start * (own >= 0) for own, start in zip(rows, starts, strict=False)]
 
 
 def _listed(tensors: Iterable[SparseTensor]) -> list[SparseTensor]:

@@ -9,7 +9,7 @@ from .. import checks, ops
 from ..checks import Array
 from ..metadata import Metadata
 from ..tensor import SparseTensor, check_sparse
-from .voxels import Lengths, lengths, point_sites
+from .voxels import Lengths, grid, point_sites
 
 
 def interpolate(
@@ -25,7 +25,8 @@ def interpolate(
 
     Args:
         points, voxel_size, batch, origin: as given to `voxelize`. The stride of `x` scales the
-            voxel size, so the same arguments serve every level of a network.
+            voxel size, as is right after windows that tile. After centred ones, such as kernel 3
+            with stride 2 and padding 1, lower `origin` by `(stride - 1) / 2` voxels.
         normalize: share a point among its active neighbours alone, so that inactive ones do not
             pull it towards zero. With none it is zero.
     """
@@ -73,11 +74,10 @@ def _corners(
         raise ValueError(
             f"the tensor has {sites.batch_size} samples, so give each point's in batch"
         )
-    given = lengths("voxel_size", voxel_size, dimensions)
+    given, corner = grid(voxel_size, origin, dimensions)
     size = [edge * up / down for edge, (up, down) in zip(given, sites._stride, strict=True)]
-    corner = lengths("origin", 0.0 if origin is None else origin, dimensions)
     centre = [start + edge / 2 for start, edge in zip(corner, size, strict=True)]
-    below, _ = point_sites(points, size, batch, centre)
+    below, _ = point_sites(points, size, batch, centre, sites.batch_size)
     offsets = [offset for tap in itertools.product((0, 1), repeat=dimensions) for offset in tap]
     table = sites._rows_at(below, offsets)
 

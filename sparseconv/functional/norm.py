@@ -73,6 +73,8 @@ def normalize_rows(
     _check_per_channel(features, running_mean=running_mean, running_var=running_var)
     weight, bias = _affine(features, weight, bias)
     wide = weight.dtype
+    if eps < 0:
+        raise ValueError(f"eps must not be negative, but is {eps}")
 
     if not training:
         if running_mean is None or running_var is None:

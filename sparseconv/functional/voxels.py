@@ -66,13 +66,18 @@ def voxelize_capped(
     """
     checks.integer("max_points", max_points)
     checks.integer("max_voxels", max_voxels)
+    shape = None
+    if spatial_shape is not None:
+        points = checks.tensor("points", points, "N", "D").double()
+        shape = checks.integers("spatial_shape", spatial_shape, points.shape[1])
+        size, corner = (points.new_tensor(v) for v in grid(voxel_size, origin, len(shape)))
+        # A stray point may be beyond the range of sites, so it moves to just outside the bounds.
+        points = points.clamp(corner - size, corner + size * points.new_tensor(shape))
     coords, batch_size = point_sites(points, voxel_size, batch, origin)
     features = checks.tensor("features", features, "N", "C")
     checks.floating("features", features)
     checks.same_rows("features", features, "points", coords)
-    shape = None
-    if spatial_shape is not None:
-        shape = checks.integers("spatial_shape", spatial_shape, coords.shape[1] - 1)
+    if shape is not None:
         inside = ((coords[:, 1:] >= 0) & (coords[:, 1:] < coords.new_tensor(shape))).all(1)
         coords, features = coords[inside], features[inside]
 
@@ -81,15 +86,15 @@ def voxelize_capped(
     sites, slot = coords[first[voxel_kept]], _rank_among_equals(voxel)
     kept = voxel_kept[voxel] & (slot < max_points)
     features, slot, row = features[kept], slot[kept], (voxel_kept.cumsum(0) - 1)[voxel[kept]]
-    size = len(sites), max_points, features.shape[1]
-    needed = math.prod(size) * features.itemsize
+    padded = len(sites), max_points, features.shape[1]
+    needed = math.prod(padded) * features.itemsize
     checks.fits_in_memory(
-        f"points of shape {list(size)}", needed, "lower max_points", coords.device
+        f"points of shape {list(padded)}", needed, "lower max_points", coords.device
     )
     x = SparseTensor(
         mean_rows(features, row, len(sites)), Metadata._trusted(sites, batch_size, shape)
     )
-    grouped = features.new_zeros(size).index_put_((row, slot), features)
+    grouped = features.new_zeros(padded).index_put_((row, slot), features)
     return x, grouped, row.bincount(minlength=len(sites))
 
 
@@ -122,7 +127,11 @@ def _rank_among_equals(keys: Tensor) -> Tensor:
 
 
 def point_sites(
-    points: Array, voxel_size: Lengths, batch: Array | None, origin: Lengths | None
+    points: Array,
+    voxel_size: Lengths,
+    batch: Array | None,
+    origin: Lengths | None,
+    batch_size: int | None = None,
 ) -> tuple[Tensor, int]:
     """The coordinates of each point's voxel, and the batch size."""
     points = checks.tensor("points", points, "N", "D").detach()
@@ -132,10 +141,7 @@ def point_sites(
             f"points must have 1 to {checks.MAX_DIMENSIONS} columns, one per axis, but has shape "
             f"{list(points.shape)}"
         )
-    size = lengths("voxel_size", voxel_size, dimensions)
-    if min(size) <= 0:
-        raise ValueError(f"voxel_size must be positive, but is {voxel_size}")
-    corner = lengths("origin", 0.0 if origin is None else origin, dimensions)
+    size, corner = grid(voxel_size, origin, dimensions)
     coords = ops.quantize(points if points.is_floating_point() else points.double(), corner, size)
     if batch is None:
         return coords, 1
@@ -143,10 +149,20 @@ def point_sites(
     batch = checks.tensor("batch", batch, "N")
     checks.integral("batch", batch)
     checks.same_rows("batch", batch, "points", points)
-    return checked_sites(torch.cat([batch[:, None].long(), coords[:, 1:]], 1), None, None)[:2]
+    return checked_sites(torch.cat([batch[:, None].long(), coords[:, 1:]], 1), batch_size, None)[:2]
 
 
-def lengths(name: str, value: Lengths, dimensions: int) -> list[float]:
+def grid(
+    voxel_size: Lengths, origin: Lengths | None, dimensions: int
+) -> tuple[list[float], list[float]]:
+    """The two, checked, per axis."""
+    size = _lengths("voxel_size", voxel_size, dimensions)
+    if min(size) <= 0:
+        raise ValueError(f"voxel_size must be positive, but is {voxel_size}")
+    return size, _lengths("origin", 0.0 if origin is None else origin, dimensions)
+
+
+def _lengths(name: str, value: Lengths, dimensions: int) -> list[float]:
     values = checks.each_axis(name, value, dimensions)
     if not all(isinstance(item, (float, Real)) and abs(float(item)) < math.inf for item in values):
         raise ValueError(f"{name} must hold finite numbers, but is {value!r}")

@@ -21,7 +21,7 @@ class PointVoxelUNet(torch.nn.Module):
     hands its mean back to the voxels.
 
     Args:
-        options: those of `UNet`.
+        options: those of `UNet`. Its `norm` is for the voxels; the points have batch norms.
     """
 
     def __init__(
@@ -31,9 +31,8 @@ class PointVoxelUNet(torch.nn.Module):
         self.voxel_size = voxel_size
         self.unet = UNet(in_channels, out_channels, **options)
         widths = self.unet._widths
-        norm = options.get("norm", nn.BatchNorm)
         self.point_layers = torch.nn.ModuleList(
-            nn.Sequential(nn.Linear(inputs, outputs, bias=False), norm(outputs), nn.ReLU())
+            nn.Sequential(nn.Linear(inputs, outputs, bias=False), nn.BatchNorm(outputs), nn.ReLU())
             for inputs, outputs in zip((in_channels, *widths), widths, strict=False)
         )
 

@@ -45,6 +45,9 @@ class UNet(nn.SparseModule):
     ) -> None:
         super().__init__()
         self.checkpoint = checkpoint
+        if not isinstance(down_channels, Sequence):
+            raise TypeError(f"down_channels must be a width per stage, but is {down_channels!r}")
+        checks.integer("stem_channels", stem_channels)
         depth = len(down_channels)
         skips = [stem_channels, *down_channels][-2::-1]
         up_channels = skips if up_channels is None else up_channels

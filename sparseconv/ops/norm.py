@@ -20,6 +20,7 @@ def _batch_norm_gradient(
     if len(features) < 2:
         zeros = features.new_zeros(features.shape)
         return zeros, torch.zeros_like(weight), grad.sum(0).to(weight.dtype)
+    weight = weight.contiguous()  # torch's kernel ignores its strides.
     statistics = mean, (variance + eps).rsqrt()
     return torch.ops.aten.native_batch_norm_backward(
         grad.contiguous(), features.contiguous(), weight, None, None, *statistics, True, eps, _ALL

@@ -46,15 +46,17 @@ class Class(NamedTuple):
 
 def check_classes(classes: Sequence[Class]) -> None:
     if len(classes) < 2:
-        raise ValueError(f"a model needs two classes or more, but there are {len(classes)}")
+        raise ValueError(
+            f"a model needs two classes or more, not {len(classes)}; repeat --classes for each"
+        )
     owners: dict[int, str] = {}
     for index, (name, codes) in enumerate(classes):
-        if not isinstance(name, str) or not name.isprintable():
+        if not isinstance(name, str) or not name or not name.isprintable():
             raise ValueError(f"the class name {name!r} must be printable text")
         if name in [other.name for other in classes[:index]]:
             raise ValueError(f"there are two classes named {name}; list its codes together")
         if not codes or not all(type(code) is int and 0 <= code <= 255 for code in codes):
-            raise ValueError(f"class {name} has codes {list(codes)}; codes run from 0 to 255")
+            raise ValueError(f"class {name} has codes {list(codes)}; use integers from 0 to 255")
         for code in codes:
             if owners.setdefault(code, name) != name:
                 raise ValueError(f"code {code} is in both {owners[code]} and {name}")

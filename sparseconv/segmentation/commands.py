@@ -38,7 +38,12 @@ def train_command(
     if holds_model(out) and not overwrite:
         raise FileExistsError(f"{out} already holds a model; pass --overwrite to replace it")
     _check_writable(out)
-    clouds, held_out = (_read_labelled(paths) for paths in (inputs, val))
+    val = find_clouds(val)
+    scored = {path.resolve() for path in val}
+    inputs = [path for path in find_clouds(inputs) if path.resolve() not in scored]
+    if not inputs:
+        raise ValueError("every training file is also a --val file, and those are not trained on")
+    clouds, held_out = _read_labelled(inputs), _read_labelled(val)
     chosen = named or classes_found(cloud.attributes["classification"] for cloud in clouds)
     if held_out and all((_truth(chosen, cloud) == UNLABELLED).all() for cloud in held_out):
         raise ValueError("no point of the --val files has a code of these classes")
@@ -67,6 +72,7 @@ def predict_command(model: Path, input: Path, out: Path, overwrite: bool) -> Non
 
     for source, target in jobs:
         file = LasFile(source)
+        file.check_writable()
         for name, (code, *_) in segmenter.classes:
             if code > file.highest_code:
                 raise ValueError(
@@ -153,7 +159,7 @@ def _truth(classes: Sequence[Class], cloud: io.PointCloud) -> NDArray[np.int64]:
 
 def _read_labelled(paths: list[Path]) -> list[io.PointCloud]:
     clouds = []
-    for path in find_clouds(paths):
+    for path in paths:
         cloud = io.read(path)
         if len(cloud.points):
             clouds.append(cloud)

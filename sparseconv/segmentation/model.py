@@ -36,8 +36,8 @@ class Segmenter(torch.nn.Module):
     ) -> None:
         super().__init__()
         check_classes(classes)
-        if not 0 < voxel_size < math.inf:
-            raise ValueError(f"the voxel size must be a positive length, but is {voxel_size}")
+        if not isinstance(voxel_size, (int, float)) or not 0 < voxel_size < math.inf:
+            raise ValueError(f"the voxel size must be a positive length, but is {voxel_size!r}")
         checks.integer("the number of levels", len(channels), 1, _MAX_LEVELS)
         self.classes, self.voxel_size, self.channels = list(classes), voxel_size, list(channels)
         inputs, hidden = FEATURES + 1, 32
@@ -77,7 +77,7 @@ def load(folder: Path) -> Segmenter:
             raise FileNotFoundError(f"{folder} is not a model folder: it has no {name}")
     try:
         settings = json.loads((folder / SETTINGS).read_bytes())
-        if settings["format_version"] != FORMAT_VERSION:
+        if checks.integer("format_version", settings["format_version"]) != FORMAT_VERSION:
             raise ValueError(
                 f"its format_version is {settings['format_version']!r} and this release reads "
                 f"{FORMAT_VERSION}; upgrade sparseconv"

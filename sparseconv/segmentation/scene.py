@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..checks import MAX_COORDINATE
 from ..functional import voxelize
 from ..io import PointCloud
 
@@ -28,6 +29,11 @@ class Scene:
         points = torch.from_numpy(cloud.points)
         self.order = points[:, 0].argsort(stable=True)  # each row's place in the cloud
         points = (points - points.amin(0)) / voxel_size
+        if points.max() >= MAX_COORDINATE / 2:
+            raise ValueError(
+                f"a cloud is {float(points.max()):.3g} voxels of {voxel_size:g} across, and the "
+                "limit is 2^29; use a larger voxel size"
+            )
         self.features = _features(points, cloud)[self.order]  # float32 [N, FEATURES]
         self.points = points[self.order]  # float64 [N, 3]
         self._x = self.points[:, 0].contiguous()
