@@ -71,6 +71,11 @@ def floating(name: str, value: Tensor) -> None:
         )
 
 
+def widened(values: Tensor) -> Tensor:
+    """In the type that sums are kept in: at least float32."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
 def integral(name: str, value: Tensor, remedy: str = "convert it with .long()") -> None:
     if value.dtype.is_floating_point or value.dtype.is_complex or value.dtype == torch.bool:
         raise TypeError(f"{name} must hold integers, but is {value.dtype}; {remedy}")

@@ -230,6 +230,6 @@ def merge_duplicates(
 
 def mean_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
     """[count, C]: the mean of the rows that have each index, or zero."""
-    wide = features.to(torch.promote_types(features.dtype, torch.float32))
+    wide = checks.widened(features)
     sizes = ops.sum_rows(wide.new_ones(wide.shape[0], 1), index, count)
     return (ops.sum_rows(wide, index, count) / sizes.clamp(min=1)).to(features.dtype)

@@ -6,7 +6,7 @@ Coordinates are int32 [N, 1 + D]. `stride` is [D] and `offsets` is a flat [taps,
 import torch
 from torch import Tensor
 
-from ..checks import MAX_COORDINATE
+from ..checks import MAX_COORDINATE, widened
 
 
 def hash_grid(coords: Tensor) -> tuple[Tensor, int]:
@@ -82,8 +82,8 @@ def gather_multiply(
     `weight` is [groups, outputs, inputs, taps], with its channels counted per group.
     """
     groups, outputs, inputs, _ = weight.shape
-    grouped = _widened(features).unflatten(1, (groups, inputs))
-    filters = _widened(weight.flip(3) if mirrored else weight)
+    grouped = widened(features).unflatten(1, (groups, inputs))
+    filters = widened(weight.flip(3) if mirrored else weight)
     output = grouped.new_zeros(table.shape[1], groups, outputs)
     for tap, sources in enumerate(table):
         active = sources >= 0
@@ -94,7 +94,7 @@ def gather_multiply(
 
 def weight_gradient(features: Tensor, grad: Tensor, table: Tensor, groups: int) -> Tensor:
     """[groups, outputs, inputs, taps]: sums of `outer(grad[row], features[table[tap, row]])`."""
-    inputs, outputs = (_widened(side).unflatten(1, (groups, -1)) for side in (features, grad))
+    inputs, outputs = (widened(side).unflatten(1, (groups, -1)) for side in (features, grad))
     taps = [
         torch.einsum("ngo,ngi->goi", outputs[sources >= 0], inputs[sources[sources >= 0]])
         for sources in table
@@ -115,11 +115,11 @@ def local_multiply(
 
     A pair takes the filter at its output row's position or, if `by_input`, at its input row's.
     """
-    output = _widened(features.new_zeros(table.shape[1], weight.shape[1]))
+    output = widened(features.new_zeros(table.shape[1], weight.shape[1]))
     for tap, sources in enumerate(table.flip(0) if mirrored else table):
         active = sources >= 0
         positions = input_positions[sources[active]] if by_input else output_positions[active]
-        filters, rows = _widened(weight[positions, :, :, tap]), _widened(features[sources[active]])
+        filters, rows = widened(weight[positions, :, :, tap]), widened(features[sources[active]])
         output[active] += torch.einsum("noi,ni->no", filters, rows)
     return output.to(features.dtype)
 
@@ -131,7 +131,7 @@ def local_gradient(
     taps = []
     for sources in table:
         active = sources >= 0
-        outer = _widened(grad[active])[:, :, None] * features[sources[active]][:, None]
+        outer = widened(grad[active])[:, :, None] * features[sources[active]][:, None]
         taps.append(sum_rows(outer.flatten(1), positions[active], count))
     return torch.stack(taps, 2).unflatten(1, (grad.shape[1], -1)).to(features.dtype)
 
@@ -153,7 +153,7 @@ def gather_max(features: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
 def gather_won(features: Tensor, winners: Tensor, table: Tensor) -> Tensor:
     """The adjoint of `gather_max`, over the reverse table: each row sums the entries it won."""
     rows = torch.arange(table.shape[1], device=table.device)[:, None]
-    output = _widened(features.new_zeros(table.shape[1], features.shape[1]))
+    output = widened(features.new_zeros(table.shape[1], features.shape[1]))
     for sources in table:
         output += _or_zero(features, sources).where(_or_zero(winners, sources) == rows, 0)
     return output.to(features.dtype)
@@ -167,15 +167,15 @@ def blend(features: Tensor, shares: Tensor, table: Tensor, adjoint: bool, count:
     taps, columns = (table >= 0).nonzero(as_tuple=True)
     rows = table[taps, columns].long()
     sources, targets = (columns, rows) if adjoint else (rows, columns)
-    parts = _widened(features[sources])
+    parts = widened(features[sources])
     parts = parts * shares[taps, columns, None].to(parts.dtype)
     return sum_rows(parts, targets, count).to(features.dtype)
 
 
 def sum_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
     """[count, C]: the sum of the rows that have each index."""
-    sums = _widened(features.new_zeros(count, features.shape[1]))
-    return sums.index_put_((index,), _widened(features), accumulate=True).to(features.dtype)
+    sums = widened(features.new_zeros(count, features.shape[1]))
+    return sums.index_put_((index,), widened(features), accumulate=True).to(features.dtype)
 
 
 def argmax_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
@@ -192,10 +192,6 @@ def argmax_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
 def _or_zero(values: Tensor, rows: Tensor) -> Tensor:
     """`values[rows]`, and zero for a row of -1."""
     return torch.nn.functional.pad(values, (0, 0, 0, 1))[rows]
-
-
-def _widened(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 def _affine(coords: Tensor, stride: list[int], offsets: list[int]) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ from ..checks import Array
 from ..metadata import Metadata
 from ..tensor import SparseTensor, check_sparse
 from .voxels import Lengths, grid, point_sites
+from .windowed import metadata_of
 
 
 def interpolate(
@@ -47,9 +48,7 @@ def splat(
     normalize: bool = False,
 ) -> SparseTensor:
     """The adjoint of `interpolate`: shares each point's features among the target's sites."""
-    sites = target.metadata if isinstance(target, SparseTensor) else target
-    if not isinstance(sites, Metadata):
-        raise TypeError(f"target must be a SparseTensor or a Metadata, not {type(target).__name__}")
+    sites = metadata_of(target)
     features = checks.tensor("features", features, "P", "C")
     checks.floating("features", features)
     table, shares = _corners(sites, points, voxel_size, batch, origin, normalize)

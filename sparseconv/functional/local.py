@@ -90,7 +90,7 @@ def _dense(
     batch = x if x.ndim == dimensions + 2 else x[None]
     count, channels = batch.shape[:2]
     # Rows go by position and then by sample, which is the order that the kernels work in.
-    rows = _transposed(batch.reshape(count * channels, math.prod(input_size))).view(-1, channels)
+    rows = batch.reshape(count * channels, math.prod(input_size)).T.contiguous().view(-1, channels)
     rows, filters, bias = _operands(rows, weight, bias)
 
     output_size = tuple(weight.shape[:dimensions])
@@ -104,13 +104,9 @@ def _dense(
         _positions(side)[:, None].expand(-1, count).flatten() for side in (inputs, outputs)
     )
     output = ops.local_multiply(rows, filters, Rulebook(table, reverse), *positions)
-    output = _transposed(output.view(len(filters), count * filters.shape[1]))
+    output = output.view(len(filters), count * filters.shape[1]).T.contiguous()
     output = output.view(*x.shape[: -dimensions - 1], filters.shape[1], *output_size)
     return output if bias is None else output + bias
-
-
-def _transposed(matrix: Tensor) -> Tensor:
-    return matrix.T.contiguous()
 
 
 def _dimensions(weight: Tensor) -> int:

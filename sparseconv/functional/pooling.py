@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import checks, ops
-from ..checks import Array, PerAxis
+from ..checks import Array, PerAxis, widened
 from ..rulebook import Rulebook
 from ..tensor import SparseTensor, check_sparse, mean_rows
 from ..window import Window, make_window
@@ -28,7 +28,7 @@ def sum_pool(
     """The sum of each window. `stride` defaults to the kernel size; the rest is as in `conv`."""
     window = _window(x, kernel_size, stride, padding, dilation)
     output, rulebook = regular_rules(x, window, sites, target)
-    return SparseTensor(window_sums(x.features, rulebook), output)
+    return SparseTensor(_window_sums(x.features, rulebook), output)
 
 
 def avg_pool(
@@ -52,11 +52,11 @@ def avg_pool(
     checks.one_of("overlap_grad", overlap_grad, OVERLAP_GRADS)
     window = _window(x, kernel_size, stride, padding, 1)
     output, rulebook = regular_rules(x, window, sites, target)
-    features = _widened(x.features)  # A sum may overflow float16 where the mean does not.
+    features = widened(x.features)  # A sum may overflow float16 where the mean does not.
     if overlap_grad == "mean":
         features = ops.scale_gradient(features, 1 / _active_taps(rulebook.reversed(), features))
     sizes = math.prod(window.kernel_size) if count_inactive else _active_taps(rulebook, features)
-    return SparseTensor((window_sums(features, rulebook) / sizes).to(x.dtype), output)
+    return SparseTensor((_window_sums(features, rulebook) / sizes).to(x.dtype), output)
 
 
 def max_pool(
@@ -88,7 +88,7 @@ def unpool(
     """The adjoint of `sum_pool`: each site of a window gets its row, summed where they overlap."""
     window = _window(x, kernel_size, stride, padding, dilation)
     output, rulebook = transposed_rules(x, window, 0, target)
-    return SparseTensor(window_sums(x.features, rulebook), output)
+    return SparseTensor(_window_sums(x.features, rulebook), output)
 
 
 def global_sum_pool(x: SparseTensor) -> Tensor:
@@ -122,7 +122,7 @@ def broadcast_multiply(x: SparseTensor, values: Array) -> SparseTensor:
     return x.with_features(x.features * rows)
 
 
-def window_sums(features: Tensor, rulebook: Rulebook) -> Tensor:
+def _window_sums(features: Tensor, rulebook: Rulebook) -> Tensor:
     """A depthwise convolution with a weight of ones."""
     ones = features.new_ones(()).expand(features.shape[1], 1, 1, rulebook.table.shape[0])
     return ops.gather_multiply(features, ones, None, rulebook)
@@ -145,10 +145,6 @@ def _window(
 def _active_taps(rulebook: Rulebook, like: Tensor) -> Tensor:
     """[output rows, 1], and at least one."""
     return (rulebook.table >= 0).sum(0, dtype=like.dtype).clamp(min=1)[:, None]
-
-
-def _widened(features: Tensor) -> Tensor:
-    return features.to(torch.promote_types(features.dtype, torch.float32))
 
 
 def _samples(x: SparseTensor) -> Tensor:

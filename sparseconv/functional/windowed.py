@@ -32,10 +32,15 @@ def transposed_rules(
     return output, output._rulebook(window, x.metadata).reversed()
 
 
-def target_sites(x: SparseTensor, target: Target) -> Metadata:
+def metadata_of(target: Target) -> Metadata:
     metadata = target.metadata if isinstance(target, SparseTensor) else target
     if not isinstance(metadata, Metadata):
         raise TypeError(f"target must be a SparseTensor or a Metadata, not {type(target).__name__}")
+    return metadata
+
+
+def target_sites(x: SparseTensor, target: Target) -> Metadata:
+    metadata = metadata_of(target)
     checks.same_device("target", metadata.coords, "the input", x.coords)
     if metadata.dimensions != x.metadata.dimensions:
         raise ValueError(
