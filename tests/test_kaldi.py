@@ -12,7 +12,7 @@ PROTOTYPE = (
 )
 TEXT = (
     "<AveragePooling2DComponent> 12 40 \n<FmapXLen> 5 <FmapYLen> 4 <PoolXLen> 3 <PoolYLen> 2 "
-    "<PoolXStep> 2 <PoolYStep> 1 \n<!EndOfComponent> \n"
+    "<PoolXStep> 2 <PoolYStep> 1 <!EndOfComponent> \n"
 )
 BINARY = (
     b"\0B<AveragePooling2DComponent> \4\x0c\0\0\0\4\x28\0\0\0<FmapXLen> \4\5\0\0\0"

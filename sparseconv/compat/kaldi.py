@@ -131,8 +131,7 @@ def dumps(module: AveragePooling2DComponent, binary: bool = False) -> str | byte
     )
     lines: list[list[str | int]] = [
         [_MARKER, module.output_dim, module.input_dim],
-        [*itertools.chain.from_iterable(fields)],
-        [_END],
+        [*itertools.chain.from_iterable(fields), _END],
     ]
     if not binary:
         return "".join("".join(f"{item} " for item in line) + "\n" for line in lines)
