@@ -78,6 +78,12 @@ def test_a_stray_point_is_dropped_by_the_bounds():
     assert x.features.tolist() == [[0.5]]
 
 
+def test_bounds_do_not_hide_coarse_points():
+    points, caps = torch.tensor([[6.6e6]]), {"max_points": 1, "max_voxels": 1}
+    with pytest.warns(UserWarning, match="float32 points as large"):
+        functional.voxelize_capped(points, points, 0.05, origin=6.6e6, spatial_shape=4, **caps)
+
+
 def test_collate_keeps_float64_and_lists_text():
     origins, names = sc.collate([(6600000.37, np.array(["car"]))] * 2)
     assert (origins.tolist(), len(names)) == ([6600000.37] * 2, 2)

@@ -68,17 +68,20 @@ def voxelize_capped(
     checks.integer("max_voxels", max_voxels)
     shape = None
     if spatial_shape is not None:
-        points = checks.tensor("points", points, "N", "D").double()
+        points = checks.tensor("points", points, "N", "D")
         shape = checks.integers("spatial_shape", spatial_shape, points.shape[1])
-        size, corner = (points.new_tensor(v) for v in grid(voxel_size, origin, len(shape)))
-        # A stray point may be beyond the range of sites, so it moves to just outside the bounds.
-        points = points.clamp(corner - size, corner + size * points.new_tensor(shape))
+        wide = points.double()
+        size, corner = (wide.new_tensor(v) for v in grid(voxel_size, origin, len(shape)))
+        # A stray point may be beyond the range of sites, so the origin stands in for it. The rest
+        # keep their type, which decides whether they are warned of as too coarse.
+        stray = (wide < corner - size) | (wide > corner + size * wide.new_tensor(shape))
+        points = points.where(~stray, corner.to(points.dtype))
     coords, batch_size = point_sites(points, voxel_size, batch, origin)
     features = checks.tensor("features", features, "N", "C")
     checks.floating("features", features)
     checks.same_rows("features", features, "points", coords)
     if shape is not None:
-        inside = ((coords[:, 1:] >= 0) & (coords[:, 1:] < coords.new_tensor(shape))).all(1)
+        inside = ((coords[:, 1:] >= 0) & (coords[:, 1:] < coords.new_tensor(shape)) & ~stray).all(1)
         coords, features = coords[inside], features[inside]
 
     first, voxel = ops.distinct(coords)
