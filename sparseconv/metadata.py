@@ -119,9 +119,9 @@ class Metadata:
 
     def _output_sites(self, window: Window | Offsets, sites: str) -> "Metadata":
         """Where a regular layer computes: on all that it can `"reach"`, or on each `"parent"`."""
+        if isinstance(window, Window) and window.is_identity:
+            return self
         if isinstance(window, Window) and window.is_tiling:
-            if max(window.stride) == 1:
-                return self
             sites = "parent"  # The same sites, and quicker to find.
         key = (sites, window)
         if key not in self._derived:

@@ -7,7 +7,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from numpy.typing import NDArray
 
 from .. import checks, nn
@@ -56,9 +55,8 @@ def to_blobs(layer: nn.LocalConv2d) -> list[NDArray[Any]]:
     if not isinstance(layer, nn.LocalConv2d):
         raise TypeError(f"layer must be a LocalConv2d, not {type(layer).__name__}")
     values = [layer.weight.flatten(0, 1).movedim(0, -1), layer.bias]
-    wide = torch.promote_types(layer.weight.dtype, torch.float32)
     return [
-        value.reshape(shape).to(wide).numpy(force=True).copy()
+        checks.widened(value).reshape(shape).numpy(force=True).copy()
         for value, shape in zip(values, _shapes(layer), strict=True)
         if value is not None
     ]

@@ -16,7 +16,7 @@ from ..io.las import LasFile
 from . import synthetic, training
 from .classes import UNLABELLED, Class, check_classes, classes_found, to_codes, to_labels
 from .metrics import Scores
-from .model import Segmenter, holds_model, load, save
+from .model import SETTINGS, Segmenter, holds_model, load, save
 from .prediction import predict
 
 
@@ -78,7 +78,7 @@ def predict_command(model: Path, input: Path, out: Path, overwrite: bool) -> Non
                 raise ValueError(
                     f"class {name} is written as code {code}, but the point format of {source} "
                     f"holds codes up to {file.highest_code}; put a lower code first for that class "
-                    f"in {model / 'settings.json'}"
+                    f"in {model / SETTINGS}"
                 )
         labels = predict(segmenter, file.cloud())
         target.parent.mkdir(parents=True, exist_ok=True)
