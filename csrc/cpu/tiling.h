@@ -15,7 +15,6 @@ struct Panels {
       : padded(round_up(channels, kernels.lanes)),
         step(even_part(padded / kernels.lanes, kernels.max_vectors) * kernels.lanes) {}
 
-  i64 count() const { return divide_up(padded, step); }
   i64 width(i64 first) const { return std::min(step, padded - first); }
 };
 
