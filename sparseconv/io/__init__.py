@@ -1,6 +1,8 @@
 """Point-cloud files."""
 
 from .cloud import PointCloud
-from .las import read
+from .formats import write
+from .geometry import from_open3d, to_open3d
+from .source import read
 
-__all__ = ["PointCloud", "read"]
+__all__ = ["PointCloud", "from_open3d", "read", "to_open3d", "write"]

@@ -1,35 +1,63 @@
 """Finding input files, and writing output files whole or not at all."""
 
+import fcntl
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-SUFFIXES = (".las", ".laz")
+_SURELY_CLOUDS = (".las", ".laz", ".ply", ".pcd", ".bin")
+_PERHAPS_NOTES = (".txt", ".csv")
+SUFFIXES = (*_SURELY_CLOUDS, ".npy", ".npz", ".xyz", ".pts", *_PERHAPS_NOTES)
 
 
 def find_clouds(paths: Iterable[Path]) -> list[Path]:
-    """The files named, and the LAS and LAZ files directly inside the folders named."""
+    """The files named, and the point-cloud files directly inside the folders named."""
     found = []
     for path in paths:
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist")
-        inside = [path]
-        if path.is_dir():  # macOS leaves a hidden "._" twin beside each file on a shared disk.
-            visible = sorted(file for file in path.iterdir() if not file.name.startswith("."))
-            inside = [file for file in visible if file.suffix.lower() in SUFFIXES]
+        inside = _clouds_in(path) if path.is_dir() else [path]
         if not inside:
-            raise FileNotFoundError(f"{path} has no .las or .laz file directly inside it")
+            raise FileNotFoundError(f"{path} has no {', '.join(SUFFIXES)} file directly inside it")
         found += inside
     return list({file.resolve(): file for file in found}.values())
 
 
+def _clouds_in(folder: Path) -> list[Path]:
+    # macOS leaves a hidden "._" twin beside each file on a shared disk.
+    visible = [file for file in sorted(folder.iterdir()) if not file.name.startswith(".")]
+    files = [file for file in visible if file.suffix.lower() in SUFFIXES and not file.is_dir()]
+    clouds = [file for file in files if file.suffix.lower() not in _PERHAPS_NOTES]
+    if not clouds and (folder / "velodyne").is_dir():  # A KITTI sequence, beside its poses.txt.
+        return _clouds_in(folder / "velodyne")
+    if any(file.suffix.lower() in _SURELY_CLOUDS for file in files):
+        return clouds
+    return [file for file in files if file.stem.lower() not in ("readme", "license", "licence")]
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A temporary name to write to, which becomes `path` if the block finishes."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    """A temporary name to write to, which becomes `path` if the block finishes.
+
+    A target has one such name, so what a killed run leaves is taken over by the next.
+    """
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("ab") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OSError(f"cannot write {path}: another process is writing it") from None
+        except OSError:  # Some cluster file systems have no locks.
+            pass
+        try:
+            partial.write_bytes(b"")
+            yield partial
+            with partial.open("rb") as written:
+                os.fsync(written.fileno())
+            partial.replace(path)
+        except BaseException:
+            partial.unlink(missing_ok=True)
+            raise

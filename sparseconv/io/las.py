@@ -1,22 +1,227 @@
-"""LAS and LAZ files, through laspy."""
+"""LAS, LAZ and COPC files, through laspy."""
 
-import os
+import struct
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import checks
+from . import fields
 from .cloud import PointCloud
 from .files import replacing
+from .reader import Editor, cut_short, rows_of, spans
 
-_MINOR_VERSION_AT = 25
+_MINOR_VERSION_AT, _RECORD_COUNT_AT = 25, 100
+_RECORD_HEADER, _LATE_RECORD_HEADER = 54, struct.Struct("<20xQ32x")
+_EXTRA_BYTES = ("LASF_Spec", 4)  # the record that describes extra fields
 
 
-def read(path: str | os.PathLike[str]) -> PointCloud:
-    """A LAS, LAZ or COPC file's points, and its other fields under laspy's names."""
-    return LasFile(Path(path)).cloud()
+class LasReader(Editor):
+    kind = "a whole LAS or LAZ file"
+    count: int
+
+    def __init__(self, path: Path) -> None:
+        import laspy  # On first use, so that `import sparseconv` needs only torch and NumPy.
+
+        super().__init__(path)
+        with path.open("rb") as stream:
+            start = stream.read(_RECORD_COUNT_AT + 4)
+            records = int.from_bytes(start[_RECORD_COUNT_AT:], "little")
+            if start.startswith(b"LASF") and records * _RECORD_HEADER > self.size:
+                raise cut_short(records, "records")
+            stream.seek(0)
+            self._header = laspy.LasHeader.read_from(stream)
+            self.count = self._header.point_count
+            self._check(stream)
+        self.empty = _cloud(laspy.ScaleAwarePointRecord.zeros(0, header=self._header))
+
+    def _check(self, stream: BinaryIO) -> None:
+        """laspy would trust any count, and return a cut file's points as if they were all."""
+        import lazrs
+
+        header = self._header
+        end = header.start_of_first_evlr if header.number_of_evlrs else self.size
+        spare = end - header.offset_to_point_data
+        if self.count == 0 and spare > 64:  # An empty LAZ file has a small chunk table.
+            raise ValueError(f"its header counts no points, but {spare:,} bytes of them follow")
+        if not np.isfinite([header.scales, header.offsets]).all():
+            raise ValueError("its scales or offsets are not finite numbers")
+        room = spare // header.point_format.size
+        if header.are_points_compressed and self.count:
+            compression = header.vlrs[header.vlrs.index("LasZipVlr")].record_data
+            room = self.count
+            if compression[0] != 1:  # The oldest scheme has no table of chunks.
+                stream.seek(header.offset_to_point_data)
+                room = sum(n for n, _ in lazrs.read_chunk_table(stream, lazrs.LazVlr(compression)))
+        if room < self.count:
+            raise cut_short(self.count)
+        for _ in range(header.number_of_evlrs):
+            stream.seek(min(end, self.size))
+            raw = stream.read(_LATE_RECORD_HEADER.size).ljust(_LATE_RECORD_HEADER.size)
+            end += len(raw) + _LATE_RECORD_HEADER.unpack(raw)[0]
+            if end > self.size:
+                raise cut_short(header.number_of_evlrs, "extended records")
+
+    def chunks(self) -> Iterator[PointCloud]:
+        return (_cloud(points) for _, points in self._points())
+
+    def _points(self) -> Iterator[tuple[slice, Any]]:
+        import laspy
+
+        with laspy.open(self.path, read_evlrs=False) as reader:  # It prefers parallel lazrs.
+            for rows in spans(self.count):
+                yield rows, reader.read_points(rows.stop - rows.start)
+
+    def check_column(self, name: str, values: NDArray[Any]) -> None:
+        if self._header.global_encoding.waveform_data_packets_internal:
+            raise ValueError("it holds waveforms, which would be lost in writing it")
+        if name not in self.empty.attributes:
+            _extra_field(name, values)
+        elif not _holds(dimension := self._header.point_format.dimension_by_name(name), values):
+            raise ValueError(
+                f"field {name!r} of its point format holds codes up to {np.max(dimension.max):g}, "
+                f"not {values.max()}"
+            )
+
+    def rewrite(self, stream: BinaryIO, suffix: str, columns: fields.Columns) -> None:
+        """A COPC file loses its index and becomes plain."""
+        import laspy
+
+        header = self._header.copy()
+        with self.path.open("rb") as original:
+            header.read_evlrs(original)
+        _extend(header, {n: v for n, v in columns.items() if n not in self.empty.attributes})
+        minor = header.version.minor
+        if minor == 0:  # laspy writes no LAS 1.0, but 1.1 has the same layout.
+            header.version = laspy.header.Version(1, 1)
+        # "ignore" lets through header text that is not ASCII, byte for byte.
+        options = {"closefd": False, "encoding_errors": "ignore"}
+        with laspy.LasWriter(stream, header, suffix == ".laz", **options) as writer:
+            for rows, old in self._points():
+                points = laspy.ScaleAwarePointRecord.zeros(len(old), header=header)
+                _bytes(points)[:, : old.array.itemsize] = _bytes(old)
+                for name, values in rows_of(columns, rows).items():
+                    if name in self.empty.attributes:
+                        self.check_column(name, values)
+                    _assign(points, name, values)
+                writer.write_points(points)
+            if header.evlrs:
+                writer.write_evlrs(header.evlrs)
+        stream.seek(_MINOR_VERSION_AT)
+        stream.write(bytes([minor]))
+
+
+def write(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
+    import laspy
+
+    columns = {name: fields.numeric(name, values) for name, values in cloud.attributes.items()}
+    labels = [columns[name] for name in fields.label_fields(columns) if columns[name].ndim == 1]
+    if labels and not fields.find(columns, "classification") and fields.holds("u1", labels[0]):
+        columns["classification"] = labels[0]  # Viewers look only there.
+    colours = bool(fields.find_all(columns, fields.COLOURS))
+    point_format = 6 + colours + (colours and "nir" in columns)
+    header = laspy.LasHeader(point_format=point_format, version="1.4")
+    header.global_encoding.wkt = True
+    header.offsets, header.scales = _grid(cloud.points)
+
+    standard = {}
+    for dimension in list(header.point_format.dimensions)[3:]:
+        name = fields.find(columns, dimension.name)
+        if name and _holds(dimension, columns[name]):
+            standard[dimension.name] = columns.pop(name)
+        elif name and dimension.name == "classification":
+            raise ValueError(f"LAS classes are whole numbers from 0 to 255, but {name!r} is not")
+        elif name and name == dimension.name:
+            fields.check_distinct([*columns, f"original_{name}"])
+            columns[f"original_{name}"] = columns.pop(name)
+    vectors = [name for name, values in columns.items() if values.shape[1:] in ((2,), (3,))]
+    extra = fields.flattened(columns, keep=vectors)
+    header.add_extra_dims([_extra_field(name, values) for name, values in extra.items()])
+
+    points = laspy.ScaleAwarePointRecord.zeros(len(cloud.points), header=header)
+    points.X, points.Y, points.Z = np.rint((cloud.points - header.offsets) / header.scales).T
+    for name, values in (standard | extra).items():
+        _assign(points, name, values)
+    with laspy.LasWriter(stream, header, suffix == ".laz", closefd=False) as writer:
+        writer.write_points(points)
+
+
+def _cloud(points: Any) -> PointCloud:
+    names = [name for name in points.point_format.dimension_names if name not in ("X", "Y", "Z")]
+    xyz = np.stack([np.asarray(points[axis]) for axis in fields.AXES], axis=1)
+    return PointCloud(xyz, {name: np.array(points[name]) for name in names})
+
+
+def _grid(points: NDArray[np.float64]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Offsets and scales: the coarsest decimal step that loses nothing, or the finest that fits."""
+    if not np.isfinite(points).all():
+        raise ValueError("LAS cannot hold NaN or infinite points; leave them out, or write .ply")
+    offsets = np.rint((points.min(0) + points.max(0)) / 2) if len(points) else np.zeros(3)
+    local = points - offsets
+    reach, noise = np.abs(local).max(initial=0), 4 * np.spacing(np.abs(points).max(initial=0))
+    steps = [step for digits in range(2, 10) if reach / (step := 10.0**-digits) < 2**31 - 1]
+    if not steps:
+        raise ValueError(f"LAS cannot hold points that are {2 * reach:g} apart")
+    exact = (s for s in steps if (np.abs(np.rint(local / s) * s - local) <= noise).all())
+    return offsets, np.full(3, next(exact, steps[-1]))
+
+
+def _holds(dimension: Any, values: NDArray[Any]) -> bool:
+    if values.ndim != 1 or dimension.num_elements != 1:
+        return False
+    if dimension.is_scaled:
+        values = np.rint((values - dimension.offsets) / dimension.scales)
+    if dimension.dtype is None:  # A few bits of a byte.
+        return fields.holds(np.uint8, values) and values.max(initial=0) <= dimension.max
+    return fields.holds(dimension.dtype, values)
+
+
+def _assign(points: Any, name: str, values: NDArray[Any]) -> None:
+    is_bits = points.point_format.dimension_by_name(name).dtype is None
+    if len(values):
+        points[name] = values.astype(np.uint8) if is_bits else values
+
+
+def _bytes(points: Any) -> NDArray[np.uint8]:
+    return points.array.view(np.uint8).reshape(len(points), -1)
+
+
+def _extra_field(name: str, values: NDArray[Any]) -> Any:
+    import laspy
+
+    if len(name.encode()) > 32:
+        raise ValueError(f"field name {name!r} is longer than the 32 bytes that LAS allows")
+    dtype = fields.numeric(name, values[:0]).dtype
+    return laspy.ExtraBytesParams(name, np.dtype((dtype, values.shape[1:])))
+
+
+def _extend(header: Any, added: fields.Columns) -> None:
+    """Adds extra fields to a header, and readies its records to be written as they were."""
+    import laspy
+
+    before = [(r.user_id, r.record_id) for r in header.vlrs]
+    records, late = list(header.vlrs), header.evlrs or []
+    if added:
+        header.add_extra_dims([_extra_field(name, values) for name, values in added.items()])
+        new = header.vlrs[-1]
+        for entry in new.extra_bytes_structs:
+            if entry.data_type:  # It declares no range, since none is known yet.
+                entry.options &= ~(entry.MIN_BIT_MASK | entry.MAX_BIT_MASK)
+        if _EXTRA_BYTES in before:
+            kept = records[before.index(_EXTRA_BYTES)].extra_bytes_structs
+            kept += new.extra_bytes_structs[len(kept) :]
+        else:
+            records.append(new)
+    for target, source in (header.vlrs, records), (late, late):
+        # As plain bytes, or laspy would reset the ranges that extra fields declare.
+        target[:] = [
+            laspy.VLR(r.user_id, r.record_id, r.description, r.record_data_bytes())
+            for r in source
+            if r.user_id not in ("copc", "laszip encoded")
+        ]
 
 
 class LasFile:

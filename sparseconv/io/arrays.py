@@ -1,0 +1,123 @@
+"""NumPy's NPY and NPZ files. Nothing in them is ever unpickled."""
+
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from .. import checks
+from . import fields
+from .cloud import PointCloud, from_columns, to_columns
+from .reader import Editor, rows_of, spans
+from .records import RecordReader, Records, packed, record_type, unpacked
+
+_POINTS = ("points", "xyz", "coords", "coord", "positions", "pos")
+
+
+class NpyReader(RecordReader):
+    kind = "a whole NPY file of points"
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        array = npy.open_memmap(path, "r")
+        self._is_table = array.dtype.names is None
+        self.locate(record_type(_columns(array)), len(array), array.offset, is_text=False)
+
+    def records(self, rows: slice) -> Records:
+        # Mapped anew each time, so that the pages read do not add up.
+        return packed(_columns(npy.open_memmap(self.path, "r")[rows]), self.dtype)
+
+    def rewrite(self, stream: BinaryIO, suffix: str, columns: fields.Columns) -> None:
+        dtype = record_type(unpacked(np.empty(0, self.dtype)) | self.added(columns))
+        shape: tuple[int, ...] = (self.count,)
+        stored: np.dtype[Any] = dtype
+        if self._is_table and dtype == self.dtype:  # The same bytes, under a table's header.
+            shape, stored = (self.count, len(dtype.descr)), dtype[0]
+        header = {"descr": npy.dtype_to_descr(stored), "fortran_order": False, "shape": shape}
+        npy.write_array_header_1_0(stream, header)
+        self.write_body(stream, columns, dtype)
+
+
+class NpzReader(Editor):
+    kind = "a whole NPZ file of points"
+    count: int
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        with zipfile.ZipFile(path) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+            checks.fits_in_memory("its arrays", size, "split it, or save it as .npy")
+            self._arrays = {
+                name.removesuffix(".npy"): npy.read_array(archive.open(name), allow_pickle=False)
+                for name in archive.namelist()
+                if name.endswith(".npy")
+            }
+        arrays = self._arrays
+        tables = [found for name in _POINTS if (found := fields.find(arrays, name))]
+        tables += list(arrays) if len(arrays) == 1 else []
+        axes = fields.find_all(arrays, fields.AXES)
+        if not tables and not axes:
+            raise ValueError(f"it has no array 'points', nor x, y and z, among {list(arrays)}")
+        self._table = tables[0] if tables else None
+        inner = _columns(arrays[tables[0]]) if tables else {}
+        self.count = len(arrays[(tables or axes)[0]])
+        outer = {n: v for n, v in arrays.items() if v.shape[:1] == (self.count,)}
+        outer.pop(self._table or "", None)
+        fields.check_distinct([*inner, *outer])
+        self._inner, self._columns = list(inner), inner | outer
+        self.empty = from_columns(rows_of(self._columns, slice(0)))
+
+    def chunks(self) -> Iterator[PointCloud]:
+        return (from_columns(rows_of(self._columns, rows)) for rows in spans(self.count))
+
+    def rewrite(self, stream: BinaryIO, suffix: str, columns: fields.Columns) -> None:
+        arrays = dict(self._arrays)
+        for name, values in columns.items():
+            if name in self._columns:
+                values = fields.fitted(name, values, self._columns[name].dtype)
+            if self._table and name in self._inner:
+                arrays[self._table] = arrays[self._table].copy()
+                _columns(arrays[self._table])[name][...] = values
+            else:
+                arrays[name] = values
+        if self._table and len(self._arrays) == 1 and not fields.find(_POINTS, self._table):
+            arrays["points"] = arrays.pop(self._table)  # No longer alone, it needs its name.
+        with zipfile.ZipFile(self.path) as original, _archive(stream, arrays) as archive:
+            for name in original.namelist():
+                if not name.endswith(".npy"):
+                    archive.writestr(name, original.read(name))
+
+
+def write_npy(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
+    columns = to_columns(cloud)
+    array = packed(columns, record_type(columns)) if cloud.attributes else cloud.points
+    npy.write_array(stream, array, allow_pickle=False)
+
+
+def write_npz(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
+    fields.check_distinct(["points", *cloud.attributes])
+    _archive(stream, {"points": cloud.points} | cloud.attributes).close()
+
+
+def _archive(stream: BinaryIO, arrays: fields.Columns) -> zipfile.ZipFile:
+    """np.savez, but for any names: it would take "file" for its own argument."""
+    archive = zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED, compresslevel=1)
+    for name, values in arrays.items():
+        with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+            npy.write_array(member, np.asarray(values), allow_pickle=False)
+    return archive
+
+
+def _columns(array: NDArray[Any]) -> dict[str, NDArray[Any]]:
+    """Views of a structured array's fields, or of a table's columns."""
+    if array.dtype.names and array.ndim == 1:
+        return unpacked(array)
+    is_table = array.ndim == 2 and array.dtype.kind in "iuf"
+    if not is_table or not 3 <= array.shape[1] <= max(len(array), 16):  # [3, N] is not points.
+        found = f"{array.dtype.name} {list(array.shape)}"
+        raise ValueError(f"its array is {found}, not numbers [N, 3 or more] with a row per point")
+    return dict(zip(fields.numbered(array.shape[1]), array.T, strict=True))

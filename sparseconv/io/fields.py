@@ -1,0 +1,110 @@
+"""Finding a field by name, and fitting its values to a format."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Columns = Mapping[str, NDArray[Any]]  # each with a row per point
+
+AXES = ("x", "y", "z")
+COLOURS = ("red", "green", "blue")
+NORMALS = ("nx", "ny", "nz")
+LABELS = ("classification", "label", "labels", "class")
+
+
+def plain(name: str) -> str:
+    """The same for CloudCompare's scalar_Return_Number, PDAL's ReturnNumber and return_number."""
+    return re.sub(r"^scalar_|[_ ]", "", name.casefold())
+
+
+def find(names: Collection[str], name: str) -> str | None:
+    """The one of `names` that is spelt most like `name`, if any is."""
+    for spelling in (str, str.casefold, plain):
+        found = [known for known in names if spelling(known) == spelling(name)]
+        if len(found) > 1:
+            raise ValueError(f"field {name!r} could be any of {found}; spell it as one of them")
+        if found:
+            return found[0]
+    return None
+
+
+def find_all(names: Collection[str], wanted: Collection[str]) -> list[str]:
+    """The spelling of each wanted name, or nothing if one is missing."""
+    found = [known for name in wanted if (known := find(names, name))]
+    return found if len(found) == len(wanted) else []
+
+
+def label_fields(names: Collection[str]) -> list[str]:
+    return [name for name in names if plain(name) in LABELS]
+
+
+def numbered(count: int) -> list[str]:
+    """Names for `count` columns that have none."""
+    return [*AXES, *(f"column_{number}" for number in range(4, count + 1))]
+
+
+def holds(dtype: DTypeLike, values: NDArray[Any]) -> bool:
+    """Whether the type keeps the values exactly, or only rounds a fraction to a shorter one."""
+    if values.dtype.kind == np.dtype(dtype).kind == "f":
+        return True
+    with np.errstate(invalid="ignore", over="ignore"):
+        stored = values.astype(dtype)
+        return np.array_equal(stored.astype(values.dtype), values) and bool(
+            np.dtype(dtype).kind not in "iu" or ((stored < 0) == (values < 0)).all()
+        )
+
+
+def fitted(name: str, values: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
+    if not holds(dtype, values):
+        raise ValueError(
+            f"field {name!r} is {np.dtype(dtype).name}, which cannot hold "
+            f"{values.dtype.name} values up to {values.max()}"
+        )
+    return values.astype(dtype)
+
+
+def numeric(name: str, values: NDArray[Any]) -> NDArray[Any]:
+    """In a type that binary formats have."""
+    if values.dtype.kind not in "biuf":
+        raise ValueError(f"field {name!r} is not numbers; leave it out, or write .csv or .npz")
+    widened = {"bool": "uint8", "float16": "float32"}
+    return values.astype(widened.get(values.dtype.name, values.dtype.name), copy=False)
+
+
+def flattened(columns: Columns, keep: Collection[str] = ()) -> dict[str, NDArray[Any]]:
+    """With a field of several values a point split into NAME_0, NAME_1 and so on."""
+    pairs = []
+    for name, values in columns.items():
+        if values.ndim == 1 or name in keep:
+            pairs.append((name, values))
+        else:
+            parts = enumerate(np.ndindex(values.shape[1:]))
+            pairs += [(f"{name}_{number}", values[(..., *index)]) for number, index in parts]
+    check_distinct([name for name, _ in pairs])
+    return dict(pairs)
+
+
+def check_distinct(names: list[str]) -> None:
+    if len(set(names)) < len(names):
+        raise ValueError(f"two fields are named {max(names, key=names.count)!r}")
+
+
+def check_name(name: str) -> None:
+    """A name goes in a header, where it must not start a line, a path or a formula."""
+    if not (isinstance(name, str) and name.isprintable() and re.match(r"[^-+=@ /.]", name)):
+        raise ValueError(f"field name {name!r} must be printable, and not start with one of -+=@/.")
+    if name.casefold() in AXES:
+        raise ValueError(f"field name {name!r} is a coordinate's")
+
+
+def words(names: Collection[str]) -> list[str]:
+    """The names as a PLY or PCD header can hold them."""
+    joined = [name.replace(" ", "_") for name in names]
+    for word in joined:
+        if not re.fullmatch(r"[\w.-]+", word):
+            raise ValueError(f"field name {word!r} may have only letters, digits and _.-")
+    check_distinct(joined)
+    return joined

@@ -1,0 +1,75 @@
+"""Which suffix is which format, and writing a cloud in any of them."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from . import arrays, fields, kitti, las, pcd, ply, text
+from .cloud import PointCloud, checked
+from .files import replacing
+from .reader import Reader
+
+
+class Format(NamedTuple):
+    reader: type[Reader]
+    write: Callable[[BinaryIO, str, PointCloud], None]  # given the suffix
+
+
+FORMATS = {
+    **dict.fromkeys((".las", ".laz"), Format(las.LasReader, las.write)),
+    ".ply": Format(ply.PlyReader, ply.write),
+    ".pcd": Format(pcd.PcdReader, pcd.write),
+    ".bin": Format(kitti.KittiReader, kitti.write_scan),
+    ".npy": Format(arrays.NpyReader, arrays.write_npy),
+    ".npz": Format(arrays.NpzReader, arrays.write_npz),
+    **dict.fromkeys((".xyz", ".pts", ".txt", ".csv"), Format(text.TextReader, text.write)),
+}
+
+
+def format_of(path: Path) -> Format:
+    if path.suffix.lower() not in FORMATS:
+        raise ValueError(f"{path} is not a point-cloud file: those end in {', '.join(FORMATS)}")
+    return FORMATS[path.suffix.lower()]
+
+
+def write(path: str | os.PathLike[str], cloud: PointCloud, *, overwrite: bool = False) -> None:
+    """Saves the cloud in the format that the suffix names. The file appears only when whole."""
+    path = Path(path)
+    format_of(path)
+    labels = path.with_suffix(".label") if path.suffix.lower() == ".bin" else None
+    for target in filter(None, (path, labels)):
+        if target.exists() and not overwrite:
+            raise FileExistsError(f"{target} already exists; pass overwrite=True to replace it")
+    with explained(f"cannot write {path}", ValueError), ExitStack() as stack:
+        cloud = checked(cloud)
+        encode(stack.enter_context(writing(path)), path, cloud)
+        if labels and kitti.has_labels(cloud):
+            kitti.write_labels(stack.enter_context(writing(labels)), cloud.attributes)
+        elif labels:  # The old scan's labels would be read as this one's.
+            labels.unlink(missing_ok=True)
+
+
+def encode(stream: BinaryIO, path: Path, cloud: PointCloud) -> None:
+    for name in cloud.attributes:
+        fields.check_name(name)
+    format_of(path).write(stream, path.suffix.lower(), cloud)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
+    with replacing(path) as partial, partial.open("wb") as stream:
+        yield stream
+
+
+@contextmanager
+def explained(context: str, kinds: type[Exception] = Exception) -> Iterator[None]:
+    """Turns the many kinds of error that libraries raise into one line after `context`."""
+    try:
+        yield
+    except kinds as error:
+        if isinstance(error, OSError) and error.errno:  # The disk's fault, not the content's.
+            raise OSError(error.errno, error.strerror, error.filename or context) from error
+        reason = " ".join(str(error).split()) or type(error).__name__
+        raise ValueError(f"{context}: {reason[:500]}") from error

@@ -1,0 +1,72 @@
+"""Conversion to and from Open3D's point clouds."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import fields
+from .cloud import PointCloud, checked, native
+
+_VECTORS = {"colors": fields.COLOURS, "normals": fields.NORMALS}
+
+
+def import_open3d() -> Any:
+    try:
+        import open3d
+    except (ImportError, OSError) as error:
+        if isinstance(error, ModuleNotFoundError):
+            raise ImportError("this needs Open3D: pip install 'sparseconv[open3d]'") from error
+        raise ImportError(
+            f"Open3D cannot load ({error}); on Debian or Ubuntu, its system libraries come with "
+            "apt-get install libusb-1.0-0 libegl1 libgl1 libx11-6 libudev1 libidn2-0 libgomp1"
+        ) from error
+    return open3d
+
+
+def to_open3d(cloud: PointCloud) -> Any:
+    """A copy as an `open3d.t.geometry.PointCloud`, with its own colors and normals."""
+    open3d = import_open3d()
+    cloud = checked(cloud)
+    columns = {name: fields.numeric(name, values) for name, values in cloud.attributes.items()}
+    fields.check_distinct(["positions", *columns])
+    pcl_normals = ("normal_x", "normal_y", "normal_z")
+    for vector, parts in (*_VECTORS.items(), ("normals", pcl_normals)):
+        if vector not in columns and (found := fields.find_all(columns, parts)):
+            columns[vector] = np.stack([columns.pop(name) for name in found], axis=1)
+    packed = columns.get("rgb", columns.get("rgba"))
+    if "colors" in columns:
+        columns["colors"] = _colours(columns["colors"])
+    elif packed is not None and packed.ndim == 1 and packed.itemsize == 4:  # PCL's 0xAARRGGBB
+        columns["colors"] = (packed.view(np.uint32)[:, None] >> [16, 8, 0]).astype(np.uint8)
+    geometry = open3d.t.geometry.PointCloud()
+    for name, values in ({"positions": cloud.points} | columns).items():
+        geometry.point[name] = open3d.core.Tensor(
+            native(values[:, None] if values.ndim == 1 else values)
+        )
+    return geometry
+
+
+def from_open3d(geometry: Any) -> PointCloud:
+    """A copy of an `open3d.t.geometry.PointCloud` or an `open3d.geometry.PointCloud`."""
+    open3d = import_open3d()
+    if isinstance(geometry, open3d.geometry.PointCloud):
+        geometry = open3d.t.geometry.PointCloud.from_legacy(geometry, open3d.core.float64)
+    if not isinstance(geometry, open3d.t.geometry.PointCloud):
+        raise TypeError(f"geometry must be an Open3D PointCloud, not {type(geometry).__name__}")
+    columns = {name: values.cpu().numpy() for name, values in sorted(geometry.point.items())}
+    points = np.array(columns.pop("positions", np.empty((0, 3))), np.float64)
+    attributes: dict[str, NDArray[Any]] = {}
+    for name, values in columns.items():
+        if name in _VECTORS and values.shape[1:] == (3,):
+            attributes |= dict(zip(_VECTORS[name], values.T, strict=True))
+        else:
+            attributes[name] = values[:, 0] if values.shape[1:] == (1,) else values
+    return PointCloud(points, {name: native(values) for name, values in attributes.items()})
+
+
+def _colours(values: NDArray[Any]) -> NDArray[Any]:
+    """Open3D scales integers by their type, and many LAS files keep 8-bit colour in 16 bits."""
+    if values.dtype.kind == "f":
+        return values
+    return next((values.astype(t) for t in ("u1", "u2") if fields.holds(t, values)), values)

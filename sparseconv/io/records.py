@@ -1,0 +1,121 @@
+"""The body that PLY, PCD and NPY files share: a record a point, as bytes or as a line of text."""
+
+from collections.abc import Iterator
+from itertools import islice
+from math import prod
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import fields
+from .cloud import PointCloud, from_columns
+from .reader import Editor, cut_short, rows_of, spans
+
+Records = NDArray[np.void]  # a structured array [N]
+PADDING = " "  # starts the name of a field that holds nothing
+
+
+class RecordReader(Editor):
+    count: int
+
+    def locate(self, dtype: np.dtype[np.void], count: int, start: int, is_text: bool) -> None:
+        """Notes where the records are, from what the header says."""
+        self.dtype, self.count, self.start, self.is_text = dtype, count, start, is_text
+        self.empty = _cloud(unpacked(np.empty(0, dtype)))
+
+    def check_size(self) -> None:
+        least = 2 * len(self.dtype.descr) - 1 if self.is_text else self.dtype.itemsize
+        if self.start + self.count * least > self.size:
+            raise cut_short(self.count)
+
+    def chunks(self) -> Iterator[PointCloud]:
+        if self.is_text:
+            return (_cloud(self._parsed(lines)) for _, lines in self._lines())
+        return (_cloud(unpacked(self.records(rows))) for rows in spans(self.count))
+
+    def records(self, rows: slice) -> Records:
+        start = self.start + rows.start * self.dtype.itemsize
+        return np.fromfile(self.path, self.dtype, rows.stop - rows.start, offset=start)
+
+    def check_rest(self, stream: BinaryIO) -> None:
+        """Of what follows the last line of points."""
+        if any(line.strip() for line in stream):
+            raise ValueError(f"it has more than the {self.count:,} points that its header counts")
+
+    def added(self, columns: fields.Columns) -> dict[str, NDArray[Any]]:
+        """The columns that the file lacks, without rows."""
+        return {n: v[:0] for n, v in columns.items() if n not in self.empty.attributes}
+
+    def write_body(self, stream: BinaryIO, columns: fields.Columns, dtype: np.dtype[Any]) -> None:
+        """As records of `dtype`, which has the file's fields and then the added ones."""
+        added = self.added(columns)
+        names = [*unpacked(np.empty(0, self.dtype)), *added]
+        places = {name: names.index(name) for name in columns}
+        if not self.is_text:
+            for rows in spans(self.count):
+                values = unpacked(self.records(rows)) | rows_of(columns, rows)
+                stream.write(packed(values, dtype).tobytes())
+            return
+        firsts = np.cumsum([0, *(prod(dtype[place].shape) for place in range(len(names)))]).tolist()
+        for rows, lines in self._lines():
+            table = [line.split() + [b""] * len(added) for line in lines]
+            for name, column in rows_of(columns, rows).items():
+                texts = fields.fitted(name, column, dtype[places[name]]).astype(bytes).tolist()
+                for cells, text in zip(table, texts, strict=True):
+                    cells[firsts[places[name]]] = text
+            stream.writelines(b" ".join(cells) + b"\n" for cells in table)
+
+    def _lines(self) -> Iterator[tuple[slice, list[bytes]]]:
+        with self.path.open("rb") as stream:
+            stream.seek(self.start)
+            for rows in spans(self.count):
+                lines = list(islice(filter(bytes.strip, stream), rows.stop - rows.start))
+                if len(lines) < rows.stop - rows.start:
+                    raise cut_short(self.count)
+                yield rows, lines
+            self.check_rest(stream)
+
+    def _parsed(self, lines: list[bytes]) -> fields.Columns:
+        types = {name: self.dtype[name] for name in self.dtype.names or ()}
+        axes = fields.find_all(types, fields.AXES)
+        wide = [(name, np.float64 if name in axes else dtype) for name, dtype in types.items()]
+        columns = unpacked(np.loadtxt(lines, wide, comments=None, ndmin=1))
+        for axis in axes:  # Survey coordinates are often printed in full but declared as float32.
+            exact = columns[axis]
+            declared = exact.astype(np.result_type(types[axis], np.float32))
+            columns[axis] = np.where(
+                np.isclose(declared, exact, rtol=0, atol=1e-5), declared, exact
+            )
+        return columns
+
+
+def _cloud(columns: fields.Columns) -> PointCloud:
+    return from_columns({n: v for n, v in columns.items() if not n.startswith(PADDING)})
+
+
+def unpacked(records: Records) -> dict[str, NDArray[Any]]:
+    return {name: records[name] for name in records.dtype.names or ()}
+
+
+def record_type(columns: fields.Columns) -> np.dtype[np.void]:
+    return np.dtype([(name, values.dtype, values.shape[1:]) for name, values in columns.items()])
+
+
+def packed(columns: fields.Columns, dtype: np.dtype[Any]) -> Records:
+    """The columns, in order, as the fields of `dtype`."""
+    records = np.empty(len(next(iter(columns.values()))), dtype)
+    for field, (name, values) in zip(unpacked(records).values(), columns.items(), strict=True):
+        same = values.dtype == field.dtype
+        field[...] = values if same else fields.fitted(name, values, field.dtype)
+    return records
+
+
+def header_lines(stream: BinaryIO, last: bytes) -> list[bytes]:
+    """Up to and with the line whose first word is `last`."""
+    lines = []
+    while stream.tell() < 2**20 and (line := stream.readline(2**20)):
+        lines.append(line)
+        if line.split()[:1] == [last]:
+            return lines
+    raise ValueError(f"it has no header that ends in {last.decode()}")

@@ -1,0 +1,127 @@
+"""A file of any format, to be read in chunks and written again with new columns."""
+
+import io
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from .. import checks
+from . import fields, kitti
+from .cloud import PointCloud
+from .formats import encode, explained, format_of, write, writing
+from .las import LasReader
+from .reader import Editor, Reader, rows_of, spans
+
+
+def read(path: str | os.PathLike[str]) -> PointCloud:
+    """A file's points, and its other fields under the names that it gives them."""
+    return open_cloud(Path(path)).cloud()
+
+
+def open_cloud(path: Path) -> "Source":
+    """Checks as much of the file as can be checked without reading it all."""
+    path.open("rb").close()  # A missing file is reported as that, whatever its suffix.
+    reader = format_of(path).reader
+    with explained(f"{path} is not {reader.kind}"):
+        return Source(reader(path))
+
+
+class Source:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self.path = reader.path
+        self.fields = list(reader.empty.attributes)
+
+    def chunks(self) -> Iterator[PointCloud]:
+        """The points in the file's order, a part at a time. An empty cloud has no chunks."""
+        with explained(f"{self.path} is not {self._reader.kind}"):
+            yield from self._reader.chunks()
+
+    def cloud(self) -> PointCloud:
+        empty, count = self._reader.empty, self._reader.count or 0
+        size = sum(v.itemsize * int(np.prod(v.shape[1:])) for v in empty.attributes.values()) + 24
+        checks.fits_in_memory(f"the {count:,} points of {self.path}", count * size, "split it")
+        chunks = list(self.chunks()) or [empty]
+        points = np.concatenate([chunk.points for chunk in chunks])
+        columns = [dict(chunk.attributes) for chunk in chunks]
+        del chunks  # So that each field's parts are freed as it is joined.
+        return PointCloud(
+            points, {n: np.concatenate([c.pop(n) for c in columns]) for n in self.fields}
+        )
+
+    def label_field(self, name: str | None) -> str:
+        """The field that predictions go in, which the file may not have yet."""
+        with explained(str(self.path)):
+            if name is not None:
+                return fields.find(self.fields, name) or name
+            if isinstance(self._reader, LasReader):
+                return "classification"
+            found = fields.label_fields(self.fields) or ["label"]
+            if len(found) > 1:
+                raise ValueError(f"the label field could be any of {found}; name it")
+            return found[0]
+
+    def output_name(self) -> str:
+        is_kitti = isinstance(self._reader, kitti.KittiReader)
+        return f"{self.path.stem}.label" if is_kitti else self.path.name
+
+    def check_output(self, target: Path, field: str, highest_code: int) -> None:
+        """Raises if `rewrite` could not put codes up to `highest_code` in that field."""
+        codes = np.array([highest_code], np.min_scalar_type(highest_code))
+        is_labels = target.suffix.lower() == ".label"
+        if not is_labels:
+            format_of(target)
+        editor = self._editor(target)
+        first = None if is_labels or editor else next(self.chunks(), self._reader.empty)
+        with explained(f"cannot write {target} from {self.path}"):
+            (name,) = self._spelt({field: codes})
+            if editor:
+                editor.check_column(name, codes)
+            if is_labels or target.suffix.lower() == ".bin":
+                kitti.write_labels(io.BytesIO(), {"label": codes})
+            if first:  # A trial, on a few points.
+                few = PointCloud(first.points[:1000], rows_of(first.attributes, slice(1000)))
+                encode(io.BytesIO(), target, _updated(few, {name: codes.repeat(len(few.points))}))
+
+    def rewrite(self, target: Path, columns: fields.Columns) -> None:
+        """Writes the file again as `target`, with `columns` replaced or added."""
+        suffix, editor = target.suffix.lower(), self._editor(target)
+        with explained(f"cannot write {target} from {self.path}"):
+            columns = self._spelt(columns)
+            counts = {len(values) for values in columns.values()}
+            if len(counts) != 1 or self._reader.count not in (None, *counts):
+                raise ValueError(f"the columns have {sorted(counts)} rows, not one for each point")
+            if suffix == ".label":
+                codes = next(values for values in columns.values() if values.dtype.kind in "iu")
+                with writing(target) as stream:
+                    for rows in spans(len(codes)):
+                        kitti.write_labels(stream, {"label": codes[rows]})
+                return
+            if editor:
+                for name, values in columns.items():
+                    editor.check_column(name, values[:0])
+                with writing(target) as stream:
+                    editor.rewrite(stream, suffix, columns)
+                return
+            cloud = _updated(self.cloud(), columns)
+        write(target, cloud, overwrite=True)
+
+    def _editor(self, target: Path) -> Editor | None:
+        """The reader, if the target is in its format. A CSV file is not a PTS file."""
+        suffixes = {self.path.suffix.lower(), target.suffix.lower()}
+        is_same = len(suffixes) == 1 or suffixes == {".las", ".laz"}
+        return self._reader if is_same and isinstance(self._reader, Editor) else None
+
+    def _spelt(self, columns: fields.Columns) -> fields.Columns:
+        """Under the file's own names for them."""
+        names = [fields.find(self.fields, name) or name for name in columns]
+        fields.check_distinct(names)
+        for name in set(names) - set(self.fields):
+            fields.check_name(name)
+        return dict(zip(names, columns.values(), strict=True))
+
+
+def _updated(cloud: PointCloud, columns: fields.Columns) -> PointCloud:
+    return PointCloud(cloud.points, cloud.attributes | rows_of(columns, slice(None)))

@@ -1,0 +1,117 @@
+"""Text files, as people and spreadsheets save them."""
+
+import csv
+
+import numpy as np
+import pytest
+
+import sparseconv as sc
+from sparseconv.io.source import open_cloud
+
+CLEAN = "x,y,z,label\n700000.25,2.5,-3,2\n4,5.5,6.125,6\n"
+SPACED = CLEAN.replace(",", " ")
+FRENCH = CLEAN.replace(",", ";").replace(".", ",")
+
+
+def typed(folder, text, name="a.txt"):
+    (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return folder / name
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        CLEAN.rstrip(),
+        FRENCH,
+        FRENCH.replace(";", "\t"),
+        FRENCH.replace(";", " "),
+        "sep=;\n" + FRENCH,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", "\n\n,,,\n"),
+        CLEAN.replace("\n", ",\n"),
+        CLEAN.replace(",", " , "),
+        CLEAN.replace("x,y,z,label", "//X,Y,Z,Label\n2"),
+        CLEAN.replace("x,y,z", "Easting (m),Northing (m),Elevation (m)"),
+        CLEAN.replace("-3", "\u22123").replace("2.5", "+25E-1"),
+        "Survey of 12 May 2024, tile 3,,\n\n" + CLEAN + "# the end\n",
+        ("Relevé\n" + CLEAN).encode("latin-1"),
+        "# " + SPACED.replace(" ", " \t "),
+        '"x","y","z","label"\n"700000,25","2,5","-3","2"\n"4","5,5","6,125","6"\n',
+        "label,z,y,x\n2,-3,2.5,700000.25\n6,6.125,5.5,4\n",
+        'id,x,y,z,label,note\n#1,700000.25,2.5,-3,2,"a,\nb"\nB2,4,5.5,6.125,6,5" pipe\n',
+    ],
+)
+def test_the_same_points_however_saved(tmp_path, text):
+    source = open_cloud(typed(tmp_path, text))
+    columns = {"label": np.array([7, 8]), "sure": np.array([0.5, 1.0])}
+    source.rewrite(tmp_path / "b.txt", columns)
+    for path, labels in (source.path, [2, 6]), (tmp_path / "b.txt", [7, 8]):
+        cloud = sc.io.read(path)
+        assert cloud.points.tolist() == [[700000.25, 2.5, -3], [4, 5.5, 6.125]]
+        assert cloud.labels().tolist() == labels
+    assert cloud.field("sure").tolist() == [0.5, 1]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("x,y,z\n", "three numbers"),
+        (CLEAN.encode("utf-16"), "save it as UTF-8"),
+        (CLEAN + "1,2", "line 4 has 2 columns, not 4"),
+        ("1 two 3\n4 5 6\n", "line 1 has 'two' for y"),
+        (CLEAN.replace("700000.25", '"700,000.25"'), "line 2 has '700,000.25' for x"),
+        (FRENCH.replace("700000,25", "700.000"), "line 2 has '700.000' for x"),
+        ("1,234\t5,678\t9\n", "1,234 may mark decimals or thousands"),
+        ("x,y,z\n1,5,2,5,3,5\n", "decimal commas need another delimiter"),
+        ("lat,lon,alt\n1,2,3\n", "line 1 names no x, y and z"),
+        ("x,y,z,a,a\n1,2,3,4,5\n", "two fields are named 'a'"),
+        ('x,y,z,note\n1,2,3,"open\n4,5,6,b\n', "line 2 opens a quote"),
+    ],
+)
+def test_what_is_wrong_is_named(tmp_path, text, message):
+    with pytest.raises(ValueError, match=f"a.txt.*{message}"):
+        sc.io.read(typed(tmp_path, text))
+
+
+def test_missing_values_keep_their_rows(tmp_path):
+    cloud = sc.io.read(typed(tmp_path, CLEAN + "#N/A,,nan,3\n1,2,3,\n"))
+    assert np.isnan(cloud.points[2]).all() and cloud.labels().tolist() == [2, 6, 3, -1]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "names"),
+    [
+        ("a.pts", "1\n1 2 3 4\n1\n5 6 7 8\n", ["intensity"]),
+        ("a.xyz", "My scan\n1 2 3 4\n", ["column_4"]),
+        ("a.xyz", "1 2 3 0 0.6 -0.8\n", ["nx", "ny", "nz"]),
+        ("a.xyz", "1 2 3 0 128 255\n", ["red", "green", "blue"]),
+    ],
+)
+def test_columns_without_a_header(tmp_path, name, text, names):
+    assert list(sc.io.read(typed(tmp_path, text, name)).attributes) == names
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (
+            '\ufeffTile 3\r\nX;Y;Z;Id\r\n\r\n1,50;2;3;"007"\r\n',
+            '\ufeffTile 3\r\nX;Y;Z;Id;label;sure\r\n\r\n1,50;2;3;"007";7;0,5\r\n',
+        ),
+        ("x y z label\n 1.50   2  3  2\n", "x y z label sure\n 1.50   2  3  7 0.5\n"),
+        ("1e0 2 3", "# x y z label sure\n1e0 2 3 7 0.5"),
+    ],
+)
+def test_rewrite_keeps_the_text(tmp_path, before, after):
+    columns = {"label": np.array([7]), "sure": np.array([0.5])}
+    open_cloud(typed(tmp_path, before)).rewrite(tmp_path / "b.txt", columns)
+    assert (tmp_path / "b.txt").read_bytes().decode() == after
+
+
+def test_notes_are_written_as_text(tmp_path):
+    notes = np.array(["=1+1", 'a,"b"\nc'])
+    sc.io.write(tmp_path / "a.csv", sc.io.PointCloud(np.zeros((2, 3)), {"a,b": notes}))
+    with (tmp_path / "a.csv").open(newline="") as stream:
+        assert [row["a,b"] for row in csv.DictReader(stream)] == ["'=1+1", notes[1]]
