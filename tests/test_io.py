@@ -312,9 +312,9 @@ def test_las_that_cannot_come_back_whole(tmp_path):
 
 @pytest.mark.parametrize("suffix", [".las", ".npy", ".ply", ".csv"])
 def test_memory_is_bounded(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(reader, "CHUNK_POINTS", 500)
+    monkeypatch.setattr(reader, "CHUNK_POINTS", 400)
     peaks = []
-    for count in (2000, 8000):
+    for count in (1200, 4800):
         source = open_cloud(saved(tmp_path / f"{count}{suffix}", survey(count)))
         codes = np.resize(CODES, count)
         tracemalloc.start()

@@ -66,6 +66,8 @@ def test_the_same_points_however_saved(tmp_path, text):
         ("1,234\t5,678\t9\n", "1,234 may mark decimals or thousands"),
         ("x,y,z\n1,5,2,5,3,5\n", "decimal commas need another delimiter"),
         ("lat,lon,alt\n1,2,3\n", "line 1 names no x, y and z"),
+        (CLEAN.replace("700000.25", "#DIV/0!"), "line 2 has '#DIV/0!' for x"),
+        ("700 100.5\t600 200.5\t3\n", "line 1 has '700 100.5' for x"),
         ("x,y,z,a,a\n1,2,3,4,5\n", "two fields are named 'a'"),
         ('x,y,z,note\n1,2,3,"open\n4,5,6,b\n', "line 2 opens a quote"),
     ],

@@ -27,9 +27,9 @@ class NpyReader(RecordReader):
         self._is_table = array.dtype.names is None
         self.locate(record_type(_columns(array)), len(array), array.offset, is_text=False)
 
-    def records(self, rows: slice) -> Records:
-        # Mapped anew each time, so that the pages read do not add up.
-        return packed(_columns(npy.open_memmap(self.path, "r")[rows]), self.dtype)
+    def records(self) -> Iterator[tuple[slice, Records]]:
+        for rows in spans(self.count):  # Mapped anew each time, so that pages read do not add up.
+            yield rows, packed(_columns(npy.open_memmap(self.path, "r")[rows]), self.dtype)
 
     def rewrite(self, stream: BinaryIO, suffix: str, columns: fields.Columns) -> None:
         dtype = record_type(unpacked(np.empty(0, self.dtype)) | self.added(columns))
@@ -48,43 +48,51 @@ class NpzReader(Editor):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        with zipfile.ZipFile(path) as archive:
-            size = sum(member.file_size for member in archive.infolist())
-            checks.fits_in_memory("its arrays", size, "split it, or save it as .npy")
-            self._arrays = {
-                name.removesuffix(".npy"): npy.read_array(archive.open(name), allow_pickle=False)
-                for name in archive.namelist()
-                if name.endswith(".npy")
-            }
-        arrays = self._arrays
+        arrays = self._load()  # and let go, so that many files can be open at once
         tables = [found for name in _POINTS if (found := fields.find(arrays, name))]
         tables += list(arrays) if len(arrays) == 1 else []
         axes = fields.find_all(arrays, fields.AXES)
         if not tables and not axes:
             raise ValueError(f"it has no array 'points', nor x, y and z, among {list(arrays)}")
         self._table = tables[0] if tables else None
-        inner = _columns(arrays[tables[0]]) if tables else {}
         self.count = len(arrays[(tables or axes)[0]])
-        outer = {n: v for n, v in arrays.items() if v.shape[:1] == (self.count,)}
-        outer.pop(self._table or "", None)
+        self.empty = from_columns(rows_of(self._columns(arrays), slice(0)))
+
+    def _load(self) -> dict[str, NDArray[Any]]:
+        with zipfile.ZipFile(self.path) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+            checks.fits_in_memory("its arrays", size, "split it, or save it as .npy")
+            arrays = {}
+            for name in archive.namelist():
+                if name.endswith(".npy"):
+                    with archive.open(name) as member:
+                        arrays[name[:-4]] = npy.read_array(member, allow_pickle=False)
+            return arrays
+
+    def _columns(self, arrays: fields.Columns) -> fields.Columns:
+        """Views of the table's columns, and of the other arrays that have a row per point."""
+        inner = _columns(arrays[self._table]) if self._table else {}
+        outer = [n for n, v in arrays.items() if v.shape[:1] == (self.count,) and n != self._table]
         fields.check_distinct([*inner, *outer])
-        self._inner, self._columns = list(inner), inner | outer
-        self.empty = from_columns(rows_of(self._columns, slice(0)))
+        return inner | {name: arrays[name] for name in outer}
 
     def chunks(self) -> Iterator[PointCloud]:
-        return (from_columns(rows_of(self._columns, rows)) for rows in spans(self.count))
+        columns = self._columns(self._load())
+        return (from_columns(rows_of(columns, rows)) for rows in spans(self.count))
 
     def rewrite(self, stream: BinaryIO, suffix: str, columns: fields.Columns) -> None:
-        arrays = dict(self._arrays)
+        arrays = self._load()
+        old = self._columns(arrays)
         for name, values in columns.items():
-            if name in self._columns:
-                values = fields.fitted(name, values, self._columns[name].dtype)
-            if self._table and name in self._inner:
-                arrays[self._table] = arrays[self._table].copy()
-                _columns(arrays[self._table])[name][...] = values
+            if name in old:
+                old[name][...] = fields.fitted(name, values, old[name].dtype).reshape(
+                    old[name].shape
+                )
+            elif name in arrays:
+                raise ValueError(f"it has an array {name!r} that is not a field of its points")
             else:
                 arrays[name] = values
-        if self._table and len(self._arrays) == 1 and not fields.find(_POINTS, self._table):
+        if self._table and len(arrays) > 1 and not fields.find(_POINTS, self._table):
             arrays["points"] = arrays.pop(self._table)  # No longer alone, it needs its name.
         with zipfile.ZipFile(self.path) as original, _archive(stream, arrays) as archive:
             for name in original.namelist():

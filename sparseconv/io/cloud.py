@@ -29,6 +29,7 @@ class PointCloud:
         """The class codes [N] in `field`, or in the field with a usual name. NaN becomes -1."""
         name = self._label_field() if field is None else field
         values = self.field(name)
+        values = values[:, 0] if values.shape[1:] == (1,) else values
         if values.dtype.kind == "f":
             values = np.where(np.isnan(values), -1, values)
         if values.ndim != 1 or values.dtype.kind not in "biuf" or not fields.holds("i8", values):
@@ -60,6 +61,15 @@ def from_columns(columns: fields.Columns, axes: Sequence[str] = fields.AXES) -> 
 
 def to_columns(cloud: PointCloud) -> dict[str, NDArray[Any]]:
     return dict(zip(fields.AXES, cloud.points.T, strict=True)) | cloud.attributes
+
+
+def concatenated(parts: list[PointCloud]) -> PointCloud:
+    """Empties the list, so that each field's parts are freed as they are joined."""
+    points = np.concatenate([part.points for part in parts])
+    columns = [dict(part.attributes) for part in parts]
+    parts.clear()
+    names = list(columns[0])
+    return PointCloud(points, {n: np.concatenate([part.pop(n) for part in columns]) for n in names})
 
 
 def native(values: NDArray[Any]) -> NDArray[Any]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from . import fields
 from .cloud import PointCloud, from_columns
 from .reader import Reader, spans
-from .records import unpacked
+from .records import read_records, unpacked
 
 _POINT = np.dtype([(name, "<f4") for name in (*fields.AXES, "intensity")])
 _LABEL = np.dtype([("label", "<u2"), ("instance", "<u2")])  # the low 16 bits, then the high
@@ -46,8 +46,7 @@ class KittiReader(Reader):
         columns: dict[str, NDArray[Any]] = {}
         for path, dtype in (self.path, _POINT), (self._labels, _LABEL):
             if path:
-                count, start = rows.stop - rows.start, rows.start * dtype.itemsize
-                columns |= unpacked(np.fromfile(path, dtype, count, offset=start))
+                columns |= unpacked(read_records(path, dtype, rows))
         return from_columns(columns)
 
 

@@ -10,12 +10,13 @@ from itertools import chain
 from . import fields
 
 _DELIMITERS = ("\t", ";", ",", "|", " ")  # A space stands for any run of white space.
-COMMENT = re.compile(r"\s*(#(?!N/A)|//)+\s*")
+COMMENT = re.compile(r"\s*(#(?!N/A|[A-Z/0]+[!?])|//)+\s*")  # but not a spreadsheet's #VALUE!
 BLANK = ' \t\r\n,;|"\x1a\ufeff'  # A spreadsheet's empty row keeps its delimiters.
 PTS_COLUMNS = {3: (), 4: ("intensity",), 6: fields.COLOURS, 7: ("intensity", *fields.COLOURS)}
 
 _NUMBER = re.compile(r"[-+\u2212]?([\d.,']*\d\.?(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_GROUPED = re.compile(r"(?<=\d)[ \xa0\u202f](?=\d{3}\b)")
 _UNIT = re.compile(r"\s*[(\[].*[)\]]$")
 _AXES = [fields.AXES, *(("easting", "northing", up) for up in ("z", "elevation", "height"))]
 
@@ -35,7 +36,12 @@ def split(lines: Iterable[str], delimiter: str) -> list[str]:
     return next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
 
 
-def cells_of(line: str, delimiter: str) -> list[str]:
+def _cells(line: str, delimiter: str) -> list[str]:
+    # Between tabs or semicolons, 1 234 is one badly written number and not two columns.
+    return _split_line(_GROUPED.sub("'", line) if delimiter in "\t;" else line, delimiter)
+
+
+def _split_line(line: str, delimiter: str) -> list[str]:
     line = " ".join(line.split()) if delimiter == " " else line.rstrip("\r\n")
     return [cell.strip() for cell in split([line], delimiter)]
 
@@ -47,7 +53,7 @@ def is_count(line: str) -> bool:
 def header_of(line: str) -> tuple[str, list[str]] | None:
     """The delimiter and the names, if the line names x, y and z."""
     for delimiter in _DELIMITERS:
-        names = cells_of(_uncommented(line), delimiter)
+        names = _split_line(_uncommented(line), delimiter)
         if delimiter == " ":  # A unit is not a column of its own.
             names = [name for name in names if not _UNIT.match(name)]
         if _axes(names):
@@ -72,7 +78,7 @@ def find_layout(lines: list[str], is_pts: bool) -> Layout:
     header = next((n for n in reversed(used) if n < start and header_of(lines[n])), None)
     if header is not None:  # A row of units, or CloudCompare's count of points, may follow it.
         later = ((n, line) for n, line in used.items() if n > header and not is_count(line))
-        start = next(n for n, line in later if _numbers(cells_of(line, delimiter)))
+        start = next(n for n, line in later if _numbers(_cells(line, delimiter)))
     sample = [row for n, row in rows.items() if n >= start and len(row) == width]
     filled = [any(row[place] for row in sample) for place in range(width)]
 
@@ -119,7 +125,7 @@ def _axes(names: list[str]) -> list[str]:
 
 def _rows(lines: dict[int, str]) -> tuple[str, dict[int, list[str]]]:
     """The first delimiter that makes rows of numbers of most lines, and those rows."""
-    tables = {d: {n: cells_of(line, d) for n, line in lines.items()} for d in _DELIMITERS}
+    tables = {d: {n: _cells(line, d) for n, line in lines.items()} for d in _DELIMITERS}
     points = {d: sum(_numbers(row) >= 3 for row in rows.values()) for d, rows in tables.items()}
     if not any(points.values()):
         raise ValueError("none of its first lines has three numbers, for x, y and z")

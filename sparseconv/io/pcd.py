@@ -1,7 +1,7 @@
 """PCD files, with pypcd4 for their headers and compression."""
 
 import struct
-from functools import cached_property
+from collections.abc import Iterator
 from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,7 +11,7 @@ import numpy as np
 from .. import checks
 from . import fields
 from .cloud import PointCloud, to_columns
-from .reader import cut_short
+from .reader import cut_short, spans
 from .records import PADDING, RecordReader, Records, header_lines, packed, record_type, unpacked
 
 
@@ -42,10 +42,12 @@ class PcdReader(RecordReader):
                 raise cut_short(self.count)
             checks.fits_in_memory("its points", 2 * expanded, "save it as binary, not compressed")
 
-    def records(self, rows: slice) -> Records:
-        return self._expanded[rows] if self._is_compressed else super().records(rows)
+    def records(self) -> Iterator[tuple[slice, Records]]:
+        if not self._is_compressed:
+            return super().records()
+        whole = self._expanded()
+        return ((rows, whole[rows]) for rows in spans(self.count))
 
-    @cached_property
     def _expanded(self) -> Records:
         from pypcd4 import pypcd4
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import islice
 from math import prod
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -32,11 +33,11 @@ class RecordReader(Editor):
     def chunks(self) -> Iterator[PointCloud]:
         if self.is_text:
             return (_cloud(self._parsed(lines)) for _, lines in self._lines())
-        return (_cloud(unpacked(self.records(rows))) for rows in spans(self.count))
+        return (_cloud(unpacked(records)) for _, records in self.records())
 
-    def records(self, rows: slice) -> Records:
-        start = self.start + rows.start * self.dtype.itemsize
-        return np.fromfile(self.path, self.dtype, rows.stop - rows.start, offset=start)
+    def records(self) -> Iterator[tuple[slice, Records]]:
+        for rows in spans(self.count):
+            yield rows, read_records(self.path, self.dtype, rows, self.start)
 
     def check_rest(self, stream: BinaryIO) -> None:
         """Of what follows the last line of points."""
@@ -53,8 +54,8 @@ class RecordReader(Editor):
         names = [*unpacked(np.empty(0, self.dtype)), *added]
         places = {name: names.index(name) for name in columns}
         if not self.is_text:
-            for rows in spans(self.count):
-                values = unpacked(self.records(rows)) | rows_of(columns, rows)
+            for rows, records in self.records():
+                values = unpacked(records) | rows_of(columns, rows)
                 stream.write(packed(values, dtype).tobytes())
             return
         firsts = np.cumsum([0, *(prod(dtype[place].shape) for place in range(len(names)))]).tolist()
@@ -92,6 +93,11 @@ class RecordReader(Editor):
 
 def _cloud(columns: fields.Columns) -> PointCloud:
     return from_columns({n: v for n, v in columns.items() if not n.startswith(PADDING)})
+
+
+def read_records(path: Path, dtype: np.dtype[np.void], rows: slice, start: int = 0) -> Records:
+    start += rows.start * dtype.itemsize
+    return np.fromfile(path, dtype, rows.stop - rows.start, offset=start)
 
 
 def unpacked(records: Records) -> dict[str, NDArray[Any]]:

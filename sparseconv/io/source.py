@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import checks
 from . import fields, kitti
-from .cloud import PointCloud
+from .cloud import PointCloud, concatenated
 from .formats import encode, explained, format_of, write, writing
 from .las import LasReader
 from .reader import Editor, Reader, rows_of, spans
@@ -43,13 +43,7 @@ class Source:
         empty, count = self._reader.empty, self._reader.count or 0
         size = sum(v.itemsize * int(np.prod(v.shape[1:])) for v in empty.attributes.values()) + 24
         checks.fits_in_memory(f"the {count:,} points of {self.path}", count * size, "split it")
-        chunks = list(self.chunks()) or [empty]
-        points = np.concatenate([chunk.points for chunk in chunks])
-        columns = [dict(chunk.attributes) for chunk in chunks]
-        del chunks  # So that each field's parts are freed as it is joined.
-        return PointCloud(
-            points, {n: np.concatenate([c.pop(n) for c in columns]) for n in self.fields}
-        )
+        return concatenated(list(self.chunks()) or [empty])
 
     def label_field(self, name: str | None) -> str:
         """The field that predictions go in, which the file may not have yet."""

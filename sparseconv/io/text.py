@@ -12,11 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import fields, reader
-from .cloud import PointCloud, from_columns, to_columns
+from .cloud import PointCloud, concatenated, from_columns, to_columns
 from .layout import BLANK, COMMENT, PTS_COLUMNS, Layout, find_layout, header_of, is_count, split
 from .reader import Editor, cut_short, rows_of
 
 _SAMPLE_LINES, _LONGEST_LINE = 1000, 100_000
+_PLAIN = re.compile(r' *-?\d[^"]*$')
 _MISSING = {"", "na", "n/a", "#n/a", "null", "none"}
 _MEASURES = ("intensity", *fields.COLOURS, *fields.NORMALS)  # never text, as a note may be
 _ENCODING: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape", "newline": ""}
@@ -44,8 +45,9 @@ class TextReader(Editor):
 
     def chunks(self) -> Iterator[PointCloud]:
         points = (row for row in self._rows() if row[2])
-        while rows := list(islice(points, _chunk_rows())):
-            yield self._cloud(rows)
+        batches = map(self._cloud, iter(lambda: list(islice(points, _batch_rows())), []))
+        while parts := list(islice(batches, reader.CHUNK_POINTS // _batch_rows())):
+            yield concatenated(parts)
 
     def check_column(self, name: str, values: NDArray[Any]) -> None:
         """Text holds any number."""
@@ -55,7 +57,7 @@ class TextReader(Editor):
         added = [name for name in columns if name not in layout.names]
         places = [(layout.names + added).index(name) for name in columns]
         count = len(next(iter(columns.values())))
-        texts = _cells(columns, count, layout.decimal)
+        texts = _cells(columns, count, layout.delimiter, layout.decimal)
         with _text(stream) as output:
             for number, line, cells in self._rows():
                 if added and number == layout.header:
@@ -80,17 +82,22 @@ class TextReader(Editor):
 
     def _rows(self) -> Iterator[Row]:
         layout, claimed, found = self._layout, 0, 0
-        delimiter, width = layout.delimiter, len(layout.names)
+        delimiter, width, start = layout.delimiter, len(layout.names), layout.start
         separator = None if delimiter == " " else delimiter
         starts_with_note = layout.names[0] not in layout.axes  # such as "#12"
         with self.path.open(**_ENCODING) as stream:
             lines = enumerate(stream)
             for number, line in lines:
+                cells = line.split(separator)
+                if number >= start and len(cells) == width and _PLAIN.match(line):
+                    found += 1  # Nearly every line is this plain, and needs no closer look.
+                    yield number, line, cells
+                    continue
                 text = line.removeprefix("\ufeff")
                 cells = text.split(separator)
-                is_comment = COMMENT.match(text) and not (starts_with_note and len(cells) == width)
+                is_comment = COMMENT.match(text) and not (starts_with_note and len(cells) >= width)
                 count = self._count_in(text) if len(cells) < 3 else 0
-                if count or is_comment or number < layout.start or not text.strip(BLANK):
+                if count or is_comment or number < start or not text.strip(BLANK):
                     claimed += count
                     yield number, line, None
                     continue
@@ -134,8 +141,8 @@ def write(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
             output.write(f"{count}\n")
         if count and not is_standard:
             output.write(_header(list(columns), delimiter) + "\n")
-        rows = _cells(columns, count, ".")
-        output.writelines(_joined(row, delimiter) + "\n" for row in rows)
+        rows = _cells(columns, count, delimiter, ".")
+        output.writelines(delimiter.join(row) + "\n" for row in rows)
 
 
 def _noted(lines: Iterator[tuple[int, str]], taken: list[str]) -> Iterator[str]:
@@ -144,8 +151,9 @@ def _noted(lines: Iterator[tuple[int, str]], taken: list[str]) -> Iterator[str]:
         yield line
 
 
-def _chunk_rows() -> int:
-    return reader.CHUNK_POINTS // 5  # A cell takes many times the memory of its number.
+def _batch_rows() -> int:
+    """Few enough that their cells, each a Python object, stay in the cache."""
+    return min(250, reader.CHUNK_POINTS)
 
 
 def _numbers(cells: list[str], decimal: str, is_axis: bool) -> NDArray[Any]:
@@ -155,9 +163,9 @@ def _numbers(cells: list[str], decimal: str, is_axis: bool) -> NDArray[Any]:
         raise ValueError
     if not is_axis:
         with suppress(ValueError, OverflowError):
-            return np.array(cells, np.int64)
+            return np.fromiter(map(int, cells), np.int64)
     with suppress(ValueError):
-        return np.array(cells, np.float64)
+        return np.fromiter(map(float, cells), np.float64)
     tidy = (cell.strip().replace("\u2212", "-") for cell in cells)
     return np.array(["nan" if cell.lower() in _MISSING else cell for cell in tidy], np.float64)
 
@@ -174,36 +182,32 @@ def _bad_cell(name: str, cells: list[str], rows: list[Row], decimal: str) -> Val
     raise AssertionError
 
 
-def _cells(columns: fields.Columns, count: int, decimal: str) -> Iterator[Sequence[str]]:
+def _cells(
+    columns: fields.Columns, count: int, delimiter: str, decimal: str
+) -> Iterator[Sequence[str]]:
     """Each row's values, with the fewest digits that read back the same."""
-    for start in range(0, count, _chunk_rows()):
+    for start in range(0, count, _batch_rows()):
         texts = []
-        for values in rows_of(columns, slice(start, start + _chunk_rows())).values():
-            cells = (
-                (values.astype(np.uint8) if values.dtype == bool else values).astype(str).tolist()
-            )
-            if values.dtype.kind not in "biuf":  # A spreadsheet would run these as formulas.
+        for values in rows_of(columns, slice(start, start + _batch_rows())).values():
+            values = values.astype(np.uint8) if values.dtype == bool else values
+            cells, is_text = values.astype(str).tolist(), values.dtype.kind not in "iuf"
+            if is_text:  # A spreadsheet would run these as formulas.
                 cells = [re.sub(r"^(?=\s*[-+=@])", "'", cell) for cell in cells]
             elif decimal != ".":
                 cells = [cell.replace(".", decimal) for cell in cells]
+            if is_text or decimal == delimiter:
+                cells = [_quoted(cell, delimiter) for cell in cells]
             texts.append(cells)
         yield from zip(*texts, strict=True)
 
 
+def _quoted(cell: str, delimiter: str) -> str:
+    is_plain = delimiter not in cell and '"' not in cell and cell.isprintable()
+    return cell if is_plain and (cell or delimiter != " ") else '"' + cell.replace('"', '""') + '"'
+
+
 def _joined(cells: Iterable[str], delimiter: str) -> str:
-    return delimiter.join(
-        '"' + cell.replace('"', '""') + '"' if _needs_quotes(cell, delimiter) else cell
-        for cell in cells
-    )
-
-
-def _needs_quotes(cell: str, delimiter: str) -> bool:
-    return (
-        delimiter in cell
-        or '"' in cell
-        or not cell.isprintable()
-        or (delimiter == " " and not cell)
-    )
+    return delimiter.join(_quoted(cell, delimiter) for cell in cells)
 
 
 def _header(names: list[str], delimiter: str) -> str:
@@ -227,17 +231,22 @@ def _longer_header(line: str, width: int, added: list[str]) -> str:
 def _edited(line: str, cells: list[str], new: dict[int, str], delimiter: str) -> str:
     """The line with the cells at those places replaced or added, and the rest as it was."""
     body, ending = _parts(line)
-    added = [text for place, text in new.items() if place >= len(cells)]
-    if len(added) < len(new):
-        if '"' in body:
-            body = _joined((new.get(p, cell) for p, cell in enumerate(cells)), delimiter)
-        elif delimiter == " ":
-            places = iter(range(len(cells)))
-            body = re.sub(r"[^\s\ufeff]+", lambda cell: new.get(next(places), cell[0]), body)
+    if min(new) >= len(cells):
+        return delimiter.join([body, *new.values()]) + ending
+    step = 1  # from one cell's piece to the next
+    if '"' in body:
+        pieces = [_quoted(cell, delimiter) for cell in cells]
+    elif delimiter == " ":  # Each cell follows its white space, which keeps columns aligned.
+        pieces, step = re.split(r"([^\s\ufeff]+)", body), 2
+    else:
+        pieces = body.split(delimiter)
+    glue = delimiter if step == 1 else ""
+    for place, text in new.items():
+        if place < len(cells):
+            pieces[step * (place + 1) - 1] = text
         else:
-            kept = enumerate(body.split(delimiter))
-            body = delimiter.join(_joined([new[p]], delimiter) if p in new else c for p, c in kept)
-    return body + (delimiter + _joined(added, delimiter) if added else "") + ending
+            pieces.append(text if glue else f" {text}")
+    return glue.join(pieces) + ending
 
 
 @contextmanager
