@@ -3,8 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := $(wildcard csrc/*/*)
+FORMATTED := $(NATIVE) $(wildcard tests/*/*.h tests/*/*.cpp)
 
-.PHONY: demo test test-huge test-install lint format bench clean
+.PHONY: demo test test-huge test-install lint format bench gpu-check gpu-tune in-place clean
 
 demo: .venv/built
 	$(BIN)/sparseconv demo
@@ -22,17 +23,36 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 	$(BIN)/lint-imports
 
 format: .venv/dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
-	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/clang-format -i $(FORMATTED)
 
 bench: .venv/bench
 	$(BIN)/python benchmarks/minkunet.py
 	$(BIN)/python benchmarks/layers.py
+
+# These two use $(PYTHON) as it is, and download nothing.
+gpu-check gpu-tune: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+ON_GPU := $(PYTHON) -m pytest -q --device cuda -m "not emulated" -p no:cacheprovider
+
+gpu-check: in-place
+	$(ON_GPU) tests/gpu $$($(PYTHON) -c 'import xdist; print("-n 8")' 2>/dev/null)
+	if command -v compute-sanitizer; then \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+	    $(ON_GPU) tests/gpu/test_gpu_sites.py -k "not usual_windows"; \
+	else echo "compute-sanitizer is not installed, and was not run"; fi
+	$(PYTHON) benchmarks/gpu.py
+
+gpu-tune: in-place
+	$(PYTHON) benchmarks/gpu_tiles.py $(ENTRIES)
+
+in-place:
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("this torch sees no GPU")'
+	$(PYTHON) setup.py --quiet build_ext --inplace
 
 clean:
 	rm -rf .venv build dist *.egg-info sparseconv/backends/*.so

@@ -35,8 +35,12 @@ def median_seconds(runs: list[Callable[[], object]], repeats: int) -> list[float
     return [statistics.median(record[1:]) for record in times]
 
 
+def relative_error(ours: Tensor, theirs: Tensor) -> float:
+    return float((ours - theirs).norm() / theirs.norm())
+
+
 def require_close(what: str, ours: Tensor, theirs: Tensor, tolerance: float) -> None:
-    error = float((ours - theirs).norm() / theirs.norm())
+    error = relative_error(ours, theirs)
     if not error <= tolerance:
         raise SystemExit(f"{what} differ by {error:.1e} of their norm, so nothing was timed")
 

@@ -6,23 +6,14 @@ import statistics
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
+import spconv.pytorch as spconv
 import torch
 from measure import cloud, machine, median_seconds, peak_mebibytes, require_close
-from spconv_unet import SpconvUNet
+from spconv_unet import CLASSES, Ours, SpconvUNet
 from torch import Tensor
 
-import sparseconv as sc
-
-CLASSES = 20
-
-
-class Ours(torch.nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.unet = sc.models.MinkUNet18(4, CLASSES, stem_kernel_size=3, norm=torch.nn.BatchNorm1d)
-
-    def forward(self, features: Tensor, coords: Tensor) -> Tensor:
-        return self.unet(sc.SparseTensor(features, coords)).features
+# spconv's CPU backward pass asks for a CUDA stream that it does not use.
+spconv.ops.get_current_stream = lambda: 0
 
 
 class Case:
@@ -31,7 +22,7 @@ class Case:
     def __init__(self, name: str) -> None:
         torch.manual_seed(0)
         ours = Ours()
-        self.models = [ours, SpconvUNet(ours.unet)]
+        self.models = [ours, SpconvUNet(ours.unet, spconv)]
         self.coords = cloud(name)
         self.features = torch.randn(len(self.coords), 4)
         self.labels = torch.randint(CLASSES, (len(self.coords),))

@@ -1,48 +1,67 @@
-"""One of our U-Nets rebuilt on spconv's layers, with the same weights and the same torch norms."""
+"""MinkUNet18 with torch's norms: ours, and rebuilt with the same weights on spconv's interface."""
 
 import copy
 import logging
+from types import ModuleType
 from typing import Any
 
-import spconv.pytorch as spconv
 import torch
 from torch import Tensor
 
 import sparseconv as sc
 
-# spconv's CPU backward pass asks for a CUDA stream that it does not use.
-spconv.ops.get_current_stream = lambda: 0
-logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)  # It calls a deprecated name.
+CLASSES = 20
+
+logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)  # spconv calls an old name.
 
 
-def convolution(ours: Any, kind: Any, key: str, **options: int) -> torch.nn.Module:
-    layer = kind(
-        ours.in_channels, ours.out_channels, ours.kernel_size, bias=False, indice_key=key, **options
-    )
-    weight = ours.weight.transpose(0, 1) if ours.transposed else ours.weight
-    if ours.kernel_size == (1, 1, 1):  # spconv reads this buffer as [in, out], whatever its shape.
-        weight = weight.flatten(1).T.reshape(layer.weight.shape)
-    else:
-        weight = weight.movedim(1, -1)
-    layer.weight.data.copy_(weight)
-    return layer
-
-
-def normed(layer: torch.nn.Module, norm: torch.nn.Module, relu: bool) -> torch.nn.Module:
-    activation = [torch.nn.ReLU(inplace=True)] if relu else []
-    return spconv.SparseSequential(layer, copy.deepcopy(norm), *activation)
-
-
-class Block(spconv.SparseModule):
-    def __init__(self, ours: Any, level: int) -> None:
+class Ours(torch.nn.Module):
+    def __init__(self) -> None:
         super().__init__()
-        key = f"level {level}"  # One rulebook per level, shared by all its layers, as ours is.
-        self.first = normed(convolution(ours.conv1, spconv.SubMConv3d, key), ours.norm1, True)
-        self.second = normed(convolution(ours.conv2, spconv.SubMConv3d, key), ours.norm2, False)
+        self.unet = sc.models.MinkUNet18(4, CLASSES, stem_kernel_size=3, norm=torch.nn.BatchNorm1d)
+
+    def forward(self, features: Tensor, coords: Tensor) -> Tensor:
+        return self.unet(sc.SparseTensor(features, coords)).features
+
+
+class Normed(torch.nn.Module):
+    """A peer's convolution with the weight of ours, then a norm and perhaps a ReLU."""
+
+    def __init__(
+        self,
+        ours: Any,
+        norm: torch.nn.Module,
+        kind: Any,
+        key: str,
+        relu: bool = True,
+        **window: int,
+    ) -> None:
+        super().__init__()
+        sizes = ours.in_channels, ours.out_channels, ours.kernel_size
+        self.conv = kind(*sizes, bias=False, indice_key=key, **window)
+        self.norm, self.relu = copy.deepcopy(norm), relu
+        weight = ours.weight.transpose(0, 1) if ours.transposed else ours.weight
+        if ours.kernel_size == (1, 1, 1):  # spconv reads it as [in, out], whatever its shape.
+            weight = weight.flatten(1).T.reshape(self.conv.weight.shape)
+        else:
+            weight = weight.movedim(1, -1)
+        self.conv.weight.data.copy_(weight)
+
+    def forward(self, x: Any) -> Any:
+        y = self.conv(x)
+        features = self.norm(y.features)
+        return y.replace_feature(features.relu_() if self.relu else features)
+
+
+class Block(torch.nn.Module):
+    def __init__(self, ours: Any, level: int, spconv: ModuleType) -> None:
+        super().__init__()
+        kind = spconv.SubMConv3d, f"level {level}"  # One rulebook per level, as ours has.
+        self.first = Normed(ours.conv1, ours.norm1, *kind)
+        self.second = Normed(ours.conv2, ours.norm2, *kind, relu=False)
         self.shortcut: torch.nn.Module = torch.nn.Identity()
         if len(ours.shortcut):
-            layer = convolution(ours.shortcut[0], spconv.SubMConv3d, key)
-            self.shortcut = normed(layer, ours.shortcut[1], False)
+            self.shortcut = Normed(*ours.shortcut, *kind, relu=False)
 
     def forward(self, x: Any) -> Any:
         y = self.second(self.first(x))
@@ -50,27 +69,29 @@ class Block(spconv.SparseModule):
 
 
 class SpconvUNet(torch.nn.Module):
-    def __init__(self, ours: sc.models.UNet) -> None:
+    """`spconv` is `spconv.pytorch`, or any module with its interface."""
+
+    def __init__(self, ours: sc.models.UNet, spconv: ModuleType, samples: int = 1) -> None:
         super().__init__()
-        stem = convolution(ours.stem[0], spconv.SubMConv3d, "level 0")
-        self.stem = normed(stem, ours.stem[1], True)
+        self.tensor, self.samples = spconv.SparseConvTensor, samples
+        self.stem = Normed(ours.stem[0], ours.stem[1], spconv.SubMConv3d, "level 0")
         self.down, self.up, self.up_blocks = (torch.nn.ModuleList() for _ in range(3))
         for level, stage in enumerate(ours.down, 1):
-            layer = convolution(stage.conv, spconv.SparseConv3d, f"down {level}", stride=2)
-            blocks = (Block(block, level) for block in stage.blocks)
-            self.down.append(spconv.SparseSequential(normed(layer, stage.norm, True), *blocks))
+            layer = Normed(stage.conv, stage.norm, spconv.SparseConv3d, f"down {level}", stride=2)
+            blocks = (Block(block, level, spconv) for block in stage.blocks)
+            self.down.append(torch.nn.Sequential(layer, *blocks))
         for level, stage in zip(range(len(ours.up), 0, -1), ours.up, strict=True):
-            layer = convolution(stage.conv, spconv.SparseInverseConv3d, f"down {level}")
-            self.up.append(normed(layer, stage.norm, True))
-            blocks = (Block(block, level - 1) for block in stage.blocks)
-            self.up_blocks.append(spconv.SparseSequential(*blocks))
+            kind = spconv.SparseInverseConv3d
+            self.up.append(Normed(stage.conv, stage.norm, kind, f"down {level}"))
+            blocks = (Block(block, level - 1, spconv) for block in stage.blocks)
+            self.up_blocks.append(torch.nn.Sequential(*blocks))
         self.head = torch.nn.Linear(ours.head.in_features, ours.head.out_features)
         self.head.load_state_dict(ours.head.state_dict())
 
     def forward(self, features: Tensor, coords: Tensor) -> Tensor:
         cell = 2 ** len(self.down)  # Whole coarse cells, or spconv would drop the border's sites.
         shape = ((coords[:, 1:].amax(0) // cell + 1) * cell).tolist()
-        x = self.stem(spconv.SparseConvTensor(features, coords, shape, 1))
+        x = self.stem(self.tensor(features, coords, shape, self.samples))
         skips = []
         for stage in self.down:
             skips.append(x)

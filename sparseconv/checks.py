@@ -11,7 +11,12 @@ from torch import Tensor
 
 MAX_DIMENSIONS = 6
 MAX_COORDINATE = 2**30
+MAX_ROWS = 2**31 - 1
 MAX_TAPS = 2**17
+SITE_OUT_OF_RANGE = (
+    "this layer would make a site beyond the limit of 2^30 either way; "
+    "move the sites nearer to zero"
+)
 FLOAT_TYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 

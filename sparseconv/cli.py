@@ -126,7 +126,7 @@ def _whole(least: int) -> Callable[[str], int]:
 
 def _info() -> None:
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    devices = [f"cuda:{index} ({name}; plain-torch reference)" for index, name in enumerate(gpus)]
+    devices = [f"cuda:{index} ({name})" for index, name in enumerate(gpus)]
     if torch.backends.mps.is_available():
         devices.append("mps (plain-torch reference)")
     rows = {

@@ -31,7 +31,7 @@ class Metadata:
         self, coords: Array, *, batch_size: int | None = None, spatial_shape: PerAxis | None = None
     ) -> None:
         self._adopt(*checked_sites(coords, batch_size, spatial_shape))
-        self._hash_grid()  # Finds duplicates.
+        self._grid: Tensor | None = ops.hash_grid(self._coords, True)
 
     @property
     def coords(self) -> Tensor:
@@ -89,7 +89,7 @@ class Metadata:
     ) -> None:
         self._coords, self._batch_size, self._spatial_shape = coords, batch_size, shape
         self._stride: Ratios = stride or ((1, 1),) * self.dimensions
-        self._grid: Tensor | None = None
+        self._grid = None
         # Sites made from these are held strongly, and a rulebook's other side weakly. References
         # thus run only from older sites to newer, and form no cycle.
         self._derived: dict[tuple[Any, ...], Metadata] = {}
@@ -101,7 +101,7 @@ class Metadata:
 
     def _hash_grid(self) -> Tensor:
         if self._grid is None:
-            self._grid = ops.hash_grid(self._coords)
+            self._grid = ops.hash_grid(self._coords, False)
         return self._grid
 
     def _within(self, shape: Shape | None, remedy: str = "") -> "Metadata":

@@ -8,6 +8,21 @@ from sparseconv import backends
 from sparseconv.backends import cpu, reference
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", help="run tests/gpu on this GPU, and not on the emulator")
+
+
+def pytest_configure(config):
+    if not config.getoption("--device"):
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.name == "test_gpu_hardware.py" and not config.getoption("--device"):
+        return True
+    return None
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

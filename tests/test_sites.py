@@ -91,6 +91,9 @@ def test_threaded_primitives_match_the_reference_exactly(threads, dimensions, co
         grid, size = backend.hash_grid(coords)
         table = backend.neighbours(coords, grid, coords, stride, offsets)
         results.append([first, inverse, size, table, backend.reverse(table, size)])
+        results[-1] += [
+            backend.parents(coords, stride, shape) for shape in (None, [3] * dimensions)
+        ]
         for transposed, shape in itertools.product((False, True), (None, [3] * dimensions)):
             results[-1].append(backend.reach(coords, stride, offsets, transposed, shape))
     assert_close(*results, rtol=0, atol=0)

@@ -151,16 +151,10 @@ void reach(Coords coords, const i32* stride, Matrix<const i32> offsets, bool tra
     links.each([&](i64 row, i64 start) {
       i64 count = 0;
       for_each_reached(window, coords[row], [&](const i64* position) {
-        i32* site = sites[start + count++];
-        site[0] = coords[row][0];
-        for (int axis = 0; axis < D; ++axis) {
-          if (std::abs(position[axis]) > kMaxCoordinate) {
-            throw std::invalid_argument(
-                "this layer would make a site at coordinate " + std::to_string(position[axis]) +
-                ", beyond the limit of 2^30 either way; move the sites nearer to zero");
-          }
-          site[1 + axis] = position[axis];
-        }
+        if (write_site<D>(coords[row][0], position, sites[start + count++])) return;
+        throw std::invalid_argument(
+            "this layer would make a site beyond the limit of 2^30 either way; move the sites "
+            "nearer to zero");
       });
       return count;
     });

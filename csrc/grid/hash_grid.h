@@ -5,7 +5,7 @@
 // follows the number of sites however they are scattered, and one probe serves many taps.
 //
 // Building takes four phases, with a barrier after each: `clear` every index, `insert` every row,
-// write the exclusive prefix sum of `count_bits(cells[row])` to `starts`, and `place` every row.
+// give each brick a range of `count_bits(cells[row])` in `starts`, and `place` every row.
 // Within a phase any order and any number of threads give the same look-ups.
 #pragma once
 
@@ -109,6 +109,14 @@ struct HashGrid {
   SC_SITE i32 row_at(i32 owner, u64 below) const {
     const u32 position = static_cast<u32>(starts[owner]) + count_bits(cells[owner] & below);
     return position < size ? rows[position] : kNoRow;
+  }
+
+  // The row on a site, or kNoRow.
+  SC_SITE i32 row_of(const i64* site) const {
+    const Location<D> location = locate<D>(site);
+    const i32 owner = find(location.brick);
+    const u64 bit = u64{1} << location.cell;
+    return owner != kNoRow && (cells[owner] & bit) ? row_at(owner, bit - 1) : kNoRow;
   }
 
  private:

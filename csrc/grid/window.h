@@ -95,4 +95,16 @@ SC_SITE void for_each_reached(const Reach<D>& reach, const i32* site, Reached re
   }
 }
 
+// Writes a reached position as a site. False if it is beyond the range of coordinates.
+template <int D>
+SC_SITE bool write_site(i32 sample, const i64* position, i32* site) {
+  bool valid = true;
+  site[0] = sample;
+  for (int axis = 0; axis < D; ++axis) {
+    valid &= position[axis] >= -kMaxCoordinate && position[axis] <= kMaxCoordinate;
+    site[1 + axis] = static_cast<i32>(position[axis]);
+  }
+  return valid;
+}
+
 }  // namespace sparseconv

@@ -1,6 +1,7 @@
 """The primitives, with one name and signature in every backend. `reference` defines them."""
 
 import functools
+import importlib
 import warnings
 from types import ModuleType
 
@@ -10,13 +11,15 @@ from . import cpu, reference
 
 
 def for_device(device: torch.device) -> ModuleType:
-    return cpu if device.type == "cpu" else _fallback(device.type)
+    return cpu if device.type == "cpu" else _accelerated(device.type)
 
 
 @functools.cache
-def _fallback(device_type: str) -> ModuleType:
+def _accelerated(device_type: str) -> ModuleType:
+    if device_type == "cuda" and torch.version.hip is None:  # torch calls AMD's GPUs cuda too.
+        return importlib.import_module(".cuda", __name__)
     warnings.warn(
-        f"sparseconv has no kernels for {device_type} devices and will use its plain-torch "
+        f"sparseconv has no kernels for this {device_type} device and will use its plain-torch "
         "reference there, which is slow",
         stacklevel=2,
     )

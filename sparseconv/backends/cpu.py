@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from .. import checks
+from . import reference
 
 try:
     from . import _native
@@ -55,7 +56,12 @@ def reach(
         return to_dlpack(sites.resize_(count, coords.shape[1]))
 
     _call(_native.reach, coords.contiguous(), stride, offsets, transposed, shape or [], allocate)
-    return sites
+    return sites.index_select(0, distinct(sites)[0])
+
+
+def parents(coords: Tensor, stride: list[int], shape: list[int] | None) -> Tensor:
+    sites = reference.list_parents(coords, stride, shape)
+    return sites.index_select(0, distinct(sites)[0])
 
 
 def reverse(table: Tensor, rows: int) -> Tensor:

@@ -6,7 +6,7 @@ Coordinates are int32 [N, 1 + D]. `stride` is [D] and `offsets` is a flat [taps,
 import torch
 from torch import Tensor
 
-from ..checks import MAX_COORDINATE, widened
+from ..checks import MAX_COORDINATE, SITE_OUT_OF_RANGE, widened
 
 
 def hash_grid(coords: Tensor) -> tuple[Tensor, int]:
@@ -39,7 +39,7 @@ def reach(
 ) -> Tensor:
     """The output sites that read `coords` or, if `transposed`, the input sites that they read.
 
-    Listed by row and then by tap, with repeats, and without those outside `shape`.
+    Each once, in the order first met by row and then by tap, and without those outside `shape`.
     """
     scale, shifts = _affine(coords, stride, offsets)
     if transposed:
@@ -50,11 +50,19 @@ def reach(
     if shape is not None:
         sites = sites[((sites[:, 1:] >= 0) & (sites[:, 1:] < sites.new_tensor(shape))).all(1)]
     if (sites.abs() > MAX_COORDINATE).any():
-        raise ValueError(
-            "this layer would make a site beyond the limit of 2^30 either way; "
-            "move the sites nearer to zero"
-        )
-    return sites.int()
+        raise ValueError(SITE_OUT_OF_RANGE)
+    return sites[distinct(sites)[0]].int()
+
+
+def parents(coords: Tensor, stride: list[int], shape: list[int] | None) -> Tensor:
+    """The distinct `floor(coords / stride)` within `shape`, in the order first met."""
+    sites = list_parents(coords, stride, shape)
+    return sites[distinct(sites)[0]]
+
+
+def list_parents(coords: Tensor, stride: list[int], shape: list[int] | None) -> Tensor:
+    sites = coords // coords.new_tensor([1, *stride])
+    return sites if shape is None else sites[(sites[:, 1:] < sites.new_tensor(shape)).all(1)]
 
 
 def reverse(table: Tensor, rows: int) -> Tensor:

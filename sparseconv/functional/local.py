@@ -156,6 +156,7 @@ def _full_grid(size: Shape, device: torch.device) -> Metadata:
 
 def _positions(sites: Metadata) -> Tensor:
     """Each site's row-major index within the bounds."""
-    shape = sites.spatial_shape or ()
-    steps = [0, *(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))]
-    return (sites.coords * torch.tensor(steps, device=sites.coords.device)).sum(1)
+    positions = sites.coords[:, 1].long()
+    for axis, size in enumerate((sites.spatial_shape or ())[1:], 2):
+        positions = positions * size + sites.coords[:, axis]
+    return positions

@@ -4,6 +4,7 @@ Their results are cached and may later serve training, so none is an inference-m
 """
 
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from ..checks import MAX_COORDINATE
 from .registry import operator, unknown_size
 
 _cacheable = torch.inference_mode(False)
+_ON_HOST: dict[str, Any] = {"dtype": torch.int64, "device": "cpu"}
 
 
 def _some_sites(coords: Tensor, *_: object) -> Tensor:
@@ -23,7 +25,11 @@ def _indices(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape, dtype=torch.int64)
 
 
-@operator(lambda coords, *_: (coords.new_empty(coords.shape, dtype=torch.int32), _indices(coords)))
+def _copy_and_count(coords: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return coords.new_empty(coords.shape, dtype=torch.int32), torch.zeros((), **_ON_HOST)
+
+
+@operator(_copy_and_count)
 @_cacheable
 def checked_coords(
     coords: Tensor, batch_size: int | None, shape: list[int] | None, remedy: str
@@ -35,7 +41,8 @@ def checked_coords(
         limits[1:] = [(0, min(size - 1, MAX_COORDINATE)) for size in shape]
     # torch compares few unsigned types, and float64 is exact within the limits.
     exact = coords if coords.dtype in (torch.int32, torch.int64) else coords.double()
-    ranges = [[int(end) for end in column.aminmax()] for column in exact.T] if len(coords) else []
+    ends = [end for column in exact.T for end in column.aminmax()] if len(coords) else []
+    ranges = torch.stack(ends).view(-1, 2).tolist() if ends else []  # One wait for a GPU.
 
     for axis, ((low, high), (least, most)) in enumerate(zip(ranges, limits, strict=False)):
         if least <= low and high <= most:
@@ -51,20 +58,20 @@ def checked_coords(
         raise ValueError(f"row {row} of coords, {coords[row].tolist()}, {problem}")
 
     copy = exact.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
-    return copy, torch.tensor(ranges[0][1] + 1 if ranges else 1, device=coords.device)
+    return copy, torch.tensor(int(ranges[0][1]) + 1 if ranges else 1, **_ON_HOST)
 
 
-@operator(lambda coords: _indices(coords, 3 * coords.shape[0] + 1))
+@operator(lambda coords, *_: _indices(coords, 3 * coords.shape[0] + 1))
 @_cacheable
-def hash_grid(coords: Tensor) -> Tensor:
-    """The index that `neighbours` searches. Duplicate sites are an error."""
+def hash_grid(coords: Tensor, check: bool = True) -> Tensor:
+    """The index that `neighbours` searches. To `check` for duplicates waits for a GPU."""
     backend = backends.for_device(coords.device)
     grid, count = backend.hash_grid(coords)
-    if count != len(coords):
+    if check and int(count) != len(coords):
         first, inverse = backend.distinct(coords)
         row = int((first[inverse] != torch.arange(len(coords), device=coords.device)).nonzero()[0])
         raise ValueError(
-            f"coords has {len(coords) - count} duplicate row(s): rows {int(first[inverse[row]])} "
+            f"coords has {len(coords) - len(first)} duplicate row(s): rows {int(first[inverse[row]])} "
             f"and {row} are both {coords[row].tolist()}; merge them with reduce='mean', 'sum', "
             "'max' or 'first'"
         )
@@ -107,19 +114,13 @@ def reverse(table: Tensor, rows: int) -> Tensor:
 def reach(
     coords: Tensor, stride: list[int], offsets: list[int], transposed: bool, shape: list[int] | None
 ) -> Tensor:
-    """The distinct sites that a window links to `coords`, in the order first met."""
-    backend = backends.for_device(coords.device)
-    return _without_repeats(backend.reach(coords, stride, offsets, transposed, shape))
+    return backends.for_device(coords.device).reach(coords, stride, offsets, transposed, shape)
 
 
 @operator(_some_sites)
 @_cacheable
 def parents(coords: Tensor, stride: list[int], shape: list[int] | None) -> Tensor:
-    """The distinct `floor(coords / stride)` within `shape`, in the order first met."""
-    sites = coords // coords.new_tensor([1, *stride])
-    if shape is not None:
-        sites = sites[(sites[:, 1:] < sites.new_tensor(shape)).all(1)]
-    return _without_repeats(sites)
+    return backends.for_device(coords.device).parents(coords, stride, shape)
 
 
 @operator(lambda coords, grid, queries: _indices(coords, queries.shape[0]))
@@ -156,7 +157,7 @@ def quantize(points: Tensor, origin: list[float], size: list[float]) -> Tensor:
             f"give an origin near them or a voxel_size above {size}"
         )
     if len(points) and points.dtype != torch.float64:
-        largest = max(abs(float(end)) for end in points.aminmax())
+        largest = max(map(abs, torch.stack(points.aminmax()).tolist()))
         step = largest * torch.finfo(points.dtype).eps
         if step > min(size) / 8:
             warnings.warn(
@@ -166,8 +167,3 @@ def quantize(points: Tensor, origin: list[float], size: list[float]) -> Tensor:
                 stacklevel=1,
             )
     return coords
-
-
-def _without_repeats(sites: Tensor) -> Tensor:
-    first, _ = backends.for_device(sites.device).distinct(sites)
-    return sites.index_select(0, first)

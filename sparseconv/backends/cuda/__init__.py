@@ -1,0 +1,47 @@
+"""The primitives on an NVIDIA GPU: CUDA C++ for coordinates, and Triton for features.
+
+Nothing here waits for the device but `sites`, where a result's size depends on the data.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import reference
+
+try:
+    from . import channelwise, convolution, local, rows
+    from .sites import distinct, hash_grid, neighbours, parents, quantize, reach, reverse
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f"sparseconv's GPU kernels need Triton and cuda-bindings, and {error.name} is missing. "
+        "PyTorch's CUDA build for Linux brings both: install that, or run "
+        f"`pip install triton 'cuda-bindings=={(torch.version.cuda or '13').split('.')[0]}.*'`"
+    ) from error
+
+__all__ = ["distinct", "hash_grid", "neighbours", "parents", "quantize", "reach", "reverse"]
+
+
+def _unless_double(primitive: Callable[..., Any]) -> Callable[..., Any]:
+    """The kernels sum in float32, so float64 takes the reference."""
+    exact = getattr(reference, primitive.__name__)
+
+    @functools.wraps(primitive)
+    def call(features: Tensor, *arguments: Any) -> Any:
+        return (exact if features.dtype == torch.float64 else primitive)(features, *arguments)
+
+    return call
+
+
+gather_multiply = _unless_double(convolution.gather_multiply)
+weight_gradient = _unless_double(convolution.weight_gradient)
+local_multiply = _unless_double(local.local_multiply)
+local_gradient = _unless_double(local.local_gradient)
+gather_max = _unless_double(channelwise.gather_max)
+gather_won = _unless_double(channelwise.gather_won)
+blend = _unless_double(channelwise.blend)
+sum_rows = _unless_double(rows.sum_rows)
+argmax_rows = _unless_double(rows.argmax_rows)

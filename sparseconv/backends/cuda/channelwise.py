@@ -1,0 +1,207 @@
+"""Kernels that keep channels apart: depthwise convolution, pooling and interpolation."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import rows as by_index
+from . import tiles
+from .operands import features_and_table, plain
+from .programs import block_for, blocks, gather, kernel, put, run, span, vector_for
+
+_ELEMENTS = 1024  # of a program's block of rows by channels
+
+
+def depthwise_multiply(
+    features: Tensor, weight: Tensor, bias: Tensor | None, table: Tensor, mirrored: bool
+) -> Tensor:
+    factors = weight[:, 0, 0].T
+    factors = (factors.flip(0) if mirrored else factors).contiguous()
+    output = features.new_empty(table.shape[1], features.shape[1])
+    _walk(_weighted_sum, features, table, output, factors, bias, BY_ROW=False)
+    return output
+
+
+def depthwise_gradient(features: Tensor, grad: Tensor, table: Tensor) -> Tensor:
+    (taps, rows), channels = table.shape, features.shape[1]
+    vector, height, width = _block(channels)
+    programs = taps * blocks(channels, width)
+    pieces = min(4 * tiles.PROGRAMS // max(programs, 1), rows // (4 * height)) or 1
+    partial = features.new_empty(pieces, channels, taps, dtype=torch.float32)
+    sizes = len(features), rows, taps, channels // vector, pieces, vector, height, width
+    run(_products, programs * pieces, features, grad, table, partial, *sizes)
+    return partial.sum(0).to(features.dtype).view(channels, 1, 1, taps)
+
+
+def blend(features: Tensor, shares: Tensor, table: Tensor, adjoint: bool, count: int) -> Tensor:
+    features, table = features_and_table(features, table)
+    shares = plain("shares", shares.float(), features, None, *table.shape)
+    if adjoint:
+        features = plain("features", features, features, None, table.shape[1], None)
+        return by_index.share_out(features, table.flatten(), shares, count)
+    table = plain("table", table, features, None, None, count)
+    output = features.new_empty(count, features.shape[1])
+    _walk(_weighted_sum, features, table, output, shares, None, BY_ROW=True)
+    return output
+
+
+def gather_max(features: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+    features, table = features_and_table(features, table)
+    size = table.shape[1], features.shape[1]
+    output, winners = features.new_empty(size), table.new_empty(size)
+    _walk(_maximum, features, table, output, winners)
+    return output, winners
+
+
+def gather_won(features: Tensor, winners: Tensor, table: Tensor) -> Tensor:
+    features, table = features_and_table(features, table)
+    winners = plain("winners", winners, features, torch.int32, *features.shape)
+    output = features.new_empty(table.shape[1], features.shape[1])
+    _walk(_sum_won, features, table, output, winners)
+    return output
+
+
+def _block(channels: int) -> tuple[int, int, int]:
+    """A program's vector, rows and channels."""
+    width = block_for(channels, 8, 64)
+    return vector_for(channels), _ELEMENTS // width, width
+
+
+def _walk(function: Any, features: Tensor, table: Tensor, *tensors: Any, **options: bool) -> None:
+    """Launches a kernel whose programs each take a block of the output through every tap."""
+    (taps, rows), channels = table.shape, features.shape[1]
+    vector, height, width = _block(channels)
+    programs = blocks(rows, height) * blocks(channels, width)
+    sizes = len(features), rows, taps, channels // vector, vector, height, width
+    run(function, programs, features, table, *tensors, *sizes, **options)
+
+
+@triton.jit
+def _own_block(channels: tl.tensor, ROWS: tl.constexpr, CHANNELS: tl.constexpr) -> Any:
+    across = tl.cdiv(channels, CHANNELS)
+    return span(tl.program_id(0) // across, ROWS), span(tl.program_id(0) % across, CHANNELS)
+
+
+@triton.jit
+def _sources(
+    table: tl.tensor, tap: tl.tensor, row: tl.tensor, rows: tl.tensor, input_rows: tl.tensor
+) -> tl.tensor:
+    source = tl.load(table + tl.cast(tap, tl.int64) * rows + row, row < rows, -1)
+    return tl.where(source < input_rows, source, -1)
+
+
+@kernel
+def _weighted_sum(
+    features: tl.tensor,
+    table: tl.tensor,
+    output: tl.tensor,
+    factors: tl.tensor,  # [taps, rows] if BY_ROW, and else [taps, channels]
+    bias: tl.tensor,
+    input_rows: tl.int32,
+    rows: tl.int32,
+    taps: tl.int32,
+    vectors: tl.int32,
+    VECTOR: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    BY_ROW: tl.constexpr,
+) -> None:
+    channels = vectors * VECTOR
+    row, channel = _own_block(channels, ROWS, CHANNELS)
+    total = tl.zeros((ROWS, CHANNELS), tl.float32)
+    for tap in range(taps):
+        source, line = _sources(table, tap, row, rows, input_rows), tl.cast(tap, tl.int64)
+        if BY_ROW:
+            factor = tl.load(factors + line * rows + row, row < rows, 0.0)[:, None]
+        else:
+            factor = tl.load(factors + line * channels + channel, channel < channels, 0.0)[None, :]
+        values = gather(features, source, channel, input_rows, channels).to(tl.float32)
+        total += tl.where((source >= 0)[:, None], values * factor.to(tl.float32), 0.0)
+    if bias is not None:
+        total += tl.load(bias + channel, channel < channels, 0.0).to(tl.float32)[None, :]
+    put(output, row, channel, rows, channels, total)
+
+
+@kernel
+def _maximum(
+    features: tl.tensor,
+    table: tl.tensor,
+    output: tl.tensor,
+    winners: tl.tensor,
+    input_rows: tl.int32,
+    rows: tl.int32,
+    taps: tl.int32,
+    vectors: tl.int32,
+    VECTOR: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    channels = vectors * VECTOR
+    row, channel = _own_block(channels, ROWS, CHANNELS)
+    best, winner = tl.zeros((ROWS, CHANNELS), tl.float32), tl.full((ROWS, CHANNELS), -1, tl.int32)
+    for tap in range(taps):
+        source = _sources(table, tap, row, rows, input_rows)
+        values = gather(features, source, channel, input_rows, channels).to(tl.float32)
+        better = (values > best) | ((values != values) & (best == best))  # NaN is greatest.
+        wins = (source >= 0)[:, None] & ((winner < 0) | better)
+        best, winner = tl.where(wins, values, best), tl.where(wins, source[:, None], winner)
+    put(output, row, channel, rows, channels, best)
+    put(winners, row, channel, rows, channels, winner)
+
+
+@kernel
+def _sum_won(
+    features: tl.tensor,
+    table: tl.tensor,
+    output: tl.tensor,
+    winners: tl.tensor,
+    input_rows: tl.int32,
+    rows: tl.int32,
+    taps: tl.int32,
+    vectors: tl.int32,
+    VECTOR: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    channels = vectors * VECTOR
+    row, channel = _own_block(channels, ROWS, CHANNELS)
+    total = tl.zeros((ROWS, CHANNELS), tl.float32)
+    for tap in range(taps):
+        source = _sources(table, tap, row, rows, input_rows)
+        won = gather(winners, source, channel, input_rows, channels) == row[:, None]
+        values = gather(features, source, channel, input_rows, channels).to(tl.float32)
+        total += tl.where(won, values, 0.0)
+    put(output, row, channel, rows, channels, total)
+
+
+@kernel
+def _products(
+    features: tl.tensor,
+    grad: tl.tensor,
+    table: tl.tensor,
+    partial: tl.tensor,  # [pieces, channels, taps]
+    input_rows: tl.int32,
+    rows: tl.int32,
+    taps: tl.int32,
+    vectors: tl.int32,
+    pieces: tl.int32,
+    VECTOR: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    channels = vectors * VECTOR
+    across, rest = tl.cdiv(channels, CHANNELS), tl.program_id(0)
+    channel, rest = span(rest % across, CHANNELS), rest // across
+    tap, piece = rest % taps, rest // taps
+    total = tl.zeros((ROWS, CHANNELS), tl.float32)
+    for block in range(piece, rows // ROWS + 1, pieces):
+        row = span(block, ROWS)
+        source = _sources(table, tap, row, rows, input_rows)
+        values = gather(features, source, channel, input_rows, channels).to(tl.float32)
+        grads = gather(grad, tl.where(source >= 0, row, -1), channel, rows, channels)
+        total += values * grads.to(tl.float32)
+    at = partial + (piece.to(tl.int64) * channels + channel) * taps + tap
+    tl.store(at, tl.sum(total, 0), channel < channels)

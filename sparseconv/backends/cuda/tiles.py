@@ -1,0 +1,49 @@
+"""The tile shapes of the matrix kernels. `make gpu-tune` rewrites the table in tiles.json.
+
+Nothing is tuned at run time, so a first call is quick and every process gives the same bits.
+"""
+
+import functools
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from .programs import block_for, vector_for
+
+PATH = Path(__file__).with_suffix(".json")
+PROGRAMS = 512  # Enough to fill a large GPU. Smaller layers are split until they have so many.
+
+
+class Tile(NamedTuple):
+    rows: int  # output rows or, for the weight gradient, the pairs of one step
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+
+
+# By "<kernel> <arithmetic> <width>", for layers up to that many channels wide and the last beyond.
+TABLE = {key: Tile(*tile) for key, tile in json.loads(PATH.read_text()).items()}
+
+
+def arithmetic(dtype: torch.dtype) -> str:
+    if dtype != torch.float32:
+        return "half"
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+
+
+def choose(kernel: str, arithmetic: str, outputs: int, inputs: int) -> Tile:
+    width = block_for(outputs if kernel == "multiply" else max(outputs, inputs), 32, 128)
+    return _trimmed(TABLE[f"{kernel} {arithmetic} {width}"], kernel == "multiply", outputs, inputs)
+
+
+@functools.cache
+def _trimmed(tile: Tile, steps_over_inputs: bool, outputs: int, inputs: int) -> Tile:
+    """No wider than the layer, down to the 16 that a tensor core needs."""
+    most = 256 if vector_for(outputs, inputs) > 1 else 64  # Single loads take many registers.
+    across = block_for(inputs, 16, min(tile.inputs, most))
+    if steps_over_inputs and across > 32 and 0 < inputs % across <= across // 2:
+        across //= 2  # 96 inputs are three steps of 32, not two of 64.
+    return tile._replace(outputs=block_for(outputs, 16, min(tile.outputs, most)), inputs=across)

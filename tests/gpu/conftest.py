@@ -1,0 +1,118 @@
+"""Each test of the GPU backend runs on the emulator or, with `--device cuda`, on a GPU."""
+
+import contextlib
+import sys
+import warnings
+
+import pytest
+import torch
+from emulator import Emulator
+
+from sparseconv import backends
+
+if sys.platform != "linux":
+    collect_ignore_glob = ["test_*.py"]  # Triton and NVRTC are not built for it.
+
+
+def pytest_generate_tests(metafunc):
+    if "gpu" in metafunc.fixturenames:
+        name = metafunc.config.getoption("--device")
+        device = name or pytest.param("emulated", marks=pytest.mark.emulated)
+        metafunc.parametrize("gpu", [device], indirect=True)
+
+
+@pytest.fixture(scope="session")
+def emulator(tmp_path_factory):
+    return Emulator(tmp_path_factory.mktemp("emulator"))
+
+
+class Gpu:
+    """`gpu(function, *arguments)` runs it on the GPU backend, and brings the results back."""
+
+    def __init__(self, device):
+        from sparseconv.backends import cuda
+
+        self.device, self.backend = torch.device(device), cuda
+
+    @contextlib.contextmanager
+    def active(self):
+        with pytest.MonkeyPatch.context() as patch:
+            poison_new_memory(patch)
+            if self.device.type == "cpu":
+                patch.setattr(backends, "for_device", lambda device: self.backend)
+            yield
+
+    def __call__(self, function, *arguments):
+        with self.active():
+            return moved(function(*moved(arguments, self.device)), "cpu")
+
+    @contextlib.contextmanager
+    def counting_waits(self):
+        """Yields a list that, after the block, has an entry for each wait for the device."""
+        waits = []
+        if self.device.type == "cuda":
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                torch.cuda.set_sync_debug_mode("warn")
+                try:
+                    yield waits
+                finally:
+                    torch.cuda.set_sync_debug_mode("default")
+            waits += [w for w in caught if "called a synchronizing" in str(w.message)]
+            return
+        with pytest.MonkeyPatch.context() as patch:
+            for name in WAITING:
+                patch.setattr(torch.Tensor, name, recorded(waits, name), raising=False)
+            yield waits
+
+
+# What makes the host wait for a CUDA tensor. `new_tensor` copies from pageable memory.
+WAITING = "__bool__ __int__ __float__ __index__ item tolist nonzero unique bincount new_tensor"
+WAITING = [*WAITING.split(), "__getitem__", "__setitem__"]
+
+
+def recorded(waits, name):
+    method = getattr(torch.Tensor, name)
+
+    def call(self, *arguments, **options):
+        index = arguments[0] if arguments else None
+        parts = index if isinstance(index, tuple) else (index,)
+        masked = any(isinstance(part, torch.Tensor) and part.dtype == torch.bool for part in parts)
+        if masked or not name.endswith("item__"):
+            waits.append(name)
+        return method(self, *arguments, **options)
+
+    return call
+
+
+def poison_new_memory(patch):
+    def poisoned(allocate):
+        def call(*arguments, **options):
+            new = allocate(*arguments, **options)
+            return new.fill_(torch.nan if new.is_floating_point() else 0x5A)
+
+        return call
+
+    patch.setattr(torch.Tensor, "new_empty", poisoned(torch.Tensor.new_empty))
+    patch.setattr(torch, "empty_like", poisoned(torch.empty_like))
+
+
+def moved(value, device):
+    if isinstance(value, (list, tuple)):
+        return [moved(item, device) for item in value]
+    return value.to(device) if isinstance(value, (torch.Tensor, torch.nn.Module)) else value
+
+
+@pytest.fixture
+def gpu(request, monkeypatch):
+    if request.param != "emulated":
+        return Gpu(request.param)
+    request.getfixturevalue("emulator").install(monkeypatch)
+    return Gpu("cpu")
+
+
+@pytest.fixture
+def float32_precision():
+    before = torch.backends.cuda.matmul.fp32_precision
+    yield lambda name: setattr(torch.backends.cuda.matmul, "fp32_precision", name)
+    torch.backends.cuda.matmul.fp32_precision = before

@@ -1,0 +1,158 @@
+"""Runs the GPU backend, unchanged, on CPU tensors.
+
+The CUDA kernels are built for the host and launched through the real cuda.bindings, which is given
+a stand-in for the driver. The Triton kernels run in Triton's interpreter, with each access checked.
+"""
+
+import ctypes
+import dataclasses
+import functools
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+HERE = Path(__file__).parent
+STREAM = 0x7FFF_1234_5678  # Wider than 32 bits, as a real handle is.
+
+
+def build(source, library, *flags):
+    compiler = [os.environ.get("CXX", "c++"), "-std=c++17", "-O1", "-shared", "-fPIC", "-pthread"]
+    command = [*compiler, *flags, "-x", "c++", "-", "-ldl", "-o", library]
+    subprocess.run(command, input=source, text=True, check=True)
+    return library
+
+
+def kernel_names():
+    from sparseconv.backends.cuda import compiler
+
+    return re.findall(r"^SC_KERNEL (\w+)", compiler.MAIN.read_text(), re.MULTILINE)
+
+
+class Emulator:
+    def __init__(self, folder):
+        assert os.environ.get("TRITON_INTERPRET") == "1"
+        self.folder = folder
+        source = (HERE / "host_driver.cpp").read_text()
+        self.driver = ctypes.CDLL(build(source, folder / "driver.so", "-Wl,-soname,libcuda.so.1"))
+        self.host_image = functools.cache(self._host_image)
+        self._adopt_driver()
+
+    def _adopt_driver(self):
+        """Older bindings open the driver by name. Newer ones ask cuda.pathfinder, on first use."""
+        from cuda.bindings import driver
+
+        with pytest.MonkeyPatch.context() as patch:
+            found = SimpleNamespace(_handle_uint=self.driver._handle)
+            for name, module in list(sys.modules.items()):
+                if name.startswith("cuda.bindings") and hasattr(module, "load_nvidia_dynamic_lib"):
+                    patch.setattr(module, "load_nvidia_dynamic_lib", lambda name: found)
+            driver.cuCtxPushCurrent(1)
+        assert self.driver.context_depth() == 1, "cuda.bindings had already found a real driver"
+        driver.cuCtxPopCurrent()
+
+    def _host_image(self, architecture, dimensions):
+        from sparseconv.backends.cuda import compiler
+
+        lines = [f'#include "{path}"' for path in (HERE / "host_kernels.h", compiler.MAIN)]
+        lines += [f"ONE_THREAD_OF({name})" for name in kernel_names()]
+        library = self.folder / f"sites{dimensions}.so"
+        build("\n".join(lines), library, f"-DSC_DIMENSIONS={dimensions}", "-fno-gnu-unique")
+        return os.fsencode(library) + b"\0"
+
+    def install(self, patch):
+        from sparseconv.backends.cuda import compiler, driver
+
+        patch.setattr(compiler, "image", self.host_image)
+        patch.setattr(driver, "identify", lambda device: (0, 90))
+        patch.setattr(driver, "current_stream", lambda device: STREAM)
+        mend_interpreter(patch)
+        hasten_interpreter(patch)
+        check_accesses(patch)
+
+
+def mend_interpreter(patch):
+    """It multiplies bfloat16 as integers, and before Triton 3.7 cannot loop under NumPy 2.4."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    builder = interpreter.InterpreterBuilder
+    dot, patch_tensor = builder.create_dot, interpreter._patch_lang_tensor
+
+    def widening_dot(self, a, b, *rest):
+        if a.dtype.scalar == tl.bfloat16:
+            a, b = (self.cast_impl(operand, tl.float32) for operand in (a, b))
+        return dot(self, a, b, *rest)
+
+    def patch_tensor_and_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    patch.setattr(builder, "create_dot", widening_dot)
+    patch.setattr(interpreter, "_patch_lang_tensor", patch_tensor_and_index)
+
+
+def hasten_interpreter(patch):
+    """It patches the language again on each call of a helper, which takes most of its time."""
+    from triton.runtime import interpreter
+
+    patch_language, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        key = "tl" in function.__globals__  # Triton's own helpers see the language as `core`.
+        if key not in scopes:
+            scopes[key] = patch_language(function)
+        return scopes[key]
+
+    def launch_afresh(*arguments, **options):
+        scopes.clear()
+        return launch(*arguments, **options)
+
+    patch.setattr(interpreter, "_patch_lang", patch_once)
+    # These overflow checks are worked out and then, outside debug mode, dropped.
+    unchecked = dataclasses.replace(
+        interpreter.interpreter_builder.options, sanitize_overflow=False
+    )
+    patch.setattr(interpreter.interpreter_builder, "options", unchecked)
+    patch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+
+
+def check_accesses(patch):
+    """Each load, store and atomic must fall within one of the launch's tensors."""
+    from triton.runtime import interpreter
+
+    builder, extents = interpreter.InterpreterBuilder, []
+    launch = interpreter.GridExecutor.__call__
+
+    def recording_launch(self, *arguments, **options):
+        extents[:] = [extent(a) for a in arguments if isinstance(a, torch.Tensor) and a.numel()]
+        return launch(self, *arguments, **options)
+
+    def checking(name, pointers_at, mask_at):
+        access = getattr(builder, name)
+
+        def checked(self, *arguments):
+            pointers = arguments[pointers_at].data
+            used = pointers[np.broadcast_to(arguments[mask_at].data, pointers.shape) != 0]
+            if used.size:
+                low, high = int(used.min()), int(used.max())
+                assert any(a <= low and high < b for a, b in extents), f"{name} is out of bounds"
+            return access(self, *arguments)
+
+        patch.setattr(builder, name, checked)
+
+    patch.setattr(interpreter.GridExecutor, "__call__", recording_launch)
+    checking("create_masked_load", 0, 1)
+    checking("create_masked_store", 0, 2)
+    checking("create_atomic_rmw", 1, 3)
+
+
+def extent(tensor):
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()

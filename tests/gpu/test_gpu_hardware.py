@@ -1,0 +1,56 @@
+"""What only a real GPU can show. `--device cuda` collects these."""
+
+import copy
+
+import pytest
+import torch
+from oracle import random_coords
+from torch.testing import assert_close
+
+import sparseconv as sc
+
+
+def step(model, features, coords):
+    y = model(sc.SparseTensor(features, coords)).features
+    return y, torch.autograd.grad(y.square().mean(), list(model.parameters()))
+
+
+@pytest.fixture
+def problem():
+    model = sc.models.UNet(4, 3, down_channels=[64, 160])
+    return model, torch.randn(40_000, 4), random_coords(40_000, (60, 60, 20), 2)
+
+
+def test_a_large_network_matches_the_cpu_and_repeats(gpu, problem):
+    expected = step(*problem)
+    first, second = (gpu(step, *problem) for _ in range(2))
+    assert_close(first, second, rtol=0, atol=0)
+    assert_close(first, expected, rtol=1e-2, atol=1e-3)
+
+
+def test_a_side_stream(gpu, problem):
+    expected, (model, features, coords) = gpu(step, *problem), problem
+    late, coords = features.to(gpu.device), coords.to(gpu.device)
+    with torch.cuda.stream(torch.cuda.Stream(gpu.device)):
+        x = sc.SparseTensor(torch.zeros_like(late), coords)
+        torch.cuda._sleep(10**9)  # A kernel on another stream would run before its input is there.
+        y = model(x.with_features(x.features + late)).features.cpu()
+    assert torch.equal(y, expected[0])
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_gpu_that_is_not_the_current_one(gpu, problem):
+    other = [copy.deepcopy(part).to("cuda:1") for part in problem]
+    assert_close(step(*other), gpu(step, *problem), check_device=False)
+    assert torch.cuda.current_device() == 0
+
+
+def test_running_out_of_memory_leaves_it_usable(gpu, problem):
+    expected, held = gpu(step, *problem), torch.cuda.memory_allocated()
+    features, coords = (part.to(gpu.device) for part in problem[1:])
+    weight = torch.ones(2**24, 4, 1, 1, 1, device=gpu.device)
+    with pytest.raises(torch.OutOfMemoryError):
+        sc.functional.submanifold_conv(sc.SparseTensor(features, coords), weight)
+    del features, coords, weight
+    assert torch.cuda.memory_allocated() <= held + 2**16  # A few constants stay.
+    assert_close(gpu(step, *problem), expected, rtol=0, atol=0)

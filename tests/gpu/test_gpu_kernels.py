@@ -1,0 +1,199 @@
+"""The Triton kernels, through their launch code, against the reference in float64."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from sparseconv.backends import reference
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+ENTRIES = [(a, width) for a in ("half", "tf32", "ieee") for width in (32, 64, 128)]
+
+
+def random_table(taps, rows, input_rows, density=0.4):
+    """Some taps are rare and the last but one is unused, so that tiles differ."""
+    table = torch.randint(max(input_rows, 1), (taps, rows), dtype=torch.int32)
+    share = density * 2 * torch.rand(taps, 1) * (input_rows > 0)
+    share[-2:-1] = 0
+    return table.masked_fill_(torch.rand(taps, rows) >= share, -1)
+
+
+def check(gpu, name, *arguments, epsilon=None):
+    def widened(value):
+        floating = isinstance(value, torch.Tensor) and value.is_floating_point()
+        return value.double() if floating else value
+
+    actual = gpu(getattr(gpu.backend, name), *arguments)
+    expected = getattr(reference, name)(*map(widened, arguments))
+    pairs = zip(actual, expected, strict=True) if name == "gather_max" else [(actual, expected)]
+    for ours, theirs in pairs:
+        assert ours.is_contiguous()
+        if not theirs.is_floating_point():
+            assert_close(ours, theirs)
+            continue
+        assert ours.dtype == arguments[0].dtype
+        # One rounding of the result, and float32's error in the sum.
+        scale = float(theirs.nan_to_num(0, 0, 0).abs().max()) if theirs.numel() else 0
+        tolerance = {"rtol": torch.finfo(ours.dtype).eps, "atol": scale * (epsilon or 2e-6)}
+        assert_close(ours.double(), theirs, equal_nan=True, **tolerance)
+
+
+def check_convolution(gpu, table, input_rows, groups, outputs, inputs, dtype, **options):
+    features = torch.randn(input_rows, groups * inputs).to(dtype)
+    weight = torch.randn(groups, inputs, outputs, len(table)).to(dtype).transpose(1, 2)
+    grad = torch.randn(table.shape[1], groups * outputs).to(dtype)
+    bias = torch.randn(groups * outputs).to(dtype)
+    check(gpu, "gather_multiply", features, weight, bias, table, False, **options)
+    check(gpu, "gather_multiply", features, weight, None, table, True, **options)
+    check(gpu, "weight_gradient", features, grad, table, groups, **options)
+
+
+@pytest.mark.parametrize(("arithmetic", "width"), ENTRIES)
+@pytest.mark.parametrize("ragged", [False, True])
+def test_every_entry_of_the_tile_table(
+    gpu, float32_precision, monkeypatch, arithmetic, width, ragged
+):
+    from sparseconv.backends.cuda import tiles
+
+    kernels = ("multiply", "gradient")
+    assert set(tiles.TABLE) == {f"{kernel} {a} {w}" for kernel in kernels for a, w in ENTRIES}
+    entries = [f"{kernel} {arithmetic} {width}" for kernel in kernels]
+    monkeypatch.setattr(tiles, "TABLE", {key: tiles.TABLE[key] for key in entries})  # No other.
+    float32_precision("tf32" if arithmetic == "tf32" else "ieee")
+    dtype = torch.float16 if arithmetic == "half" else torch.float32
+    channels = (width - 3, width - 1) if ragged else (width, width)
+    epsilon = 4e-3 if arithmetic == "tf32" else None
+    check_convolution(gpu, random_table(3, 150, 70), 70, 1, *channels, dtype, epsilon=epsilon)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("groups", "outputs", "inputs"),
+    [(1, 1, 3), (1, 7, 1), (1, 24, 40), (1, 130, 17), (1, 18, 130), (3, 5, 2), (2, 8, 16)]
+    + [(groups, 1, 1) for groups in (1, 5, 24, 70)],
+)
+def test_any_channel_count(gpu, dtype, groups, outputs, inputs):
+    check_convolution(gpu, random_table(3, 67, 50), 50, groups, outputs, inputs, dtype)
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+@pytest.mark.parametrize(
+    ("taps", "rows", "input_rows"),
+    [(1, 1, 1), (8, 0, 5), (8, 5, 0), (8, 0, 0), (1, 10_300, 30), (8, 1100, 900), (70, 65, 9)],
+)
+def test_any_table(gpu, groups, taps, rows, input_rows):
+    table = random_table(taps, rows, input_rows, 0.8 if taps == 1 else 0.15)
+    check_convolution(gpu, table, input_rows, groups, 4 // groups, 4 // groups, torch.float32)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_few_rows_and_many_channels_split_the_sum(gpu, monkeypatch, dtype):
+    from sparseconv.backends.cuda import convolution
+
+    outputs, run = [], convolution.run
+    monkeypatch.setattr(convolution, "run", lambda *a, **k: outputs.append(a[5]) or run(*a, **k))
+    features, weight = torch.randn(9, 200).to(dtype), torch.randn(1, 9, 200, 27).to(dtype)
+    bias, table = torch.randn(9).to(dtype), random_table(27, 20, 9, 0.1)
+    check(gpu, "gather_multiply", features, weight, bias, table, True)
+    assert outputs[0].shape[1:] == (20, 9) and len(outputs[0]) > 2
+
+
+def test_a_tile_visits_only_its_own_taps(gpu):
+    from sparseconv.backends.cuda import schedules
+
+    kinds = torch.randperm(256) % 4  # Four masks of three taps each, interleaved.
+    table = torch.where(torch.arange(27)[:, None] // 3 == 2 * kinds, 0, -1).int()
+    assert gpu(schedules.tiles, table, 64)[-1].tolist() == [3] * 4
+
+
+def test_a_schedule_lives_and_changes_with_its_table(gpu):
+    from sparseconv.backends.cuda import schedules
+
+    table, known = random_table(4, 9, 9).to(gpu.device), len(schedules._known)
+    first = schedules.pairs(table)
+    assert schedules.pairs(table) is first
+    assert schedules.pairs(table.fill_(0)).bounds.tolist() == [0, 9, 18, 27, 36]
+    del table
+    assert len(schedules._known) <= known
+
+
+@pytest.mark.parametrize("groups", [1, 6])
+def test_a_nan_reaches_only_what_reads_it(gpu, groups):
+    features, grad, table = torch.randn(9, 6), torch.randn(12, 6), random_table(5, 12, 9)
+    features[table.max(), 0] = grad[3, 5] = torch.nan
+    weight = torch.randn(groups, 6 // groups, 6 // groups, 5)
+    check(gpu, "gather_multiply", features, weight, None, table, False)
+    check(gpu, "weight_gradient", features, grad, table, groups)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("rows", "input_rows", "channels"), [(70, 40, 5), (20, 9, 72), (0, 0, 3)])
+def test_pooling_and_interpolation(gpu, dtype, rows, input_rows, channels):
+    features = torch.randint(-3, 3, (input_rows, channels)).to(dtype)  # Many ties.
+    features[1:3, 0], features[4:6, 1] = torch.nan, -torch.inf
+    table, grad = random_table(4, rows, input_rows), torch.randn(rows, channels).to(dtype)
+    check(gpu, "gather_max", features, table)
+    winners = torch.randint(-1, 3, (rows, channels), dtype=torch.int32)
+    check(gpu, "gather_won", grad, winners, random_table(4, input_rows, rows))
+    check(gpu, "blend", features, torch.rand(4, rows), table, False, rows)
+    check(gpu, "blend", grad, torch.rand(4, rows), table, True, input_rows)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("rows", "count", "channels"), [(300, 270, 3), (200, 5, 40), (4200, 2, 1), (0, 3, 2), (0, 0, 2)]
+)
+def test_rows_that_share_an_index(gpu, dtype, rows, count, channels):
+    index = torch.randint(max(count - 1, 1), (rows,))  # The last has no rows.
+    check(gpu, "sum_rows", torch.randn(rows, channels).to(dtype), index, count)
+    values = torch.tensor([-torch.inf, -2.5, -1, -0.0, 0.0, 1e-3, torch.nan, -torch.nan])
+    features = values[torch.randint(8, (rows, channels)).minimum(index[:, None] % 8)]
+    check(gpu, "argmax_rows", features.to(dtype), index, count)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(37, 3, 2), (9, 18, 7), (0, 2, 2)])
+def test_local_convolution(gpu, dtype, rows, outputs, inputs):
+    features, grad = torch.randn(11, inputs).to(dtype), torch.randn(rows, outputs).to(dtype)
+    weight, table = torch.randn(4, outputs, inputs, 9).to(dtype), random_table(9, rows, 11)
+    positions = torch.randint(4, (11,)), torch.randint(3, (rows,))
+    check(gpu, "local_multiply", features, weight, table, False, *positions, False)
+    strided = weight.transpose(1, 2).contiguous().transpose(1, 2)
+    check(gpu, "local_multiply", features, strided, table, True, *positions, True)
+    check(gpu, "local_gradient", features, grad, table, positions[1], 4)
+
+
+def test_offsets_beyond_two_billion(gpu):
+    """The matrix is never touched but for its last rows, so it takes no real memory on a CPU."""
+    rows, channels = 2**25 + 8, 64
+    features = torch.empty(rows, channels, dtype=torch.float16, device=gpu.device)
+    last, table = torch.randn(8, channels).half(), random_table(3, 6, 8, 0.9)
+    features[-8:] = last
+    far = table.where(table < 0, table + rows - 8)
+    grad, weight = torch.randn(6, channels).half(), torch.randn(1, channels, channels, 3).half()
+    calls = [
+        lambda x, t, w, g: gpu.backend.gather_multiply(x, w, None, t, False),
+        lambda x, t, w, g: gpu.backend.gather_multiply(x, w[0, :, :1, None], None, t, False),
+        lambda x, t, w, g: gpu.backend.weight_gradient(x, g, t, 1),
+        lambda x, t, w, g: gpu.backend.weight_gradient(x, g, t, channels),
+        lambda x, t, w, g: gpu.backend.gather_max(x, t)[0],
+        lambda x, t, w, g: gpu.backend.local_gradient(x, g[:, :2], t, t[0].long() * 0, 1),
+    ]
+    for call in calls:
+        near = gpu(call, last, table, weight, grad)
+        assert near.any() and torch.equal(gpu(call, features, far, weight, grad), near)
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+def test_rows_that_do_not_exist_count_as_inactive(gpu, groups):
+    features, grad, table = torch.randn(5, 4), torch.randn(9, 4), random_table(3, 9, 5)
+    wild = table.where(table >= 0, torch.tensor([5, 2**31 - 1, -(2**31)]).int()[:, None])
+    weight = torch.randn(groups, 4 // groups, 4 // groups, 3)
+    for call in (
+        lambda x, t, w, g: gpu.backend.gather_multiply(x, w, None, t, False),
+        lambda x, t, w, g: gpu.backend.weight_gradient(x, g, t, groups),
+        lambda x, t, w, g: gpu.backend.gather_max(x, t),
+    ):
+        assert_close(*(gpu(call, features, rules, weight, grad) for rules in (wild, table)))
+    with pytest.raises(ValueError, match="weight has the wrong"):
+        gpu(gpu.backend.gather_multiply, features, weight, None, table[:2], False)

@@ -1,0 +1,107 @@
+"""Whole layers and networks on the GPU backend."""
+
+import copy
+
+import pytest
+import torch
+from catalogue import CHANNELS, LAYERS, SAMPLES, SIDE, SIMPLE
+from oracle import random_coords
+from torch.testing import assert_close
+
+import sparseconv as sc
+
+
+def forward_and_backward(layer, features, coords):
+    features = features.detach().requires_grad_()
+    y = layer(sc.SparseTensor(features, coords, batch_size=SAMPLES))
+    values, sites = (y, None) if isinstance(y, torch.Tensor) else (y.features, y.coords)
+    return sites, values, torch.autograd.grad(values.sin().sum(), [features, *layer.parameters()])
+
+
+@pytest.mark.parametrize(
+    ("count", "dtype"), [(60, torch.float32), (0, torch.float32), (60, torch.float64)]
+)
+@pytest.mark.parametrize("name", [name for name in LAYERS if name not in SIMPLE])
+def test_every_layer_against_its_definition(gpu, name, count, dtype):
+    layer = LAYERS[name].make(2).to(dtype)
+    coords = random_coords(count, (SIDE, SIDE), 3)
+    features = torch.randn(count, CHANNELS, dtype=dtype, requires_grad=True)
+    sites, values, grads = gpu(forward_and_backward, copy.deepcopy(layer), features, coords)
+    on_cpu = forward_and_backward(layer, features, coords)
+    assert_close(sites, on_cpu[0])
+    assert_close([values, grads], on_cpu[1:], rtol=1e-4, atol=1e-4)
+    if count:
+        assert_close(values, LAYERS[name].define(layer, features, coords, sites))
+
+
+def training_step(model, points, labels, dtype=None):
+    x, point_to_voxel = sc.voxelize(points, points, 0.125)
+    with torch.autocast(points.device.type, dtype, enabled=dtype is not None):
+        scores = sc.ops.take_rows(model(x).features, point_to_voxel)
+    torch.nn.functional.cross_entropy(scores.float(), labels).backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    grads = [parameter.grad for parameter in model.parameters()]
+    return x.coords, scores.float(), grads, list(model.state_dict().values())
+
+
+def small_unet():
+    model = sc.models.UNet(3, 2, stem_channels=8, down_channels=[16], stem_kernel_size=(1, 3, 3))
+    points = torch.rand(100, 3) * torch.tensor([0.125, 1.5, 1.5])
+    return model, points, (points[:, 2] > 0.7).long()
+
+
+def test_a_unet_takes_the_training_step_that_it_takes_on_the_cpu(gpu):
+    model, *data = small_unet()
+    ours = gpu(training_step, copy.deepcopy(model), *data)
+    assert_close(ours, training_step(model, *data), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_autocast_is_close_and_repeats_bit_for_bit(gpu, dtype):
+    _, *data = small_unet()
+    layers = sc.nn.SubmanifoldConv3d(3, 8, (1, 3, 3)), sc.nn.BatchNorm(8), sc.nn.Linear(8, 2)
+    model = sc.nn.Sequential(*layers)
+    first, second = (gpu(training_step, copy.deepcopy(model), *data, dtype) for _ in range(2))
+    assert_close(first, second, rtol=0, atol=0)
+    tolerance = 8 * torch.finfo(dtype).eps
+    assert_close(first, training_step(model, *data), rtol=tolerance, atol=tolerance)
+
+
+WAITS = {
+    "submanifold": (lambda: sc.nn.SubmanifoldConv2d(4, 4, 3), 0),
+    "depthwise": (lambda: sc.nn.SubmanifoldConv2d(4, 4, 3, groups=4), 0),
+    "local": (lambda: sc.nn.SubmanifoldLocalConv2d(4, 4, 8, 3), 0),
+    "residual block": (lambda: sc.nn.ResidualBlock(4, 8, dimensions=2), 0),
+    "group norm": (lambda: sc.nn.GroupNorm(2, 4), 0),
+    "global mean": (sc.nn.GlobalAvgPool, 0),
+    "global max": (sc.nn.GlobalMaxPool, 0),
+    "strided": (lambda: sc.nn.Conv2d(4, 4, 3, 2, 1), 1),
+    "tiling": (lambda: sc.nn.Conv2d(4, 4, 2, 2), 1),
+    "transposed": (lambda: sc.nn.ConvTranspose2d(4, 4, 2, 2), 1),
+    "max pooling": (lambda: sc.nn.MaxPool2d(3, 2), 1),
+    "average pooling": (lambda: sc.nn.AvgPool2d(2, count_inactive=False), 1),
+    "two strides down and up": (
+        lambda: sc.models.UNet(4, 4, stem_channels=4, down_channels=[4, 4], dimensions=2),
+        2,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WAITS)
+def test_the_host_waits_once_for_new_sites_and_never_else(gpu, name):
+    make, expected = WAITS[name]
+    layer, features = make().to(gpu.device), torch.randn(20, 4, requires_grad=True)
+    x = sc.SparseTensor(features, random_coords(20, (8, 8), 2), spatial_shape=8)
+    with gpu.active():
+        x = sc.SparseTensor(features.to(gpu.device), copy.copy(x.metadata).to(gpu.device))
+        with gpu.counting_waits() as forward:
+            y = layer(x)
+        loss = getattr(y, "features", y).square().sum()
+        with gpu.counting_waits() as backward:
+            torch.autograd.grad(loss, [x.features, *layer.parameters()])
+    assert (len(forward), len(backward)) == (expected, 0)
+
+
+def test_duplicates_are_refused(gpu):
+    with pytest.raises(ValueError, match="rows 0 and 2"):
+        gpu(sc.SparseTensor, torch.ones(3, 1), torch.tensor([[0, 1, 1], [0, 2, 1], [0, 1, 1]]))
