@@ -11,6 +11,7 @@ from torch import Tensor
 from . import compiler
 
 _BLOCK = 256  # Threads. 2^31 - 1 blocks of them are more items than any memory holds.
+_LEGACY_STREAM = 1  # What torch means by 0. To the bindings, 0 depends on the environment.
 
 
 def launch(name: str, dimensions: int, items: int, *arguments: Tensor | int) -> None:
@@ -21,11 +22,12 @@ def launch(name: str, dimensions: int, items: int, *arguments: Tensor | int) -> 
     values = items, *(a.data_ptr() if isinstance(a, Tensor) else int(a) for a in arguments)
     parameters = values, (ctypes.c_longlong,) * len(values)
     shape = -(-items // _BLOCK), 1, 1, _BLOCK, 1, 1
+    stream = current_stream(device) or _LEGACY_STREAM
     # A context is current per thread, and a new thread has none. The caller's is put back.
     _call(driver.cuCtxPushCurrent, _context(device))
     try:
         function = _function(device, dimensions, name)
-        _call(driver.cuLaunchKernel, function, *shape, 0, current_stream(device), parameters, 0)
+        _call(driver.cuLaunchKernel, function, *shape, 0, stream, parameters, 0)
     finally:
         _call(driver.cuCtxPopCurrent)
 
