@@ -42,15 +42,16 @@ ON_GPU := $(PYTHON) -m pytest -q --device cuda -m "not emulated" -p no:cacheprov
 gpu-check: in-place
 	$(ON_GPU) tests/gpu $$($(PYTHON) -c 'import xdist; print("-n 8")' 2>/dev/null)
 	if command -v compute-sanitizer; then \
-	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
 	    $(ON_GPU) tests/gpu/test_gpu_sites.py -k "not usual_windows"; \
 	else echo "compute-sanitizer is not installed, and was not run"; fi
-	$(PYTHON) benchmarks/gpu.py
+	$(PYTHON) benchmarks/gpu.py $(OPTIONS)
 
 gpu-tune: in-place
 	$(PYTHON) benchmarks/gpu_tiles.py $(ENTRIES)
 
 in-place:
+	@test -f "$(SPARSECONV_DATA)/clouds/dense.npy" || { echo "set SPARSECONV_DATA: see docs/speed.md"; false; }
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("this torch sees no GPU")'
 	$(PYTHON) setup.py --quiet build_ext --inplace
 

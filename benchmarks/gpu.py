@@ -78,21 +78,36 @@ class Case:
         return result
 
     def cell(self, step: Callable[[torch.nn.Module], Tensor], repeats: int) -> str:
-        expected, sides, notes = self.run(step, "reference"), [], []
-        for side in self.models:
-            error = relative_error(self.run(step, side), expected)
+        """Only the sides that give our values are timed."""
+        ours, notes, sides = self.run(step, "sparseconv"), [], ["sparseconv"]
+        for side in list(self.models)[1:]:
+            try:
+                error = relative_error(self.run(step, side), ours)
+            except Exception as failure:  # One side's failure should not hide the others' times.
+                notes.append(f"{side} failed with {type(failure).__name__}")
+                continue
             if error <= TOLERANCE:
                 sides.append(side)
-            elif side == "sparseconv":
+            elif side == "reference":
                 raise SystemExit(f"our outputs differ from the reference's by {error:.1e}")
             else:
-                notes.append(f"{side} differs by {error:.1e} and was not timed")
-        slow = median_seconds([partial(self.run, step, sides[-1])], 1)
-        times = (
-            median_seconds([partial(self.run, step, side) for side in sides[:-1]], repeats) + slow
-        )
+                notes.append(f"{side} differs by {error:.1e}")
+        if len(sides) == 1:
+            return ", ".join(["not checked, so not timed", *notes])
+        quick = [side for side in sides if side != "reference"]
+        times = median_seconds([partial(self.run, step, side) for side in quick], repeats)
+        times += median_seconds([partial(self.run, step, side) for side in sides[len(quick) :]], 1)
+        best, rival = min(zip(times[1:], sides[1:], strict=True))
         parts = [f"{side} {1e3 * time:.1f}" for side, time in zip(sides, times, strict=True)]
-        return ", ".join([f"**{min(times[1:]) / times[0]:.2f}x**", *parts, *notes])
+        return ", ".join([f"**{best / times[0]:.2f}x** {rival}", *parts, *notes])
+
+
+def shorten_peer_tuning() -> None:
+    """spconv-triton would compile about 2,800 kernels here, which takes over half an hour."""
+    gemm = importlib.import_module("spconv_triton.pytorch._impl.gemm")
+    for kernel in (gemm._gather_gemm_kernel, gemm._dweight_masked_kernel):
+        kernel.configs = kernel.configs[:5:4]  # A middling tile, and a larger one.
+    print("spconv-triton tries two tile shapes, not all: quote a ratio only from --full-tuning.")
 
 
 def has_gpu_kernels(package: str) -> bool:
@@ -112,9 +127,11 @@ def seconds_to_first_result() -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("clouds", nargs="*", default=["sweep", "indoor", "aerial", "dense"])
+    # spconv-triton keeps the tiles that suit its first cloud, so that is one of middling size.
+    parser.add_argument("clouds", nargs="*", default=["aerial", "sweep", "indoor", "dense"])
     parser.add_argument("--samples", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--full-tuning", action="store_true", help="let the peer tune in full")
     options = parser.parse_args()
 
     torch.backends.cuda.matmul.fp32_precision = "tf32"
@@ -123,7 +140,9 @@ def main() -> None:
     for peer, package in PEERS.items():
         if not has_gpu_kernels(package):
             print(f"{peer} is not installed for a GPU, and is left out.")
-    print("A cell is our speed over the fastest peer's, and then milliseconds.\n")
+    if has_gpu_kernels("spconv_triton") and not options.full_tuning:
+        shorten_peer_tuning()
+    print("A cell is our speed over the fastest other side's, and then milliseconds.\n")
     print("| Type | Cloud | Samples | Inference | Training step |\n|---|---|---|---|---|")
     for kind, name, samples in product(("float16", "TF32"), options.clouds, options.samples):
         case, cells = Case(name, samples, kind == "float16", "cuda"), []

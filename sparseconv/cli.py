@@ -1,109 +1,150 @@
 """The `sparseconv` command."""
 
 import argparse
+import dataclasses
 import math
 import platform
 import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from . import __version__
 from .backends import cpu
-from .segmentation import commands
+from .segmentation import Class, Settings, samples
+from .segmentation.commands import console, label, look, train
+from .segmentation.prediction import MAX_VOTES
+
+_DEFAULT = "(default: %(default)s)"
+_FILES: dict[str, Any] = {"type": Path, "metavar": "FILE_OR_FOLDER"}
+_METAVARS = {int: "N", float: "X", str: "NAME", Class: "NAME=CODE,CODE"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
+    run = options.pop("run")
     try:
-        options.pop("run")(**options)
-    except (OSError, ValueError) as error:
-        print(f"sparseconv: error: {commands.printable(str(error))}", file=sys.stderr)
+        return 1 if run(**options) else 0
+    except (OSError, ValueError, ImportError, torch.OutOfMemoryError) as error:
+        console.complain(error)
         return 1
     except KeyboardInterrupt:
-        print("sparseconv: interrupted", file=sys.stderr)
+        advice = "; add --resume to go on" if run is train.train else ""
+        print(f"sparseconv: interrupted{advice}", file=sys.stderr)
         return 130
-    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="sparseconv",
-        description="Label lidar surveys with a sparse U-Net.",
+        description="Label point clouds with a sparse U-Net.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"sparseconv {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: Callable[..., None], summary: str) -> argparse.ArgumentParser:
+    def command(run: Callable[..., Any], summary: str) -> argparse.ArgumentParser:
+        name = run.__name__.lstrip("_")
         sub = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.set_defaults(run=run)
         return sub
 
-    train = command("train", commands.train_command, "train a model on labelled LAS or LAZ files")
-    train.add_argument("inputs", nargs="+", type=Path, metavar="FILE_OR_FOLDER")
-    train.add_argument(
-        "--val",
-        nargs="+",
-        action="extend",
-        default=[],
-        type=Path,
-        metavar="FILE_OR_FOLDER",
-        help="labelled files to score the model on; they are not trained on",
-    )
-    train.add_argument(
-        "--classes",
-        action="append",
-        default=[],
-        metavar="NAME=CODE,CODE",
-        help="a class and its classification codes; repeat for each (default: each code found)",
-    )
-    train.add_argument(
-        "--voxel-size",
-        type=_positive,
-        default=0.33,
-        metavar="M",
-        help="in the files' unit of length (default: %(default)s)",
-    )
-    _add_duration(train, minutes=10)
-    train.add_argument("--seed", type=_whole(0), default=0, help="(default: %(default)s)")
-    train.add_argument("--out", required=True, type=Path, metavar="DIR", help="the model's folder")
-    train.add_argument("--overwrite", action="store_true", help="replace a model already there")
+    _add_train(command(train.train, "train a model on labelled files"))
 
-    predict = command("predict", commands.predict_command, "write files again with new classes")
-    predict.add_argument("model", type=Path, metavar="DIR", help="a folder that train wrote")
-    predict.add_argument("input", type=Path, metavar="INPUT", help="a LAS or LAZ file, or a folder")
-    predict.add_argument(
-        "--out", required=True, type=Path, metavar="OUTPUT", help="a LAS or LAZ file, or a folder"
-    )
-    predict.add_argument("--overwrite", action="store_true", help="replace files already there")
+    predict = command(label.predict, "write files again with predicted classes")
+    _add_model_and_files(predict)
+    predict.add_argument("--out", required=True, help="a file, or a folder", **_FILES)
+    predict.add_argument("--confidence", action="store_true", help="add each class's probability")
+    _add_overwrite(predict, "files")
 
-    demo = command("demo", commands.demo_command, "train and score a model on a synthetic survey")
-    _add_duration(demo, minutes=1)
+    evaluate = command(label.evaluate, "score a model on labelled files")
+    _add_model_and_files(evaluate)
+    evaluate.add_argument("--json", action="store_true", help="print the scores as JSON")
+
+    view = command(look.view, "draw a file from above and from the side")
+    view.add_argument("file", type=Path, metavar="FILE")
+    where = view.add_mutually_exclusive_group()
+    where.add_argument("--out", type=Path, metavar="PNG", help="(default: the file's name, here)")
+    where.add_argument("--window", action="store_true", help="open Open3D's window instead")
+    view.add_argument("--model", type=Path, metavar="DIR", help="use this model's classes")
+    _add_label_field(view)
+    _add_overwrite(view, "a picture")
+
+    download = command(look.download, "fetch IGN's sample lidar, 3.7 MB")
+    download.add_argument("--out", type=Path, default="lidar", metavar="DIR", help=_DEFAULT)
+    download.add_argument("--address", default=samples.ADDRESS, metavar="URL", help=_DEFAULT)
+    _add_overwrite(download, "other files")
+
+    demo = command(train.demo, "train and score a model on a synthetic survey")
+    _add_settings(demo, ["minutes", "steps"], minutes=1)
     demo.add_argument(
-        "--out",
-        type=Path,
-        default="sparseconv-demo.png",
-        metavar="PNG",
-        help="the picture to write (default: %(default)s)",
+        "--out", type=Path, default="sparseconv-demo.png", metavar="PNG", help=_DEFAULT
     )
 
-    command("info", _info, "print versions, SIMD level, threads and devices")
+    command(_info, "print versions, SIMD level, threads and devices")
     return parser
 
 
-def _add_duration(parser: argparse.ArgumentParser, minutes: float) -> None:
-    group = parser.add_mutually_exclusive_group()
-    group.add_argument(
-        "--minutes",
-        type=_positive,
-        default=minutes,
-        metavar="M",
-        help="how long to train (default: %(default)s)",
+def _add_train(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("inputs", nargs="*", **_FILES)
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="the model's folder")
+    summary = "labelled files to score the model on; they are not trained on"
+    parser.add_argument("--val", nargs="+", action="extend", default=[], help=summary, **_FILES)
+    parser.add_argument(
+        "--config", type=Path, metavar="TOML", help="settings, which flags override"
     )
-    group.add_argument("--steps", type=_whole(1), metavar="N", help="or how many steps, repeatably")
+    _add_device(parser)
+    parser.add_argument("--resume", action="store_true", help="go on with an interrupted run")
+    parser.add_argument(
+        "--checkpoint-seconds", type=_positive, default=30, metavar="X", help=_DEFAULT
+    )
+    _add_overwrite(parser, "a model")
+    _add_settings(parser, [spec.name for spec in dataclasses.fields(Settings)])
+
+
+def _add_settings(parser: argparse.ArgumentParser, names: list[str], **defaults: float) -> None:
+    """A flag that is not given is left out, so that a file or a checkpoint can give the setting."""
+    settings = parser.add_argument_group("settings")
+    duration = settings.add_mutually_exclusive_group()
+    for spec in [spec for spec in dataclasses.fields(Settings) if spec.name in names]:
+        kind, summary = spec.metadata["kind"], spec.metadata["summary"]
+        if spec.default not in (None, ()):
+            summary += f" (default: {defaults.get(spec.name, spec.default)})"
+        options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+        if kind is Class:
+            options = {"action": "append", "metavar": _METAVARS[kind]}
+        elif kind is not bool:
+            options = {"type": kind, "metavar": "DIR" if spec.name == "init" else _METAVARS[kind]}
+            options |= {"nargs": "*", "action": "extend"} if spec.metadata["many"] else {}
+        group = duration if spec.name in ("minutes", "steps") else settings
+        flag = f"--{spec.name.replace('_', '-')}"
+        group.add_argument(flag, default=argparse.SUPPRESS, help=summary, **options)
+
+
+def _add_model_and_files(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="DIR", help="a folder that train wrote")
+    parser.add_argument("inputs", nargs="+", **_FILES)
+    summary = f"rotations to average over: slower, and a little better {_DEFAULT}"
+    parser.add_argument("--votes", type=_votes, default=1, metavar="N", help=summary)
+    _add_label_field(parser)
+    _add_device(parser)
+
+
+def _add_label_field(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--label-field", metavar="NAME", help="the field of codes, if it is unusual"
+    )
+
+
+def _add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+
+
+def _add_overwrite(parser: argparse.ArgumentParser, what: str) -> None:
+    parser.add_argument("--overwrite", action="store_true", help=f"replace {what} already there")
 
 
 def _positive(text: str) -> float:
@@ -115,13 +156,12 @@ def _positive(text: str) -> float:
     raise argparse.ArgumentTypeError(f"must be a positive number such as 0.5, but is {text!r}")
 
 
-def _whole(least: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if text.isdecimal() and least <= int(text) < 2**63:
-            return int(text)
-        raise argparse.ArgumentTypeError(f"must be a whole number from {least}, but is {text!r}")
-
-    return parse
+def _votes(text: str) -> int:
+    if text.isdecimal() and 1 <= int(text) <= MAX_VOTES:
+        return int(text)
+    raise argparse.ArgumentTypeError(
+        f"must be a whole number from 1 to {MAX_VOTES}, but is {text!r}"
+    )
 
 
 def _info() -> None:

@@ -57,3 +57,15 @@ def data():
     if not os.environ.get("SPARSECONV_DATA"):
         pytest.skip("SPARSECONV_DATA does not name the folder of real scans")
     return Path(os.environ["SPARSECONV_DATA"])
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A model folder, beside the two files that it was trained on."""
+    from surveys import CLASSES, run, write_survey  # Here, since the GPU tests need no laspy.
+
+    folder = tmp_path_factory.mktemp("trained")
+    write_survey(folder / "a.laz", 1), write_survey(folder / "B.LAS", 2, point_format=3)
+    arguments = "--voxel-size", 0.7, "--steps", 60, "--crops", 2, "--crop-size", 24
+    assert run("train", folder, *CLASSES, *arguments, "--out", folder / "model") == 0
+    return folder / "model"

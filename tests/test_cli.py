@@ -1,69 +1,30 @@
 """The command, on files that these tests write and on the real survey."""
 
+import hashlib
+import http.server
 import json
+import os
 import re
 import shutil
+import threading
+from functools import partial
+from pathlib import Path
+from unittest import mock
 
 import laspy
 import numpy as np
 import pytest
-from laspy.vlrs.vlrlist import VLRList
+from matplotlib.colors import to_hex
+from matplotlib.image import imread
+from sklearn import metrics
+from surveys import CLASSES, assert_same_but_for_classes, refuses, run, with_bytes, write_survey
 
 import sparseconv as sc
-from sparseconv.cli import main
-from sparseconv.segmentation import model, prediction, synthetic
-from sparseconv.segmentation.classes import Class
-from sparseconv.segmentation.metrics import Scores
+from sparseconv import segmentation
+from sparseconv.io.geometry import import_open3d
+from sparseconv.segmentation import folder, samples, synthetic
 
-CLASSES = ["--classes", "ground=2", "--classes", "[b]tree=4,5", "--classes", "roof=6"]
-
-
-def write_survey(path, seed, point_format=6, side=40, rows=slice(None)):
-    cloud = synthetic.survey(seed, side)
-    header = laspy.LasHeader(point_format=point_format)
-    header.offsets, header.scales = [7e5, 6.6e6, 0], [0.01] * 3
-    header.add_extra_dim(laspy.ExtraBytesParams("roughness", "f4"))
-    header.vlrs.append(laspy.VLR("survey", 7, "a record", b"kept"))
-    las = laspy.LasData(header)
-    las.x, las.y, las.z = (cloud.points[rows] + header.offsets).T
-    for name, values in cloud.attributes.items():
-        las[name] = values[rows]
-    las.roughness, las.withheld = cloud.points[rows, 2], np.arange(len(las)) % 2
-    if point_format >= 6:
-        las.evlrs = VLRList([laspy.VLR("survey", 8, "a late record", b"kept too")])
-    las.write(path)
-    return path
-
-
-def run(*arguments):
-    return main([str(argument) for argument in arguments])
-
-
-def assert_same_but_for_classes(source, target):
-    before, after = laspy.read(source), laspy.read(target)
-    codes, after.classification = np.array(after.classification), before.classification
-    assert before.points.array.tobytes() == after.points.array.tobytes()
-    for field in ("version", "scales", "offsets", "system_identifier", "generating_software"):
-        assert np.all(getattr(before.header, field) == getattr(after.header, field))
-    records = [
-        [
-            (r.user_id, r.record_data_bytes())
-            for r in [*las.vlrs, *(las.evlrs or [])]
-            if r.user_id != "copc"
-        ]
-        for las in (before, after)
-    ]
-    assert records[0] == records[1]
-    return np.array(before.classification), codes
-
-
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("trained")
-    write_survey(folder / "a.laz", 1), write_survey(folder / "B.LAS", 2, point_format=3)
-    arguments = "--voxel-size", 0.7, "--steps", 40, "--out", folder / "model"
-    assert run("train", folder, *CLASSES, *arguments) == 0
-    return folder / "model"
+ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(("name", "point_format"), [("out.laz", 6), ("out.las", 1)])
@@ -84,24 +45,20 @@ def test_predict_takes_a_folder_with_empty_and_tiny_files(trained, tmp_path):
     assert [len(laspy.read(path)) for path in sorted((tmp_path / "out").iterdir())] == [0, 1]
 
 
-def test_tiles_agree_with_the_whole(trained, monkeypatch):
-    segmenter, cloud = model.load(trained), synthetic.survey(4, 100)
-    whole = prediction.predict(segmenter, cloud)
-    monkeypatch.setattr(prediction, "TILE_VOXELS", 64)
-    assert (prediction.predict(segmenter, cloud) == whole).mean() > 0.995
-
-
 def test_train_finds_classes_prints_scores_and_repeats(tmp_path, capsys):
     write_survey(tmp_path / "a.laz", 1)
     other = write_survey(tmp_path / "b.laz", 2)
     for name in ("first", "second"):
         assert run("train", tmp_path, "--val", other, "--steps", 2, "--out", tmp_path / name) == 0
     assert re.search(r"(?s)in 1 cloud.*high vegetation.*mIoU 0\.\d+", capsys.readouterr().out)
-    assert {path.name for path in (tmp_path / "first").iterdir()} == {model.SETTINGS, model.WEIGHTS}
-    settings = json.loads((tmp_path / "first" / model.SETTINGS).read_text())
-    assert settings["format_version"] == 1
+    written = {path.name for path in (tmp_path / "first").iterdir()}
+    assert written == {folder.SETTINGS, folder.WEIGHTS, "metrics.csv", "curves.png", "scores.json"}
+    log = np.genfromtxt(tmp_path / "first" / "metrics.csv", delimiter=",", names=True)
+    assert log["step"].tolist() == [1, 2] and (log["loss"] > 0).all()
+    settings = json.loads((tmp_path / "first" / folder.SETTINGS).read_text())
+    assert settings["format_version"] == 2
     assert [entry["codes"] for entry in settings["classes"]] == [[1], [2], [5], [6]]
-    weights = [(tmp_path / name / model.WEIGHTS).read_bytes() for name in ("first", "second")]
+    weights = [(tmp_path / name / folder.WEIGHTS).read_bytes() for name in ("first", "second")]
     assert weights[0] == weights[1]
 
 
@@ -112,18 +69,6 @@ def test_names_are_printed_as_text(tmp_path, capsys):
     assert "[b]tree" in printed and "\\x1b[2J" in printed and "\x1b[2J" not in printed
 
 
-def test_scores_by_hand():
-    scores = Scores([Class(name, (code,)) for code, name in enumerate("abc")])
-    scores.add(np.array([0, 0, 0, 1, -1]), np.array([0, 0, 1, 1, 2]))
-    assert scores.summary() == "mIoU 0.583, accuracy 0.750, over 4 points"  # (2/3 + 1/2) / 2
-
-
-def refuses(capsys, message, *arguments):
-    assert run(*arguments) == 1
-    error = capsys.readouterr().err
-    assert re.search(message, error) and error.count("\n") == 1
-
-
 @pytest.mark.parametrize(
     ("classes", "message"),
     [
@@ -131,7 +76,7 @@ def refuses(capsys, message, *arguments):
         (["a=2 b=6"], "repeat --classes"),
         (["a=2", "b=2,6"], "code 2 is in both a and b"),
         (["a=2", "a=6"], "two classes named a"),
-        (["a=2", "b=256"], "0 to 255"),
+        (["a=2", "b=65536"], "0 to 65535"),
         (["a=2"], "two classes or more"),
         (["a=20", "b=21"], "no training point"),
     ],
@@ -150,13 +95,6 @@ def test_a_cut_file_is_named(trained, tmp_path, capsys, suffix, kept):
     target = tmp_path / "out.laz"
     refuses(capsys, f"cut.{suffix} is not a whole", "predict", trained, source, "--out", target)
     assert list(tmp_path.iterdir()) == [source]
-
-
-def with_bytes(path, at, values):
-    content = bytearray(path.read_bytes())
-    content[at : at + len(values)] = values
-    path.write_bytes(content)
-    return path
 
 
 def test_las_one_point_zero_stays_so(trained, tmp_path):
@@ -179,8 +117,11 @@ def test_nothing_is_overwritten_unasked(trained, tmp_path, capsys):
     refuses(capsys, "already holds a model", "train", source, "--out", trained)
     refuses(capsys, "cannot write in", "train", source, "--out", target / "model")
     refuses(capsys, "input itself", "predict", trained, source, "--out", source, "--overwrite")
-    refuses(capsys, "already exists", "predict", trained, source, "--out", target)
-    refuses(capsys, "must be a .las or .laz", "predict", trained, source, "--out", tmp_path / "c")
+    assert run("predict", trained, source, "--out", target) == 0
+    assert "Skipping" in capsys.readouterr().out
+    refuses(
+        capsys, "must be a point-cloud file", "predict", trained, source, "--out", tmp_path / "c"
+    )
     assert source.read_bytes() == target.read_bytes()
     assert run("predict", trained, source, "--out", target, "--overwrite") == 0
 
@@ -188,19 +129,166 @@ def test_nothing_is_overwritten_unasked(trained, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format_version": 1', '"format_version": 2', "format_version is 2"),
+        ('"format_version": 2', '"format_version": 3', "format_version is 3"),
         ('"voxel_size"', '"size"', "has no 'voxel_size'"),
         ("0.7", "-1", "positive length"),
-        ("96", "9600", "not for the network"),
+        ("48", "4800", "not for the network"),
         ("{", "", "settings.json"),
         ("        6\n", "        64\n", "holds codes up to 31"),
     ],
 )
 def test_a_changed_model_folder(trained, tmp_path, capsys, old, new, message):
-    settings = shutil.copytree(trained, tmp_path / "model") / model.SETTINGS
+    settings = shutil.copytree(trained, tmp_path / "model") / folder.SETTINGS
     settings.write_text(settings.read_text().replace(old, new))
     source = trained.parent / "B.LAS"
     refuses(capsys, message, "predict", settings.parent, source, "--out", tmp_path / "out.las")
+
+
+def test_a_bad_file_does_not_stop_a_folder_and_a_rerun_does_the_rest(trained, tmp_path, capsys):
+    for name in "abc":
+        write_survey(tmp_path / f"{name}.laz", 1, side=15)
+    whole = (tmp_path / "b.laz").read_bytes()
+    (tmp_path / "b.laz").write_bytes(whole[:3000])
+    arguments = "predict", trained, tmp_path, "--out", tmp_path / "out"
+    refuses(capsys, "b.laz", *arguments)
+    before = {path.name: path.stat().st_mtime_ns for path in (tmp_path / "out").iterdir()}
+    assert sorted(before) == ["a.laz", "c.laz"]
+    (tmp_path / "b.laz").write_bytes(whole)
+    assert run(*arguments) == 0 and (tmp_path / "out" / "b.laz").exists()
+    assert all((tmp_path / "out" / n).stat().st_mtime_ns == time for n, time in before.items())
+
+
+@pytest.mark.parametrize("suffix", ["ply", "pcd", "csv", "npz", "laz"])
+def test_every_format_gets_the_same_labels_and_a_confidence(trained, tmp_path, suffix):
+    cloud = sc.io.read(write_survey(tmp_path / "a.las", 3, side=15))
+    names = "intensity", "return_number", "number_of_returns"
+    cloud = sc.io.PointCloud(cloud.points, {name.upper(): cloud.field(name) for name in names})
+    expected = np.array([2, 4, 6, 0])[segmentation.predict(folder.load(trained), cloud, votes=2)]
+    sc.io.write(source := tmp_path / f"in.{suffix}", cloud)
+    target = tmp_path / f"out.{suffix}"
+    assert run("predict", trained, source, "--out", target, "--confidence", "--votes", 2) == 0
+    result = sc.io.read(target)
+    assert np.array_equal(result.points, sc.io.read(source).points)
+    assert (result.labels() == expected).mean() > 0.999
+    assert 1 / 3 < result.field("confidence").min() < 0.9 < result.field("confidence").max() <= 1
+
+
+def test_a_missing_attribute_is_refused_before_the_work(trained, tmp_path, capsys):
+    (source := tmp_path / "bare.xyz").write_text("0 0 0\n1 1 1\n")
+    refuses(
+        capsys,
+        "lacks the field 'intensity'",
+        "predict",
+        trained,
+        source,
+        "--out",
+        tmp_path / "o.xyz",
+    )
+    refuses(capsys, "no label field.*--label-field", "train", source, "--out", tmp_path / "model")
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_evaluate_agrees_with_scikit_learn_on_the_written_file(trained, tmp_path, capsys):
+    source = write_survey(tmp_path / "a.laz", 5, side=30)
+    assert run("evaluate", trained, source, "--json") == 0
+    scores = json.loads(capsys.readouterr().out)
+    assert run("predict", trained, source, "--out", tmp_path / "b.laz") == 0
+    truth, codes = assert_same_but_for_classes(source, tmp_path / "b.laz")
+    pair = np.where(truth == 5, 4, truth)[truth != 1], codes[truth != 1]
+    assert scores["confusion"] == metrics.confusion_matrix(*pair).tolist()
+    assert list(scores["iou"].values()) == pytest.approx(metrics.jaccard_score(*pair, average=None))
+    assert scores["accuracy"] == pytest.approx(metrics.accuracy_score(*pair))
+    assert run("evaluate", trained, source) == 0
+    assert re.search(rf"(?s)IoU.*1 ground +{scores['confusion'][0][0]:,}", capsys.readouterr().out)
+
+
+def test_a_kitti_sequence_with_the_shipped_settings(tmp_path):
+    cloud, sequence = synthetic.survey(1, 20), tmp_path / "00"
+    codes = np.array([0, 252, 40, 0, 0, 70, 50], np.uint32)[cloud.labels()]
+    for name, content in (
+        ("velodyne/0.bin", np.c_[cloud.points, codes / 255].astype("f4")),
+        ("labels/0.label", codes | 7 << 16),
+    ):
+        (sequence / name).parent.mkdir(parents=True)
+        content.tofile(sequence / name)
+    settings = "--config", ROOT / "data/semantickitti.toml", "--channels", 4, 4, "--steps", 2
+    assert run("train", sequence, *settings, "--out", tmp_path / "model") == 0
+    assert run("predict", tmp_path / "model", sequence, "--out", tmp_path / "out") == 0
+    labels = np.fromfile(tmp_path / "out" / "0.label", np.uint32)
+    assert len(labels) == len(codes) and labels.min() >= 10
+
+
+def test_view(trained, tmp_path, capsys):
+    source, picture = write_survey(tmp_path / "$x^$.laz", 1, side=30), tmp_path / "a.png"
+    assert run("view", source, "--out", picture) == 0
+    colours = {to_hex(pixel) for pixel in np.unique(imread(picture).reshape(-1, 4), axis=0)}
+    assert {"#c9b892", "#2a8c5a"} <= colours  # ground and vegetation
+    refuses(capsys, "already exists", "view", source, "--out", picture)
+    assert run("view", source, "--model", trained, "--out", picture, "--overwrite") == 0
+    (bare := tmp_path / "bare.xyz").write_text("1 2 3\n")
+    assert run("view", bare, "--out", tmp_path / "b.png") == 0
+
+
+def test_view_in_a_window(tmp_path, capsys, monkeypatch):
+    open3d = import_open3d() if os.environ.get("CI") else pytest.importorskip("open3d")
+    viewer, source = mock.Mock(), write_survey(tmp_path / "a.laz", 1, side=10)
+    monkeypatch.setattr(open3d.visualization, "Visualizer", lambda: viewer)
+    assert run("view", source, "--window") == 0
+    (shown,) = viewer.add_geometry.call_args.args
+    assert len(shown.points) == len(shown.colors) == len(laspy.read(source))
+    viewer.create_window.return_value = False
+    refuses(capsys, "cannot open a window", "view", source, "--window")
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    (root := tmp_path / "served").mkdir()
+    handler = partial(http.server.SimpleHTTPRequestHandler, directory=root)
+    monkeypatch.setattr(handler.func, "log_message", lambda *_: None)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as listening:
+        threading.Thread(target=listening.serve_forever, args=(0.01,)).start()
+        yield (
+            root,
+            (
+                "download",
+                "--address",
+                f"http://127.0.0.1:{listening.server_port}",
+                "--out",
+                tmp_path / "lidar",
+            ),
+        )
+        listening.shutdown()
+
+
+def test_download_checks_what_it_gets(server, tmp_path, capsys, monkeypatch):
+    (root, command), target = server, tmp_path / "lidar/train/a.laz"
+    sample = samples.Sample("train", "a.laz", 5, hashlib.sha256(b"right").hexdigest())
+    monkeypatch.setattr(samples, "SAMPLES", [sample])
+    refuses(capsys, "cannot download.*404", *command)
+    (root / "a.laz").write_bytes(b"right and more")
+    refuses(capsys, "wrong checksum", *command)
+    assert not target.exists()
+    (root / "a.laz").write_bytes(b"right")
+    assert run(*command) == 0 and target.read_bytes() == b"right"
+    (root / "a.laz").unlink()
+    assert run(*command) == 0
+    target.write_bytes(b"mine")
+    refuses(capsys, "is not the sample", *command)
+
+
+def test_download_lists_the_real_files(server, data, tmp_path):
+    root, command = server
+    entries = [e for e in json.loads((data / "sources.json").read_text()) if "lidar/" in e["file"]]
+    for entry in entries:
+        (served := root / entry["repo"] / entry["commit"] / entry["path"]).parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        shutil.copy(data / entry["file"], served)
+    assert run(*command) == 0 and len(entries) == 8
+    assert all(
+        (tmp_path / e["file"]).read_bytes() == (data / e["file"]).read_bytes() for e in entries
+    )
 
 
 def test_demo(tmp_path, capsys):

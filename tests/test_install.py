@@ -26,3 +26,7 @@ def test_the_installed_package_runs_the_demo(tmp_path, source):
     run("env/bin/pip", "install", "--constraint", ROOT / "constraints.txt", package)
     assert "mIoU" in run("env/bin/sparseconv", "demo", "--steps", "5")
     assert (tmp_path / "sparseconv-demo.png").exists()
+    (cuda,) = tmp_path.glob("env/lib/*/site-packages/sparseconv/backends/cuda")
+    assert all(
+        (cuda / n).is_file() for n in ("tiles.json", "csrc/cuda/sites.cu", "csrc/grid/voxel.h")
+    )

@@ -16,7 +16,7 @@ from laspy.vlrs.vlrlist import VLRList
 
 import sparseconv as sc
 from sparseconv.io import files, formats, reader
-from sparseconv.io.source import open_cloud
+from sparseconv.io.source import open_cloud, output_name
 
 COUNT = 40
 SUFFIXES = [suffix for suffix in files.SUFFIXES if suffix != ".bin"]
@@ -27,6 +27,10 @@ CONFIDENCE = np.linspace(0, 1, COUNT, dtype=np.float32)
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(reader, "CHUNK_POINTS", 15)
+
+
+def highest(field, code):
+    return {field: np.array([code], np.min_scalar_type(code))}
 
 
 def survey(count=COUNT):
@@ -73,8 +77,8 @@ def test_other_peoples_files(data, tmp_path, monkeypatch):
             assert dict(zip(map(str, codes), counts, strict=True)) == expected["label_histogram"]
 
         source, codes = open_cloud(data / "formats" / name), np.resize(CODES, len(cloud.points))
-        field, target = source.label_field(None), tmp_path / source.output_name()
-        source.check_output(target, field, 6)
+        field, target = source.label_field(None), tmp_path / output_name(source.path)
+        source.check_output(target, highest(field, 6))
         source.rewrite(target, {field: codes, "confidence": codes / 8})
         assert_holds(target, cloud, **{field: codes, "confidence": codes / 8})
         assert_holds(saved(tmp_path / f"{name}.npz", cloud), cloud)
@@ -235,7 +239,7 @@ def test_fields_and_labels_by_name():
 def test_rewrite_replaces_and_adds(tmp_path, old, new):
     source, target = open_cloud(saved(tmp_path / f"a{old}")), tmp_path / f"b{new}"
     assert source.label_field(None) == source.label_field("CLASSIFICATION") == "classification"
-    source.check_output(target, "classification", 6)
+    source.check_output(target, highest("classification", 6))
     codes = np.lib.format.open_memmap(tmp_path / "codes", "w+", CODES.dtype, CODES.shape)
     codes[:] = CODES
     source.rewrite(target, {"Classification": codes, "confidence": CONFIDENCE})
@@ -248,9 +252,9 @@ def test_rewrite_replaces_and_adds(tmp_path, old, new):
 @pytest.mark.parametrize("suffix", [".las", ".ply", ".pcd", ".npy", ".npz"])
 def test_a_replaced_field_keeps_its_type(tmp_path, suffix):
     source, target = open_cloud(saved(tmp_path / f"a{suffix}")), tmp_path / f"b{suffix}"
-    refused(target, "259", lambda path: source.check_output(path, "classification", 259))
+    refused(target, "259", lambda path: source.check_output(path, highest("classification", 259)))
     refused(target, "259", lambda path: source.rewrite(path, {"classification": CODES * 0 + 259}))
-    source.check_output(target, "label", 259)
+    source.check_output(target, highest("label", 259))
     source.rewrite(target, {"classification": CODES})
     assert sc.io.read(target).attributes["classification"].dtype == np.uint8
 
@@ -298,7 +302,7 @@ def test_las_keeps_all_else(tmp_path, old, new, point_format):
 
 def test_las_that_cannot_come_back_whole(tmp_path):
     def check(path, code=2):
-        open_cloud(path).check_output(tmp_path / "out.las", "classification", code)
+        open_cloud(path).check_output(tmp_path / "out.las", highest("classification", code))
 
     path = tmp_path / "a.las"
     refused(las_survey(path, 1), "holds codes up to 31", lambda path: check(path, 32))
@@ -418,10 +422,12 @@ def test_kitti(tmp_path):
     assert (tmp_path / "1.label").read_bytes() == labels.read_bytes()
 
     source = open_cloud(path)
-    source.check_output(target := tmp_path / source.output_name(), source.label_field(None), 259)
+    source.check_output(
+        target := tmp_path / output_name(source.path), highest(source.label_field(None), 259)
+    )
     source.rewrite(target, {"confidence": CONFIDENCE, "label": CODES + 250})
     assert target.name == "0.label" and np.array_equal(np.fromfile(target, "<u4"), CODES + 250)
-    refused(target, "70000", lambda path: source.check_output(path, "label", 70000))
+    refused(target, "70000", lambda path: source.check_output(path, highest("label", 70000)))
     far = sc.io.PointCloud(survey().points, {})
     refused(tmp_path / "far.bin", "float32 would move", lambda path: saved(path, far))
     labels.write_bytes(bytes(8))

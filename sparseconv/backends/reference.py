@@ -181,9 +181,9 @@ def blend(features: Tensor, shares: Tensor, table: Tensor, adjoint: bool, count:
 
 
 def sum_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
-    """[count, C]: the sum of the rows that have each index."""
-    sums = widened(features.new_zeros(count, features.shape[1]))
-    return sums.index_put_((index,), widened(features), accumulate=True).to(features.dtype)
+    """[count, C]: the sum of the rows that have each index. An index of -1 is left out."""
+    sums = widened(features.new_zeros(count + 1, features.shape[1]))
+    return sums.index_put_((index,), widened(features), accumulate=True)[:count].to(features.dtype)
 
 
 def argmax_rows(features: Tensor, index: Tensor, count: int) -> Tensor:

@@ -69,5 +69,5 @@ def fold(
             f"kernel_size {window.kernel_size}"
         )
     values = x.features.unflatten(1, (columns // len(table), len(table))).mT.flatten(0, 1)
-    sums = ops.sum_rows(values, table.T.flatten().long() + 1, output.coords.shape[0] + 1)
-    return SparseTensor(sums[1:], output)  # Row zero took what fell on no site.
+    sums = ops.sum_some_rows(values, table.T.flatten().long(), output.coords.shape[0])
+    return SparseTensor(sums, output)

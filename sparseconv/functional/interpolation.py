@@ -80,10 +80,9 @@ def _corners(
     offsets = [offset for tap in itertools.product((0, 1), repeat=dimensions) for offset in tap]
     table = sites._rows_at(below, offsets)
 
-    wide = points.double()
-    fractions = (wide - wide.new_tensor(centre)) / wide.new_tensor(size) - below[:, 1:]
-    shares = wide.new_ones(1, points.shape[0])
-    for fraction in fractions.clamp(min=0).T:
+    shares = points.new_ones(1, points.shape[0], dtype=torch.float64)
+    for axis, (middle, edge) in enumerate(zip(centre, size, strict=True)):
+        fraction = ((points[:, axis].double() - middle) / edge - below[:, 1 + axis]).clamp(min=0)
         shares = (shares[:, None] * torch.stack([1 - fraction, fraction])).flatten(0, 1)
     if normalize:
         shares = shares * (table >= 0)

@@ -28,6 +28,11 @@ def open_cloud(path: Path) -> "Source":
         return Source(reader(path))
 
 
+def output_name(path: Path) -> str:
+    """What a file's labelled copy is called."""
+    return f"{path.stem}.label" if path.suffix.lower() == ".bin" else path.name
+
+
 class Source:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
@@ -57,27 +62,27 @@ class Source:
                 raise ValueError(f"the label field could be any of {found}; name it")
             return found[0]
 
-    def output_name(self) -> str:
-        is_kitti = isinstance(self._reader, kitti.KittiReader)
-        return f"{self.path.stem}.label" if is_kitti else self.path.name
-
-    def check_output(self, target: Path, field: str, highest_code: int) -> None:
-        """Raises if `rewrite` could not put codes up to `highest_code` in that field."""
-        codes = np.array([highest_code], np.min_scalar_type(highest_code))
+    def check_output(self, target: Path, extremes: fields.Columns) -> None:
+        """Raises if `rewrite` could not write columns whose hardest values are these, one each."""
         is_labels = target.suffix.lower() == ".label"
         if not is_labels:
             format_of(target)
         editor = self._editor(target)
         first = None if is_labels or editor else next(self.chunks(), self._reader.empty)
         with explained(f"cannot write {target} from {self.path}"):
-            (name,) = self._spelt({field: codes})
+            extremes = self._spelt(extremes)
             if editor:
-                editor.check_column(name, codes)
+                for name, value in extremes.items():
+                    editor.check_column(name, value)
             if is_labels or target.suffix.lower() == ".bin":
+                codes, *others = extremes.values()
+                if others:
+                    raise ValueError("KITTI's files hold classes, and no other new field")
                 kitti.write_labels(io.BytesIO(), {"label": codes})
             if first:  # A trial, on a few points.
                 few = PointCloud(first.points[:1000], rows_of(first.attributes, slice(1000)))
-                encode(io.BytesIO(), target, _updated(few, {name: codes.repeat(len(few.points))}))
+                columns = {name: v.repeat(len(few.points)) for name, v in extremes.items()}
+                encode(io.BytesIO(), target, _updated(few, columns))
 
     def rewrite(self, target: Path, columns: fields.Columns) -> None:
         """Writes the file again as `target`, with `columns` replaced or added."""

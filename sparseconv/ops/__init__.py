@@ -8,7 +8,7 @@ from .convolution import gather_multiply
 from .local import local_multiply
 from .norm import batch_norm
 from .pooling import blend, gather_max, scale_gradient
-from .rows import argmax_rows, sum_rows, take_rows, take_rows_or_zero
+from .rows import argmax_rows, sum_rows, sum_some_rows, take_rows, take_rows_or_zero
 from .sites import (
     checked_coords,
     distinct,
@@ -41,6 +41,7 @@ __all__ = [
     "reverse",
     "scale_gradient",
     "sum_rows",
+    "sum_some_rows",
     "take_rows",
     "take_rows_or_zero",
 ]

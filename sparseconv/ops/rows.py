@@ -24,7 +24,7 @@ def _sum_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
 
 
 def _take_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-    return sum_rows(grad, ctx.saved_tensors[0], ctx.rows), None
+    return sum_some_rows(grad, ctx.saved_tensors[0].long(), ctx.rows), None
 
 
 @differentiable(lambda rows, _, count: rows.new_empty(count, rows.shape[1]), _save, _sum_backward)
@@ -38,6 +38,17 @@ def take_rows(features: Tensor, index: Tensor) -> Tensor:
     return features.index_select(0, index)
 
 
+@differentiable(lambda rows, at: rows.new_empty(at.shape[0], rows.shape[1]), _save, _take_backward)
 def take_rows_or_zero(features: Tensor, index: Tensor) -> Tensor:
     """As `take_rows`, with a row of zeros for an index of -1."""
-    return take_rows(torch.nn.functional.pad(features, (0, 0, 1, 0)), index.long() + 1)
+    return torch.nn.functional.pad(features, (0, 0, 1, 0)).index_select(0, index + 1)
+
+
+@differentiable(
+    lambda rows, _, count: rows.new_empty(count, rows.shape[1]),
+    _save,
+    lambda ctx, grad: (take_rows_or_zero(grad, ctx.saved_tensors[0]), None, None),
+)
+def sum_some_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
+    """As `sum_rows`, leaving out the rows whose index is -1."""
+    return backends.for_device(features.device).sum_rows(features, index, count)

@@ -71,9 +71,9 @@ def hash_grid(coords: Tensor, check: bool = True) -> Tensor:
         first, inverse = backend.distinct(coords)
         row = int((first[inverse] != torch.arange(len(coords), device=coords.device)).nonzero()[0])
         raise ValueError(
-            f"coords has {len(coords) - len(first)} duplicate row(s): rows {int(first[inverse[row]])} "
-            f"and {row} are both {coords[row].tolist()}; merge them with reduce='mean', 'sum', "
-            "'max' or 'first'"
+            f"coords has {len(coords) - len(first)} duplicate row(s): rows "
+            f"{int(first[inverse[row]])} and {row} are both {coords[row].tolist()}; merge them "
+            "with reduce='mean', 'sum', 'max' or 'first'"
         )
     return grid
 

@@ -1,4 +1,4 @@
-"""Classes, and the LAS classification codes that stand for them."""
+"""Classes, and the codes that stand for them in files."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 UNLABELLED = -1
+MAX_CODE = 2**16 - 1
+MAX_CLASSES = 256
 
 _ASPRS_NAMES = {
     0: "never classified",
@@ -49,34 +51,36 @@ def check_classes(classes: Sequence[Class]) -> None:
         raise ValueError(
             f"a model needs two classes or more, not {len(classes)}; repeat --classes for each"
         )
+    if len(classes) > MAX_CLASSES:
+        raise ValueError(f"there are {len(classes)} classes, and the limit is {MAX_CLASSES}")
     owners: dict[int, str] = {}
     for index, (name, codes) in enumerate(classes):
         if not isinstance(name, str) or not name or not name.isprintable():
             raise ValueError(f"the class name {name!r} must be printable text")
         if name in [other.name for other in classes[:index]]:
             raise ValueError(f"there are two classes named {name}; list its codes together")
-        if not codes or not all(type(code) is int and 0 <= code <= 255 for code in codes):
-            raise ValueError(f"class {name} has codes {list(codes)}; use integers from 0 to 255")
+        if not codes or not all(type(code) is int and 0 <= code <= MAX_CODE for code in codes):
+            raise ValueError(f"class {name} has codes {list(codes)}; use integers from 0 to 65535")
         for code in codes:
             if owners.setdefault(code, name) != name:
                 raise ValueError(f"code {code} is in both {owners[code]} and {name}")
 
 
-def classes_found(classifications: Iterable[NDArray[Any]]) -> list[Class]:
-    """A class for each code that occurs."""
-    codes = sorted({int(code) for values in classifications for code in np.unique(values)})
-    if len(codes) == 1:
-        raise ValueError(f"every training point has code {codes[0]}; training needs labelled files")
-    return [Class(_ASPRS_NAMES.get(code, f"code {code}"), (code,)) for code in codes]
+def classes_found(codes: Iterable[int], asprs: bool) -> list[Class]:
+    """A class for each code. Only in a LAS file does a code have a known meaning."""
+    names = _ASPRS_NAMES if asprs else {}
+    return [Class(names.get(code, f"code {code}"), (code,)) for code in sorted(codes)]
 
 
 def to_labels(classes: Sequence[Class], codes: NDArray[Any]) -> NDArray[np.int64]:
     """Each code's position among the classes, or UNLABELLED."""
-    table = np.full(256, UNLABELLED)
+    table = np.full(MAX_CODE + 2, UNLABELLED)  # The last is for whatever is out of range.
     for label, known in enumerate(classes):
         table[list(known.codes)] = label
-    return table[codes]
+    return table[codes.astype(np.int64).clip(-1, MAX_CODE + 1)]
 
 
-def to_codes(classes: Sequence[Class], labels: NDArray[Any]) -> NDArray[np.uint8]:
-    return np.array([known.codes[0] for known in classes], np.uint8)[labels]
+def written_codes(classes: Sequence[Class]) -> NDArray[Any]:
+    """The code that each class is written as, in the smallest type that holds them all."""
+    codes = [known.codes[0] for known in classes]
+    return np.array(codes, np.min_scalar_type(max(codes)))

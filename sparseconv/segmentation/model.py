@@ -1,24 +1,25 @@
-"""The network that labels points, and the folder that stores it."""
+"""The networks that label points."""
 
-import json
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
-import safetensors.torch
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .. import checks, nn, ops
 from ..functional import voxelize
-from ..io.files import replacing
+from ..io.fields import plain
 from ..models import UNet
+from ..tensor import SparseTensor
+from . import features
 from .classes import Class, check_classes
-from .scene import FEATURES
+from .clouds import RETURNS, Columns, Records
 
-FORMAT_VERSION = 1
-SETTINGS, WEIGHTS = "settings.json", "weights.safetensors"
-_MAX_LEVELS = 16
+CHANNELS = (24, 32, 48, 64)
+ATTRIBUTES = ("intensity", *RETURNS)
+_MAX_LEVELS, _HIDDEN = 16, 32
 
 
 class Segmenter(torch.nn.Module):
@@ -26,13 +27,18 @@ class Segmenter(torch.nn.Module):
 
     Args:
         channels: the U-Net's width at each level, finest first.
+        attributes: the fields that it takes besides position. Each is scaled by its own file's
+            range, but for `return_number` and `number_of_returns`, which go together.
     """
+
+    format_version = 2
 
     def __init__(
         self,
         classes: Sequence[Class],
         voxel_size: float,
-        channels: Sequence[int] = (16, 32, 48, 64, 96),
+        channels: Sequence[int] = CHANNELS,
+        attributes: Sequence[str] = ATTRIBUTES,
     ) -> None:
         super().__init__()
         check_classes(classes)
@@ -40,64 +46,100 @@ class Segmenter(torch.nn.Module):
             raise ValueError(f"the voxel size must be a positive length, but is {voxel_size!r}")
         checks.integer("the number of levels", len(channels), 1, _MAX_LEVELS)
         self.classes, self.voxel_size, self.channels = list(classes), voxel_size, list(channels)
-        inputs, hidden = FEATURES + 1, 32
-        self.unet = UNet(inputs, hidden, stem_channels=channels[0], down_channels=channels[1:])
-        self.detail = torch.nn.Linear(inputs, hidden, bias=False)
-        self.head = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(hidden, len(classes)))
+        self.attributes = ordered(attributes)
+        self._has_returns = RETURNS[0] in self.attributes
+        self.scaled = len(self.attributes) - 2 * self._has_returns  # The first features are these.
+        self._build(self.scaled + 3 * self._has_returns + features.HEIGHTS + 1)
+
+    def _build(self, inputs: int) -> None:
+        inputs += features.SURFACES
+        self.unet, self.detail = self._unet(inputs), torch.nn.Linear(inputs, _HIDDEN)
+        hidden = nn.ReLU(inplace=True), nn.Linear(_HIDDEN, _HIDDEN), nn.ReLU(inplace=True)
+        self.head = nn.Sequential(*hidden, nn.Linear(_HIDDEN, len(self.classes)))
+
+    def _unet(self, inputs: int) -> UNet:
+        first, *rest = self.channels
+        return UNet(inputs, _HIDDEN, stem_channels=first, down_channels=rest)
 
     def forward(self, points: Tensor, features: Tensor, batch: Tensor | None = None) -> Tensor:
-        """Class scores for `points`, which are in voxel units."""
-        height_in_voxel = points[:, 2:] - (points[:, 2:] + 1e-6).floor()
-        inputs = torch.cat([features, 2 * height_in_voxel.float() - 1], 1)
-        voxels, index = voxelize(points, inputs, 1.0, batch=batch)
+        """Class scores [N, classes], from what `describe` or `Crops` gives."""
+        inputs, voxels, index = _voxelized(points, features, batch)
+        context = ops.take_rows(self.unet(voxels).features, index)
+        return self.head(self.detail(inputs).add_(context))
+
+    def describe(self, columns: Columns, records: Records) -> tuple[Tensor, Tensor]:
+        """Some of a cloud's points, in voxels from its corner, and their features."""
+        points = torch.from_numpy((records["points"] - columns.corner) / self.voxel_size)
+        if points.max() >= checks.MAX_COORDINATE / 4:
+            raise ValueError(
+                f"{columns.name} is {float(points.max()):.3g} voxels of {self.voxel_size:g} "
+                "across, and the limit is 2^28; remove stray points, or use larger voxels"
+            )
+        values, typical = torch.from_numpy(records["values"].copy()), columns.sample["values"]
+        parts = [self._scale(values[:, at], typical[:, at]) for at in range(self.scaled)]
+        if self._has_returns:
+            number, total = values[:, -2:].T
+            parts += [flag.float() for flag in (total > 1, number < total, number > 1)]
+        return points, torch.cat([*(part[:, None] for part in parts), *self._geometry(points)], 1)
+
+    def brighten(self, features: Tensor, gains: Tensor) -> None:
+        """Changes the scaled attributes in place, as another sensor or another scene might."""
+        features[:, : self.scaled].add_(2).mul_(gains).sub_(2)
+
+    def _scale(self, values: Tensor, typical: NDArray[np.float32]) -> Tensor:
+        """From -2 at zero, or at the lowest values if they are negative, to 1 at bright ones."""
+        typical = typical[:: len(typical) // 2**17 + 1]
+        typical = typical[np.isfinite(typical)]
+        low, high, top = np.percentile(typical, [1, 90, 100]) if len(typical) else (0, 0, 0)
+        low = min(low, 0)
+        ratio = (values - low) / float(high - low or top - low or 1)
+        return ratio.nan_to_num(0.5).clamp(0, 2) * 3 - 2
+
+    def _geometry(self, points: Tensor) -> list[Tensor]:
+        heights = features.heights(points).mul_(4).log1p_().div_(2).sub_(0.7)
+        return [heights, features.surfaces(points)]
+
+
+class FirstSegmenter(Segmenter):
+    """The network and the features of model format version 1."""
+
+    format_version = 1
+
+    def _build(self, inputs: int) -> None:
+        self.unet, self.detail = self._unet(inputs), torch.nn.Linear(inputs, _HIDDEN, bias=False)
+        self.head = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(_HIDDEN, len(self.classes)))
+
+    def forward(self, points: Tensor, features: Tensor, batch: Tensor | None = None) -> Tensor:
+        inputs, voxels, index = _voxelized(points, features, batch)
         context = ops.take_rows(self.unet(voxels).features, index)
         return self.head(context + self.detail(inputs - voxels.features[index]))
 
+    def brighten(self, features: Tensor, gains: Tensor) -> None:
+        features[:, :1] *= gains
 
-def holds_model(folder: Path) -> bool:
-    return (folder / SETTINGS).exists() or (folder / WEIGHTS).exists()
+    def _scale(self, values: Tensor, typical: NDArray[np.float32]) -> Tensor:
+        return (values / max(float(np.percentile(typical, 90)), 1.0)).clamp(max=2) * 2
 
-
-def save(model: Segmenter, folder: Path) -> None:
-    settings = {
-        "format_version": FORMAT_VERSION,
-        "classes": [known._asdict() for known in model.classes],
-        "voxel_size": model.voxel_size,
-        "channels": model.channels,
-    }
-    folder.mkdir(parents=True, exist_ok=True)
-    with replacing(folder / SETTINGS) as text, replacing(folder / WEIGHTS) as weights:
-        text.write_text(json.dumps(settings, indent=2) + "\n")
-        weights.write_bytes(safetensors.torch.save(model.state_dict()))
+    def _geometry(self, points: Tensor) -> list[Tensor]:
+        return [(2 * features.heights(points)).log1p() / 2]
 
 
-def load(folder: Path) -> Segmenter:
-    for name in (SETTINGS, WEIGHTS):
-        if not (folder / name).is_file():
-            raise FileNotFoundError(f"{folder} is not a model folder: it has no {name}")
-    try:
-        settings = json.loads((folder / SETTINGS).read_bytes())
-        if checks.integer("format_version", settings["format_version"]) != FORMAT_VERSION:
-            raise ValueError(
-                f"its format_version is {settings['format_version']!r} and this release reads "
-                f"{FORMAT_VERSION}; upgrade sparseconv"
-            )
-        classes = [Class(entry["name"], tuple(entry["codes"])) for entry in settings["classes"]]
-        with torch.device("meta"):  # Nothing is allocated until the weights prove to fit.
-            model = Segmenter(classes, settings["voxel_size"], settings["channels"])
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        problem = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"cannot use {folder / SETTINGS}: {problem}") from error
-
-    try:
-        weights = safetensors.torch.load_file(folder / WEIGHTS)
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"cannot read {folder / WEIGHTS}: {error}") from error
-    if _layout(weights) != _layout(model.state_dict()):
-        raise ValueError(f"{folder / WEIGHTS} is not for the network that {SETTINGS} describes")
-    model.load_state_dict(weights, assign=True)
-    return model.eval()
+def ordered(attributes: Sequence[str]) -> list[str]:
+    """With the two fields about returns last, under their usual names."""
+    if not isinstance(attributes, (list, tuple)) or not all(isinstance(a, str) for a in attributes):
+        raise ValueError(f"attributes must be a list of field names, but is {attributes!r}")
+    others = [name for name in attributes if plain(name) not in map(plain, RETURNS)]
+    if len(set(map(plain, attributes))) < len(attributes):
+        raise ValueError(f"attributes names a field twice: {list(attributes)}")
+    if len(attributes) - len(others) == 1:
+        raise ValueError(f"attributes must have both {' and '.join(RETURNS)}, or neither")
+    return others if len(others) == len(attributes) else [*others, *RETURNS]
 
 
-def _layout(state: dict[str, Tensor]) -> dict[str, tuple[torch.Size, torch.dtype]]:
-    return {name: (value.shape, value.dtype) for name, value in state.items()}
+def _voxelized(
+    points: Tensor, features: Tensor, batch: Tensor | None
+) -> tuple[Tensor, SparseTensor, Tensor]:
+    """The features with each point's height in its voxel, their means, and each point's voxel."""
+    height = points[:, 2:] - (points[:, 2:] + 1e-6).floor()
+    inputs = torch.cat([features, 2 * height.float() - 1], 1)
+    return inputs, *voxelize(points, inputs, 1.0, batch=batch)

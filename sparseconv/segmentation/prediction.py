@@ -1,46 +1,169 @@
-"""Labelling a cloud, a tile at a time."""
+"""Labelling and scoring clouds, a tile at a time."""
 
-from collections.abc import Iterator
+import contextlib
+import math
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from ..functional import voxelize
-from ..io import PointCloud
+from .. import checks
+from ..io.source import Source, open_cloud
+from .augment import rotation
+from .classes import UNLABELLED, to_labels, written_codes
+from .clouds import Cloud, Columns, Records, take
+from .metrics import Scores
 from .model import Segmenter
-from .scene import Scene
+from .tiles import Tiles
 
-TILE_VOXELS = 384  # the side of a tile
-MARGIN_VOXELS = 48  # the context that the network sees around it
-BATCH_POINTS = 100_000  # Thin tiles go through the network together, up to about this many points.
+CONFIDENCE = "confidence"
+MAX_VOTES = 360
+
+Report = Callable[[str, int, int | None], None]  # a stage, its points so far, and their total
+
+
+def _quietly(stage: str, done: int, total: int | None) -> None:
+    pass
+
+
+def predict(model: Segmenter, cloud: Cloud, *, votes: int = 1) -> NDArray[np.int64]:
+    """Each point's position among the model's classes, or -1 for a point that is not finite.
+
+    Args:
+        votes: how many rotations of the cloud to average over.
+    """
+    columns = Columns(cloud, model.attributes)
+    found = [(own["row"].copy(), labels) for own, labels, _ in _labelled(model, columns, votes)]
+    result = np.full(columns.rows, UNLABELLED)
+    for rows, labels in found:
+        result[rows] = labels
+    return result
+
+
+def evaluate(
+    model: Segmenter,
+    clouds: Iterable[Cloud],
+    *,
+    votes: int = 1,
+    label_field: str | None = None,
+    report: Report = _quietly,
+) -> Scores:
+    """Scores the model on every point whose code is in one of its classes."""
+    scores = Scores(model.classes)
+    for columns in [Columns(cloud, model.attributes, True, label_field) for cloud in clouds]:
+        for own, labels, _ in _labelled(model, columns, votes, report):
+            scores.add(to_labels(model.classes, own["code"]), labels)
+        columns.sample = columns.sample[:0].copy()
+    if not scores.confusion.any():
+        raise ValueError("no point to be scored has a code of the model's classes")
+    return scores
+
+
+def predict_file(
+    model: Segmenter,
+    source: str | os.PathLike[str],
+    target: str | os.PathLike[str],
+    *,
+    votes: int = 1,
+    confidence: bool = False,
+    label_field: str | None = None,
+    overwrite: bool = False,
+    report: Report = _quietly,
+) -> int:
+    """Writes `source` again as `target`, with each point's class code. Returns the points' count.
+
+    Args:
+        confidence: also write the chosen class's probability, in a field of that name.
+        label_field: where the codes go. By default, in the field with a usual name.
+    """
+    target = Path(target)
+    if target.exists() and not overwrite:
+        raise FileExistsError(f"{target} already exists; pass overwrite=True to replace it")
+    file, field = prepared(model, Path(source), target, confidence, label_field)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    columns, codes = Columns(file, model.attributes), written_codes(model.classes)
+    types = {field: codes.dtype} | ({CONFIDENCE: np.dtype(np.float32)} if confidence else {})
+    results: dict[str, NDArray[Any]] = {}
+    for own, labels, probabilities in _labelled(model, columns, votes, report, target.parent):
+        results = results or _on_disk(types, columns.rows, target.parent)
+        results[field][own["row"]] = codes[labels]
+        if confidence:
+            results[CONFIDENCE][own["row"]] = probabilities
+    report("writing", 0, None)
+    file.rewrite(target, results or _on_disk(types, columns.rows, target.parent))
+    return columns.rows
+
+
+def prepared(
+    model: Segmenter, source: Path, target: Path, confidence: bool, label_field: str | None
+) -> tuple[Source, str]:
+    """The opened file and the field for its codes. It raises for what would fail after the work."""
+    if target.exists() and target.samefile(source):
+        raise ValueError(f"{target} is the input itself; give the output another name")
+    file = open_cloud(source)
+    Columns(file, model.attributes)
+    field = file.label_field(label_field)
+    highest = written_codes(model.classes).max(keepdims=True)
+    file.check_output(target, {field: highest} | ({CONFIDENCE: _HALF} if confidence else {}))
+    return file, field
+
+
+_HALF = np.array([0.5], np.float32)
+
+
+def _labelled(
+    model: Segmenter,
+    columns: Columns,
+    votes: int,
+    report: Report = _quietly,
+    folder: Path | None = None,
+) -> Iterator[tuple[Records, NDArray[np.int64], NDArray[np.float32]]]:
+    """Each tile's own records, with their labels and those labels' probabilities."""
+    checks.integer("votes", votes, 1, MAX_VOTES)
+    margin = max(32, 2 ** (len(model.channels) + 1)) * model.voxel_size  # four coarsest voxels
+    tiles = Tiles(columns, margin, folder, lambda _: report("reading", columns.rows, None))
+    done, was_training = 0, model.training
+    with contextlib.closing(tiles):
+        for records, own in tiles:
+            rows = np.flatnonzero(own)
+            try:
+                best = _probabilities(model.eval(), columns, records, rows, votes).max(1)
+            finally:
+                model.train(was_training)
+            yield take(records, rows), best.indices.cpu().numpy(), best.values.cpu().numpy()
+            done += len(rows)
+            report("labelling", done, tiles.count)
 
 
 @torch.inference_mode()
-def predict(model: Segmenter, cloud: PointCloud) -> NDArray[np.int64]:
-    """Each point's position among the model's classes."""
-    labels = torch.empty(len(cloud.points), dtype=torch.int64)
-    if len(labels) == 0:
-        return labels.numpy()
-    scene = Scene(cloud, model.voxel_size)
-    for tiles in _batches(scene):
-        rows, own = (torch.cat(parts) for parts in zip(*tiles, strict=True))
-        samples = torch.repeat_interleave(torch.tensor([len(tile[0]) for tile in tiles]))
-        scores = model(scene.points[rows], scene.features[rows], samples)
-        labels[scene.order[rows[own]]] = scores[own].argmax(1)
-    return labels.numpy()
+def _probabilities(
+    model: Segmenter, columns: Columns, records: Records, rows: NDArray[np.int64], votes: int
+) -> torch.Tensor:
+    device = next(model.parameters()).device
+    points, features = (part.to(device) for part in model.describe(columns, records))
+    wanted, total = torch.from_numpy(rows).to(device), torch.zeros((), device=device)
+    for vote in range(votes):
+        # Each vote also meets the voxel grid at another height.
+        turned = points @ rotation(2 * math.pi * vote / votes).to(device) + 16 * vote / (
+            votes + 0.5
+        )
+        scores = model(turned if vote else points, features).index_select(0, wanted)
+        total = total + scores.T.contiguous().softmax(0).T
+    return total / votes
 
 
-def _batches(scene: Scene) -> Iterator[list[tuple[Tensor, Tensor]]]:
-    """Lists of tiles, each as its rows, margin included, and a mask of those that are its own."""
-    tiles, tile_of = voxelize(scene.points[:, :2], scene.features[:, :1], TILE_VOXELS)
-    batch, size = [], 0
-    for tile, corner in enumerate(tiles.coords[:, 1:].double() * TILE_VOXELS):
-        low, high = corner - MARGIN_VOXELS, corner + TILE_VOXELS + MARGIN_VOXELS
-        rows = scene.rows_within(low.tolist(), high.tolist())
-        batch.append((rows, tile_of[rows] == tile))
-        size += len(rows)
-        if size >= BATCH_POINTS or tile == len(tiles.coords) - 1:
-            yield batch
-            batch, size = [], 0
+def _on_disk(types: dict[str, np.dtype[Any]], rows: int, folder: Path) -> dict[str, NDArray[Any]]:
+    """Columns of zeros that the system may page out."""
+    columns = {}
+    for name, dtype in types.items():
+        with tempfile.TemporaryFile(dir=folder) as file:
+            if rows:  # Reserved now, or a full disk would end the process at a later write.
+                for _ in range(0, rows * dtype.itemsize, 2**20):
+                    file.write(bytes(2**20))
+            columns[name] = np.memmap(file, dtype, "r+", shape=rows) if rows else np.empty(0, dtype)
+    return columns

@@ -1,96 +1,184 @@
-"""Training on random crops, for a number of steps or of minutes."""
+"""A training run, which can stop after any step and go on from there."""
 
+import json
 import math
+import os
 import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import numpy as np
+import safetensors.torch
 import torch
-from torch import Tensor
+from torch import distributed
 
-from ..io import PointCloud
-from .classes import UNLABELLED, to_labels
-from .model import Segmenter
-from .scene import INTENSITY, Scene
+from ..io.files import replacing
+from .census import Census, new_model
+from .classes import UNLABELLED
+from .clouds import Cloud
+from .crops import Crops
+from .folder import blueprint, from_blueprint
+from .losses import training_loss
+from .settings import Settings, from_plain
 
-CROP_VOXELS = 56  # the side of a crop
-CROPS_PER_STEP = 3
-PEAK_RATE = 6e-3
-WARM_UP = 0.04  # of the whole run
-WEIGHT_DECAY = 0.05
+_CHECKPOINT_VERSION = 1
 
 
 class Step(NamedTuple):
-    number: int
-    progress: float  # from 0 to 1
+    step: int
+    seconds: float  # of training so far
+    learning_rate: float
     loss: float
+    accuracy: float  # on the step's own crops
 
 
-class Crops:
-    """Random crops of labelled clouds, each turned, mirrored and scaled at random."""
+class Training:
+    """Iterate over it to train `model`, a step at a time.
 
-    def __init__(self, model: Segmenter, clouds: Sequence[PointCloud], seed: int) -> None:
-        self._random = np.random.default_rng(seed)
-        self._scenes = [Scene(cloud, model.voxel_size) for cloud in clouds]
-        self._labels = [
-            torch.from_numpy(to_labels(model.classes, cloud.attributes["classification"]))[s.order]
-            for cloud, s in zip(clouds, self._scenes, strict=True)
-        ]
-        labels = range(len(model.classes))
-        self._rows = [[(own == label).nonzero()[:, 0] for label in labels] for own in self._labels]
-        counts = np.array([[len(rows) for rows in scene] for scene in self._rows])  # [scene, class]
-        self.class_counts = counts.sum(0)
-        if not self.class_counts.any():
-            raise ValueError("no training point has a code of these classes; check --classes")
-        # A class is the centre of a crop in proportion to the square root of its size.
-        odds = (counts / np.sqrt(self.class_counts.clip(1))).ravel()
-        self._odds = odds / odds.sum()
+    If a `torch.distributed` process group exists, the processes train one model together.
 
-    def batch(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The points, features, sample indices and labels of one step."""
-        crops = [self._crop() for _ in range(CROPS_PER_STEP)]
-        points, features, labels = (torch.cat(parts) for parts in zip(*crops, strict=True))
-        samples = torch.repeat_interleave(torch.tensor([len(crop[0]) for crop in crops]))
-        return points, features, samples, labels
+    Args:
+        clouds: labelled files, or `PointCloud`s.
+        checkpoint: a file from `save_checkpoint`, to go on from.
+    """
 
-    def _crop(self) -> tuple[Tensor, Tensor, Tensor]:
-        random = self._random
-        choice = int(random.choice(len(self._odds), p=self._odds))
-        index, label = divmod(choice, len(self.class_counts))
-        scene, candidates = self._scenes[index], self._rows[index][label]
-        anchor = scene.points[candidates[random.integers(len(candidates))]]
-        low = anchor[:2].numpy() - random.uniform(0.25, 0.75, 2) * CROP_VOXELS
-        rows = scene.rows_within(low.tolist(), (low + CROP_VOXELS).tolist())
-
-        angle, mirror = random.uniform(0, 2 * math.pi), random.choice([-1, 1])
-        cos, sin = math.cos(angle), math.sin(angle)
-        turn = np.array([[cos, sin, 0], [-sin * mirror, cos * mirror, 0], [0, 0, 1]])
-        points = (scene.points[rows] - anchor) @ torch.from_numpy(turn * random.uniform(0.85, 1.15))
-        features = scene.features[rows]
-        features[:, INTENSITY] *= random.uniform(0.8, 1.2)
-        shift = torch.from_numpy(random.uniform(0, CROP_VOXELS, 3))
-        return points + shift, features, self._labels[index][rows]
-
-
-def train(model: Segmenter, crops: Crops, *, steps: int | None, minutes: float) -> Iterator[Step]:
-    """Trains for `steps` or, if that is None, for `minutes`. Yields after each step."""
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=WEIGHT_DECAY, fused=True)
-    share = torch.from_numpy(crops.class_counts / crops.class_counts.sum()).float()
-    class_weights = (share + 0.02).pow(-0.25)
-    model.train()
-    start, number, progress = time.monotonic(), 0, 0.0
-    while progress < 1:
-        warmth = min(1, 0.1 + progress / WARM_UP)
-        optimizer.param_groups[0]["lr"] = PEAK_RATE * warmth * (1 - progress)
-        *inputs, labels = crops.batch()
-        loss = torch.nn.functional.cross_entropy(
-            model(*inputs), labels, class_weights, ignore_index=UNLABELLED
+    def __init__(
+        self,
+        clouds: Sequence[Cloud],
+        settings: Settings | None = None,
+        *,
+        device: torch.device | str = "cpu",
+        checkpoint: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.settings, self._device = settings or Settings(), torch.device(device)
+        self.history: list[Step] = []
+        self._together = distributed.is_available() and distributed.is_initialized()
+        self._processes = distributed.get_world_size() if self._together else 1
+        if checkpoint is None:
+            self.model, self.census = new_model(clouds, self.settings)
+        else:
+            saved = Checkpoint(Path(checkpoint))
+            self.settings = saved.agreed(vars(settings) if settings else {}, self._processes)
+            self.model, self.history = saved.model(), saved.history()
+            self.census = Census(clouds, self.settings, self.model.attributes)
+            if saved.record["census"] != _fingerprint(self.census):
+                raise ValueError(
+                    f"the training files are not those that {checkpoint} was made from"
+                )
+        rank = distributed.get_rank() if self._together else 0
+        self.crops = Crops(self.model, clouds, self.settings, rank=rank, census=self.census)
+        self.model.to(self._device)
+        self._optimizer = torch.optim.AdamW(
+            self.model.parameters(), weight_decay=self.settings.weight_decay, fused=True
         )
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        number += 1
-        progress = number / steps if steps else (time.monotonic() - start) / (60 * minutes)
-        yield Step(number, min(progress, 1), loss.item())
-    model.eval()
+        if checkpoint is not None:
+            self._optimizer.load_state_dict(
+                self._optimizer.state_dict() | {"state": saved.moments()}
+            )
+
+    @property
+    def progress(self) -> float:
+        """From 0 to 1."""
+        step, seconds = self.history[-1][:2] if self.history else (0, 0)
+        steps, minutes = self.settings.steps, self.settings.minutes
+        return min(step / steps if steps else seconds / (60 * minutes), 1)
+
+    def __iter__(self) -> Iterator[Step]:
+        settings, device = self.settings, self._device
+        network: torch.nn.Module = self.model
+        if self._together:
+            network = torch.nn.parallel.DistributedDataParallel(network)
+        mixed = settings.mixed_precision
+        if mixed is None:
+            mixed = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+        share = torch.from_numpy(self.crops.class_counts / self.crops.class_counts.sum())
+        weights = (share + 0.02).pow(-settings.class_weighting).to(device, torch.float32)
+
+        start = time.monotonic() - (self.history[-1].seconds if self.history else 0)
+        while self.progress < 1:
+            warmth = min(1, 0.1 + self.progress / settings.warm_up) if settings.warm_up else 1
+            rate = settings.learning_rate * warmth * (1 - self.progress)
+            self._optimizer.param_groups[0]["lr"] = rate
+            *inputs, labels = (part.to(device) for part in self.crops[len(self.history)])
+            with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
+                scores = network.train()(*inputs)
+            loss = training_loss(scores, labels, weights, settings.lovasz)
+            self._optimizer.zero_grad()
+            loss.backward()
+            right = (scores.argmax(1) == labels).sum() / (labels != UNLABELLED).sum().clamp(min=1)
+            seconds, value, accuracy = self._averaged(time.monotonic() - start, loss, right)
+            if not math.isfinite(value):
+                raise ValueError(f"the loss became {value}; use a lower learning rate")
+            self._optimizer.step()
+            self.history.append(Step(len(self.history) + 1, seconds, rate, value, accuracy))
+            yield self.history[-1]
+        self.model.eval()
+
+    def save_checkpoint(self, path: str | os.PathLike[str], **notes: Any) -> None:
+        """Writes the state after the last step, whole or not at all. `notes` are kept as JSON."""
+        tensors = {f"model/{name}": value for name, value in self.model.state_dict().items()}
+        for index, moments in self._optimizer.state_dict()["state"].items():
+            tensors |= {f"optimizer/{index}/{name}": value for name, value in moments.items()}
+        tensors["history"] = torch.tensor(self.history, dtype=torch.float64)
+        record = {
+            "version": _CHECKPOINT_VERSION,
+            "model": blueprint(self.model),
+            "settings": self.settings.as_dict(),
+            "processes": self._processes,
+            "census": _fingerprint(self.census),
+            "notes": notes,
+        }
+        with replacing(Path(path)) as partial:
+            partial.write_bytes(safetensors.torch.save(tensors, {"record": json.dumps(record)}))
+
+    def _averaged(self, seconds: float, *values: torch.Tensor) -> list[float]:
+        """Over the processes, so that all follow one clock and stop together."""
+        joined = torch.stack([values[0].new_tensor(seconds), *values]).detach()
+        if self._together:
+            distributed.all_reduce(joined)
+        return (joined / self._processes).tolist()
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                self.record = json.loads((file.metadata() or {})["record"])
+                names = file.keys()
+                self._tensors = {name: file.get_tensor(name).clone() for name in names}
+            if self.record["version"] != _CHECKPOINT_VERSION:
+                raise ValueError("a later release wrote it; upgrade sparseconv")
+            self.settings = Settings(**from_plain(self.record["settings"], from_user=False))
+        except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"cannot resume from {path}: {error}") from error
+
+    def agreed(self, given: dict[str, Any], processes: int) -> Settings:
+        """The run's settings. With others, it would not end as it would have."""
+        ours = vars(self.settings) | {"the number of processes": self.record["processes"]}
+        for name, value in (given | {"the number of processes": processes}).items():
+            if value != ours[name]:
+                raise ValueError(f"{self._path} was made with {name} {ours[name]}, not {value}")
+        return self.settings
+
+    def model(self) -> Any:
+        model = from_blueprint(self.record["model"])
+        model.load_state_dict(self._under("model/"), assign=True)
+        return model
+
+    def moments(self) -> dict[int, dict[str, torch.Tensor]]:
+        state: dict[int, dict[str, torch.Tensor]] = {}
+        for key, value in self._under("optimizer/").items():
+            index, name = key.split("/")
+            state.setdefault(int(index), {})[name] = value
+        return state
+
+    def history(self) -> list[Step]:
+        return [Step(int(step), *rest) for step, *rest in self._tensors["history"].tolist()]
+
+    def _under(self, prefix: str) -> dict[str, torch.Tensor]:
+        return {k.removeprefix(prefix): v for k, v in self._tensors.items() if k.startswith(prefix)}
+
+
+def _fingerprint(census: Census) -> list[list[int]]:
+    return [census.sizes, *([code, count] for code, count in sorted(census.codes.items()))]

@@ -31,7 +31,7 @@ def compile_only(architecture):
             get_current_target=lambda: GPUTarget("cuda", architecture, 32),
         )
     )
-    compiled = {}
+    compiled, cuda.driver.current_stream = {}, lambda device: 0
 
     def run(function, programs, *arguments, **options):
         kernel = function.warmup(*arguments, grid=(1,), **options)

@@ -78,7 +78,7 @@ class Emulator:
 
 
 def mend_interpreter(patch):
-    """It multiplies bfloat16 as integers, and before Triton 3.7 cannot loop under NumPy 2.4."""
+    """It multiplies bfloat16 as integers, and in Triton 3.6 cannot loop under NumPy 2.4."""
     import triton.language as tl
     from triton.runtime import interpreter
 
@@ -139,7 +139,11 @@ def check_accesses(patch):
 
         def checked(self, *arguments):
             pointers = arguments[pointers_at].data
-            used = pointers[np.broadcast_to(arguments[mask_at].data, pointers.shape) != 0]
+            mask = arguments[mask_at]
+            mask.data = (
+                mask.data != 0
+            )  # The interpreter turns a broadcast comparison into integers.
+            used = pointers[np.broadcast_to(mask.data, pointers.shape)]
             if used.size:
                 low, high = int(used.min()), int(used.max())
                 assert any(a <= low and high < b for a, b in extents), f"{name} is out of bounds"

@@ -145,7 +145,9 @@ def test_pooling_and_interpolation(gpu, dtype, rows, input_rows, channels):
 )
 def test_rows_that_share_an_index(gpu, dtype, rows, count, channels):
     index = torch.randint(max(count - 1, 1), (rows,))  # The last has no rows.
-    check(gpu, "sum_rows", torch.randn(rows, channels).to(dtype), index, count)
+    check(
+        gpu, "sum_rows", torch.randn(rows, channels).to(dtype), index.where(index != 1, -1), count
+    )
     values = torch.tensor([-torch.inf, -2.5, -1, -0.0, 0.0, 1e-3, torch.nan, -torch.nan])
     features = values[torch.randint(8, (rows, channels)).minimum(index[:, None] % 8)]
     check(gpu, "argmax_rows", features.to(dtype), index, count)

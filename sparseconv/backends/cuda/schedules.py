@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from . import driver
 from .programs import blocks, kernel, run, span
 
 _KEY_ROWS, _PAIR_ROWS = 128, 1024
@@ -50,9 +51,11 @@ def _remembered(table: Tensor, make: Callable[..., Any], *arguments: int) -> Any
     version, schedules = _known.get(table, (None, {}))
     if version != table._version:
         _known[table] = table._version, (schedules := {})
-    if (make, arguments) not in schedules:
-        schedules[make, arguments] = make(table, *arguments)
-    return schedules[make, arguments]
+    # The kernels trust a schedule, so a stream never reads one that another may still be writing.
+    key = make, arguments, driver.current_stream(table.device)
+    if key not in schedules:
+        schedules[key] = make(table, *arguments)
+    return schedules[key]
 
 
 def _make_order(table: Tensor) -> Tensor:

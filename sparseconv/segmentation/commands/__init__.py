@@ -1,0 +1,1 @@
+"""What each subcommand of `sparseconv` does and prints."""

@@ -1,0 +1,93 @@
+"""What the commands share: the terminal, the device, and their place among several processes."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import Progress, TextColumn, TimeElapsedColumn
+
+from ..metrics import Scores
+from ..prediction import Report
+
+
+def place() -> tuple[int, int]:
+    """This process's rank, and the number of processes, as `torchrun` gives them."""
+    if "LOCAL_RANK" not in os.environ:
+        return 0, 1
+    return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+
+def chosen_device(name: str | None) -> torch.device:
+    """By default, a GPU if there is one. Under `torchrun`, each process takes its own."""
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError:
+        raise ValueError(f"--device must be cpu, cuda or cuda:N, but is {name!r}") from None
+    if device.type == "cpu":
+        return device
+    index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
+    if device.type != "cuda" or index >= torch.cuda.device_count():
+        raise ValueError(f"there is no device {device.type}:{index}; see `sparseconv info`")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def say(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def complain(error: BaseException) -> None:
+    print(f"sparseconv: error: {printable(str(error))}", file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a file's name cannot command the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def show(scores: Scores) -> None:
+    Console().print(scores.table())
+    say(scores.summary())
+
+
+def progress_bar() -> Progress:
+    """On stderr, so that a command's output can be piped, and in the first process alone."""
+    columns = *Progress.get_default_columns()[1:3], TimeElapsedColumn()
+    console = Console(stderr=True)
+    return Progress(
+        *columns,
+        TextColumn("{task.description}", markup=False),
+        console=console,
+        refresh_per_second=2,
+        transient=True,
+        redirect_stdout=False,
+        disable=place()[0] > 0 or not console.is_terminal,
+    )
+
+
+@contextmanager
+def reporting(title: str) -> Iterator[Report]:
+    with progress_bar() as bar:
+        task = bar.add_task(printable(title), total=1)
+
+        def report(stage: str, done: int, total: int | None) -> None:
+            words = printable(f"{title}: {stage}" + (f", {done:,} points" if done else ""))
+            bar.update(task, description=words, completed=done / total if total else None)
+
+        yield report
+
+
+def check_writable(folder: Path) -> None:
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise OSError(f"cannot write in {folder}: {existing} is not a folder that you may write in")
+
+
+def check_picture(path: Path) -> None:
+    if path.suffix.lower() != ".png":
+        raise ValueError(f"--out {path} must be a .png file")
+    check_writable(path.parent)

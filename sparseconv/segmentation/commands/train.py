@@ -1,0 +1,228 @@
+"""`sparseconv train` and `sparseconv demo`."""
+
+import csv
+import json
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import distributed
+
+from ...io.files import find_clouds, replacing
+from .. import synthetic
+from ..classes import Class, to_labels
+from ..clouds import Columns
+from ..folder import holds_model, save
+from ..metrics import Scores
+from ..prediction import evaluate, predict
+from ..settings import Settings, merged, read_values
+from ..training import Checkpoint, Step, Training
+from . import console
+from .console import say
+
+CHECKPOINT, LOG, CURVES, SCORES = (
+    "checkpoint.safetensors",
+    "metrics.csv",
+    "curves.png",
+    "scores.json",
+)
+_SCORED_POINTS = 5_000_000  # of the training files, when there are no others to score
+
+
+def train(
+    inputs: list[Path],
+    val: list[Path],
+    config: Path | None,
+    out: Path,
+    device: str | None,
+    resume: bool,
+    overwrite: bool,
+    checkpoint_seconds: float,
+    **flags: Any,
+) -> None:
+    # Whatever can fail is tried before the training, so that none of it is lost.
+    if "classes" in flags:
+        flags["classes"] = [Class.parse(text) for text in flags["classes"]]
+    given = merged(read_values(config) if config else {}, flags)
+    settings, (rank, processes) = Settings(**given), console.place()
+    checkpoint = out / CHECKPOINT if resume and (out / CHECKPOINT).exists() else None
+    if checkpoint:
+        saved = Checkpoint(checkpoint)
+        settings = saved.agreed({name: getattr(settings, name) for name in given}, processes)
+        notes = saved.record["notes"]
+        inputs = inputs or [Path(name) for name in notes.get("inputs", [])]
+        val = val or [Path(name) for name in notes.get("val", [])]
+    elif resume and holds_model(out) and not overwrite:
+        return say(f"The run in {out} has already finished")
+    elif (out / CHECKPOINT).exists() and not overwrite:
+        raise FileExistsError(f"{out} holds an unfinished run; pass --resume, or --overwrite")
+    elif not overwrite:
+        _check_unused(out)
+    console.check_writable(out)
+    inputs, val = _training_and_held_out(inputs, val, out)
+
+    with _process_group(console.chosen_device(device)) as chosen:
+        run = Training(inputs, settings, device=chosen, checkpoint=checkpoint)
+        _check_held_out(run, val)
+        files = {"inputs": inputs, "val": val}
+        notes = {key: [str(path.absolute()) for path in paths] for key, paths in files.items()}
+
+        def keep() -> None:
+            if rank == 0:
+                out.mkdir(parents=True, exist_ok=True)
+                run.save_checkpoint(out / CHECKPOINT, **notes)
+                _write_log(out / LOG, run.history)
+
+        if rank == 0:
+            _introduce(run, len(inputs))
+        _fit(run, keep, checkpoint_seconds)
+    if rank == 0:
+        _finish(run, inputs, val, out)
+
+
+def demo(out: Path, **duration: Any) -> None:
+    from ..picture import save_comparison  # matplotlib takes a second to import.
+
+    console.check_picture(out)
+    say("This demo's data is synthetic: generated hills, houses, trees and cars, not a real scan.")
+    classes = synthetic.CLASSES
+    unseen, *clouds = (synthetic.survey(seed) for seed in range(5))
+    run = Training(clouds, Settings(**merged({"classes": classes, "minutes": 1}, duration)))
+    _introduce(run, len(clouds))
+    _fit(run, lambda: None, 0)
+    panels = {
+        "Truth": to_labels(classes, unseen.labels()),
+        "Prediction": predict(run.model, unseen),
+    }
+    say("Scores on a synthetic scene that the model has not seen:")
+    scores = Scores(classes)
+    scores.add(*panels.values())
+    console.show(scores)
+    title = "A synthetic survey that the model has not seen"
+    save_comparison(out, title, unseen.points, panels, [known.name for known in classes])
+    say(f"Saved a picture of truth beside prediction in {out}")
+
+
+def _check_unused(out: Path) -> None:
+    taken = [name for name in (LOG, CURVES, SCORES) if (out / name).exists()]
+    if holds_model(out) or taken:
+        what = "a model" if holds_model(out) else taken[0]
+        raise FileExistsError(f"{out} already holds {what}; pass --overwrite to replace it")
+
+
+def _training_and_held_out(
+    inputs: list[Path], val: list[Path], out: Path
+) -> tuple[list[Path], list[Path]]:
+    if not inputs:
+        raise ValueError(f"name the files or folders to train on; {out} has no run to resume")
+    val = find_clouds(val)
+    left_out = {path.resolve() for path in (*val, out / LOG)}
+    inputs = [path for path in find_clouds(inputs) if path.resolve() not in left_out]
+    if not inputs:
+        raise ValueError("every training file is also a --val file, and those are not trained on")
+    return inputs, val
+
+
+def _check_held_out(run: Training, val: list[Path]) -> None:
+    opened = [Columns(path, run.model.attributes, True, run.settings.label_field) for path in val]
+    chunks = (records for columns in opened for records in columns.chunks())
+    if val and not any((to_labels(run.model.classes, r["code"]) >= 0).any() for r in chunks):
+        raise ValueError("no point of the --val files has a code of these classes")
+
+
+@contextmanager
+def _process_group(device: torch.device) -> Iterator[torch.device]:
+    if console.place()[1] == 1:
+        yield device
+        return
+    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield device
+    finally:
+        distributed.destroy_process_group()
+
+
+def _introduce(run: Training, count: int) -> None:
+    model, total, sampled = run.model, sum(run.census.sizes), len(run.census.sizes)
+    points = f"{total:,}" if sampled == count else f"about {total * count // sampled:,}"
+    say(f"Training on {points} points in {count} cloud(s), with voxels of {model.voxel_size:g}")
+    say(f"Inputs: {', '.join(['position', *model.attributes])}")
+    if sampled < count:
+        say(f"Classes were counted in {sampled} of the clouds")
+    if (unused := total - run.crops.class_counts.sum()) > 0:
+        say(f"{unused:,} points are in no class, and are not learnt from")
+    for known, size in zip(model.classes, run.crops.class_counts, strict=True):
+        if size == 0:
+            say(f"No training point was found in class {known.name}")
+    if run.history:
+        say(f"Resuming after step {len(run.history)}")
+
+
+def _fit(run: Training, keep: Callable[[], None], seconds: float) -> None:
+    keep()
+    kept_at = time.monotonic()
+    with console.progress_bar() as bar, _deferred_interrupt() as interrupted:
+        task = bar.add_task("", total=1)
+        for step in run:
+            recent = [each.loss for each in run.history[-20:]]
+            status = f"step {step.step}, loss {sum(recent) / len(recent):.3f}"
+            bar.update(task, completed=run.progress, description=status)
+            if interrupted or time.monotonic() > kept_at + seconds:
+                keep()
+                kept_at = time.monotonic()
+            if interrupted:
+                raise KeyboardInterrupt
+    keep()
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[list[int]]:
+    """The first Ctrl-C only fills the list, so that a step can finish. A second is obeyed."""
+    received: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield received
+        return
+
+    def note(number: int, _: object) -> None:
+        received.append(number)
+        signal.signal(signal.SIGINT, before)
+
+    before = signal.signal(signal.SIGINT, note)
+    try:
+        yield received
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def _write_log(path: Path, history: Sequence[Step]) -> None:
+    with replacing(path) as partial, partial.open("w", newline="") as file:
+        rows = ([step, *(f"{value:.6g}" for value in rest)] for step, *rest in history)
+        csv.writer(file).writerows([Step._fields, *rows])
+
+
+def _finish(run: Training, inputs: list[Path], val: list[Path], out: Path) -> None:
+    from ..picture import save_curves
+
+    save(run.model, out, overwrite=True)
+    save_curves(out / CURVES, run.history)
+    (out / SCORES).unlink(missing_ok=True)
+    (out / CHECKPOINT).unlink()
+    say(f"Saved the model in {out}, after {len(run.history):,} steps")
+    usual = sum(run.census.sizes) / len(run.census.sizes)
+    scored = val or inputs[: max(1, int(_SCORED_POINTS / usual))]
+    with console.reporting("Scoring") as report:
+        scores = evaluate(run.model, scored, label_field=run.settings.label_field, report=report)
+    say(
+        "Scores on the --val files:"
+        if val
+        else f"Scores on {len(scored)} training file(s) (no --val):"
+    )
+    console.show(scores)
+    if val:
+        with replacing(out / SCORES) as partial:
+            partial.write_text(json.dumps(scores.as_dict(), indent=2) + "\n")

@@ -1,0 +1,82 @@
+"""The folder that stores a model: JSON and safetensors, so that loading it runs no code."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from .. import checks
+from ..io.files import replacing
+from .classes import Class
+from .model import ATTRIBUTES, FirstSegmenter, Segmenter
+
+SETTINGS, WEIGHTS = "settings.json", "weights.safetensors"
+_VERSIONS = {kind.format_version: kind for kind in (FirstSegmenter, Segmenter)}
+
+
+def holds_model(folder: Path) -> bool:
+    return (folder / SETTINGS).exists() or (folder / WEIGHTS).exists()
+
+
+def save(model: Segmenter, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    folder = Path(folder)
+    if holds_model(folder) and not overwrite:
+        raise FileExistsError(f"{folder} already holds a model; pass overwrite=True to replace it")
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(folder / SETTINGS) as text, replacing(folder / WEIGHTS) as weights:
+        text.write_text(json.dumps(blueprint(model), indent=2) + "\n")
+        weights.write_bytes(safetensors.torch.save(model.state_dict()))
+
+
+def load(folder: str | os.PathLike[str]) -> Segmenter:
+    """A model of any format version, on the CPU and ready to predict."""
+    folder = Path(folder)
+    for name in (SETTINGS, WEIGHTS):
+        if not (folder / name).is_file():
+            raise FileNotFoundError(f"{folder} is not a model folder: it has no {name}")
+    try:
+        model = from_blueprint(json.loads((folder / SETTINGS).read_bytes()))
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        problem = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"cannot use {folder / SETTINGS}: {problem}") from error
+    try:
+        weights = safetensors.torch.load_file(folder / WEIGHTS)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"cannot read {folder / WEIGHTS}: {error}") from error
+    if _layout(weights) != _layout(model.state_dict()):
+        raise ValueError(f"{folder / WEIGHTS} is not for the network that {SETTINGS} describes")
+    model.load_state_dict(weights, assign=True)
+    return model.eval()
+
+
+def blueprint(model: Segmenter) -> dict[str, Any]:
+    return {
+        "format_version": model.format_version,
+        "classes": [known._asdict() for known in model.classes],
+        "voxel_size": model.voxel_size,
+        "channels": model.channels,
+        "attributes": model.attributes,
+    }
+
+
+def from_blueprint(plan: Mapping[str, Any]) -> Segmenter:
+    """On the meta device, so that nothing is allocated until the weights prove to fit."""
+    version = checks.integer("format_version", plan["format_version"])
+    if version not in _VERSIONS:
+        raise ValueError(
+            f"its format_version is {version} and this release reads up to {max(_VERSIONS)}; "
+            "upgrade sparseconv"
+        )
+    classes = [Class(entry["name"], tuple(entry["codes"])) for entry in plan["classes"]]
+    attributes = ATTRIBUTES if version == 1 else plan["attributes"]
+    with torch.device("meta"):
+        return _VERSIONS[version](classes, plan["voxel_size"], plan["channels"], attributes)
+
+
+def _layout(state: dict[str, Tensor]) -> dict[str, tuple[torch.Size, torch.dtype]]:
+    return {name: (value.shape, value.dtype) for name, value in state.items()}
