@@ -1,9 +1,12 @@
 """What the benchmarks share: the clouds, the clock and the machine's description."""
 
+import ctypes
 import os
 import platform
 import re
 import statistics
+import subprocess
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -15,12 +18,16 @@ from torch import Tensor
 from sparseconv.backends import cpu
 
 
-def cloud(name: str) -> Tensor:
-    """int32 [N, 4]: one sample's voxels, in the order of the scan."""
+def data(name: str) -> Path:
     folder = os.environ.get("SPARSECONV_DATA")
     if not folder:
         raise SystemExit("set SPARSECONV_DATA to the folder that holds clouds/; see docs/speed.md")
-    voxels = torch.from_numpy(np.load(Path(folder, "clouds", f"{name}.npy"))).int()
+    return Path(folder, name)
+
+
+def cloud(name: str) -> Tensor:
+    """int32 [N, 4]: one sample's voxels, in the order of the scan."""
+    voxels = torch.from_numpy(np.load(data(f"clouds/{name}.npy"))).int()
     return torch.nn.functional.pad(voxels, (1, 0))
 
 
@@ -57,6 +64,18 @@ def peak_mebibytes(run: Callable[[], object]) -> float:
     before = status("VmRSS")
     run()
     return status("VmHWM") - before
+
+
+def multiply_adds() -> tuple[Callable[[], object], float]:
+    """A run of nothing but multiply-adds on every thread, and its count of operations."""
+    source, vector_bytes = Path(__file__).with_name("peak.cpp"), {"avx512": 64, "avx2": 32}
+    with tempfile.TemporaryDirectory() as folder:
+        flags = "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"
+        size = f"-DVECTOR_BYTES={vector_bytes.get(cpu.SIMD, 16)}"
+        subprocess.run(["c++", *flags, size, source, "-o", f"{folder}/peak.so"], check=True)
+        function = ctypes.CDLL(f"{folder}/peak.so").multiply_adds
+    function.restype = ctypes.c_double
+    return (lambda: function(torch.get_num_threads())), function(torch.get_num_threads())
 
 
 def machine() -> str:

@@ -1,31 +1,51 @@
-"""MinkUNet18 beside spconv: float32, plain torch norms on both sides, rulebooks in the timing."""
+"""The CPU targets, beside spconv where it has a counterpart. float32, with rulebooks timed."""
 
 import argparse
 import multiprocessing
 import statistics
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pathlib import Path
 
+import numpy as np
 import spconv.pytorch as spconv
 import torch
-from measure import cloud, machine, median_seconds, peak_mebibytes, require_close
-from spconv_unet import CLASSES, Ours, SpconvUNet
+from measure import (
+    cloud,
+    data,
+    machine,
+    median_seconds,
+    multiply_adds,
+    peak_mebibytes,
+    require_close,
+)
+from spconv_unet import CLASSES, Normed, Ours, SpconvUNet
 from torch import Tensor
+
+import sparseconv as sc
+from sparseconv.backends import cpu
+from sparseconv.window import submanifold_window
 
 # spconv's CPU backward pass asks for a CUDA stream that it does not use.
 spconv.ops.get_current_stream = lambda: 0
 
+Row = tuple[str, str, str]  # what was measured, its target, and the figure
+CHARTED = "Inference, fused", "Training step"
+
 
 class Case:
-    """Both networks, with equal weights, and one cloud."""
+    """One cloud, and the networks with equal weights."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, coords: Tensor, narrowing: int = 1) -> None:
         torch.manual_seed(0)
-        ours = Ours()
-        self.models = [ours, SpconvUNet(ours.unet, spconv)]
-        self.coords = cloud(name)
-        self.features = torch.randn(len(self.coords), 4)
-        self.labels = torch.randint(CLASSES, (len(self.coords),))
+        self.ours, self.plain = (
+            Ours(n, narrowing) for n in (sc.nn.BatchNorm, torch.nn.BatchNorm1d)
+        )
+        self.plain.load_state_dict(self.ours.state_dict())
+        self.theirs = SpconvUNet(self.ours.unet, spconv)
+        self.coords, self.features = coords, torch.randn(len(coords), 4)
+        self.labels = torch.randint(CLASSES, (len(coords),))
 
     @torch.no_grad()
     def infer(self, model: torch.nn.Module) -> Tensor:
@@ -39,49 +59,191 @@ class Case:
         return scores.detach()
 
     def check(self) -> None:
-        threads = torch.get_num_threads()
-        ours, theirs = self.models
-        expected = [self.train(ours), self.infer(ours), ours.unet.stem[0].weight.grad]
-        torch.set_num_threads(1)  # On more, spconv's results vary from run to run.
-        require_close("training outputs", expected[0], self.train(theirs), 1e-4)
-        require_close("inference outputs", expected[1], self.infer(theirs), 1e-4)
-        # This gradient has passed through every layer. Rounding flips a few ReLUs on the way.
-        require_close("gradients", expected[2], theirs.stem[0].weight.grad.movedim(-1, 1), 2e-2)
-        torch.set_num_threads(threads)
+        with_threads = partial(on_threads, 1)  # On more, spconv's results vary from run to run.
+        trained = with_threads(partial(self.train, self.theirs))
+        inferred = with_threads(partial(self.infer, self.theirs))
+        gradient = self.theirs.stem.conv.weight.grad.movedim(-1, 1)
+        for model in (self.ours, self.plain):
+            require_close("training outputs", self.train(model), trained, 1e-4)
+            require_close("inference outputs", self.infer(model), inferred, 1e-4)
+            # This gradient has passed through every layer. Rounding flips a few ReLUs on the way.
+            require_close("gradients", model.unet.stem[0].weight.grad, gradient, 2e-2)
+        require_close("fused outputs", self.infer(sc.fuse(self.ours)), inferred, 1e-4)
 
 
-def training_memory(name: str, side: int) -> float:
-    case = Case(name)
-    return peak_mebibytes(lambda: [case.train(case.models[side]) for _ in range(2)])
+def on_threads(count: int, run: Callable[[], Tensor]) -> Tensor:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    result = run()
+    torch.set_num_threads(before)
+    return result
 
 
-def median_memory(name: str, side: int) -> float:
-    """Over new processes, since the heap fragments differently in each."""
-    peaks = []
-    for _ in range(3):
+def versus(ours: float, theirs: float) -> str:
+    return f"**{theirs / ours:.2f}x** ({1e3 * ours:,.0f} / {1e3 * theirs:,.0f} ms)"
+
+
+def in_new_processes(function: Callable[..., float], *arguments: object, count: int = 3) -> float:
+    """The median, since the heap fragments differently in each."""
+    results = []
+    for _ in range(count):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            peaks.append(pool.submit(training_memory, name, side).result())
-    return statistics.median(peaks)
+            results.append(pool.submit(function, *arguments).result())
+    return statistics.median(results)
+
+
+def training_memory(name: str, side: str) -> float:
+    case = Case(cloud(name))
+    return peak_mebibytes(lambda: [case.train(getattr(case, side)) for _ in range(2)])
+
+
+def network_rows(name: str, repeats: int) -> Iterator[Row]:
+    case, shuffled = Case(cloud(name)), Case(cloud(name))
+    case.check()
+    fused, order = sc.fuse(case.ours), torch.randperm(len(case.coords))
+    shuffled.coords, shuffled.features = case.coords[order], case.features[order]
+    require_close("shuffled outputs", shuffled.infer(fused), case.infer(fused)[order], 1e-5)
+    runs = [partial(case.infer, model) for model in (fused, case.plain, case.theirs)]
+    runs += [partial(shuffled.infer, fused), partial(on_threads, 1, runs[0])]
+    ours, plain, theirs, disordered, alone = median_seconds(runs, repeats)
+    yield "Inference, fused", "3.0x", versus(ours, theirs)
+    yield "Inference, torch's norms", "2.4x", versus(plain, theirs)
+    yield "Time with shuffled rows, fused", "at most 1.2", f"{disordered / ours:.2f}"
+    yield "All threads against one, fused", "1.8x on two", f"{alone / ours:.2f}x"
+    runs = [partial(case.train, model) for model in (case.ours, case.plain, case.theirs)]
+    ours, plain, theirs = median_seconds(runs, (repeats + 1) // 2)
+    yield "Training step", "2.4x", versus(ours, theirs)
+    yield "Training step, torch's norms", "2.2x", versus(plain, theirs)
+
+
+def memory_rows(name: str, _: int) -> Iterator[Row]:
+    ours, theirs = (in_new_processes(training_memory, name, s, count=1) for s in ("ours", "theirs"))
+    yield "Training memory", "at most 0.75", f"{ours / theirs:.2f} ({ours:.0f} / {theirs:.0f} MiB)"
+
+
+def narrow_rows(name: str, repeats: int) -> Iterator[Row]:
+    case = Case(cloud(name), 4)
+    case.check()
+    runs = [partial(case.infer, model) for model in (sc.fuse(case.ours), case.theirs)]
+    yield "Inference at a quarter of the width, fused", "4x", versus(*median_seconds(runs, repeats))
+
+    layer, shape = (
+        sc.nn.SubmanifoldConv3d(4, 4, 3, bias=False),
+        (case.coords[:, 1:].amax(0) + 1).tolist(),
+    )
+    peer = Normed(layer, sc.nn.BatchNorm(4), spconv.SubMConv3d, "key").conv
+    runs = [
+        lambda: layer(sc.SparseTensor(case.features, case.coords)).features,
+        lambda: peer(spconv.SparseConvTensor(case.features, case.coords, shape, 1)).features,
+    ]
+    with torch.no_grad():
+        require_close("a layer's outputs", runs[0](), on_threads(1, runs[1]), 1e-5)
+        figure = versus(*median_seconds(runs, 4 * repeats))
+    yield "A new tensor, its rulebook and a 4 to 4 layer", "4x", figure
+
+
+def peak_rows(name: str, repeats: int) -> Iterator[Row]:
+    sites, (burn, operations) = sc.Metadata(cloud(name)), multiply_adds()
+    table = sites._rulebook(submanifold_window(3, 3, 1), sites).table
+    for width in (64, 128, 256):
+        x, grad = torch.randn(2, table.shape[1], width)
+        weight = torch.randn(1, width, width, 27)
+        passes = [
+            partial(cpu.gather_multiply, x, weight, None, table, False),
+            partial(cpu.gather_multiply, grad, weight.transpose(1, 2), None, table, True),
+            partial(cpu.weight_gradient, x, grad, table, 1),
+        ]
+        *times, burning = median_seconds([*passes, burn], repeats)
+        least = 2 * int((table >= 0).sum()) * width**2 / (operations / burning)
+        shares = ", ".join(f"{100 * least / time:.0f}" for time in times)
+        figure = f"{shares}% of {operations / burning / 1e9:.0f} GFLOP/s"
+        yield f"{width} channels: forward, input and weight gradients", "70% of peak", figure
+
+
+def voxelize_rows(repeats: int) -> Iterator[Row]:
+    scan = sc.io.read(data("scans/lone-star.copc.laz"))
+    points, values = scan.points, scan.field("intensity").astype(np.float32)
+
+    def with_numpy() -> Tensor:
+        x, y, z = np.floor(points / 0.05 + 1e-6).astype(np.int64).T
+        keys = (x - x.min()) << 42 | (y - y.min()) << 21 | z - z.min()
+        _, inverse, counts = np.unique(keys, return_inverse=True, return_counts=True)
+        return np.bincount(inverse, values) / counts, inverse
+
+    runs = [partial(sc.voxelize, points, values[:, None], 0.05), with_numpy]
+    (x, index), (means, inverse) = (run() for run in runs)
+    require_close("voxel means", x.features[index, 0], torch.from_numpy(means[inverse]), 1e-6)
+    yield "`voxelize` against NumPy", "4x", versus(*median_seconds(runs, 3 * repeats))
+
+
+def tiled(copies: int) -> tuple[Case, torch.nn.Module]:
+    one = cloud("dense")
+    step = one.new_tensor([0, (int(one[:, 1].max()) // 16 + 2) * 16, 0, 0])
+    case = Case(torch.cat([one + copy * step for copy in range(copies)]), 4)
+    return case, sc.fuse(case.ours)
+
+
+def tiled_memory(copies: int) -> float:
+    case, fused = tiled(copies)
+    return peak_mebibytes(partial(case.infer, fused))
+
+
+def scaling_rows(repeats: int) -> Iterator[Row]:
+    runs = [partial(case.infer, fused) for case, fused in map(tiled, (1, 10))]
+    one, ten = median_seconds(runs, (repeats + 1) // 2)
+    small, large = (in_new_processes(tiled_memory, copies, count=1) for copies in (1, 10))
+    yield "Ten times the sites: time, memory", "at most 11", f"{ten / one:.1f}, {large / small:.1f}"
+
+
+def draw_chart(path: Path, clouds: list[str], figures: dict[str, list[str]]) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 2.4), dpi=110, layout="constrained")
+    for axes, what in zip(figure.subplots(1, 2, sharex=True, sharey=True), CHARTED, strict=True):
+        ratios = [float(cell.split("**")[1][:-1]) for cell in figures[what]]
+        axes.bar_label(axes.barh(clouds, ratios, 0.6, color="#2456c4"), fmt="%.1fx", padding=3)
+        axes.axvline(1, color="#c8452d")
+        axes.set(title=what, xlabel="speed, with spconv 2.3.8 at 1", xmargin=0.2)
+        axes.spines[["top", "right"]].set_visible(False)
+    axes.invert_yaxis()
+    figure.suptitle(f"MinkUNet18 on {torch.get_num_threads()} CPU cores")
+    figure.savefig(path)
 
 
 def main() -> None:
+    per_cloud = {
+        "network": network_rows,
+        "memory": memory_rows,
+        "narrow": narrow_rows,
+        "peak": peak_rows,
+    }
+    once = {"voxelize": voxelize_rows, "scaling": scaling_rows}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("clouds", nargs="*", default=["sweep", "indoor", "aerial"])
+    parser.add_argument(
+        "--only", nargs="+", choices=[*per_cloud, *once], default=[*per_cloud, *once]
+    )
     parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--chart", type=Path, help="where to draw the README's chart")
     options = parser.parse_args()
 
-    print(f"{machine()}. Each cell is sparseconv / spconv.\n")
-    print("| Cloud | Sites | Inference | Training step | Training memory |\n|---|---|---|---|---|")
-    for name in options.clouds:
-        case = Case(name)
-        case.check()
-        cells = [f"`{name}`", f"{len(case.coords):,}"]
-        for step in (case.infer, case.train):
-            ours, theirs = median_seconds([partial(step, m) for m in case.models], options.repeats)
-            cells.append(f"{ours:.2f} / {theirs:.2f} s, **{theirs / ours:.2f}x**")
-        ours, theirs = (median_memory(name, side) for side in range(2))
-        cells.append(f"{ours:.0f} / {theirs:.0f} MiB, {ours / theirs:.2f}")
-        print(f"| {' | '.join(cells)} |", flush=True)
+    print(f"{machine()}. Times in brackets are ours / the other's.\n")
+    print(f"| | Target | {' | '.join(f'`{name}`' for name in options.clouds)} |")
+    print("|---" * (2 + len(options.clouds)) + "|")
+    figures = {}
+    for rows in [rows for name, rows in per_cloud.items() if name in options.only]:
+        for line in zip(
+            *(list(rows(name, options.repeats)) for name in options.clouds), strict=True
+        ):
+            what, target, _ = line[0]
+            figures[what] = [figure for *_, figure in line]
+            print(f"| {what} | {target} | {' | '.join(figures[what])} |", flush=True)
+    print("\n| | Target | `dense` |\n|---|---|---|")
+    for rows in [rows for name, rows in once.items() if name in options.only]:
+        for row in rows(options.repeats):
+            print(f"| {' | '.join(row)} |", flush=True)
+    if options.chart:
+        draw_chart(options.chart, options.clouds, figures)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
-"""MinkUNet18 with torch's norms: ours, and rebuilt with the same weights on spconv's interface."""
+"""MinkUNet18 with a 3x3x3 stem: ours, and rebuilt with the same weights on spconv's interface."""
 
-import copy
 import logging
 from types import ModuleType
 from typing import Any
@@ -16,9 +15,11 @@ logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)  # spconv 
 
 
 class Ours(torch.nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, norm: Any = torch.nn.BatchNorm1d, narrowing: int = 1) -> None:
         super().__init__()
-        self.unet = sc.models.MinkUNet18(4, CLASSES, stem_kernel_size=3, norm=torch.nn.BatchNorm1d)
+        stem, *widths = (width // narrowing for width in (32, 32, 64, 128, 256, 256, 128, 96, 96))
+        sizes = {"stem_channels": stem, "down_channels": widths[:4], "up_channels": widths[4:]}
+        self.unet = sc.models.UNet(4, CLASSES, blocks=2, norm=norm, **sizes)
 
     def forward(self, features: Tensor, coords: Tensor) -> Tensor:
         return self.unet(sc.SparseTensor(features, coords)).features
@@ -39,7 +40,8 @@ class Normed(torch.nn.Module):
         super().__init__()
         sizes = ours.in_channels, ours.out_channels, ours.kernel_size
         self.conv = kind(*sizes, bias=False, indice_key=key, **window)
-        self.norm, self.relu = copy.deepcopy(norm), relu
+        self.norm, self.relu = torch.nn.BatchNorm1d(ours.out_channels), relu
+        self.norm.load_state_dict(norm.state_dict())
         weight = ours.weight.transpose(0, 1) if ours.transposed else ours.weight
         if ours.kernel_size == (1, 1, 1):  # spconv reads it as [in, out], whatever its shape.
             weight = weight.flatten(1).T.reshape(self.conv.weight.shape)

@@ -3,6 +3,7 @@
 from . import compat, functional, io, models, nn
 from .functional import add, batch, cat, collate, voxelize
 from .metadata import Metadata
+from .nn.fused import fuse
 from .tensor import SparseTensor
 
 __version__ = "0.1.0"
@@ -16,6 +17,7 @@ __all__ = [
     "collate",
     "compat",
     "functional",
+    "fuse",
     "io",
     "models",
     "nn",

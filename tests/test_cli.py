@@ -120,7 +120,13 @@ def test_nothing_is_overwritten_unasked(trained, tmp_path, capsys):
     assert run("predict", trained, source, "--out", target) == 0
     assert "Skipping" in capsys.readouterr().out
     refuses(
-        capsys, "must be a point-cloud file", "predict", trained, source, "--out", tmp_path / "c"
+        capsys,
+        "must be a point-cloud file",
+        "predict",
+        trained,
+        source,
+        "--out",
+        tmp_path / "c.doc",
     )
     assert source.read_bytes() == target.read_bytes()
     assert run("predict", trained, source, "--out", target, "--overwrite") == 0
@@ -202,7 +208,7 @@ def test_evaluate_agrees_with_scikit_learn_on_the_written_file(trained, tmp_path
     assert re.search(rf"(?s)IoU.*1 ground +{scores['confusion'][0][0]:,}", capsys.readouterr().out)
 
 
-def test_a_kitti_sequence_with_the_shipped_settings(tmp_path):
+def test_a_kitti_sequence_with_the_shipped_settings(tmp_path, capsys):
     cloud, sequence = synthetic.survey(1, 20), tmp_path / "00"
     codes = np.array([0, 252, 40, 0, 0, 70, 50], np.uint32)[cloud.labels()]
     for name, content in (
@@ -216,6 +222,16 @@ def test_a_kitti_sequence_with_the_shipped_settings(tmp_path):
     assert run("predict", tmp_path / "model", sequence, "--out", tmp_path / "out") == 0
     labels = np.fromfile(tmp_path / "out" / "0.label", np.uint32)
     assert len(labels) == len(codes) and labels.min() >= 10
+    for inside in ("velodyne", "labels"):
+        out = "--out", sequence / inside, "--overwrite"
+        refuses(capsys, "true labels", "predict", tmp_path / "model", sequence, *out)
+
+
+def test_a_laz_file_damaged_in_the_middle(trained, tmp_path, capsys):
+    source = with_bytes(
+        write_survey(tmp_path / "a.laz", 1), 20_000, np.random.default_rng(0).bytes(99)
+    )
+    refuses(capsys, "a.laz is not a whole", "predict", trained, source, "--out", tmp_path / "out")
 
 
 def test_view(trained, tmp_path, capsys):

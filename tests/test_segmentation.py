@@ -17,6 +17,7 @@ from sparseconv.segmentation import (
     Segmenter,
     Settings,
     augment,
+    census,
     crops,
     features,
     synthetic,
@@ -24,6 +25,7 @@ from sparseconv.segmentation import (
 )
 from sparseconv.segmentation.census import Census
 from sparseconv.segmentation.clouds import Columns, random_part
+from sparseconv.segmentation.muon import Muon
 
 ROOT = Path(__file__).parents[1]
 
@@ -59,15 +61,16 @@ def test_tiles_own_each_point_once_and_stay_small(monkeypatch, tmp_path, side):
     monkeypatch.setattr(reader, "CHUNK_POINTS", 700)
     points = np.random.default_rng(0).uniform(-side, side, (9000, 3)) + (side < 1) / 2
     np.save(tmp_path / "a.npy", points)
-    owned, store = [], tiles.Tiles(Columns(tmp_path / "a.npy", ()), 1.0, tmp_path, lambda _: None)
+    file = (tmp_path / "records").open("w+b")
+    owned, store = [], tiles.Tiles(Columns(tmp_path / "a.npy", ()), 1.0, file, lambda: None)
     for records, own in store:
         assert len(records) <= 1000 and np.array_equal(records["points"], points[records["row"]])
         owned += records["row"][own].tolist()
         if side > 1:
             near = np.abs(points[:, None, :2] - records["points"][own][::9, :2]).max(2).min(1) < 1
             assert set(np.flatnonzero(near)) <= set(records["row"])
-    store.close()
-    assert sorted(owned) == list(range(9000)) and len(list(tmp_path.iterdir())) == 1
+    file.close()
+    assert sorted(owned) == list(range(9000))
 
 
 def test_labels_ignore_position_order_and_the_sensors_scale(trained):
@@ -212,3 +215,32 @@ def test_scores_by_hand():
     scores.add(np.array([0, 0, 0, 1, -1]), np.array([0, 0, 1, 1, 2]))
     assert scores.summary() == "mIoU 0.583, accuracy 0.750, over 4 points"  # (2/3 + 1/2) / 2
     assert scores.as_dict()["iou"]["c"] is None
+
+
+def test_a_stray_point_leaves_the_others_features_alone():
+    points = torch.from_numpy(synthetic.survey(1, 10).points * 5) + 6e7
+    with_stray = features.surfaces(torch.cat([points, points[:1] * 0]))
+    assert_close(with_stray[:-1], features.surfaces(points), atol=1e-3, rtol=0)
+
+
+def test_muon_steps_along_the_gradients_polar_factor():
+    for shape in ((6, 5, 3), (20, 2, 2)):
+        weight = torch.nn.Parameter(torch.zeros(shape))
+        weight.grad, optimizer = torch.randn(shape), Muon([weight], 0.0)
+        optimizer.param_groups[0]["lr"] = 1.0
+        optimizer.step()
+        left, _, right = torch.linalg.svd(weight.grad.flatten(1), full_matrices=False)
+        gains = -left.T @ weight.detach().flatten(1) @ right.T
+        assert_close(gains, gains.diagonal().diag(), atol=1e-3, rtol=0)
+        assert 0.65 < gains.diagonal().min() < gains.diagonal().max() < 1.25
+
+
+def test_raw_and_damaged_files_among_labelled_ones(monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(census, "_SAMPLED_FILES", 1)
+    cloud, paths = synthetic.survey(1, 20), [tmp_path / f"{n}.las" for n in range(4)]
+    for path in paths:
+        sc.io.write(path, changed(cloud, classification=cloud.labels() * (path == paths[1])))
+    model, counted = census.new_model(paths, Settings())
+    assert counted.labelled == [1] and all(known.codes != (0,) for known in model.classes)
+    paths[3].write_bytes(b"LASF")
+    assert len(Crops(model, paths, census=counted)[0].labels) and "3.las" in caplog.text

@@ -1,6 +1,7 @@
 // A task owns a tile of the output, some rows by some panels, whose sums stay in the L2 cache. For
 // each tap it compacts the tile's pairs and multiplies input rows, read in place, by packed
 // weights. No zero is multiplied and no two threads write to one place.
+#include <numeric>
 #include <utility>
 
 #include "convolution.h"
@@ -24,15 +25,14 @@ struct Strip {
   i64 offset;  // of its packed weights, within one tap's
 };
 
-// The weights as [taps][strips][inputs][strip width], the order in which they are read.
+// A packed weight is [taps][strips][inputs][strip width].
 template <class T>
-class PackedWeight {
- public:
+struct Packing {
   std::vector<Strip> strips;
+  i64 tap_stride;
 
-  PackedWeight(Weight<const T> weight, bool mirrored, Panels panels, int threads)
-      : tap_stride_(odd_lines<T>(weight.groups * weight.inputs * panels.padded)),
-        data_(weight.taps * tap_stride_) {
+  Packing(Weight<const T> weight, Panels panels)
+      : tap_stride(odd_lines<T>(weight.groups * weight.inputs * panels.padded)) {
     for (i64 group = 0; group < weight.groups; ++group) {
       for (i64 first = 0; first < panels.padded; first += panels.step) {
         strips.push_back({group * weight.inputs, group * weight.outputs + first,
@@ -40,43 +40,51 @@ class PackedWeight {
                           (group * panels.padded + first) * weight.inputs});
       }
     }
-
-    const i64 grain = divide_up(32 << 10, weight.taps * panels.step);
-    parallel_for(strips.size() * weight.inputs, grain, threads, [&](i64 begin, i64 end, int) {
-      for (i64 index = begin; index < end; ++index) {
-        const Strip& strip = strips[index / weight.inputs];
-        const i64 input = index % weight.inputs;
-        const T* from = weight.at(strip.first_input / weight.inputs,
-                                  strip.first_output % weight.outputs, input);
-        T* to = panel(mirrored ? weight.taps - 1 : 0, strip) + input * strip.width;
-        const i64 to_stride = mirrored ? -tap_stride_ : tap_stride_;
-        transpose(from, weight.output_stride, weight.tap_stride, strip.outputs, weight.taps, to,
-                  to_stride);
-        for (i64 tap = 0; tap < weight.taps && strip.outputs < strip.width; ++tap) {
-          std::fill(to + tap * to_stride + strip.outputs, to + tap * to_stride + strip.width, T{0});
-        }
-      }
-    });
   }
-
-  T* panel(i64 tap, const Strip& strip) const { return &data_[tap * tap_stride_ + strip.offset]; }
-
- private:
-  i64 tap_stride_;
-  Buffer<T> data_;
 };
 
 }  // namespace
 
 template <class T>
-void gather_multiply(Matrix<const T> input, Weight<const T> weight, bool mirrored, const T* bias,
-                     Matrix<const i32> table, Matrix<T> output, const Kernels<T>& kernels,
+i64 packed_size(Weight<const T> weight, const Kernels<T>& kernels) {
+  return weight.taps * Packing<T>(weight, Panels(weight.outputs, kernels)).tap_stride;
+}
+
+template <class T>
+void pack(Weight<const T> weight, T* packed, const Kernels<T>& kernels, int threads) {
+  const Panels panels(weight.outputs, kernels);
+  const Packing<T> packing(weight, panels);
+  const i64 grain = divide_up(32 << 10, weight.taps * panels.step), stride = packing.tap_stride;
+  parallel_for(packing.strips.size() * weight.inputs, grain, threads, [&](i64 begin, i64 end, int) {
+    for (i64 index = begin; index < end; ++index) {
+      const Strip& strip = packing.strips[index / weight.inputs];
+      const i64 input = index % weight.inputs;
+      const T* from =
+          weight.at(strip.first_input / weight.inputs, strip.first_output % weight.outputs, input);
+      T* to = packed + strip.offset + input * strip.width;
+      transpose(from, weight.output_stride, weight.tap_stride, strip.outputs, weight.taps, to,
+                stride);
+      for (i64 tap = 0; tap < weight.taps && strip.outputs < strip.width; ++tap) {
+        std::fill(to + tap * stride + strip.outputs, to + tap * stride + strip.width, T{0});
+      }
+    }
+  });
+}
+
+template <class T>
+void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* packed, bool mirrored,
+                     Epilogue<T> epilogue, Table table, Matrix<T> output, const Kernels<T>& kernels,
                      int threads) {
   if (output.rows == 0) return;
   prefer_huge_pages(output.data, output.rows * output.columns);
+  const Buffer<T> fresh(packed ? 0 : packed_size(weight, kernels));
+  if (!packed) pack(weight, fresh.data(), kernels, threads), packed = fresh.data();
   const Panels panels(weight.outputs, kernels);
-  const PackedWeight<T> packed(weight, mirrored, panels, threads);
-  const i64 strips = packed.strips.size();
+  const Packing<T> packing(weight, panels);
+  const auto panel = [&](i64 tap, const Strip& strip) {
+    return packed + (mirrored ? weight.taps - 1 - tap : tap) * packing.tap_stride + strip.offset;
+  };
+  const i64 strips = packing.strips.size();
 
   const i64 depth_step = even_part(weight.inputs, kMaxDepth);
   const i64 tile_strips = even_part(strips, kMaxTileChannels / panels.step);
@@ -97,7 +105,7 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, bool mirrore
     if (!std::exchange(zeroed[worker], true)) std::fill_n(sums, sums_size, T{0});
     const i64 top = tile / across * tile_rows, rows = std::min(tile_rows, output.rows - top);
     const i64 left = tile % across * tile_strips, count = std::min(tile_strips, strips - left);
-    const Strip* const strip = &packed.strips[left];
+    const Strip* const strip = &packing.strips[left];
     const Strip& last = strip[count - 1];
     const i64 tile_weights = last.offset + last.width * weight.inputs - strip->offset;
 
@@ -106,12 +114,12 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, bool mirrore
     const auto multiply = [&] {
       for (i64 s = 0; s < count && now.count; ++s) {
         for (i64 done = 0; done < weight.inputs; done += depth_step) {
-          kernels.pair_product({input.data + strip[s].first_input + done, input.columns,
-                                now.sources.data(), now.targets.data(), now.count,
-                                packed.panel(now.tap, strip[s]) + done * strip[s].width,
-                                std::min(depth_step, weight.inputs - done), strip[s].width,
-                                sums + s * panels.step, sums_stride},
-                               lookahead);
+          kernels.pair_product(
+              {input.data + strip[s].first_input + done, input.columns, now.sources.data(),
+               now.targets.data(), now.count, panel(now.tap, strip[s]) + done * strip[s].width,
+               std::min(depth_step, weight.inputs - done), strip[s].width, sums + s * panels.step,
+               sums_stride},
+              lookahead);
         }
       }
     };
@@ -124,25 +132,32 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, bool mirrore
       lookahead.clear();
       if (tap + 1 < weight.taps) lookahead.add(table[tap + 1] + top, rows);
       if (tile_weights * weight.taps * sizeof(T) > kCachedWeightBytes) {
-        lookahead.add(packed.panel(tap, *strip), tile_weights);
+        lookahead.add(panel(tap, *strip), tile_weights);
       }
       multiply();
       std::swap(now, next);
     }
     multiply();
 
+    std::iota(now.targets.begin(), now.targets.begin() + rows, top);
+    const i32* const places = table.order ? table.order + top : now.targets.data();
     for (i64 s = 0; s < count; ++s) {
       const i64 channel = strip[s].first_output;
-      kernels.store_rows({sums + s * panels.step, sums_stride, rows, strip[s].outputs,
-                          bias ? bias + channel : nullptr, output[top] + channel, output.columns});
+      const Epilogue<T> own{offset(epilogue.bias, channel), offset(epilogue.residual, channel),
+                            epilogue.slope};
+      kernels.store_rows({sums + s * panels.step, sums_stride, places, rows, strip[s].outputs, own,
+                          output.data + channel, output.columns});
     }
   };
   parallel_for(divide_up(output.rows, tile_rows) * across, 1, threads, compute_tile);
 }
 
-template void gather_multiply(Matrix<const float>, Weight<const float>, bool, const float*,
-                              Matrix<const i32>, Matrix<float>, const Kernels<float>&, int);
-template void gather_multiply(Matrix<const double>, Weight<const double>, bool, const double*,
-                              Matrix<const i32>, Matrix<double>, const Kernels<double>&, int);
+#define SC_INSTANTIATE(T)                                                                      \
+  template i64 packed_size(Weight<const T>, const Kernels<T>&);                                \
+  template void pack(Weight<const T>, T*, const Kernels<T>&, int);                             \
+  template void gather_multiply(Matrix<const T>, Weight<const T>, const T*, bool, Epilogue<T>, \
+                                Table, Matrix<T>, const Kernels<T>&, int);
+SC_INSTANTIATE(float)
+SC_INSTANTIATE(double)
 
 }  // namespace sparseconv

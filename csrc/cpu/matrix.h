@@ -28,4 +28,10 @@ struct Weight {
   }
 };
 
+// Within an operand that may be absent.
+template <class T>
+T* offset(T* pointer, i64 by) {
+  return pointer ? pointer + by : nullptr;
+}
+
 }  // namespace sparseconv

@@ -2,10 +2,11 @@
 // and shape that a kernel relies on, and runs the kernel without the GIL.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <array>
 #include <stdexcept>
 
 #include "../grid/hash_grid.h"
@@ -13,6 +14,7 @@
 #include "convolution.h"
 #include "local.h"
 #include "merge.h"
+#include "norm.h"
 #include "sites.h"
 
 namespace nb = nanobind;
@@ -21,6 +23,7 @@ namespace sparseconv {
 namespace {
 
 using Array = nb::ndarray<nb::device::cpu>;
+using Optional = std::variant<bool, Array>;  // False for an operand that is absent.
 using Integers = std::vector<i32>;
 using Unlocked = nb::gil_scoped_release;
 
@@ -47,6 +50,12 @@ T* elements(const char* name, const Array& array, std::initializer_list<i64> sha
 }
 
 template <class T>
+T* optional(const char* name, const Optional& operand, std::initializer_list<i64> shape) {
+  const Array* array = std::get_if<Array>(&operand);
+  return array ? elements<T>(name, *array, shape) : nullptr;
+}
+
+template <class T>
 Matrix<T> matrix(const char* name, const Array& array, i64 rows = kAny, i64 columns = kAny) {
   T* data = elements<T>(name, array, {rows, columns});
   require(array.shape(0) <= kMaxRows && array.shape(1) <= kMaxRows, name, "is 2^31 long or more");
@@ -60,6 +69,25 @@ Weight<T> weight_view(const Array& array) {
   const i64* size = array.shape_ptr();
   const i64* stride = array.stride_ptr();
   return {data, size[0], size[1], size[2], size[3], stride[0], stride[1], stride[2], stride[3]};
+}
+
+Table table_view(const Array& array, const Optional& order, i64 taps) {
+  const auto table = matrix<const i32>("table", array, taps);
+  const i32* rows = optional<const i32>("order", order, {table.columns});
+  u32 highest = 0;
+  for (i64 at = 0; rows && at < table.columns; ++at) highest = std::max<u32>(highest, rows[at]);
+  require(highest == 0 || highest < table.columns, "order", "names a row that the output lacks");
+  return {table, rows};
+}
+
+template <class T>
+Normalisation<T> norm_view(std::array<const Array*, 4> vectors, i64 channels, double eps,
+                           bool relu) {
+  require(channels > 0, "features", "has no channels");
+  const auto vector = [&](int at) {
+    return elements<const T>("a vector of the norm", *vectors[at], {channels});
+  };
+  return {vector(0), vector(1), vector(2), vector(3), eps, relu};
 }
 
 Coords coords_view(const Array& array) {
@@ -157,37 +185,66 @@ void bind_sites(nb::module_& module) {
 }
 
 void bind_convolution(nb::module_& module) {
-  module.def(
-      "gather_multiply",
-      [](Array features, Array weight, std::optional<Array> bias, Array table, bool mirrored,
-         Array output, const std::string& simd, int threads) {
-        const Unlocked unlocked;
-        with_float(features, [&](auto zero) {
-          using T = decltype(zero);
-          const auto filters = weight_view<const T>(weight);
-          const i64 outputs = filters.groups * filters.outputs;
-          const auto rules = matrix<const i32>("table", table, filters.taps);
-          const auto multiply = filters.is_depthwise() ? depthwise_multiply<T> : gather_multiply<T>;
-          multiply(matrix<const T>("features", features, kAny, filters.groups * filters.inputs),
-                   filters, mirrored, bias ? elements<const T>("bias", *bias, {outputs}) : nullptr,
-                   rules, matrix<T>("output", output, rules.columns, outputs),
-                   simd_named(simd).on(zero), threads);
-        });
-      },
-      nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-      nb::arg());
+  module.def("packed_size", [](Array weight, const std::string& simd, int) {
+    return with_float(weight, [&](auto zero) {
+      return packed_size(weight_view<const decltype(zero)>(weight), simd_named(simd).on(zero));
+    });
+  });
 
-  module.def("weight_gradient", [](Array features, Array grad, Array table, Array result,
-                                   const std::string& simd, int threads) {
+  module.def("pack", [](Array weight, Array packed, const std::string& simd, int threads) {
+    const Unlocked unlocked;
+    with_float(weight, [&](auto zero) {
+      using T = decltype(zero);
+      const auto filters = weight_view<const T>(weight);
+      const auto& kernels = simd_named(simd).on(zero);
+      pack(filters, elements<T>("packed", packed, {packed_size(filters, kernels)}), kernels,
+           threads);
+    });
+  });
+
+  module.def("gather_multiply", [](Array features, Array weight, Optional packed, Optional bias,
+                                   Optional residual, double slope, Array table, Optional order,
+                                   bool mirrored, Array output, const std::string& simd,
+                                   int threads) {
+    const Unlocked unlocked;
+    with_float(features, [&](auto zero) {
+      using T = decltype(zero);
+      const auto filters = weight_view<const T>(weight);
+      const auto& kernels = simd_named(simd).on(zero);
+      const i64 outputs = filters.groups * filters.outputs;
+      const auto rules = table_view(table, order, filters.taps);
+      const auto input =
+          matrix<const T>("features", features, kAny, filters.groups * filters.inputs);
+      const auto result = matrix<T>("output", output, rules.columns, outputs);
+      const Epilogue<T> epilogue{optional<const T>("bias", bias, {outputs}),
+                                 optional<const T>("residual", residual, {rules.columns, outputs}),
+                                 static_cast<T>(slope)};
+      if (filters.is_depthwise() && !rules.order && !epilogue.residual && slope == 1) {
+        return depthwise_multiply(input, filters, mirrored, epilogue.bias, rules, result, kernels,
+                                  threads);
+      }
+      gather_multiply(input, filters,
+                      optional<const T>("packed", packed, {packed_size(filters, kernels)}),
+                      mirrored, epilogue, rules, result, kernels, threads);
+    });
+  });
+
+  module.def("weight_gradient", [](Array features, Array grad, Array table, Optional order,
+                                   Array result, const std::string& simd, int threads) {
     const Unlocked unlocked;
     with_float(features, [&](auto zero) {
       using T = decltype(zero);
       const auto filters = weight_view<T>(result);
-      const auto rules = matrix<const i32>("table", table, filters.taps);
-      const auto sum = filters.is_depthwise() ? depthwise_gradient<T> : weight_gradient<T>;
-      sum(matrix<const T>("features", features, kAny, filters.groups * filters.inputs),
-          matrix<const T>("grad", grad, rules.columns, filters.groups * filters.outputs), rules,
-          filters, simd_named(simd).on(zero), threads);
+      const auto& kernels = simd_named(simd).on(zero);
+      const auto rules = table_view(table, order, filters.taps);
+      const auto input =
+          matrix<const T>("features", features, kAny, filters.groups * filters.inputs);
+      const auto grads =
+          matrix<const T>("grad", grad, rules.columns, filters.groups * filters.outputs);
+      if (filters.is_depthwise() && !rules.order) {
+        return depthwise_gradient(input, grads, rules, filters, kernels, threads);
+      }
+      weight_gradient(input, grads, rules, filters, kernels, threads);
     });
   });
 
@@ -220,6 +277,55 @@ void bind_convolution(nb::module_& module) {
                      matrix<const T>("grad", grad, rules.columns, filters.outputs), rules,
                      positions_view(positions, rules.columns, filters.groups), filters,
                      simd_named(simd).on(zero), threads);
+    });
+  });
+}
+
+void bind_norm(nb::module_& module) {
+  module.def("moments",
+             [](Array features, Array mean, Array variance, const std::string& simd, int threads) {
+               const Unlocked unlocked;
+               with_float(features, [&](auto zero) {
+                 using T = decltype(zero);
+                 const auto input = matrix<const T>("features", features);
+                 require(input.rows > 0 && input.columns > 0, "features", "is empty");
+                 moments(input, elements<T>("mean", mean, {input.columns}),
+                         elements<T>("variance", variance, {input.columns}),
+                         simd_named(simd).on(zero), threads);
+               });
+             });
+
+  module.def("normalize", [](Array features, Array mean, Array variance, Array weight, Array bias,
+                             double eps, bool relu, Optional residual, Array output,
+                             const std::string& simd, int threads) {
+    const Unlocked unlocked;
+    with_float(features, [&](auto zero) {
+      using T = decltype(zero);
+      const auto input = matrix<const T>("features", features);
+      normalize(input, norm_view<T>({&mean, &variance, &weight, &bias}, input.columns, eps, relu),
+                optional<const T>("residual", residual, {input.rows, input.columns}),
+                elements<T>("output", output, {input.rows, input.columns}),
+                simd_named(simd).on(zero), threads);
+    });
+  });
+
+  module.def("normalize_gradient", [](Array features, Array mean, Array variance, Array weight,
+                                      Array bias, double eps, bool relu, Optional output,
+                                      Array grad, Array grad_features, Optional grad_residual,
+                                      Array grad_weight, Array grad_bias, const std::string& simd,
+                                      int threads) {
+    const Unlocked unlocked;
+    with_float(features, [&](auto zero) {
+      using T = decltype(zero);
+      const auto input = matrix<const T>("features", features);
+      const std::initializer_list<i64> shape = {input.rows, input.columns};
+      normalize_gradient(
+          input, norm_view<T>({&mean, &variance, &weight, &bias}, input.columns, eps, relu),
+          optional<const T>("output", output, shape), elements<const T>("grad", grad, shape),
+          elements<T>("grad_features", grad_features, shape),
+          optional<T>("grad_residual", grad_residual, shape),
+          elements<T>("grad_weight", grad_weight, {input.columns}),
+          elements<T>("grad_bias", grad_bias, {input.columns}), simd_named(simd).on(zero), threads);
     });
   });
 }
@@ -297,5 +403,6 @@ NB_MODULE(_native, module) {
 #endif
   sparseconv::bind_sites(module);
   sparseconv::bind_convolution(module);
+  sparseconv::bind_norm(module);
   sparseconv::bind_reductions(module);
 }

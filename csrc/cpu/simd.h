@@ -77,14 +77,24 @@ struct RowGather {
   i64 packed_stride;
 };
 
-// output[r][0:width] = sums[r][0:width] + bias, and the sums go back to zero. `bias` may be null.
+// What becomes of a finished sum: `bias` and `residual`, each of which may be null, are added, and
+// what is then negative is multiplied by `slope`.
+template <class T>
+struct Epilogue {
+  const T* bias;
+  const T* residual;  // laid out as the output is
+  T slope;
+};
+
+// output[places[r]][0:width] = epilogue(sums[r][0:width]), and the sums go back to zero.
 template <class T>
 struct RowStore {
   T* sums;
   i64 sums_stride;
+  const i32* places;
   i64 count;
   i64 width;
-  const T* bias;
+  Epilogue<T> epilogue;
   T* output;
   i64 output_stride;
 };
@@ -116,6 +126,26 @@ struct RowKernels {
   void (*add_won)(PairRows<T>, const i32* winners);  // output[t] += input[s] where winners[s] is t
 };
 
+// `count` numbers in lines of `width`, and lines of what normalises them.
+template <class T>
+struct NormBlock {
+  const T* input;
+  i64 count, width;
+  const T *mean, *scale = nullptr, *bias = nullptr;
+  bool relu = false;
+};
+
+template <class T>
+struct NormKernels {
+  void (*add_moments)(NormBlock<T>, T* sums, T* squares);  // of input - mean
+  void (*apply)(NormBlock<T>, const T* residual, T* output);
+  // Zeroes the gradient where the ReLU did, and sums it and its product with input - mean.
+  void (*mask_gradient)(NormBlock<T>, const T* output, const T* grad, T* masked, T* sums,
+                        T* products);
+  // result = (masked - level - (input - mean) * slope) * scale
+  void (*finish_gradient)(NormBlock<T>, const T* level, const T* slope, const T* masked, T* result);
+};
+
 template <class T>
 struct Kernels {
   int lanes;        // numbers in a vector
@@ -126,6 +156,7 @@ struct Kernels {
   void (*store_rows)(const RowStore<T>&);
   Compact* compact;
   RowKernels<T> rows;
+  NormKernels<T> norm;
 };
 
 struct SimdLevel {

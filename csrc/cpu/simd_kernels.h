@@ -5,6 +5,7 @@
 // here has internal linkage, so the linker cannot hand wide instructions to an older processor.
 #pragma once
 
+#include "simd_norm.h"
 #include "simd_rows.h"
 
 namespace sparseconv {
@@ -123,31 +124,47 @@ struct Simd {
     }
   }
 
+  // Finishes `Bytes` of a row at a time, and what is left over in narrower vectors.
+  template <int Bytes = VectorBytes>
+  static SC_INLINE void store_row(const Epilogue<T>& epilogue, const T* residual, T* sums,
+                                  T* output, i64 at, i64 width) {
+    typedef T Part __attribute__((vector_size(Bytes), aligned(sizeof(T)), may_alias));
+    for (constexpr i64 lanes = Bytes / sizeof(T); at + lanes <= width; at += lanes) {
+      Part value = *reinterpret_cast<const Part*>(sums + at);
+      if (epilogue.bias) value += *reinterpret_cast<const Part*>(epilogue.bias + at);
+      if (residual) value += *reinterpret_cast<const Part*>(residual + at);
+      if (epilogue.slope == 0) {
+        value = value < 0 ? Part{} : value;
+      } else if (epilogue.slope != 1) {
+        value = value < 0 ? value * epilogue.slope : value;
+      }
+      *reinterpret_cast<Part*>(output + at) = value;
+    }
+    if constexpr (Bytes > sizeof(T)) {
+      if (at < width) store_row<Bytes / 2>(epilogue, residual, sums, output, at, width);
+    }
+  }
+
   static void store_rows(const RowStore<T>& shared) {
     const RowStore<T> job = shared;
+    const T* const residual = job.epilogue.residual;
     for (i64 row = 0; row < job.count; ++row) {
-      T* to = job.output + row * job.output_stride;
-      const T* later = row + 8 < job.count ? to + 8 * job.output_stride : to;
+      const i64 start = job.places[row] * job.output_stride;
+      const i64 later = job.places[row + 8 < job.count ? row + 8 : row] * job.output_stride;
+      T* const sums = job.sums + row * job.sums_stride;
+      store_row(job.epilogue, residual ? residual + start : nullptr, sums, job.output + start, 0,
+                job.width);
       for (i64 at = 0; at < job.width; at += kLanes) {
-        __builtin_prefetch(later + at, 1, 2);
-        Vector& sum = *reinterpret_cast<Vector*>(job.sums + row * job.sums_stride + at);
-        if (at + kLanes <= job.width) {
-          const Vector bias = job.bias ? *reinterpret_cast<const Vector*>(job.bias + at) : Vector{};
-          *reinterpret_cast<Vector*>(to + at) = sum + bias;
-        } else {
-          SC_UNROLL for (int lane = 0; lane < kLanes - 1; ++lane) {
-            if (at + lane == job.width) break;
-            to[at + lane] = sum[lane] + (job.bias ? job.bias[at + lane] : 0);
-          }
-        }
-        sum = Vector{};
+        __builtin_prefetch(job.output + later + at, 1, 2);
+        if (residual) __builtin_prefetch(residual + later + at, 0, 2);
+        *reinterpret_cast<Vector*>(sums + at) = Vector{};
       }
     }
   }
 
   static constexpr Kernels<T> kernels(Compact* compact) {
-    return {kLanes,      kMaxVectors, pair_product<>, outer_product<>,
-            gather_rows, store_rows,  compact,        RowLoops<T>::kKernels};
+    return {kLanes,     kMaxVectors, pair_product<>,        outer_product<>,       gather_rows,
+            store_rows, compact,     RowLoops<T>::kKernels, NormLoops<T>::kKernels};
   }
 };
 

@@ -68,8 +68,8 @@ void add_slabs(T* sums, i64 slabs, i64 tap_size, i64 padded, Weight<T> result, i
 }  // namespace
 
 template <class T>
-void weight_gradient(Matrix<const T> input, Matrix<const T> grad, Matrix<const i32> table,
-                     Weight<T> result, const Kernels<T>& kernels, int threads) {
+void weight_gradient(Matrix<const T> input, Matrix<const T> grad, Table table, Weight<T> result,
+                     const Kernels<T>& kernels, int threads) {
   prefer_huge_pages(result.data, grad.columns * result.inputs * result.taps);
   const Panels panels(result.outputs, kernels);
   const i64 group_size = result.inputs * panels.padded;
@@ -101,6 +101,9 @@ void weight_gradient(Matrix<const T> input, Matrix<const T> grad, Matrix<const i
     Lookahead lookahead;
     // Multiplies one chunk while the next one's rows are fetched.
     const auto advance = [&] {
+      for (i64 pair = 0; table.order && pair < next.count; ++pair) {
+        next.targets[pair] = table.order[next.targets[pair]];
+      }
       lookahead.clear();
       input_fetcher.add(next.sources.data(), next.count, lookahead);
       grad_fetcher.add(next.targets.data(), next.count, lookahead);
@@ -140,9 +143,9 @@ void weight_gradient(Matrix<const T> input, Matrix<const T> grad, Matrix<const i
   add_slabs(all_sums.data(), slabs, tap_size, panels.padded, result, threads);
 }
 
-template void weight_gradient(Matrix<const float>, Matrix<const float>, Matrix<const i32>,
-                              Weight<float>, const Kernels<float>&, int);
-template void weight_gradient(Matrix<const double>, Matrix<const double>, Matrix<const i32>,
-                              Weight<double>, const Kernels<double>&, int);
+template void weight_gradient(Matrix<const float>, Matrix<const float>, Table, Weight<float>,
+                              const Kernels<float>&, int);
+template void weight_gradient(Matrix<const double>, Matrix<const double>, Table, Weight<double>,
+                              const Kernels<double>&, int);
 
 }  // namespace sparseconv

@@ -9,6 +9,8 @@ from torch.utils.dlpack import to_dlpack
 
 from .. import checks
 from . import reference
+from .locality import in_working_order, note_sites
+from .memo import remembered
 
 try:
     from . import _native
@@ -42,6 +44,7 @@ def neighbours(
     table = _new_table(coords, len(offsets) // len(stride), len(queries))
     coords, queries = coords.contiguous(), queries.contiguous()
     _call(_native.neighbours, coords, grid, queries, stride, offsets, table)
+    note_sites(table, queries)
     return table
 
 
@@ -78,18 +81,85 @@ def quantize(points: Tensor, origin: list[float], size: list[float]) -> tuple[Te
 def gather_multiply(
     features: Tensor, weight: Tensor, bias: Tensor | None, table: Tensor, mirrored: bool
 ) -> Tensor:
-    rows = _rows(features)
-    output = rows.new_empty(table.shape[1], weight.shape[0] * weight.shape[1])
-    weight, bias = weight.to(rows.dtype), None if bias is None else _rows(bias)
-    _call(_native.gather_multiply, rows, weight, bias, table.contiguous(), mirrored, output, SIMD)
-    return output.to(features.dtype)
+    return _multiply(features, weight, None, bias, None, None, table, mirrored)
+
+
+def fused_multiply(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    table: Tensor,
+    mirrored: bool,
+    residual: Tensor | None,
+    slope: float | None,
+) -> Tensor:
+    if weight.shape[1:3] == (1, 1):
+        output = gather_multiply(features, weight, bias, table, mirrored)
+        return reference.finished(output, residual, slope)
+    packed = remembered(weight, _pack, SIMD)
+    return _multiply(features, weight, packed, bias, residual, slope, table, mirrored)
 
 
 def weight_gradient(features: Tensor, grad: Tensor, table: Tensor, groups: int) -> Tensor:
+    checks.integer("groups", groups)
     rows = _rows(features)
     result = rows.new_empty(groups, grad.shape[1] // groups, rows.shape[1] // groups, len(table))
-    _call(_native.weight_gradient, rows, _rows(grad), table.contiguous(), result, SIMD)
+    rules = in_working_order(table, result)
+    _call(_native.weight_gradient, rows, _rows(grad), *rules, result, SIMD)
     return result.to(features.dtype)
+
+
+def batch_norm(
+    features: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None, relu: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    if features.dtype != weight.dtype:  # torch's kernel reads half types without a copy.
+        return reference.batch_norm(features, weight, bias, eps, residual, relu)
+    features, (mean, variance) = (
+        features.contiguous(),
+        (weight.new_empty(len(weight)) for _ in "mv"),
+    )
+    _call(_native.moments, features, mean, variance, SIMD)
+    return normalize(features, mean, variance, weight, bias, eps, residual, relu), mean, variance
+
+
+def normalize(
+    features: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+    residual: Tensor | None,
+    relu: bool,
+) -> Tensor:
+    if features.dtype != weight.dtype:
+        return reference.normalize(features, mean, variance, weight, bias, eps, residual, relu)
+    output, operands = features.new_empty(features.shape), (features, mean, variance, weight, bias)
+    _call(_native.normalize, *map(_rows, operands), eps, relu, _optional(residual), output, SIMD)
+    return output
+
+
+def batch_norm_gradient(
+    features: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+    output: Tensor | None,
+    grad: Tensor,
+    relu: bool,
+    masked: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    operands = features, mean, variance, weight, bias
+    if features.dtype != weight.dtype:
+        return reference.batch_norm_gradient(*operands, eps, output, grad, relu, masked)
+    shapes = features.shape, weight.shape, weight.shape, features.shape if masked else (0,)
+    grad_features, grad_weight, grad_bias, before_relu = map(features.new_empty, shapes)
+    given = *map(_rows, operands), eps, relu, _optional(output), _rows(grad)
+    results = grad_features, masked and before_relu, grad_weight, grad_bias
+    _call(_native.normalize_gradient, *given, *results, SIMD)
+    return grad_features, grad_weight, grad_bias, before_relu
 
 
 def local_multiply(
@@ -155,6 +225,35 @@ def argmax_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
 
 
 _SMALLER = "use a smaller kernel or fewer sites"
+
+
+def _multiply(
+    features: Tensor,
+    weight: Tensor,
+    packed: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    slope: float | None,
+    table: Tensor,
+    mirrored: bool,
+) -> Tensor:
+    rows = _rows(features)
+    output = rows.new_empty(table.shape[1], weight.shape[0] * weight.shape[1])
+    operands = rows, weight.to(rows.dtype), *map(_optional, (packed, bias, residual))
+    rules = *in_working_order(table, weight), mirrored
+    _call(_native.gather_multiply, *operands, 1 if slope is None else slope, *rules, output, SIMD)
+    return output.to(features.dtype)
+
+
+def _pack(weight: Tensor, simd: str) -> Tensor:
+    weight = _rows(weight)
+    packed = weight.new_empty(_call(_native.packed_size, weight, simd))
+    _call(_native.pack, weight, packed, simd)
+    return packed
+
+
+def _optional(values: Tensor | None) -> Tensor | bool:
+    return False if values is None else _rows(values)
 
 
 def _new_table(like: Tensor, taps: int, rows: int) -> Tensor:

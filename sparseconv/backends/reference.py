@@ -100,6 +100,30 @@ def gather_multiply(
     return (output if bias is None else output + bias).to(features.dtype)
 
 
+def fused_multiply(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    table: Tensor,
+    mirrored: bool,
+    residual: Tensor | None,
+    slope: float | None,
+) -> Tensor:
+    """`gather_multiply`, a residual added, and what is negative multiplied by `slope`.
+
+    The weight is frozen, so a backend may keep its own copy.
+    """
+    return finished(gather_multiply(features, weight, bias, table, mirrored), residual, slope)
+
+
+def finished(output: Tensor, residual: Tensor | None, slope: float | None) -> Tensor:
+    """The sum and the activation, in place."""
+    output = output if residual is None else output.add_(residual)
+    if slope is None:
+        return output
+    return torch.nn.functional.leaky_relu_(output, slope) if slope else output.relu_()
+
+
 def weight_gradient(features: Tensor, grad: Tensor, table: Tensor, groups: int) -> Tensor:
     """[groups, outputs, inputs, taps]: sums of `outer(grad[row], features[table[tap, row]])`."""
     inputs, outputs = (widened(side).unflatten(1, (groups, -1)) for side in (features, grad))
@@ -195,6 +219,68 @@ def argmax_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
     candidates = rows.where((features == maxima[index]) | features.isnan(), len(features))
     winners = torch.full_like(maxima, -1, dtype=torch.int64)
     return winners.scatter_reduce_(0, spread, candidates, "amin", include_self=False)
+
+
+def batch_norm(
+    features: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None, relu: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`normalize` by the features' own mean and biased variance, and those two."""
+    rows, (mean, variance) = len(features), (weight.new_zeros(weight.shape) for _ in range(2))
+    if rows < 2:  # torch's kernel refuses these.
+        output, mean = bias.to(features.dtype).repeat(rows, 1), features.sum(0).to(mean.dtype)
+    else:
+        operands = features.contiguous(), weight, bias, mean, variance
+        output = torch.native_batch_norm(*operands, True, 1.0, eps)[0]
+        variance *= (rows - 1) / rows
+    return finished(output, residual, 0 if relu else None), mean, variance
+
+
+def normalize(
+    features: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+    residual: Tensor | None,
+    relu: bool,
+) -> Tensor:
+    """`(features - mean) / sqrt(variance + eps) * weight + bias + residual`, and perhaps a ReLU."""
+    if features.numel() == 0:
+        return features.new_empty(features.shape)
+    operands = (each.contiguous() for each in (features, weight, bias, mean, variance))
+    output = torch.ops.aten.native_batch_norm(*operands, False, 0.0, eps)[0]
+    return finished(output, residual, 0 if relu else None)
+
+
+def batch_norm_gradient(
+    features: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+    output: Tensor | None,
+    grad: Tensor,
+    relu: bool,
+    masked: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of the features, weight and bias, and if `masked`, that before the ReLU.
+
+    `output` is needed only if there was both a residual and a ReLU.
+    """
+    if relu:
+        if output is None:
+            output = normalize(features, mean, variance, weight, bias, eps, None, False)
+        grad = torch.ops.aten.threshold_backward(grad.contiguous(), output, 0)
+    before_relu = grad if masked else grad.new_empty(0)
+    if len(features) < 2:
+        zeros = features.new_zeros(features.shape), weight.new_zeros(weight.shape)
+        return *zeros, grad.sum(0).to(weight.dtype), before_relu
+    operands = (each.contiguous() for each in (grad, features, weight))  # torch ignores strides.
+    statistics = None, None, mean, (variance + eps).rsqrt()
+    grads = torch.ops.aten.native_batch_norm_backward(*operands, *statistics, True, eps, [True] * 3)
+    return grads[0], grads[1], grads[2], before_relu
 
 
 def _or_zero(values: Tensor, rows: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from ..checks import Array, PerAxis
 from ..ops.registry import autocast
 from ..tensor import SparseTensor, check_sparse
 from ..window import make_offsets, make_window, submanifold_window
-from .windowed import Target, check_dimensions, regular_rules, target_sites, transposed_rules
+from .windowed import Target, check_dimensions, offset_rules, regular_rules, transposed_rules
 
 
 def submanifold_conv(
@@ -104,12 +104,7 @@ def offset_conv(
             f"weight must be [out, in / groups, {len(window.taps)}], with a tap for each offset, "
             f"but has shape {list(weight.shape)}"
         )
-    if target is not None:
-        output = target_sites(x, target)
-    else:
-        strided = max(window.stride) > 1
-        output = x.metadata._output_sites(window, "parent") if strided else x.metadata
-    rulebook = x.metadata._rulebook(window, output)
+    output, rulebook = offset_rules(x, window, target)
     return SparseTensor(ops.gather_multiply(*operands, rulebook), output)
 
 
@@ -147,9 +142,7 @@ def _operands(
             f"but has shape {list(weight.shape)}"
         )
 
-    filters = weight.flatten(2).unflatten(0, (groups, -1))
-    if transposed:
-        filters = filters.transpose(1, 2)
+    filters = as_filters(weight, groups, transposed)
     check_channels(features, groups * filters.shape[2])
     if bias is not None:
         bias = parameter("bias", bias, features)
@@ -163,6 +156,12 @@ def _operands(
         features = features.repeat_interleave(filters.shape[1], 1)
         filters = filters.flatten(0, 1)[:, None]
     return features, filters, bias
+
+
+def as_filters(weight: Tensor, groups: int, transposed: bool) -> Tensor:
+    """A view of torch's layout as [groups, outputs, inputs, taps]."""
+    filters = weight.reshape(groups, weight.shape[0] // groups, weight.shape[1], -1)
+    return filters.transpose(1, 2) if transposed else filters
 
 
 def parameter(name: str, value: Tensor, features: Tensor) -> Tensor:

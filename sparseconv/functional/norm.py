@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import checks, ops
+from ..ops.registry import is_unobserved
 from ..tensor import SparseTensor, check_sparse, mean_rows
 from .convolution import check_channels
 
@@ -67,8 +68,10 @@ def normalize_rows(
     training: bool,
     momentum: float | Tensor,
     eps: float,
+    residual: Tensor | None = None,
+    relu: bool = False,
 ) -> Tensor:
-    """`batch_norm` on an [N, C] matrix."""
+    """`batch_norm` on an [N, C] matrix, then perhaps a residual of its type added and a ReLU."""
     checks.floating("features", features)
     _check_per_channel(features, running_mean=running_mean, running_var=running_var)
     weight, bias = _affine(features, weight, bias)
@@ -79,18 +82,46 @@ def normalize_rows(
     if not training:
         if running_mean is None or running_var is None:
             raise ValueError("running_mean and running_var are needed unless training=True")
-        scale = weight * (running_var.to(wide) + eps).rsqrt()
-        shift = bias - running_mean.to(wide) * scale
-        return torch.addcmul(shift, features, scale).to(features.dtype)
+        statistics = running_mean.to(wide), running_var.to(wide)
+        operands = features, weight, bias, residual, *statistics
+        if not (
+            torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
+        ):
+            return ops.normalize(features, *statistics, weight, bias, eps, residual, relu)
+        scale = weight * (statistics[1] + eps).rsqrt()
+        output = torch.addcmul(bias - statistics[0] * scale, features, scale).to(features.dtype)
+        output = output if residual is None else output + residual
+        return output.relu() if relu else output
 
-    output, mean, variance = ops.batch_norm(features, weight, bias, eps)
-    rows = mean.new_full((), features.shape[0])  # A tensor, so that nothing branches on the count.
-    unbiased = variance * rows / (rows - 1).clamp(min=1)
-    for running, current in ((running_mean, mean), (running_var, unbiased)):
-        if running is not None:
-            updated = torch.lerp(running.to(wide), current, momentum)
-            running.copy_(updated.where(rows > 1, running))
+    output, mean, variance = ops.batch_norm(features, weight, bias, eps, residual, relu)
+    is_eager = is_unobserved((features,))
+    if is_eager and output.requires_grad and residual is None and ops.is_cheap_to_repeat(features):
+        ops.Recipe(features, weight, bias, mean, variance, eps, relu).attach(output)
+    update = _update if is_eager else _update_without_branching
+    update(running_mean, mean, momentum, features.shape[0], False)
+    update(running_var, variance, momentum, features.shape[0], True)
     return output
+
+
+def _update(
+    running: Tensor | None, current: Tensor, momentum: float | Tensor, rows: int, unbias: bool
+) -> None:
+    if running is not None and rows > 1:
+        current = current * (rows / (rows - 1)) if unbias else current
+        if running.dtype == current.dtype:
+            running.lerp_(current, momentum)
+        else:
+            running.copy_(running.to(current.dtype).lerp(current, momentum))
+
+
+def _update_without_branching(
+    running: Tensor | None, current: Tensor, momentum: float | Tensor, rows: int, unbias: bool
+) -> None:
+    """The same in several more steps, none of which makes a compiled graph depend on `rows`."""
+    if running is not None:
+        count = current.new_full((), rows)
+        current = current * count / (count - 1).clamp(min=1) if unbias else current
+        running.copy_(running.to(current.dtype).lerp(current, momentum).where(count > 1, running))
 
 
 def _affine(features: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -5,14 +5,14 @@ from ..checks import PerAxis
 from ..metadata import Metadata
 from ..rulebook import Rulebook
 from ..tensor import SparseTensor
-from ..window import Window
+from ..window import Offsets, Window
 
 SITES = ("reach", "parent")
 Target = SparseTensor | Metadata | None
 
 
 def regular_rules(
-    x: SparseTensor, window: Window, sites: str, target: Target
+    x: SparseTensor, window: Window | Offsets, sites: str, target: Target
 ) -> tuple[Metadata, Rulebook]:
     checks.one_of("sites", sites, SITES)
     output = x.metadata._output_sites(window, sites) if target is None else target_sites(x, target)
@@ -30,6 +30,12 @@ def transposed_rules(
     else:
         output = target_sites(x, target)
     return output, output._rulebook(window, x.metadata).reversed()
+
+
+def offset_rules(x: SparseTensor, window: Offsets, target: Target) -> tuple[Metadata, Rulebook]:
+    if target is None and max(window.stride) == 1:
+        target = x.metadata
+    return regular_rules(x, window, "parent", target)
 
 
 def metadata_of(target: Target) -> Metadata:

@@ -32,7 +32,8 @@ def _clouds_in(folder: Path) -> list[Path]:
     if not clouds and (folder / "velodyne").is_dir():  # A KITTI sequence, beside its poses.txt.
         return _clouds_in(folder / "velodyne")
     if any(file.suffix.lower() in _SURELY_CLOUDS for file in files):
-        return clouds
+        has_las = any(file.suffix.lower() in (".las", ".laz") for file in files)
+        return [f for f in clouds if not (has_las and f.suffix.lower() in (".npy", ".npz", ".bin"))]
     return [file for file in files if file.stem.lower() not in ("readme", "license", "licence")]
 
 

@@ -16,6 +16,12 @@ _POINT = np.dtype([(name, "<f4") for name in (*fields.AXES, "intensity")])
 _LABEL = np.dtype([("label", "<u2"), ("instance", "<u2")])  # the low 16 bits, then the high
 
 
+def label_paths(scan: Path) -> tuple[Path, Path]:
+    """Where its labels are looked for."""
+    beside = scan.with_suffix(".label")
+    return beside, scan.absolute().parent / ".." / "labels" / beside.name
+
+
 class KittiReader(Reader):
     kind = "a whole KITTI scan"
     count: int
@@ -25,9 +31,7 @@ class KittiReader(Reader):
         self.count, spare = divmod(self.size, _POINT.itemsize)
         if spare or path.name.endswith(".pcd.bin"):  # nuScenes has five numbers a point.
             raise ValueError("it is not rows of four float32 numbers: x, y, z and intensity")
-        beside = path.with_suffix(".label")
-        places = beside, path.absolute().parent / ".." / "labels" / beside.name
-        self._labels = next((place for place in places if place.exists()), None)
+        self._labels = next((place for place in label_paths(path) if place.exists()), None)
         if self._labels and self._labels.stat().st_size != self.count * _LABEL.itemsize:
             labels = self._labels.stat().st_size // _LABEL.itemsize
             raise ValueError(f"it has {self.count:,} points, but {self._labels} has {labels:,}")

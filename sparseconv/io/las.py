@@ -64,7 +64,17 @@ class LasReader(Editor):
                 raise cut_short(header.number_of_evlrs, "extended records")
 
     def chunks(self) -> Iterator[PointCloud]:
-        return (_cloud(points) for _, points in self._points())
+        # LAZ has no checksum, and damage decodes as points far away. Many headers have bounds
+        # that are a little stale, or none.
+        low, high = self._header.mins, self._header.maxs
+        slack = 100 * (high - low).max() + 1000
+        is_checked = self._header.are_points_compressed and (high > low).any()
+        for _, points in self._points():
+            cloud = _cloud(points)
+            ends = np.array([(axis.min(), axis.max()) for axis in cloud.points.T])
+            if is_checked and ((ends[:, 0] < low - slack) | (ends[:, 1] > high + slack)).any():
+                raise ValueError("it is damaged, with points far outside the bounds in its header")
+            yield cloud
 
     def _points(self) -> Iterator[tuple[slice, Any]]:
         import laspy

@@ -8,7 +8,9 @@ from .. import checks, functional, nn
 from ..checks import PerAxis
 from ..nn.blocks import Norm
 from ..nn.convolution import _Conv, _ConvTranspose, _SubmanifoldConv
+from ..nn.fused import absorbing
 from ..nn.module import call
+from ..nn.norm import norm_relu
 from ..tensor import SparseTensor, check_sparse
 from .checkpointing import run_stage
 
@@ -95,15 +97,23 @@ class _Stage(nn.SparseModule):
 
     def __init__(self, conv: torch.nn.Module, norm: torch.nn.Module, blocks: nn.Sequential) -> None:
         super().__init__()
-        self.conv, self.norm, self.relu, self.blocks = conv, norm, nn.ReLU(inplace=True), blocks
+        self.conv, self.norm = conv, norm
+        self.relu: torch.nn.Module = nn.ReLU(inplace=True)
+        self.blocks = blocks
 
     def forward(self, x: SparseTensor, skip: SparseTensor | None = None) -> SparseTensor:
-        x = call(self.norm, self.conv(x, target=skip))
-        if skip is not None:
-            # The skip has been through a ReLU, so a second changes nothing, and with the ReLU after
-            # the join the backward pass keeps one tensor rather than two.
-            x = functional.cat([x, skip])
-        return self.blocks(self.relu(x))
+        x = self.conv(x, target=skip)
+        if skip is None:
+            return self.blocks(norm_relu(self.norm, self.relu, x))
+        # The skip has been through a ReLU, so a second changes nothing, and with the ReLU after
+        # the join the backward pass keeps one tensor rather than two.
+        return self.blocks(self.relu(functional.cat([call(self.norm, x), skip])))
+
+    def _fused(self) -> torch.nn.Module:
+        """For `fuse`, which has already done the children."""
+        if conv := absorbing(self.conv, self.norm, self.relu):
+            self.conv, self.norm, self.relu = conv, nn.Identity(), nn.Identity()
+        return self
 
 
 class _MinkUNet(UNet):

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import torch
 
-from .. import functional
 from ..checks import PerAxis
-from ..tensor import SparseTensor
+from ..tensor import SparseTensor, aligned_features
 from .containers import Sequential
 from .convolution import _SubmanifoldConv
-from .module import SparseModule, call
-from .norm import BatchNorm
+from .fused import FusedConv, absorbing
+from .module import SparseModule, call, is_plain
+from .norm import BatchNorm, norm_relu
 from .rowwise import ReLU
 
 Norm = Callable[[int], torch.nn.Module]
@@ -48,6 +48,23 @@ class ResidualBlock(SparseModule):
         self.relu = ReLU(inplace=True)
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        y = self.relu(call(self.norm1, self.conv1(x)))
-        y = call(self.norm2, self.conv2(y))
-        return self.relu(functional.add_table([y, self.shortcut(x)], inplace=True))
+        y = self.conv2(norm_relu(self.norm1, self.relu, self.conv1(x)))
+        return norm_relu(self.norm2, self.relu, y, self.shortcut(x))
+
+    def _fused(self) -> torch.nn.Module:
+        """For `fuse`, which has already done the children."""
+        if not is_plain(self, ResidualBlock):
+            return self
+        first = absorbing(self.conv1, self.norm1, self.relu)
+        second = absorbing(self.conv2, self.norm2, self.relu)
+        return _FusedBlock(first, second, self.shortcut) if first and second else self
+
+
+class _FusedBlock(SparseModule):
+    def __init__(self, conv1: FusedConv, conv2: FusedConv, shortcut: torch.nn.Module) -> None:
+        super().__init__()
+        self.conv1, self.conv2, self.shortcut = conv1, conv2, shortcut
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        y = self.conv1(x)
+        return self.conv2(y, residual=aligned_features(call(self.shortcut, x), y))

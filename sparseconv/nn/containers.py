@@ -8,14 +8,20 @@ import torch
 from .. import functional
 from ..tensor import SparseTensor
 from .module import SparseModule, call
+from .norm import can_merge, norm_relu
 
 
 class Sequential(torch.nn.Sequential, SparseModule):
     """Runs modules in turn. A plain row-wise torch module is applied to the features."""
 
     def forward(self, x: Any) -> Any:
-        for module in self:
-            x = call(module, x)
+        modules = list(self)
+        while modules:
+            module = modules.pop(0)
+            if modules and isinstance(x, SparseTensor) and can_merge(module, modules[0]):
+                x = norm_relu(module, modules.pop(0), x)
+            else:
+                x = call(module, x)
         return x
 
 

@@ -9,9 +9,18 @@ from torch import Tensor
 
 from .. import checks, functional
 from ..checks import Array, PerAxis
-from ..functional.windowed import SITES, Target
+from ..functional.windowed import (
+    SITES,
+    Target,
+    check_dimensions,
+    offset_rules,
+    regular_rules,
+    transposed_rules,
+)
+from ..metadata import Metadata
+from ..rulebook import Rulebook
 from ..tensor import SparseTensor
-from ..window import Shape, Window, make_offsets, make_window, submanifold_window
+from ..window import Offsets, Shape, Window, make_offsets, make_window, submanifold_window
 from .module import Device, SparseModule, Windowed
 
 
@@ -91,6 +100,10 @@ class _SubmanifoldConv(_Convolution):
     def _output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
 
+    def _rules(self, x: SparseTensor, target: Target) -> tuple[Metadata, Rulebook]:
+        check_dimensions(x, self.dimensions)
+        return x.metadata, x.metadata._rulebook(self._window(), x.metadata)
+
 
 class _Conv(_Convolution):
     """Convolution onto every site that the window can `"reach"`, or onto each site's `"parent"`.
@@ -123,6 +136,10 @@ class _Conv(_Convolution):
         return functional.conv(
             x, self.weight, self.bias, *settings, sites=self.sites, target=target
         )
+
+    def _rules(self, x: SparseTensor, target: Target) -> tuple[Metadata, Rulebook]:
+        check_dimensions(x, self.dimensions)
+        return regular_rules(x, self._window(), self.sites, target)
 
 
 class _ConvTranspose(_Convolution):
@@ -158,6 +175,10 @@ class _ConvTranspose(_Convolution):
 
     def _output_shape(self, input_shape: Shape) -> Shape:
         return self._window().transposed_shape(input_shape, self.output_padding)
+
+    def _rules(self, x: SparseTensor, target: Target) -> tuple[Metadata, Rulebook]:
+        check_dimensions(x, self.dimensions)
+        return transposed_rules(x, self._window(), self.output_padding, target)
 
 
 class OffsetConv(_Filters):
@@ -196,6 +217,10 @@ class OffsetConv(_Filters):
     def extra_repr(self) -> str:
         sizes = f"{self.in_channels}, {self.out_channels}, {len(self.offsets)} offsets"
         return f"{sizes}, stride={self.stride}, groups={self.groups}, bias={self.bias is not None}"
+
+    def _rules(self, x: SparseTensor, target: Target) -> tuple[Metadata, Rulebook]:
+        check_dimensions(x, len(self.stride))
+        return offset_rules(x, Offsets(self.offsets, self.stride), target)
 
 
 class SubmanifoldConv1d(_SubmanifoldConv, dimensions=1): ...

@@ -82,5 +82,21 @@ def call(module: torch.nn.Module, x: Any) -> Any:
     return x.with_features(module(x.features))
 
 
+def is_plain(module: torch.nn.Module, *kinds: type) -> bool:
+    """Whether it is exactly one of these kinds, and nothing would notice if it were not called."""
+    hooks = torch.nn.modules.module
+    return type(module) in kinds and not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or hooks._global_forward_hooks
+        or hooks._global_forward_pre_hooks
+        or hooks._global_backward_hooks
+        or hooks._global_backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
 def _is_sparse(module: torch.nn.Module) -> bool:
     return isinstance(module, SparseModule) or any(map(_is_sparse, module.children()))

@@ -1,14 +1,17 @@
 """Normalisation layers."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .. import checks, functional
 from ..functional.convolution import check_channels
 from ..functional.norm import normalize_rows
+from ..ops.registry import is_unobserved
 from ..tensor import SparseTensor, check_sparse
-from .module import Device, SparseModule
-from .rowwise import OnFeatures
+from .module import Device, SparseModule, call, is_plain
+from .rowwise import OnFeatures, ReLU
 
 
 class BatchNorm(OnFeatures, torch.nn.BatchNorm1d):
@@ -18,14 +21,19 @@ class BatchNorm(OnFeatures, torch.nn.BatchNorm1d):
     stay as they are.
     """
 
-    def _on_rows(self, features: Tensor) -> Tensor:
+    def _on_rows(
+        self, features: Tensor, residual: Tensor | None = None, relu: bool = False
+    ) -> Tensor:
         check_channels(checks.tensor("the input", features, "N", "C"), self.num_features)
         tracking = self.training and self.track_running_stats
         use_running = tracking or not self.training
         momentum: float | Tensor = self.momentum or 0.0
         count = self.num_batches_tracked
         if tracking and count is not None:
-            count.add_(count.new_full((), features.shape[0]) > 1)
+            rows = features.shape[0]  # A compiled graph must not branch on it.
+            count.add_(
+                int(rows > 1) if is_unobserved((features,)) else count.new_full((), rows) > 1
+            )
             if self.momentum is None:  # A plain average of all the batches so far.
                 momentum = 1 / count.clamp(min=1).double()
         return normalize_rows(
@@ -37,7 +45,29 @@ class BatchNorm(OnFeatures, torch.nn.BatchNorm1d):
             self.training or self.running_mean is None,
             momentum,
             self.eps,
+            residual,
+            relu,
         )
+
+
+def can_merge(norm: torch.nn.Module, relu: torch.nn.Module) -> bool:
+    return is_plain(norm, BatchNorm) and is_plain(relu, ReLU, torch.nn.ReLU)
+
+
+def norm_relu(
+    norm: Any, relu: torch.nn.Module, x: SparseTensor, residual: SparseTensor | None = None
+) -> SparseTensor:
+    """`relu(norm(x) + residual)`: one pass over the features, if they are the usual layers."""
+    rows = None if residual is None else residual.features
+    alike = residual is None or (
+        residual.metadata is x.metadata
+        and residual.dtype == x.dtype
+        and residual.features.shape[1] == x.features.shape[1]
+    )
+    if alike and can_merge(norm, relu):
+        return x.with_features(norm._on_rows(x.features, rows, True))
+    y = call(norm, x)
+    return call(relu, y if residual is None else functional.add_table([y, residual], inplace=True))
 
 
 class LayerNorm(OnFeatures, torch.nn.LayerNorm):

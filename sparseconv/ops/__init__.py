@@ -4,9 +4,9 @@ A check that depends on the data sits inside an operator whose result is used, a
 branch on a row count: a compiled graph then keeps the check and serves every size.
 """
 
-from .convolution import gather_multiply
+from .convolution import fused_multiply, gather_multiply
 from .local import local_multiply
-from .norm import batch_norm
+from .norm import Recipe, batch_norm, is_cheap_to_repeat, normalize
 from .pooling import blend, gather_max, scale_gradient
 from .rows import argmax_rows, sum_rows, sum_some_rows, take_rows, take_rows_or_zero
 from .sites import (
@@ -23,17 +23,21 @@ from .sites import (
 )
 
 __all__ = [
+    "Recipe",
     "argmax_rows",
     "batch_norm",
     "blend",
     "checked_coords",
     "distinct",
+    "fused_multiply",
     "gather_max",
     "gather_multiply",
     "hash_grid",
+    "is_cheap_to_repeat",
     "local_multiply",
     "matching_rows",
     "neighbours",
+    "normalize",
     "own_rows",
     "parents",
     "quantize",

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from .. import backends
 from ..rulebook import Rulebook
-from .registry import differentiable
+from .norm import Recipe
+from .registry import differentiable, operator
 
 
 def gather_multiply(
@@ -27,15 +28,20 @@ def _multiply_shape(features: Tensor, weight: Tensor, _: Any, table: Tensor, *__
 def _multiply_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     features, weight, _, table, reverse, ctx.mirrored = inputs
     # Pooling has a fixed weight, and so need not keep its input.
-    ctx.save_for_backward(features if weight.requires_grad else None, weight, table, reverse)
+    recipe = Recipe.of(features) if weight.requires_grad else None
+    ctx.recipe = recipe and recipe[5:]
+    kept = recipe[:5] if recipe else [features if weight.requires_grad else None]
+    ctx.save_for_backward(weight, table, reverse, *kept)
 
 
 def _multiply_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    features, weight, table, reverse = ctx.saved_tensors
+    weight, table, reverse, *kept = ctx.saved_tensors
     rulebook, needs = Rulebook(table, reverse, ctx.mirrored), ctx.needs_input_grad
     grad, grad_weight = grad.contiguous(), None
     if needs[1]:
+        features = Recipe(*kept, *ctx.recipe).follow() if ctx.recipe else kept[0]
         grad_weight = _weight_gradient(features, grad, weight.shape[0], table, reverse)
+        del features  # Before the next matrix is allocated.
         grad_weight = grad_weight.flip(3) if ctx.mirrored else grad_weight
     grad_features = _input_gradient(grad, weight, rulebook) if needs[0] else None
     return grad_features, grad_weight, grad.sum(0) if needs[2] else None, None, None, None
@@ -52,6 +58,21 @@ def _gather_multiply(
 ) -> Tensor:
     backend = backends.for_device(features.device)
     return backend.gather_multiply(features, weight, bias, table, mirrored)
+
+
+@operator(_multiply_shape)
+def fused_multiply(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    table: Tensor,
+    mirrored: bool,
+    residual: Tensor | None,
+    slope: float | None,
+) -> Tensor:
+    """For inference, with a frozen weight: there is no derivative."""
+    backend = backends.for_device(features.device)
+    return backend.fused_multiply(features, weight, bias, table, mirrored, residual, slope)
 
 
 def _outer_shape(features: Tensor, grad: Tensor, groups: int, table: Tensor, _: Any) -> Tensor:

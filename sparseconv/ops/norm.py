@@ -1,47 +1,87 @@
-"""Batch normalisation for any number of rows. torch's kernels refuse fewer than two."""
+"""Batch normalisation of any number of rows, with the sum and the ReLU that may follow it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .registry import differentiable, operator
+from .. import backends
+from ..backends.memo import memo
+from .registry import differentiable, is_unobserved, operator
 
 
 def _per_channel(like: Tensor, weight: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
-    return like.new_empty(like.shape), weight.new_empty(weight.shape), torch.empty_like(weight)
-
-
-@operator(_per_channel)
-def _batch_norm_gradient(
-    features: Tensor, weight: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of the features, the weight and the bias."""
-    if len(features) < 2:
-        zeros = features.new_zeros(features.shape)
-        return zeros, torch.zeros_like(weight), grad.sum(0).to(weight.dtype)
-    weight = weight.contiguous()  # torch's kernel ignores its strides.
-    statistics = mean, (variance + eps).rsqrt()
-    return torch.ops.aten.native_batch_norm_backward(
-        grad.contiguous(), features.contiguous(), weight, None, None, *statistics, True, eps, _ALL
+    return (
+        like.new_empty(like.shape),
+        weight.new_empty(weight.shape),
+        weight.new_empty(weight.shape),
     )
 
 
-_ALL = [True] * 3
+@operator(lambda features, *_: features.new_empty(features.shape))
+def normalize(
+    features: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+    residual: Tensor | None,
+    relu: bool,
+) -> Tensor:
+    """With given statistics, and no derivative."""
+    backend = backends.for_device(features.device)
+    return backend.normalize(features, mean, variance, weight, bias, eps, residual, relu)
+
+
+def _gradient_shapes(features: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return *_per_channel(features, weight), features.new_empty(features.shape if rest[-1] else 0)
+
+
+@operator(_gradient_shapes)
+def _batch_norm_gradient(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    output: Tensor | None,
+    grad: Tensor,
+    eps: float,
+    relu: bool,
+    masked: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of the features, the weight and the bias, and if `masked`, of the residual."""
+    backend = backends.for_device(features.device) if len(features) > 1 else backends.reference
+    statistics = mean, variance, weight, bias, eps
+    return backend.batch_norm_gradient(features, *statistics, output, grad, relu, masked)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    features, weight, _, ctx.eps = inputs
+    features, weight, bias, ctx.eps, residual, ctx.relu = inputs
+    ctx.adds = residual is not None
     ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(features, weight, *output[1:])
+    ctx.set_materialize_grads(False)
+    kept = output[0] if ctx.relu and (ctx.adds or not is_cheap_to_repeat(features)) else None
+    ctx.save_for_backward(features, weight, bias, *output[1:], kept)
 
 
-def _backward(ctx: Any, grad: Tensor, _mean: Tensor, _variance: Tensor) -> tuple[Any, ...]:
-    features, weight, mean, variance = ctx.saved_tensors
+def _backward(ctx: Any, grad: Tensor | None, _mean: None, _variance: None) -> tuple[Any, ...]:
+    if grad is None:
+        return (None,) * 6
+    features, weight, bias, mean, variance, output = saved = ctx.saved_tensors
     if not torch.is_grad_enabled():
-        return *_batch_norm_gradient(features, weight, grad, mean, variance, ctx.eps), None
+        masked = ctx.relu and ctx.adds
+        *grads, grad_sum = _batch_norm_gradient(*saved, grad, ctx.eps, ctx.relu, masked)
+        return *grads, None, grad_sum if masked else grad if ctx.adds else None, None
 
     # A second derivative may follow, so the same again in steps that autograd can see.
+    if ctx.relu:
+        if output is None:
+            operands = (each.detach() for each in (features, mean, variance, weight, bias))
+            output = normalize(*operands, ctx.eps, None, True)
+        grad = grad.masked_fill(output <= 0, 0)
+    grad_sum = grad if ctx.adds else None
     rows = torch.sym_max(features.shape[0], 1)
     wide, grad = features.to(weight.dtype), grad.to(weight.dtype)
     centred = wide - wide.sum(0) / rows
@@ -49,19 +89,53 @@ def _backward(ctx: Any, grad: Tensor, _mean: Tensor, _variance: Tensor) -> tuple
     normal = centred * scale
     grad_weight, grad_bias = (grad * normal).sum(0), grad.sum(0)
     grad_features = (grad - (grad_bias + normal * grad_weight) / rows) * (scale * weight)
-    return grad_features.to(features.dtype), grad_weight, grad_bias, None
+    return grad_features.to(features.dtype), grad_weight, grad_bias, None, grad_sum, None
 
 
 @differentiable(_per_channel, _save, _backward)
 def batch_norm(
-    features: Tensor, weight: Tensor, bias: Tensor, eps: float
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+    residual: Tensor | None = None,
+    relu: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The normalised features, and their mean and biased variance, which carry no gradient."""
-    rows = len(features)
-    mean, variance = torch.zeros_like(weight), torch.zeros_like(weight)
-    if rows < 2:
-        return bias.to(features.dtype).repeat(rows, 1), features.sum(0).to(mean.dtype), variance
-    output, _, _ = torch.native_batch_norm(
-        features.contiguous(), weight, bias, mean, variance, True, 1.0, eps
-    )
-    return output, mean, variance * ((rows - 1) / rows)
+    """The result, and the features' mean and biased variance, which carry no gradient."""
+    backend = backends.for_device(features.device) if len(features) > 1 else backends.reference
+    return backend.batch_norm(features, weight, bias, eps, residual, relu)
+
+
+def is_cheap_to_repeat(features: Tensor) -> bool:
+    """Whether a norm of these is one pass. On a GPU it is launches, which the host waits on."""
+    return features.is_cpu and features.dtype in (torch.float32, torch.float64)
+
+
+class Recipe(NamedTuple):
+    """How a norm's output was made.
+
+    The norm keeps all this for its own backward pass. A convolution that keeps it too, in place of
+    that output, saves a matrix of memory for a pass over it.
+    """
+
+    features: Tensor
+    weight: Tensor
+    bias: Tensor
+    mean: Tensor
+    variance: Tensor
+    eps: float
+    relu: bool
+
+    def attach(self, output: Tensor) -> None:
+        memo(output)[Recipe] = self
+
+    @staticmethod
+    def of(output: Tensor) -> "Recipe | None":
+        """None unless a norm made this very tensor, and nothing has changed it since."""
+        return memo(output).get(Recipe) if is_unobserved((output,)) else None
+
+    def follow(self) -> Tensor:
+        features, weight, bias, mean, variance, eps, relu = self
+        if torch.is_grad_enabled():
+            return batch_norm(features, weight, bias, eps, None, relu)[0]
+        return normalize(features, mean, variance, weight, bias, eps, None, relu)

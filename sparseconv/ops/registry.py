@@ -18,7 +18,7 @@ def operator(shapes: Operator) -> Callable[[Operator], Operator]:
         op = _define(function, shapes)
 
         def call(*arguments: Any) -> Any:
-            return function(*arguments) if _is_unobserved(arguments) else op(*arguments)
+            return function(*arguments) if is_unobserved(arguments) else op(*arguments)
 
         return call
 
@@ -52,7 +52,7 @@ def differentiable(
         functional = autograd_function(forward=run_operator, setup_context=save, backward=backward)
 
         def call(*arguments: Any) -> Any:
-            if _is_unobserved(arguments):
+            if is_unobserved(arguments):
                 return (direct.apply if torch.is_grad_enabled() else function)(*arguments)
             if torch._C._are_functorch_transforms_active():
                 return functional.apply(*arguments)
@@ -83,7 +83,7 @@ def _define(function: Operator, shapes: Operator) -> Any:
     return getattr(torch.ops.sparseconv, name).default
 
 
-def _is_unobserved(arguments: tuple[Any, ...]) -> bool:
+def is_unobserved(arguments: tuple[Any, ...]) -> bool:
     """Whether nothing traces, transforms or profiles this call, so it can skip the dispatcher.
 
     That trip costs more than a small layer does, and the first imports the compiler.

@@ -1,9 +1,8 @@
 """What a sample of the training set says of the whole, and the model that suits it."""
 
 import dataclasses
-import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..functional import voxelize
 from ..io import fields
-from .classes import MAX_CLASSES, MAX_CODE, classes_found
+from .classes import MAX_CLASSES, MAX_CODE, Class, classes_found
 from .clouds import RETURNS, Cloud, Columns, Records, random_part
 from .folder import load
 from .model import ATTRIBUTES, CHANNELS, Segmenter, ordered
@@ -25,7 +24,7 @@ _SIZED_FILES = 9
 
 
 class Census:
-    """Opens every cloud, and reads a spread of them until it has 50 million points or 200 files."""
+    """Opens every cloud, and reads some labelled ones: 50 million points or 200 files."""
 
     def __init__(
         self, clouds: Sequence[Cloud], settings: Settings, attributes: Sequence[str] | None
@@ -36,14 +35,18 @@ class Census:
         self.is_las = all(each.is_las for each in opened)
         shared = [n for n in ATTRIBUTES if all(fields.find(each.fields, n) for each in opened)]
         self._candidates, self._varying = shared, np.zeros(len(shared), bool)
+        self._voxel_sizes: list[tuple[float, int]] = []  # each with the points that it is from
         self.codes: Counter[int] = Counter()
         self.sizes: list[int] = []  # each sampled file's points
-        self._voxel_sizes: list[float] = []
-        for index in np.random.default_rng(0).permutation(len(clouds))[:_SAMPLED_FILES]:
-            if sum(self.sizes) < _SAMPLED_POINTS:
-                self._count(Columns(clouds[index], shared, True, settings.label_field), settings)
-        if not self.codes:
-            raise ValueError("the training files have no points")
+        self.labelled: list[int] = []  # the sampled clouds
+        self.unlabelled: list[int] = []  # others that were met on the way
+        for index in np.random.default_rng(0).permutation(len(clouds)).tolist():
+            if sum(self.sizes) < _SAMPLED_POINTS and len(self.sizes) < _SAMPLED_FILES:
+                columns = Columns(clouds[index], shared, True, settings.label_field)
+                (self.labelled if self._count(columns, settings) else self.unlabelled).append(index)
+        if not self.labelled:
+            wanted = "of these classes; check --classes" if settings.classes else "to learn from"
+            raise ValueError(f"no training point has a code {wanted}")
 
     @property
     def attributes(self) -> list[str]:
@@ -56,21 +59,36 @@ class Census:
 
     @property
     def voxel_size(self) -> float:
-        return float(f"{statistics.median(self._voxel_sizes):.2g}")
+        sizes, counts = np.array(sorted(self._voxel_sizes)).T
+        return float(f"{sizes[counts.cumsum().searchsorted(counts.sum() / 2)]:.2g}")
 
-    def _count(self, columns: Columns, settings: Settings) -> None:
-        first = None
+    def _count(self, columns: Columns, settings: Settings) -> bool:
+        """False, and nothing is counted, if no point has a code that could be learnt."""
+        first, found = None, Counter[int]()
+        varying = np.zeros_like(self._varying)
         for records in columns.chunks():
             first = records if first is None else first
             codes, counts = np.unique(records["code"], return_counts=True)
-            self.codes.update(dict(zip(codes.tolist(), counts.tolist(), strict=True)))
-            self._varying |= (records["values"] != records["values"][0]).any(0)
+            found.update(dict(zip(codes.tolist(), counts.tolist(), strict=True)))
+            varying |= (records["values"] != records["values"][0]).any(0)
+        if first is None or not learnable(found, settings, columns.is_las):
+            return False
+        self.codes.update(found)
         self.sizes.append(columns.rows)
-        if first is not None and not settings.voxel_size and len(self._voxel_sizes) < _SIZED_FILES:
+        self._varying |= varying
+        if not settings.voxel_size and len(self._voxel_sizes) < _SIZED_FILES:
             size = _suitable_size(first)
             if len(first) < columns.rows:  # A file's first points may be a thin cover of it all.
                 size = _suitable_size(random_part(columns, len(first), size * 64, [0]))
-            self._voxel_sizes.append(size)
+            self._voxel_sizes.append((size, len(first)))
+        return True
+
+
+def learnable(codes: Iterable[int], settings: Settings, is_las: bool) -> list[int]:
+    """Those that are, or would become, a class's. In a LAS file, 0 means never classified."""
+    if settings.classes:
+        return [code for code in codes if any(code in known.codes for known in settings.classes)]
+    return [code for code in codes if is_las <= code <= MAX_CODE and code not in settings.ignore]
 
 
 def new_model(clouds: Sequence[Cloud], settings: Settings) -> tuple[Segmenter, Census]:
@@ -83,9 +101,14 @@ def new_model(clouds: Sequence[Cloud], settings: Settings) -> tuple[Segmenter, C
             given = ordered(given) if name == "attributes" and given is not None else given
             if given is not None and not np.array_equal(given, value):
                 raise ValueError(f"{settings.init} has {name} {value}, which fine-tuning keeps")
-        settings = dataclasses.replace(settings, **fixed, classes=settings.classes or start.classes)
+        inherited = [
+            Class(name, kept)
+            for name, codes in start.classes
+            if (kept := tuple(code for code in codes if code not in settings.ignore))
+        ]
+        settings = dataclasses.replace(settings, **fixed, classes=settings.classes or inherited)
     census = Census(clouds, settings, settings.attributes)
-    codes = [code for code in census.codes if 0 <= code <= MAX_CODE and code not in settings.ignore]
+    codes = learnable(census.codes, settings, census.is_las)
     if settings.classes is None and not 2 <= len(codes) <= MAX_CLASSES:
         found = f"only code {codes[0]}" if len(codes) == 1 else f"{len(codes)} codes"
         raise ValueError(f"the training points have {found}; training needs labelled files")

@@ -1,5 +1,6 @@
 """Training batches: random crops, from a few clouds at a time."""
 
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ _CROP_POINTS = 200_000  # A denser crop is thinned to this.
 _POINTS_PER_COLUMN = 5  # of a crop, roughly, at the default voxel size
 _USES = 3  # how often a point is trained on before its file makes way, to repay reading it
 _GAIN = 0.25
+
+_log = logging.getLogger(__name__)
 
 
 class Batch(NamedTuple):
@@ -90,6 +93,7 @@ class Crops:
         self._stay = int(max(_USES * usual, np.mean(census.sizes) / 2) // per_step) + 1
         self._seed = [self._settings.seed, rank]
         self._held: dict[tuple[int, int | None], _Scene] = {}
+        self._damaged: set[int] = set()
 
     def __getitem__(self, step: int) -> Batch:
         scenes = self._scenes(step // self._stay)
@@ -110,10 +114,17 @@ class Crops:
             order = np.random.default_rng([*self._seed, 1, lap * (count > self._width)])
             index, visit = int(order.permutation(count)[place]), visit + 1
             scene = self._held.get((index, None)) or self._held.get((index, visit))
+            if index in self._damaged:
+                continue
             if scene is None:
                 inputs = self._model.attributes, True, self._settings.label_field
-                columns = Columns(self._clouds[index], *inputs)
-                scene = _Scene(self._model, columns, self._limit, [*self._seed, 2, visit])
+                try:
+                    columns = Columns(self._clouds[index], *inputs)
+                    scene = _Scene(self._model, columns, self._limit, [*self._seed, 2, visit])
+                except ValueError as error:  # The census read only some, and hours may be at stake.
+                    _log.warning("Not training on a file: %s", ascii(str(error))[1:-1])
+                    self._damaged.add(index)
+                    continue
             key = index, None if scene.is_whole else visit
             self._held[key] = scene
             if scene.is_labelled:

@@ -33,7 +33,8 @@ def heights(points: Tensor) -> Tensor:
 
 def surfaces(points: Tensor) -> Tensor:
     """[N, SURFACES]: the shape of the points nearby, and the height over the local floor."""
-    points = points - points.amin(0).div(GRID).floor() * GRID  # So that squares stay exact.
+    middle = points[:: len(points) // 1024 + 1].median(0).values  # A stray point cannot move it.
+    points = points - middle.div(GRID).floor() * GRID  # So that squares stay exact.
     voxels, index = voxelize(points, _moments(points), 1.0, reduce="sum")
     shapes = []
     for level in range(_SHAPE_LEVELS):

@@ -1,6 +1,5 @@
 """Labelling and scoring clouds, a tile at a time."""
 
-import contextlib
 import math
 import os
 import tempfile
@@ -13,7 +12,9 @@ import torch
 from numpy.typing import NDArray
 
 from .. import checks
+from ..io.kitti import label_paths
 from ..io.source import Source, open_cloud
+from ..nn.fused import fuse
 from .augment import rotation
 from .classes import UNLABELLED, to_labels, written_codes
 from .clouds import Cloud, Columns, Records, take
@@ -105,6 +106,10 @@ def prepared(
     """The opened file and the field for its codes. It raises for what would fail after the work."""
     if target.exists() and target.samefile(source):
         raise ValueError(f"{target} is the input itself; give the output another name")
+    if source.suffix.lower() == ".bin" and target.resolve() in map(
+        Path.resolve, label_paths(source)
+    ):
+        raise ValueError(f"{target} would be read as the true labels of {source}; write elsewhere")
     file = open_cloud(source)
     Columns(file, model.attributes)
     field = file.label_field(label_field)
@@ -126,15 +131,12 @@ def _labelled(
     """Each tile's own records, with their labels and those labels' probabilities."""
     checks.integer("votes", votes, 1, MAX_VOTES)
     margin = max(32, 2 ** (len(model.channels) + 1)) * model.voxel_size  # four coarsest voxels
-    tiles = Tiles(columns, margin, folder, lambda _: report("reading", columns.rows, None))
-    done, was_training = 0, model.training
-    with contextlib.closing(tiles):
+    done, fused = 0, fuse(model)
+    with tempfile.TemporaryFile(dir=folder) as file:  # It has no name, so it is never left behind.
+        tiles = Tiles(columns, margin, file, lambda: report("reading", columns.rows, None))
         for records, own in tiles:
             rows = np.flatnonzero(own)
-            try:
-                best = _probabilities(model.eval(), columns, records, rows, votes).max(1)
-            finally:
-                model.train(was_training)
+            best = _probabilities(fused, columns, records, rows, votes).max(1)
             yield take(records, rows), best.indices.cpu().numpy(), best.values.cpu().numpy()
             done += len(rows)
             report("labelling", done, tiles.count)

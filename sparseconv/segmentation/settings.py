@@ -53,7 +53,7 @@ class Settings:
     seed: int = _setting(0, int, "of the weights and the crops", 0, 2**63 - 1)
     learning_rate: float = _setting(6e-3, float, "at its peak", _TINY)
     warm_up: float = _setting(0.04, float, "the share of the run in which the rate rises", 0, 1)
-    weight_decay: float = _setting(0.05, float, "AdamW's")
+    weight_decay: float = _setting(0.05, float, "per unit of learning rate")
     class_weighting: float = _setting(0.25, float, "from 0 for none to 1 for inverse size", 0, 1)
     lovasz: float = _setting(1.0, float, "the weight of the Lovász loss beside cross-entropy")
     mixed_precision: bool | None = _setting(None, bool, "bfloat16 (default: on a GPU that has it)")
@@ -127,8 +127,11 @@ def from_plain(plain: Mapping[str, Any], from_user: bool = True) -> dict[str, An
         table = values["classes"]
         if not isinstance(table, dict):
             raise ValueError("classes must be a table, as in [classes] and then ground = [2]")
-        for key in [key for key in table if from_user and key.replace("-", "_") in names]:
-            raise ValueError(f"{key} is a setting, so it must come before the line [classes]")
+        for key, codes in table.items():
+            spec = Settings.__dataclass_fields__.get(key.replace("-", "_"))
+            # `crops = [3]` can only be a class, but `crops = 3` is more likely the setting.
+            if from_user and spec and (spec.metadata["many"] or not isinstance(codes, list)):
+                raise ValueError(f"{key} is a setting, so it must come before the line [classes]")
         listed = {name: c if isinstance(c, (list, tuple)) else [c] for name, c in table.items()}
         values["classes"] = [Class(name, tuple(codes)) for name, codes in listed.items()]
     return values

@@ -1,10 +1,8 @@
 """A cloud of any size, sorted into square cells on disk and handed back in overlapping tiles."""
 
 import os
-import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,13 +17,13 @@ class Tiles:
 
     Args:
         margin: how far a tile's context reaches, and the side of a cell.
-        folder: where to keep the records, in a file that has no name and so is never left behind.
+        file: an empty file to keep the records in.
     """
 
     def __init__(
-        self, columns: Columns, margin: float, folder: Path | None, advance: Callable[[int], None]
+        self, columns: Columns, margin: float, file: IO[bytes], advance: Callable[[], None]
     ) -> None:
-        self._dtype, self._file = columns.dtype, tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._dtype, self._file = columns.dtype, file
         runs, written = [np.empty((0, 4), np.int64)], 0
         for records in columns.chunks():
             cells = (
@@ -39,13 +37,10 @@ class Tiles:
             runs.append(np.c_[cells[starts], written + starts, np.diff(starts, append=len(cells))])
             self._file.write(take(records, order).view(np.uint8).data)
             written += len(records)
-            advance(len(records))
+            advance()
         self._file.flush()
         self._runs = np.concatenate(runs)  # a cell's x and y, and the first of some of its records
         self.count = written
-
-    def close(self) -> None:
-        self._file.close()
 
     def __iter__(self) -> Iterator[tuple[Records, NDArray[np.bool_]]]:
         pending = [(self._runs, np.ones(len(self._runs), bool))] if self.count else []

@@ -1,5 +1,6 @@
 """A training run, which can stop after any step and go on from there."""
 
+import dataclasses
 import json
 import math
 import os
@@ -19,9 +20,11 @@ from .clouds import Cloud
 from .crops import Crops
 from .folder import blueprint, from_blueprint
 from .losses import training_loss
+from .muon import Muon
 from .settings import Settings, from_plain
 
 _CHECKPOINT_VERSION = 1
+_RATES = {"adam": 1, "muon": 4}  # times the learning rate
 
 
 class Step(NamedTuple):
@@ -60,7 +63,9 @@ class Training:
             saved = Checkpoint(Path(checkpoint))
             self.settings = saved.agreed(vars(settings) if settings else {}, self._processes)
             self.model, self.history = saved.model(), saved.history()
-            self.census = Census(clouds, self.settings, self.model.attributes)
+            classes = self.model.classes if self.settings.init else self.settings.classes
+            counted = dataclasses.replace(self.settings, classes=classes)
+            self.census = Census(clouds, counted, self.model.attributes)
             if saved.record["census"] != _fingerprint(self.census):
                 raise ValueError(
                     f"the training files are not those that {checkpoint} was made from"
@@ -68,13 +73,16 @@ class Training:
         rank = distributed.get_rank() if self._together else 0
         self.crops = Crops(self.model, clouds, self.settings, rank=rank, census=self.census)
         self.model.to(self._device)
-        self._optimizer = torch.optim.AdamW(
-            self.model.parameters(), weight_decay=self.settings.weight_decay, fused=True
-        )
-        if checkpoint is not None:
-            self._optimizer.load_state_dict(
-                self._optimizer.state_dict() | {"state": saved.moments()}
-            )
+        weights, decay = list(self.model.parameters()), self.settings.weight_decay
+        self._optimizers = {
+            "muon": Muon([each for each in weights if each.ndim > 2], decay),
+            "adam": torch.optim.AdamW(
+                [w for w in weights if w.ndim <= 2], weight_decay=decay, fused=True
+            ),
+        }
+        for name, optimizer in self._optimizers.items():
+            if checkpoint is not None:
+                optimizer.load_state_dict(optimizer.state_dict() | {"state": saved.moments(name)})
 
     @property
     def progress(self) -> float:
@@ -98,18 +106,19 @@ class Training:
         while self.progress < 1:
             warmth = min(1, 0.1 + self.progress / settings.warm_up) if settings.warm_up else 1
             rate = settings.learning_rate * warmth * (1 - self.progress)
-            self._optimizer.param_groups[0]["lr"] = rate
             *inputs, labels = (part.to(device) for part in self.crops[len(self.history)])
             with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
                 scores = network.train()(*inputs)
             loss = training_loss(scores, labels, weights, settings.lovasz)
-            self._optimizer.zero_grad()
+            network.zero_grad()
             loss.backward()
             right = (scores.argmax(1) == labels).sum() / (labels != UNLABELLED).sum().clamp(min=1)
             seconds, value, accuracy = self._averaged(time.monotonic() - start, loss, right)
             if not math.isfinite(value):
                 raise ValueError(f"the loss became {value}; use a lower learning rate")
-            self._optimizer.step()
+            for name, optimizer in self._optimizers.items():
+                optimizer.param_groups[0]["lr"] = rate * _RATES[name]
+                optimizer.step()
             self.history.append(Step(len(self.history) + 1, seconds, rate, value, accuracy))
             yield self.history[-1]
         self.model.eval()
@@ -117,8 +126,9 @@ class Training:
     def save_checkpoint(self, path: str | os.PathLike[str], **notes: Any) -> None:
         """Writes the state after the last step, whole or not at all. `notes` are kept as JSON."""
         tensors = {f"model/{name}": value for name, value in self.model.state_dict().items()}
-        for index, moments in self._optimizer.state_dict()["state"].items():
-            tensors |= {f"optimizer/{index}/{name}": value for name, value in moments.items()}
+        for kind, optimizer in self._optimizers.items():
+            for index, moments in optimizer.state_dict()["state"].items():
+                tensors |= {f"{kind}/{index}/{name}": value for name, value in moments.items()}
         tensors["history"] = torch.tensor(self.history, dtype=torch.float64)
         record = {
             "version": _CHECKPOINT_VERSION,
@@ -166,9 +176,9 @@ class Checkpoint:
         model.load_state_dict(self._under("model/"), assign=True)
         return model
 
-    def moments(self) -> dict[int, dict[str, torch.Tensor]]:
+    def moments(self, kind: str) -> dict[int, dict[str, torch.Tensor]]:
         state: dict[int, dict[str, torch.Tensor]] = {}
-        for key, value in self._under("optimizer/").items():
+        for key, value in self._under(f"{kind}/").items():
             index, name = key.split("/")
             state.setdefault(int(index), {})[name] = value
         return state

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from sparseconv.backends import reference
+from sparseconv.backends import memo, reference
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 ENTRIES = [(a, width) for a in ("half", "tf32", "ieee") for width in (32, 64, 128)]
@@ -109,12 +109,12 @@ def test_a_tile_visits_only_its_own_taps(gpu):
 def test_a_schedule_lives_and_changes_with_its_table(gpu):
     from sparseconv.backends.cuda import schedules
 
-    table, known = random_table(4, 9, 9).to(gpu.device), len(schedules._known)
+    table, known = random_table(4, 9, 9).to(gpu.device), len(memo._known)
     first = schedules.pairs(table)
     assert schedules.pairs(table) is first
     assert schedules.pairs(table.fill_(0)).bounds.tolist() == [0, 9, 18, 27, 36]
     del table
-    assert len(schedules._known) <= known
+    assert len(memo._known) <= known
 
 
 @pytest.mark.parametrize("groups", [1, 6])

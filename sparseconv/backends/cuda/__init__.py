@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import reference
+from ..memo import remembered
 
 try:
     from . import channelwise, convolution, local, rows
@@ -35,6 +36,32 @@ def _unless_double(primitive: Callable[..., Any]) -> Callable[..., Any]:
 
     return call
 
+
+def fused_multiply(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    table: Tensor,
+    mirrored: bool,
+    residual: Tensor | None,
+    slope: float | None,
+) -> Tensor:
+    packed = remembered(weight, _inputs_innermost)
+    output = gather_multiply(features, packed, bias, table, mirrored)
+    return reference.finished(output, residual, slope)
+
+
+def _inputs_innermost(weight: Tensor) -> Tensor:
+    """The same values, laid out so that `gather_multiply` need not copy them."""
+    return (
+        weight.permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format).permute(0, 2, 3, 1)
+    )
+
+
+# torch's own kernels.
+batch_norm = reference.batch_norm
+normalize = reference.normalize
+batch_norm_gradient = reference.batch_norm_gradient
 
 gather_multiply = _unless_double(convolution.gather_multiply)
 weight_gradient = _unless_double(convolution.weight_gradient)

@@ -10,14 +10,12 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
+from ..memo import memo
 from . import driver
 from .programs import blocks, kernel, run, span
 
 _KEY_ROWS, _PAIR_ROWS = 128, 1024
-
-_known = WeakIdKeyDictionary()
 
 
 class Tiles(NamedTuple):
@@ -46,13 +44,8 @@ def pairs(table: Tensor) -> Pairs:
 
 
 def _remembered(table: Tensor, make: Callable[..., Any], *arguments: int) -> Any:
-    if table.is_inference():  # It has no version, so a change to it could not be seen.
-        return make(table, *arguments)
-    version, schedules = _known.get(table, (None, {}))
-    if version != table._version:
-        _known[table] = table._version, (schedules := {})
     # The kernels trust a schedule, so a stream never reads one that another may still be writing.
-    key = make, arguments, driver.current_stream(table.device)
+    schedules, key = memo(table), (make, arguments, driver.current_stream(table.device))
     if key not in schedules:
         schedules[key] = make(table, *arguments)
     return schedules[key]

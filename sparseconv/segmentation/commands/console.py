@@ -10,6 +10,7 @@ import torch
 from rich.console import Console
 from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
+from ...io.files import SUFFIXES, find_clouds
 from ..metrics import Scores
 from ..prediction import Report
 
@@ -79,6 +80,19 @@ def reporting(title: str) -> Iterator[Report]:
             bar.update(task, description=words, completed=done / total if total else None)
 
         yield report
+
+
+def clouds_in(paths: list[Path]) -> list[Path]:
+    """The files that `paths` stand for, with a word about those that were passed over."""
+    found = find_clouds(paths)
+    inside = [file for path in paths if path.is_dir() for file in sorted(path.glob("[!.]*"))]
+    others = {file for file in inside if file.suffix.lower() in SUFFIXES} - set(found)
+    if others and place()[0] == 0:
+        notice = (
+            f"Passing over {min(others)} and its like ({len(others)}); name any that is a cloud"
+        )
+        print(printable(notice), file=sys.stderr)
+    return found
 
 
 def check_writable(folder: Path) -> None:

@@ -5,7 +5,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from ...io.files import SUFFIXES, find_clouds
+from ...io import fields
+from ...io.files import SUFFIXES
 from ...io.source import output_name
 from .. import prediction
 from ..folder import load
@@ -30,7 +31,11 @@ def predict(
             if target.exists() and not overwrite and not target.samefile(source):
                 say(f"Skipping {source}: {target} already exists, and --overwrite was not given")
                 continue
-            prediction.prepared(segmenter, source, target, confidence, label_field)
+            file, field = prediction.prepared(segmenter, source, target, confidence, label_field)
+            if label_field and field not in file.fields:
+                say(f"{source} has no field {field!r}, so that is added")
+            if confidence and fields.find(file.fields, prediction.CONFIDENCE):
+                say(f"{source} has a confidence field, and its copy gets new values in it")
             ready.append((source, target))
         except (OSError, ValueError) as error:
             console.complain(error)
@@ -63,7 +68,11 @@ def evaluate(
     segmenter = load(model).to(console.chosen_device(device))
     with console.reporting("Scoring") as report:
         scores = prediction.evaluate(
-            segmenter, find_clouds(inputs), votes=votes, label_field=label_field, report=report
+            segmenter,
+            console.clouds_in(inputs),
+            votes=votes,
+            label_field=label_field,
+            report=report,
         )
     if json:
         return print(json_format.dumps(scores.as_dict(), indent=2))
@@ -78,15 +87,13 @@ def evaluate(
 
 def _jobs(inputs: list[Path], out: Path) -> list[tuple[Path, Path]]:
     """Each source and its target."""
-    sources = find_clouds(inputs)
+    sources = console.clouds_in(inputs)
     several = len(inputs) > 1 or inputs[0].is_dir()
     is_file = out.suffix.lower() in (*SUFFIXES, ".label") and not out.is_dir()
     if several and is_file:
         raise ValueError(f"--out {out} must be a folder, since the input is not one file")
-    if not (several or is_file or out.is_dir()):
-        raise ValueError(
-            f"--out {out} must be a point-cloud file, as out.laz is, or an existing folder"
-        )
+    if out.suffix and not (several or is_file or out.is_dir()):
+        raise ValueError(f"--out {out} must be a point-cloud file, as out.laz is, or a folder")
     console.check_writable(out.parent if is_file else out)
     jobs = [(source, out if is_file else out / output_name(source)) for source in sources]
     ((target, count),) = Counter(target for _, target in jobs).most_common(1)

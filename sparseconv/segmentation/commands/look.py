@@ -51,6 +51,9 @@ def view(
     shown = (
         columns.sample if window else columns.sample[:: len(columns.sample) // _DRAWN_POINTS + 1]
     )
+    low, high = np.percentile(shown["points"], [1, 99], axis=0)
+    # A few strays would shrink the rest to a dot.
+    shown = shown[(abs(shown["points"] - (low + high) / 2) <= 5 * (high - low).max()).all(1)]
     points, has_classes = shown["points"], codes != {0}
     labels = to_labels(classes, shown["code"]) if has_classes else None
     names = [known.name for known in classes] if has_classes else []

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from ...io.files import find_clouds, replacing
+from ...io.files import replacing
 from .. import synthetic
 from ..classes import Class, to_labels
 from ..clouds import Columns
@@ -58,7 +58,7 @@ def train(
         inputs = inputs or [Path(name) for name in notes.get("inputs", [])]
         val = val or [Path(name) for name in notes.get("val", [])]
     elif resume and holds_model(out) and not overwrite:
-        return say(f"The run in {out} has already finished")
+        return say(f"The run in {out} has already finished; to train it further, use --init")
     elif (out / CHECKPOINT).exists() and not overwrite:
         raise FileExistsError(f"{out} holds an unfinished run; pass --resume, or --overwrite")
     elif not overwrite:
@@ -119,10 +119,13 @@ def _training_and_held_out(
     inputs: list[Path], val: list[Path], out: Path
 ) -> tuple[list[Path], list[Path]]:
     if not inputs:
-        raise ValueError(f"name the files or folders to train on; {out} has no run to resume")
-    val = find_clouds(val)
+        raise ValueError(
+            "name the files or folders to train on, before any flag that takes a list; "
+            f"they can be left out only to --resume a run in {out}"
+        )
+    val = console.clouds_in(val)
     left_out = {path.resolve() for path in (*val, out / LOG)}
-    inputs = [path for path in find_clouds(inputs) if path.resolve() not in left_out]
+    inputs = [path for path in console.clouds_in(inputs) if path.resolve() not in left_out]
     if not inputs:
         raise ValueError("every training file is also a --val file, and those are not trained on")
     return inputs, val
@@ -148,12 +151,15 @@ def _process_group(device: torch.device) -> Iterator[torch.device]:
 
 
 def _introduce(run: Training, count: int) -> None:
-    model, total, sampled = run.model, sum(run.census.sizes), len(run.census.sizes)
-    points = f"{total:,}" if sampled == count else f"about {total * count // sampled:,}"
+    model, total, raw = run.model, sum(run.census.sizes), len(run.census.unlabelled)
+    read = len(run.census.labelled) + raw
+    points = f"{total:,}" if read == count else f"about {total * count // read:,}"
     say(f"Training on {points} points in {count} cloud(s), with voxels of {model.voxel_size:g}")
     say(f"Inputs: {', '.join(['position', *model.attributes])}")
-    if sampled < count:
-        say(f"Classes were counted in {sampled} of the clouds")
+    if read < count:
+        say(f"Classes were counted in {read} of the clouds")
+    if raw:
+        say(f"{raw} cloud(s) have no labelled point, and are left out")
     if (unused := total - run.crops.class_counts.sum()) > 0:
         say(f"{unused:,} points are in no class, and are not learnt from")
     for known, size in zip(model.classes, run.crops.class_counts, strict=True):
@@ -211,10 +217,9 @@ def _finish(run: Training, inputs: list[Path], val: list[Path], out: Path) -> No
     save(run.model, out, overwrite=True)
     save_curves(out / CURVES, run.history)
     (out / SCORES).unlink(missing_ok=True)
-    (out / CHECKPOINT).unlink()
     say(f"Saved the model in {out}, after {len(run.history):,} steps")
     usual = sum(run.census.sizes) / len(run.census.sizes)
-    scored = val or inputs[: max(1, int(_SCORED_POINTS / usual))]
+    scored = val or [inputs[at] for at in run.census.labelled[: int(_SCORED_POINTS / usual) or 1]]
     with console.reporting("Scoring") as report:
         scores = evaluate(run.model, scored, label_field=run.settings.label_field, report=report)
     say(
@@ -226,3 +231,4 @@ def _finish(run: Training, inputs: list[Path], val: list[Path], out: Path) -> No
     if val:
         with replacing(out / SCORES) as partial:
             partial.write_text(json.dumps(scores.as_dict(), indent=2) + "\n")
+    (out / CHECKPOINT).unlink()

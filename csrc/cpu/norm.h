@@ -1,0 +1,35 @@
+// Batch normalisation, with the sum and the ReLU that usually follow it in the same pass.
+// Sums are taken over blocks that the row count alone decides, so any number of threads gives the
+// same bits.
+#pragma once
+
+#include "matrix.h"
+#include "simd.h"
+
+namespace sparseconv {
+
+// Each is [channels].
+template <class T>
+struct Normalisation {
+  const T *mean, *variance, *weight, *bias;
+  double eps;
+  bool relu;
+};
+
+// The mean and biased variance of each column.
+template <class T>
+void moments(Matrix<const T> input, T* mean, T* variance, const Kernels<T>& kernels, int threads);
+
+// `residual` may be null.
+template <class T>
+void normalize(Matrix<const T> input, Normalisation<T> norm, const T* residual, T* output,
+               const Kernels<T>& kernels, int threads);
+
+// The gradients, where the statistics are the input's own. The ReLU's mask comes from `output` or,
+// if that is null, from the input. `grad_residual` may be null.
+template <class T>
+void normalize_gradient(Matrix<const T> input, Normalisation<T> norm, const T* output,
+                        const T* grad, T* grad_input, T* grad_residual, T* grad_weight,
+                        T* grad_bias, const Kernels<T>& kernels, int threads);
+
+}  // namespace sparseconv
