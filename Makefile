@@ -3,15 +3,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := $(wildcard csrc/*/*)
-FORMATTED := $(NATIVE) $(wildcard tests/*/*.h tests/*/*.cpp)
+FORMATTED := $(NATIVE) $(wildcard tests/*/*.h tests/*/*.cpp benchmarks/*.cpp)
 
-.PHONY: demo test test-huge test-install lint format bench gpu-check gpu-tune in-place clean
+.PHONY: demo test test-arm test-huge test-install lint format bench bench-surveys gpu-check gpu-tune in-place clean
 
 demo: .venv/built
 	$(BIN)/sparseconv demo
 
 test: .venv/dev
 	$(BIN)/pytest
+
+test-arm: .venv/dev
+	$(BIN)/pytest -m arm
 
 test-huge: .venv/dev
 	$(BIN)/pytest -m huge
@@ -32,8 +35,11 @@ format: .venv/dev
 	$(BIN)/clang-format -i $(FORMATTED)
 
 bench: .venv/bench
-	$(BIN)/python benchmarks/minkunet.py
+	$(BIN)/python benchmarks/minkunet.py --chart docs/speed.png
 	$(BIN)/python benchmarks/layers.py
+
+bench-surveys: .venv/built
+	$(BIN)/python benchmarks/surveys.py
 
 # These two use $(PYTHON) as it is, and download nothing.
 gpu-check gpu-tune: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))

@@ -50,6 +50,13 @@ class SparseTensor:
         checks.same_rows("features", features, "coords", metadata.coords)
         self._features, self._metadata = features, metadata
 
+    @classmethod
+    def _trusted(cls, features: Tensor, metadata: Metadata) -> "SparseTensor":
+        """For a kernel's own result, which is known to fit the sites."""
+        x = object.__new__(cls)
+        x._features, x._metadata = features, metadata
+        return x
+
     @property
     def features(self) -> Tensor:
         """[N, C]. For other features on the same sites, use `with_features`."""
@@ -232,4 +239,4 @@ def mean_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
     """[count, C]: the mean of the rows that have each index, or zero."""
     wide = checks.widened(features)
     sizes = ops.sum_rows(wide.new_ones(wide.shape[0], 1), index, count)
-    return (ops.sum_rows(wide, index, count) / sizes.clamp(min=1)).to(features.dtype)
+    return (ops.sum_rows(wide, index, count) / sizes.clamp_(min=1)).to(features.dtype)

@@ -30,6 +30,10 @@ from sparseconv.segmentation.muon import Muon
 ROOT = Path(__file__).parents[1]
 
 
+def surfaces(points):
+    return torch.cat([*features.Surroundings(points).surfaces()])
+
+
 def changed(cloud, points=None, **attributes):
     return sc.io.PointCloud(
         cloud.points if points is None else points, cloud.attributes | attributes
@@ -102,11 +106,13 @@ def test_features_of_a_slope_with_one_point_above_it():
     points = torch.cat([xy, 0.5 * xy[:, :1]], 1)
     points[5050, 2] += 9
     inner = 2550  # Far from that point and from the border.
-    assert features.heights(points)[5050, :2].tolist() == pytest.approx([0, 9.5], abs=0.5)
-    described = features.surfaces(points + 9.6e5)
-    assert_close(described, features.surfaces(points), atol=1e-3, rtol=0)
-    assert described[inner, [1, 6]].tolist() == pytest.approx([2 / 1.25 - 1] * 2, abs=0.01)  # cos^2
-    assert described[inner, [4, 9]].abs().max() < 0.01  # It is on the plane.
+    assert torch.cat([*features.Surroundings(points).heights()])[
+        5050, :2
+    ].tolist() == pytest.approx([0, 9.5], abs=0.5)
+    described = surfaces(points + 9.6e5)
+    assert_close(described, surfaces(points), atol=1e-3, rtol=0)
+    assert described[inner, [1, 5]].tolist() == pytest.approx([2 / 1.25 - 1] * 2, abs=0.01)  # cos^2
+    assert described[inner, [8, 9]].abs().max() < 0.01  # It is on the plane.
     assert described[5050, 10:].tolist() == pytest.approx([np.log1p(12 * 9) / 2] * 2, abs=0.01)
 
 
@@ -219,8 +225,8 @@ def test_scores_by_hand():
 
 def test_a_stray_point_leaves_the_others_features_alone():
     points = torch.from_numpy(synthetic.survey(1, 10).points * 5) + 6e7
-    with_stray = features.surfaces(torch.cat([points, points[:1] * 0]))
-    assert_close(with_stray[:-1], features.surfaces(points), atol=1e-3, rtol=0)
+    with_stray = surfaces(torch.cat([points, points[:1] * 0]))
+    assert_close(with_stray[:-1], surfaces(points), atol=1e-3, rtol=0)
 
 
 def test_muon_steps_along_the_gradients_polar_factor():

@@ -18,7 +18,6 @@ i64 tile_rows(i64 channels) {
 template <class T, class Start, class Visit>
 void for_each_tile(Matrix<const i32> table, i64 input_rows, Matrix<T> output,
                    const Kernels<T>& kernels, int threads, Start start, Visit visit) {
-  prefer_huge_pages(output.data, output.rows * output.columns);
   const i64 rows = tile_rows<T>(output.columns);
   parallel_for(output.rows, 8 * rows, threads, [&](i64 top, i64 bottom, int) {
     Pairs pairs(rows);

@@ -76,7 +76,6 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* pac
                      Epilogue<T> epilogue, Table table, Matrix<T> output, const Kernels<T>& kernels,
                      int threads) {
   if (output.rows == 0) return;
-  prefer_huge_pages(output.data, output.rows * output.columns);
   const Buffer<T> fresh(packed ? 0 : packed_size(weight, kernels));
   if (!packed) pack(weight, fresh.data(), kernels, threads), packed = fresh.data();
   const Panels panels(weight.outputs, kernels);

@@ -84,7 +84,6 @@ void local_gradient(Matrix<const T> input, Matrix<const T> grad, Matrix<const i3
                     const i64* positions, Weight<T> result, const Kernels<T>& kernels,
                     int threads) {
   const i64 filter_size = result.outputs * result.inputs * result.taps;
-  prefer_huge_pages(result.data, result.groups * filter_size);
   // The lanes run over inputs here, so that a tap's sums are [outputs][inputs] as the result is.
   const Panels panels(result.inputs, kernels);
   const i64 tap_size = odd_lines<T>(result.outputs * panels.padded);

@@ -1,8 +1,7 @@
-// Scratch memory, and advice to the kernel about large blocks.
+// Memory for scratch and for large results.
 #pragma once
 
-#include <sys/mman.h>
-
+#include <cstddef>
 #include <memory>
 
 #include "../grid/portable.h"
@@ -10,35 +9,35 @@
 namespace sparseconv {
 
 constexpr i64 kCacheLine = 64;
+constexpr i64 kLargeBytes = 1 << 20;
 
-// A fresh block costs a fault on the first touch of each page. Huge pages make those 512 times
-// fewer, but many Linux systems give them only on request.
-template <class T>
-void prefer_huge_pages([[maybe_unused]] T* data, [[maybe_unused]] i64 size) {
-#ifdef MADV_HUGEPAGE
-  constexpr std::uintptr_t kPage = 2 << 20;
-  const auto begin = (reinterpret_cast<std::uintptr_t>(data) + kPage - 1) / kPage * kPage;
-  const auto end = reinterpret_cast<std::uintptr_t>(data + size) / kPage * kPage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
+// Uninitialised, and aligned to a cache line at least.
+//
+// The system clears each fresh page on its first touch, which takes as long as a narrow layer does.
+// So blocks of kLargeBytes or more ask for huge pages, and their pages are reused once freed.
+class Block {
+ public:
+  explicit Block(std::size_t bytes);
+  Block(const Block&) = delete;
+  ~Block();
+  void* data() const { return data_; }
 
-// Uninitialised memory that starts on a cache line. Aligned by hand, because glibc cannot reuse a
-// freed aligned block for another of the same size, and the heap would grow.
+ private:
+  void* data_;
+  char* mapping_ = nullptr;
+  std::size_t mapped_ = 0;
+  std::unique_ptr<char[]> small_;
+};
+
 template <class T>
 class Buffer {
  public:
-  explicit Buffer(i64 size) : block_(new char[size * sizeof(T) + kCacheLine]) {
-    const auto address = reinterpret_cast<std::uintptr_t>(block_.get());
-    data_ = reinterpret_cast<T*>(block_.get() + -address % kCacheLine);
-    prefer_huge_pages(data_, size);
-  }
-  T* data() const { return data_; }
-  T& operator[](i64 index) const { return data_[index]; }
+  explicit Buffer(i64 size) : block_(size * sizeof(T)) {}
+  T* data() const { return static_cast<T*>(block_.data()); }
+  T& operator[](i64 index) const { return data()[index]; }
 
  private:
-  std::unique_ptr<char[]> block_;
-  T* data_;
+  Block block_;
 };
 
 }  // namespace sparseconv

@@ -126,6 +126,21 @@ const SimdLevel& simd_named(const std::string& name) {
   throw std::invalid_argument("this processor cannot run the SIMD level " + name);
 }
 
+// An uninitialised array for DLPack, which is floating-point or else signed.
+nb::ndarray<> allocate(const std::vector<std::size_t>& shape, bool floating,
+                       std::uint8_t item_size) {
+  std::size_t bytes = item_size;
+  for (const std::size_t size : shape) {
+    if (__builtin_mul_overflow(bytes, size, &bytes)) throw std::bad_alloc();
+  }
+  Block* const block = new Block(bytes);
+  const nb::capsule owner(block, [](void* held) noexcept { delete static_cast<Block*>(held); });
+  const auto code = floating ? nb::dlpack::dtype_code::Float : nb::dlpack::dtype_code::Int;
+  const nb::dlpack::dtype type{static_cast<std::uint8_t>(code),
+                               static_cast<std::uint8_t>(8 * item_size), 1};
+  return nb::ndarray<>(block->data(), shape.size(), shape.data(), owner, nullptr, type);
+}
+
 void bind_sites(nb::module_& module) {
   module.def("hash_grid", [](Array coords, Array grid, int threads) {
     const Unlocked unlocked;
@@ -176,6 +191,7 @@ void bind_sites(nb::module_& module) {
                             const std::vector<double>& size, Array coords, int threads) {
     const Unlocked unlocked;
     require(origin.size() == size.size(), "origin", "needs one value per axis");
+    coords_view(coords);
     return with_float(points, [&](auto zero) {
       const auto from = matrix<const decltype(zero)>("points", points, kAny, size.size());
       return quantize(from, origin.data(), size.data(),
@@ -401,6 +417,8 @@ NB_MODULE(_native, module) {
 #else
   module.attr("openmp") = false;
 #endif
+  module.attr("large_bytes") = sparseconv::kLargeBytes;
+  module.def("allocate", sparseconv::allocate);
   sparseconv::bind_sites(module);
   sparseconv::bind_convolution(module);
   sparseconv::bind_norm(module);

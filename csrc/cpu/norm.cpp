@@ -106,7 +106,6 @@ void normalize(Matrix<const T> input, Normalisation<T> norm, const T* residual, 
                const Kernels<T>& kernels, int threads) {
   const Lines<T> lines(input);
   const Coefficients<T> coefficients(lines, norm);
-  prefer_huge_pages(output, lines.size);
   parallel_for(lines.size, lines.grain(), threads, [&](i64 at, i64 end, int) {
     kernels.norm.apply(coefficients.block(input.data + at, end - at), offset(residual, at),
                        output + at);
@@ -119,10 +118,8 @@ void normalize_gradient(Matrix<const T> input, Normalisation<T> norm, const T* o
                         T* grad_bias, const Kernels<T>& kernels, int threads) {
   const Lines<T> lines(input);
   const Coefficients<T> coefficients(lines, norm);
-  prefer_huge_pages(grad_input, lines.size);
   // The first pass leaves the masked gradient where the second can finish it.
   T* const masked = grad_residual ? grad_residual : grad_input;
-  prefer_huge_pages(masked, lines.size);
   const auto sums = lines.sums(threads, [&](i64 at, i64 size, T* first, T* second) {
     kernels.norm.mask_gradient(coefficients.block(input.data + at, size), offset(output, at),
                                grad + at, masked + at, first, second);

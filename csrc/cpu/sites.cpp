@@ -4,7 +4,6 @@
 #include <stdexcept>
 #include <string>
 #include <tuple>
-#include <type_traits>
 
 #include "../grid/voxel.h"
 #include "../grid/window.h"
@@ -14,25 +13,15 @@
 namespace sparseconv {
 namespace {
 
-// Calls `body` with the number of spatial dimensions as a compile-time constant.
-template <int D = 1, class Body>
-auto with_dimensions(Coords coords, Body body) {
-  if constexpr (D < kMaxDimensions) {
-    if (coords.columns != 1 + D) return with_dimensions<D + 1>(coords, body);
-  }
-  return body(std::integral_constant<int, D>{});
-}
-
-// Returns the number of sites. `positions` gets each row's place in `grid.rows`.
+// Returns the number of sites. `owners` is room for a number per row.
 template <int D>
-i64 build(const HashGrid<D>& grid, i32* positions, int threads) {
+i64 build(const HashGrid<D>& grid, i32* owners, int threads) {
   parallel_each(i64{grid.size} + 1, threads, [=](i64 index) { grid.clear(index); });
-  parallel_each(grid.size, threads, [=](i64 row) { positions[row] = grid.insert(row); });
+  parallel_each(grid.size, threads, [=](i64 row) { owners[row] = grid.insert(row); });
   const auto count = [=](i64 row) { return count_bits(grid.cells[row]); };
   const PrefixSum sites(grid.size, threads, count);
   sites.each([=](i64 row, i64 start) { return grid.starts[row] = start, count(row); });
-  parallel_each(grid.size, threads,
-                [=](i64 row) { positions[row] = grid.place(row, positions[row]); });
+  parallel_each(grid.size, threads, [=](i64 row) { grid.place(row, owners[row]); });
   return sites.total();
 }
 
@@ -69,34 +58,10 @@ i32 cut_window(int cell, Matrix<const i32> offsets, Overlap<D>* overlaps, i32* t
 }  // namespace
 
 i64 hash_grid(Coords coords, i64* words, int threads) {
-  const Buffer<i32> positions(coords.rows);
+  const Buffer<i32> owners(coords.rows);
   return with_dimensions(coords, [&](auto dimensions) {
-    return build(HashGrid<dimensions()>(coords.data, coords.rows, words), positions.data(),
-                 threads);
+    return build(HashGrid<dimensions()>(coords.data, coords.rows, words), owners.data(), threads);
   });
-}
-
-i64 distinct(Coords coords, i64* first, i64* inverse, int threads) {
-  const Buffer<i64> words(grid_words(coords.rows));
-  const Buffer<i32> positions(coords.rows);
-  const i32* lowest = with_dimensions(coords, [&](auto dimensions) {
-    const HashGrid<dimensions()> grid(coords.data, coords.rows, words.data());
-    build(grid, positions.data(), threads);
-    return grid.rows;
-  });
-
-  const auto is_first = [&](i64 row) { return lowest[positions[row]] == row; };
-  const PrefixSum sites(coords.rows, threads, is_first);
-  sites.each([&](i64 row, i64 site) {
-    if (!is_first(row)) return 0;
-    first[site] = row;
-    inverse[row] = site;
-    return 1;
-  });
-  parallel_each(coords.rows, threads, [&](i64 row) {
-    if (!is_first(row)) inverse[row] = inverse[lowest[positions[row]]];
-  });
-  return sites.total();
 }
 
 void neighbours(Coords coords, i64* words, Coords queries, const i32* stride,
@@ -104,7 +69,6 @@ void neighbours(Coords coords, i64* words, Coords queries, const i32* stride,
   with_dimensions(coords, [&](auto dimensions) {
     constexpr int D = dimensions();
     const i32 size = offsets.rows;
-    prefer_huge_pages(table.data, size * table.columns);
     const Buffer<Overlap<D>> overlaps(i64{kBrickCells} * size);
     const Buffer<i32> taps(i64{kBrickCells} * size), counts(kBrickCells);
     parallel_for(kBrickCells, 1, threads, [&](i64 cell, i64, int) {
@@ -162,12 +126,15 @@ void reach(Coords coords, const i32* stride, Matrix<const i32> offsets, bool tra
 }
 
 void reverse(Matrix<const i32> table, Matrix<i32> reversed, int threads) {
-  parallel_for(table.rows, 1, threads, [=](i64 tap, i64, int) {
-    std::fill_n(reversed[tap], reversed.columns, kNoRow);
+  parallel_each(reversed.rows * reversed.columns, threads,
+                [=](i64 at) { reversed.data[at] = kNoRow; });
+  parallel_for(table.columns, kRowGrain / 4, threads, [=](i64 begin, i64 end, int) {
     i32 discarded;
-    for (i64 column = 0; column < table.columns; ++column) {
-      const u32 row = table[tap][column];
-      *(row < reversed.columns ? reversed[tap] + row : &discarded) = column;
+    for (i64 tap = 0; tap < table.rows; ++tap) {
+      for (i64 column = begin; column < end; ++column) {
+        const u32 row = table[tap][column];
+        *(row < reversed.columns ? reversed[tap] + row : &discarded) = column;
+      }
     }
   });
 }
@@ -175,16 +142,19 @@ void reverse(Matrix<const i32> table, Matrix<i32> reversed, int threads) {
 template <class T>
 i64 quantize(Matrix<const T> points, const double* origin, const double* size, Matrix<i32> coords,
              int threads) {
-  return PrefixSum(points.rows, threads,
-                   [=](i64 row) {
-                     bool valid = true;
-                     for (i64 axis = 0; axis < points.columns; ++axis) {
-                       valid &= voxel_of(points[row][axis], origin[axis], size[axis],
-                                         coords[row] + 1 + axis);
-                     }
-                     return !valid;
-                   })
-      .total();
+  return with_dimensions({coords.data, coords.rows, coords.columns}, [&](auto dimensions) {
+    constexpr int D = dimensions();
+    const auto fails = [=](i64 row) {
+      i32* const site = coords.data + row * (1 + D);
+      bool valid = true;
+      site[0] = 0;
+      for (int axis = 0; axis < D; ++axis) {
+        valid &= voxel_of(points.data[row * D + axis], origin[axis], size[axis], site + 1 + axis);
+      }
+      return !valid;
+    };
+    return PrefixSum(points.rows, threads, fails).total();
+  });
 }
 
 template i64 quantize(Matrix<const float>, const double*, const double*, Matrix<i32>, int);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <type_traits>
 
 #include "matrix.h"
 
@@ -11,6 +12,15 @@ namespace sparseconv {
 using Coords = Matrix<const i32>;
 
 constexpr int kMaxDimensions = 6;
+
+// Calls `body` with the number of spatial dimensions as a compile-time constant.
+template <int D = 1, class Body>
+auto with_dimensions(Coords coords, Body body) {
+  if constexpr (D < kMaxDimensions) {
+    if (coords.columns != 1 + D) return with_dimensions<D + 1>(coords, body);
+  }
+  return body(std::integral_constant<int, D>{});
+}
 
 // Fills `words` with the hash grid of `coords`, and returns the number of distinct sites.
 i64 hash_grid(Coords coords, i64* words, int threads);
@@ -31,7 +41,7 @@ void reach(Coords coords, const i32* stride, Matrix<const i32> offsets, bool tra
 // reversed[tap][table[tap][column]] = column, and kNoRow elsewhere.
 void reverse(Matrix<const i32> table, Matrix<i32> reversed, int threads);
 
-// Writes each point's voxel into the spatial columns of `coords`. Returns how many have none.
+// Writes each point's voxel, in sample 0, into `coords`. Returns how many have none.
 template <class T>
 i64 quantize(Matrix<const T> points, const double* origin, const double* size, Matrix<i32> coords,
              int threads);

@@ -70,7 +70,6 @@ void add_slabs(T* sums, i64 slabs, i64 tap_size, i64 padded, Weight<T> result, i
 template <class T>
 void weight_gradient(Matrix<const T> input, Matrix<const T> grad, Table table, Weight<T> result,
                      const Kernels<T>& kernels, int threads) {
-  prefer_huge_pages(result.data, grad.columns * result.inputs * result.taps);
   const Panels panels(result.outputs, kernels);
   const i64 group_size = result.inputs * panels.padded;
   const i64 tap_size = odd_lines<T>(result.groups * group_size);

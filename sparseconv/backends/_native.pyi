@@ -4,5 +4,6 @@ from typing import Any
 
 simd_levels: list[str]
 openmp: bool
+large_bytes: int
 
 def __getattr__(name: str) -> Callable[..., Any]: ...

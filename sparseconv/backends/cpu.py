@@ -1,11 +1,12 @@
 """The primitives on the kernels of csrc/cpu: allocate the results, then hand over the buffers."""
 
+import math
 import os
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from .. import checks
 from . import reference
@@ -26,16 +27,32 @@ SIMD = os.environ.get("SPARSECONV_SIMD") or SIMD_LEVELS[-1]
 OPENMP: bool = _native.openmp
 checks.one_of("on this processor, SPARSECONV_SIMD", SIMD, SIMD_LEVELS)
 
+_WIDE = torch.float32, torch.float64
+_POOLED = *_WIDE, torch.int32, torch.int64
+
+
+def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    """`like.new_empty`. A large tensor gets memory that is reused, and so cannot be resized."""
+    dtype = dtype or like.dtype
+    if dtype not in _POOLED or math.prod(shape) * dtype.itemsize < _native.large_bytes:
+        return like.new_empty(shape, dtype=dtype)
+    return from_dlpack(_native.allocate(shape, dtype.is_floating_point, dtype.itemsize))
+
+
+def join(first: Tensor, second: Tensor) -> Tensor:
+    output = empty(first, len(first), first.shape[1] + second.shape[1])
+    return torch.cat([first, second], 1, out=output)
+
 
 def hash_grid(coords: Tensor) -> tuple[Tensor, int]:
-    grid = coords.new_empty(3 * len(coords) + 1, dtype=torch.int64)
+    grid = empty(coords, 3 * len(coords) + 1, dtype=torch.int64)
     return grid, _call(_native.hash_grid, coords.contiguous(), grid)
 
 
 def distinct(coords: Tensor) -> tuple[Tensor, Tensor]:
-    first, inverse = (coords.new_empty(len(coords), dtype=torch.int64) for _ in range(2))
+    first, inverse = (empty(coords, len(coords), dtype=torch.int64) for _ in range(2))
     count = _call(_native.distinct, coords.contiguous(), first, inverse)
-    return first[:count].clone(), inverse
+    return empty(first, count).copy_(first[:count]), inverse
 
 
 def neighbours(
@@ -74,7 +91,7 @@ def reverse(table: Tensor, rows: int) -> Tensor:
 
 
 def quantize(points: Tensor, origin: list[float], size: list[float]) -> tuple[Tensor, int]:
-    coords = points.new_zeros(len(points), 1 + len(size), dtype=torch.int32)
+    coords = empty(points, len(points), 1 + len(size), dtype=torch.int32)
     return coords, _call(_native.quantize, _rows(points), origin, size, coords)
 
 
@@ -103,7 +120,7 @@ def fused_multiply(
 def weight_gradient(features: Tensor, grad: Tensor, table: Tensor, groups: int) -> Tensor:
     checks.integer("groups", groups)
     rows = _rows(features)
-    result = rows.new_empty(groups, grad.shape[1] // groups, rows.shape[1] // groups, len(table))
+    result = empty(rows, groups, grad.shape[1] // groups, rows.shape[1] // groups, len(table))
     rules = in_working_order(table, result)
     _call(_native.weight_gradient, rows, _rows(grad), *rules, result, SIMD)
     return result.to(features.dtype)
@@ -116,7 +133,7 @@ def batch_norm(
         return reference.batch_norm(features, weight, bias, eps, residual, relu)
     features, (mean, variance) = (
         features.contiguous(),
-        (weight.new_empty(len(weight)) for _ in "mv"),
+        (empty(weight, len(weight)) for _ in "mv"),
     )
     _call(_native.moments, features, mean, variance, SIMD)
     return normalize(features, mean, variance, weight, bias, eps, residual, relu), mean, variance
@@ -134,7 +151,7 @@ def normalize(
 ) -> Tensor:
     if features.dtype != weight.dtype:
         return reference.normalize(features, mean, variance, weight, bias, eps, residual, relu)
-    output, operands = features.new_empty(features.shape), (features, mean, variance, weight, bias)
+    output, operands = empty(features, *features.shape), (features, mean, variance, weight, bias)
     _call(_native.normalize, *map(_rows, operands), eps, relu, _optional(residual), output, SIMD)
     return output
 
@@ -155,7 +172,9 @@ def batch_norm_gradient(
     if features.dtype != weight.dtype:
         return reference.batch_norm_gradient(*operands, eps, output, grad, relu, masked)
     shapes = features.shape, weight.shape, weight.shape, features.shape if masked else (0,)
-    grad_features, grad_weight, grad_bias, before_relu = map(features.new_empty, shapes)
+    grad_features, grad_weight, grad_bias, before_relu = (
+        empty(features, *shape) for shape in shapes
+    )
     given = *map(_rows, operands), eps, relu, _optional(output), _rows(grad)
     results = grad_features, masked and before_relu, grad_weight, grad_bias
     _call(_native.normalize_gradient, *given, *results, SIMD)
@@ -172,7 +191,7 @@ def local_multiply(
     by_input: bool,
 ) -> Tensor:
     rows = _rows(features)
-    output = rows.new_empty(table.shape[1], weight.shape[1])
+    output = empty(rows, table.shape[1], weight.shape[1])
     positions = input_positions.contiguous(), output_positions.contiguous()
     rules = table.contiguous(), mirrored, *positions, by_input
     _call(_native.local_multiply, rows, weight.to(rows.dtype), *rules, output, SIMD)
@@ -183,7 +202,7 @@ def local_gradient(
     features: Tensor, grad: Tensor, table: Tensor, positions: Tensor, count: int
 ) -> Tensor:
     rows = _rows(features)
-    result = rows.new_empty(count, grad.shape[1], rows.shape[1], len(table))
+    result = empty(rows, count, grad.shape[1], rows.shape[1], len(table))
     rules = table.contiguous(), positions.contiguous()
     _call(_native.local_gradient, rows, _rows(grad), *rules, result, SIMD)
     return result.to(features.dtype)
@@ -191,21 +210,21 @@ def local_gradient(
 
 def gather_max(features: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
     rows, size = _rows(features), (table.shape[1], features.shape[1])
-    output, winners = rows.new_empty(size), table.new_empty(size)
+    output, winners = empty(rows, *size), empty(table, *size)
     _call(_native.gather_max, rows, table.contiguous(), output, winners, SIMD)
     return output.to(features.dtype), winners
 
 
 def gather_won(features: Tensor, winners: Tensor, table: Tensor) -> Tensor:
     rows = _rows(features)
-    output = rows.new_empty(table.shape[1], rows.shape[1])
+    output = empty(rows, table.shape[1], rows.shape[1])
     _call(_native.gather_won, rows, winners.contiguous(), table.contiguous(), output, SIMD)
     return output.to(features.dtype)
 
 
 def blend(features: Tensor, shares: Tensor, table: Tensor, adjoint: bool, count: int) -> Tensor:
     rows = _rows(features)
-    output = rows.new_empty(count, rows.shape[1])
+    output = empty(rows, count, rows.shape[1])
     shares = shares.to(rows.dtype).contiguous()
     _call(_native.blend, rows, table.contiguous(), shares, adjoint, output, SIMD)
     return output.to(features.dtype)
@@ -213,13 +232,13 @@ def blend(features: Tensor, shares: Tensor, table: Tensor, adjoint: bool, count:
 
 def sum_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
     rows = _rows(features)
-    sums = rows.new_empty(count, rows.shape[1])
+    sums = empty(rows, count, rows.shape[1])
     _call(_native.sum_rows, rows, index.contiguous(), sums)
     return sums.to(features.dtype)
 
 
 def argmax_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
-    winners = index.new_empty(count, features.shape[1])
+    winners = empty(index, count, features.shape[1])
     _call(_native.argmax_rows, _rows(features), index.contiguous(), winners)
     return winners
 
@@ -238,16 +257,18 @@ def _multiply(
     mirrored: bool,
 ) -> Tensor:
     rows = _rows(features)
-    output = rows.new_empty(table.shape[1], weight.shape[0] * weight.shape[1])
-    operands = rows, weight.to(rows.dtype), *map(_optional, (packed, bias, residual))
+    output = empty(rows, table.shape[1], weight.shape[0] * weight.shape[1])
+    is_wide = features.dtype in _WIDE
+    filters = weight if is_wide else weight.float()
+    operands = rows, filters, _optional(packed), _optional(bias), _optional(residual)
     rules = *in_working_order(table, weight), mirrored
     _call(_native.gather_multiply, *operands, 1 if slope is None else slope, *rules, output, SIMD)
-    return output.to(features.dtype)
+    return output if is_wide else output.to(features.dtype)
 
 
 def _pack(weight: Tensor, simd: str) -> Tensor:
     weight = _rows(weight)
-    packed = weight.new_empty(_call(_native.packed_size, weight, simd))
+    packed = empty(weight, _call(_native.packed_size, weight, simd))
     _call(_native.pack, weight, packed, simd)
     return packed
 
@@ -258,16 +279,19 @@ def _optional(values: Tensor | None) -> Tensor | bool:
 
 def _new_table(like: Tensor, taps: int, rows: int) -> Tensor:
     checks.fits_in_memory(f"a rulebook of {taps} taps by {rows} sites", 4 * taps * rows, _SMALLER)
-    return like.new_empty(taps, rows)
+    return empty(like, taps, rows)
 
 
 def _rows(values: Tensor) -> Tensor:
     """Contiguous, and float32 in place of a half type."""
-    return (values if values.dtype == torch.float64 else values.float()).contiguous()
+    return (values if values.dtype in _WIDE else values.float()).contiguous()
 
 
 def _call(kernel: Any, *arguments: Any) -> Any:
     buffers = [
-        to_dlpack(item.resolve_neg()) if isinstance(item, Tensor) else item for item in arguments
+        to_dlpack(item.resolve_neg() if item.is_neg() else item)
+        if isinstance(item, Tensor)
+        else item
+        for item in arguments
     ]
     return kernel(*buffers, torch.get_num_threads())

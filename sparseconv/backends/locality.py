@@ -6,7 +6,7 @@ A tile of shuffled rows shares no neighbours, so each pair would cost a trip to 
 import torch
 from torch import Tensor
 
-from .memo import memo, remembered
+from .memo import memo, recall, remembered
 
 _CACHED_BYTES = 1 << 20  # A matrix up to this size is near at hand in any order.
 _SAMPLE = 256
@@ -22,7 +22,7 @@ def in_working_order(table: Tensor, weight: Tensor) -> tuple[Tensor, Tensor | bo
     """The table and False, or the table with its columns in a better order and that order."""
     groups, outputs, inputs, _ = weight.shape
     if table.shape[1] * groups * inputs * 4 > _CACHED_BYTES and outputs * inputs > 1:
-        sites = memo(table).get("sites")
+        sites = recall(table, "sites")
         if sites is not None and remembered(sites, _order) is not None:
             return remembered(table, _reordered)
     return table.contiguous(), False

@@ -61,7 +61,10 @@ def parents(coords: Tensor, stride: list[int], shape: list[int] | None) -> Tenso
 
 
 def list_parents(coords: Tensor, stride: list[int], shape: list[int] | None) -> Tensor:
-    sites = coords // coords.new_tensor([1, *stride])
+    if all(step & (step - 1) == 0 for step in stride):  # Several times quicker.
+        sites = coords >> coords.new_tensor([0, *(step.bit_length() - 1 for step in stride)])
+    else:
+        sites = coords // coords.new_tensor([1, *stride])
     return sites if shape is None else sites[(sites[:, 1:] < sites.new_tensor(shape)).all(1)]
 
 
@@ -281,6 +284,11 @@ def batch_norm_gradient(
     statistics = None, None, mean, (variance + eps).rsqrt()
     grads = torch.ops.aten.native_batch_norm_backward(*operands, *statistics, True, eps, [True] * 3)
     return grads[0], grads[1], grads[2], before_relu
+
+
+def join(first: Tensor, second: Tensor) -> Tensor:
+    """Two matrices of one type, side by side."""
+    return torch.cat([first, second], 1)
 
 
 def _or_zero(values: Tensor, rows: Tensor) -> Tensor:

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import checks
+from .. import checks, ops
 from ..metadata import Metadata
+from ..ops.registry import is_unobserved
 from ..tensor import (
     SparseTensor,
     aligned_features,
@@ -73,7 +74,9 @@ def add_table(tensors: Iterable[SparseTensor], inplace: bool = False) -> SparseT
 def cat(tensors: Iterable[SparseTensor]) -> SparseTensor:
     """Joins the channels of tensors on the same sites, in the row order of the first."""
     listed = _listed(tensors)
-    return listed[0].with_features(torch.cat([aligned_features(x, listed[0]) for x in listed], 1))
+    parts = [aligned_features(x, listed[0]) for x in listed]
+    is_pair = len(parts) == 2 and parts[0].dtype == parts[1].dtype and is_unobserved(tuple(parts))
+    return listed[0].with_features(ops.join(*parts) if is_pair else torch.cat(parts, 1))
 
 
 def batch(tensors: Iterable[SparseTensor]) -> SparseTensor:

@@ -27,7 +27,7 @@ def submanifold_conv(
     check_dimensions(x, weight.ndim - 2)
     window = submanifold_window(x.metadata.dimensions, weight.shape[2:], dilation)
     rulebook = x.metadata._rulebook(window, x.metadata)
-    return x.with_features(ops.gather_multiply(*operands, rulebook))
+    return SparseTensor._trusted(ops.gather_multiply(*operands, rulebook), x.metadata)
 
 
 def conv(
@@ -53,7 +53,7 @@ def conv(
     check_dimensions(x, weight.ndim - 2)
     window = make_window(x.metadata.dimensions, weight.shape[2:], stride, padding, dilation)
     output, rulebook = regular_rules(x, window, sites, target)
-    return SparseTensor(ops.gather_multiply(*operands, rulebook), output)
+    return SparseTensor._trusted(ops.gather_multiply(*operands, rulebook), output)
 
 
 def conv_transpose(
@@ -78,7 +78,7 @@ def conv_transpose(
     check_dimensions(x, weight.ndim - 2)
     window = make_window(x.metadata.dimensions, weight.shape[2:], stride, padding, dilation)
     output, rulebook = transposed_rules(x, window, output_padding, target)
-    return SparseTensor(ops.gather_multiply(*operands, rulebook), output)
+    return SparseTensor._trusted(ops.gather_multiply(*operands, rulebook), output)
 
 
 def offset_conv(
@@ -105,7 +105,7 @@ def offset_conv(
             f"but has shape {list(weight.shape)}"
         )
     output, rulebook = offset_rules(x, window, target)
-    return SparseTensor(ops.gather_multiply(*operands, rulebook), output)
+    return SparseTensor._trusted(ops.gather_multiply(*operands, rulebook), output)
 
 
 def cross_offsets(radius: int, dimensions: int = 3) -> list[tuple[int, ...]]:

@@ -61,17 +61,15 @@ class FusedConv(SparseModule):
         self, x: SparseTensor, target: Target = None, residual: Tensor | None = None
     ) -> SparseTensor:
         check_sparse("the input", x)
-        features = autocast(x.features)
+        features, weight, bias = autocast(x.features), self.weight, self.bias
         if features.requires_grad and torch.is_grad_enabled():
             raise RuntimeError("a fused model has no gradient; call it under torch.no_grad()")
-        weight, bias = (parameter("weight", each, features) for each in (self.weight, self.bias))
+        if features.dtype != weight.dtype or features.device != weight.device:
+            weight, bias = (parameter("weight", each, features) for each in (weight, bias))
         check_channels(features, self.in_channels)
-        output, rulebook = self._rules(x, target)
-        rules = rulebook.table, rulebook.mirrored
-        residual = None if residual is None else residual.to(features.dtype)
-        return SparseTensor(
-            ops.fused_multiply(features, weight, bias, *rules, residual, self.slope), output
-        )
+        output, (table, _, mirrored) = self._rules(x, target)
+        features = ops.fused_multiply(features, weight, bias, table, mirrored, residual, self.slope)
+        return SparseTensor._trusted(features, output)
 
     def absorb(self, module: Any) -> bool:
         """Takes on the work of the module that follows it, if it can."""

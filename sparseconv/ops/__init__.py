@@ -8,7 +8,7 @@ from .convolution import fused_multiply, gather_multiply
 from .local import local_multiply
 from .norm import Recipe, batch_norm, is_cheap_to_repeat, normalize
 from .pooling import blend, gather_max, scale_gradient
-from .rows import argmax_rows, sum_rows, sum_some_rows, take_rows, take_rows_or_zero
+from .rows import argmax_rows, join, sum_rows, sum_some_rows, take_rows, take_rows_or_zero
 from .sites import (
     checked_coords,
     distinct,
@@ -34,6 +34,7 @@ __all__ = [
     "gather_multiply",
     "hash_grid",
     "is_cheap_to_repeat",
+    "join",
     "local_multiply",
     "matching_rows",
     "neighbours",

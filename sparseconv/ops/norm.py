@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..backends.memo import memo
+from ..backends.memo import memo, recall
 from .registry import differentiable, is_unobserved, operator
 
 
@@ -132,7 +132,7 @@ class Recipe(NamedTuple):
     @staticmethod
     def of(output: Tensor) -> "Recipe | None":
         """None unless a norm made this very tensor, and nothing has changed it since."""
-        return memo(output).get(Recipe) if is_unobserved((output,)) else None
+        return recall(output, Recipe) if is_unobserved((output,)) else None
 
     def follow(self) -> Tensor:
         features, weight, bias, mean, variance, eps, relu = self

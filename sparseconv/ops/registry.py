@@ -70,7 +70,7 @@ def unknown_size() -> int:
 
 def autocast(values: Tensor) -> Tensor:
     """`values` as torch's own convolutions would take them under the current autocast."""
-    device = values.device.type
+    device = "cpu" if values.is_cpu else values.device.type
     if values.is_meta or not torch.is_autocast_enabled(device):
         return values
     eligible = values.is_floating_point() and values.dtype != torch.float64

@@ -52,3 +52,13 @@ def take_rows_or_zero(features: Tensor, index: Tensor) -> Tensor:
 def sum_some_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
     """As `sum_rows`, leaving out the rows whose index is -1."""
     return backends.for_device(features.device).sum_rows(features, index, count)
+
+
+@differentiable(
+    lambda first, second: first.new_empty(first.shape[0], first.shape[1] + second.shape[1]),
+    lambda ctx, inputs, output: setattr(ctx, "width", inputs[0].shape[1]),
+    lambda ctx, grad: (grad[:, : ctx.width], grad[:, ctx.width :]),
+)
+def join(first: Tensor, second: Tensor) -> Tensor:
+    """`torch.cat` of two matrices' channels, in the backend's own memory."""
+    return backends.for_device(first.device).join(first, second)

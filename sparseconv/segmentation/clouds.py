@@ -16,7 +16,7 @@ Cloud = PointCloud | str | os.PathLike[str]
 Records = NDArray[np.void]  # with the fields `points`, `values`, `code` and `row`
 
 RETURNS = ("return_number", "number_of_returns")
-_SAMPLE = 2**20
+_SAMPLE = 2**19
 
 
 class Columns:
@@ -66,7 +66,7 @@ class Columns:
             if len(records) == 0:
                 continue
             self.corner = np.minimum(self.corner, [axis.min() for axis in records["points"].T])
-            self.sample = np.concatenate([self.sample, records[::step]])
+            self.sample = joined(self.sample, records[::step])
             while len(self.sample) > _SAMPLE:
                 self.sample, step = self.sample[::2], 2 * step
             yield records
@@ -95,14 +95,21 @@ def random_part(columns: Columns, limit: int, block: float, seed: Sequence[int])
         # A block's rank is a hash. The block that is cut short loses a strip, not its density.
         blocks = np.floor(position)
         rank = np.floor(np.sin(blocks @ salt) * 2**40) % 2**20 + (position - blocks)[:, 0]
-        kept, ranks = np.concatenate([kept, records]), np.concatenate([ranks, rank])
+        kept, ranks = joined(kept, records), np.concatenate([ranks, rank])
         if len(kept) > limit:
             chosen = np.sort(np.argpartition(ranks, limit)[:limit])
-            kept, ranks = kept[chosen], ranks[chosen]
+            kept, ranks = take(kept, chosen), ranks[chosen]
     return kept
 
 
 def take(records: Records, index: NDArray[Any]) -> Records:
     """`records[index]`, several times faster: NumPy would copy them field by field."""
-    opaque = records.view(np.dtype((np.void, records.dtype.itemsize)))
-    return opaque.take(index).view(records.dtype)
+    return _opaque(records).take(index).view(records.dtype)
+
+
+def joined(first: Records, second: Records) -> Records:
+    return np.concatenate([_opaque(first), _opaque(second)]).view(first.dtype)
+
+
+def _opaque(records: Records) -> NDArray[np.void]:
+    return records.view(np.dtype((np.void, records.dtype.itemsize)))

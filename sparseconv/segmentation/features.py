@@ -2,6 +2,9 @@
 
 None of it changes when a cloud is turned about the vertical or moved. Saved models were trained on
 these features, so a change to one needs a new model format version.
+
+The surroundings are worked out once per voxel, as planes: a normal and a level, about the voxel's
+corner. A point's features are then its heights over its voxel's planes.
 """
 
 import itertools
@@ -14,37 +17,99 @@ from .. import ops
 from ..functional import sum_pool, voxelize
 from ..tensor import SparseTensor
 
-GRID = 96  # Every cell size here divides this.
+BLOCK = 2**14  # Points taken at a time, so that what is made of them stays in cache.
+_GRID = 96  # Every cell size here divides this.
 _FLOOR_CELLS = (2, 8, 32)
 _PLANE_CELLS = (2, 6)
-_SHAPE_LEVELS = 2
+_SHAPE_CELLS = (1, 2)
 HEIGHTS = 1 + len(_FLOOR_CELLS)
-SURFACES = 5 * _SHAPE_LEVELS + len(_PLANE_CELLS)
+SURFACES = 5 * len(_SHAPE_CELLS) + len(_PLANE_CELLS)
 
 
-def heights(points: Tensor) -> Tensor:
-    """[N, HEIGHTS]: the depth below the highest point nearby, and heights above the lowest."""
-    z = points[:, 2:]
-    columns, index = voxelize(points[:, :2], torch.cat([z, -z], 1), 1.0, reduce="max")
-    nearby = [_highest_nearby(columns, cell) for cell in _FLOOR_CELLS]
-    extremes = torch.stack([nearby[0][:, 0], *(-each[:, 1] for each in nearby)], 1)
-    return ops.take_rows(extremes, index).sub_(z).float().abs_()
+class Surroundings:
+    def __init__(self, points: Tensor) -> None:
+        middle = points[:: len(points) // 1024 + 1].median(0).values  # No stray point moves it.
+        self._points = points - middle.div(_GRID).floor() * _GRID  # So that squares stay exact.
+        z = self._points[:, 2:]
+        self._voxels, self._index = voxelize(self._points, torch.cat([z, -z], 1), 1, reduce="max")
+        self._corners = self._voxels.coords[:, 1:].double()
 
+    def heights(self) -> Iterator[Tensor]:
+        """Blocks of [N, HEIGHTS]: depth below the highest point near, heights over the lowest."""
+        columns, index = _merged(self._voxels, 1, "max", dimensions=2)
+        nearby = [_highest_nearby(columns, cell) for cell in _FLOOR_CELLS]
+        extremes = torch.stack([nearby[0][:, 0], *(-each[:, 1] for each in nearby)], 1)
+        for points, voxels in self._blocks():
+            levels = extremes.index_select(0, index.index_select(0, voxels))
+            yield levels.sub_(points[:, 2:]).float().abs_()
 
-def surfaces(points: Tensor) -> Tensor:
-    """[N, SURFACES]: the shape of the points nearby, and the height over the local floor."""
-    middle = points[:: len(points) // 1024 + 1].median(0).values  # A stray point cannot move it.
-    points = points - middle.div(GRID).floor() * GRID  # So that squares stay exact.
-    voxels, index = voxelize(points, _moments(points), 1.0, reduce="sum")
-    shapes = []
-    for level in range(_SHAPE_LEVELS):
-        if level:
-            voxels, parent = voxelize(
-                voxels.coords[:, 1:].double(), voxels.features, 2, reduce="sum"
+    def surfaces(self) -> Iterator[Tensor]:
+        """Blocks of [N, SURFACES]: the shapes of the points near, then heights over four planes."""
+        shapes, planes = zip(*self._shapes(), strict=True)
+        described = torch.cat(shapes, 1)
+        table = torch.stack([self._about_corners(*each) for each in (*planes, *self._floors())], 2)
+        softening = torch.tensor([1 / 1.5] * len(_SHAPE_CELLS) + [1 / 2] * len(_PLANE_CELLS))
+        for points, voxels in self._blocks():
+            x, y, z = (points - self._corners.index_select(0, voxels)).float()[:, :, None].unbind(1)
+            a, b, c, level = table.index_select(0, voxels).unbind(1)
+            over = level.addcmul(a, x).addcmul_(b, y).addcmul_(c, z)
+            softened = over.abs().log1p_().copysign_(over).mul_(softening)  # linear near zero
+            yield torch.cat([described.index_select(0, voxels), softened], 1)
+
+    def _blocks(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return zip(self._points.split(BLOCK), self._index.split(BLOCK), strict=True)
+
+    def _shapes(self) -> Iterator[tuple[Tensor, tuple[Tensor, Tensor, Tensor]]]:
+        """Per cell size: each voxel's thickness, slope, breadth and count, and the best plane.
+
+        For a flat patch the adjugate of the covariance is near a multiple of the normal's outer
+        product, and unlike an eigenvector it changes smoothly.
+        """
+        sums = ops.sum_rows(_moments(self._points), self._index, len(self._corners))
+        voxels = self._voxels.with_features(sums)
+        for cell in _SHAPE_CELLS:
+            cells, index = (
+                _merged(voxels, cell, "sum") if cell > 1 else (voxels, torch.arange(len(sums)))
             )
-            index = parent[index]
-        shapes += _shape(points, _around(voxels), index, 2**level)
-    return torch.cat([*shapes, *_over_floors(points)], 1)
+            count, mean, (xx, yy, zz, xy, yz, zx) = _around(cells)
+            xx, yy, zz = (variance + 1e-4 * cell**2 for variance in (xx, yy, zz))
+            flat = xx * yy - xy * xy
+            upward = torch.stack([xy * yz - yy * zx, xy * zx - xx * yz, flat])
+            trace = yy * zz - yz * yz + xx * zz - zx * zx + flat
+            determinant = upward[0] * zx + upward[1] * yz + flat * zz
+            thickness = (determinant / trace * (8 / cell) ** 2).clamp(min=1e-6).log() / 3
+            breadth = trace / (xx + yy + zz) ** 2 * 6 - 1
+            shape = torch.stack(
+                [thickness, flat / trace * 2 - 1, breadth, count.log() / 2 - 1.5], 1
+            )
+            yield shape.index_select(0, index), (mean, upward / trace * 20 / cell, index)
+
+    def _floors(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Planes through the lowest points of nearby cells, which follow a slope."""
+        rows = ops.argmax_rows(-self._points[:, 2:], self._index, len(self._corners))[:, 0]
+        lowest, index = self._points.index_select(0, rows), torch.arange(len(rows))
+        for cell in _PLANE_CELLS:
+            cells, parent = voxelize(lowest[:, :2], lowest[:, 2:], cell, reduce="first")
+            lowest = lowest[ops.argmax_rows(-lowest[:, 2:], parent, len(cells.coords))[:, 0]]
+            index = parent.index_select(0, index)
+            _, mean, (xx, yy, _, xy, yz, zx) = _around(cells.with_features(_moments(lowest)))
+            xx, yy = xx + 0.02 * cell**2, yy + 0.02 * cell**2
+            upward = torch.stack([xy * yz - yy * zx, xy * zx - xx * yz, xx * yy - xy * xy])
+            yield mean, upward / upward[2] * 12, index
+
+    def _about_corners(self, through: Tensor, normal: Tensor, index: Tensor) -> Tensor:
+        """float32 [voxels, 4], from a point and a normal [3, cells] and each voxel's cell."""
+        planes = torch.cat([normal.T, through.T], 1).index_select(0, index)
+        level = planes[:, 3:].sub_(self._corners).mul_(planes[:, :3]).sum(1).neg_()
+        planes[:, 3] = level
+        return planes[:, :4].float()
+
+
+def _merged(
+    cells: SparseTensor, size: int, reduce: str, dimensions: int = 3
+) -> tuple[SparseTensor, Tensor]:
+    places = cells.coords[:, 1 : 1 + dimensions].double()
+    return voxelize(places, cells.features, size, reduce=reduce)
 
 
 def _highest_nearby(columns: SparseTensor, cell: int) -> Tensor:
@@ -52,66 +117,23 @@ def _highest_nearby(columns: SparseTensor, cell: int) -> Tensor:
     highest, places = columns.features, columns.coords[:, 1:].double()
     for origin in itertools.product((0, cell / 2), repeat=2):
         cells, index = voxelize(places, columns.features, cell, reduce="max", origin=origin)
-        highest = highest.maximum(ops.take_rows(cells.features, index))
+        highest = highest.maximum(cells.features.index_select(0, index))
     return highest
 
 
 def _moments(points: Tensor) -> Tensor:
     """1, x, y, z, xx, yy, zz, xy, yz, zx."""
-    squares, products = points * points, points * points.roll(-1, 1)
-    return torch.cat([points.new_ones(len(points), 1), points, squares, products], 1)
+    result = points.new_empty(len(points), 10)
+    for block, rows in zip(points.split(BLOCK), result.split(BLOCK), strict=True):
+        x, y, z = axes = block.T.contiguous()
+        rows.copy_(torch.stack([torch.ones_like(x), *axes, *(axes * axes), x * y, y * z, z * x]).T)
+    return result
 
 
 def _around(cells: SparseTensor) -> tuple[Tensor, Tensor, Tensor]:
     """From summed moments: the count, mean [3, N] and covariances [6, N] around each cell."""
     sums = sum_pool(cells, 3, 1, 1, target=cells).features.T.contiguous()
-    means = sums[1:] / sums[0]
-    mean = means[:3]
-    return sums[0].float(), mean, (means[3:] - torch.cat([mean * mean, mean * mean.roll(-1, 0)]))
-
-
-def _shape(
-    points: Tensor, around: tuple[Tensor, Tensor, Tensor], index: Tensor, cell: int
-) -> list[Tensor]:
-    """Thickness, slope, breadth and count, and the point's height over the best plane.
-
-    For a flat patch the adjugate of the covariance is near a multiple of the normal's outer
-    product, and unlike an eigenvector it changes smoothly.
-    """
-    count, mean, (xx, yy, zz, xy, yz, zx) = around
-    xx, yy, zz = (variance + 1e-4 * cell**2 for variance in (xx, yy, zz))
-    along_x, along_y, along_z = yy * zz - yz * yz, xx * zz - zx * zx, xx * yy - xy * xy
-    upward = torch.stack([xy * yz - yy * zx, xy * zx - xx * yz, along_z])
-    trace, determinant = along_x + along_y + along_z, (upward * torch.stack([zx, yz, zz])).sum(0)
-    thickness = (determinant / trace * (8 / cell) ** 2).clamp(min=1e-6).log() / 3
-    breadth = trace / (xx + yy + zz) ** 2 * 6 - 1
-    described = [thickness, along_z / trace * 2 - 1, breadth, count.log() / 2 - 1.5]
-    height = _over_planes(points, mean, upward / trace, index)
-    return [
-        ops.take_rows(torch.stack(described, 1).float(), index),
-        _soft(height * 10 / cell) / 1.5,
-    ]
-
-
-def _over_floors(points: Tensor) -> Iterator[Tensor]:
-    """The height over a plane through the lowest points of nearby cells. It follows a slope."""
-    lowest, index = points, torch.arange(len(points), device=points.device)
-    for cell in _PLANE_CELLS:
-        cells, parent = voxelize(lowest[:, :2], lowest[:, 2:], cell, reduce="first")
-        lowest = lowest[ops.argmax_rows(-lowest[:, 2:], parent, len(cells.coords))[:, 0]]
-        index = parent[index]
-        _, mean, (xx, yy, _, xy, yz, zx) = _around(cells.with_features(_moments(lowest)))
-        xx, yy = xx + 0.02 * cell**2, yy + 0.02 * cell**2
-        upward = torch.stack([xy * yz - yy * zx, xy * zx - xx * yz, xx * yy - xy * xy])
-        yield _soft(6 * _over_planes(points, mean, upward / upward[2], index)) / 2
-
-
-def _over_planes(points: Tensor, through: Tensor, normal: Tensor, index: Tensor) -> Tensor:
-    planes = torch.cat([normal, (through * normal).sum(0, keepdim=True)]).T.contiguous()
-    (a, b, c, level), (x, y, z) = ops.take_rows(planes, index).T, points.T
-    return (a * x).addcmul_(b, y).addcmul_(c, z).sub_(level).float()[:, None]
-
-
-def _soft(values: Tensor) -> Tensor:
-    """Linear near zero, and logarithmic beyond."""
-    return (2 * values.abs()).log1p_().copysign_(values)
+    mean, products = sums[1:].div_(sums[0]).split([3, 6])
+    products[:3].addcmul_(mean, mean, value=-1)
+    products[3:].addcmul_(mean, mean.roll(-1, 0), value=-1)
+    return sums[0].float(), mean, products.float()

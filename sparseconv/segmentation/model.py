@@ -1,7 +1,7 @@
 """The networks that label points."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -13,9 +13,9 @@ from ..functional import voxelize
 from ..io.fields import plain
 from ..models import UNet
 from ..tensor import SparseTensor
-from . import features
 from .classes import Class, check_classes
 from .clouds import RETURNS, Columns, Records
+from .features import BLOCK, HEIGHTS, SURFACES, Surroundings
 
 CHANNELS = (24, 32, 48, 64)
 ATTRIBUTES = ("intensity", *RETURNS)
@@ -49,10 +49,10 @@ class Segmenter(torch.nn.Module):
         self.attributes = ordered(attributes)
         self._has_returns = RETURNS[0] in self.attributes
         self.scaled = len(self.attributes) - 2 * self._has_returns  # The first features are these.
-        self._build(self.scaled + 3 * self._has_returns + features.HEIGHTS + 1)
+        self._build(self.scaled + 3 * self._has_returns + HEIGHTS + 1)
 
     def _build(self, inputs: int) -> None:
-        inputs += features.SURFACES
+        inputs += SURFACES
         self.unet, self.detail = self._unet(inputs), torch.nn.Linear(inputs, _HIDDEN)
         hidden = nn.ReLU(inplace=True), nn.Linear(_HIDDEN, _HIDDEN), nn.ReLU(inplace=True)
         self.head = nn.Sequential(*hidden, nn.Linear(_HIDDEN, len(self.classes)))
@@ -64,23 +64,42 @@ class Segmenter(torch.nn.Module):
     def forward(self, points: Tensor, features: Tensor, batch: Tensor | None = None) -> Tensor:
         """Class scores [N, classes], from what `describe` or `Crops` gives."""
         inputs, voxels, index = _voxelized(points, features, batch)
-        context = ops.take_rows(self.unet(voxels).features, index)
-        return self.head(self.detail(inputs).add_(context))
+        return self._score(inputs, voxels.features, self.unet(voxels).features, index)
+
+    def _scores_at(self, points: Tensor, features: Tensor, rows: Tensor) -> Iterator[Tensor]:
+        """Blocks of `self(points, features)[rows]`."""
+        inputs, voxels, index = _voxelized(points, features, None)
+        context = voxels.features, self.unet(voxels).features
+        for block in rows.split(BLOCK if rows.is_cpu else 64 * BLOCK):
+            yield self._score(inputs.index_select(0, block), *context, index.index_select(0, block))
+
+    def _score(self, inputs: Tensor, means: Tensor, context: Tensor, index: Tensor) -> Tensor:
+        return self.head(self.detail(inputs).add_(ops.take_rows(context, index)))
 
     def describe(self, columns: Columns, records: Records) -> tuple[Tensor, Tensor]:
         """Some of a cloud's points, in voxels from its corner, and their features."""
-        points = torch.from_numpy((records["points"] - columns.corner) / self.voxel_size)
+        points = torch.from_numpy(records["points"]).contiguous()
+        points = (points - torch.from_numpy(columns.corner)).div_(self.voxel_size)
         if points.max() >= checks.MAX_COORDINATE / 4:
             raise ValueError(
                 f"{columns.name} is {float(points.max()):.3g} voxels of {self.voxel_size:g} "
                 "across, and the limit is 2^28; remove stray points, or use larger voxels"
             )
-        values, typical = torch.from_numpy(records["values"].copy()), columns.sample["values"]
+        values, typical = torch.from_numpy(records["values"]), columns.sample["values"]
         parts = [self._scale(values[:, at], typical[:, at]) for at in range(self.scaled)]
         if self._has_returns:
             number, total = values[:, -2:].T
             parts += [flag.float() for flag in (total > 1, number < total, number > 1)]
-        return points, torch.cat([*(part[:, None] for part in parts), *self._geometry(points)], 1)
+        columns_first = torch.stack(parts) if parts else values.T
+        result = values.new_empty(len(points), self.detail.in_features - 1)
+        blocks = (
+            result.split(BLOCK),
+            columns_first.T.split(BLOCK),
+            self._geometry(Surroundings(points)),
+        )
+        for rows, given, geometry in zip(*blocks, strict=True):
+            torch.cat([given, geometry], 1, out=rows)
+        return points, result
 
     def brighten(self, features: Tensor, gains: Tensor) -> None:
         """Changes the scaled attributes in place, as another sensor or another scene might."""
@@ -95,9 +114,9 @@ class Segmenter(torch.nn.Module):
         ratio = (values - low) / float(high - low or top - low or 1)
         return ratio.nan_to_num(0.5).clamp(0, 2) * 3 - 2
 
-    def _geometry(self, points: Tensor) -> list[Tensor]:
-        heights = features.heights(points).mul_(4).log1p_().div_(2).sub_(0.7)
-        return [heights, features.surfaces(points)]
+    def _geometry(self, near: Surroundings) -> Iterator[Tensor]:
+        for heights, surfaces in zip(near.heights(), near.surfaces(), strict=True):
+            yield torch.cat([heights.mul_(4).log1p_().div_(2).sub_(0.7), surfaces], 1)
 
 
 class FirstSegmenter(Segmenter):
@@ -109,10 +128,8 @@ class FirstSegmenter(Segmenter):
         self.unet, self.detail = self._unet(inputs), torch.nn.Linear(inputs, _HIDDEN, bias=False)
         self.head = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(_HIDDEN, len(self.classes)))
 
-    def forward(self, points: Tensor, features: Tensor, batch: Tensor | None = None) -> Tensor:
-        inputs, voxels, index = _voxelized(points, features, batch)
-        context = ops.take_rows(self.unet(voxels).features, index)
-        return self.head(context + self.detail(inputs - voxels.features[index]))
+    def _score(self, inputs: Tensor, means: Tensor, context: Tensor, index: Tensor) -> Tensor:
+        return self.head(ops.take_rows(context, index) + self.detail(inputs - means[index]))
 
     def brighten(self, features: Tensor, gains: Tensor) -> None:
         features[:, :1] *= gains
@@ -120,8 +137,8 @@ class FirstSegmenter(Segmenter):
     def _scale(self, values: Tensor, typical: NDArray[np.float32]) -> Tensor:
         return (values / max(float(np.percentile(typical, 90)), 1.0)).clamp(max=2) * 2
 
-    def _geometry(self, points: Tensor) -> list[Tensor]:
-        return [(2 * features.heights(points)).log1p() / 2]
+    def _geometry(self, near: Surroundings) -> Iterator[Tensor]:
+        return ((2 * heights).log1p() / 2 for heights in near.heights())
 
 
 def ordered(attributes: Sequence[str]) -> list[str]:
@@ -141,5 +158,5 @@ def _voxelized(
 ) -> tuple[Tensor, SparseTensor, Tensor]:
     """The features with each point's height in its voxel, their means, and each point's voxel."""
     height = points[:, 2:] - (points[:, 2:] + 1e-6).floor()
-    inputs = torch.cat([features, 2 * height.float() - 1], 1)
+    inputs = ops.join(features, 2 * height.to(features.dtype) - 1)
     return inputs, *voxelize(points, inputs, 1.0, batch=batch)

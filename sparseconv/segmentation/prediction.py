@@ -130,13 +130,13 @@ def _labelled(
 ) -> Iterator[tuple[Records, NDArray[np.int64], NDArray[np.float32]]]:
     """Each tile's own records, with their labels and those labels' probabilities."""
     checks.integer("votes", votes, 1, MAX_VOTES)
-    margin = max(32, 2 ** (len(model.channels) + 1)) * model.voxel_size  # four coarsest voxels
+    margin = 3 * max(8, 2 ** (len(model.channels) - 1)) * model.voxel_size  # three coarsest voxels
     done, fused = 0, fuse(model)
     with tempfile.TemporaryFile(dir=folder) as file:  # It has no name, so it is never left behind.
         tiles = Tiles(columns, margin, file, lambda: report("reading", columns.rows, None))
         for records, own in tiles:
             rows = np.flatnonzero(own)
-            best = _probabilities(fused, columns, records, rows, votes).max(1)
+            best = _probabilities(fused, columns, records, rows, votes).max(0)
             yield take(records, rows), best.indices.cpu().numpy(), best.values.cpu().numpy()
             done += len(rows)
             report("labelling", done, tiles.count)
@@ -146,16 +146,18 @@ def _labelled(
 def _probabilities(
     model: Segmenter, columns: Columns, records: Records, rows: NDArray[np.int64], votes: int
 ) -> torch.Tensor:
+    """[classes, rows]."""
     device = next(model.parameters()).device
     points, features = (part.to(device) for part in model.describe(columns, records))
     wanted, total = torch.from_numpy(rows).to(device), torch.zeros((), device=device)
     for vote in range(votes):
-        # Each vote also meets the voxel grid at another height.
-        turned = points @ rotation(2 * math.pi * vote / votes).to(device) + 16 * vote / (
-            votes + 0.5
-        )
-        scores = model(turned if vote else points, features).index_select(0, wanted)
-        total = total + scores.T.contiguous().softmax(0).T
+        turned = points
+        if vote:  # Each also meets the voxel grid at another height.
+            turned = points @ rotation(2 * math.pi * vote / votes).to(device) + 16 * vote / (
+                votes + 0.5
+            )
+        blocks = model._scores_at(turned, features, wanted)
+        total = total + torch.cat([scores.T.contiguous().softmax(0) for scores in blocks], 1)
     return total / votes
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from .clouds import Columns, Records, take
 
-TILE_POINTS = 900_000  # with its margin. Memory follows this.
+TILE_POINTS = 1_200_000  # with its margin. Memory follows this.
 
 
 class Tiles:

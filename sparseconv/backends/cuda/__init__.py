@@ -59,6 +59,7 @@ def _inputs_innermost(weight: Tensor) -> Tensor:
 
 
 # torch's own kernels.
+join = reference.join
 batch_norm = reference.batch_norm
 normalize = reference.normalize
 batch_norm_gradient = reference.batch_norm_gradient

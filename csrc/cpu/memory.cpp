@@ -1,0 +1,138 @@
+#include "memory.h"
+
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <new>
+#include <vector>
+
+namespace sparseconv {
+namespace {
+
+constexpr std::size_t kHugePage = 2 << 20, kGranule = 64 << 10;
+constexpr std::size_t kMaxSpare = 1 << 30;
+constexpr std::size_t kMaxExcess = 8 << 20;  // of used and spare together, over the most ever used
+
+struct Mapping {
+  char* data;
+  std::size_t size;
+};
+
+Mapping map(std::size_t size) {
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS;
+  void* const mapped = mmap(nullptr, size + kHugePage, PROT_READ | PROT_WRITE, flags, -1, 0);
+  if (mapped == MAP_FAILED) throw std::bad_alloc();
+  const std::size_t lead = -reinterpret_cast<std::uintptr_t>(mapped) % kHugePage;
+  char* const data = static_cast<char*>(mapped) + lead;
+  if (lead) munmap(mapped, lead);
+  munmap(data + size, kHugePage - lead);
+#ifdef MADV_HUGEPAGE
+  madvise(data, size, MADV_HUGEPAGE);  // Many Linux systems give them only on request.
+#endif
+  return {data, size};
+}
+
+// A mapping of another size, with as many of the old one's pages as fit.
+Mapping resize(Mapping old, std::size_t size) {
+  if (size <= old.size) {
+    if (size < old.size) munmap(old.data + size, old.size - size);
+    return {old.data, size};
+  }
+  const Mapping larger = map(size);
+#ifdef MREMAP_FIXED
+  if (mremap(old.data, old.size, size, MREMAP_MAYMOVE | MREMAP_FIXED, larger.data) != MAP_FAILED) {
+    return larger;
+  }
+  throw std::bad_alloc();  // `larger` may be gone, and its place another thread's.
+#else
+  munmap(old.data, old.size);
+  return larger;
+#endif
+}
+
+class Pool {
+ public:
+  // Never destroyed, since a tensor may outlive this library's statics.
+  static Pool& instance() {
+    static Pool& pool = *new Pool;
+    return pool;
+  }
+
+  Mapping take(std::size_t size) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    // The smallest that is large enough or else the largest, and of equals the latest freed.
+    const auto best = std::min_element(spare_.rbegin(), spare_.rend(), [=](Mapping a, Mapping b) {
+      return a.size >= size && b.size >= size ? a.size < b.size : a.size > b.size;
+    });
+    Mapping found;
+    if (best == spare_.rend()) {
+      found = map(size);
+    } else {
+      const std::size_t cut = (size + kHugePage - 1) / kHugePage * kHugePage;
+      const bool splits = best->size >= cut + kLargeBytes;
+      const Mapping head{best->data, splits ? cut : best->size};
+      found = resize(head, size);
+      spare_bytes_ -= head.size;
+      if (splits) {
+        *best = {best->data + cut, best->size - cut};
+      } else {
+        spare_.erase(std::next(best).base());
+      }
+    }
+    most_used_ = std::max(most_used_, used_ += found.size);
+    trim();
+    return found;
+  }
+
+  void give(Mapping mapping) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    spare_.push_back(mapping);
+    used_ -= mapping.size, spare_bytes_ += mapping.size;
+    trim();
+  }
+
+ private:
+  Pool() {
+    const auto unlock = [] { instance().mutex_.unlock(); };
+    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+  }
+
+  void trim() {
+    while (spare_bytes_ > std::min(kMaxSpare, most_used_ - used_ + kMaxExcess)) {
+      const auto by_size = [](Mapping a, Mapping b) { return a.size < b.size; };
+      const auto smallest = std::min_element(spare_.begin(), spare_.end(), by_size);
+      munmap(smallest->data, smallest->size);
+      spare_bytes_ -= smallest->size, spare_.erase(smallest);
+    }
+  }
+
+  std::mutex mutex_;
+  std::vector<Mapping> spare_;  // oldest first
+  std::size_t used_ = 0, most_used_ = 0, spare_bytes_ = 0;
+};
+
+}  // namespace
+
+Block::Block(std::size_t bytes) {
+  if (bytes >> 62) throw std::bad_alloc();
+  if (bytes >= kLargeBytes) {
+    // Matrices that began at the same place in a page would fight for the same cache sets.
+    static std::atomic<unsigned> turn{0};
+    const std::size_t shift = turn++ * 9 % 64 * kCacheLine;
+    const Mapping mapping =
+        Pool::instance().take(((bytes + 64 * kCacheLine) / kGranule + 1) * kGranule);
+    mapping_ = mapping.data, mapped_ = mapping.size, data_ = mapping.data + shift;
+  } else {  // Aligned by hand, because glibc cannot reuse a freed aligned block for its like.
+    small_.reset(new char[bytes + kCacheLine]);
+    data_ = small_.get() + -reinterpret_cast<std::uintptr_t>(small_.get()) % kCacheLine;
+  }
+}
+
+Block::~Block() {
+  if (mapped_) Pool::instance().give({mapping_, mapped_});
+}
+
+}  // namespace sparseconv
