@@ -3,7 +3,7 @@
 from . import compat, functional, io, models, nn
 from .functional import add, batch, cat, collate, voxelize
 from .metadata import Metadata
-from .nn.fused import fuse
+from .nn.fusing import fuse
 from .tensor import SparseTensor
 
 __version__ = "0.1.0"

@@ -97,33 +97,75 @@ def test_merged_training_equals_torchs_norms_to_the_second_derivative(backend, c
 
 
 def test_a_block_keeps_three_matrices_besides_its_input_and_frees_them():
-    x, block, kept = cloud(), nn.ResidualBlock(4, 4).double(), []
+    x, block, made = cloud(), nn.ResidualBlock(4, 4).double(), []
+    block.conv1.register_forward_hook(lambda _, __, y: made.append(weakref.ref(y.features)))
     gc.disable()
     try:
-        with torch.autograd.graph.saved_tensors_hooks(
-            lambda t: kept.append(t.detach()) or t.detach(), lambda t: t
-        ):
-            block(x)
-        assert len({t.data_ptr() for t in kept if t.shape == x.features.shape}) == 1 + 3
-        made = []
-        block.conv1.register_forward_hook(lambda _, __, y: made.append(weakref.ref(y.features)))
-        block(x).features.sum().backward()
+        y = block(x).features
+        nodes, kept = [y.grad_fn], set()
+        for node in nodes:
+            nodes += [parent for parent, _ in node.next_functions if parent]
+            saved = [t for t in getattr(node, "saved_tensors", ()) if t is not None]
+            kept |= {t.data_ptr() for t in saved if t.shape == y.shape}
+        assert len(kept) == 1 + 3
+        del saved
+        y.sum().backward()
         assert made[0]() is None
     finally:
         gc.enable()
 
 
-def test_an_output_changed_in_place_is_not_made_again():
-    x, norm, conv = cloud(), nn.BatchNorm(4).double(), nn.SubmanifoldConv3d(4, 2, 3).double()
-    grads = []
-    for change in (torch.Tensor.mul_, torch.mul):
-        y = norm(x)
-        grads.append(
-            torch.autograd.grad(
-                conv(y.with_features(change(y.features, 3))).features.sum(), conv.weight
-            )
-        )
-    assert_close(*grads)
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_norms_output_changed_through_data_is_what_the_next_layer_learns_from(hooked):
+    x, block, seen = cloud(), nn.ResidualBlock(4, 4).double(), []
+
+    def clamp(_, inputs):
+        seen.append(inputs[0].features.data.clamp_(max=0.5).clone())
+
+    block.conv2.register_forward_hook(lambda *arguments: seen.append(arguments[-1].features))
+    if hooked:
+        block.conv2.register_forward_pre_hook(clamp)
+        block(x)
+    else:
+        clamp(None, [y := block.norm1(x)])
+        block.conv2(y)
+    again = sc.functional.submanifold_conv(x.with_features(seen[0]), block.conv2.weight).features
+    assert_close(*(torch.autograd.grad(y.sum(), block.conv2.weight) for y in (seen[1], again)))
+
+
+def test_a_checkpointed_model_whose_backward_pass_alone_is_profiled():
+    model, x = sc.models.UNet(4, 2, down_channels=[4], checkpoint=True).double(), cloud()
+    first, second = (model(x).features.square().sum() for _ in range(2))
+    with torch.profiler.profile():
+        profiled = torch.autograd.grad(first, x.features)
+    assert_close(profiled, torch.autograd.grad(second, x.features))
+
+
+def test_forward_derivatives_through_a_frozen_norm_and_a_join():
+    x, norm = cloud(), nn.BatchNorm(4, eps=3).double().eval().requires_grad_(False)
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(x.features.detach(), torch.ones(300, 4).double())
+        y = norm(x.with_features(dual))
+        tangent = torch.autograd.forward_ad.unpack_dual(sc.cat([y, y]).features).tangent
+    assert_close(tangent, torch.full((300, 8), 0.5).double())
+
+
+@torch.no_grad()
+def test_a_fused_sequential_can_be_sliced_and_a_layer_keeps_its_settings():
+    x, model = cloud(), disturbed(nn.Sequential(nn.Conv3d(4, 4, 3, 2), nn.BatchNorm(4), nn.ReLU()))
+    fused = sc.fuse(model.eval())
+    for count in (1, 2, 3):
+        assert_close(fused[:count](x).features, model[:count](x).features)
+    assert (fused[0].stride, fused[0].output_shape(9)) == ((2, 2, 2), (4, 4, 4))
+
+
+def leaky_unet():
+    model = sc.models.UNet(4, 3, stem_channels=5, down_channels=[8])
+    for module in list(model.modules()):
+        for name, child in list(module.named_children()):
+            if isinstance(child, nn.ReLU):
+                setattr(module, name, nn.LeakyReLU(0.3))
+    return model
 
 
 def test_hooks_on_a_norm_still_see_its_own_output():
@@ -156,6 +198,7 @@ def chain():
 
 MODELS = {
     "chain": chain,
+    "leaky U-Net": leaky_unet,
     "U-Net": lambda: sc.models.UNet(4, 3, stem_channels=5, down_channels=[8, 33]),
     "layer norms": lambda: sc.models.UNet(4, 3, down_channels=[8], norm=torch.nn.LayerNorm),
     "ResNet": lambda: sc.models.ResNet(4, 3, stem_channels=4, channels=[8], blocks=1),
@@ -176,14 +219,14 @@ def test_a_fused_model_gives_what_the_model_gives_in_eval(every_kernel, name, co
     assert_close(others, [expected] * 2)
 
 
-def test_minkunet_fuses_whole_and_copies_casts_and_compiles():
+def test_minkunet_fuses_whole_and_copies_casts_and_compiles(monkeypatch):
     x = cloud(dtype=torch.float32)
     model = sc.models.UNet(4, 3, stem_channels=4, down_channels=[8])
     with torch.inference_mode():
         fused = sc.fuse(model)
-    assert not any(isinstance(m, (torch.nn.BatchNorm1d, torch.nn.ReLU)) for m in fused.modules())
     with torch.no_grad():
         expected = model.eval()(x).features
+        monkeypatch.setattr(nn.BatchNorm, "_on_rows", None)  # No norm is left to call.
         for twin in (fused, pickle.loads(pickle.dumps(fused))):
             assert_close(twin(x).features, expected)
         function = torch.compile(
@@ -196,7 +239,7 @@ def test_minkunet_fuses_whole_and_copies_casts_and_compiles():
     with pytest.raises(RuntimeError, match="no gradient"):
         fused(x.to(torch.float64))
     with pytest.raises(RuntimeError, match="cannot be trained"):
-        fused.train()
+        fused.train()(x)
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import checks, ops
 from ..metadata import Metadata
-from ..ops.registry import is_unobserved
+from ..ops.registry import is_eager
 from ..tensor import (
     SparseTensor,
     aligned_features,
@@ -75,7 +75,7 @@ def cat(tensors: Iterable[SparseTensor]) -> SparseTensor:
     """Joins the channels of tensors on the same sites, in the row order of the first."""
     listed = _listed(tensors)
     parts = [aligned_features(x, listed[0]) for x in listed]
-    is_pair = len(parts) == 2 and parts[0].dtype == parts[1].dtype and is_unobserved(tuple(parts))
+    is_pair = len(parts) == 2 and parts[0].dtype == parts[1].dtype and is_eager(*parts)
     return listed[0].with_features(ops.join(*parts) if is_pair else torch.cat(parts, 1))
 
 

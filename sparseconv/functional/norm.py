@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import checks, ops
-from ..ops.registry import is_unobserved
+from ..ops.registry import is_eager
 from ..tensor import SparseTensor, check_sparse, mean_rows
 from .convolution import check_channels
 
@@ -70,8 +70,13 @@ def normalize_rows(
     eps: float,
     residual: Tensor | None = None,
     relu: bool = False,
+    private: bool = False,
 ) -> Tensor:
-    """`batch_norm` on an [N, C] matrix, then perhaps a residual of its type added and a ReLU."""
+    """`batch_norm` on an [N, C] matrix, then perhaps a residual of its type added and a ReLU.
+
+    Args:
+        private: there is no residual, and only the library's own convolution will see the result.
+    """
     checks.floating("features", features)
     _check_per_channel(features, running_mean=running_mean, running_var=running_var)
     weight, bias = _affine(features, weight, bias)
@@ -83,10 +88,9 @@ def normalize_rows(
         if running_mean is None or running_var is None:
             raise ValueError("running_mean and running_var are needed unless training=True")
         statistics = running_mean.to(wide), running_var.to(wide)
-        operands = features, weight, bias, residual, *statistics
-        if not (
-            torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
-        ):
+        operands = [t for t in (features, weight, bias, residual, *statistics) if t is not None]
+        has_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in operands)
+        if is_eager(*operands) and not has_gradient:
             return ops.normalize(features, *statistics, weight, bias, eps, residual, relu)
         scale = weight * (statistics[1] + eps).rsqrt()
         output = torch.addcmul(bias - statistics[0] * scale, features, scale).to(features.dtype)
@@ -94,10 +98,9 @@ def normalize_rows(
         return output.relu() if relu else output
 
     output, mean, variance = ops.batch_norm(features, weight, bias, eps, residual, relu)
-    is_eager = is_unobserved((features,))
-    if is_eager and output.requires_grad and residual is None and ops.is_cheap_to_repeat(features):
+    if private and ops.Recipe.can_stand_in_for(output):
         ops.Recipe(features, weight, bias, mean, variance, eps, relu).attach(output)
-    update = _update if is_eager else _update_without_branching
+    update = _update if is_eager(features) else _update_without_branching
     update(running_mean, mean, momentum, features.shape[0], False)
     update(running_var, variance, momentum, features.shape[0], True)
     return output

@@ -109,9 +109,10 @@ class _Stage(nn.SparseModule):
         # the join the backward pass keeps one tensor rather than two.
         return self.blocks(self.relu(functional.cat([call(self.norm, x), skip])))
 
-    def _fused(self) -> torch.nn.Module:
+    def _sparseconv_fused(self) -> torch.nn.Module:
         """For `fuse`, which has already done the children."""
-        if conv := absorbing(self.conv, self.norm, self.relu):
+        conv = absorbing(self.conv, self.norm, self.relu)
+        if conv and conv.slope == 0:  # Any other activation would change the skip.
             self.conv, self.norm, self.relu = conv, nn.Identity(), nn.Identity()
         return self
 

@@ -48,10 +48,11 @@ class ResidualBlock(SparseModule):
         self.relu = ReLU(inplace=True)
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        y = self.conv2(norm_relu(self.norm1, self.relu, self.conv1(x)))
+        private = is_plain(self.conv2, *_SubmanifoldConv._members.values())
+        y = self.conv2(norm_relu(self.norm1, self.relu, self.conv1(x), private=private))
         return norm_relu(self.norm2, self.relu, y, self.shortcut(x))
 
-    def _fused(self) -> torch.nn.Module:
+    def _sparseconv_fused(self) -> torch.nn.Module:
         """For `fuse`, which has already done the children."""
         if not is_plain(self, ResidualBlock):
             return self

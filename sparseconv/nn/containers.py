@@ -7,6 +7,7 @@ import torch
 
 from .. import functional
 from ..tensor import SparseTensor
+from .fused import FusedConv
 from .module import SparseModule, call
 from .norm import can_merge, norm_relu
 
@@ -18,7 +19,9 @@ class Sequential(torch.nn.Sequential, SparseModule):
         modules = list(self)
         while modules:
             module = modules.pop(0)
-            if modules and isinstance(x, SparseTensor) and can_merge(module, modules[0]):
+            if isinstance(module, FusedConv) and (merged := module.merged_with(modules)):
+                x, modules = merged(x), modules[len(module.followers) :]
+            elif modules and isinstance(x, SparseTensor) and can_merge(module, modules[0]):
                 x = norm_relu(module, modules.pop(0), x)
             else:
                 x = call(module, x)

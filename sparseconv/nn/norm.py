@@ -21,9 +21,8 @@ class BatchNorm(OnFeatures, torch.nn.BatchNorm1d):
     stay as they are.
     """
 
-    def _on_rows(
-        self, features: Tensor, residual: Tensor | None = None, relu: bool = False
-    ) -> Tensor:
+    def _on_rows(self, features: Tensor, *merged: Any) -> Tensor:
+        """`merged` are the last arguments of `normalize_rows`."""
         check_channels(checks.tensor("the input", features, "N", "C"), self.num_features)
         tracking = self.training and self.track_running_stats
         use_running = tracking or not self.training
@@ -45,8 +44,7 @@ class BatchNorm(OnFeatures, torch.nn.BatchNorm1d):
             self.training or self.running_mean is None,
             momentum,
             self.eps,
-            residual,
-            relu,
+            *merged,
         )
 
 
@@ -55,7 +53,11 @@ def can_merge(norm: torch.nn.Module, relu: torch.nn.Module) -> bool:
 
 
 def norm_relu(
-    norm: Any, relu: torch.nn.Module, x: SparseTensor, residual: SparseTensor | None = None
+    norm: Any,
+    relu: torch.nn.Module,
+    x: SparseTensor,
+    residual: SparseTensor | None = None,
+    private: bool = False,
 ) -> SparseTensor:
     """`relu(norm(x) + residual)`: one pass over the features, if they are the usual layers."""
     rows = None if residual is None else residual.features
@@ -65,7 +67,7 @@ def norm_relu(
         and residual.features.shape[1] == x.features.shape[1]
     )
     if alike and can_merge(norm, relu):
-        return x.with_features(norm._on_rows(x.features, rows, True))
+        return x.with_features(norm._on_rows(x.features, rows, True, private))
     y = call(norm, x)
     return call(relu, y if residual is None else functional.add_table([y, residual], inplace=True))
 

@@ -6,7 +6,7 @@ branch on a row count: a compiled graph then keeps the check and serves every si
 
 from .convolution import fused_multiply, gather_multiply
 from .local import local_multiply
-from .norm import Recipe, batch_norm, is_cheap_to_repeat, normalize
+from .norm import Recipe, batch_norm, normalize
 from .pooling import blend, gather_max, scale_gradient
 from .rows import argmax_rows, join, sum_rows, sum_some_rows, take_rows, take_rows_or_zero
 from .sites import (
@@ -33,7 +33,6 @@ __all__ = [
     "gather_max",
     "gather_multiply",
     "hash_grid",
-    "is_cheap_to_repeat",
     "join",
     "local_multiply",
     "matching_rows",

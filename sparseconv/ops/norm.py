@@ -62,7 +62,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
     ctx.adds = residual is not None
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    kept = output[0] if ctx.relu and (ctx.adds or not is_cheap_to_repeat(features)) else None
+    kept = output[0] if ctx.relu and (ctx.adds or not _is_cheap_to_repeat(features)) else None
     ctx.save_for_backward(features, weight, bias, *output[1:], kept)
 
 
@@ -106,7 +106,7 @@ def batch_norm(
     return backend.batch_norm(features, weight, bias, eps, residual, relu)
 
 
-def is_cheap_to_repeat(features: Tensor) -> bool:
+def _is_cheap_to_repeat(features: Tensor) -> bool:
     """Whether a norm of these is one pass. On a GPU it is launches, which the host waits on."""
     return features.is_cpu and features.dtype in (torch.float32, torch.float64)
 
@@ -115,7 +115,8 @@ class Recipe(NamedTuple):
     """How a norm's output was made.
 
     The norm keeps all this for its own backward pass. A convolution that keeps it too, in place of
-    that output, saves a matrix of memory for a pass over it.
+    that output, saves a matrix of memory for a pass over it. The output must not reach a user,
+    who could change it through `.data` or differentiate by it.
     """
 
     features: Tensor
@@ -125,6 +126,16 @@ class Recipe(NamedTuple):
     variance: Tensor
     eps: float
     relu: bool
+
+    @staticmethod
+    def can_stand_in_for(output: Tensor) -> bool:
+        """Not under hooks on saved tensors: checkpointing must save the same ones each time."""
+        return (
+            is_unobserved((output,))
+            and output.requires_grad
+            and _is_cheap_to_repeat(output)
+            and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+        )
 
     def attach(self, output: Tensor) -> None:
         memo(output)[Recipe] = self

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 Operator = Callable[..., Any]
 
@@ -81,6 +82,11 @@ def _define(function: Operator, shapes: Operator) -> Any:
     name = function.__name__.lstrip("_")
     torch.library.custom_op(f"sparseconv::{name}", function, mutates_args=()).register_fake(shapes)
     return getattr(torch.ops.sparseconv, name).default
+
+
+def is_eager(*tensors: Tensor) -> bool:
+    """Whether an operator may stand in for torch's own, though it has no forward derivative."""
+    return is_unobserved(tensors) and forward_ad._current_level < 0
 
 
 def is_unobserved(arguments: tuple[Any, ...]) -> bool:

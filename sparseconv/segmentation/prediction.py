@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from .. import checks
 from ..io.kitti import label_paths
 from ..io.source import Source, open_cloud
-from ..nn.fused import fuse
+from ..nn.fusing import fuse
 from .augment import rotation
 from .classes import UNLABELLED, to_labels, written_codes
 from .clouds import Cloud, Columns, Records, take
