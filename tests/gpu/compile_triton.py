@@ -34,7 +34,7 @@ def compile_only(architecture):
     compiled, cuda.driver.current_stream = {}, lambda device: 0
 
     def run(function, programs, *arguments, **options):
-        kernel = function.warmup(*arguments, grid=(1,), **options)
+        kernel = function.warmup(*arguments, grid=(1,), enable_fp_fusion=True, **options)
         name = f"{function.fn.__module__.rpartition('.')[2]}.{function.fn.__name__}"
         compiled[kernel.hash] = name, arguments[0], kernel
 

@@ -44,8 +44,7 @@ def gather_multiply(
         *(features, filters, bias, output, *schedules.tiles(table, tile.rows)),
         *(len(features), rows, taps, int(mirrored), groups, outputs // vector, inputs // vector),
         *(splits, vector, tile.rows, tile.outputs, tile.inputs, arithmetic == "tf32"),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        **tiles.options(tile, arithmetic),
     )
     return output if splits == 1 else output.sum(0).to(dtype)
 
@@ -73,8 +72,7 @@ def weight_gradient(features: Tensor, grad: Tensor, table: Tensor, groups: int) 
         *(features, grad, partial, *pairs),
         *(len(features), rows, taps, groups, outputs // vector, inputs // vector, pieces),
         *(vector, tile.rows, tile.outputs, tile.inputs, arithmetic == "tf32"),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        **tiles.options(tile, arithmetic),
     )
     result = features.new_empty(groups, outputs, inputs, taps)
     height = 16 if pieces > 4 * taps else 1  # how many of a tap's sums are read at once

@@ -25,6 +25,7 @@ def run(function: Any, programs: int, first: Tensor, *arguments: Any, **options:
     """Launches on the current stream of the device of `first`, which Triton would not look at."""
     if programs == 0:
         return
+    options["enable_fp_fusion"] = True  # Triton's default is changing, and it warns of that.
     if first.is_cuda and first.device.index != torch.cuda.current_device():
         with torch.cuda.device(first.device):
             function[programs,](first, *arguments, **options)

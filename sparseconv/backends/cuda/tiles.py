@@ -39,6 +39,12 @@ def choose(kernel: str, arithmetic: str, outputs: int, inputs: int) -> Tile:
     return _trimmed(TABLE[f"{kernel} {arithmetic} {width}"], kernel == "multiply", outputs, inputs)
 
 
+def options(tile: Tile, arithmetic: str) -> dict[str, int | None]:
+    """Triton's. Given no limit, the assembler spills plain float32 tiles to fit in more."""
+    limit = 255 if arithmetic == "ieee" else None
+    return {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": limit}
+
+
 @functools.cache
 def _trimmed(tile: Tile, steps_over_inputs: bool, outputs: int, inputs: int) -> Tile:
     """No wider than the layer, down to the 16 that a tensor core needs."""
