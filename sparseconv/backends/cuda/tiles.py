@@ -36,7 +36,10 @@ def arithmetic(dtype: torch.dtype) -> str:
 
 def choose(kernel: str, arithmetic: str, outputs: int, inputs: int) -> Tile:
     width = block_for(outputs if kernel == "multiply" else max(outputs, inputs), 32, 128)
-    return _trimmed(TABLE[f"{kernel} {arithmetic} {width}"], kernel == "multiply", outputs, inputs)
+    # Channels that must be loaded one by one take many registers, as do plain float32 products.
+    most = 256 if vector_for(outputs, inputs) > 1 else 32 if arithmetic == "ieee" else 64
+    tile = TABLE[f"{kernel} {arithmetic} {width}"]
+    return _trimmed(tile, kernel == "multiply", outputs, inputs, most)
 
 
 def options(tile: Tile, arithmetic: str) -> dict[str, int | None]:
@@ -46,9 +49,8 @@ def options(tile: Tile, arithmetic: str) -> dict[str, int | None]:
 
 
 @functools.cache
-def _trimmed(tile: Tile, steps_over_inputs: bool, outputs: int, inputs: int) -> Tile:
+def _trimmed(tile: Tile, steps_over_inputs: bool, outputs: int, inputs: int, most: int) -> Tile:
     """No wider than the layer, down to the 16 that a tensor core needs."""
-    most = 256 if vector_for(outputs, inputs) > 1 else 64  # Single loads take many registers.
     across = block_for(inputs, 16, min(tile.inputs, most))
     if steps_over_inputs and across > 32 and 0 < inputs % across <= across // 2:
         across //= 2  # 96 inputs are three steps of 32, not two of 64.
