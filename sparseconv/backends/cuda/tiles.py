@@ -6,7 +6,7 @@ Nothing is tuned at run time, so a first call is quick and every process gives t
 import functools
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -42,7 +42,7 @@ def choose(kernel: str, arithmetic: str, outputs: int, inputs: int) -> Tile:
     return _trimmed(tile, kernel == "multiply", outputs, inputs, most)
 
 
-def options(tile: Tile, arithmetic: str) -> dict[str, int | None]:
+def options(tile: Tile, arithmetic: str) -> dict[str, Any]:
     """Triton's. Given no limit, the assembler spills plain float32 tiles to fit in more."""
     limit = 255 if arithmetic == "ieee" else None
     return {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": limit}
