@@ -153,10 +153,13 @@ def peak_rows(name: str, repeats: int) -> Iterator[Row]:
             partial(cpu.gather_multiply, grad, weight.transpose(1, 2), None, table, True),
             partial(cpu.weight_gradient, x, grad, table, 1),
         ]
-        *times, burning = median_seconds([*passes, burn], repeats)
-        least = 2 * int((table >= 0).sum()) * width**2 / (operations / burning)
+        pairs = int((table >= 0).sum())
+        dense = partial(torch.mm, x, weight[0, ..., 0].contiguous(), out=torch.empty_like(x))
+        *times, multiplying, burning = median_seconds([*passes, dense, burn], repeats)
+        least = 2 * pairs * width**2 / (operations / burning)
         shares = ", ".join(f"{100 * least / time:.0f}" for time in times)
         figure = f"{shares}% of {operations / burning / 1e9:.0f} GFLOP/s"
+        figure += f" (`torch.mm` {100 * least * len(x) / pairs / multiplying:.0f}%)"
         yield f"{width} channels: forward, input and weight gradients", "70% of peak", figure
 
 

@@ -231,12 +231,5 @@ def merge_duplicates(
     elif reduce == "sum":
         merged = ops.sum_rows(features, inverse, count)
     else:
-        merged = mean_rows(features, inverse, count)
+        merged = ops.mean_rows(features, inverse, count)
     return merged, coords.index_select(0, first), inverse
-
-
-def mean_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
-    """[count, C]: the mean of the rows that have each index, or zero."""
-    wide = checks.widened(features)
-    sizes = ops.sum_rows(wide.new_ones(wide.shape[0], 1), index, count)
-    return (ops.sum_rows(wide, index, count) / sizes.clamp_(min=1)).to(features.dtype)

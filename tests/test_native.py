@@ -53,8 +53,7 @@ def test_reused_memory_is_never_shared_or_lost():
         cpu.empty(torch.empty(0), 2**30, 2**30)
 
 
-def test_sites_with_equal_hashes_stay_apart():
-    """Among this many, about a hundred pairs share their 32 bits."""
+def test_a_million_scattered_sites_stay_apart():
     sites = torch.randint(2**30, (2**20, 4), dtype=torch.int32)
     first, inverse = cpu.distinct(torch.cat([sites, sites.flip(0)]))
     rows = torch.arange(len(sites))

@@ -1,5 +1,6 @@
 """Coordinates: awkward positions and counts, their order, and the caches built on them."""
 
+import collections
 import gc
 import itertools
 import weakref
@@ -143,3 +144,23 @@ def test_passing_targets_leave_no_pile_of_rulebooks():
     for _ in range(5):
         layer(x, target=tensor(random_coords(9, (8, 8))))
     assert len(x.metadata._rulebooks) == 1
+
+
+@pytest.mark.parametrize("dimensions", range(1, 7))
+@pytest.mark.parametrize("reach", [3, 2**30])
+def test_merging_tells_apart_sites_whose_packed_keys_are_equal(dimensions, reach):
+    """Each column takes values around the powers of two, where a key's fields overflow."""
+    torch.manual_seed(dimensions)
+    values = torch.tensor([2**bit + step for bit in range(30) for step in (-1, 0, 1)])
+    values = values[values <= reach]
+    field = 2 ** (56 // dimensions) + 1
+    coords = values[torch.randint(len(values), (20_000, 1 + dimensions))]
+    carried = coords.clone()
+    if 3 < field < reach // 2:
+        carried[:, -2] += 1
+        carried[:, -1] -= field
+    coords = torch.cat([coords, carried])
+    x = sc.SparseTensor(torch.ones(len(coords), 1), coords, reduce="sum")
+    counts = collections.Counter(map(tuple, coords.tolist()))
+    assert x.coords.tolist() == [list(site) for site in counts]
+    assert x.features[:, 0].tolist() == list(counts.values())

@@ -1,6 +1,6 @@
 // Finding repeated sites needs no neighbours, and so no bricks. Rows are dealt by their hash into
 // parts small enough for a cache, and each part is then searched by one thread, with no atomics.
-#include <utility>
+#include <numeric>
 
 #include "memory.h"
 #include "parallel.h"
@@ -9,83 +9,111 @@
 namespace sparseconv {
 namespace {
 
-constexpr i64 kPartRows = 4096, kMaxParts = 1024, kMaxRanges = 256;
+constexpr i64 kPartRows = 2048, kMaxParts = 2048, kRangeRows = 16384, kMaxRanges = 256;
 
-struct Entry {
-  u32 hash;
+struct __attribute__((packed)) Entry {
+  u64 hash;
   i32 row;
 };
 
+// A key gives each column a field of bits, and a hash is a one-to-one function of the key. So while
+// all sites are near enough to one of them, those with equal hashes are equal and need no fetching.
 template <int D>
-u32 hash_of(const i32* site) {
-  u64 hash = 0;
-  for (int axis = 0; axis <= D; ++axis) hash = (hash + site[axis]) * 0x9e3779b97f4a7c15;
-  return (hash ^ hash >> 32) * 0xd6e8feb86659fd93 >> 32;
-}
+class Keys {
+ public:
+  static u64 hash(const i32* site) {
+    u64 key = site[0];
+    // An odd factor rather than a shift, so that a column that overflows its field loses nothing.
+    for (int axis = 1; axis <= D; ++axis) key = key * ((u64{1} << kBits) + 1) + site[axis];
+    key *= 0x9e3779b97f4a7c15;
+    return (key ^ key >> 32) * 0xd6e8feb86659fd93;
+  }
+
+  // Zero if the site is within half a field of `centre` in every column.
+  static u64 excess(const i32* site, const i32* centre) {
+    u64 outside = 0;
+    for (int axis = 1; axis <= D; ++axis) outside |= i64{site[axis]} - centre[axis] + kHalf;
+    return outside >> kBits | u64(i64{site[0]}) >> kSampleBits;
+  }
+
+ private:
+  static constexpr int kBits = 56 / D, kSampleBits = 63 - D * kBits;
+  static constexpr i64 kHalf = i64{1} << (kBits - 1);
+};
 
 // lowest[row] = the lowest row with the same coordinates.
 template <int D>
 void find_lowest(Coords coords, i32* lowest, int threads) {
   const i64 parts = std::min(divide_up(coords.rows, kPartRows), kMaxParts);
-  const i64 grain = std::max(kRowGrain, divide_up(coords.rows, kMaxRanges));
+  const i64 grain = std::max(kRangeRows, divide_up(coords.rows, kMaxRanges));
   const i64 ranges = divide_up(coords.rows, grain);
-  const auto part_of = [=](u32 hash) { return u64{hash} * parts >> 32; };
+  const auto part_of = [=](u64 hash) { return (hash >> 32) * parts >> 32; };
 
-  std::vector<i64> places(ranges * parts), starts(parts + 1);
-  parallel_for(coords.rows, grain, threads, [&, coords](i64 begin, i64 end, int) {
-    i64* const counts = &places[begin / grain * parts];
-    for (i64 row = begin; row < end; ++row) {
-      ++counts[part_of(lowest[row] = hash_of<D>(coords.data + row * (1 + D)))];
-    }
-  });
-  for (i64 part = 0, total = 0; part < parts; starts[++part] = total) {
-    for (i64 range = 0; range < ranges; ++range) {
-      total += std::exchange(places[range * parts + part], total);
-    }
-  }
+  // Each range of rows is sorted by part where it lies, while it is in cache. Here and below, a
+  // loop that stores to a computed address does little else, which is quicker than one loop for
+  // all.
   const Buffer<Entry> dealt(coords.rows);
-  Entry* const entries = dealt.data();
-  parallel_for(coords.rows, grain, threads, [&, entries](i64 begin, i64 end, int) {
-    i64* const next = &places[begin / grain * parts];
-    for (i32 row = begin; row < end; ++row) {
-      const u32 hash = std::exchange(lowest[row], row);
-      entries[next[part_of(hash)]++] = {hash, row};
+  std::vector<i32> all_starts(ranges * (parts + 2));
+  const Matrix<i32> starts{all_starts.data(), ranges, parts + 2};
+  std::atomic<bool> are_near{true};
+  parallel_for(coords.rows, grain, threads, [&, coords, part_of](i64 begin, i64 end, int) {
+    const i64 count = end - begin;
+    std::vector<u64> hashes(count);
+    std::vector<i32> places(count);
+    Entry* const entries = dealt.data();
+    i32 centre[1 + D];
+    std::copy_n(coords.data, 1 + D, centre);
+    u64 excess = 0;
+    for (i64 at = 0; at < count; ++at) {
+      const i32* const site = coords.data + (begin + at) * (1 + D);
+      excess |= Keys<D>::excess(site, centre);
+      places[at] = part_of(hashes[at] = Keys<D>::hash(site));
+      __builtin_prefetch(entries + begin + at, 1, 2);
     }
+    std::iota(lowest + begin, lowest + end, begin);
+    i32* const next = starts[begin / grain] + 1;
+    for (const i32 part : places) ++next[part + 1];
+    if (excess) are_near = false;
+    next[-1] = next[0] = begin;
+    std::partial_sum(next, next + parts, next);
+    for (i32& place : places) place = next[place]++;
+    for (i64 at = 0; at < count; ++at) entries[places[at]] = {hashes[at], i32(begin + at)};
   });
+  const bool exact = are_near;
 
-  parallel_for(parts, 1, threads, [&, coords, entries](i64 part, i64, int) {
-    const Entry *const begin = entries + starts[part], *const end = entries + starts[part + 1];
-    const u32 size = std::min<i64>(4 * (end - begin) + 1, u32(-1));
-    std::vector<Entry> slots(size, {0, kNoRow});
-    const auto same = [=](i32 one, i32 other) {
-      i32 difference = 0;
-      for (int axis = 0; axis <= D; ++axis) difference |= coords[one][axis] ^ coords[other][axis];
-      return difference == 0;
-    };
-    // The first entry that `matches`, which is the entry itself if no earlier one does.
-    const auto first_like = [&](Entry entry, auto matches) {
-      u32 at = u64{u32(entry.hash * parts)} * size >> 32;  // From what the part left of the hash.
-      while (slots[at].row != kNoRow && !(slots[at].hash == entry.hash && matches(slots[at].row))) {
-        at = at + 1 == size ? 0 : at + 1;
+  parallel_for(parts, 4, threads, [&, coords, exact](i64 first, i64 last, int) {
+    std::vector<Entry> entries;
+    std::vector<u32> slots, found;
+    for (i64 part = first; part < last; ++part) {
+      entries.clear();
+      for (i64 range = 0; range < ranges; ++range) {
+        entries.insert(entries.end(), &dealt[starts[range][part]], &dealt[starts[range][part + 1]]);
       }
-      if (slots[at].row == kNoRow) slots[at] = entry;
-      return slots[at].row;
-    };
-
-    // Equal hashes are first taken on trust, so that their coordinates can be fetched together.
-    std::vector<std::pair<Entry, i32>> repeats(end - begin + 1);
-    i64 count = 0;
-    for (const Entry* entry = begin; entry != end; ++entry) {
-      repeats[count] = {*entry, first_like(*entry, [](i32) { return true; })};
-      count += repeats[count].second != entry->row;
-    }
-    for (i64 index = 0; index < count; ++index) {
-      const auto [entry, likely] = repeats[index];
-      const auto [later, its_likely] = repeats[std::min(index + 12, count)];
-      __builtin_prefetch(coords[later.row]), __builtin_prefetch(coords[its_likely]);
-      __builtin_prefetch(lowest + later.row, 1);
-      const auto matches = [&, own = entry.row](i32 row) { return same(row, own); };
-      lowest[entry.row] = matches(likely) ? likely : first_like(entry, matches);
+      const u32 count = entries.size(), size = std::min<i64>(4 * i64{count} + 1, u32(-1));
+      const auto same = [&, entry = entries.data()](u32 one, u32 other) {
+        if (entry[one].hash != entry[other].hash) return false;
+        const i32 *a = coords[entry[one].row], *b = coords[entry[other].row];
+        return exact || std::equal(a, a + 1 + D, b);
+      };
+      // A slot goes to the earliest entry that hashes to it, which settles nearly all of them.
+      slots.assign(size, count), found.resize(count);
+      for (u32 index = count; index--;) {
+        found[index] = u64{u32((entries[index].hash >> 32) * parts)} * size >> 32;
+      }
+      for (u32 index = count; index--;) slots[found[index]] = index;
+      for (u32 index = 0; index < count; ++index) {
+        u32 at = found[index], other = slots[at];
+        while (!same(index, other)) {
+          at = at + 1 == size ? 0 : at + 1;
+          other = slots[at] = slots[at] == count ? index : slots[at];
+        }
+        found[index] = other;
+      }
+      u32 repeats = 0;
+      for (u32 index = 0; index < count; ++index)
+        slots[repeats] = index, repeats += found[index] != index;
+      for (u32 at = 0; at < repeats; ++at)
+        lowest[entries[slots[at]].row] = entries[found[slots[at]]].row;
     }
   });
 }
@@ -93,17 +121,19 @@ void find_lowest(Coords coords, i32* lowest, int threads) {
 }  // namespace
 
 i64 distinct(Coords coords, i64* first, i64* inverse, int threads) {
+  if (coords.rows == 0) return 0;
   const Buffer<i32> buffer(coords.rows), numbers(coords.rows);
   i32 *const lowest = buffer.data(), *const number = numbers.data();
   with_dimensions(coords,
                   [&](auto dimensions) { find_lowest<dimensions()>(coords, lowest, threads); });
   const PrefixSum sites(coords.rows, threads, [=](i64 row) { return lowest[row] == row; });
-  sites.each([=](i64 row, i64 site) { return number[row] = site, lowest[row] == row; });
-  parallel_each(coords.rows, threads, [=](i64 row) {
+  sites.each([=](i64 row, i64 site) {
     i64 discarded;
-    inverse[row] = number[lowest[row]];
-    *(lowest[row] == row ? first + number[row] : &discarded) = row;
+    const bool is_first = lowest[row] == row;
+    *(is_first ? first + site : &discarded) = row, number[row] = site;
+    return is_first;
   });
+  parallel_each(coords.rows, threads, [=](i64 row) { inverse[row] = number[lowest[row]]; });
   return sites.total();
 }
 

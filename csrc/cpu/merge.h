@@ -32,9 +32,11 @@ class Members {
     const i64* const index = index_;
     for (std::size_t run = 0; run < spans_.size(); ++run) {
       if (spans_[run].second < begin || spans_[run].first >= end) continue;
+      i64 members[kRun], count = 0;  // Listed first, since a branch on each could not be predicted.
       for (i64 row = run * kRun, last = std::min(rows_, row + kRun); row < last; ++row) {
-        if (u64(index[row]) - begin < u64(end - begin)) visit(row, index[row]);
+        members[count] = row, count += u64(index[row]) - begin < u64(end - begin);
       }
+      for (i64 at = 0; at < count; ++at) visit(members[at], index[members[at]]);
     }
   }
 
@@ -45,21 +47,30 @@ class Members {
   std::vector<std::pair<i64, i64>> spans_;  // each run's lowest and highest index
 };
 
-// sums[i] = the sum, accumulated in float64, of the rows whose index is i.
+// sums[i] = the sum, accumulated in float64, of the rows whose index is i. Unless `sizes` is null,
+// sizes[i] = their number or else one, and divides the sum.
 template <class T>
-void sum_rows(Matrix<const T> features, const i64* index, Matrix<T> sums, int threads) {
-  const i64 channels = features.columns;
+void sum_rows(Matrix<const T> features, const i64* index, Matrix<T> sums, T* sizes, int threads) {
+  const i64 channels = features.columns, width = channels + 1;  // The last counts the rows.
   const Members members(index, features.rows, threads);
-  parallel_for(sums.rows, sums.rows / threads + 1, threads, [&, features](i64 begin, i64 end, int) {
-    const Buffer<double> buffer((end - begin) * channels);
+  parallel_for(sums.rows, sums.rows / threads + 1, threads, [=, &members](i64 begin, i64 end, int) {
+    const Buffer<double> buffer((end - begin) * width);
     double* const exact = buffer.data();
-    std::fill_n(exact, (end - begin) * channels, 0.0);
-    members.each(begin, end, [=](i64 row, i64 set) {
-      double* sum = exact + (set - begin) * channels;
-      if (channels == 1) return void(*sum += features.data[row]);
-      for (i64 channel = 0; channel < channels; ++channel) sum[channel] += features[row][channel];
-    });
-    std::copy_n(exact, (end - begin) * channels, sums[begin]);
+    std::fill_n(exact, (end - begin) * width, 0.0);
+    const auto run = [&](auto channels) {
+      members.each(begin, end, [=](i64 row, i64 set) {
+        double* const sum = exact + (set - begin) * (channels + 1);
+        for (i64 c = 0; c < channels; ++c) sum[c] += features.data[row * channels + c];
+        sum[channels] += 1;
+      });
+      for (i64 set = begin; set < end; ++set) {
+        const double* const sum = exact + (set - begin) * (channels + 1);
+        const double size = sizes ? std::max(sum[channels], 1.0) : 1;
+        if (sizes) sizes[set] = size;
+        for (i64 c = 0; c < channels; ++c) sums.data[set * channels + c] = sum[c] / size;
+      }
+    };
+    channels == 1 ? run(std::integral_constant<i64, 1>{}) : run(channels);
   });
 }
 

@@ -1,130 +1,15 @@
-// The Python module. It takes DLPack capsules of tensors that torch allocated, checks every type
-// and shape that a kernel relies on, and runs the kernel without the GIL.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/variant.h>
-#include <nanobind/stl/vector.h>
-
-#include <array>
-#include <stdexcept>
-
+// The Python module. It takes DLPack capsules of tensors that torch allocated, checks them, and
+// runs the kernel without the GIL.
 #include "../grid/hash_grid.h"
+#include "arguments.h"
 #include "channelwise.h"
-#include "convolution.h"
 #include "local.h"
 #include "merge.h"
-#include "norm.h"
-#include "sites.h"
-
-namespace nb = nanobind;
 
 namespace sparseconv {
 namespace {
 
-using Array = nb::ndarray<nb::device::cpu>;
-using Optional = std::variant<bool, Array>;  // False for an operand that is absent.
-using Integers = std::vector<i32>;
 using Unlocked = nb::gil_scoped_release;
-
-constexpr i64 kAny = -1;
-
-void require(bool holds, const char* name, const char* complaint) {
-  if (!holds) throw std::invalid_argument(std::string(name) + " " + complaint);
-}
-
-template <class T>
-T* elements(const char* name, const Array& array, std::initializer_list<i64> shape,
-            bool contiguous = true) {
-  require(array.dtype() == nb::dtype<std::remove_const_t<T>>(), name, "has the wrong dtype");
-  require(array.ndim() == shape.size(), name, "has the wrong number of dimensions");
-  i64 step = 1;
-  for (std::size_t axis = shape.size(); axis--;) {
-    const i64 size = array.shape(axis), wanted = shape.begin()[axis];
-    require(wanted == kAny || size == wanted, name, "has the wrong shape");
-    require(!contiguous || array.size() == 0 || size == 1 || array.stride(axis) == step, name,
-            "is not contiguous");
-    step *= size;
-  }
-  return static_cast<T*>(array.data());
-}
-
-template <class T>
-T* optional(const char* name, const Optional& operand, std::initializer_list<i64> shape) {
-  const Array* array = std::get_if<Array>(&operand);
-  return array ? elements<T>(name, *array, shape) : nullptr;
-}
-
-template <class T>
-Matrix<T> matrix(const char* name, const Array& array, i64 rows = kAny, i64 columns = kAny) {
-  T* data = elements<T>(name, array, {rows, columns});
-  require(array.shape(0) <= kMaxRows && array.shape(1) <= kMaxRows, name, "is 2^31 long or more");
-  return {data, static_cast<i64>(array.shape(0)), static_cast<i64>(array.shape(1))};
-}
-
-template <class T>
-Weight<T> weight_view(const Array& array) {
-  T* data = elements<T>("weight", array, {kAny, kAny, kAny, kAny}, !std::is_const_v<T>);
-  require(array.size() > 0, "weight", "is empty");
-  const i64* size = array.shape_ptr();
-  const i64* stride = array.stride_ptr();
-  return {data, size[0], size[1], size[2], size[3], stride[0], stride[1], stride[2], stride[3]};
-}
-
-Table table_view(const Array& array, const Optional& order, i64 taps) {
-  const auto table = matrix<const i32>("table", array, taps);
-  const i32* rows = optional<const i32>("order", order, {table.columns});
-  u32 highest = 0;
-  for (i64 at = 0; rows && at < table.columns; ++at) highest = std::max<u32>(highest, rows[at]);
-  require(highest == 0 || highest < table.columns, "order", "names a row that the output lacks");
-  return {table, rows};
-}
-
-template <class T>
-Normalisation<T> norm_view(std::array<const Array*, 4> vectors, i64 channels, double eps,
-                           bool relu) {
-  require(channels > 0, "features", "has no channels");
-  const auto vector = [&](int at) {
-    return elements<const T>("a vector of the norm", *vectors[at], {channels});
-  };
-  return {vector(0), vector(1), vector(2), vector(3), eps, relu};
-}
-
-Coords coords_view(const Array& array) {
-  const Coords coords = matrix<const i32>("coords", array);
-  require(coords.columns >= 2 && coords.columns <= 1 + kMaxDimensions, "coords",
-          "needs 2 to 7 columns");
-  return coords;
-}
-
-Matrix<const i32> offsets_view(Coords coords, const Integers& stride, const Integers& offsets) {
-  const i64 dimensions = coords.columns - 1, size = offsets.size();
-  require(static_cast<i64>(stride.size()) == dimensions, "stride", "needs one value per axis");
-  require(*std::min_element(stride.begin(), stride.end()) > 0, "stride", "is not positive");
-  require(size > 0 && size % dimensions == 0, "offsets", "needs one value per tap and axis");
-  return {offsets.data(), size / dimensions, dimensions};
-}
-
-const i64* positions_view(const Array& array, i64 rows, i64 count) {
-  const i64* positions = elements<const i64>("positions", array, {rows});
-  const auto has_filter = [=](i64 position) { return position >= 0 && position < count; };
-  require(count == kAny || std::all_of(positions, positions + rows, has_filter), "positions",
-          "names a filter that the weight lacks");
-  return positions;
-}
-
-// Calls `body` with a zero of the array's floating-point type.
-template <class Body>
-auto with_float(const Array& array, Body body) {
-  return array.dtype() == nb::dtype<double>() ? body(0.0) : body(0.0f);
-}
-
-const SimdLevel& simd_named(const std::string& name) {
-  for (const SimdLevel* level : simd_levels()) {
-    if (name == level->name) return *level;
-  }
-  throw std::invalid_argument("this processor cannot run the SIMD level " + name);
-}
 
 // An uninitialised array for DLPack, which is floating-point or else signed.
 nb::ndarray<> allocate(const std::vector<std::size_t>& shape, bool floating,
@@ -335,6 +220,7 @@ void bind_norm(nb::module_& module) {
       using T = decltype(zero);
       const auto input = matrix<const T>("features", features);
       const std::initializer_list<i64> shape = {input.rows, input.columns};
+      require(output.index() || !grad_residual.index(), "output", "is needed for grad_residual");
       normalize_gradient(
           input, norm_view<T>({&mean, &variance, &weight, &bias}, input.columns, eps, relu),
           optional<const T>("output", output, shape), elements<const T>("grad", grad, shape),
@@ -386,12 +272,14 @@ void bind_reductions(nb::module_& module) {
     });
   });
 
-  module.def("sum_rows", [](Array features, Array index, Array sums, int threads) {
+  module.def("sum_rows", [](Array features, Array index, Array sums, Optional sizes, int threads) {
     const Unlocked unlocked;
     with_float(features, [&](auto zero) {
-      const auto from = matrix<const decltype(zero)>("features", features);
-      sum_rows(from, elements<const i64>("index", index, {from.rows}),
-               matrix<decltype(zero)>("sums", sums, kAny, from.columns), threads);
+      using T = decltype(zero);
+      const auto from = matrix<const T>("features", features);
+      const auto to = matrix<T>("sums", sums, kAny, from.columns);
+      sum_rows(from, elements<const i64>("index", index, {from.rows}), to,
+               optional<T>("sizes", sizes, {to.rows, 1}), threads);
     });
   });
 
@@ -411,7 +299,7 @@ void bind_reductions(nb::module_& module) {
 NB_MODULE(_native, module) {
   std::vector<std::string> levels;
   for (const auto* level : sparseconv::simd_levels()) levels.push_back(level->name);
-  module.attr("simd_levels") = nb::cast(levels);
+  module.attr("simd_levels") = nanobind::cast(levels);
 #ifdef _OPENMP
   module.attr("openmp") = true;
 #else

@@ -118,11 +118,12 @@ void normalize_gradient(Matrix<const T> input, Normalisation<T> norm, const T* o
                         T* grad_bias, const Kernels<T>& kernels, int threads) {
   const Lines<T> lines(input);
   const Coefficients<T> coefficients(lines, norm);
-  // The first pass leaves the masked gradient where the second can finish it.
-  T* const masked = grad_residual ? grad_residual : grad_input;
+  // The input alone says what a ReLU zeroed, unless a residual was added: then `output` says it,
+  // and the first pass leaves the masked gradient for the second.
+  T* const kept = grad_residual ? grad_residual : grad_input;
   const auto sums = lines.sums(threads, [&](i64 at, i64 size, T* first, T* second) {
-    kernels.norm.mask_gradient(coefficients.block(input.data + at, size), offset(output, at),
-                               grad + at, masked + at, first, second);
+    kernels.norm.sum_gradient(coefficients.block(input.data + at, size), offset(output, at),
+                              grad + at, kept + at, first, second);
   });
   for (i64 c = 0; c < input.columns; ++c) {
     grad_bias[c] = sums[c];
@@ -135,9 +136,10 @@ void normalize_gradient(Matrix<const T> input, Normalisation<T> norm, const T* o
   const i64 tasks = divide_up(lines.size, lines.grain());
   parallel_for(tasks, 1, threads, [&](i64 task, i64, int) {
     const i64 at = (tasks - 1 - task) * lines.grain();
-    kernels.norm.finish_gradient(
-        coefficients.block(input.data + at, std::min(lines.grain(), lines.size - at)), level.data(),
-        slope.data(), masked + at, grad_input + at);
+    auto block = coefficients.block(input.data + at, std::min(lines.grain(), lines.size - at));
+    block.relu &= !output;
+    kernels.norm.finish_gradient(block, level.data(), slope.data(), (output ? kept : grad) + at,
+                                 grad_input + at);
   });
 }
 

@@ -26,7 +26,7 @@ void normalize(Matrix<const T> input, Normalisation<T> norm, const T* residual, 
                const Kernels<T>& kernels, int threads);
 
 // The gradients, where the statistics are the input's own. The ReLU's mask comes from `output` or,
-// if that is null, from the input. `grad_residual` may be null.
+// if that is null, from the input. `grad_residual` may be null, and needs `output`.
 template <class T>
 void normalize_gradient(Matrix<const T> input, Normalisation<T> norm, const T* output,
                         const T* grad, T* grad_input, T* grad_residual, T* grad_weight,

@@ -66,7 +66,8 @@ constexpr i64 kRowGrain = 4096;
 template <class Body>
 void parallel_each(i64 size, int threads, Body body) {
   parallel_for(size, kRowGrain, threads, [&](i64 begin, i64 end, int) {
-    for (i64 index = begin; index < end; ++index) body(index);
+    const Body own = body;  // A copy that no store can reach, so its captures stay in registers.
+    for (i64 index = begin; index < end; ++index) own(index);
   });
 }
 
@@ -79,7 +80,8 @@ class PrefixSum {
       : size_(size), threads_(threads), starts_(divide_up(size, kRowGrain) + 1) {
     parallel_for(size, kRowGrain, threads, [&](i64 begin, i64 end, int) {
       i64 sum = 0;
-      for (i64 index = begin; index < end; ++index) sum += count(index);
+      const Count own = count;
+      for (i64 index = begin; index < end; ++index) sum += own(index);
       starts_[begin / kRowGrain + 1] = sum;
     });
     for (std::size_t range = 1; range < starts_.size(); ++range) {
@@ -94,7 +96,8 @@ class PrefixSum {
   void each(Emit emit) const {
     parallel_for(size_, kRowGrain, threads_, [&](i64 begin, i64 end, int) {
       i64 sum = starts_[begin / kRowGrain];
-      for (i64 index = begin; index < end; ++index) sum += emit(index, sum);
+      const Emit own = emit;
+      for (i64 index = begin; index < end; ++index) sum += own(index, sum);
     });
   }
 

@@ -139,11 +139,11 @@ template <class T>
 struct NormKernels {
   void (*add_moments)(NormBlock<T>, T* sums, T* squares);  // of input - mean
   void (*apply)(NormBlock<T>, const T* residual, T* output);
-  // Zeroes the gradient where the ReLU did, and sums it and its product with input - mean.
-  void (*mask_gradient)(NormBlock<T>, const T* output, const T* grad, T* masked, T* sums,
-                        T* products);
-  // result = (masked - level - (input - mean) * slope) * scale
-  void (*finish_gradient)(NormBlock<T>, const T* level, const T* slope, const T* masked, T* result);
+  // Both take the gradient as zero where the ReLU gave zero. This sums it and its product with
+  // input - mean. Given the `output`, it asks that where, and writes what is left to `kept`.
+  void (*sum_gradient)(NormBlock<T>, const T* output, const T* grad, T* kept, T* sums, T* products);
+  // result = (grad - level - (input - mean) * slope) * scale
+  void (*finish_gradient)(NormBlock<T>, const T* level, const T* slope, const T* grad, T* result);
 };
 
 template <class T>

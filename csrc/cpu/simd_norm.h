@@ -33,30 +33,37 @@ struct NormLoops {
     }
   }
 
-  template <bool Given = false>
-  static void mask_gradient(const NormBlock<T> job, const T* output, const T* grad, T* masked,
-                            T* sums, T* products) {
-    if constexpr (!Given) {
-      if (output) return mask_gradient<true>(job, output, grad, masked, sums, products);
-    }
+  // The gradient at `at`, or zero where the ReLU gave zero.
+  static T masked(const NormBlock<T>& job, T output, T grad) {
     const T floor = job.relu ? 0 : __builtin_nan("");  // Nothing is at or below NaN.
+    return output <= floor ? 0 : grad;
+  }
+
+  template <bool Given = false>
+  static void sum_gradient(const NormBlock<T> job, const T* output, const T* grad, T* kept, T* sums,
+                           T* products) {
+    if constexpr (!Given) {
+      if (output) return sum_gradient<true>(job, output, grad, kept, sums, products);
+    }
     SC_EACH_ELEMENT(job) {
-      const T centred = job.input[at] - job.mean[c], incoming = grad[at];
-      const T value = Given ? output[at] : centred * job.scale[c] + job.bias[c];
-      const T kept = masked[at] = value <= floor ? 0 : incoming;
-      sums[c] += kept, products[c] += kept * centred;
+      const T centred = job.input[at] - job.mean[c];
+      const T value =
+          masked(job, Given ? output[at] : centred * job.scale[c] + job.bias[c], grad[at]);
+      if constexpr (Given) kept[at] = value;
+      sums[c] += value, products[c] += value * centred;
     }
   }
 
-  static void finish_gradient(const NormBlock<T> job, const T* level, const T* slope,
-                              const T* masked, T* result) {
+  static void finish_gradient(const NormBlock<T> job, const T* level, const T* slope, const T* grad,
+                              T* result) {
     SC_EACH_ELEMENT(job) {
-      result[at] =
-          (masked[at] - level[c] - (job.input[at] - job.mean[c]) * slope[c]) * job.scale[c];
+      const T centred = job.input[at] - job.mean[c];
+      const T value = masked(job, centred * job.scale[c] + job.bias[c], grad[at]);
+      result[at] = (value - level[c] - centred * slope[c]) * job.scale[c];
     }
   }
 
-  static constexpr NormKernels<T> kKernels{add_moments, apply<>, mask_gradient<>, finish_gradient};
+  static constexpr NormKernels<T> kKernels{add_moments, apply<>, sum_gradient<>, finish_gradient};
 };
 
 }  // namespace

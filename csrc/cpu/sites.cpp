@@ -144,12 +144,14 @@ i64 quantize(Matrix<const T> points, const double* origin, const double* size, M
              int threads) {
   return with_dimensions({coords.data, coords.rows, coords.columns}, [&](auto dimensions) {
     constexpr int D = dimensions();
+    std::array<double, D> corner, edge;
+    std::copy_n(origin, D, corner.begin()), std::copy_n(size, D, edge.begin());
     const auto fails = [=](i64 row) {
       i32* const site = coords.data + row * (1 + D);
       bool valid = true;
       site[0] = 0;
       for (int axis = 0; axis < D; ++axis) {
-        valid &= voxel_of(points.data[row * D + axis], origin[axis], size[axis], site + 1 + axis);
+        valid &= voxel_of(points.data[row * D + axis], corner[axis], edge[axis], site + 1 + axis);
       }
       return !valid;
     };

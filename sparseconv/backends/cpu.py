@@ -52,7 +52,7 @@ def hash_grid(coords: Tensor) -> tuple[Tensor, int]:
 def distinct(coords: Tensor) -> tuple[Tensor, Tensor]:
     first, inverse = (empty(coords, len(coords), dtype=torch.int64) for _ in range(2))
     count = _call(_native.distinct, coords.contiguous(), first, inverse)
-    return empty(first, count).copy_(first[:count]), inverse
+    return first[:count] if 2 * count > len(first) else first[:count].clone(), inverse
 
 
 def neighbours(
@@ -233,8 +233,15 @@ def blend(features: Tensor, shares: Tensor, table: Tensor, adjoint: bool, count:
 def sum_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
     rows = _rows(features)
     sums = empty(rows, count, rows.shape[1])
-    _call(_native.sum_rows, rows, index.contiguous(), sums)
+    _call(_native.sum_rows, rows, index.contiguous(), sums, False)
     return sums.to(features.dtype)
+
+
+def mean_rows(features: Tensor, index: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    rows = _rows(features)
+    means, sizes = empty(rows, count, rows.shape[1]), empty(rows, count, 1)
+    _call(_native.sum_rows, rows, index.contiguous(), means, sizes)
+    return means.to(features.dtype), sizes
 
 
 def argmax_rows(features: Tensor, index: Tensor, count: int) -> Tensor:

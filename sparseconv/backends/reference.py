@@ -3,6 +3,8 @@
 Coordinates are int32 [N, 1 + D]. `stride` is [D] and `offsets` is a flat [taps, D].
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -211,6 +213,15 @@ def sum_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
     """[count, C]: the sum of the rows that have each index. An index of -1 is left out."""
     sums = widened(features.new_zeros(count + 1, features.shape[1]))
     return sums.index_put_((index,), widened(features), accumulate=True)[:count].to(features.dtype)
+
+
+def mean_rows(
+    features: Tensor, index: Tensor, count: int, add: Callable[..., Tensor] = sum_rows
+) -> tuple[Tensor, Tensor]:
+    """`sum_rows` divided by how many rows each sum has or else by one, and those [count, 1]."""
+    wide = widened(features)
+    sizes = add(wide.new_ones(len(wide), 1), index, count).clamp(min=1)
+    return (add(wide, index, count) / sizes).to(features.dtype), sizes
 
 
 def argmax_rows(features: Tensor, index: Tensor, count: int) -> Tensor:

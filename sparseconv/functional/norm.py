@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .. import checks, ops
 from ..ops.registry import is_eager
-from ..tensor import SparseTensor, check_sparse, mean_rows
+from ..tensor import SparseTensor, check_sparse
 from .convolution import check_channels
 
 
@@ -42,7 +42,7 @@ def group_norm(
     samples, width = x.coords[:, 0].long(), len(weight) // num_groups
 
     def group_means(values: Tensor) -> Tensor:  # [N, C] to [B, C]
-        means = mean_rows(values, samples, x.batch_size).unflatten(1, (num_groups, width))
+        means = ops.mean_rows(values, samples, x.batch_size).unflatten(1, (num_groups, width))
         return means.mean(2).repeat_interleave(width, 1)
 
     centred = x.features.to(weight.dtype)

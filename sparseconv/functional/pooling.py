@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import checks, ops
 from ..checks import Array, PerAxis, widened
 from ..rulebook import Rulebook
-from ..tensor import SparseTensor, check_sparse, mean_rows
+from ..tensor import SparseTensor, check_sparse
 from ..window import Window, make_window
 from .windowed import Target, regular_rules, transposed_rules
 
@@ -100,7 +100,7 @@ def global_sum_pool(x: SparseTensor) -> Tensor:
 def global_avg_pool(x: SparseTensor) -> Tensor:
     """[batch_size, C]: each sample's mean over its active sites, or zero."""
     samples = _samples(x)
-    return mean_rows(x.features, samples, x.batch_size)
+    return ops.mean_rows(x.features, samples, x.batch_size)
 
 
 def global_max_pool(x: SparseTensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import checks, ops
 from ..checks import Array, PerAxis
 from ..metadata import Metadata, checked_sites
-from ..tensor import SparseTensor, mean_rows, merge_duplicates
+from ..tensor import SparseTensor, merge_duplicates
 
 Lengths = float | Sequence[float] | Array
 
@@ -95,7 +95,7 @@ def voxelize_capped(
         f"points of shape {list(padded)}", needed, "lower max_points", coords.device
     )
     x = SparseTensor(
-        mean_rows(features, row, len(sites)), Metadata._trusted(sites, batch_size, shape)
+        ops.mean_rows(features, row, len(sites)), Metadata._trusted(sites, batch_size, shape)
     )
     grouped = features.new_zeros(padded).index_put_((row, slot), features)
     return x, grouped, row.bincount(minlength=len(sites))

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import checks, functional, nn
+from .. import checks, functional, nn, ops
 from ..checks import Array
 from ..functional.voxels import Lengths
-from ..tensor import SparseTensor, mean_rows
+from ..tensor import SparseTensor
 from .checkpointing import run_stage
 from .unet import UNet
 
@@ -52,7 +52,7 @@ class PointVoxelUNet(torch.nn.Module):
         detail = middle(detail) + at_points(y)
         parents = x.coords // x.coords.new_tensor([1, *y.stride])
         coarse = functional.lookup(y, parents)[voxel]
-        y = y.with_features(mean_rows(detail, coarse, y.coords.shape[0]))
+        y = y.with_features(ops.mean_rows(detail, coarse, y.coords.shape[0]))
         for stage in unet.up:
             y = run_stage(stage, unet.checkpoint, y, skips.pop())
         return unet.head(last(detail) + at_points(y))

@@ -10,7 +10,7 @@ from ..nn.blocks import Norm
 from ..nn.convolution import _Conv, _ConvTranspose, _SubmanifoldConv
 from ..nn.fused import absorbing
 from ..nn.module import call
-from ..nn.norm import norm_relu
+from ..nn.norm import can_merge, norm_relu
 from ..tensor import SparseTensor, check_sparse
 from .checkpointing import run_stage
 
@@ -105,6 +105,8 @@ class _Stage(nn.SparseModule):
         x = self.conv(x, target=skip)
         if skip is None:
             return self.blocks(norm_relu(self.norm, self.relu, x))
+        if x.features.is_cpu and can_merge(self.norm, self.relu):  # It need not keep its output.
+            return self.blocks(functional.cat([norm_relu(self.norm, self.relu, x), skip]))
         # The skip has been through a ReLU, so a second changes nothing, and with the ReLU after
         # the join the backward pass keeps one tensor rather than two.
         return self.blocks(self.relu(functional.cat([call(self.norm, x), skip])))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import backends
+from ..checks import widened
 from .registry import differentiable, operator
 
 
@@ -19,17 +20,56 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(inputs[1])
 
 
-def _sum_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-    return take_rows(grad, ctx.saved_tensors[0]), None, None
+def _sum_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    take = take_rows_or_zero if ctx.skips else take_rows
+    return take(grad, ctx.saved_tensors[0]), None, None, None
+
+
+def _sum_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, index, _, ctx.skips = inputs
+    ctx.save_for_backward(index)
 
 
 def _take_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-    return sum_some_rows(grad, ctx.saved_tensors[0].long(), ctx.rows), None
+    return _sum_rows(grad, ctx.saved_tensors[0].long(), ctx.rows, True), None
 
 
-@differentiable(lambda rows, _, count: rows.new_empty(count, rows.shape[1]), _save, _sum_backward)
-def sum_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
+def sum_rows(features: Tensor, index: Tensor, count: int, skips: bool = False) -> Tensor:
+    """[count, C]. If it `skips`, an index may be -1, which leaves its row out."""
+    return _sum_rows(features, index, count, skips)
+
+
+def _sums_shape(features: Tensor, index: Tensor, count: int, *_: object) -> Tensor:
+    return features.new_empty(count, features.shape[1])
+
+
+@differentiable(_sums_shape, _sum_save, _sum_backward)
+def _sum_rows(features: Tensor, index: Tensor, count: int, skips: bool) -> Tensor:
     return backends.for_device(features.device).sum_rows(features, index, count)
+
+
+def mean_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
+    """[count, C]: the mean of the rows that have each index, or zero."""
+    return _mean_rows(features, index, count)[0]
+
+
+def _means_shapes(features: Tensor, index: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    return _sums_shape(features, index, count), widened(features.new_empty(count, 1))
+
+
+def _mean_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(inputs[1], output[1])
+
+
+def _mean_backward(ctx: Any, grad: Tensor, _: Any) -> tuple[Tensor, None, None]:
+    index, sizes = ctx.saved_tensors
+    return take_rows((grad / sizes).to(grad.dtype), index), None, None
+
+
+@differentiable(_means_shapes, _mean_save, _mean_backward)
+def _mean_rows(features: Tensor, index: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    return backends.for_device(features.device).mean_rows(features, index, count)
 
 
 @differentiable(lambda rows, at: rows.new_empty(at.shape[0], rows.shape[1]), _save, _take_backward)
@@ -42,16 +82,6 @@ def take_rows(features: Tensor, index: Tensor) -> Tensor:
 def take_rows_or_zero(features: Tensor, index: Tensor) -> Tensor:
     """As `take_rows`, with a row of zeros for an index of -1."""
     return torch.nn.functional.pad(features, (0, 0, 1, 0)).index_select(0, index + 1)
-
-
-@differentiable(
-    lambda rows, _, count: rows.new_empty(count, rows.shape[1]),
-    _save,
-    lambda ctx, grad: (take_rows_or_zero(grad, ctx.saved_tensors[0]), None, None),
-)
-def sum_some_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
-    """As `sum_rows`, leaving out the rows whose index is -1."""
-    return backends.for_device(features.device).sum_rows(features, index, count)
 
 
 @differentiable(
