@@ -1,0 +1,88 @@
+"""SparseConvNet finds earlier sites by their spatial size."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import checks
+from ...metadata import Metadata as Sites
+from ...window import Shape
+
+
+class InputRows(NamedTuple):
+    """Where an input layer put each of its rows, for the output layer to undo."""
+
+    shape: Shape  # The features' leading axes: [N], or [batch, length].
+    site_count: int
+    sites: Tensor | None  # The site of each row. None if each row is its own.
+    has_gaps: bool  # Whether a site may be -1, for a row that was padding or was discarded.
+
+
+class Metadata:
+    """The active sites at each spatial size that a batch has passed through."""
+
+    def __init__(self, dim: int) -> None:
+        self._dimension = checked_dimension(dim)
+        self._levels: dict[Shape | None, Sites] = {}
+        self._input: InputRows | None = None
+
+    def getSpatialLocations(self, spatial_size: Any) -> Tensor:
+        """int64 [N, D + 1] on the CPU, the sample index last. Empty for a size not yet met."""
+        sites = self._levels.get(per_axis("spatial_size", spatial_size, self._dimension))
+        if sites is None:
+            return torch.empty(0, self._dimension + 1, dtype=torch.long, device="cpu")
+        return sites.coords.roll(-1, 1).to("cpu", torch.long)
+
+    def getBatchSize(self, spatial_size: Any) -> int:
+        sites = self._levels.get(per_axis("spatial_size", spatial_size, self._dimension))
+        return 0 if sites is None else sites.batch_size
+
+    @classmethod
+    def _of(cls, *levels: Sites) -> "Metadata":
+        metadata = cls(levels[0].dimensions)
+        metadata._levels = {sites.spatial_shape: sites for sites in levels}
+        return metadata
+
+    def _at(self, spatial_size: Any, device: torch.device) -> Sites:
+        """Users move features alone, so the sites follow them when next needed."""
+        size = per_axis("spatial_size", spatial_size, self._dimension)
+        if size not in self._levels:
+            raise ValueError(
+                f"the metadata has no sites at spatial size {size}, only at {list(self._levels)}; "
+                "Deconvolution and UnPooling must return to an earlier size, whereas "
+                "FullConvolution makes new sites"
+            )
+        sites = self._levels[size] = self._levels[size].to(device)
+        return sites
+
+    def _record(self, sites: Sites) -> "Metadata":
+        """Metadata that has these sites at their size, though perhaps in an earlier order.
+
+        It is this one unless other sites hold that size, for tensors may still be using those.
+        """
+        if self._levels.setdefault(sites.spatial_shape, sites) is sites:
+            return self
+        known = self._at(sites.spatial_shape, sites.coords.device)
+        is_known = known._rows_at(sites.coords, [0] * self._dimension) >= 0
+        if len(known.coords) == len(sites.coords) and is_known.all():
+            return self
+        fork = Metadata._of(*self._levels.values(), sites)
+        fork._input = self._input
+        return fork
+
+
+def checked_dimension(dimension: int) -> int:
+    return checks.integer("dimension", dimension, 1, checks.MAX_DIMENSIONS)
+
+
+def per_axis(name: str, value: Any, dimension: int) -> Shape:
+    """Sizes from one number or one per axis. Whole floats count, as `size / 2` gives them."""
+    sizes = checks.each_axis(name, value, dimension)
+    sizes = [int(n) if isinstance(n, float) and n.is_integer() else n for n in sizes]
+    return checks.integers(name, sizes, dimension)
+
+
+def size_tensor(name: str, value: Any, dimension: int) -> Tensor:
+    """int64 [D] on the CPU, which is how SparseConvNet shows every size."""
+    return torch.tensor(per_axis(name, value, dimension), device="cpu")

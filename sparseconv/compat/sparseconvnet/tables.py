@@ -1,0 +1,129 @@
+"""Containers, and the tables that merge their branches row by row."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ... import checks, functional
+from ...models.checkpointing import run_stage
+from ...nn.module import is_plain
+from .norm import BatchNormalization
+from .rowwise import ReLU
+from .tensor import Layer, SparseConvNetTensor, features_of, to_native, with_features
+
+_Self = TypeVar("_Self", bound="_Container")
+
+
+class _Container(torch.nn.Sequential):
+    def add(self: _Self, module: torch.nn.Module) -> _Self:
+        return self.append(module)
+
+
+class Sequential(_Container):
+    """Runs modules in turn. Each is given the whole tensor, whatever kind of module it is."""
+
+    def forward(self, input: Any) -> Any:
+        return _in_turn(list(self), input)
+
+    def input_spatial_size(self, out_size: Tensor) -> Tensor:
+        """The spatial size of the input that gives an output of `out_size`."""
+        modules: list[Any] = list(self)
+        for module in reversed(modules):
+            out_size = module.input_spatial_size(out_size)
+        return out_size
+
+    def __add__(self, other: torch.nn.Sequential) -> "Sequential":
+        return Sequential(*self, *other)
+
+
+class CheckpointedSequential(Sequential):
+    """Saves memory by running again in the backward pass."""
+
+    def forward(self, input: Any) -> Any:
+        if isinstance(input, SparseConvNetTensor):  # Its fields may be assigned in the meantime.
+            input = with_features(input, input.features)
+        return run_stage(Sequential(*self), True, input)
+
+
+class ConcatTable(_Container):
+    """Gives one input to every branch, and returns the list of their outputs."""
+
+    def forward(self, input: Any) -> list[Any]:
+        return [branch(input) for branch in self]
+
+    def input_spatial_size(self, out_size: Tensor) -> Tensor:
+        first: Any = self[0]
+        return first.input_spatial_size(out_size)
+
+
+class AddTable(Layer):
+    """Sums a list of tensors."""
+
+    def forward(self, input: Sequence[SparseConvNetTensor]) -> SparseConvNetTensor:
+        return add_feature_planes(input)
+
+
+class JoinTable(Layer):
+    """Joins the channels of a list of tensors."""
+
+    def forward(self, input: Sequence[SparseConvNetTensor]) -> SparseConvNetTensor:
+        return concatenate_feature_planes(input)
+
+
+def add_feature_planes(input: Sequence[SparseConvNetTensor]) -> SparseConvNetTensor:
+    first, *others = _table(input)
+    return with_features(input[0], sum(others, first) if others else first.clone())
+
+
+def concatenate_feature_planes(input: Sequence[SparseConvNetTensor]) -> SparseConvNetTensor:
+    parts, x = _table(input), to_native(input[0])
+    return with_features(input[0], functional.cat(map(x.with_features, parts)).features)
+
+
+def _table(tensors: Sequence[SparseConvNetTensor]) -> list[Tensor]:
+    if isinstance(tensors, SparseConvNetTensor) or not tensors:
+        raise TypeError("a table takes a list of one or more tensors, as ConcatTable gives")
+    parts = [features_of(x) for x in tensors]
+    for position, part in enumerate(parts):
+        checks.same_rows(f"input {position}", part, "input 0", parts[0])
+    return parts
+
+
+def _in_turn(modules: list[Any], x: Any) -> Any:
+    while modules:
+        if (normed := _normed_branch(modules)) is not None:
+            x, modules = _residual_block(modules[0], normed, x), modules[3:]
+        else:
+            x, modules = modules[0](x), modules[1:]
+    return x
+
+
+def _normed_branch(modules: list[Any]) -> int | None:
+    """If these start with two branches, their sum and a ReLU: the branch that ends in a norm."""
+    kinds = ConcatTable, AddTable, ReLU
+    if len(modules) >= 3 and all(map(is_plain, modules, kinds)) and len(modules[0]) == 2:
+        for position, branch in enumerate(modules[0]):
+            ends_in_norm = (
+                is_plain(branch, Sequential)
+                and len(branch)
+                and is_plain(branch[-1], BatchNormalization)
+            )
+            if ends_in_norm and branch[-1].leakiness == 1:
+                return position
+    return None
+
+
+def _residual_block(table: Any, normed: int, x: Any) -> SparseConvNetTensor:
+    """The core does the norm, the sum and the ReLU in one pass over the features."""
+    *body, norm = table[normed]
+    outputs = [
+        _in_turn(body, x) if position == normed else branch(x)
+        for position, branch in enumerate(table)
+    ]
+    parts = _table(outputs)
+    features, residual = parts[normed], parts[1 - normed]
+    if (features.shape, features.dtype) == (residual.shape, residual.dtype):
+        return with_features(outputs[0], norm._normalize(features, residual, True))
+    return with_features(outputs[0], (norm(outputs[normed]).features + residual).relu_())

@@ -1,0 +1,112 @@
+"""The tensor, and the base of the layers that take it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import checks
+from ...functional.convolution import check_channels
+from ...tensor import SparseTensor
+from .metadata import Metadata, size_tensor
+
+
+class SparseConvNetTensor:
+    """[N, C] features on the sites that `metadata` has at `spatial_size`.
+
+    It may be made empty and its three fields assigned later, so layers check them on each use.
+    """
+
+    def __init__(
+        self, features: Any = None, metadata: Any = None, spatial_size: Any = None
+    ) -> None:
+        self.features: Tensor = features
+        self.metadata: Metadata = metadata
+        self.spatial_size: Tensor = spatial_size
+
+    def get_spatial_locations(self, spatial_size: Any = None) -> Tensor:
+        """int64 [N, D + 1] on the CPU, the sample index last."""
+        size = self.spatial_size if spatial_size is None else spatial_size
+        return self.metadata.getSpatialLocations(size)
+
+    def batch_size(self) -> int:
+        return self.metadata.getBatchSize(self.spatial_size)
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.features.requires_grad
+
+    def detach(self) -> "SparseConvNetTensor":
+        return with_features(self, self.features.detach())
+
+    def to(self, device: Any) -> "SparseConvNetTensor":
+        """Changes this tensor, as `cuda`, `cpu` and `type` do."""
+        self.features = self.features.to(device)
+        return self
+
+    def cuda(self) -> "SparseConvNetTensor":
+        return self.to("cuda")
+
+    def cpu(self) -> "SparseConvNetTensor":
+        return self.to("cpu")
+
+    def type(self, t: Any = None) -> Any:
+        if t is None:
+            return self.features.type()
+        self.features = self.features.type(t)
+        return self
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(features={self.features}, spatial_size={self.spatial_size})"
+
+
+class Layer(torch.nn.Module):
+    """By default, a layer keeps the spatial size."""
+
+    _shown: tuple[str, ...] = ()  # The attributes that `repr` lists.
+
+    def input_spatial_size(self, out_size: Tensor) -> Tensor:
+        """The spatial size of the input that gives an output of `out_size`."""
+        return out_size
+
+    def extra_repr(self) -> str:
+        values = {name: getattr(self, name) for name in self._shown}
+        return ", ".join(
+            f"{name}={value.tolist() if isinstance(value, Tensor) else value}"
+            for name, value in values.items()
+        )
+
+
+def features_of(x: SparseConvNetTensor, channels: int | None = None) -> Tensor:
+    """[N, C], checked."""
+    if not isinstance(x, SparseConvNetTensor):
+        raise TypeError(
+            f"the input must be a SparseConvNetTensor, not {type(x).__name__}; make one with "
+            "InputLayer or DenseToSparse"
+        )
+    features = checks.tensor("features", x.features, "N", "C")
+    if channels is not None:
+        if features.shape == (0, 0):  # An InputBatch with no vectors does not know its width.
+            return features.reshape(0, channels)
+        check_channels(features, channels)
+    return features
+
+
+def with_features(x: SparseConvNetTensor, features: Tensor) -> SparseConvNetTensor:
+    return SparseConvNetTensor(features, x.metadata, x.spatial_size)
+
+
+def to_native(x: SparseConvNetTensor, channels: int | None = None) -> SparseTensor:
+    features = features_of(x, channels)
+    if not isinstance(x.metadata, Metadata):
+        raise TypeError(
+            f"the input's metadata must be that of an earlier tensor, but is {x.metadata!r}"
+        )
+    return SparseTensor(features, x.metadata._at(x.spatial_size, features.device))
+
+
+def from_native(x: SparseTensor, metadata: Metadata | None = None) -> SparseConvNetTensor:
+    """On `metadata`, which must hold the sites of `x`, or else on metadata of its own."""
+    sites = x.metadata
+    size = size_tensor("spatial_size", sites.spatial_shape, sites.dimensions)
+    return SparseConvNetTensor(x.features, metadata or Metadata._of(sites), size)
