@@ -48,10 +48,10 @@ class BatchNormalization(Layer):
         return with_features(input, features)
 
     def _normalize(self, features: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
-        statistics = self.running_mean, self.running_var
+        mean, variance = self.running_mean, self.running_var
         weight, bias = (self.weight, self.bias) if self.affine else (None, None)
-        settings = self.training, 1 - self.momentum, self.eps
-        return normalize_rows(features, *statistics, weight, bias, *settings, residual, relu)
+        settings = self.training, 1 - self.momentum, self.eps, residual, relu
+        return normalize_rows(features, mean, variance, weight, bias, *settings)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         for old, new in _OLD_KEYS.items():
