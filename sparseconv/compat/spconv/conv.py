@@ -1,0 +1,337 @@
+"""spconv's convolutions. Every kind holds its weight as [out, *kernel, in]."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import checks, functional, ops
+from ...checks import PerAxis
+from ...functional.convolution import check_channels, parameter
+from ...metadata import Metadata
+from ...nn.module import Device
+from ...ops.registry import autocast
+from ...tensor import SparseTensor
+from ...window import Window
+from . import constants
+from .core import ConvAlgo, SparseConvTensor, check_tensor
+from .ops import get_deconv_output_size
+from .sites import Sites
+from .unsupported import refuse
+from .windowed import Windowed
+
+__all__ = [
+    "SparseConv1d",
+    "SparseConv2d",
+    "SparseConv3d",
+    "SparseConv4d",
+    "SparseConvTranspose1d",
+    "SparseConvTranspose2d",
+    "SparseConvTranspose3d",
+    "SparseConvTranspose4d",
+    "SparseConvolution",
+    "SparseInverseConv1d",
+    "SparseInverseConv2d",
+    "SparseInverseConv3d",
+    "SparseInverseConv4d",
+    "SubMConv1d",
+    "SubMConv2d",
+    "SubMConv3d",
+    "SubMConv4d",
+]
+
+
+class SparseConvolution(Windowed):
+    """A regular, submanifold, transposed or inverse convolution.
+
+    `algo`, `fp32_accum` and `large_kernel_fast_algo` choose among spconv's kernels, and so change
+    nothing here.
+    """
+
+    bias: torch.nn.Parameter | None
+
+    def __init__(
+        self,
+        ndim: int,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis = 3,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        subm: bool = False,
+        output_padding: PerAxis = 0,
+        transposed: bool = False,
+        inverse: bool = False,
+        indice_key: Hashable = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        record_voxel_count: bool = False,
+        act_type: None = None,
+        act_alpha: float = 0,
+        act_beta: float = 0,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        refuse(
+            groups=groups != 1 and groups, act_type=act_type, act_alpha=act_alpha, act_beta=act_beta
+        )
+        window = kernel_size, stride, padding, dilation
+        counts = record_voxel_count and not inverse
+        super().__init__(ndim, *window, indice_key, subm, algo, counts, name)
+        self.in_channels = checks.integer("in_channels", in_channels)
+        self.out_channels = checks.integer("out_channels", out_channels)
+        self.output_padding = list(checks.integers("output_padding", output_padding, ndim, 0))
+        self.transposed, self.inverse = transposed, inverse
+        self.groups, self.fp32_accum = groups, fp32_accum
+        self.conv1x1 = max(self.kernel_size) == 1 and (subm or max(self.stride) == 1)
+        if self.conv1x1 and not subm and any(self.padding):
+            raise ValueError(f"with kernel_size and stride 1, padding must be 0, but is {padding}")
+
+        shape = self.out_channels, *self.kernel_size, self.in_channels
+        self.weight = torch.nn.Parameter(torch.empty(shape, dtype=dtype))
+        values = torch.empty(shape[0], dtype=dtype)
+        self.register_parameter("bias", torch.nn.Parameter(values) if bias else None)
+        self.to(device).reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.in_channels * math.prod(self.kernel_size))
+        torch.nn.init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            torch.nn.init.uniform_(self.bias, -bound, bound)
+
+    def is_inverseable(self) -> bool:
+        return self.indice_key is not None and not self.subm
+
+    def extra_repr(self) -> str:
+        settings = f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}"
+        return settings + ", bias=False" * (self.bias is None)
+
+    def forward(
+        self, input: SparseConvTensor, add_input: SparseConvTensor | None = None
+    ) -> SparseConvTensor:
+        """`add_input` is added to the result, row to row."""
+        check_tensor(input)
+        if input.features.shape[0] == 0:  # A container may have skipped a change of width.
+            input = input.replace_feature(input.features.reshape(0, self.in_channels))
+        if self.conv1x1:
+            output = self._pointwise(input)
+        elif self.inverse:
+            output = self._undo(input)
+        else:
+            output = super().forward(input)
+        return output if add_input is None else output + add_input
+
+    def _pointwise(self, x: SparseConvTensor) -> SparseConvTensor:
+        """One tap needs no sites and no key. spconv reads its weight's memory as [in, out]."""
+        weight = self.weight.reshape(self.in_channels, self.out_channels).T
+        output = x.replace_feature(_linear(x.features, weight, self.bias))
+        if self.transposed:
+            output.spatial_shape = self._transposed_shape(x.spatial_shape)
+        return output
+
+    def _undo(self, x: SparseConvTensor) -> SparseConvTensor:
+        """Back to the rows that the keyed layer read, taking the input's to be those it wrote."""
+        saved = x.find_indice_pair(self.indice_key)
+        if saved is None or saved.is_subm:
+            keys = [key for key, data in x.indice_dict.items() if not data.is_subm]
+            raise ValueError(
+                "an inverse convolution needs the indice_key of an earlier regular convolution or "
+                f"pooling, one of {keys}, but has {self.indice_key!r}"
+            )
+        self._check_same("kernel_size", saved.ksize, self.kernel_size)
+        self._check_rows(saved, x)
+        source = SparseTensor(x.features, saved.out_sites.metadata)
+        y = self._convolve(source, saved.window, saved.sites.metadata, not saved.transposed)
+        return x._moved(saved.sites.spread(y), saved.sites, saved.indices)
+
+    def _compute(self, features: Tensor, sites: Sites, window: Window, target: Metadata) -> Tensor:
+        if self.subm and sites.inverse is not None:
+            return self._with_duplicates(features, sites, window)
+        transposed = self.transposed and not self.subm
+        return self._convolve(sites.summed(features), window, target, transposed).features
+
+    def _convolve(
+        self, x: SparseTensor, window: Window, target: Metadata, transposed: bool
+    ) -> SparseTensor:
+        convolve: Any = functional.conv_transpose if transposed else functional.conv
+        weight = self.weight.movedim(-1, 0 if transposed else 1)
+        _, stride, padding, dilation = window
+        return convolve(x, weight, self.bias, stride, padding, dilation=dilation, target=target)
+
+    def _with_duplicates(self, features: Tensor, sites: Sites, window: Window) -> Tensor:
+        """spconv's rule on a CPU, where a site's first row owns it.
+
+        Through the centre tap each row reads itself. Through a later tap, each row reads the
+        neighbour's owner. Through an earlier one, only the owner reads, and it reads every row.
+        """
+        weight, flat = self.weight.flatten(1, -2).transpose(1, 2), window.offsets  # [out, in, taps]
+        taps = [flat[start : start + self.ndim] for start in range(0, len(flat), self.ndim)]
+        centre = len(taps) // 2
+        assert sites.first is not None
+        owners = SparseTensor(ops.take_rows(features, sites.first), sites.metadata)
+        later = functional.offset_conv(owners, weight[..., centre + 1 :], taps[centre + 1 :])
+        earlier = functional.offset_conv(
+            sites.summed(features), weight[..., :centre], taps[:centre]
+        )
+        output = _linear(features, weight[..., centre], self.bias) + sites.spread(later)
+        return output + ops.sum_rows(earlier.features, sites.first, len(features))
+
+    def _output_sites(self, metadata: Metadata, window: Window) -> Metadata:
+        if not self.transposed:
+            return super()._output_sites(metadata, window)
+        shape = self._transposed_shape(metadata.spatial_shape or ())
+        return metadata._transposed_sites(window, tuple(shape))
+
+    def _transposed_shape(self, shape: Sequence[int]) -> list[int]:
+        return get_deconv_output_size(shape, *self._window(), self.output_padding)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        layout, key = constants.SAVED_WEIGHT_LAYOUT, prefix + "weight"
+        checks.one_of("SPCONV_SAVED_WEIGHT_LAYOUT", layout, ("", "KRSC", "RSKC", "RSCK"))
+        if layout.startswith("RS") and key in state_dict:
+            weight = state_dict[key].movedim(-1 if layout == "RSCK" else -2, 0)
+            if weight.shape == self.weight.shape:  # spconv 2.1 mixed its layout with today's.
+                # Every version reads the memory of a one-tap weight in the same way.
+                state_dict[key] = state_dict[key].reshape(weight.shape) if self.conv1x1 else weight
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _linear(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    features = autocast(checks.tensor("features", features, "N", "C"))
+    check_channels(features, weight.shape[1])
+    return torch.nn.functional.linear(features, parameter("weight", weight, features), bias)
+
+
+class _SparseConv(SparseConvolution):
+    """Computes on every site whose window holds an input, within the dense output shape."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        indice_key: Hashable = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        record_voxel_count: bool = False,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+    ) -> None:
+        sizes = self.ndim, in_channels, out_channels, kernel_size, stride, padding, dilation, groups
+        kind = False, 0, self.transposed, False  # subm, output_padding, transposed, inverse
+        super().__init__(
+            *sizes, bias, *kind, indice_key, algo, fp32_accum, record_voxel_count, name=name
+        )
+
+
+class _SparseConvTranspose(_SparseConv):
+    """Computes on every site that an input reaches."""
+
+    transposed = True
+
+
+class _SubMConv(SparseConvolution):
+    """Computes on the input's rows, with a centred window: `stride` and `padding` do nothing."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        indice_key: Hashable = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+    ) -> None:
+        sizes = self.ndim, in_channels, out_channels, kernel_size, stride, padding, dilation, groups
+        super().__init__(
+            *sizes, bias, True, indice_key=indice_key, algo=algo, fp32_accum=fp32_accum, name=name
+        )
+
+
+class _SparseInverseConv(SparseConvolution):
+    """Goes back through the window of the layer with the same key, to that layer's input rows."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        indice_key: Hashable,
+        bias: bool = True,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+    ) -> None:
+        sizes = self.ndim, in_channels, out_channels, kernel_size
+        options: dict[str, Any] = {"algo": algo, "fp32_accum": fp32_accum, "name": name}
+        super().__init__(*sizes, bias=bias, inverse=True, indice_key=indice_key, **options)
+
+
+class SparseConv1d(_SparseConv, ndim=1): ...
+
+
+class SparseConv2d(_SparseConv, ndim=2): ...
+
+
+class SparseConv3d(_SparseConv, ndim=3): ...
+
+
+class SparseConv4d(_SparseConv, ndim=4): ...
+
+
+class SparseConvTranspose1d(_SparseConvTranspose, ndim=1): ...
+
+
+class SparseConvTranspose2d(_SparseConvTranspose, ndim=2): ...
+
+
+class SparseConvTranspose3d(_SparseConvTranspose, ndim=3): ...
+
+
+class SparseConvTranspose4d(_SparseConvTranspose, ndim=4): ...
+
+
+class SubMConv1d(_SubMConv, ndim=1): ...
+
+
+class SubMConv2d(_SubMConv, ndim=2): ...
+
+
+class SubMConv3d(_SubMConv, ndim=3): ...
+
+
+class SubMConv4d(_SubMConv, ndim=4): ...
+
+
+class SparseInverseConv1d(_SparseInverseConv, ndim=1): ...
+
+
+class SparseInverseConv2d(_SparseInverseConv, ndim=2): ...
+
+
+class SparseInverseConv3d(_SparseInverseConv, ndim=3): ...
+
+
+class SparseInverseConv4d(_SparseInverseConv, ndim=4): ...

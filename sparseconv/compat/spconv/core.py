@@ -1,0 +1,161 @@
+"""spconv's tensor: a mutable record, from which each layer works out the sites."""
+
+import copy
+import enum
+import math
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import checks, ops
+from ...checks import PerAxis
+from ...tensor import SparseTensor
+from .sites import IndiceData, IndiceDict, Sites
+from .unsupported import leaving_out, refuse
+
+__all__ = ["ConvAlgo", "SparseConvTensor", "expand_nd"]
+__getattr__ = leaving_out("spconv.core", "AlgoHint", "ImplicitGemmIndiceData", "scatter_nd")
+
+
+class ConvAlgo(enum.Enum):
+    """spconv's algorithms. All give the same values, and here all run the same kernels."""
+
+    Native = 0
+    MaskImplicitGemm = 1
+    MaskSplitImplicitGemm = 2
+
+
+class SparseConvTensor:
+    """[N, C] features at [N, 1 + D] indices, the sample index first.
+
+    Sites may repeat. Any field may be assigned, and `indices` edited in place, so the fields need
+    agree with each other only when a layer reads them.
+    """
+
+    def __init__(
+        self,
+        features: Tensor,
+        indices: Tensor,
+        spatial_shape: Iterable[Any],
+        batch_size: int,
+        grid: Tensor | None = None,
+        voxel_num: Tensor | None = None,
+        indice_dict: dict[Hashable, IndiceData] | None = None,
+        benchmark: bool = False,
+        permanent_thrust_allocator: bool = False,
+        enable_timer: bool = False,
+        force_algo: ConvAlgo | None = None,
+    ) -> None:
+        refuse(benchmark=benchmark, enable_timer=enable_timer)
+        self._features = checks.tensor("features", features, "N", "C")
+        self.indices = checks.tensor("indices", indices, "N", "1 + D")
+        checks.integral("indices", self.indices, "convert it with .int()")
+        self.spatial_shape = [int(size) for size in spatial_shape]
+        checks.each_axis("spatial_shape", self.spatial_shape, self.indices.shape[1] - 1)
+        self.batch_size = checks.integer("batch_size", batch_size)
+        self.indice_dict = IndiceDict() if indice_dict is None else indice_dict
+        # No layer reads the rest, but models copy it from tensor to tensor.
+        self.grid: Tensor | None = torch.empty(0) if grid is None else grid
+        self.voxel_num, self.benchmark, self.force_algo = voxel_num, benchmark, force_algo
+        self.benchmark_record: dict[str, Any] = {}
+        self.thrust_allocator = self._timer = self.int8_scale = None
+
+    @classmethod
+    def from_dense(cls, x: Tensor) -> "SparseConvTensor":
+        """The sites of a [B, *space, C] tensor where any channel is not zero."""
+        sparse = SparseTensor.from_dense(x.movedim(-1, 1))
+        return cls(sparse.features, sparse.coords, x.shape[1:-1], x.shape[0])
+
+    @property
+    def features(self) -> Tensor:
+        return self._features
+
+    @features.setter
+    def features(self, features: Tensor) -> None:
+        self._features = features
+
+    @property
+    def spatial_size(self) -> int:
+        return math.prod(self.spatial_shape)
+
+    @property
+    def is_quantized(self) -> bool:
+        return self._features.is_quantized
+
+    def shadow_copy(self) -> "SparseConvTensor":
+        """Another record with the same fields."""
+        twin = copy.copy(self)
+        twin.spatial_shape = list(self.spatial_shape)
+        return twin
+
+    def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
+        twin = self.shadow_copy()
+        twin._features = feature
+        return twin
+
+    def select_by_index(self, valid_indices: Tensor) -> "SparseConvTensor":
+        """Some of the rows, with no saved keys."""
+        twin = self.replace_feature(self._features[valid_indices])
+        twin.indices, twin.indice_dict = self.indices[valid_indices], IndiceDict()
+        return twin
+
+    def find_indice_pair(self, key: Hashable) -> IndiceData | None:
+        return None if key is None else self.indice_dict.get(key)
+
+    def dense(self, channels_first: bool = True) -> Tensor:
+        """[B, C, *space], or [B, *space, C]. A repeated site shows its last row."""
+        sites, features = self._sites(), self._features
+        if sites.inverse is not None:
+            rows = torch.arange(len(features), dtype=torch.float64, device=features.device)
+            features = ops.take_rows(features, sites.greatest(rows[:, None])[:, 0])
+        dense = SparseTensor(features, sites.metadata).to_dense()
+        return dense if channels_first else dense.movedim(1, -1).contiguous()
+
+    def minus(self) -> "SparseConvTensor":
+        return self.replace_feature(-self._features)
+
+    def __add__(self, other: "SparseConvTensor | Tensor") -> "SparseConvTensor":
+        """Adds row to row, without looking at the indices."""
+        addend = other.features if isinstance(other, SparseConvTensor) else other
+        return self.replace_feature(self._features + addend)
+
+    __radd__ = __add__
+
+    def __repr__(self) -> str:
+        return f"SparseConvTensor[shape={self._features.shape}]"
+
+    def _sites(self) -> Sites:
+        """The sites as the fields now stand, with their rulebooks if nothing has changed."""
+        features = checks.tensor("features", self._features, "N", "C")
+        checks.same_rows("features", features, "indices", self.indices)
+        shape = checks.integers("spatial_shape", self.spatial_shape, self.indices.shape[1] - 1)
+        fields = self.indices, int(self.batch_size), shape
+        sites: Sites | None = getattr(self.indice_dict, "sites", None)
+        if sites is None or not sites.describes(*fields):
+            sites = Sites.of(*fields)
+            if isinstance(self.indice_dict, IndiceDict):
+                self.indice_dict.sites = sites
+        return sites
+
+    def _moved(self, features: Tensor, sites: Sites, indices: Tensor) -> "SparseConvTensor":
+        """A layer's result. It has an `indice_dict` of its own, so branches may use one key."""
+        result = self.replace_feature(features)
+        result.indices, result.spatial_shape = indices, list(sites.metadata.spatial_shape or ())
+        result.indice_dict = keys = IndiceDict(self.indice_dict)
+        keys.sites = sites
+        return result
+
+
+def expand_nd(ndim: int, val: PerAxis) -> list[int]:
+    """One integer per axis."""
+    return [int(item) for item in checks.each_axis("val", val, ndim)]
+
+
+def check_tensor(value: object) -> None:
+    if not isinstance(value, SparseConvTensor):
+        raise TypeError(
+            f"the input must be a SparseConvTensor of sparseconv.compat.spconv, not "
+            f"{type(value).__module__}.{type(value).__name__}"
+        )

@@ -1,0 +1,123 @@
+"""From spconv's `indices`, which may repeat and may be edited, to the core's immutable sites."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import checks, ops
+from ...metadata import Metadata
+from ...tensor import SparseTensor
+from ...window import Shape, Window
+
+
+class Sites:
+    """What a tensor's `indices` held at one moment.
+
+    Attributes:
+        metadata: the distinct sites.
+        coords: a private copy of every row's coordinates.
+        first, inverse: each site's first row and each row's site, or None if no site repeats.
+    """
+
+    def __init__(self, metadata: Metadata) -> None:
+        self.metadata, self.coords = metadata, metadata.coords
+        self.first: Tensor | None = None
+        self.inverse: Tensor | None = None
+        self._seen: tuple[Tensor, int] | None = None  # a tensor and version that equal `coords`
+
+    @classmethod
+    def of(cls, indices: Tensor, batch_size: int, shape: Shape) -> "Sites":
+        checks.integral("indices", indices, "convert it with .int()")
+        coords, _ = ops.checked_coords(indices, batch_size, shape, "enlarge that or drop the row")
+        sites = cls(Metadata._trusted(coords, batch_size, shape))
+        if not _is_known_distinct(sites.metadata):
+            first, inverse = ops.distinct(coords)
+            if len(first) < len(coords):
+                sites.first, sites.inverse = first, inverse
+                with torch.inference_mode(False):
+                    sites.metadata = sites.metadata._like(coords[first])
+        sites._note(indices)
+        return sites
+
+    def new_indices(self) -> Tensor:
+        """A copy for the user to edit, and one that counts its edits even in inference mode."""
+        with torch.inference_mode(False):
+            indices = self.coords.clone()
+        self._note(indices)
+        return indices
+
+    def describes(self, indices: Tensor, batch_size: int, shape: Shape) -> bool:
+        grid = self.metadata.batch_size, self.metadata.spatial_shape, self.coords.device
+        if grid != (batch_size, shape, indices.device):
+            return False
+        # Comparing values finds every edit, even one made through NumPy, but waits for a GPU.
+        seen = None if indices.is_cpu else self._seen
+        if seen and seen[0] is indices and seen[1] == indices._version:
+            return True
+        if not torch.equal(indices, self.coords):
+            return False
+        self._note(indices)
+        return True
+
+    def summed(self, features: Tensor) -> SparseTensor:
+        """The sum of each site's rows."""
+        if self.inverse is not None:
+            features = ops.sum_rows(features, self.inverse, len(self.metadata.coords))
+        return SparseTensor(features, self.metadata)
+
+    def greatest(self, values: Tensor) -> Tensor:
+        """[sites, C]: which of each site's rows has the greatest of [N, C] `values`."""
+        return ops.argmax_rows(values.detach(), self.inverse, len(self.metadata.coords))
+
+    def spread(self, x: SparseTensor) -> Tensor:
+        """Each row gets its site's features."""
+        return x.features if self.inverse is None else ops.take_rows(x.features, self.inverse)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_seen": None}  # A copied tensor counts its versions afresh.
+
+    def _note(self, indices: Tensor) -> None:
+        self._seen = None if indices.is_inference() else (indices, indices._version)
+
+
+def _is_known_distinct(metadata: Metadata) -> bool:
+    """Building the hash grid, which layers need anyway, tells whether any site repeats."""
+    if torch.compiler.is_compiling():  # An error in a compiled graph cannot be caught.
+        return False
+    try:
+        metadata._grid = ops.hash_grid(metadata.coords, True)
+    except ValueError:
+        return False
+    return True
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class IndiceData:
+    """What a layer leaves under its `indice_key`: the rows that it read and those that it wrote."""
+
+    indices: Tensor
+    out_indices: Tensor
+    spatial_shape: list[int]
+    out_spatial_shape: list[int]
+    is_subm: bool
+    transposed: bool
+    window: Window
+    sites: Sites
+    out_sites: Sites
+
+    ksize = property(lambda self: list(self.window.kernel_size))
+    stride = property(lambda self: list(self.window.stride))
+    padding = property(lambda self: list(self.window.padding))
+    dilation = property(lambda self: list(self.window.dilation))
+
+
+class IndiceDict(dict[Hashable, IndiceData]):
+    """An `indice_dict`, which also carries the sites of the tensors that share it.
+
+    Models rebuild tensors and pass on only this, so no cache may live anywhere else.
+    """
+
+    sites: Sites | None = None

@@ -1,0 +1,134 @@
+"""What convolution and pooling share: a window, its output sites, and the rules of `indice_key`."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import checks
+from ...checks import PerAxis
+from ...functional.windowed import check_dimensions
+from ...metadata import Metadata
+from ...tensor import SparseTensor
+from ...window import Window, make_window, submanifold_window
+from .core import ConvAlgo, SparseConvTensor, check_tensor
+from .modules import SparseModule
+from .sites import IndiceData, Sites
+
+_COUNT = "max_num_voxels_during_training"
+
+
+class Windowed(SparseModule):
+    """A family of layers. `class SubMConv3d(_SubMConv, ndim=3)` makes one member of it."""
+
+    ndim: int
+    transposed = False
+
+    def __init_subclass__(cls, ndim: int | None = None, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if ndim is not None:
+            cls.ndim, cls.__doc__ = ndim, cls.__mro__[1].__doc__
+
+    def __init__(
+        self,
+        ndim: int,
+        kernel_size: PerAxis = 3,
+        stride: PerAxis | None = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        indice_key: Hashable = None,
+        subm: bool = False,
+        algo: ConvAlgo | None = None,
+        record_voxel_count: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name)
+        self.ndim = checks.integer("ndim", ndim, 1, checks.MAX_DIMENSIONS)
+        stride = kernel_size if stride is None else stride
+        window = make_window(ndim, kernel_size, stride, padding, dilation)
+        self.kernel_size, self.stride, self.padding, self.dilation = map(list, window)
+        if subm and not all(size % 2 for size in self.kernel_size):
+            raise ValueError(f"a submanifold kernel_size must be odd, but is {self.kernel_size}")
+        self.indice_key, self.subm, self.algo = indice_key, subm, algo or ConvAlgo.Native
+        self.record_voxel_count = record_voxel_count
+        if record_voxel_count and not subm:
+            self.register_buffer(_COUNT, torch.zeros(1, dtype=torch.int32))
+
+    def get_max_num_voxels(self) -> Tensor | None:
+        """With `record_voxel_count`, the most rows that the layer has given."""
+        return self._buffers.get(_COUNT)
+
+    def extra_repr(self) -> str:
+        names = "kernel_size", "stride", "padding", "dilation", "indice_key"
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+
+    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
+        check_tensor(input)
+        sites, window = input._sites(), self._window()
+        check_dimensions(SparseTensor._trusted(input.features, sites.metadata), self.ndim)
+        saved = input.find_indice_pair(self.indice_key)
+        if saved is not None:
+            self._check_reuse(saved, input, window)
+        out_sites = sites if self.subm else Sites(self._output_sites(sites.metadata, window))
+        features = self._compute(input.features, sites, window, out_sites.metadata)
+        indices = input.indices if self.subm else out_sites.new_indices()
+        output = input._moved(features, out_sites, indices)
+        if self.indice_key is not None and saved is None:
+            shapes = list(sites.metadata.spatial_shape or ()), list(output.spatial_shape)
+            output.indice_dict[self.indice_key] = IndiceData(
+                input.indices,
+                indices,
+                *shapes,
+                self.subm,
+                self.transposed,
+                window,
+                sites,
+                out_sites,
+            )
+        if (count := self.get_max_num_voxels()) is not None:
+            count.clamp_(min=len(indices))
+        return output
+
+    def _compute(self, features: Tensor, sites: Sites, window: Window, target: Metadata) -> Tensor:
+        """A row for each of the target's sites or, if submanifold, for each row of the input."""
+        raise NotImplementedError
+
+    def _window(self) -> Window:
+        kernel_size, dilation = tuple(self.kernel_size), tuple(self.dilation)
+        if self.subm:  # It is centred, whatever its stride and padding say.
+            return submanifold_window(self.ndim, kernel_size, dilation)
+        return make_window(
+            self.ndim, kernel_size, tuple(self.stride), tuple(self.padding), dilation
+        )
+
+    def _output_sites(self, metadata: Metadata, window: Window) -> Metadata:
+        return metadata._output_sites(window, "reach")
+
+    def _check_reuse(self, saved: IndiceData, x: SparseConvTensor, window: Window) -> None:
+        if not (self.subm and saved.is_subm):
+            raise ValueError(
+                f"indice_key {self.indice_key!r} is taken, and only submanifold layers may share "
+                "one; give this layer another"
+            )
+        self._check_same("kernel_size", saved.window.kernel_size, window.kernel_size)
+        self._check_same("dilation", saved.window.dilation, window.dilation)
+        self._check_rows(saved, x)
+
+    def _check_rows(self, saved: IndiceData, x: SparseConvTensor) -> None:
+        self._check_same("spatial_shape", saved.out_spatial_shape, list(x.spatial_shape))
+        self._check_same("a row count of", len(saved.out_sites.coords), len(x.features))
+
+    def _check_same(self, what: str, saved: object, given: object) -> None:
+        if saved != given:
+            raise ValueError(
+                f"indice_key {self.indice_key!r} was saved with {what} {saved}, but is now used "
+                f"with {given}; layers that share a key must agree"
+            )
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        if (count := self.get_max_num_voxels()) is not None:  # It may be on only for deployment.
+            state_dict.setdefault(prefix + _COUNT, torch.zeros_like(count))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
