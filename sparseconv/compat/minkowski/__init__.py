@@ -1,0 +1,244 @@
+"""MinkowskiEngine 0.5's interface: `import sparseconv.compat.minkowski as ME`."""
+
+import importlib
+from types import ModuleType
+
+from . import MinkowskiFunctional, MinkowskiOps, modules, utils
+from .convolution import (
+    MinkowskiChannelwiseConvolution,
+    MinkowskiConvolution,
+    MinkowskiConvolutionTranspose,
+    MinkowskiGenerativeConvolutionTranspose,
+)
+from .kernels import KernelGenerator
+from .manager import (
+    CoordinateManager,
+    CoordinateMapKey,
+    clear_global_coordinate_manager,
+    global_coordinate_manager,
+    set_global_coordinate_manager,
+    set_sparse_tensor_operation_mode,
+    sparse_tensor_operation_mode,
+)
+from .MinkowskiOps import (
+    MinkowskiStackCat,
+    MinkowskiStackMean,
+    MinkowskiStackSum,
+    MinkowskiStackVar,
+    MinkowskiToDenseTensor,
+    MinkowskiToFeature,
+    MinkowskiToSparseTensor,
+    cat,
+    dense_coordinates,
+    mean,
+    sum,
+    to_sparse,
+    to_sparse_all,
+    var,
+)
+from .module import MinkowskiModuleBase, MinkowskiNetwork
+from .norm import MinkowskiBatchNorm, MinkowskiInstanceNorm, MinkowskiStableInstanceNorm
+from .options import (
+    CoordinateMapType,
+    GPUMemoryAllocatorType,
+    MinkowskiAlgorithm,
+    PoolingMode,
+    RegionType,
+    SparseTensorOperationMode,
+    SparseTensorQuantizationMode,
+)
+from .pooling import (
+    MinkowskiAvgPooling,
+    MinkowskiBroadcast,
+    MinkowskiBroadcastAddition,
+    MinkowskiBroadcastConcatenation,
+    MinkowskiBroadcastMultiplication,
+    MinkowskiGlobalAvgPooling,
+    MinkowskiGlobalMaxPooling,
+    MinkowskiGlobalPooling,
+    MinkowskiGlobalSumPooling,
+    MinkowskiMaxPooling,
+    MinkowskiPoolingTranspose,
+    MinkowskiSumPooling,
+)
+from .resampling import MinkowskiInterpolation, MinkowskiPruning, MinkowskiUnion
+from .rowwise import (
+    MinkowskiAlphaDropout,
+    MinkowskiCELU,
+    MinkowskiDropout,
+    MinkowskiELU,
+    MinkowskiGELU,
+    MinkowskiHardshrink,
+    MinkowskiHardsigmoid,
+    MinkowskiHardswish,
+    MinkowskiHardtanh,
+    MinkowskiLeakyReLU,
+    MinkowskiLinear,
+    MinkowskiLogSigmoid,
+    MinkowskiLogSoftmax,
+    MinkowskiPReLU,
+    MinkowskiReLU,
+    MinkowskiReLU6,
+    MinkowskiRReLU,
+    MinkowskiSELU,
+    MinkowskiSigmoid,
+    MinkowskiSiLU,
+    MinkowskiSoftmax,
+    MinkowskiSoftmin,
+    MinkowskiSoftplus,
+    MinkowskiSoftshrink,
+    MinkowskiSoftsign,
+    MinkowskiTanh,
+    MinkowskiTanhshrink,
+    MinkowskiThreshold,
+)
+from .tensors import SparseTensor, TensorField
+
+__version__ = "0.5.4"
+
+__all__ = [
+    "CoordinateManager",
+    "CoordinateMapKey",
+    "CoordinateMapType",
+    "GPUMemoryAllocatorType",
+    "KernelGenerator",
+    "MinkowskiAlgorithm",
+    "MinkowskiAlphaDropout",
+    "MinkowskiAvgPooling",
+    "MinkowskiBatchNorm",
+    "MinkowskiBroadcast",
+    "MinkowskiBroadcastAddition",
+    "MinkowskiBroadcastConcatenation",
+    "MinkowskiBroadcastMultiplication",
+    "MinkowskiCELU",
+    "MinkowskiChannelwiseConvolution",
+    "MinkowskiConvolution",
+    "MinkowskiConvolutionTranspose",
+    "MinkowskiDropout",
+    "MinkowskiELU",
+    "MinkowskiFunctional",
+    "MinkowskiGELU",
+    "MinkowskiGenerativeConvolutionTranspose",
+    "MinkowskiGlobalAvgPooling",
+    "MinkowskiGlobalMaxPooling",
+    "MinkowskiGlobalPooling",
+    "MinkowskiGlobalSumPooling",
+    "MinkowskiHardshrink",
+    "MinkowskiHardsigmoid",
+    "MinkowskiHardswish",
+    "MinkowskiHardtanh",
+    "MinkowskiInstanceNorm",
+    "MinkowskiInterpolation",
+    "MinkowskiLeakyReLU",
+    "MinkowskiLinear",
+    "MinkowskiLogSigmoid",
+    "MinkowskiLogSoftmax",
+    "MinkowskiMaxPooling",
+    "MinkowskiModuleBase",
+    "MinkowskiNetwork",
+    "MinkowskiOps",
+    "MinkowskiPReLU",
+    "MinkowskiPoolingTranspose",
+    "MinkowskiPruning",
+    "MinkowskiRReLU",
+    "MinkowskiReLU",
+    "MinkowskiReLU6",
+    "MinkowskiSELU",
+    "MinkowskiSiLU",
+    "MinkowskiSigmoid",
+    "MinkowskiSoftmax",
+    "MinkowskiSoftmin",
+    "MinkowskiSoftplus",
+    "MinkowskiSoftshrink",
+    "MinkowskiSoftsign",
+    "MinkowskiStableInstanceNorm",
+    "MinkowskiStackCat",
+    "MinkowskiStackMean",
+    "MinkowskiStackSum",
+    "MinkowskiStackVar",
+    "MinkowskiSumPooling",
+    "MinkowskiTanh",
+    "MinkowskiTanhshrink",
+    "MinkowskiThreshold",
+    "MinkowskiToDenseTensor",
+    "MinkowskiToFeature",
+    "MinkowskiToSparseTensor",
+    "MinkowskiUnion",
+    "PoolingMode",
+    "RegionType",
+    "SparseTensor",
+    "SparseTensorOperationMode",
+    "SparseTensorQuantizationMode",
+    "TensorField",
+    "cat",
+    "clear_global_coordinate_manager",
+    "dense_coordinates",
+    "global_coordinate_manager",
+    "mean",
+    "modules",
+    "set_global_coordinate_manager",
+    "set_sparse_tensor_operation_mode",
+    "sparse_tensor_operation_mode",
+    "sum",
+    "to_sparse",
+    "to_sparse_all",
+    "utils",
+    "var",
+]
+
+# The original's other submodules, by the file that holds their contents here.
+_FILES = {
+    "MinkowskiBroadcast": "pooling",
+    "MinkowskiChannelwiseConvolution": "convolution",
+    "MinkowskiCommon": "module",
+    "MinkowskiConvolution": "convolution",
+    "MinkowskiCoordinateManager": "manager",
+    "MinkowskiInterpolation": "resampling",
+    "MinkowskiKernelGenerator": "kernels",
+    "MinkowskiNetwork": "module",
+    "MinkowskiNonlinearity": "rowwise",
+    "MinkowskiNormalization": "norm",
+    "MinkowskiPooling": "pooling",
+    "MinkowskiPruning": "resampling",
+    "MinkowskiSparseTensor": "tensors",
+    "MinkowskiTensorField": "tensors",
+    "MinkowskiUnion": "resampling",
+}
+_SUBMODULES = (
+    "MinkowskiFunctional",
+    "MinkowskiOps",
+    "modules",
+    "modules.resnet_block",
+    "utils",
+    "utils.collation",
+    "utils.init",
+    "utils.quantization",
+)
+_LEFT_OUT = (
+    "BroadcastMode CoordsManager KernelRegion MinkowskiAdaptiveLogSoftmaxWithLoss "
+    "MinkowskiSinusoidal convert_region_type convert_to_int_tensor cuda_version cudart_version "
+    "get_gpu_memory_info get_kernel_volume is_cuda_available print_diagnostics set_gpu_allocator "
+    "set_memory_manager_backend spmm"
+)
+
+
+def _import_names() -> dict[str, ModuleType]:
+    files = {name: name for name in _SUBMODULES} | _FILES
+    return {
+        "MinkowskiEngine": importlib.import_module(__name__),
+        "MinkowskiFunctional": MinkowskiFunctional,
+        "MinkowskiOps": MinkowskiOps,
+        **{f"MinkowskiEngine.{name}": _module(file) for name, file in files.items()},
+    }
+
+
+def _module(file: str) -> ModuleType:
+    return importlib.import_module(f".{file}", __name__)
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _FILES:
+        return _module(_FILES[name])
+    if name in _LEFT_OUT.split() or (name.startswith("Minkowski") and name.endswith("Function")):
+        raise AttributeError(f"MinkowskiEngine.{name} is not supported by sparseconv's drop-in")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

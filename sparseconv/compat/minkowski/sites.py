@@ -1,0 +1,129 @@
+"""Between the library's coordinates, which keep their units after a stride, and the core's."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ... import checks, ops
+from ...metadata import Metadata, checked_sites
+from ...rulebook import Rulebook
+from ...window import Shape
+from .kernels import KernelGenerator, cell_window
+
+lasting = torch.inference_mode(False)  # For what a manager keeps, which may later serve training.
+
+
+class Sites:
+    """Distinct sites at a tensor stride.
+
+    `metadata` holds their coordinates over `unit`. That is the tensor stride, so the core sees the
+    dense grid that it is fast on, unless a user has put sites between its multiples.
+    """
+
+    def __init__(self, metadata: Metadata, stride: Shape, unit: Shape) -> None:
+        self.metadata, self.stride, self.unit = metadata, stride, unit
+        self._undivided: Sites | None = None
+
+    def __len__(self) -> int:
+        return len(self.metadata.coords)
+
+    def coordinates(self) -> Tensor:
+        """A new int32 [N, 1 + D] tensor, in the library's units."""
+        return self.metadata.coords * self.metadata.coords.new_tensor([1, *self.unit])
+
+    def like(self, coords: Tensor, stride: Shape, unit: Shape) -> "Sites":
+        return Sites(self.metadata._like(coords), stride, unit)
+
+    def parents(self, stride: Shape) -> "Sites":
+        """The cells, at a coarser tensor stride, that hold a site."""
+        coords = ops.parents(self.metadata.coords, over(stride, self.unit), None)
+        return self.like(coords, stride, stride)
+
+    def expanded(self, kernel: KernelGenerator, stride: Shape) -> "Sites":
+        """Each site plus each offset, where that is a multiple of a coarser tensor stride."""
+        window = kernel._window(over(self.stride, self.unit), over(stride, self.unit))
+        negated = [-offset for offset in window.offsets]
+        coords = ops.reach(self.metadata.coords, window.stride, negated, False, None)
+        return self.like(coords, stride, stride)
+
+    def generated(self, kernel: KernelGenerator, stride: Shape) -> "Sites":
+        """Each site plus each offset, at a finer tensor stride."""
+        unit = tuple(map(math.gcd, self.unit, stride))
+        window = kernel._window(over(stride, unit), over(self.unit, unit))
+        coords = ops.reach(self.metadata.coords, window.stride, window.offsets, True, None)
+        return self.like(coords, stride, unit)
+
+    def rulebook(self, kernel: KernelGenerator | None, output: "Sites") -> Rulebook:
+        """The rules by which `output` reads these sites: with no kernel, each its own cell."""
+        checks.same_device("the target", output.metadata.coords, "the input", self.metadata.coords)
+        if any(theirs % ours for theirs, ours in zip(output.unit, self.unit, strict=True)):
+            return self._in_original_units().rulebook(kernel, output)
+        stride = over(output.unit, self.unit)
+        if kernel is None:
+            window = cell_window(over(output.stride, self.unit), stride)
+        else:
+            window = kernel._window(over(self.stride, self.unit), stride)
+        return self.metadata._rulebook(window, output.metadata)
+
+    def cell_rows(self, coordinates: Tensor) -> Tensor:
+        """int64: the row of the cell that holds each point, or -1. Stride zero is one cell."""
+        cells = floored(coordinates)[0]
+        cells = cells // cells.new_tensor([1, *(max(step, 1) for step in self.stride)])
+        cells *= cells.new_tensor([1, *over(self.stride, self.unit)])
+        return self.metadata._rows_at(cells, [0] * len(self.stride))[0].long()
+
+    @lasting
+    def _in_original_units(self) -> "Sites":
+        if self._undivided is None:
+            self._undivided = self.like(self.coordinates(), self.stride, (1,) * len(self.unit))
+        return self._undivided
+
+
+class Points:
+    """The coordinates of a field: any number, anywhere."""
+
+    def __init__(self, coordinates: Tensor) -> None:
+        self._coordinates = coordinates.detach().clone()
+
+    def __len__(self) -> int:
+        return len(self._coordinates)
+
+    def coordinates(self) -> Tensor:
+        return self._coordinates.clone()
+
+
+@lasting
+def distinct_sites(coordinates: Tensor, stride: Shape) -> tuple[Sites, Tensor, Tensor]:
+    """The sites in the order first met, the first row on each, and the site of each row."""
+    coords, batch_size = floored(coordinates)
+    unit = (1,) * len(stride)
+    if min(stride) > 0 and stride != unit and not (coords[:, 1:] % coords.new_tensor(stride)).any():
+        coords, unit = coords // coords.new_tensor([1, *stride]), stride
+    try:  # Most inputs are distinct, and the grid that shows it is the one that layers will search.
+        grid = ops.hash_grid(coords, True)
+        first, inverse = (torch.arange(len(coords), device=coords.device) for _ in range(2))
+    except ValueError:
+        first, inverse = ops.distinct(coords)
+        coords, grid = coords[first], None
+    metadata = Metadata._trusted(coords, batch_size, None)
+    metadata._grid = grid
+    return Sites(metadata, stride, unit), first, inverse
+
+
+def floored(coordinates: Tensor) -> tuple[Tensor, int]:
+    """Checked int32 coordinates, and the number of samples that they need."""
+    return checked_sites(whole(coordinates), None, None)[:2]
+
+
+def whole(values: Tensor) -> Tensor:
+    """Rounded down to integers. Those too large stay too large, for the core to refuse."""
+    if not values.is_floating_point():
+        return values
+    if not values.isfinite().all():
+        raise ValueError("coordinates must be finite, but some are NaN or infinite")
+    return checks.widened(values.detach()).floor().clamp(-(2**40), 2**40).long()
+
+
+def over(numerators: Shape, denominators: Shape) -> Shape:
+    return tuple(a // b for a, b in zip(numerators, denominators, strict=True))

@@ -1,0 +1,260 @@
+"""Features on sites, features on points, and the ways between the two."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ... import checks, functional, ops, tensor
+from ...checks import Array, PerAxis
+from ...functional.interpolation import _corners
+from ...metadata import Metadata
+from .kernels import KernelGenerator
+from .manager import CoordinateManager, Key
+from .options import SparseTensorQuantizationMode as Mode
+from .options import renamed
+from .rows import Operand, Operation, Rows, check_rows, reduce_rows, reduction_for
+from .sites import Points, Sites, distinct_sites, floored
+
+
+class SparseTensor(Rows):
+    """[N, C] features of any type, on new coordinates or under a manager's existing key.
+
+    Args:
+        coordinates: [N, 1 + D], the sample index first. Fractions are rounded down.
+        quantization_mode: merges rows on one site. `RANDOM_SUBSAMPLE` keeps the first.
+        allocator_type, minkowski_algorithm: only choose the original's algorithms.
+
+    One built from coordinates has `unique_index`, the first given row on each site, and
+    `inverse_mapping`, the site of each given row.
+    """
+
+    @renamed(
+        feats="features",
+        coords="coordinates",
+        coords_key="coordinate_map_key",
+        coords_manager="coordinate_manager",
+    )
+    def __init__(
+        self,
+        features: Array,
+        coordinates: Array | None = None,
+        tensor_stride: PerAxis = 1,
+        coordinate_map_key: Key | None = None,
+        coordinate_manager: CoordinateManager | None = None,
+        quantization_mode: Mode = Mode.RANDOM_SUBSAMPLE,
+        allocator_type: object = None,
+        minkowski_algorithm: object = None,
+        requires_grad: bool | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        place = coordinates, coordinate_map_key, coordinate_manager
+        given = self._adopt(features, *place, quantization_mode, device)
+        if given is not None:
+            self._key, (first, inverse) = self._manager.insert_and_map(given, tensor_stride)
+            self.unique_index, self.inverse_mapping = first, inverse
+            if len(first) < len(inverse):
+                reduction = reduction_for(self.quantization_mode)
+                self._F = reduce_rows(self._F, inverse, len(first), reduction)
+        checks.same_device("features", self._F, "the key's sites", self._places.metadata.coords)
+        if requires_grad is not None:
+            self.requires_grad_(requires_grad)
+
+    coordinate_map_key = coords_key = Rows.coordinate_key
+    feats, coords, coords_man = Rows.features, Rows.coordinates, Rows.coordinate_manager
+
+    def dense(
+        self,
+        shape: Sequence[int] | None = None,
+        min_coordinate: PerAxis | Tensor | None = None,
+        contract_stride: bool = True,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """[B, C, *space], the [1, D] minimum coordinate, and the tensor stride.
+
+        The dense tensor starts at `min_coordinate` if that is given, and otherwise at zero.
+        """
+        lowest = self._corner("min_coordinate", min_coordinate)
+        if min_coordinate is None and (lowest < 0).any():
+            raise ValueError(f"coordinates go down to {lowest[0].tolist()}; give min_coordinate")
+        index = self._index(0 * lowest if min_coordinate is None else lowest, contract_stride)
+        if shape is None:
+            sites = Metadata._trusted(*floored(index), None)
+        else:
+            size = checks.integers("shape", shape, 2 + self.D, 0)
+            remedy = "give a shape and a min_coordinate that hold it"
+            index, _ = ops.checked_coords(index, size[0], size[2:], remedy)
+            sites = Metadata._trusted(index, size[0], size[2:])
+        dense = tensor.SparseTensor(self._F, sites).to_dense()
+        return dense, lowest, torch.IntTensor(self.tensor_stride)
+
+    def sparse(
+        self,
+        min_coords: PerAxis | Tensor | None = None,
+        max_coords: PerAxis | Tensor | None = None,
+        contract_coords: bool = True,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """A `torch.sparse_coo` tensor [B, *space, C], its [1, D] first site, and the stride."""
+        lowest, steps = self._corner("min_coords", min_coords), self._steps(contract_coords)
+        index, shape = self._index(lowest, contract_coords), None
+        if max_coords is not None:
+            shape = tuple(
+                ((self._corner("max_coords", max_coords) - lowest)[0] // steps + 1).tolist()
+            )
+            ops.checked_coords(index, None, shape, "widen min_coords and max_coords")
+        sites = Metadata._trusted(index, self._places.metadata.batch_size, shape)
+        result = functional.to_sparse_coo(tensor.SparseTensor(self._F, sites))
+        return result, lowest // steps, torch.IntTensor(self.tensor_stride)
+
+    def slice(self, X: "TensorField | SparseTensor") -> "TensorField":
+        """The features of the cell that holds each of the rows `X` was built from, or zero."""
+        check_rows(X)
+        self._check_same_manager(X)
+        if isinstance(X, TensorField):
+            return X._with(ops.take_rows_or_zero(self._F, X.inverse_mapping(self._key)))
+        self._operand(X)
+        rows = X.inverse_mapping
+        features = ops.take_rows(self._F, rows)
+        return TensorField(features, self.coordinates[rows], coordinate_manager=self._manager)
+
+    def cat_slice(self, X: "TensorField") -> "TensorField":
+        """`slice`, followed by the field's own channels."""
+        check_rows(X, TensorField)
+        return X._with(torch.cat([self.slice(X).features, X.features], 1))
+
+    def features_at_coordinates(self, query_coordinates: Tensor) -> Tensor:
+        """[P, C]: interpolated linearly along each axis, with absent sites as zero."""
+        return self._interpolated(query_coordinates)[0]
+
+    def interpolate(self, X: "TensorField") -> "TensorField":
+        check_rows(X, TensorField)
+        return X._with(self.features_at_coordinates(X.coordinates))
+
+    @property
+    def _places(self) -> Sites:
+        return self._manager._find(self._key)
+
+    def _core(self) -> tensor.SparseTensor:
+        return tensor.SparseTensor(self._F, self._places.metadata)
+
+    def _combine(self, operation: Operation, other: Operand) -> "SparseTensor":
+        """On a union, a missing left operand is zero, and a missing right one changes nothing."""
+        if not isinstance(other, SparseTensor) or other._key == self._key:
+            return super()._combine(operation, other)
+        self._check_same_manager(other)
+        key = Key(1 + self.D)
+        (_, left), (_, right) = self._manager.union_map([self._key, other._key], key)
+        spread = self._F.new_zeros(self._manager.size(key), self.shape[1]).index_copy(
+            0, left, self._F
+        )
+        results = operation(ops.take_rows(spread, right), other._F)
+        return self._with(spread.to(results.dtype).index_copy(0, right, results), key)
+
+    def _interpolated(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The features, then [2^D, P] twice: the rows around each point, and its share in each."""
+        checks.floating("features", self._F)
+        table, shares = _surrounding(self._places, self._manager._checked(points))
+        return ops.blend(self._F, shares, table, False, table.shape[1]), table, shares
+
+    def _corner(self, name: str, value: PerAxis | Tensor | None) -> Tensor:
+        """int32 [1, D]: a given multiple of the tensor stride, or else the lowest coordinates."""
+        coords = self._places.coordinates()[:, 1:]
+        if value is None:
+            return coords.amin(0, keepdim=True) if len(coords) else coords.new_zeros(1, self.D)
+        values = value.flatten().tolist() if isinstance(value, Tensor) else value
+        corner = coords.new_tensor([checks.integers(name, values, self.D, -checks.MAX_COORDINATE)])
+        if (corner % self._steps(True)).any():
+            raise ValueError(
+                f"{name} must be a multiple of tensor stride {self.tensor_stride}, but is {values}"
+            )
+        return corner
+
+    def _steps(self, contract: bool) -> Tensor:
+        steps = [max(step, 1) if contract else 1 for step in self.tensor_stride]
+        return self._places.metadata.coords.new_tensor(steps)
+
+    def _index(self, start: Tensor, contract: bool) -> Tensor:
+        index = self._places.coordinates()
+        index[:, 1:] = (index[:, 1:] - start) // self._steps(contract)
+        return index
+
+
+class TensorField(Rows):
+    """[N, C] features on points, which may be fractional and may repeat.
+
+    The arguments are `SparseTensor`'s. `quantization_mode` is the one that `sparse` will use.
+    """
+
+    def __init__(
+        self,
+        features: Array,
+        coordinates: Array | None = None,
+        tensor_stride: PerAxis = 1,
+        coordinate_field_map_key: Key | None = None,
+        coordinate_manager: CoordinateManager | None = None,
+        quantization_mode: Mode = Mode.UNWEIGHTED_AVERAGE,
+        allocator_type: object = None,
+        minkowski_algorithm: object = None,
+        requires_grad: bool | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        place = coordinates, coordinate_field_map_key, coordinate_manager
+        given = self._adopt(features, *place, quantization_mode, device)
+        if given is not None:
+            self._key = self._manager.insert_field(given, tensor_stride)
+        if requires_grad is not None:
+            self.requires_grad_(requires_grad)
+
+    coordinate_field_map_key = Rows.coordinate_key
+
+    def sparse(
+        self,
+        tensor_stride: PerAxis = 1,
+        coordinate_map_key: Key | None = None,
+        quantization_mode: Mode | None = None,
+    ) -> SparseTensor:
+        """Merges the points of each cell: of new sites at a tensor stride, or of a key's."""
+        reduction = reduction_for(quantization_mode or self.quantization_mode)
+        manager, features = self._manager, self._F
+        if coordinate_map_key is None:
+            stride = checks.integers("tensor_stride", tensor_stride, self.D)
+            cells = floored(self._places.coordinates())[0]
+            cells[:, 1:] -= cells[:, 1:] % cells.new_tensor(stride)
+            sites, _, rows = distinct_sites(cells, stride)
+            key, manager._cell_rows[self._places, sites] = manager._add(sites), rows
+            if len(sites) < len(rows):
+                features = reduce_rows(features, rows, len(sites), reduction)
+        else:
+            key, rows = coordinate_map_key, self.inverse_mapping(coordinate_map_key)
+            inside = rows >= 0
+            features = reduce_rows(features[inside], rows[inside], manager.size(key), reduction)
+        return SparseTensor(features, coordinate_map_key=key, coordinate_manager=manager)
+
+    def splat(self) -> SparseTensor:
+        """The adjoint of `interpolate`, onto the 2^D sites around each point."""
+        checks.floating("features", self._F)
+        points, ones = self._places.coordinates(), (1,) * self.D
+        sites = distinct_sites(points, ones)[0].generated(
+            KernelGenerator(2, dimension=self.D), ones
+        )
+        table, shares = _surrounding(sites, points)
+        features = ops.blend(self._F, shares, table, True, len(sites))
+        key = self._manager._add(sites)
+        return SparseTensor(features, coordinate_map_key=key, coordinate_manager=self._manager)
+
+    def inverse_mapping(self, sparse_tensor_map_key: Key) -> Tensor:
+        """The row of the cell that holds each point, or -1."""
+        return self._manager._rows_in(self._places, self._manager._find(sparse_tensor_map_key))
+
+    @property
+    def _places(self) -> Points:
+        return self._manager._find_field(self._key)
+
+
+def _surrounding(sites: Sites, points: Tensor) -> tuple[Tensor, Tensor]:
+    if sites.unit != sites.stride:
+        raise NotImplementedError(
+            f"interpolation needs sites on multiples of their tensor stride, {list(sites.stride)}"
+        )
+    # The library's features lie on the sites, and the core's at the centres of voxels.
+    origin, samples = [-step / 2 for step in sites.stride], points[:, 0].round().long()
+    return _corners(sites.metadata, points[:, 1:].double(), sites.stride, samples, origin, False)
