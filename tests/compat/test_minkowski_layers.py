@@ -198,6 +198,8 @@ def test_row_wise_layers_and_functions():
     assert list(ME.MinkowskiPReLU().state_dict()) == ["module.weight"]
     assert_close(pickle.loads(pickle.dumps(MF.softmax))(x, dim=1).F, x.F.softmax(1))
     assert_close(MF.mse_loss(x, 0 * x.F), x.F.square().mean())
+    wave = ME.MinkowskiSinusoidal(3, 2)
+    assert_close(wave(field).F, (x.F @ wave.kernel + wave.bias).sin() * wave.coef)
     branches, parts = (ME.MinkowskiTanh(), ME.MinkowskiSigmoid()), (x.F.tanh(), x.F.sigmoid())
     assert_close(ME.MinkowskiStackCat(*branches)(x).F, torch.cat(parts, 1))
     assert_close(ME.MinkowskiStackSum(*branches)(x).F, parts[0] + parts[1])

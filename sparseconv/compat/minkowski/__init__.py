@@ -83,6 +83,7 @@ from .rowwise import (
     MinkowskiSELU,
     MinkowskiSigmoid,
     MinkowskiSiLU,
+    MinkowskiSinusoidal,
     MinkowskiSoftmax,
     MinkowskiSoftmin,
     MinkowskiSoftplus,
@@ -146,6 +147,7 @@ __all__ = [
     "MinkowskiSELU",
     "MinkowskiSiLU",
     "MinkowskiSigmoid",
+    "MinkowskiSinusoidal",
     "MinkowskiSoftmax",
     "MinkowskiSoftmin",
     "MinkowskiSoftplus",
@@ -216,7 +218,7 @@ _SUBMODULES = (
 )
 _LEFT_OUT = (
     "BroadcastMode CoordsManager KernelRegion MinkowskiAdaptiveLogSoftmaxWithLoss "
-    "MinkowskiSinusoidal convert_region_type convert_to_int_tensor cuda_version cudart_version "
+    "convert_region_type convert_to_int_tensor cuda_version cudart_version "
     "get_gpu_memory_info get_kernel_volume is_cuda_available print_diagnostics set_gpu_allocator "
     "set_memory_manager_backend spmm"
 )

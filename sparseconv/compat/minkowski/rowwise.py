@@ -20,6 +20,21 @@ class MinkowskiLinear(MinkowskiModuleBase):
         return input._with(self.linear(input.features))
 
 
+class MinkowskiSinusoidal(MinkowskiModuleBase):
+    """`sin(features @ kernel + bias) * coef`, all three at first uniform in [0, 1)."""
+
+    def __init__(self, in_channel: int, out_channel: int) -> None:
+        super().__init__()
+        self.in_channel, self.out_channel = in_channel, out_channel
+        self.kernel, self.bias, self.coef = (
+            torch.nn.Parameter(torch.rand(rows, out_channel)) for rows in (in_channel, 1, 1)
+        )
+
+    def forward(self, input: Self) -> Self:
+        check_rows(input)
+        return input._with(torch.addmm(self.bias, input.features, self.kernel).sin() * self.coef)
+
+
 class MinkowskiNonlinearityBase(MinkowskiModuleBase):
     """Builds a subclass's `MODULE` from its arguments, and holds it as `module`."""
 

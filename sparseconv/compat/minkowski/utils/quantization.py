@@ -27,8 +27,8 @@ def sparse_quantize(
     Returns:
         The cells; then, of those given or asked for, their features, their labels (`ignore_label`
         where their points disagree), the kept rows, and each point's cell. As in the original,
-        NumPy coordinates give NumPy results, and `return_maps_only` has an effect, by whether
-        there are labels: the first only with them, and the second only without.
+        labels make the results NumPy arrays if `coordinates` is one, and switch off
+        `return_maps_only`. Features keep their own kind.
     """
     points = checks.tensor("coordinates", coordinates, "N", "D")
     for name, values in ("features", features), ("labels", labels):
@@ -57,7 +57,7 @@ def sparse_quantize(
 
 
 def unique_coordinate_map(coordinates: Tensor, tensor_stride: PerAxis = 1) -> tuple[Tensor, Tensor]:
-    """The first row on each site, and each row's site. As in the original, the stride is idle."""
+    """The first row on each site, and each row's site. The stride has no effect."""
     return ops.distinct(floored(checks.tensor("coordinates", coordinates))[0])
 
 
