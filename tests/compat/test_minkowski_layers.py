@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import sparseconv as sc
 import sparseconv.compat.minkowski as ME
 from sparseconv.compat.minkowski.modules.resnet_block import BasicBlock, Bottleneck
 
@@ -249,6 +250,19 @@ def test_memory_is_freed_without_the_cycle_collector():
         assert held and not any(reference() for reference in held)
     finally:
         gc.enable()
+
+
+def test_sync_batch_norm_is_the_cores_with_the_same_parameters():
+    plain, x, group = network(), sample(), object()
+    model = copy.deepcopy(plain)
+    parameters = list(model.parameters())
+    model = ME.MinkowskiSyncBatchNorm.convert_sync_batchnorm(model, group)
+    assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
+    for norm in model[1].norm1, model[7], ME.MinkowskiSyncBatchNorm(3, process_group=group):
+        assert isinstance(norm, ME.MinkowskiSyncBatchNorm)
+        assert isinstance(norm.bn, sc.nn.SyncBatchNorm) and norm.bn.process_group is group
+    assert_close(model(x).F, plain(x).F)
+    assert_close(model.state_dict(), plain.state_dict())
 
 
 def test_old_keywords():

@@ -37,7 +37,12 @@ from .MinkowskiOps import (
     var,
 )
 from .module import MinkowskiModuleBase, MinkowskiNetwork
-from .norm import MinkowskiBatchNorm, MinkowskiInstanceNorm, MinkowskiStableInstanceNorm
+from .norm import (
+    MinkowskiBatchNorm,
+    MinkowskiInstanceNorm,
+    MinkowskiStableInstanceNorm,
+    MinkowskiSyncBatchNorm,
+)
 from .options import (
     CoordinateMapType,
     GPUMemoryAllocatorType,
@@ -159,6 +164,7 @@ __all__ = [
     "MinkowskiStackSum",
     "MinkowskiStackVar",
     "MinkowskiSumPooling",
+    "MinkowskiSyncBatchNorm",
     "MinkowskiTanh",
     "MinkowskiTanhshrink",
     "MinkowskiThreshold",

@@ -29,6 +29,33 @@ class MinkowskiBatchNorm(MinkowskiModuleBase):
         return input._with(self.bn(input.features))
 
 
+class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):
+    """Takes its statistics over the rows of all processes in a group."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats)
+        self.bn = nn.SyncBatchNorm.convert_sync_batchnorm(self.bn, process_group)
+
+    @classmethod
+    def convert_sync_batchnorm(
+        cls, module: torch.nn.Module, process_group: Any = None
+    ) -> torch.nn.Module:
+        """Synchronises every `MinkowskiBatchNorm` in `module`, in place, and no other norm."""
+        for norm in [each for each in module.modules() if isinstance(each, MinkowskiBatchNorm)]:
+            norm.bn = nn.SyncBatchNorm.convert_sync_batchnorm(norm.bn, process_group)
+            if type(norm) is MinkowskiBatchNorm:  # A user's subclass keeps its own behaviour.
+                norm.__class__ = cls
+        return module
+
+
 class MinkowskiInstanceNorm(MinkowskiModuleBase):
     """Normalises each sample's channels. `weight` and `bias` are [1, C].
 
