@@ -94,12 +94,18 @@ def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> Non
         )
 
 
+def differ(count: int, other: int) -> bool:
+    """A graph that is being compiled may know the two only when it runs, and checks them then."""
+    if torch.compiler.is_compiling():
+        torch._check(count == other)
+        return False
+    return count != other
+
+
 def same_rows(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
     same_device(name, value, other_name, other)
     rows, other_rows = value.shape[0], other.shape[0]
-    if torch.compiler.is_compiling():  # The counts may be known only when the graph runs.
-        torch._check(rows == other_rows)
-    elif rows != other_rows:
+    if differ(rows, other_rows):
         raise ValueError(
             f"{name} has {rows} rows but {other_name} has {other_rows}; "
             "they must have one each per site or point"

@@ -12,6 +12,7 @@ from .metadata import Metadata, checked_sites
 from .window import Shape
 
 REDUCTIONS = ("mean", "sum", "max", "first")
+_SAMPLE_BYTES = 2048  # of the objects around one sample
 
 
 class SparseTensor:
@@ -99,10 +100,20 @@ class SparseTensor:
     def to(self, *args: Any, **kwargs: Any) -> "SparseTensor":
         """As `Tensor.to` on the features. The sites follow them to another device."""
         features = self._features.to(*args, **kwargs)
-        return SparseTensor(features, self._metadata.to(features.device))
+        non_blocking = kwargs.get("non_blocking", any(each is True for each in args))
+        return SparseTensor(features, self._metadata.to(features.device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> "SparseTensor":
+        """A copy in page-locked memory, with the rulebooks. A `DataLoader` calls this to pin it."""
+        return SparseTensor._trusted(self._features.pin_memory(), self._metadata.pin_memory())
+
+    def is_pinned(self) -> bool:
+        return self._features.is_pinned() and self.coords.is_pinned()
 
     def unbind(self) -> tuple["SparseTensor", ...]:
         """Each sample as a batch of one, with its rows in their order. `batch` undoes it."""
+        needed = self.batch_size * _SAMPLE_BYTES
+        checks.fits_in_memory(f"{self.batch_size:,} tensors", needed, "lower batch_size")
         order = self.coords[:, 0].argsort(stable=True)
         sizes = self.coords[:, 0].bincount(minlength=self.batch_size).tolist()
         coords = torch.nn.functional.pad(self.coords[order, 1:], (1, 0))
@@ -162,6 +173,10 @@ class SparseTensor:
         coords = (dense != 0).any(1).nonzero()
         features = dense.movedim(1, -1)[coords.unbind(1)]
         return cls(features, coords, batch_size=dense.shape[0], spatial_shape=dense.shape[2:])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        SparseTensor.__init__(self, state["_features"], state["_metadata"])
+        vars(self).update({name: value for name, value in state.items() if name not in vars(self)})
 
     def __add__(self, other: "SparseTensor") -> "SparseTensor":
         if not isinstance(other, SparseTensor):

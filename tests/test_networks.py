@@ -166,13 +166,6 @@ def test_containers_give_plain_modules_the_features():
     assert_close(y.features, 2 * wrapper(x).features.tanh())
 
 
-def test_torchs_sync_batch_norm_converter_leaves_a_working_model():
-    net, x = small_unet(), cloud(100)
-    converted = torch.nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(net))
-    assert isinstance(converted.stem[1], torch.nn.SyncBatchNorm)
-    assert_close(converted(x).features, net(x).features)
-
-
 def test_outputs_do_not_depend_on_the_thread_count(threads):
     x = sc.SparseTensor(torch.randn(20_000, 9), random_coords(20_000, (40, 40, 40)))
     net = sc.nn.Sequential(sc.nn.Conv3d(9, 70, 3, 2), sc.nn.ConvTranspose3d(70, 3, 2, 2))

@@ -100,31 +100,36 @@ def normalize_rows(
     output, mean, variance = ops.batch_norm(features, weight, bias, eps, residual, relu)
     if private and ops.Recipe.can_stand_in_for(output):
         ops.Recipe(features, weight, bias, mean, variance, eps, relu).attach(output)
-    update = _update if is_eager(features) else _update_without_branching
-    update(running_mean, mean, momentum, features.shape[0], False)
-    update(running_var, variance, momentum, features.shape[0], True)
+    update_running(running_mean, running_var, mean, variance, row_count(features), momentum)
     return output
 
 
-def _update(
-    running: Tensor | None, current: Tensor, momentum: float | Tensor, rows: int, unbias: bool
+def row_count(features: Tensor) -> int | Tensor:
+    """A tensor while a graph is traced, since that must not branch on it."""
+    rows = features.shape[0]
+    return rows if is_eager(features) else features.new_full((), rows, dtype=torch.int64)
+
+
+def update_running(
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    rows: int | Tensor,
+    momentum: float | Tensor,
 ) -> None:
-    if running is not None and rows > 1:
-        current = current * (rows / (rows - 1)) if unbias else current
-        if running.dtype == current.dtype:
+    """Moves both towards a batch's mean and biased variance, if it has more than one row."""
+    if isinstance(rows, int) and rows < 2:
+        return
+    count = rows if isinstance(rows, int) else rows.to(variance.dtype).clamp(min=2)
+    for running, current in (running_mean, mean), (running_var, variance * (count / (count - 1))):
+        if running is None:
+            continue
+        if isinstance(rows, int) and running.dtype == current.dtype:
             running.lerp_(current, momentum)
         else:
-            running.copy_(running.to(current.dtype).lerp(current, momentum))
-
-
-def _update_without_branching(
-    running: Tensor | None, current: Tensor, momentum: float | Tensor, rows: int, unbias: bool
-) -> None:
-    """The same in several more steps, none of which makes a compiled graph depend on `rows`."""
-    if running is not None:
-        count = current.new_full((), rows)
-        current = current * count / (count - 1).clamp(min=1) if unbias else current
-        running.copy_(running.to(current.dtype).lerp(current, momentum).where(count > 1, running))
+            moved = running.to(current.dtype).lerp(current, momentum)
+            running.copy_(moved if isinstance(rows, int) else moved.where(rows > 1, running))
 
 
 def _affine(features: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:

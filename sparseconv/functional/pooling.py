@@ -156,7 +156,8 @@ def _samples(x: SparseTensor) -> Tensor:
 def _broadcast(x: SparseTensor, values: Array) -> Tensor:
     samples, values = _samples(x), checks.tensor("values", values, "batch_size", "C")
     checks.same_device("values", values, "the input", x.features)
-    if values.shape[0] != x.batch_size or values.shape[1] not in (1, x.features.shape[1]):
+    rows, columns = values.shape
+    if checks.differ(rows, x.batch_size) or (columns != 1 and columns != x.features.shape[1]):
         raise ValueError(
             f"values must be [{x.batch_size}, {x.features.shape[1]}], a row per sample, "
             f"but has shape {list(values.shape)}"

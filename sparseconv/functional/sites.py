@@ -17,8 +17,7 @@ def prune(x: SparseTensor, mask: Array) -> SparseTensor:
         raise TypeError(f"mask must be torch.bool, as `scores > 0` is, but is {mask.dtype}")
     checks.same_rows("mask", mask, "the input", x.features)
     rows = mask.nonzero()[:, 0]
-    with torch.inference_mode(False):  # The sites may later serve training.
-        sites = x.metadata._like(x.coords.index_select(0, rows))
+    sites = x.metadata._like(x.coords.index_select(0, rows))
     return SparseTensor(ops.take_rows(x.features, rows), sites)
 
 

@@ -11,6 +11,12 @@ def run_stage(stage: torch.nn.Module, recompute: bool, *inputs: Any) -> Any:
     """`stage(*inputs)`. If `recompute`, it runs again in backward rather than keep activations."""
     if not (recompute and torch.is_grad_enabled()):
         return stage(*inputs)
+    if torch.compiler.is_compiling():
+        # A compiled checkpoint may not fill a cache, so a first pass builds the rulebooks. The
+        # compiler drops the rest of that pass, which nothing uses.
+        with _SpareBuffers(stage):
+            stage(*inputs)
+        return checkpoint(stage, *inputs, use_reentrant=False)
 
     def contexts() -> tuple[Any, Any]:
         return nullcontext(), _SpareBuffers(stage)

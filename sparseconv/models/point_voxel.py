@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import checks, functional, nn, ops
 from ..checks import Array
 from ..functional.voxels import Lengths
+from ..nn.module import placed
 from ..tensor import SparseTensor
 from .checkpointing import run_stage
 from .unet import UNet
@@ -31,10 +32,13 @@ class PointVoxelUNet(torch.nn.Module):
         self.voxel_size = voxel_size
         self.unet = UNet(in_channels, out_channels, **options)
         widths = self.unet._widths
-        self.point_layers = torch.nn.ModuleList(
-            nn.Sequential(nn.Linear(inputs, outputs, bias=False), nn.BatchNorm(outputs), nn.ReLU())
-            for inputs, outputs in zip((in_channels, *widths), widths, strict=False)
-        )
+        with placed(self, options.get("device"), options.get("dtype")):
+            self.point_layers = torch.nn.ModuleList(
+                nn.Sequential(
+                    nn.Linear(inputs, outputs, bias=False), nn.BatchNorm(outputs), nn.ReLU()
+                )
+                for inputs, outputs in zip((in_channels, *widths), widths, strict=False)
+            )
 
     def forward(self, points: Array, features: Array, batch: Array | None = None) -> Tensor:
         """[P, out_channels], from what `voxelize` takes."""

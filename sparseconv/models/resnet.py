@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import checks, nn
 from ..nn.blocks import Norm
 from ..nn.convolution import _Conv, _SubmanifoldConv
+from ..nn.module import Device, placed
 from ..tensor import SparseTensor
 from .checkpointing import run_stage
 from .unet import unbounded
@@ -36,21 +37,24 @@ class ResNet(nn.SparseModule):
         dimensions: int = 3,
         norm: Norm = nn.BatchNorm,
         checkpoint: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.checkpoint, width = checkpoint, stem_channels
-        stem = _SubmanifoldConv._in(dimensions)(in_channels, width, 3, bias=False)
-        self.stem = nn.Sequential(stem, norm(width), nn.ReLU(inplace=True))
-        self.stages = torch.nn.ModuleList()
-        for wider in channels:
-            down = _Conv._in(dimensions)(width, wider, 2, stride=2, bias=False)
-            stage = nn.Sequential(down, norm(wider), nn.ReLU(inplace=True))
-            for _ in range(checks.integer("blocks", blocks)):
-                stage.append(nn.ResidualBlock(wider, wider, dimensions=dimensions, norm=norm))
-            self.stages.append(stage)
-            width = wider
-        classes = checks.integer("num_classes", num_classes)
-        self.head = nn.Sequential(nn.GlobalAvgPool(), nn.Linear(width, classes))
+        with placed(self, device, dtype):
+            stem = _SubmanifoldConv._in(dimensions)(in_channels, width, 3, bias=False)
+            self.stem = nn.Sequential(stem, norm(width), nn.ReLU(inplace=True))
+            self.stages = torch.nn.ModuleList()
+            for wider in channels:
+                down = _Conv._in(dimensions)(width, wider, 2, stride=2, bias=False)
+                stage = nn.Sequential(down, norm(wider), nn.ReLU(inplace=True))
+                for _ in range(checks.integer("blocks", blocks)):
+                    stage.append(nn.ResidualBlock(wider, wider, dimensions=dimensions, norm=norm))
+                self.stages.append(stage)
+                width = wider
+            classes = checks.integer("num_classes", num_classes)
+            self.head = nn.Sequential(nn.GlobalAvgPool(), nn.Linear(width, classes))
 
     def forward(self, x: SparseTensor) -> Tensor:
         x = self.stem(unbounded(x))

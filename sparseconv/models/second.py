@@ -3,6 +3,7 @@
 import torch
 
 from .. import nn
+from ..nn.module import Device, placed
 from ..tensor import SparseTensor
 from .checkpointing import run_stage
 
@@ -17,7 +18,14 @@ class SECONDBackbone(nn.SparseModule):
         checkpoint: as for `UNet`.
     """
 
-    def __init__(self, in_channels: int, *, checkpoint: bool = False) -> None:
+    def __init__(
+        self,
+        in_channels: int,
+        *,
+        checkpoint: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__()
         self.checkpoint = checkpoint
 
@@ -28,11 +36,12 @@ class SECONDBackbone(nn.SparseModule):
         def same(inputs: int, outputs: int) -> nn.Sequential:
             return normed(nn.SubmanifoldConv3d(inputs, outputs, 3, bias=False))
 
-        self.stages = torch.nn.ModuleList([nn.Sequential(same(in_channels, 16), same(16, 16))])
-        for inputs, width, padding in ((16, 32, 1), (32, 64, 1), (64, 64, 0)):
-            down = normed(nn.Conv3d(inputs, width, 3, 2, (padding, 1, 1), bias=False))
-            self.stages.append(nn.Sequential(down, same(width, width), same(width, width)))
-        self.stages.append(normed(nn.Conv3d(64, 128, (3, 1, 1), (2, 1, 1), bias=False)))
+        with placed(self, device, dtype):
+            self.stages = torch.nn.ModuleList([nn.Sequential(same(in_channels, 16), same(16, 16))])
+            for inputs, width, padding in ((16, 32, 1), (32, 64, 1), (64, 64, 0)):
+                down = normed(nn.Conv3d(inputs, width, 3, 2, (padding, 1, 1), bias=False))
+                self.stages.append(nn.Sequential(down, same(width, width), same(width, width)))
+            self.stages.append(normed(nn.Conv3d(64, 128, (3, 1, 1), (2, 1, 1), bias=False)))
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         return self.levels(x)[-1]

@@ -9,7 +9,7 @@ from ..checks import PerAxis
 from ..nn.blocks import Norm
 from ..nn.convolution import _Conv, _ConvTranspose, _SubmanifoldConv
 from ..nn.fused import absorbing
-from ..nn.module import call
+from ..nn.module import Device, call, placed
 from ..nn.norm import can_merge, norm_relu
 from ..tensor import SparseTensor, check_sparse
 from .checkpointing import run_stage
@@ -44,6 +44,8 @@ class UNet(nn.SparseModule):
         dimensions: int = 3,
         norm: Norm = nn.BatchNorm,
         checkpoint: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.checkpoint = checkpoint
@@ -66,21 +68,26 @@ class UNet(nn.SparseModule):
                 *(nn.ResidualBlock(n, outputs, dimensions=dimensions, norm=norm) for n in widths)
             )
 
-        width = stem_channels
-        stem = _SubmanifoldConv._in(dimensions)(in_channels, width, stem_kernel_size, bias=False)
-        self.stem = nn.Sequential(stem, norm(width), nn.ReLU(inplace=True))
-        self.down, self.up = torch.nn.ModuleList(), torch.nn.ModuleList()
-        for channels, count in zip(down_channels, counts[:depth], strict=True):
-            conv = _Conv._in(dimensions)(width, width, 2, stride=2, bias=False)
-            self.down.append(_Stage(conv, norm(width), residual(width, channels, count)))
-            width = channels
-        coarsest = width
-        for channels, skip, count in zip(up_channels, skips, counts[depth:], strict=True):
-            conv = _ConvTranspose._in(dimensions)(width, channels, 2, stride=2, bias=False)
-            self.up.append(_Stage(conv, norm(channels), residual(channels + skip, channels, count)))
-            width = channels
-        self._widths = stem_channels, coarsest, width
-        self.head = nn.Linear(width, checks.integer("out_channels", out_channels))
+        with placed(self, device, dtype):
+            width = stem_channels
+            stem = _SubmanifoldConv._in(dimensions)(
+                in_channels, width, stem_kernel_size, bias=False
+            )
+            self.stem = nn.Sequential(stem, norm(width), nn.ReLU(inplace=True))
+            self.down, self.up = torch.nn.ModuleList(), torch.nn.ModuleList()
+            for channels, count in zip(down_channels, counts[:depth], strict=True):
+                conv = _Conv._in(dimensions)(width, width, 2, stride=2, bias=False)
+                self.down.append(_Stage(conv, norm(width), residual(width, channels, count)))
+                width = channels
+            coarsest = width
+            for channels, skip, count in zip(up_channels, skips, counts[depth:], strict=True):
+                conv = _ConvTranspose._in(dimensions)(width, channels, 2, stride=2, bias=False)
+                self.up.append(
+                    _Stage(conv, norm(channels), residual(channels + skip, channels, count))
+                )
+                width = channels
+            self._widths = stem_channels, coarsest, width
+            self.head = nn.Linear(width, checks.integer("out_channels", out_channels))
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         y, skips = self.stem(unbounded(x)), []
@@ -130,6 +137,8 @@ class _MinkUNet(UNet):
         stem_kernel_size: PerAxis = 5,
         norm: Norm = nn.BatchNorm,
         checkpoint: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(
             in_channels,
@@ -140,6 +149,8 @@ class _MinkUNet(UNet):
             stem_kernel_size=stem_kernel_size,
             norm=norm,
             checkpoint=checkpoint,
+            device=device,
+            dtype=dtype,
         )
 
 

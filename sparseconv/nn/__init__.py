@@ -73,6 +73,7 @@ from .rowwise import (
     Tanh,
 )
 from .sites import BroadcastAdd, BroadcastMultiply, Crop, Prune, ToDense
+from .sync import SyncBatchNorm
 
 __all__ = [
     "CELU",
@@ -144,6 +145,7 @@ __all__ = [
     "SumPool2d",
     "SumPool3d",
     "SumPool4d",
+    "SyncBatchNorm",
     "Tanh",
     "ToDense",
     "Unpool1d",

@@ -9,7 +9,7 @@ from ..tensor import SparseTensor, aligned_features
 from .containers import Sequential
 from .convolution import _SubmanifoldConv
 from .fused import FusedConv, absorbing
-from .module import SparseModule, call, is_plain
+from .module import Device, SparseModule, call, is_plain, placed
 from .norm import BatchNorm, norm_relu
 from .rowwise import ReLU
 
@@ -34,17 +34,20 @@ class ResidualBlock(SparseModule):
         *,
         dimensions: int = 3,
         norm: Norm = BatchNorm,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         conv = _SubmanifoldConv._in(dimensions)
-        self.conv1 = conv(in_channels, out_channels, kernel_size, bias=False)
-        self.norm1 = norm(out_channels)
-        self.conv2 = conv(out_channels, out_channels, kernel_size, bias=False)
-        self.norm2 = norm(out_channels)
-        self.shortcut = Sequential()
-        if in_channels != out_channels:
-            self.shortcut.append(conv(in_channels, out_channels, 1, bias=False))
-            self.shortcut.append(norm(out_channels))
+        with placed(self, device, dtype):
+            self.conv1 = conv(in_channels, out_channels, kernel_size, bias=False)
+            self.norm1 = norm(out_channels)
+            self.conv2 = conv(out_channels, out_channels, kernel_size, bias=False)
+            self.norm2 = norm(out_channels)
+            self.shortcut = Sequential()
+            if in_channels != out_channels:
+                self.shortcut.append(conv(in_channels, out_channels, 1, bias=False))
+                self.shortcut.append(norm(out_channels))
         self.relu = ReLU(inplace=True)
 
     def forward(self, x: SparseTensor) -> SparseTensor:

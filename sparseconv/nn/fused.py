@@ -15,9 +15,7 @@ from ..ops.registry import autocast
 from ..tensor import SparseTensor, check_sparse
 from . import rowwise
 from .module import SparseModule, is_plain
-from .norm import BatchNorm
-
-_NORMS = BatchNorm, torch.nn.BatchNorm1d, torch.nn.SyncBatchNorm
+from .sync import NORMS
 
 
 class FusedConv(SparseModule):
@@ -66,7 +64,7 @@ class FusedConv(SparseModule):
         if is_plain(module, rowwise.ReLU, torch.nn.ReLU, rowwise.LeakyReLU, torch.nn.LeakyReLU):
             self.slope = float(getattr(module, "negative_slope", 0))
             return True
-        if is_plain(module, *_NORMS) and module.running_var is not None:
+        if is_plain(module, *NORMS) and module.running_var is not None:
             if module.num_features != self.out_channels:
                 return False  # It will say so when it is called.
             scale = (module.running_var.double() + module.eps).rsqrt()

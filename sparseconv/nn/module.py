@@ -1,5 +1,7 @@
 """The bases of sparse modules, and how a container tells one from a plain module."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -73,6 +75,15 @@ class Windowed(SparseModule):
     def _in(cls, dimensions: int) -> Any:
         """The family's member for a number of dimensions."""
         return cls._members[checks.integer("dimensions", dimensions, 1, len(cls._members))]
+
+
+@contextmanager
+def placed(module: torch.nn.Module, device: Device, dtype: torch.dtype | None) -> Iterator[None]:
+    """Gives the children made within it a device and a type, which a norm's factory cannot take."""
+    with nullcontext() if device is None else torch.device(device):
+        yield
+    if dtype is not None:
+        module.to(dtype=dtype)
 
 
 def call(module: torch.nn.Module, x: Any) -> Any:

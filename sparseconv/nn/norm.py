@@ -7,8 +7,7 @@ from torch import Tensor
 
 from .. import checks, functional
 from ..functional.convolution import check_channels
-from ..functional.norm import normalize_rows
-from ..ops.registry import is_unobserved
+from ..functional.norm import normalize_rows, row_count
 from ..tensor import SparseTensor, check_sparse
 from .module import Device, SparseModule, call, is_plain
 from .rowwise import OnFeatures, ReLU
@@ -22,30 +21,35 @@ class BatchNorm(OnFeatures, torch.nn.BatchNorm1d):
     """
 
     def _on_rows(self, features: Tensor, *merged: Any) -> Tensor:
-        """`merged` are the last arguments of `normalize_rows`."""
-        check_channels(checks.tensor("the input", features, "N", "C"), self.num_features)
-        tracking = self.training and self.track_running_stats
-        use_running = tracking or not self.training
-        momentum: float | Tensor = self.momentum or 0.0
-        count = self.num_batches_tracked
-        if tracking and count is not None:
-            rows = features.shape[0]  # A compiled graph must not branch on it.
-            count.add_(
-                int(rows > 1) if is_unobserved((features,)) else count.new_full((), rows) > 1
-            )
-            if self.momentum is None:  # A plain average of all the batches so far.
-                momentum = 1 / count.clamp(min=1).double()
-        return normalize_rows(
-            features,
-            self.running_mean if use_running else None,
-            self.running_var if use_running else None,
-            self.weight,
-            self.bias,
-            self.training or self.running_mean is None,
-            momentum,
-            self.eps,
-            *merged,
-        )
+        return normalize_by(self, features, *merged)
+
+
+def normalize_by(norm: Any, features: Tensor, *merged: Any) -> Tensor:
+    """Does a batch norm's work. `merged` are the last arguments of `normalize_rows`."""
+    check_channels(checks.tensor("the input", features, "N", "C"), norm.num_features)
+    tracking = norm.training and norm.track_running_stats
+    use_running = tracking or not norm.training
+    return normalize_rows(
+        features,
+        norm.running_mean if use_running else None,
+        norm.running_var if use_running else None,
+        norm.weight,
+        norm.bias,
+        norm.training or norm.running_mean is None,
+        count_batch(norm, row_count(features)) if tracking else 0.0,
+        norm.eps,
+        *merged,
+    )
+
+
+def count_batch(norm: Any, rows: int | Tensor) -> float | Tensor:
+    """Counts a batch of more than one row, and gives its weight in the running statistics."""
+    count = norm.num_batches_tracked
+    if count is not None:
+        count.add_(rows > 1)
+        if norm.momentum is None:  # A plain average of all the batches so far.
+            return 1 / count.clamp(min=1).double()
+    return norm.momentum or 0.0
 
 
 def can_merge(norm: torch.nn.Module, relu: torch.nn.Module) -> bool:

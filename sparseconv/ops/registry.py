@@ -46,7 +46,7 @@ def differentiable(
         def autograd_function(**methods: Operator) -> Any:
             name = function.__name__.title().replace("_", "")
             members = {key: staticmethod(method) for key, method in methods.items()}
-            return type(name, (torch.autograd.Function,), members)
+            return type(name, (torch.autograd.Function,), {**members, "generate_vmap_rule": True})
 
         # `torch.func` needs the form with `setup_context`, which is several times slower to call.
         direct = autograd_function(forward=run_and_save, backward=backward)
@@ -54,7 +54,9 @@ def differentiable(
 
         def call(*arguments: Any) -> Any:
             if is_unobserved(arguments):
-                return (direct.apply if torch.is_grad_enabled() else function)(*arguments)
+                # Under forward mode `apply` refuses, where `function` would drop the tangent.
+                is_recorded = torch.is_grad_enabled() or forward_ad._current_level >= 0
+                return (direct.apply if is_recorded else function)(*arguments)
             if torch._C._are_functorch_transforms_active():
                 return functional.apply(*arguments)
             return op(*arguments)

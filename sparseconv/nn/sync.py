@@ -1,0 +1,132 @@
+"""Batch normalisation over the sites of every process."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from .. import checks
+from ..functional.convolution import check_channels
+from ..functional.norm import normalize_rows, update_running
+from .module import Device
+from .norm import BatchNorm, count_batch, normalize_by
+
+
+class SyncBatchNorm(BatchNorm):
+    """`BatchNorm` over the sites of all processes in a group, on any device and backend.
+
+    A process may have no sites. Outside training, or with one process, this is `BatchNorm`.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        settings = num_features, eps, momentum, affine, track_running_stats
+        _BatchNorm.__init__(self, *settings, device=device, dtype=dtype)
+        self.process_group = process_group
+
+    def _on_rows(self, features: Tensor, *merged: Any) -> Tensor:
+        return _normalize_together(self, features)
+
+    @classmethod
+    def convert_sync_batchnorm(
+        cls, module: torch.nn.Module, process_group: Any = None
+    ) -> torch.nn.Module:
+        """Synchronises every batch norm in `module`, ours and torch's, in place.
+
+        Unlike that of torch's converter, the result trains under DistributedDataParallel on a CPU.
+        """
+        if not isinstance(module, torch.nn.Module):
+            raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
+        norms: list[Any] = [each for each in module.modules() if isinstance(each, _BatchNorm)]
+        for norm in norms:
+            if type(norm) not in _COUNTERPARTS:
+                raise TypeError(
+                    f"{type(norm).__name__} is a batch norm whose own behaviour would be lost; "
+                    "derive it from sparseconv.nn.SyncBatchNorm, and convert the other parts"
+                )
+        for norm in norms:
+            norm.__class__, norm.process_group = _COUNTERPARTS[type(norm)], process_group
+        return module
+
+
+class _DenseSyncBatchNorm(_BatchNorm):
+    """For torch's own norms. It is no `SparseModule`, so containers still give it features."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        last = x.movedim(1, -1)
+        return _normalize_together(self, last.flatten(0, -2)).view(last.shape).movedim(-1, 1)
+
+
+class _ConvertedBatchNorm(SyncBatchNorm, torch.nn.SyncBatchNorm):  # type: ignore[misc]
+    """What torch's converter makes of our norm: its own class, but able to take a sparse tensor."""
+
+
+_COUNTERPARTS: dict[type, Any] = {
+    _DenseSyncBatchNorm: _DenseSyncBatchNorm,
+    **dict.fromkeys([BatchNorm, SyncBatchNorm, _ConvertedBatchNorm], SyncBatchNorm),
+    **dict.fromkeys(
+        [torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm],
+        _DenseSyncBatchNorm,
+    ),
+}
+NORMS = tuple(_COUNTERPARTS)
+
+
+def _keep_sparse(parent: torch.nn.Module, name: str, new: Any) -> None:
+    """torch's converter asks a module nothing, and is first seen as it puts its own in place."""
+    if type(new) is torch.nn.SyncBatchNorm:
+        old = parent._modules.get(name)
+        if isinstance(old, BatchNorm) and old.running_mean is new.running_mean:
+            new.__class__ = _ConvertedBatchNorm
+
+
+torch.nn.modules.module.register_module_module_registration_hook(_keep_sparse)
+
+
+def _normalize_together(norm: Any, features: Tensor) -> Tensor:
+    is_distributed = norm.training and distributed.is_available() and distributed.is_initialized()
+    if not is_distributed or distributed.get_world_size(norm.process_group) < 2:
+        return normalize_by(norm, features)
+    check_channels(checks.tensor("the input", features, "N", "C"), norm.num_features)
+    checks.floating("features", features)
+    mean, variance, rows = _pooled_moments(checks.widened(features), norm.process_group)
+    if norm.track_running_stats:
+        moments = mean.detach(), variance.detach()
+        update_running(norm.running_mean, norm.running_var, *moments, rows, count_batch(norm, rows))
+    return normalize_rows(features, mean, variance, norm.weight, norm.bias, False, 0.0, norm.eps)
+
+
+def _pooled_moments(features: Tensor, group: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, the biased variance and the number of all processes' rows, in one exchange."""
+    # With no rows the moments must still depend on the features, or backward would skip its turn.
+    moments = torch.var_mean(features, 0, correction=0) if len(features) else [features.sum(0)] * 2
+    own = torch.stack([*moments, torch.full_like(moments[0], len(features))])
+    rank, size = distributed.get_rank(group), distributed.get_world_size(group)
+    spread = torch.nn.functional.pad(own[None], (0, 0, 0, 0, rank, size - rank - 1))
+    variances, means, counts = _SumOverProcesses.apply(spread, group).unbind(1)
+    rows = counts[:, 0].detach().sum()
+    shares = counts.detach() / rows.clamp(min=1)
+    mean = (shares * means).sum(0)
+    return mean, (shares * (variances + (means - mean).square())).sum(0), rows
+
+
+class _SumOverProcesses(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, group: Any) -> Tensor:
+        ctx.group, total = group, values.clone(memory_format=torch.contiguous_format)
+        distributed.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _SumOverProcesses.apply(grad, ctx.group), None
