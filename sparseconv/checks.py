@@ -1,8 +1,12 @@
 """The library's limits, and the argument checks that several modules share."""
 
+import math
 import operator
 import os
+import resource
 from collections.abc import Iterable, Sequence
+from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,15 +21,19 @@ SITE_OUT_OF_RANGE = (
     "this layer would make a site beyond the limit of 2^30 either way; "
     "move the sites nearer to zero"
 )
+SMALLER = "use a smaller kernel, fewer sites or target="
 FLOAT_TYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-_MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+_TRIVIAL_BYTES = 2**28
+_CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 PerAxis = int | Sequence[int]
 Array = Tensor | np.ndarray[Any, Any]
 
 
 def integer(name: str, value: Any, least: int = 1, most: int = MAX_COORDINATE) -> int:
-    if not isinstance(value, (int, torch.SymInt, np.integer, Tensor)) or isinstance(value, bool):
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    if not isinstance(value, (int, torch.SymInt, np.integer)) or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, but is {value!r}")
     number: Any = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
     if not least <= number <= most:
@@ -33,10 +41,25 @@ def integer(name: str, value: Any, least: int = 1, most: int = MAX_COORDINATE) -
     return number
 
 
+def number(name: str, value: Any, least: float = -math.inf) -> float:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    if not isinstance(value, (float, int, Real)):
+        raise TypeError(f"{name} must be a number, but is {value!r}")
+    if not value >= least:
+        raise ValueError(f"{name} must be at least {least}, but is {value}")
+    return float(value)
+
+
+def instance(name: str, value: Any, kind: Any, what: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be {what}, not {type(value).__name__}")
+
+
 def each_axis(name: str, value: Any, dimensions: int) -> list[Any]:
     """One value per axis, from as many values or from one for all."""
     if isinstance(value, (Tensor, np.ndarray)):
-        value = value.tolist()
+        value = tensor(name, value).tolist()
     if not isinstance(value, Iterable) or isinstance(value, str):
         return [value] * dimensions
     values = list(value)
@@ -52,19 +75,25 @@ def integers(
 
 
 def one_of(name: str, value: object, choices: Sequence[str]) -> None:
-    if value not in choices:
+    if not isinstance(value, str) or value not in choices:
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"{name} must be one of {listed}, but is {value!r}")
 
 
 def tensor(name: str, value: Array, *axes: str) -> Tensor:
     """`value` as a tensor with the named axes, or with any if none is named."""
-    if isinstance(value, np.ndarray):
-        value = torch.from_numpy(np.require(value, requirements=["C", "W"]))
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        value = torch.from_numpy(
+            np.require(value, value.dtype.newbyteorder("="), requirements=["C", "W"])
+        )
     if not isinstance(value, Tensor) or value.layout != torch.strided:
-        raise TypeError(f"{name} must be a dense tensor or NumPy array, not {type(value).__name__}")
+        kind = f"one of {value.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
+        raise TypeError(f"{name} must be a dense tensor or NumPy array of numbers, not {kind}")
     if axes and value.ndim != len(axes):
         raise ValueError(f"{name} must be [{', '.join(axes)}], but has shape {list(value.shape)}")
+    rows = value.shape[0] if axes and not torch.compiler.is_compiling() else 0
+    if isinstance(rows, int) and rows > MAX_ROWS:  # A symbolic count must gain no guard.
+        raise ValueError(f"{name} has {rows:,} rows, and the limit is 2^31 - 1; split it up")
     return value
 
 
@@ -113,12 +142,28 @@ def same_rows(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
 
 
 def fits_in_memory(what: str, size: int, remedy: str, device: torch.device | None = None) -> None:
-    """Refuses `size` bytes that the machine does not have, which might else end the process.
+    """Refuses `size` bytes that the process cannot have, which might else end it.
 
     Devices other than the CPU refuse for themselves.
     """
-    if (device is None or device.type == "cpu") and size > _MEMORY:
+    if (device is None or device.type == "cpu") and size > _TRIVIAL_BYTES and size > _memory():
         raise ValueError(
-            f"{what} would take {size / 2**30:,.1f} GiB, and this machine has "
-            f"{_MEMORY / 2**30:,.1f} GiB; {remedy}"
+            f"{what} would take {size / 2**30:,.1f} GiB, and this process can have "
+            f"{_memory() / 2**30:,.1f} GiB; {remedy}"
         )
+
+
+def links(count: int, dimensions: int, device: torch.device) -> None:
+    """The pairs of sites that a layer lists, to find its new sites among them."""
+    what = f"linking {count:,} pairs of sites"
+    if count > MAX_ROWS:
+        raise ValueError(f"{what} is past the limit of 2^31 - 1; {SMALLER}")
+    fits_in_memory(what, count * (4 * dimensions + 48), SMALLER, device)
+
+
+def _memory() -> int:
+    """The least of the machine's memory, the container's and the limit on address space."""
+    texts = [Path(path).read_text().strip() for path in _CONTAINER_LIMITS if Path(path).exists()]
+    limits = [int(text) for text in texts if text.isdigit()]
+    limits += [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    return min(limit for limit in [*limits, resource.getrlimit(resource.RLIMIT_AS)[0]] if limit > 0)

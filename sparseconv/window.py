@@ -100,7 +100,7 @@ class Offsets(NamedTuple):
 
 def make_offsets(offsets: Any, stride: PerAxis) -> Offsets:
     """A checked window, from a [taps, D] list or tensor."""
-    rows = offsets.tolist() if hasattr(offsets, "tolist") else offsets
+    rows = checks.tensor("offsets", offsets).tolist() if hasattr(offsets, "tolist") else offsets
     if not (isinstance(rows, Sequence) and rows and all(isinstance(r, Sequence) for r in rows)):
         raise ValueError(f"offsets must be [taps, D], as [(0, 0), (0, 1)] is, but is {offsets!r}")
     checks.integer("the number of offsets", len(rows), 1, checks.MAX_TAPS)

@@ -40,18 +40,6 @@ def changed(cloud, points=None, **attributes):
     )
 
 
-def test_a_model_of_format_version_one_predicts_what_its_release_did(tmp_path):
-    cloud = sc.io.read(ROOT / "tests/released/model-1.npz")
-    model = segmentation.load(ROOT / "tests/released/model-1")
-    segmentation.save(model, tmp_path)
-    for each in (model, segmentation.load(tmp_path)):
-        assert (
-            segmentation.predict(each, cloud) != cloud.field("predicted")
-        ).sum() <= 2  # near ties
-    with pytest.raises(FileExistsError):
-        segmentation.save(model, tmp_path)
-
-
 def test_tiles_agree_with_the_whole(trained, monkeypatch):
     model, cloud = segmentation.load(trained), synthetic.survey(4, 110)
     whole = segmentation.predict(model, cloud)

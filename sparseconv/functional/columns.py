@@ -1,5 +1,7 @@
 """Windows as rows of a matrix (im2col), and back (col2im)."""
 
+import torch
+
 from .. import checks, ops
 from ..checks import PerAxis
 from ..tensor import SparseTensor, check_sparse
@@ -25,6 +27,9 @@ def unfold(
     window = make_window(x.metadata.dimensions, kernel_size, stride, padding, dilation)
     output, rulebook = regular_rules(x, window, sites, target)
     taps, rows = rulebook.table.shape
+    if not torch.compiler.is_compiling():
+        needed = 2 * rows * taps * x.features.shape[1] * x.dtype.itemsize
+        checks.fits_in_memory(f"{rows} windows of {taps} taps", needed, checks.SMALLER, x.device)
     values = ops.take_rows_or_zero(x.features, rulebook.table.T.flatten())
     return SparseTensor(values.view(rows, taps, values.shape[1]).mT.flatten(1), output)
 

@@ -1,7 +1,7 @@
 """Adding and joining tensors."""
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -103,6 +103,10 @@ def collate(samples: Sequence[Any], *, row_indices: Collection[Any] = ()) -> Any
         row_indices: the positions or keys of entries, such as `point_to_voxel`, that hold rows of
             the sample's sparse tensor. They are shifted to the rows of the batch.
     """
+    checks.instance("samples", samples, (Sequence, Tensor, np.ndarray), "a list")
+    checks.instance(
+        "row_indices", row_indices, (Sequence, Set, Mapping), "a list of positions or keys"
+    )
     checks.integer("the number of samples", len(samples))
     first = samples[0]
     if isinstance(first, (Mapping, tuple, list)):
@@ -151,6 +155,7 @@ def _shifted(columns: dict[Any, list[Any]], key: Any) -> list[Tensor]:
 def _listed(tensors: Iterable[SparseTensor]) -> list[SparseTensor]:
     if isinstance(tensors, SparseTensor):
         raise TypeError("expected a list of SparseTensors, but got a single one")
+    checks.instance("tensors", tensors, Iterable, "a list of SparseTensors")
     listed = list(tensors)
     if not listed:
         raise ValueError("expected at least one SparseTensor, but the list is empty")

@@ -120,7 +120,7 @@ def ball_offsets(radius: float, dimensions: int = 3) -> list[tuple[int, ...]]:
     """The offsets no further than `radius` from the centre, in ascending order."""
     checks.integer("dimensions", dimensions, 1, checks.MAX_DIMENSIONS)
     most = int((checks.MAX_TAPS ** (1 / dimensions) - 1) / 2) + 1
-    if not 0 <= radius < most:
+    if not 0 <= checks.number("radius", radius) < most:
         raise ValueError(f"radius must be from 0 to less than {most}, but is {radius}")
     cube = itertools.product(range(-int(radius), int(radius) + 1), repeat=dimensions)
     return [tap for tap in cube if math.hypot(*tap) <= radius]

@@ -21,6 +21,8 @@ def batch_norm(
 ) -> SparseTensor:
     """As torch's, over all active sites. Fewer than two leave the running statistics alone."""
     check_sparse("the input", x)
+    if training and not (running_mean is None and running_var is None):
+        momentum = checks.number("momentum", momentum)
     return x.with_features(
         normalize_rows(x.features, running_mean, running_var, weight, bias, training, momentum, eps)
     )
@@ -39,6 +41,7 @@ def group_norm(
     weight, bias = _affine(x.features, weight, bias)
     if len(weight) % checks.integer("num_groups", num_groups):
         raise ValueError(f"num_groups={num_groups} must divide the {len(weight)} channels")
+    eps = checks.number("eps", eps, 0)
     samples, width = x.coords[:, 0].long(), len(weight) // num_groups
 
     def group_means(values: Tensor) -> Tensor:  # [N, C] to [B, C]
@@ -81,8 +84,7 @@ def normalize_rows(
     _check_per_channel(features, running_mean=running_mean, running_var=running_var)
     weight, bias = _affine(features, weight, bias)
     wide = weight.dtype
-    if eps < 0:
-        raise ValueError(f"eps must not be negative, but is {eps}")
+    eps = checks.number("eps", eps, 0)
 
     if not training:
         if running_mean is None or running_var is None:

@@ -93,19 +93,19 @@ def unpool(
 
 def global_sum_pool(x: SparseTensor) -> Tensor:
     """[batch_size, C]: each sample's sum."""
-    samples = _samples(x)
+    samples = _pooled_samples(x)
     return ops.sum_rows(x.features, samples, x.batch_size)
 
 
 def global_avg_pool(x: SparseTensor) -> Tensor:
     """[batch_size, C]: each sample's mean over its active sites, or zero."""
-    samples = _samples(x)
+    samples = _pooled_samples(x)
     return ops.mean_rows(x.features, samples, x.batch_size)
 
 
 def global_max_pool(x: SparseTensor) -> Tensor:
     """[batch_size, C]: each sample's maximum over its active sites, or zero."""
-    samples = _samples(x)
+    samples = _pooled_samples(x)
     winners = ops.argmax_rows(x.features.detach(), samples, x.batch_size)
     return torch.nn.functional.pad(x.features, (0, 0, 1, 0)).gather(0, winners + 1)
 
@@ -151,6 +151,15 @@ def _samples(x: SparseTensor) -> Tensor:
     check_sparse("the input", x)
     checks.floating("features", x.features)
     return x.coords[:, 0].long()
+
+
+def _pooled_samples(x: SparseTensor) -> Tensor:
+    samples = _samples(x)
+    if not torch.compiler.is_compiling():
+        needed = 24 * x.batch_size * (x.features.shape[1] + 1)  # with the sums or the winners
+        remedy = "number the samples from zero, in the first column of coords"
+        checks.fits_in_memory(f"pooling {x.batch_size:,} samples", needed, remedy, x.device)
+    return samples
 
 
 def _broadcast(x: SparseTensor, values: Array) -> Tensor:

@@ -108,6 +108,7 @@ def majority_labels(labels: Array, point_to_voxel: Array, *, ignore_index: int =
     """
     labels = checks.tensor("labels", labels, "N")
     voxel = checks.tensor("point_to_voxel", point_to_voxel, "N")
+    ignore_index = checks.integer("ignore_index", ignore_index, -(2**63), 2**63 - 1)
     checks.integral("labels", labels)
     checks.integral("point_to_voxel", voxel)
     checks.same_rows("labels", labels, "point_to_voxel", voxel)

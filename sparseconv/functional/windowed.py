@@ -1,5 +1,7 @@
 """The output sites and the rulebook of any windowed layer."""
 
+from typing import cast
+
 from .. import checks
 from ..checks import PerAxis
 from ..metadata import Metadata
@@ -40,9 +42,8 @@ def offset_rules(x: SparseTensor, window: Offsets, target: Target) -> tuple[Meta
 
 def metadata_of(target: Target) -> Metadata:
     metadata = target.metadata if isinstance(target, SparseTensor) else target
-    if not isinstance(metadata, Metadata):
-        raise TypeError(f"target must be a SparseTensor or a Metadata, not {type(target).__name__}")
-    return metadata
+    checks.instance("target", metadata, Metadata, "a SparseTensor or a Metadata")
+    return cast(Metadata, metadata)
 
 
 def target_sites(x: SparseTensor, target: Target) -> Metadata:

@@ -1,12 +1,12 @@
 """A residual classifier."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from .. import checks, nn
-from ..nn.blocks import Norm
+from ..nn.blocks import Norm, check_norm
 from ..nn.convolution import _Conv, _SubmanifoldConv
 from ..nn.module import Device, placed
 from ..tensor import SparseTensor
@@ -42,6 +42,8 @@ class ResNet(nn.SparseModule):
     ) -> None:
         super().__init__()
         self.checkpoint, width = checkpoint, stem_channels
+        check_norm(norm)
+        checks.instance("channels", channels, Iterable, "a width per stage")
         with placed(self, device, dtype):
             stem = _SubmanifoldConv._in(dimensions)(in_channels, width, 3, bias=False)
             self.stem = nn.Sequential(stem, norm(width), nn.ReLU(inplace=True))

@@ -1,12 +1,12 @@
 """Residual U-Nets."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
 from .. import checks, functional, nn
 from ..checks import PerAxis
-from ..nn.blocks import Norm
+from ..nn.blocks import Norm, check_norm
 from ..nn.convolution import _Conv, _ConvTranspose, _SubmanifoldConv
 from ..nn.fused import absorbing
 from ..nn.module import Device, call, placed
@@ -49,12 +49,13 @@ class UNet(nn.SparseModule):
     ) -> None:
         super().__init__()
         self.checkpoint = checkpoint
-        if not isinstance(down_channels, Sequence):
-            raise TypeError(f"down_channels must be a width per stage, but is {down_channels!r}")
+        check_norm(norm)
+        checks.instance("down_channels", down_channels, Sequence, "a width per stage")
         checks.integer("stem_channels", stem_channels)
         depth = len(down_channels)
         skips = [stem_channels, *down_channels][-2::-1]
         up_channels = skips if up_channels is None else up_channels
+        checks.instance("up_channels", up_channels, Collection, "a width per stage")
         counts = list(blocks) if isinstance(blocks, Sequence) else [blocks] * 2 * depth
         if len(up_channels) != depth or len(counts) != 2 * depth:
             raise ValueError(

@@ -16,6 +16,13 @@ from .rowwise import ReLU
 Norm = Callable[[int], torch.nn.Module]
 
 
+def check_norm(norm: Norm) -> None:
+    if isinstance(norm, torch.nn.Module) or not callable(norm):
+        raise TypeError(
+            f"norm must make a module from a width, as nn.BatchNorm does, but is {norm!r}"
+        )
+
+
 class ResidualBlock(SparseModule):
     """Two submanifold convolutions, each with a norm, then the input added and a ReLU.
 
@@ -38,6 +45,7 @@ class ResidualBlock(SparseModule):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        check_norm(norm)
         conv = _SubmanifoldConv._in(dimensions)
         with placed(self, device, dtype):
             self.conv1 = conv(in_channels, out_channels, kernel_size, bias=False)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch.nn.utils import parametrize
 
+from .. import checks
 from .containers import Sequential
 from .convolution import OffsetConv, _Conv, _ConvTranspose, _SubmanifoldConv
 from .fused import FusedConv
@@ -26,8 +27,7 @@ def fuse(model: Model) -> Model:
     models, it also takes in the batch norm, the residual sum and the ReLU or LeakyReLU after it.
     A layer that has hooks is left as it is, and a compiled model comes back uncompiled.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    checks.instance("model", model, torch.nn.Module, "a torch.nn.Module")
     with torch.inference_mode(False), torch.no_grad():
         fused: Any = _fused(copy.deepcopy(getattr(model, "_orig_mod", model)).eval())
         return fused.eval().requires_grad_(False)

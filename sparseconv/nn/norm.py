@@ -26,7 +26,8 @@ class BatchNorm(OnFeatures, torch.nn.BatchNorm1d):
 
 def normalize_by(norm: Any, features: Tensor, *merged: Any) -> Tensor:
     """Does a batch norm's work. `merged` are the last arguments of `normalize_rows`."""
-    check_channels(checks.tensor("the input", features, "N", "C"), norm.num_features)
+    features = checks.tensor("the input", features, "N", "C")
+    check_channels(features, norm.num_features)
     tracking = norm.training and norm.track_running_stats
     use_running = tracking or not norm.training
     return normalize_rows(
@@ -49,7 +50,7 @@ def count_batch(norm: Any, rows: int | Tensor) -> float | Tensor:
         count.add_(rows > 1)
         if norm.momentum is None:  # A plain average of all the batches so far.
             return 1 / count.clamp(min=1).double()
-    return norm.momentum or 0.0
+    return 0.0 if norm.momentum is None else checks.number("momentum", norm.momentum)
 
 
 def can_merge(norm: torch.nn.Module, relu: torch.nn.Module) -> bool:

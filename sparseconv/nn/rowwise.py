@@ -1,5 +1,6 @@
 """Layers that treat each site alone. They take a plain matrix too, as after global pooling."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ class RowWise(OnFeatures):
 
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__()
+        checks.instance("module", module, Callable, "a torch.nn.Module")
         self.module = module
 
     def _on_rows(self, features: Tensor) -> Tensor:

@@ -30,7 +30,13 @@ class SyncBatchNorm(BatchNorm):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        settings = num_features, eps, momentum, affine, track_running_stats
+        settings = (
+            checks.integer("num_features", num_features),
+            eps,
+            momentum,
+            affine,
+            track_running_stats,
+        )
         _BatchNorm.__init__(self, *settings, device=device, dtype=dtype)
         self.process_group = process_group
 
@@ -45,8 +51,7 @@ class SyncBatchNorm(BatchNorm):
 
         Unlike that of torch's converter, the result trains under DistributedDataParallel on a CPU.
         """
-        if not isinstance(module, torch.nn.Module):
-            raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
+        checks.instance("module", module, torch.nn.Module, "a torch.nn.Module")
         norms: list[Any] = [each for each in module.modules() if isinstance(each, _BatchNorm)]
         for norm in norms:
             if type(norm) not in _COUNTERPARTS:
@@ -97,7 +102,8 @@ def _normalize_together(norm: Any, features: Tensor) -> Tensor:
     is_distributed = norm.training and distributed.is_available() and distributed.is_initialized()
     if not is_distributed or distributed.get_world_size(norm.process_group) < 2:
         return normalize_by(norm, features)
-    check_channels(checks.tensor("the input", features, "N", "C"), norm.num_features)
+    features = checks.tensor("the input", features, "N", "C")
+    check_channels(features, norm.num_features)
     checks.floating("features", features)
     mean, variance, rows = _pooled_moments(checks.widened(features), norm.process_group)
     if norm.track_running_stats:

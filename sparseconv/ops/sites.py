@@ -3,17 +3,19 @@
 Their results are cached and may later serve training, so none is an inference-mode tensor.
 """
 
+import math
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import backends
+from .. import backends, checks
 from ..checks import MAX_COORDINATE
 from .registry import operator, unknown_size
 
 _cacheable = torch.inference_mode(False)
+_FEW_LINKS = 2**26
 _ON_HOST: dict[str, Any] = {"dtype": torch.int64, "device": "cpu"}
 
 
@@ -114,6 +116,17 @@ def reverse(table: Tensor, rows: int) -> Tensor:
 def reach(
     coords: Tensor, stride: list[int], offsets: list[int], transposed: bool, shape: list[int] | None
 ) -> Tensor:
+    # Counting the links takes as long as making them, so what is sure to be too much stops here.
+    rows, taps, remedy = len(coords), len(offsets) // len(stride), checks.SMALLER
+    needed = 4 * taps * rows
+    checks.fits_in_memory(
+        f"a rulebook of {taps} taps by {rows} sites", needed, remedy, coords.device
+    )
+    if shape is None and rows * taps > _FEW_LINKS:
+        classes = torch.tensor(offsets).view(taps, -1) % torch.tensor(1 if transposed else stride)
+        counts = classes.unique(dim=0, return_counts=True)[1]
+        is_covered = transposed or len(counts) == math.prod(stride)
+        checks.links(rows * int(counts.min()) * is_covered, len(stride), coords.device)
     return backends.for_device(coords.device).reach(coords, stride, offsets, transposed, shape)
 
 

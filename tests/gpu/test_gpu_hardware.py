@@ -38,6 +38,15 @@ def test_a_side_stream(gpu, problem):
     assert torch.equal(y, expected[0])
 
 
+def test_a_pinning_loader_brings_rulebooks_from_the_cpu(gpu, problem):
+    model, features, coords = problem
+    expected = model(x := sc.SparseTensor(features, coords)).features
+    (pinned,) = torch.utils.data.DataLoader([x], None, num_workers=2, pin_memory=True)
+    moved = pinned.to(gpu.device, non_blocking=True)
+    assert pinned.is_pinned() and moved.metadata._rulebooks
+    assert_close(model.to(gpu.device)(moved).features.cpu(), expected, rtol=1e-2, atol=1e-3)
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_gpu_that_is_not_the_current_one(gpu, problem):
     other = [copy.deepcopy(part).to("cuda:1") for part in problem]

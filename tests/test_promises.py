@@ -1,0 +1,94 @@
+"""What has been released stays: its names, its signatures and the files that it wrote.
+
+After adding to the interface on purpose, run this file to rewrite the record. In the difference a
+line may gain optional parameters, and must not otherwise change or go.
+"""
+
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import sparseconv as sc
+from sparseconv import cli, segmentation
+
+RELEASED = Path(__file__).with_name("released")
+MODULES = ". .functional .nn .models .io .segmentation .compat .compat.caffe .compat.kaldi"
+MODULES += " .compat.torch7 .compat.spconv .compat.sparseconvnet .compat.minkowski"
+
+
+def is_ours(value):
+    return getattr(value, "__module__", "").startswith("sparseconv")
+
+
+def signature(function):
+    """Without annotations. What is inherited from torch or Python changes with their versions."""
+    if not is_ours(function):
+        return ""
+    parameters = inspect.signature(function).parameters.values()
+    bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+    return re.sub(r"<(?:class ')?(?:\w+\.)*(\w+)[^>]*>", r"\1", str(inspect.Signature(bare)))
+
+
+def describe(name, value):
+    if inspect.ismodule(value):
+        yield name
+    elif not inspect.isclass(value):
+        yield name + (signature(value) if callable(value) else "")
+    else:
+        owners = [base for base in value.__mro__ if is_ours(base)]
+        members = sorted({key for base in owners for key in vars(base) if key[0] != "_"})
+        listed = [
+            key + signature(getattr(value, key, None)) for key in members if key != "extra_repr"
+        ]
+        yield f"{name}{signature(value.__init__)}: {', '.join(listed)}".rstrip(": ")
+
+
+def interface():
+    for path in MODULES.split():
+        module = importlib.import_module(path, "sparseconv")
+        own = [
+            name
+            for name, value in vars(module).items()
+            if name[0] != "_" and getattr(value, "__module__", "") == module.__name__
+        ]
+        for name in sorted(getattr(module, "__all__", own)):
+            yield from describe(f"{path.strip('.')}.{name}".strip("."), getattr(module, name))
+    (commands,) = cli._parser()._subparsers._group_actions
+    for name, parser in commands.choices.items():
+        flags = [flag for action in parser._actions for flag in action.option_strings]
+        yield f"$ sparseconv {name} {' '.join(sorted(flags))}"
+
+
+def test_the_public_names_and_signatures():
+    assert list(interface()) == (RELEASED / "interface.txt").read_text().splitlines()
+
+
+def test_the_package_says_that_it_is_typed():
+    assert Path(sc.__file__).with_name("py.typed").is_file()
+
+
+def test_a_model_of_format_version_one_predicts_what_its_release_did(tmp_path):
+    cloud, model = sc.io.read(RELEASED / "model-1.npz"), segmentation.load(RELEASED / "model-1")
+    segmentation.save(model, tmp_path)
+    for each in (model, segmentation.load(tmp_path)):
+        differences = segmentation.predict(each, cloud) != cloud.field("predicted")
+        assert differences.sum() <= 2  # Near ties.
+    with pytest.raises(FileExistsError):
+        segmentation.save(model, tmp_path)
+
+
+def test_a_released_tensor_and_state_dict_give_their_scores():
+    saved = torch.load(RELEASED / "tensor-and-state.pt", weights_only=True)
+    x, model = saved["x"], sc.models.UNet(2, 3, stem_channels=2, down_channels=[3], dimensions=2)
+    model.load_state_dict(saved["state"])
+    assert x.stride == (2, 2)
+    assert_close([x.to_dense(), model.eval()(x).features], [saved["dense"], saved["scores"]])
+
+
+if __name__ == "__main__":
+    (RELEASED / "interface.txt").write_text("".join(f"{line}\n" for line in interface()))
