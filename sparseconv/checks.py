@@ -46,7 +46,7 @@ def number(name: str, value: Any, least: float = -math.inf) -> float:
         value = value.item()
     if not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} must be a number, but is {value!r}")
-    if not value >= least:
+    if not float(value) >= least:
         raise ValueError(f"{name} must be at least {least}, but is {value}")
     return float(value)
 

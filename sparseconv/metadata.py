@@ -53,6 +53,8 @@ class Metadata:
         spatial_shape: bounds, if sites are to stay within `[0, spatial_shape)`.
     """
 
+    _stride: Ratios
+
     def __init__(
         self, coords: Array, *, batch_size: int | None = None, spatial_shape: PerAxis | None = None
     ) -> None:
@@ -133,7 +135,7 @@ class Metadata:
         self, coords: Tensor, batch_size: int, shape: Shape | None, stride: Ratios | None = None
     ) -> None:
         self._coords, self._batch_size, self._spatial_shape = _lasting(coords), batch_size, shape
-        self._stride: Ratios = stride or ((1, 1),) * self.dimensions
+        self._stride = stride or ((1, 1),) * self.dimensions
         self._grid = None
         # Sites made from these are held strongly, and a rulebook's other side weakly. References
         # thus run only from older sites to newer, and form no cycle.

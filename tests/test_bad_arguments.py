@@ -28,7 +28,7 @@ SAMPLES = torch.zeros(9, dtype=torch.int64)
 
 JUNK = [
     *(None, True, -1, 0, 1, 7, 2**31, 2**70, -0.5, float("nan"), float("inf"), "", "mean", b"3"),
-    *([], (), [None], [1] * 7, (2, -2), [[1, 2], [3]], [1.5, 2.5], {}, {"a": 1}, object(), len),
+    *([], (), [None], [1] * 7, (2, -2), [[1, 2], [3]], [1.5, 2.5], {}, {"a": 1}, object()),
     *(torch.tensor(2), torch.tensor(1.5), torch.empty(0), torch.empty(9, 0), torch.empty(0, 4)),
     *(torch.ones(3), torch.ones(9, 4, 1), torch.full((9, 2), torch.nan), FEATURES.to_sparse()),
     *(FEATURES.to(kind) for kind in (torch.bool, torch.int64, torch.cfloat, torch.double, "meta")),

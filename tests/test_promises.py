@@ -27,7 +27,7 @@ def is_ours(value):
 
 def signature(function):
     """Without annotations. What is inherited from torch or Python changes with their versions."""
-    if not is_ours(function):
+    if not (callable(function) and is_ours(function)):
         return ""
     parameters = inspect.signature(function).parameters.values()
     bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
@@ -38,7 +38,7 @@ def describe(name, value):
     if inspect.ismodule(value):
         yield name
     elif not inspect.isclass(value):
-        yield name + (signature(value) if callable(value) else "")
+        yield name + signature(value)
     else:
         owners = [base for base in value.__mro__ if is_ours(base)]
         members = sorted({key for base in owners for key in vars(base) if key[0] != "_"})

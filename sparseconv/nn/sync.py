@@ -72,7 +72,7 @@ class _DenseSyncBatchNorm(_BatchNorm):
         return _normalize_together(self, last.flatten(0, -2)).view(last.shape).movedim(-1, 1)
 
 
-class _ConvertedBatchNorm(SyncBatchNorm, torch.nn.SyncBatchNorm):  # type: ignore[misc]
+class _ConvertedBatchNorm(SyncBatchNorm, torch.nn.SyncBatchNorm):
     """What torch's converter makes of our norm: its own class, but able to take a sparse tensor."""
 
 

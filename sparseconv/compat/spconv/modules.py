@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...nn import BatchNorm
 from ...nn.module import is_plain
+from ...nn.norm import normalize_by
 from .core import SparseConvTensor
 from .unsupported import leaving_out
 
@@ -79,9 +79,7 @@ class SparseSequential(SparseModule):
                 continue
             elif modules and _can_merge(module, modules[0], input.features):
                 del modules[0]  # The core's norm is torch's, with the ReLU in the same pass.
-                input = input.replace_feature(
-                    BatchNorm._on_rows(module, input.features, None, True)
-                )
+                input = input.replace_feature(normalize_by(module, input.features, None, True))
             else:
                 input = input.replace_feature(module(input.features))
         return input
