@@ -8,7 +8,9 @@
 #include <nanobind/stl/vector.h>
 
 #include <array>
+#include <cstring>
 #include <stdexcept>
+#include <tuple>
 
 #include "convolution.h"
 #include "norm.h"
@@ -18,49 +20,110 @@ namespace sparseconv {
 
 namespace nb = nanobind;
 
-using Array = nb::ndarray<nb::device::cpu>;
+using Array = nb::ndarray<nb::ro, nb::device::cpu>;
+using Result = nb::ndarray<nb::device::cpu>;
 using Optional = std::variant<bool, Array>;  // False for an operand that is absent.
+using OptionalResult = std::variant<bool, Result>;
 using Integers = std::vector<i32>;
 
 constexpr i64 kAny = -1;
+constexpr int kMaxThreads = 4096;
+constexpr i64 kMaxWeight = i64{1} << 48;  // Padding it for any kernel cannot overflow.
 
 inline void require(bool holds, const char* name, const char* complaint) {
   if (!holds) throw std::invalid_argument(std::string(name) + " " + complaint);
 }
 
-template <class T>
-T* elements(const char* name, const Array& array, std::initializer_list<i64> shape,
+// The bytes from an argument's lowest element to its highest, or none.
+struct Extent {
+  std::uintptr_t begin = 0, end = 0;
+  bool is_result = false;
+
+  template <class Other>
+  explicit Extent(const Other&) {}
+
+  template <class Operand>
+  explicit Extent(const std::variant<bool, Operand>& operand) {
+    if (operand.index()) *this = Extent(std::get<Operand>(operand));
+  }
+
+  template <class... Traits>
+  explicit Extent(const nb::ndarray<Traits...>& array)
+      : is_result(std::is_same_v<nb::ndarray<Traits...>, Result>) {
+    if (array.size() == 0) return;
+    begin = reinterpret_cast<std::uintptr_t>(array.data()), end = begin + array.itemsize();
+    for (std::size_t axis = 0; axis < array.ndim(); ++axis) {
+      const i64 stride = array.stride(axis);
+      (stride < 0 ? begin : end) += (array.shape(axis) - 1) * stride * array.itemsize();
+    }
+  }
+};
+
+// A result written over another argument could change an index that has already been checked.
+inline void require_apart(std::initializer_list<Extent> extents) {
+  for (const Extent& result : extents) {
+    if (!result.is_result) continue;
+    for (const Extent& other : extents) {
+      require(&other == &result || other.end <= result.begin || result.end <= other.begin,
+              "a result", "shares memory with another argument");
+    }
+  }
+}
+
+// Binds a kernel, with the checks that all need. Its last argument is the number of threads.
+template <class Returned, class... Arguments>
+void define(nb::module_& module, const char* name, Returned (*kernel)(Arguments...)) {
+  module.def(name, [kernel](Arguments... arguments) {
+    const int threads = std::get<sizeof...(Arguments) - 1>(std::tie(arguments...));
+    require(threads >= 1 && threads <= kMaxThreads, "threads", "is not from 1 to 4096");
+    require_apart({Extent(arguments)...});
+    return kernel(std::forward<Arguments>(arguments)...);
+  });
+}
+
+template <class Lambda>
+void define(nb::module_& module, const char* name, Lambda kernel) {
+  define(module, name, +kernel);
+}
+
+template <class T, class Operand>
+T* elements(const char* name, const Operand& array, std::initializer_list<i64> shape,
             bool contiguous = true) {
   require(array.dtype() == nb::dtype<std::remove_const_t<T>>(), name, "has the wrong dtype");
   require(array.ndim() == shape.size(), name, "has the wrong number of dimensions");
-  i64 step = 1;
+  const auto address = reinterpret_cast<std::uintptr_t>(array.data());
+  require(address || array.size() == 0, name, "has no memory");
+  require(address % alignof(T) == 0, name, "is not aligned to its dtype");
+  u64 step = 1;
   for (std::size_t axis = shape.size(); axis--;) {
     const i64 size = array.shape(axis), wanted = shape.begin()[axis];
     require(wanted == kAny || size == wanted, name, "has the wrong shape");
-    require(!contiguous || array.size() == 0 || size == 1 || array.stride(axis) == step, name,
+    require(!contiguous || array.size() == 0 || size == 1 || u64(array.stride(axis)) == step, name,
             "is not contiguous");
     step *= size;
   }
   return static_cast<T*>(array.data());
 }
 
-template <class T>
-T* optional(const char* name, const Optional& operand, std::initializer_list<i64> shape) {
-  const Array* array = std::get_if<Array>(&operand);
+template <class T, class Operand>
+T* optional(const char* name, const std::variant<bool, Operand>& operand,
+            std::initializer_list<i64> shape) {
+  const Operand* array = std::get_if<Operand>(&operand);
   return array ? elements<T>(name, *array, shape) : nullptr;
 }
 
-template <class T>
-Matrix<T> matrix(const char* name, const Array& array, i64 rows = kAny, i64 columns = kAny) {
+template <class T, class Operand>
+Matrix<T> matrix(const char* name, const Operand& array, i64 rows = kAny, i64 columns = kAny) {
   T* data = elements<T>(name, array, {rows, columns});
   require(array.shape(0) <= kMaxRows && array.shape(1) <= kMaxRows, name, "is 2^31 long or more");
   return {data, static_cast<i64>(array.shape(0)), static_cast<i64>(array.shape(1))};
 }
 
-template <class T>
-Weight<T> weight_view(const Array& array) {
+template <class T, class Operand>
+Weight<T> weight_view(const Operand& array) {
   T* data = elements<T>("weight", array, {kAny, kAny, kAny, kAny}, !std::is_const_v<T>);
   require(array.size() > 0, "weight", "is empty");
+  require(array.size() <= kMaxWeight, "weight", "has over 2^48 elements");
   const i64* size = array.shape_ptr();
   const i64* stride = array.stride_ptr();
   return {data, size[0], size[1], size[2], size[3], stride[0], stride[1], stride[2], stride[3]};
@@ -69,9 +132,13 @@ Weight<T> weight_view(const Array& array) {
 inline Table table_view(const Array& array, const Optional& order, i64 taps) {
   const auto table = matrix<const i32>("table", array, taps);
   const i32* rows = optional<const i32>("order", order, {table.columns});
-  u32 highest = 0;
-  for (i64 at = 0; rows && at < table.columns; ++at) highest = std::max<u32>(highest, rows[at]);
-  require(highest == 0 || highest < table.columns, "order", "names a row that the output lacks");
+  if (rows) {
+    std::vector<char> named(table.columns + 1);  // The last stands for all that are not rows.
+    char* const marks = named.data();
+    const u32 count = table.columns;
+    for (u32 at = 0; at < count; ++at) marks[std::min<u32>(rows[at], count)] = true;
+    require(!std::memchr(marks, false, count), "order", "does not name each output row once");
+  }
   return {table, rows};
 }
 
@@ -85,7 +152,8 @@ Normalisation<T> norm_view(std::array<const Array*, 4> vectors, i64 channels, do
   return {vector(0), vector(1), vector(2), vector(3), eps, relu};
 }
 
-inline Coords coords_view(const Array& array) {
+template <class Operand>
+Coords coords_view(const Operand& array) {
   const Coords coords = matrix<const i32>("coords", array);
   require(coords.columns >= 2 && coords.columns <= 1 + kMaxDimensions, "coords",
           "needs 2 to 7 columns");

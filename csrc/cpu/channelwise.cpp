@@ -44,6 +44,7 @@ template <class T>
 void depthwise_multiply(Matrix<const T> input, Weight<const T> weight, bool mirrored, const T* bias,
                         Matrix<const i32> table, Matrix<T> output, const Kernels<T>& kernels,
                         int threads) {
+  if (output.rows == 0) return;
   const i64 channels = weight.groups;
   const Buffer<T> factors(weight.taps * channels);
   transpose(weight.data, weight.group_stride, weight.tap_stride, channels, weight.taps,

@@ -25,14 +25,18 @@ struct Strip {
   i64 offset;  // of its packed weights, within one tap's
 };
 
+template <class T>
+i64 packed_tap_size(Weight<const T> weight, Panels panels) {
+  return odd_lines<T>(weight.groups * weight.inputs * panels.padded);
+}
+
 // A packed weight is [taps][strips][inputs][strip width].
 template <class T>
 struct Packing {
   std::vector<Strip> strips;
   i64 tap_stride;
 
-  Packing(Weight<const T> weight, Panels panels)
-      : tap_stride(odd_lines<T>(weight.groups * weight.inputs * panels.padded)) {
+  Packing(Weight<const T> weight, Panels panels) : tap_stride(packed_tap_size(weight, panels)) {
     for (i64 group = 0; group < weight.groups; ++group) {
       for (i64 first = 0; first < panels.padded; first += panels.step) {
         strips.push_back({group * weight.inputs, group * weight.outputs + first,
@@ -47,7 +51,7 @@ struct Packing {
 
 template <class T>
 i64 packed_size(Weight<const T> weight, const Kernels<T>& kernels) {
-  return weight.taps * Packing<T>(weight, Panels(weight.outputs, kernels)).tap_stride;
+  return weight.taps * packed_tap_size(weight, Panels(weight.outputs, kernels));
 }
 
 template <class T>

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <mutex>
 #include <new>
 #include <vector>
@@ -116,6 +117,14 @@ class Pool {
 
 }  // namespace
 
+#ifdef __SANITIZE_ADDRESS__
+// The sanitizer sees an overrun or a late use only of the heap's own blocks, with no slack.
+Block::Block(std::size_t bytes) {
+  if (posix_memalign(&data_, kCacheLine, bytes)) throw std::bad_alloc();
+}
+
+Block::~Block() { std::free(data_); }
+#else
 Block::Block(std::size_t bytes) {
   if (bytes >> 62) throw std::bad_alloc();
   if (bytes >= kLargeBytes) {
@@ -134,5 +143,6 @@ Block::Block(std::size_t bytes) {
 Block::~Block() {
   if (mapped_) Pool::instance().give({mapping_, mapped_});
 }
+#endif
 
 }  // namespace sparseconv

@@ -51,6 +51,7 @@ class Members {
 // sizes[i] = their number or else one, and divides the sum.
 template <class T>
 void sum_rows(Matrix<const T> features, const i64* index, Matrix<T> sums, T* sizes, int threads) {
+  if (features.columns == 0 && !sizes) return;
   const i64 channels = features.columns, width = channels + 1;  // The last counts the rows.
   const Members members(index, features.rows, threads);
   parallel_for(sums.rows, sums.rows / threads + 1, threads, [=, &members](i64 begin, i64 end, int) {

@@ -14,8 +14,10 @@ using Unlocked = nb::gil_scoped_release;
 // An uninitialised array for DLPack, which is floating-point or else signed.
 nb::ndarray<> allocate(const std::vector<std::size_t>& shape, bool floating,
                        std::uint8_t item_size) {
+  require(item_size == 4 || item_size == 8, "item_size", "is neither 4 nor 8");
   std::size_t bytes = item_size;
   for (const std::size_t size : shape) {
+    require(size > 0, "shape", "is empty");
     if (__builtin_mul_overflow(bytes, size, &bytes)) throw std::bad_alloc();
   }
   Block* const block = new Block(bytes);
@@ -27,72 +29,77 @@ nb::ndarray<> allocate(const std::vector<std::size_t>& shape, bool floating,
 }
 
 void bind_sites(nb::module_& module) {
-  module.def("hash_grid", [](Array coords, Array grid, int threads) {
+  define(module, "hash_grid", [](Array coords, Result grid, int threads) {
     const Unlocked unlocked;
     const Coords sites = coords_view(coords);
     return hash_grid(sites, elements<i64>("grid", grid, {grid_words(sites.rows)}), threads);
   });
 
-  module.def("distinct", [](Array coords, Array first, Array inverse, int threads) {
+  define(module, "distinct", [](Array coords, Result first, Result inverse, int threads) {
     const Unlocked unlocked;
     const Coords sites = coords_view(coords);
     return distinct(sites, elements<i64>("first", first, {sites.rows}),
                     elements<i64>("inverse", inverse, {sites.rows}), threads);
   });
 
-  module.def("neighbours", [](Array coords, Array grid, Array queries, const Integers& stride,
-                              const Integers& offsets, Array table, int threads) {
-    const Unlocked unlocked;
-    const Coords sites = coords_view(coords);
-    const Coords asked = matrix<const i32>("queries", queries, kAny, sites.columns);
-    const auto taps = offsets_view(sites, stride, offsets);
-    neighbours(sites, elements<i64>("grid", grid, {grid_words(sites.rows)}), asked, stride.data(),
-               taps, matrix<i32>("table", table, taps.rows, asked.rows), threads);
-  });
+  define(module, "neighbours",
+         [](Array coords, Array grid, Array queries, const Integers& stride,
+            const Integers& offsets, Result table, int threads) {
+           const Unlocked unlocked;
+           const Coords sites = coords_view(coords);
+           const Coords asked = matrix<const i32>("queries", queries, kAny, sites.columns);
+           const auto taps = offsets_view(sites, stride, offsets);
+           neighbours(sites, elements<const i64>("grid", grid, {grid_words(sites.rows)}), asked,
+                      stride.data(), taps, matrix<i32>("table", table, taps.rows, asked.rows),
+                      threads);
+         });
 
-  module.def("reach", [](Array coords, const Integers& stride, const Integers& offsets,
-                         bool transposed, const Integers& shape, nb::callable allocate,
-                         int threads) {
-    Array list;
-    const Unlocked unlocked;
-    const Coords sites = coords_view(coords);
-    require(shape.empty() || shape.size() == stride.size(), "shape", "needs one value per axis");
-    const auto allocate_list = [&](i64 count) {
-      const nb::gil_scoped_acquire locked;
-      list = nb::cast<Array>(allocate(count));
-      return matrix<i32>("list", list, count, sites.columns).data;
-    };
-    reach(sites, stride.data(), offsets_view(sites, stride, offsets), transposed,
-          shape.empty() ? nullptr : shape.data(), allocate_list, threads);
-  });
+  define(module, "reach",
+         [](Array coords, const Integers& stride, const Integers& offsets, bool transposed,
+            const Integers& shape, nb::callable allocate, int threads) {
+           Result list;
+           const Unlocked unlocked;
+           const Coords sites = coords_view(coords);
+           require(shape.empty() || shape.size() == stride.size(), "shape",
+                   "needs one value per axis");
+           const auto allocate_list = [&](i64 count) {
+             const nb::gil_scoped_acquire locked;
+             list = nb::cast<Result>(allocate(count));
+             require_apart({Extent(list), Extent(coords)});
+             return matrix<i32>("list", list, count, sites.columns).data;
+           };
+           reach(sites, stride.data(), offsets_view(sites, stride, offsets), transposed,
+                 shape.empty() ? nullptr : shape.data(), allocate_list, threads);
+         });
 
-  module.def("reverse", [](Array table, Array reversed, int threads) {
+  define(module, "reverse", [](Array table, Result reversed, int threads) {
     const Unlocked unlocked;
     const auto forward = matrix<const i32>("table", table);
     reverse(forward, matrix<i32>("reversed", reversed, forward.rows), threads);
   });
 
-  module.def("quantize", [](Array points, const std::vector<double>& origin,
-                            const std::vector<double>& size, Array coords, int threads) {
-    const Unlocked unlocked;
-    require(origin.size() == size.size(), "origin", "needs one value per axis");
-    coords_view(coords);
-    return with_float(points, [&](auto zero) {
-      const auto from = matrix<const decltype(zero)>("points", points, kAny, size.size());
-      return quantize(from, origin.data(), size.data(),
-                      matrix<i32>("coords", coords, from.rows, 1 + from.columns), threads);
-    });
-  });
+  define(module, "quantize",
+         [](Array points, const std::vector<double>& origin, const std::vector<double>& size,
+            Result coords, int threads) {
+           const Unlocked unlocked;
+           require(origin.size() == size.size(), "origin", "needs one value per axis");
+           coords_view(coords);
+           return with_float(points, [&](auto zero) {
+             const auto from = matrix<const decltype(zero)>("points", points, kAny, size.size());
+             return quantize(from, origin.data(), size.data(),
+                             matrix<i32>("coords", coords, from.rows, 1 + from.columns), threads);
+           });
+         });
 }
 
 void bind_convolution(nb::module_& module) {
-  module.def("packed_size", [](Array weight, const std::string& simd, int) {
+  define(module, "packed_size", [](Array weight, const std::string& simd, int) {
     return with_float(weight, [&](auto zero) {
       return packed_size(weight_view<const decltype(zero)>(weight), simd_named(simd).on(zero));
     });
   });
 
-  module.def("pack", [](Array weight, Array packed, const std::string& simd, int threads) {
+  define(module, "pack", [](Array weight, Result packed, const std::string& simd, int threads) {
     const Unlocked unlocked;
     with_float(weight, [&](auto zero) {
       using T = decltype(zero);
@@ -103,187 +110,199 @@ void bind_convolution(nb::module_& module) {
     });
   });
 
-  module.def("gather_multiply", [](Array features, Array weight, Optional packed, Optional bias,
-                                   Optional residual, double slope, Array table, Optional order,
-                                   bool mirrored, Array output, const std::string& simd,
-                                   int threads) {
-    const Unlocked unlocked;
-    with_float(features, [&](auto zero) {
-      using T = decltype(zero);
-      const auto filters = weight_view<const T>(weight);
-      const auto& kernels = simd_named(simd).on(zero);
-      const i64 outputs = filters.groups * filters.outputs;
-      const auto rules = table_view(table, order, filters.taps);
-      const auto input =
-          matrix<const T>("features", features, kAny, filters.groups * filters.inputs);
-      const auto result = matrix<T>("output", output, rules.columns, outputs);
-      const Epilogue<T> epilogue{optional<const T>("bias", bias, {outputs}),
-                                 optional<const T>("residual", residual, {rules.columns, outputs}),
-                                 static_cast<T>(slope)};
-      if (filters.is_depthwise() && !rules.order && !epilogue.residual && slope == 1) {
-        return depthwise_multiply(input, filters, mirrored, epilogue.bias, rules, result, kernels,
-                                  threads);
-      }
-      gather_multiply(input, filters,
-                      optional<const T>("packed", packed, {packed_size(filters, kernels)}),
-                      mirrored, epilogue, rules, result, kernels, threads);
-    });
-  });
+  define(module, "gather_multiply",
+         [](Array features, Array weight, Optional packed, Optional bias, Optional residual,
+            double slope, Array table, Optional order, bool mirrored, Result output,
+            const std::string& simd, int threads) {
+           const Unlocked unlocked;
+           with_float(features, [&](auto zero) {
+             using T = decltype(zero);
+             const auto filters = weight_view<const T>(weight);
+             const auto& kernels = simd_named(simd).on(zero);
+             const i64 outputs = filters.groups * filters.outputs;
+             const auto rules = table_view(table, order, filters.taps);
+             const auto input =
+                 matrix<const T>("features", features, kAny, filters.groups * filters.inputs);
+             const auto result = matrix<T>("output", output, rules.columns, outputs);
+             const Epilogue<T> epilogue{
+                 optional<const T>("bias", bias, {outputs}),
+                 optional<const T>("residual", residual, {rules.columns, outputs}),
+                 static_cast<T>(slope)};
+             if (filters.is_depthwise() && !rules.order && !epilogue.residual && slope == 1) {
+               return depthwise_multiply(input, filters, mirrored, epilogue.bias, rules, result,
+                                         kernels, threads);
+             }
+             gather_multiply(input, filters,
+                             optional<const T>("packed", packed, {packed_size(filters, kernels)}),
+                             mirrored, epilogue, rules, result, kernels, threads);
+           });
+         });
 
-  module.def("weight_gradient", [](Array features, Array grad, Array table, Optional order,
-                                   Array result, const std::string& simd, int threads) {
-    const Unlocked unlocked;
-    with_float(features, [&](auto zero) {
-      using T = decltype(zero);
-      const auto filters = weight_view<T>(result);
-      const auto& kernels = simd_named(simd).on(zero);
-      const auto rules = table_view(table, order, filters.taps);
-      const auto input =
-          matrix<const T>("features", features, kAny, filters.groups * filters.inputs);
-      const auto grads =
-          matrix<const T>("grad", grad, rules.columns, filters.groups * filters.outputs);
-      if (filters.is_depthwise() && !rules.order) {
-        return depthwise_gradient(input, grads, rules, filters, kernels, threads);
-      }
-      weight_gradient(input, grads, rules, filters, kernels, threads);
-    });
-  });
+  define(module, "weight_gradient",
+         [](Array features, Array grad, Array table, Optional order, Result result,
+            const std::string& simd, int threads) {
+           const Unlocked unlocked;
+           with_float(features, [&](auto zero) {
+             using T = decltype(zero);
+             const auto filters = weight_view<T>(result);
+             const auto& kernels = simd_named(simd).on(zero);
+             const auto rules = table_view(table, order, filters.taps);
+             const auto input =
+                 matrix<const T>("features", features, kAny, filters.groups * filters.inputs);
+             const auto grads =
+                 matrix<const T>("grad", grad, rules.columns, filters.groups * filters.outputs);
+             if (filters.is_depthwise() && !rules.order) {
+               return depthwise_gradient(input, grads, rules, filters, kernels, threads);
+             }
+             weight_gradient(input, grads, rules, filters, kernels, threads);
+           });
+         });
 
-  module.def("local_multiply", [](Array features, Array weight, Array table, bool mirrored,
-                                  Array input_positions, Array output_positions, bool by_input,
-                                  Array output, const std::string& simd, int threads) {
-    const Unlocked unlocked;
-    with_float(features, [&](auto zero) {
-      using T = decltype(zero);
-      const auto filters = weight_view<const T>(weight);
-      const auto rules = matrix<const i32>("table", table, filters.taps);
-      const auto input = matrix<const T>("features", features, kAny, filters.inputs);
-      local_multiply(
-          input, filters, mirrored, rules,
-          positions_view(input_positions, input.rows, by_input ? filters.groups : kAny),
-          positions_view(output_positions, rules.columns, by_input ? kAny : filters.groups),
-          by_input, matrix<T>("output", output, rules.columns, filters.outputs),
-          simd_named(simd).on(zero), threads);
-    });
-  });
+  define(module, "local_multiply",
+         [](Array features, Array weight, Array table, bool mirrored, Array input_positions,
+            Array output_positions, bool by_input, Result output, const std::string& simd,
+            int threads) {
+           const Unlocked unlocked;
+           with_float(features, [&](auto zero) {
+             using T = decltype(zero);
+             const auto filters = weight_view<const T>(weight);
+             const auto rules = matrix<const i32>("table", table, filters.taps);
+             const auto input = matrix<const T>("features", features, kAny, filters.inputs);
+             local_multiply(
+                 input, filters, mirrored, rules,
+                 positions_view(input_positions, input.rows, by_input ? filters.groups : kAny),
+                 positions_view(output_positions, rules.columns, by_input ? kAny : filters.groups),
+                 by_input, matrix<T>("output", output, rules.columns, filters.outputs),
+                 simd_named(simd).on(zero), threads);
+           });
+         });
 
-  module.def("local_gradient", [](Array features, Array grad, Array table, Array positions,
-                                  Array result, const std::string& simd, int threads) {
-    const Unlocked unlocked;
-    with_float(features, [&](auto zero) {
-      using T = decltype(zero);
-      const auto filters = weight_view<T>(result);
-      const auto rules = matrix<const i32>("table", table, filters.taps);
-      local_gradient(matrix<const T>("features", features, kAny, filters.inputs),
-                     matrix<const T>("grad", grad, rules.columns, filters.outputs), rules,
-                     positions_view(positions, rules.columns, filters.groups), filters,
-                     simd_named(simd).on(zero), threads);
-    });
-  });
+  define(module, "local_gradient",
+         [](Array features, Array grad, Array table, Array positions, Result result,
+            const std::string& simd, int threads) {
+           const Unlocked unlocked;
+           with_float(features, [&](auto zero) {
+             using T = decltype(zero);
+             const auto filters = weight_view<T>(result);
+             const auto rules = matrix<const i32>("table", table, filters.taps);
+             local_gradient(matrix<const T>("features", features, kAny, filters.inputs),
+                            matrix<const T>("grad", grad, rules.columns, filters.outputs), rules,
+                            positions_view(positions, rules.columns, filters.groups), filters,
+                            simd_named(simd).on(zero), threads);
+           });
+         });
 }
 
 void bind_norm(nb::module_& module) {
-  module.def("moments",
-             [](Array features, Array mean, Array variance, const std::string& simd, int threads) {
-               const Unlocked unlocked;
-               with_float(features, [&](auto zero) {
-                 using T = decltype(zero);
-                 const auto input = matrix<const T>("features", features);
-                 require(input.rows > 0 && input.columns > 0, "features", "is empty");
-                 moments(input, elements<T>("mean", mean, {input.columns}),
-                         elements<T>("variance", variance, {input.columns}),
-                         simd_named(simd).on(zero), threads);
-               });
-             });
+  define(module, "moments",
+         [](Array features, Result mean, Result variance, const std::string& simd, int threads) {
+           const Unlocked unlocked;
+           with_float(features, [&](auto zero) {
+             using T = decltype(zero);
+             const auto input = matrix<const T>("features", features);
+             require(input.rows > 0 && input.columns > 0, "features", "is empty");
+             moments(input, elements<T>("mean", mean, {input.columns}),
+                     elements<T>("variance", variance, {input.columns}), simd_named(simd).on(zero),
+                     threads);
+           });
+         });
 
-  module.def("normalize", [](Array features, Array mean, Array variance, Array weight, Array bias,
-                             double eps, bool relu, Optional residual, Array output,
-                             const std::string& simd, int threads) {
-    const Unlocked unlocked;
-    with_float(features, [&](auto zero) {
-      using T = decltype(zero);
-      const auto input = matrix<const T>("features", features);
-      normalize(input, norm_view<T>({&mean, &variance, &weight, &bias}, input.columns, eps, relu),
-                optional<const T>("residual", residual, {input.rows, input.columns}),
-                elements<T>("output", output, {input.rows, input.columns}),
-                simd_named(simd).on(zero), threads);
-    });
-  });
+  define(module, "normalize",
+         [](Array features, Array mean, Array variance, Array weight, Array bias, double eps,
+            bool relu, Optional residual, Result output, const std::string& simd, int threads) {
+           const Unlocked unlocked;
+           with_float(features, [&](auto zero) {
+             using T = decltype(zero);
+             const auto input = matrix<const T>("features", features);
+             normalize(input,
+                       norm_view<T>({&mean, &variance, &weight, &bias}, input.columns, eps, relu),
+                       optional<const T>("residual", residual, {input.rows, input.columns}),
+                       elements<T>("output", output, {input.rows, input.columns}),
+                       simd_named(simd).on(zero), threads);
+           });
+         });
 
-  module.def("normalize_gradient", [](Array features, Array mean, Array variance, Array weight,
-                                      Array bias, double eps, bool relu, Optional output,
-                                      Array grad, Array grad_features, Optional grad_residual,
-                                      Array grad_weight, Array grad_bias, const std::string& simd,
-                                      int threads) {
-    const Unlocked unlocked;
-    with_float(features, [&](auto zero) {
-      using T = decltype(zero);
-      const auto input = matrix<const T>("features", features);
-      const std::initializer_list<i64> shape = {input.rows, input.columns};
-      require(output.index() || !grad_residual.index(), "output", "is needed for grad_residual");
-      normalize_gradient(
-          input, norm_view<T>({&mean, &variance, &weight, &bias}, input.columns, eps, relu),
-          optional<const T>("output", output, shape), elements<const T>("grad", grad, shape),
-          elements<T>("grad_features", grad_features, shape),
-          optional<T>("grad_residual", grad_residual, shape),
-          elements<T>("grad_weight", grad_weight, {input.columns}),
-          elements<T>("grad_bias", grad_bias, {input.columns}), simd_named(simd).on(zero), threads);
-    });
-  });
+  define(
+      module, "normalize_gradient",
+      [](Array features, Array mean, Array variance, Array weight, Array bias, double eps,
+         bool relu, Optional output, Array grad, Result grad_features, OptionalResult grad_residual,
+         Result grad_weight, Result grad_bias, const std::string& simd, int threads) {
+        const Unlocked unlocked;
+        with_float(features, [&](auto zero) {
+          using T = decltype(zero);
+          const auto input = matrix<const T>("features", features);
+          const std::initializer_list<i64> shape = {input.rows, input.columns};
+          require(output.index() || !grad_residual.index(), "output",
+                  "is needed for grad_residual");
+          normalize_gradient(
+              input, norm_view<T>({&mean, &variance, &weight, &bias}, input.columns, eps, relu),
+              optional<const T>("output", output, shape), elements<const T>("grad", grad, shape),
+              elements<T>("grad_features", grad_features, shape),
+              optional<T>("grad_residual", grad_residual, shape),
+              elements<T>("grad_weight", grad_weight, {input.columns}),
+              elements<T>("grad_bias", grad_bias, {input.columns}), simd_named(simd).on(zero),
+              threads);
+        });
+      });
 }
 
 void bind_reductions(nb::module_& module) {
-  module.def("gather_max", [](Array features, Array table, Array output, Array winners,
-                              const std::string& simd, int threads) {
-    const Unlocked unlocked;
-    with_float(features, [&](auto zero) {
-      using T = decltype(zero);
-      const auto input = matrix<const T>("features", features);
-      const auto rules = matrix<const i32>("table", table);
-      gather_max(input, rules, matrix<T>("output", output, rules.columns, input.columns),
-                 elements<i32>("winners", winners, {rules.columns, input.columns}),
-                 simd_named(simd).on(zero), threads);
-    });
-  });
+  define(module, "gather_max",
+         [](Array features, Array table, Result output, Result winners, const std::string& simd,
+            int threads) {
+           const Unlocked unlocked;
+           with_float(features, [&](auto zero) {
+             using T = decltype(zero);
+             const auto input = matrix<const T>("features", features);
+             const auto rules = matrix<const i32>("table", table);
+             gather_max(input, rules, matrix<T>("output", output, rules.columns, input.columns),
+                        elements<i32>("winners", winners, {rules.columns, input.columns}),
+                        simd_named(simd).on(zero), threads);
+           });
+         });
 
-  module.def("gather_won", [](Array features, Array winners, Array table, Array output,
-                              const std::string& simd, int threads) {
-    const Unlocked unlocked;
-    with_float(features, [&](auto zero) {
-      using T = decltype(zero);
-      const auto input = matrix<const T>("features", features);
-      const auto rules = matrix<const i32>("table", table);
-      gather_won(input, elements<const i32>("winners", winners, {input.rows, input.columns}), rules,
-                 matrix<T>("output", output, rules.columns, input.columns),
-                 simd_named(simd).on(zero), threads);
-    });
-  });
+  define(module, "gather_won",
+         [](Array features, Array winners, Array table, Result output, const std::string& simd,
+            int threads) {
+           const Unlocked unlocked;
+           with_float(features, [&](auto zero) {
+             using T = decltype(zero);
+             const auto input = matrix<const T>("features", features);
+             const auto rules = matrix<const i32>("table", table);
+             gather_won(input, elements<const i32>("winners", winners, {input.rows, input.columns}),
+                        rules, matrix<T>("output", output, rules.columns, input.columns),
+                        simd_named(simd).on(zero), threads);
+           });
+         });
 
-  module.def("blend", [](Array features, Array table, Array shares, bool adjoint, Array output,
-                         const std::string& simd, int threads) {
-    const Unlocked unlocked;
-    with_float(features, [&](auto zero) {
-      using T = decltype(zero);
-      const auto rules = matrix<const i32>("table", table);
-      const auto input = matrix<const T>("features", features, adjoint ? rules.columns : kAny);
-      blend(input, rules, elements<const T>("shares", shares, {rules.rows, rules.columns}), adjoint,
-            matrix<T>("output", output, adjoint ? kAny : rules.columns, input.columns),
-            simd_named(simd).on(zero), threads);
-    });
-  });
+  define(
+      module, "blend",
+      [](Array features, Array table, Array shares, bool adjoint, Result output,
+         const std::string& simd, int threads) {
+        const Unlocked unlocked;
+        with_float(features, [&](auto zero) {
+          using T = decltype(zero);
+          const auto rules = matrix<const i32>("table", table);
+          const auto input = matrix<const T>("features", features, adjoint ? rules.columns : kAny);
+          blend(input, rules, elements<const T>("shares", shares, {rules.rows, rules.columns}),
+                adjoint, matrix<T>("output", output, adjoint ? kAny : rules.columns, input.columns),
+                simd_named(simd).on(zero), threads);
+        });
+      });
 
-  module.def("sum_rows", [](Array features, Array index, Array sums, Optional sizes, int threads) {
-    const Unlocked unlocked;
-    with_float(features, [&](auto zero) {
-      using T = decltype(zero);
-      const auto from = matrix<const T>("features", features);
-      const auto to = matrix<T>("sums", sums, kAny, from.columns);
-      sum_rows(from, elements<const i64>("index", index, {from.rows}), to,
-               optional<T>("sizes", sizes, {to.rows, 1}), threads);
-    });
-  });
+  define(module, "sum_rows",
+         [](Array features, Array index, Result sums, OptionalResult sizes, int threads) {
+           const Unlocked unlocked;
+           with_float(features, [&](auto zero) {
+             using T = decltype(zero);
+             const auto from = matrix<const T>("features", features);
+             const auto to = matrix<T>("sums", sums, kAny, from.columns);
+             sum_rows(from, elements<const i64>("index", index, {from.rows}), to,
+                      optional<T>("sizes", sizes, {to.rows, 1}), threads);
+           });
+         });
 
-  module.def("argmax_rows", [](Array features, Array index, Array winners, int threads) {
+  define(module, "argmax_rows", [](Array features, Array index, Result winners, int threads) {
     const Unlocked unlocked;
     with_float(features, [&](auto zero) {
       const auto from = matrix<const decltype(zero)>("features", features);

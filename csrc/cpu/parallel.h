@@ -52,7 +52,10 @@ void parallel_for(i64 size, i64 grain, int threads, Body body) {
     work();
 #else
     std::vector<std::thread> helpers;
-    for (int worker = 1; worker < workers; ++worker) helpers.emplace_back(work);
+    try {
+      for (int worker = 1; worker < workers; ++worker) helpers.emplace_back(work);
+    } catch (const std::exception&) {  // The threads that did start take all the ranges.
+    }
     work();
     for (std::thread& helper : helpers) helper.join();
 #endif

@@ -64,7 +64,7 @@ i64 hash_grid(Coords coords, i64* words, int threads) {
   });
 }
 
-void neighbours(Coords coords, i64* words, Coords queries, const i32* stride,
+void neighbours(Coords coords, const i64* words, Coords queries, const i32* stride,
                 Matrix<const i32> offsets, Matrix<i32> table, int threads) {
   with_dimensions(coords, [&](auto dimensions) {
     constexpr int D = dimensions();
@@ -79,7 +79,7 @@ void neighbours(Coords coords, i64* words, Coords queries, const i32* stride,
 
     // A range's part of the table is cleared just before it is filled, while it is in cache.
     parallel_for(queries.rows, 512, threads, [&, table](i64 begin, i64 end, int) {
-      const HashGrid<D> grid(coords.data, coords.rows, words);
+      const HashGrid<D> grid(coords.data, coords.rows, const_cast<i64*>(words));
       for (i32 tap = 0; tap < size; ++tap) std::fill(table[tap] + begin, table[tap] + end, kNoRow);
       for (i64 query = begin; query < end; ++query) {
         for_each_neighbour(grid, stencil, queries[query],
@@ -101,7 +101,10 @@ void reach(Coords coords, const i32* stride, Matrix<const i32> offsets, bool tra
     std::copy_n(stride, D, window.stride);
     if (shape) std::copy_n(shape, D, window.shape);
 
+    // Where every tap links, too many pairs are refused without the wait of counting them.
+    const bool all_link = !shape && (transposed || *std::max_element(stride, stride + D) == 1);
     const PrefixSum links(coords.rows, threads, [&](i64 row) {
+      if (all_link) return offsets.rows;
       i64 count = 0;
       for_each_reached(window, coords[row], [&](const i64*) { ++count; });
       return count;
@@ -133,7 +136,8 @@ void reverse(Matrix<const i32> table, Matrix<i32> reversed, int threads) {
     for (i64 tap = 0; tap < table.rows; ++tap) {
       for (i64 column = begin; column < end; ++column) {
         const u32 row = table[tap][column];
-        *(row < reversed.columns ? reversed[tap] + row : &discarded) = column;
+        i32* const place = row < reversed.columns ? reversed[tap] + row : &discarded;
+        __atomic_store_n(place, column, __ATOMIC_RELAXED);
       }
     }
   });

@@ -30,7 +30,7 @@ i64 hash_grid(Coords coords, i64* words, int threads);
 i64 distinct(Coords coords, i64* first, i64* inverse, int threads);
 
 // table[tap][q] = the row of `coords` at `queries[q] * stride + offsets[tap]`, or kNoRow.
-void neighbours(Coords coords, i64* words, Coords queries, const i32* stride,
+void neighbours(Coords coords, const i64* words, Coords queries, const i32* stride,
                 Matrix<const i32> offsets, Matrix<i32> table, int threads);
 
 // Lists, by row and then by tap, the sites linked to `coords`, repeats included. With a `shape`,
@@ -38,7 +38,8 @@ void neighbours(Coords coords, i64* words, Coords queries, const i32* stride,
 void reach(Coords coords, const i32* stride, Matrix<const i32> offsets, bool transposed,
            const i32* shape, const std::function<i32*(i64)>& allocate, int threads);
 
-// reversed[tap][table[tap][column]] = column, and kNoRow elsewhere.
+// reversed[tap][table[tap][column]] = column, and kNoRow elsewhere. If several columns of a tap
+// name one row, it gets any of them.
 void reverse(Matrix<const i32> table, Matrix<i32> reversed, int threads);
 
 // Writes each point's voxel, in sample 0, into `coords`. Returns how many have none.

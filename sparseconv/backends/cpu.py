@@ -80,6 +80,7 @@ def reach(
 
 
 def parents(coords: Tensor, stride: list[int], shape: list[int] | None) -> Tensor:
+    checks.integers("stride", stride, coords.shape[1] - 1)
     sites = reference.list_parents(coords, stride, shape)
     return sites.index_select(0, distinct(sites)[0])
 
