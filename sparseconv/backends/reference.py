@@ -239,6 +239,7 @@ def batch_norm(
     features: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None, relu: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`normalize` by the features' own mean and biased variance, and those two."""
+    _check_norm(features, [weight, bias], [residual])
     rows, (mean, variance) = len(features), (weight.new_zeros(weight.shape) for _ in range(2))
     if rows < 2:  # torch's kernel refuses these.
         output, mean = bias.to(features.dtype).repeat(rows, 1), features.sum(0).to(mean.dtype)
@@ -260,6 +261,7 @@ def normalize(
     relu: bool,
 ) -> Tensor:
     """`(features - mean) / sqrt(variance + eps) * weight + bias + residual`, and perhaps a ReLU."""
+    _check_norm(features, [mean, variance, weight, bias], [residual])
     if features.numel() == 0:
         return features.new_empty(features.shape)
     operands = (each.contiguous() for each in (features, weight, bias, mean, variance))
@@ -283,6 +285,7 @@ def batch_norm_gradient(
 
     `output` is needed only if there was both a residual and a ReLU.
     """
+    _check_norm(features, [mean, variance, weight, bias], [output, grad])
     if relu:
         if output is None:
             output = normalize(features, mean, variance, weight, bias, eps, None, False)
@@ -300,6 +303,16 @@ def batch_norm_gradient(
 def join(first: Tensor, second: Tensor) -> Tensor:
     """Two matrices of one type, side by side."""
     return torch.cat([first, second], 1)
+
+
+def _check_norm(features: Tensor, vectors: list[Tensor], matrices: list[Tensor | None]) -> None:
+    """torch's kernels trust these shapes, and read out of bounds or divide by zero if wrong."""
+    shape = features.shape
+    if len(shape) != 2 or shape[1] == 0:
+        raise ValueError(f"features must be [N, C] with C above 0, but has shape {list(shape)}")
+    for wanted, operands in (shape[1:], vectors), (shape, matrices):
+        if any(each is not None and each.shape != wanted for each in operands):
+            raise ValueError(f"an operand of the norm has the wrong shape: it needs {list(wanted)}")
 
 
 def _or_zero(values: Tensor, rows: Tensor) -> Tensor:
