@@ -1,9 +1,11 @@
 """NumPy's NPY and NPZ files. Nothing in them is ever unpickled."""
 
+import io
 import zipfile
 from collections.abc import Iterator
+from math import prod
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -12,10 +14,11 @@ from numpy.typing import NDArray
 from .. import checks
 from . import fields
 from .cloud import PointCloud, from_columns, to_columns
-from .reader import Editor, rows_of, spans
+from .reader import Editor, cut_short, rows_of, spans
 from .records import RecordReader, Records, packed, record_type, unpacked
 
 _POINTS = ("points", "xyz", "coords", "coord", "positions", "pos")
+_DEFLATE_RATIO = 1032  # at best
 
 
 class NpyReader(RecordReader):
@@ -23,6 +26,8 @@ class NpyReader(RecordReader):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
+        with path.open("rb") as stream:
+            _check_header(stream, self.size)
         array = npy.open_memmap(path, "r")
         self._is_table = array.dtype.names is None
         self.locate(record_type(_columns(array)), len(array), array.offset, is_text=False)
@@ -63,10 +68,15 @@ class NpzReader(Editor):
             size = sum(member.file_size for member in archive.infolist())
             checks.fits_in_memory("its arrays", size, "split it, or save it as .npy")
             arrays = {}
-            for name in archive.namelist():
-                if name.endswith(".npy"):
-                    with archive.open(name) as member:
-                        arrays[name[:-4]] = npy.read_array(member, allow_pickle=False)
+            for entry in archive.infolist():
+                is_plain = entry.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+                if is_plain and entry.file_size > _DEFLATE_RATIO * self.size:
+                    raise cut_short(entry.file_size, "bytes")
+                if entry.filename.endswith(".npy"):
+                    with archive.open(entry) as member:
+                        _check_header(member, entry.file_size)
+                        member.seek(0)
+                        arrays[entry.filename[:-4]] = npy.read_array(member, allow_pickle=False)
             return arrays
 
     def _columns(self, arrays: fields.Columns) -> fields.Columns:
@@ -118,6 +128,17 @@ def _archive(stream: BinaryIO, arrays: fields.Columns) -> zipfile.ZipFile:
         with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
             npy.write_array(member, np.asarray(values), allow_pickle=False)
     return archive
+
+
+def _check_header(stream: IO[bytes], size: int) -> None:
+    """NumPy allocates what a header asks for, and only then finds that the file is shorter."""
+    start = io.BytesIO(stream.read(2**16))
+    is_first = npy.read_magic(start) == (1, 0)
+    shape, _, dtype = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(start)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"its array's shape is {list(shape)}")
+    if not dtype.hasobject and prod(shape) * dtype.itemsize > size - start.tell():
+        raise cut_short(prod(shape), "values")
 
 
 def _columns(array: NDArray[Any]) -> dict[str, NDArray[Any]]:

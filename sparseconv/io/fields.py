@@ -1,6 +1,7 @@
 """Finding a field by name, and fitting its values to a format."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -89,7 +90,7 @@ def flattened(columns: Columns, keep: Collection[str] = ()) -> dict[str, NDArray
 
 def check_distinct(names: list[str]) -> None:
     if len(set(names)) < len(names):
-        raise ValueError(f"two fields are named {max(names, key=names.count)!r}")
+        raise ValueError(f"two fields are named {Counter(names).most_common(1)[0][0]!r}")
 
 
 def check_name(name: str) -> None:

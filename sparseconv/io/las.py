@@ -8,11 +8,11 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from . import fields
+from . import fields, laz
 from .cloud import PointCloud
 from .reader import Editor, cut_short, rows_of, spans
 
-_MINOR_VERSION_AT, _RECORD_COUNT_AT = 25, 100
+_MINOR_VERSION_AT, _POINTS_START_AT, _RECORD_COUNT_AT = 25, 96, 100
 _RECORD_HEADER, _LATE_RECORD_HEADER = 54, struct.Struct("<20xQ32x")
 _EXTRA_BYTES = ("LASF_Spec", 4)  # the record that describes extra fields
 
@@ -30,6 +30,9 @@ class LasReader(Editor):
             records = int.from_bytes(start[_RECORD_COUNT_AT:], "little")
             if start.startswith(b"LASF") and records * _RECORD_HEADER > self.size:
                 raise cut_short(records, "records")
+            before = int.from_bytes(start[_POINTS_START_AT:_RECORD_COUNT_AT], "little")
+            if start.startswith(b"LASF") and before > self.size:
+                raise cut_short(before, "bytes")
             stream.seek(0)
             self._header = laspy.LasHeader.read_from(stream)
             self.count = self._header.point_count
@@ -38,8 +41,6 @@ class LasReader(Editor):
 
     def _check(self, stream: BinaryIO) -> None:
         """laspy would trust any count, and return a cut file's points as if they were all."""
-        import lazrs
-
         header = self._header
         end = header.start_of_first_evlr if header.number_of_evlrs else self.size
         spare = end - header.offset_to_point_data
@@ -48,12 +49,12 @@ class LasReader(Editor):
         if not np.isfinite([header.scales, header.offsets]).all():
             raise ValueError("its scales or offsets are not finite numbers")
         room = spare // header.point_format.size
+        self._is_parallel = False
         if header.are_points_compressed and self.count:
-            compression = header.vlrs[header.vlrs.index("LasZipVlr")].record_data
-            room = self.count
-            if compression[0] != 1:  # The oldest scheme has no table of chunks.
-                stream.seek(header.offset_to_point_data)
-                room = sum(n for n, _ in lazrs.read_chunk_table(stream, lazrs.LazVlr(compression)))
+            counts = laz.checked_chunks(stream, header, self.size)
+            room = sum(counts)
+            # Threads need room for as many points as a chunk claims, and one thread does not.
+            self._is_parallel = len(counts) > 1 and max(counts) * header.point_format.size < 2**27
         if room < self.count:
             raise cut_short(self.count)
         for _ in range(header.number_of_evlrs):
@@ -79,7 +80,8 @@ class LasReader(Editor):
     def _points(self) -> Iterator[tuple[slice, Any]]:
         import laspy
 
-        with laspy.open(self.path, read_evlrs=False) as reader:  # It prefers parallel lazrs.
+        backend = laspy.LazBackend.LazrsParallel if self._is_parallel else laspy.LazBackend.Lazrs
+        with laspy.open(self.path, read_evlrs=False, laz_backend=backend) as reader:
             for rows in spans(self.count):
                 yield rows, reader.read_points(rows.stop - rows.start)
 

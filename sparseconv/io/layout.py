@@ -17,7 +17,7 @@ PTS_COLUMNS = {3: (), 4: ("intensity",), 6: fields.COLOURS, 7: ("intensity", *fi
 _NUMBER = re.compile(r"[-+\u2212]?([\d.,']*\d\.?(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _GROUPED = re.compile(r"(?<=\d)[ \xa0\u202f](?=\d{3}\b)")
-_UNIT = re.compile(r"\s*[(\[].*[)\]]$")
+_WITH_UNIT = re.compile(r"([^(\[]*)[(\[].*[)\]]")
 _AXES = [fields.AXES, *(("easting", "northing", up) for up in ("z", "elevation", "height"))]
 
 
@@ -55,7 +55,7 @@ def header_of(line: str) -> tuple[str, list[str]] | None:
     for delimiter in _DELIMITERS:
         names = _split_line(_uncommented(line), delimiter)
         if delimiter == " ":  # A unit is not a column of its own.
-            names = [name for name in names if not _UNIT.match(name)]
+            names = [name for name in names if not name or _bare(name)]
         if _axes(names):
             return delimiter, names
     return None
@@ -68,7 +68,7 @@ def find_layout(lines: list[str], is_pts: bool) -> Layout:
     delimiter, rows = _rows({n: line for n, line in used.items() if not COMMENT.match(line)})
     width = Counter(len(row) for row in rows.values() if _numbers(row) >= 3).most_common(1)[0][0]
     # A row that is nearly a point is a bad point, and must not pass for a title.
-    start = next(
+    start = _first_point(
         n
         for n, row in rows.items()
         if _numbers(row) >= 2
@@ -78,8 +78,10 @@ def find_layout(lines: list[str], is_pts: bool) -> Layout:
     header = next((n for n in reversed(used) if n < start and header_of(lines[n])), None)
     if header is not None:  # A row of units, or CloudCompare's count of points, may follow it.
         later = ((n, line) for n, line in used.items() if n > header and not is_count(line))
-        start = next(n for n, line in later if _numbers(_cells(line, delimiter)))
+        start = _first_point(n for n, line in later if _numbers(_cells(line, delimiter)))
     sample = [row for n, row in rows.items() if n >= start and len(row) == width]
+    if not sample:
+        raise ValueError(f"no line from {start + 1} on has the {width} columns of those before")
     filled = [any(row[place] for row in sample) for place in range(width)]
 
     if header is not None and (found := header_of(lines[header])):
@@ -108,6 +110,12 @@ def find_layout(lines: list[str], is_pts: bool) -> Layout:
     return Layout(delimiter, _decimal(sample, places, delimiter), names, axes, header, start)
 
 
+def _first_point(numbers: Iterable[int]) -> int:
+    for number in numbers:
+        return number
+    raise ValueError("no line of numbers follows the line that names its columns")
+
+
 def _uncommented(line: str) -> str:
     return line[mark.end() :] if (mark := COMMENT.match(line)) else line
 
@@ -116,8 +124,12 @@ def _numbers(cells: list[str]) -> int:
     return sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
 
 
+def _bare(name: str) -> str:
+    return found[1].rstrip() if (found := _WITH_UNIT.fullmatch(name)) else name
+
+
 def _axes(names: list[str]) -> list[str]:
-    bare = {_UNIT.sub("", name): name for name in names}
+    bare = {_bare(name): name for name in names if len(name) < 200}
     return next(
         ([bare[n] for n in found] for a in _AXES if (found := fields.find_all(bare, a))), []
     )

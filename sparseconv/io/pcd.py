@@ -1,5 +1,6 @@
 """PCD files, with pypcd4 for their headers and compression."""
 
+import io
 import struct
 from collections.abc import Iterator
 from math import prod
@@ -13,6 +14,8 @@ from . import fields
 from .cloud import PointCloud, to_columns
 from .reader import cut_short, spans
 from .records import PADDING, RecordReader, Records, header_lines, packed, record_type, unpacked
+
+_LZF_RATIO = 88  # At best, three bytes stand for 264.
 
 
 class PcdReader(RecordReader):
@@ -38,7 +41,12 @@ class PcdReader(RecordReader):
             self.check_size()
         elif self.count:
             stored, expanded = struct.unpack("<II", sizes.ljust(8))
-            if start + 8 + stored > self.size or expanded != self.count * self.dtype.itemsize:
+            self._stored, fits = 8 + stored, expanded <= _LZF_RATIO * stored
+            if (
+                not fits
+                or start + 8 + stored > self.size
+                or expanded != self.count * self.dtype.itemsize
+            ):
                 raise cut_short(self.count)
             checks.fits_in_memory("its points", 2 * expanded, "save it as binary, not compressed")
 
@@ -51,12 +59,19 @@ class PcdReader(RecordReader):
     def _expanded(self) -> Records:
         from pypcd4 import pypcd4
 
-        parts = iter(unpacked(pypcd4.PointCloud.from_path(self.path).pc_data).values())
+        # As one field of bytes, since pypcd4 may read the file's own header another way.
+        size = self.count * self.dtype.itemsize
+        header = _header(np.dtype([("byte", "u1")]), size, "binary_compressed", width=size)
+        stored = np.fromfile(self.path, np.uint8, self._stored, offset=self.start)
+        stream: Any = io.BytesIO(header + stored.data)
+        try:
+            rest = pypcd4.PointCloud.from_fileobj(stream).pc_data["byte"]
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ValueError("its compressed points are damaged") from error
         records = np.empty(self.count, self.dtype)
-        for field in unpacked(records).values():
-            # A field of several values is stored point by point; pypcd4 only cuts it in pieces.
-            pieces = [next(parts) for _ in range(prod(field.shape[1:]))]
-            field[...] = np.concatenate(pieces).reshape(field.shape)
+        for field in unpacked(records).values():  # Each is stored whole, point by point.
+            field[...] = rest[: field.nbytes].view(field.dtype).reshape(field.shape)
+            rest = rest[field.nbytes :]
         return records
 
     def rewrite(self, stream: BinaryIO, suffix: str, columns: fields.Columns) -> None:

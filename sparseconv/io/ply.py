@@ -84,6 +84,8 @@ class PlyReader(RecordReader):
 
     def _skip(self, stream: BinaryIO, element: _Element) -> None:
         rows, start = 0, stream.tell()
+        if element.properties and element.count > self.size:
+            raise cut_short(element.count, f"{element.name} rows")
         if self.is_text:
             rows = sum(1 for _ in islice(filter(bytes.strip, stream), element.count))
         while not self.is_text and rows < element.count and stream.tell() <= self.size:
@@ -94,7 +96,7 @@ class PlyReader(RecordReader):
                     if len(raw) < size:
                         raise cut_short(element.count, f"{element.name} rows")
                     length = int.from_bytes(raw, "big" if self._order == ">" else "little")
-                stream.seek(length * dtype.itemsize, 1)
+                stream.seek(min(length * dtype.itemsize, self.size), 1)
             rows += 1
             if rows == 1:  # There is no need to walk rows of one size, such as triangles.
                 end = start + (stream.tell() - start) * element.count

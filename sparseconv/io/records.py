@@ -26,7 +26,8 @@ class RecordReader(Editor):
         self.empty = _cloud(unpacked(np.empty(0, dtype)))
 
     def check_size(self) -> None:
-        least = 2 * len(self.dtype.descr) - 1 if self.is_text else self.dtype.itemsize
+        values = sum(prod(self.dtype[name].shape) for name in self.dtype.names or ())
+        least = 2 * values - 1 if self.is_text else self.dtype.itemsize
         if self.start + self.count * least > self.size:
             raise cut_short(self.count)
 

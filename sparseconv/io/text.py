@@ -30,6 +30,7 @@ class TextReader(Editor):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
+        self._longest: dict[str, int] = {}  # cell so far, in each column of text
         self._is_pts = path.suffix.lower() == ".pts"
         with path.open(**_ENCODING) as stream:
             lines = list(islice(iter(lambda: stream.readline(_LONGEST_LINE), ""), _SAMPLE_LINES))
@@ -125,9 +126,22 @@ class TextReader(Editor):
             except ValueError:
                 if name in layout.axes or fields.plain(name) in _MEASURES:
                     raise _bad_cell(name, cells, rows, layout.decimal) from None
+                self._longest[name] = max(self._longest.get(name, 0), *map(len, cells))
+                self._check_padding(len(cells))
                 columns[name] = np.array([cell.strip() for cell in cells])
         columns.pop("", None)
+        if rows:
+            self._check_padding(rows[-1][0] + 1)
         return from_columns(columns, layout.axes)
+
+    def _check_padding(self, lines: int) -> None:
+        """NumPy gives every cell of a text column the room of its longest."""
+        if sum(self._longest.values()) * lines > 2**24 + 64 * self.size:
+            name = max(self._longest, key=self._longest.__getitem__)
+            raise ValueError(
+                f"column {name!r} has a cell of {self._longest[name]:,} characters, too long for "
+                "so many rows; shorten it, or leave the column out"
+            )
 
 
 def write(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
