@@ -60,6 +60,8 @@ def test_values_and_gradients_by_loops(backend, frames):
     [
         ("", "cut short"),
         (TEXT[:-8], "cut short, inside"),
+        pytest.param("a" * 9999, "starts 'a{40}' is too long", id="long"),
+        (b"\xff\xfe", "expected <AveragePooling2DComponent>"),
         ("<Sigmoid> 4 4", "found '<Sigmoid>'"),
         (PROTOTYPE + " <Scale> 2", "unknown token '<Scale>'"),
         (PROTOTYPE + " <PoolXLen> 3", "<PoolXLen> is given twice"),

@@ -24,7 +24,7 @@ _SIZES = ("<InputDim>", "<OutputDim>")
 _FIELDS = ("<FmapXLen>", "<FmapYLen>", "<PoolXLen>", "<PoolYLen>", "<PoolXStep>", "<PoolYStep>")
 _WRAPPERS = (("<Nnet>", "</Nnet>"), ("<NnetProto>", "</NnetProto>"))
 _BINARY_HEADER = b"\0B"
-_BINARY_ITEM = re.compile(rb"\x04(.{4})|\s*(<[!-~]+>) ", re.DOTALL)
+_BINARY_ITEM = re.compile(rb"\x04(.{4})|\s*(<[!-~]{1,98}>) ", re.DOTALL)
 
 _Items = deque[str | int]
 
@@ -166,7 +166,9 @@ def _split(data: str | bytes) -> _Items:
             last = next((f", after {i}" for i in reversed(items) if isinstance(i, str)), "")
             raise ValueError(f"the binary data is cut short or damaged at byte {at}{last}")
         return items
-    words = (data.decode("utf-8-sig") if isinstance(data, bytes) else data).split()
+    words = (data.decode("utf-8-sig", "replace") if isinstance(data, bytes) else data).split()
+    if len(longest := max(words, key=len, default="")) > 100:
+        raise ValueError(f"the word that starts {longest[:40]!r} is too long for a token")
     if words and words[-1].startswith("<") and not words[-1].endswith(">"):
         raise ValueError(f"the data is cut short, inside {words[-1]!r}")
     return deque(int(word) if re.fullmatch(r"[-+]?[0-9]{1,18}", word) else word for word in words)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from .. import checks
 from ..io.files import replacing
+from ..io.formats import explained
 from .classes import Class
 from .model import ATTRIBUTES, FirstSegmenter, Segmenter
 
@@ -39,11 +41,8 @@ def load(folder: str | os.PathLike[str]) -> Segmenter:
     for name in (SETTINGS, WEIGHTS):
         if not (folder / name).is_file():
             raise FileNotFoundError(f"{folder} is not a model folder: it has no {name}")
-    try:
+    with explained(f"cannot use {folder / SETTINGS}"):
         model = from_blueprint(json.loads((folder / SETTINGS).read_bytes()))
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        problem = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"cannot use {folder / SETTINGS}: {problem}") from error
     try:
         weights = safetensors.torch.load_file(folder / WEIGHTS)
     except safetensors.SafetensorError as error:
@@ -66,16 +65,34 @@ def blueprint(model: Segmenter) -> dict[str, Any]:
 
 def from_blueprint(plan: Mapping[str, Any]) -> Segmenter:
     """On the meta device, so that nothing is allocated until the weights prove to fit."""
-    version = checks.integer("format_version", plan["format_version"])
+    version = checks.integer("format_version", _entry(plan, "format_version"))
     if version not in _VERSIONS:
         raise ValueError(
             f"its format_version is {version} and this release reads up to {max(_VERSIONS)}; "
             "upgrade sparseconv"
         )
-    classes = [Class(entry["name"], tuple(entry["codes"])) for entry in plan["classes"]]
-    attributes = ATTRIBUTES if version == 1 else plan["attributes"]
+    classes = [
+        Class(_entry(known, "name"), _listed(known, "codes")) for known in _listed(plan, "classes")
+    ]
+    attributes = ATTRIBUTES if version == 1 else _listed(plan, "attributes")
+    channels = [checks.integer("channels", width) for width in _listed(plan, "channels")]
+    size = _entry(plan, "voxel_size")
+    if isinstance(size, bool) or (isinstance(size, int) and size > sys.float_info.max):
+        raise ValueError(f"the voxel size must be a positive length, but is {size!r}")
     with torch.device("meta"):
-        return _VERSIONS[version](classes, plan["voxel_size"], plan["channels"], attributes)
+        return _VERSIONS[version](classes, size, channels, attributes)
+
+
+def _entry(table: Any, key: str) -> Any:
+    if not isinstance(table, Mapping) or key not in table:
+        raise ValueError(f"it has no {key!r}")
+    return table[key]
+
+
+def _listed(table: Any, key: str) -> tuple[Any, ...]:
+    if not isinstance(values := _entry(table, key), (list, tuple)):
+        raise ValueError(f"{key} must be a list, but is {values!r}")
+    return tuple(values)
 
 
 def _layout(state: dict[str, Tensor]) -> dict[str, tuple[torch.Size, torch.dtype]]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..io.formats import explained
 from .classes import Class, check_classes
 
 if sys.version_info >= (3, 11):
@@ -102,15 +103,18 @@ def merged(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str,
 
 def read_values(path: Path) -> dict[str, Any]:
     """The settings that a TOML file gives, checked."""
-    try:
-        values = from_plain(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    with explained(f"cannot use {path}"):
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            raise ValueError("it is not UTF-8 text; save it as that") from None
+        # tomllib's memory grows with the square of the parts in a dotted key.
+        if any(line.count(".") > 500 for line in text.split("\n")):
+            raise ValueError("it has a line with over 500 dots, which is no setting")
+        values = from_plain(tomllib.loads(text))
         if "minutes" in values and "steps" in values:
             raise ValueError("it gives both minutes and steps; keep one")
         Settings(**values)
-    except UnicodeDecodeError:
-        raise ValueError(f"cannot use {path}: it is not UTF-8 text; save it as that") from None
-    except ValueError as error:
-        raise ValueError(f"cannot use {path}: {error}") from error
     return values | ({"init": str(path.parent / values["init"])} if "init" in values else {})
 
 
@@ -140,7 +144,7 @@ def from_plain(plain: Mapping[str, Any], from_user: bool = True) -> dict[str, An
 def _check(spec: dataclasses.Field[Any], value: Any) -> None:
     kind, (least, most) = spec.metadata["kind"], spec.metadata["range"]
     if kind in (int, float):
-        if type(value) in (int, kind) and least <= value <= most and value < math.inf:
+        if type(value) in (int, kind) and least <= value <= min(most, sys.float_info.max):
             return
         wanted = "a whole number" if kind is int else "a number"
         wanted += " above 0" if least == _TINY else f" from {least}"
