@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := $(wildcard csrc/*/*)
 FORMATTED := $(NATIVE) $(wildcard tests/*/*.h tests/*/*.cpp benchmarks/*.cpp)
 
-.PHONY: demo test test-arm test-huge test-install lint format bench bench-surveys gpu-check gpu-tune in-place clean
+.PHONY: demo test test-arm test-huge test-install sanitize fuzz lint format bench bench-surveys gpu-check gpu-tune in-place clean
 
 demo: .venv/built
 	$(BIN)/sparseconv demo
@@ -21,6 +21,33 @@ test-huge: .venv/dev
 
 test-install: .venv/dev
 	$(BIN)/pytest -m install
+
+# These two need GCC on Linux. The checked package is a copy, so the normal one stays as it is.
+SECONDS := 600
+FUZZ := $(BIN)/python tests/fuzz/fuzz.py $(if $(SEED),--seed $(SEED))
+KERNEL_TESTS := native errors sites voxelize convolution layers classic fusion points
+SANITIZED = PYTHONPATH=$(CURDIR)/build/sanitized UBSAN_OPTIONS=print_stacktrace=1 \
+  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=1024 \
+  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
+
+sanitize: sanitized-package build/races
+	TSAN_OPTIONS=halt_on_error=1 build/races
+	$(SANITIZED) $(BIN)/pytest -q -x --capture=sys $(KERNEL_TESTS:%=tests/test_%.py) -k "not reference and not widest_tile"
+	$(SANITIZED) $(FUZZ) native --seconds 30
+
+fuzz: sanitized-package
+	$(SANITIZED) $(FUZZ) native --seconds $(SECONDS)
+	$(FUZZ) parsers --seconds $(SECONDS)
+
+.PHONY: sanitized-package
+sanitized-package: .venv/dev
+	SPARSECONV_SANITIZE=1 $(BIN)/python setup.py --quiet build --build-lib build/sanitized --build-temp build/sanitized-objects
+
+# Without OpenMP, whose barriers ThreadSanitizer cannot see.
+build/races: tests/native/races.cpp $(NATIVE)
+	@mkdir -p build
+	$(CXX) -std=c++17 -O1 -g1 -fno-strict-aliasing -fsanitize=thread -pthread -o $@ $< \
+	  csrc/cpu/sites.cpp csrc/cpu/distinct.cpp csrc/cpu/memory.cpp
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -12,6 +12,11 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
 
 NANOBIND = Path(nanobind.source_dir()).parent
+JOBS = int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)
+# For `make sanitize`. Python's own -fwrapv would hide signed overflow.
+SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+CHECKED = [*SANITIZERS, "-O1", "-g1", "-fno-wrapv", "-D_GLIBCXX_ASSERTIONS"]
+IS_SANITIZED = bool(os.environ.get("SPARSECONV_SANITIZE"))
 
 
 class BuildNative(build_ext):
@@ -26,7 +31,7 @@ class BuildNative(build_ext):
         def compile_in_parallel(sources: list[str], **options: object) -> list[str]:
             # Added here, since `sources` may name only files of this project.
             sources = [str(NANOBIND / "src" / "nb_combined.cpp"), *sources]
-            with ThreadPoolExecutor(os.cpu_count()) as pool:
+            with ThreadPoolExecutor(JOBS) as pool:
                 return list(pool.map(lambda path: compile_serially([path], **options)[0], sources))
 
         self.compiler.compile = compile_in_parallel
@@ -58,13 +63,13 @@ setup(
             define_macros=[("NDEBUG", None), ("NB_COMPACT_ASSERTIONS", None)],
             extra_compile_args=[
                 "-std=c++17",
-                "-O3",
-                "-g0",
+                *(CHECKED if IS_SANITIZED else ["-O3", "-g0"]),
                 "-ffp-contract=fast",
                 "-fno-strict-aliasing",
                 "-fvisibility=hidden",
                 *(["-mmacosx-version-min=10.14"] if sys.platform == "darwin" else []),
             ],
+            extra_link_args=[*SANITIZERS] if IS_SANITIZED else [],
             language="c++",
         )
     ],

@@ -1,0 +1,341 @@
+"""A well-formed call of every operator and native function, and ways to spoil one."""
+
+# ruff: noqa: E731 (a table of one-line methods)
+
+import ctypes
+import math
+import mmap
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from sparseconv.backends import _native, cpu
+
+# The names of each call's arguments, which a `Scene` supplies.
+OPERATORS = {
+    "argmax_rows": "features index count",
+    "batch_norm": "features vector vector eps maybe_like flag",
+    "batch_norm_gradient": "features vector vector vector vector kept like eps relu masked",
+    "blend": "blended shares table adjoint blend_count",
+    "checked_coords": "coords batch_size nothing text",
+    "distinct": "coords",
+    "fused_multiply": "features weight bias table flag maybe_grad slope",
+    "gather_max": "features table reverse",
+    "gather_multiply": "features weight bias table reverse flag",
+    "gather_won": "features winners table",
+    "hash_grid": "distinct_coords flag",
+    "join": "features like",
+    "local_gradient": "features grad table reverse input_positions output_positions positions",
+    "local_multiply": "features filters table reverse flag input_positions output_positions flag",
+    "matching_rows": "coords grid coords",
+    "mean_rows": "features index count",
+    "neighbours": "coords grid queries stride offsets",
+    "normalize": "features vector vector vector vector eps maybe_like flag",
+    "own_rows": "coords",
+    "parents": "coords stride maybe_shape",
+    "quantize": "points lengths lengths",
+    "reach": "coords stride offsets flag maybe_shape",
+    "reverse": "table rows",
+    "scale_gradient": "features like",
+    "sum_rows": "features index count flag",
+    "take_rows": "sums index",
+    "take_rows_or_zero": "sums index",
+    "weight_gradient": "features grad groups table reverse",
+}
+NORM = "features vector vector vector vector eps flag"
+FUNCTIONS = {
+    "allocate": "block_shape flag item_size",
+    "argmax_rows": "features index best_rows threads",
+    "blend": "blended table shares adjoint blend_output simd threads",
+    "distinct": "coords index index threads",
+    "gather_max": "features table pooled pooled_winners simd threads",
+    "gather_multiply": "features weight maybe_packed bias maybe_grad eps table maybe_order flag "
+    "grad simd threads",
+    "gather_won": "features winners table pooled simd threads",
+    "hash_grid": "coords grid threads",
+    "local_gradient": "features grad table output_positions filters simd threads",
+    "local_multiply": "features filters table flag input_positions output_positions flag grad "
+    "simd threads",
+    "moments": "some_features vector vector simd threads",
+    "neighbours": "coords grid queries stride offsets site_table threads",
+    "normalize": f"{NORM} maybe_like like simd threads",
+    "normalize_gradient": f"{NORM} like like like maybe_like vector vector simd threads",
+    "pack": "weight packed simd threads",
+    "packed_size": "weight simd threads",
+    "quantize": "points lengths lengths coords threads",
+    "reach": "coords stride offsets flag shape allocator threads",
+    "reverse": "table reverse threads",
+    "sum_rows": "features index sums maybe_sizes threads",
+    "weight_gradient": "features grad table maybe_order weight simd threads",
+}
+CALLS = [*((name, False) for name in OPERATORS), *((name, True) for name in FUNCTIONS)]
+
+HUGE = 2**30  # No result this long fits under the cap on memory.
+INTEGERS = [0, 1, -1, -2, 3, 64, HUGE, 2**31 - 1, 2**31, 2**32 + 1, 2**62, 2**63 - 1]
+INTEGERS += [-HUGE, -(2**31), -(2**63)]
+FLOATS = [0.0, -1.0, 1e-320, 1e300, math.inf, -math.inf, math.nan]
+WIDE, HALF = [torch.float32, torch.float64], [torch.bfloat16, torch.float16]
+DTYPES = [*WIDE, *HALF, torch.int32, torch.int64, torch.int16, torch.uint8, torch.bool]
+_protect = ctypes.CDLL(None).mprotect
+
+
+class Scene:
+    """Sizes that agree with each other. Each use of an argument's name makes a new value."""
+
+    def __init__(self, random, is_native):
+        self.random, self.is_native, pick = random, is_native, random.choice
+        is_long = random.random() < 0.15  # enough for several tiles and tasks, or else wide
+        rows = [513, 1025, 4097, 9000] if is_long else [0, 1, 1, 2, 3, 7, 16, 33, 65, 130]
+        widths = [1, 1, 2, 3, 8, 17] + ([] if is_long else [16, 33, 70, 130, 257])
+        self.rows, self.columns, self.count = pick(rows), pick(rows), pick(rows) + 1
+        self.groups, self.inputs, self.outputs = pick([1, 1, 2, 5]), pick(widths), pick(widths)
+        if random.random() < 0.2:
+            self.groups, self.inputs, self.outputs = pick(widths), 1, 1
+        self.taps, self.positions = pick([1, 2, 3, 4, 9]), pick([1, 2, 5])
+        self.channels, self.results = self.groups * self.inputs, self.groups * self.outputs
+        self.dimensions, self.side = random.randint(1, 6), pick([2, 9, 100, 2**20])
+        self.dtype = pick(WIDE if is_native else WIDE * 2 + HALF)
+        self.simd, self.threads = pick(cpu.SIMD_LEVELS), pick([1, 1, 2, 3, 7])
+        self.adjoint, self.masked, self.item_size = self.flag(), self.flag(), pick([4, 8])
+        self.blend_count = self.rows if self.adjoint else self.columns
+
+    def __getitem__(self, name):
+        if name == "nothing" or (name.startswith("maybe_") and self.flag()):
+            return False if self.is_native else None
+        value = getattr(self, name.removeprefix("maybe_"))
+        return value() if callable(value) else value
+
+    def floats(self, *shape):
+        return torch.rand(shape, dtype=self.dtype)
+
+    def entries(self, limit, *shape):
+        return torch.randint(-1, limit, shape, dtype=torch.int32)
+
+    def sites(self, count):
+        sites = torch.randint(-self.side, self.side, (count, 1 + self.dimensions))
+        sites[:, 0] %= 2
+        return sites.int()
+
+    @cached_property
+    def distinct_coords(self):
+        sites = self.sites(self.rows)
+        sites[:, -1] = torch.randperm(self.rows)
+        return sites
+
+    def flag(self):
+        return self.random.random() < 0.5
+
+    def offsets(self):
+        taps = [[self.random.randint(-3, 3) for _ in self.stride()] for _ in range(self.taps)]
+        return [offset for tap, rest in enumerate(taps) for offset in (tap - 1, *rest[1:])]
+
+    def allocator(self):
+        spoils = self.random.random() < 0.1 and self.is_spoilt
+
+        def allocate(count):
+            sites = torch.empty(count, 1 + self.dimensions, dtype=torch.int32)
+            return to_dlpack(guarded(spoilt(sites, self.random) if spoils else sites))
+
+        return allocate
+
+    def packed(self):
+        return self.floats(_native.packed_size(to_dlpack(self.weight()), self.simd, 1))
+
+    def vector(self):
+        return torch.rand(self.channels, dtype=torch.promote_types(self.dtype, torch.float32))
+
+    eps, slope, text, batch_size = 0.1, 0.5, "", 2
+    block_shape = lambda s: [s.count, s.channels]
+    coords = lambda s: s.distinct_coords.clone()
+    queries = lambda s: s.sites(s.columns)
+    grid = lambda s: cpu.hash_grid(s.distinct_coords)[0]
+    stride = lambda s: [s.random.choice([1, 1, 2, 3]) for _ in range(s.dimensions)]
+    shape = lambda s: [s.side] * s.dimensions
+    lengths = lambda s: [0.5] * s.dimensions
+    points = lambda s: s.floats(s.rows, s.dimensions)
+    features = like = lambda s: s.floats(s.rows, s.channels)
+    kept = lambda s: s.like() if s.masked else s["maybe_like"]
+    relu = lambda s: s.masked or s.flag()
+    some_features = lambda s: s.floats(s.rows + 1, s.channels)
+    grad = lambda s: s.floats(s.columns, s.results)
+    bias = lambda s: s.floats(s.results)
+    weight = lambda s: s.floats(s.groups, s.outputs, s.inputs, s.taps)
+    filters = lambda s: s.floats(s.positions, s.results, s.channels, s.taps)
+    table = site_table = lambda s: s.entries(s.rows, s.taps, s.columns)
+    reverse = lambda s: s.entries(s.columns, s.taps, s.rows)
+    order = lambda s: torch.randperm(s.columns, dtype=torch.int32)
+    input_positions = lambda s: torch.randint(s.positions, (s.rows,))
+    output_positions = lambda s: torch.randint(s.positions, (s.columns,))
+    index = lambda s: torch.randint(s.count, (s.rows,))
+    sums = lambda s: s.floats(s.count, s.channels)
+    sizes = lambda s: s.floats(s.count, 1)
+    best_rows = lambda s: s.sums().long()
+    winners = lambda s: s.entries(s.columns, s.rows, s.channels)
+    pooled = lambda s: s.floats(s.columns, s.channels)
+    pooled_winners = lambda s: s.pooled().int()
+    shares = lambda s: s.floats(s.taps, s.columns)
+    blended = lambda s: s.pooled() if s.adjoint else s.features()
+    blend_output = lambda s: s.features() if s.adjoint else s.pooled()
+
+
+def guarded(tensor, slack=0):
+    """A copy that ends `slack` bytes before a forbidden page, which stops even torch's kernels."""
+    if not (tensor.is_contiguous() and 0 < tensor.nbytes <= tensor.untyped_storage().nbytes()):
+        return tensor
+    end = -(-(tensor.nbytes + slack) // mmap.PAGESIZE) * mmap.PAGESIZE
+    pages = mmap.mmap(-1, end + mmap.PAGESIZE, mmap.MAP_PRIVATE)
+    start = end - slack - tensor.nbytes
+    copy = torch.frombuffer(pages, dtype=tensor.dtype, count=tensor.numel(), offset=start)
+    ctypes.memmove(copy.data_ptr(), tensor.data_ptr(), tensor.nbytes)
+    assert _protect(ctypes.c_void_p(copy.data_ptr() + end - start), mmap.PAGESIZE, 0) == 0
+    return copy.view(tensor.shape)
+
+
+def with_garbage(tensor, random):
+    values = tensor.flatten().clone(memory_format=torch.contiguous_format)
+    count = len(values)
+    if count and random.random() < 0.25:
+        bits = values.view(torch.uint8)
+        bits.random_(2 if values.dtype == torch.bool else 256)
+    elif count:
+        near = [*tensor.shape, count, values[0].item(), min(values.max().item() + 1, 2**62)]
+        pool = FLOATS if values.is_floating_point() else [*INTEGERS, *near * 2]
+        choices = torch.tensor(random.sample(pool, random.randint(1, 3))).to(values.dtype)
+        places = torch.randint(count, (random.choice([1, count // 2 + 1, 9 * count]),))
+        values[places] = choices[torch.randint(len(choices), places.shape)]
+    return values.view(tensor.shape)
+
+
+def resized(tensor, shape):
+    values = tensor.flatten() if tensor.numel() else tensor.new_zeros(1)
+    return values[torch.arange(math.prod(shape)) % len(values)].view(shape)
+
+
+def spoilt_tensor(tensor, random):
+    if tensor.ndim == 0 or is_huge(tensor):
+        return tensor
+    shape, axis = list(tensor.shape), random.randrange(tensor.ndim)
+    match random.choice(["values"] * 5 + ["size"] * 3 + ["axes", "type", "strides", "rare"]):
+        case "values":
+            return with_garbage(tensor, random)
+        case "size":
+            size = shape[axis]
+            shape[axis] = random.choice([0, 1, size // 2, max(size - 1, 0), size + 1, 2 * size])
+            return resized(tensor, shape)
+        case "axes":
+            return random.choice(
+                [tensor[None], tensor.flatten(), tensor.sum(axis), tensor.new_ones(())]
+            )
+        case "type":
+            return tensor.to(random.choice(DTYPES))
+        case "strides":
+            turned = tensor.transpose(axis, -1)
+            spaced = torch.stack([tensor, tensor], -1)[..., 1]
+            repeated = tensor.narrow(axis, 0, min(shape[axis], 1)).expand(shape)
+            return random.choice(
+                [turned, turned.contiguous().transpose(axis, -1), spaced, repeated]
+            )
+    shape[axis] = random.choice([HUGE, 2**31 - 1, 2**31])
+    shape[axis - 1] = random.choice([0, shape[axis - 1], shape[axis] if axis else 0])
+    return tensor.new_zeros(()).expand(shape) if math.prod(shape) < 2**63 else tensor
+
+
+def spoilt(value, random):
+    if isinstance(value, Tensor):
+        return spoilt_tensor(value, random)
+    if isinstance(value, list) and value and random.random() < 0.7:
+        share, new = random.choice([0.3, 1]), spoilt(value[0], random)
+        return [new if random.random() < share else item for item in value]
+    if isinstance(value, list):
+        return random.choice([[], value[1:], value * 2, value + value[:1]])
+    if isinstance(value, bool):
+        return not value
+    if isinstance(value, int):
+        return random.choice([*INTEGERS, value - 1, value + 1])
+    if isinstance(value, float):
+        return random.choice(FLOATS)
+    return random.choice([None, "sse9", [1], torch.ones(1)])
+
+
+def spoil(arguments, random):
+    tensors = [at for at, value in enumerate(arguments) if isinstance(value, Tensor)]
+    tensors = [at for at in tensors if arguments[at].ndim and not is_huge(arguments[at])]
+    kind = random.random()
+    if kind < 0.15 and tensors:  # One size changes wherever it is found, so shapes still agree.
+        old = random.choice(arguments[random.choice(tensors)].shape)
+        new = random.choice([0, 0, 1, old + 1])
+        for at in tensors:
+            shape = [new if size == old else size for size in arguments[at].shape]
+            arguments[at] = resized(arguments[at], shape)
+    elif kind < 0.22 and len(tensors) > 1:  # One lies in another's memory.
+        small, large = sorted(random.sample(tensors, 2), key=lambda at: arguments[at].nbytes)
+        arguments[large], like = (
+            arguments[large].clone(memory_format=torch.contiguous_format),
+            arguments[small],
+        )
+        if like.nbytes:
+            shared = arguments[large].flatten().view(torch.uint8)[: like.nbytes]
+            arguments[small] = shared.view(like.dtype).view(like.shape)
+    else:
+        at = random.randrange(len(arguments))
+        arguments[at] = spoilt(arguments[at], random)
+
+
+def is_huge(value):
+    if isinstance(value, (list, Tensor)):
+        return any(map(is_huge, getattr(value, "shape", value)))
+    return isinstance(value, int) and abs(value) >= HUGE - 1
+
+
+def described(value):
+    if isinstance(value, Tensor):
+        return f"{value.dtype} {list(value.shape)} by {list(value.stride())}"
+    return repr(value)
+
+
+def call_operator(name, arguments, differentiates):
+    floats = [a for a in arguments if isinstance(a, Tensor) and a.is_floating_point()]
+    for tensor in floats:
+        tensor.requires_grad_(differentiates)
+    results = getattr(torch.ops.sparseconv, name)(*arguments)
+    first = results[0] if isinstance(results, tuple) else results
+    if first.requires_grad:
+        first.backward(guarded(torch.ones_like(first)))
+
+
+def run(random, folder):
+    """False if the call was refused."""
+    torch.manual_seed(random.getrandbits(32))
+    name, is_native = random.choice(CALLS)
+    scene, changes = Scene(random, is_native), random.choice([0, 1, 1, 1, 1, 2, 2, 3])
+    scene.is_spoilt, cpu.SIMD = changes > 0, scene.simd
+    torch.set_num_threads(1)
+    arguments = [scene[word] for word in (FUNCTIONS if is_native else OPERATORS)[name].split()]
+    guards = random.random() < 0.5  # The rest are on the heap, where a sanitizer sees both ends.
+    for _ in range(changes):
+        spoil(arguments, random)
+    for at, value in enumerate(arguments):
+        if guards and isinstance(value, Tensor):
+            arguments[at] = guarded(
+                value, slack=changes > 0 and is_native and random.random() < 0.02
+            )
+    asks_much = name == "allocate" or any(map(is_huge, arguments))
+    title = f"{'_native' if is_native else 'torch.ops.sparseconv'}.{name}"
+    (folder / "call.txt").write_text("\n".join([title, *map(described, arguments), ""]))
+
+    torch.set_num_threads(scene.threads)
+    try:
+        if is_native:
+            getattr(_native, name)(
+                *(to_dlpack(a) if isinstance(a, Tensor) else a for a in arguments)
+            )
+        else:
+            call_operator(name, arguments, changes > 0 and not asks_much and scene.flag())
+    except Exception as error:
+        ran_out = isinstance(error, MemoryError) or "allocate memory" in str(error)
+        if not changes or (ran_out and not asks_much):
+            raise
+        return False
+    return True
