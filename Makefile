@@ -5,13 +5,17 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := $(wildcard csrc/*/*)
 FORMATTED := $(NATIVE) $(wildcard tests/*/*.h tests/*/*.cpp benchmarks/*.cpp)
 
-.PHONY: demo test test-arm test-huge test-install sanitize fuzz lint format bench bench-surveys gpu-check gpu-tune in-place clean
+.PHONY: demo test test-slow test-arm test-huge test-install sanitize fuzz lint format bench bench-steadiness bench-surveys gpu-check gpu-tune in-place clean
 
 demo: .venv/built
 	$(BIN)/sparseconv demo
 
 test: .venv/dev
 	$(BIN)/pytest
+
+test-slow: .venv/dev
+	$(BIN)/pytest -m slow
+	SPARSECONV_SEEDS=1200 $(BIN)/pytest tests/test_random_chains.py tests/test_bad_arguments.py
 
 test-arm: .venv/dev
 	$(BIN)/pytest -m arm
@@ -64,6 +68,10 @@ format: .venv/dev
 bench: .venv/bench
 	$(BIN)/python benchmarks/minkunet.py --chart docs/speed.png
 	$(BIN)/python benchmarks/layers.py
+	$(BIN)/python benchmarks/drop_ins.py
+
+bench-steadiness: .venv/built
+	$(BIN)/python benchmarks/steadiness.py
 
 bench-surveys: .venv/built
 	$(BIN)/python benchmarks/surveys.py

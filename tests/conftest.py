@@ -59,6 +59,13 @@ def data():
     return Path(os.environ["SPARSECONV_DATA"])
 
 
+@pytest.fixture
+def public_models():
+    if not os.environ.get("SPARSECONV_MODELS"):
+        pytest.skip("SPARSECONV_MODELS does not name the folder of other projects' model files")
+    return Path(os.environ["SPARSECONV_MODELS"])
+
+
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     """A model folder, beside the two files that it was trained on."""

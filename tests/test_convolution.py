@@ -1,5 +1,6 @@
 """Convolution against dense PyTorch."""
 
+import itertools
 import math
 import random
 
@@ -262,3 +263,25 @@ def test_a_feature_matrix_of_over_two_billion_elements():
         grad, grad_weight = torch.autograd.grad(y.square().sum(), [leaf, layer.weight])
         results.append([y.detach(), grad[-8:].clone(), grad_weight])
     assert_close(*results)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "groups"), [(19, 70, 1), (6, 10, 2), (1, 5, 1), (4, 4, 4)]
+)
+@pytest.mark.parametrize("taps", [1, 5])
+def test_a_weight_in_any_layout_gets_its_gradient_in_that_layout(
+    order, inputs, outputs, groups, taps
+):
+    x = sc.SparseTensor(torch.randn(1500, inputs).double(), random_coords(1500, (2000,)))
+    x.features.requires_grad_()
+    plain = torch.randn(outputs, inputs // groups, taps).double().requires_grad_()
+    weight = (
+        torch.empty_permuted(plain.shape, order).double().copy_(plain.detach()).requires_grad_()
+    )
+    results = []
+    for each in (plain, weight):
+        y = sc.functional.submanifold_conv(x, each, groups=groups).features
+        results.append([y, *torch.autograd.grad(y.sin().sum(), [x.features, each])])
+    torch.testing.assert_close(*results)
+    assert groups > 1 or inputs == 1 or results[1][2].permute(order).is_contiguous()

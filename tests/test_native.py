@@ -50,7 +50,7 @@ def test_reused_memory_is_never_shared_or_lost():
         if len(held) > 6:
             oldest = list(held)[mark % 5]
             assert held.pop(oldest).aminmax() == (oldest, oldest)
-    with pytest.raises(MemoryError):
+    with pytest.raises(ValueError, match="GiB"):
         cpu.empty(torch.empty(0), 2**30, 2**30)
 
 
@@ -99,7 +99,7 @@ def test_memory_that_is_freed_or_askew_is_refused():
 
 def test_sizes_with_no_memory_behind_them_cost_nothing():
     ops, one, most = torch.ops.sparseconv, torch.ones(()), 2**31 - 1
-    assert ops.sum_rows(torch.ones(1, 0), integers(1).long(), most, False).shape == (most, 0)
+    assert ops.sum_rows(torch.ones(1, 0), integers(1).long(), most).shape == (most, 0)
     for taps in (1, 2**16):
         weight = one.expand(most, 1, 1, taps)
         output = ops.gather_multiply(

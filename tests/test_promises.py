@@ -58,6 +58,9 @@ def interface():
         ]
         for name in sorted(getattr(module, "__all__", own)):
             yield from describe(f"{path.strip('.')}.{name}".strip("."), getattr(module, name))
+    for name in sorted(torch._C._dispatch_get_all_op_names()):  # Exported programs name these.
+        if name.startswith("sparseconv::"):
+            yield str(getattr(torch.ops.sparseconv, name.split("::")[1]).default._schema)
     (commands,) = cli._parser()._subparsers._group_actions
     for name, parser in commands.choices.items():
         flags = [flag for action in parser._actions for flag in action.option_strings]

@@ -120,13 +120,34 @@ Matrix<T> matrix(const char* name, const Operand& array, i64 rows = kAny, i64 co
 }
 
 template <class T, class Operand>
-Weight<T> weight_view(const Operand& array) {
-  T* data = elements<T>("weight", array, {kAny, kAny, kAny, kAny}, !std::is_const_v<T>);
+Weight<T> weight_view(const Operand& array, bool contiguous = !std::is_const_v<T>) {
+  T* data = elements<T>("weight", array, {kAny, kAny, kAny, kAny}, contiguous);
   require(array.size() > 0, "weight", "is empty");
   require(array.size() <= kMaxWeight, "weight", "has over 2^48 elements");
   const i64* size = array.shape_ptr();
   const i64* stride = array.stride_ptr();
   return {data, size[0], size[1], size[2], size[3], stride[0], stride[1], stride[2], stride[3]};
+}
+
+// A weight's gradient, in any order of axes that `weight_gradient` can write.
+template <class T>
+Weight<T> gradient_view(const Result& array) {
+  Weight<T> weight = weight_view<T>(array, false);
+  std::array<std::pair<i64, i64>, 4> axes;  // stride and size
+  for (int axis = 0; axis < 4; ++axis) axes[axis] = {array.stride(axis), array.shape(axis)};
+  std::sort(axes.begin(), axes.end());
+  i64 step = 1;
+  for (const auto& [stride, size] : axes) {
+    require(size == 1 || stride == step, "weight", "has gaps or overlaps");
+    step *= size;
+  }
+  if (weight.outputs == 1) weight.output_stride = 1;  // Any stride serves an axis of one.
+  if (weight.inputs == 1) weight.input_stride = 1;
+  if (weight.taps == 1)
+    weight.tap_stride = weight.output_stride == 1 || weight.input_stride == 1 ? 0 : 1;
+  require(weight.tap_stride == 1 || weight.output_stride == 1 || weight.input_stride == 1, "weight",
+          "has its groups innermost");
+  return weight;
 }
 
 inline Table table_view(const Array& array, const Optional& order, i64 taps) {

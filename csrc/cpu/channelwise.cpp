@@ -83,7 +83,7 @@ void depthwise_gradient(Matrix<const T> input, Matrix<const T> grad, Matrix<cons
   parallel_each(result.taps * channels, threads, [&](i64 at) {
     T total = 0;
     for (std::size_t part = at; part < sums.size(); part += size) total += sums[part];
-    result.at(at % channels, 0, 0)[at / channels] = total;
+    result.at(at % channels, 0, 0)[at / channels * result.tap_stride] = total;
   });
 }
 

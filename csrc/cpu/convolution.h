@@ -30,7 +30,7 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* pac
                      int threads);
 
 // result[:, :, :, tap] = the sum over rows of outer(grad[row], input[table[tap][row]]).
-// `result` is contiguous.
+// `result` has no gaps or overlaps, and its taps, its outputs or its inputs are innermost.
 template <class T>
 void weight_gradient(Matrix<const T> input, Matrix<const T> grad, Table table, Weight<T> result,
                      const Kernels<T>& kernels, int threads);

@@ -15,6 +15,7 @@ constexpr i64 kTileBytes = 384 << 10;  // a tile's sums and the inputs they read
 constexpr i64 kMaxTileChannels = 96, kMaxTileRows = 1024;
 constexpr i64 kFullTileRows = 512;  // With fewer, a wide layer waits for its weights.
 constexpr i64 kMinTileRows = 32;
+constexpr i64 kPackedInputs = 16;            // packed at a time: a cache line of them
 constexpr i64 kCachedWeightBytes = 1 << 20;  // Up to this, fetching ahead costs more than it saves.
 
 // One panel of one group's output channels.
@@ -58,18 +59,28 @@ template <class T>
 void pack(Weight<const T> weight, T* packed, const Kernels<T>& kernels, int threads) {
   const Panels panels(weight.outputs, kernels);
   const Packing<T> packing(weight, panels);
-  const i64 grain = divide_up(32 << 10, weight.taps * panels.step), stride = packing.tap_stride;
-  parallel_for(packing.strips.size() * weight.inputs, grain, threads, [&](i64 begin, i64 end, int) {
+  const i64 stride = packing.tap_stride, blocks = divide_up(weight.inputs, kPackedInputs);
+  const i64 grain = divide_up(32 << 10, weight.taps * panels.step * kPackedInputs);
+  parallel_for(packing.strips.size() * blocks, grain, threads, [&](i64 begin, i64 end, int) {
     for (i64 index = begin; index < end; ++index) {
-      const Strip& strip = packing.strips[index / weight.inputs];
-      const i64 input = index % weight.inputs;
+      const Strip& strip = packing.strips[index / blocks];
+      const i64 first = index % blocks * kPackedInputs;
+      const i64 inputs = std::min(kPackedInputs, weight.inputs - first);
       const T* from =
-          weight.at(strip.first_input / weight.inputs, strip.first_output % weight.outputs, input);
-      T* to = packed + strip.offset + input * strip.width;
-      transpose(from, weight.output_stride, weight.tap_stride, strip.outputs, weight.taps, to,
-                stride);
+          weight.at(strip.first_input / weight.inputs, strip.first_output % weight.outputs, first);
+      T* to = packed + strip.offset + first * strip.width;
       for (i64 tap = 0; tap < weight.taps && strip.outputs < strip.width; ++tap) {
-        std::fill(to + tap * stride + strip.outputs, to + tap * stride + strip.width, T{0});
+        std::fill_n(to + tap * stride, inputs * strip.width, T{0});
+      }
+      // Either way the weight is read along its innermost axis.
+      const bool by_taps = weight.tap_stride == 1 && weight.taps > 1;
+      for (i64 input = 0; by_taps && input < inputs; ++input) {
+        transpose(from + input * weight.input_stride, weight.output_stride, 1, strip.outputs,
+                  weight.taps, to + input * strip.width, stride);
+      }
+      for (i64 tap = 0; !by_taps && tap < weight.taps; ++tap) {
+        transpose(from + tap * weight.tap_stride, weight.output_stride, weight.input_stride,
+                  strip.outputs, inputs, to + tap * stride, strip.width);
       }
     }
   });

@@ -64,6 +64,28 @@ class Pool {
 
   Mapping take(std::size_t size) {
     const std::lock_guard<std::mutex> lock(mutex_);
+    try {
+      return reuse_or_map(size);
+    } catch (const std::bad_alloc&) {
+      most_used_ = 0, trim();  // Memory is short, so what the caller now frees must go back too.
+      throw;
+    }
+  }
+
+  void give(Mapping mapping) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    spare_.push_back(mapping);
+    used_ -= mapping.size, spare_bytes_ += mapping.size;
+    trim();
+  }
+
+ private:
+  Pool() {
+    const auto unlock = [] { instance().mutex_.unlock(); };
+    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+  }
+
+  Mapping reuse_or_map(std::size_t size) {
     // The smallest that is large enough or else the largest, and of equals the latest freed.
     const auto best = std::min_element(spare_.rbegin(), spare_.rend(), [=](Mapping a, Mapping b) {
       return a.size >= size && b.size >= size ? a.size < b.size : a.size > b.size;
@@ -88,21 +110,9 @@ class Pool {
     return found;
   }
 
-  void give(Mapping mapping) {
-    const std::lock_guard<std::mutex> lock(mutex_);
-    spare_.push_back(mapping);
-    used_ -= mapping.size, spare_bytes_ += mapping.size;
-    trim();
-  }
-
- private:
-  Pool() {
-    const auto unlock = [] { instance().mutex_.unlock(); };
-    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
-  }
-
   void trim() {
-    while (spare_bytes_ > std::min(kMaxSpare, most_used_ - used_ + kMaxExcess)) {
+    const std::size_t room = most_used_ - std::min(most_used_, used_) + kMaxExcess;
+    while (spare_bytes_ > std::min(kMaxSpare, room)) {
       const auto by_size = [](Mapping a, Mapping b) { return a.size < b.size; };
       const auto smallest = std::min_element(spare_.begin(), spare_.end(), by_size);
       munmap(smallest->data, smallest->size);

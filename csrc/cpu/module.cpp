@@ -144,7 +144,7 @@ void bind_convolution(nb::module_& module) {
            const Unlocked unlocked;
            with_float(features, [&](auto zero) {
              using T = decltype(zero);
-             const auto filters = weight_view<T>(result);
+             const auto filters = gradient_view<T>(result);
              const auto& kernels = simd_named(simd).on(zero);
              const auto rules = table_view(table, order, filters.taps);
              const auto input =

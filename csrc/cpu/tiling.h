@@ -43,6 +43,10 @@ constexpr i64 odd_lines(i64 size) {
 template <class T>
 void transpose(const T* from, i64 from_stride, i64 step, i64 rows, i64 columns, T* to,
                i64 to_stride) {
+  if (from_stride == 1) {
+    for (i64 c = 0; c < columns; ++c) std::copy_n(from + c * step, rows, to + c * to_stride);
+    return;
+  }
   if (step != 1 || rows < 4 || columns < 4) {
     for (i64 c = 0; c < columns; ++c) {
       for (i64 r = 0; r < rows; ++r) to[c * to_stride + r] = from[r * from_stride + c * step];

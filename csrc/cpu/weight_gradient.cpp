@@ -46,19 +46,29 @@ class RowFetcher {
 template <class T>
 void add_slabs(T* sums, i64 slabs, i64 tap_size, i64 padded, Weight<T> result, int threads) {
   constexpr i64 kInputs = 16, kOutputs = 16;  // A block that is read and written in whole lines.
-  parallel_for(result.groups * result.inputs, kInputs, threads, [=](i64 begin, i64 end, int) {
+  const i64 blocks = divide_up(result.inputs, kInputs);
+  parallel_for(result.groups * blocks, 1, threads, [=](i64 task, i64, int) {
+    const i64 group = task / blocks, input = task % blocks * kInputs;
+    const i64 inputs = std::min(kInputs, result.inputs - input);
+    T* const block = sums + (group * result.inputs + input) * padded;
     for (i64 tap = 0; tap < result.taps; ++tap) {
-      T* const total = sums + tap * tap_size;
+      T* const total = block + tap * tap_size;
       for (i64 slab = 1; slab < slabs; ++slab) {
         const T* part = total + slab * result.taps * tap_size;
-        for (i64 at = begin * padded; at < end * padded; ++at) total[at] += part[at];
+        for (i64 at = 0; at < inputs * padded; ++at) total[at] += part[at];
+      }
+      if (result.tap_stride == 1) continue;
+      T* const to = result.at(group, 0, input) + tap * result.tap_stride;
+      if (result.output_stride == 1) {
+        transpose(total, 1, padded, result.outputs, inputs, to, result.input_stride);
+      } else {
+        transpose(total, padded, 1, inputs, result.outputs, to, result.output_stride);
       }
     }
-    for (i64 first = 0; first < result.outputs; first += kOutputs) {
-      for (i64 channel = begin; channel < end; ++channel) {
-        transpose(sums + channel * padded + first, tap_size, 1, result.taps,
-                  std::min(kOutputs, result.outputs - first),
-                  result.at(channel / result.inputs, first, channel % result.inputs),
+    for (i64 first = 0; result.tap_stride == 1 && first < result.outputs; first += kOutputs) {
+      for (i64 at = 0; at < inputs; ++at) {
+        transpose(block + at * padded + first, tap_size, 1, result.taps,
+                  std::min(kOutputs, result.outputs - first), result.at(group, first, input + at),
                   result.output_stride);
       }
     }

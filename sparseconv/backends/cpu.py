@@ -1,5 +1,6 @@
 """The primitives on the kernels of csrc/cpu: allocate the results, then hand over the buffers."""
 
+import functools
 import math
 import os
 from typing import Any
@@ -34,8 +35,10 @@ _POOLED = *_WIDE, torch.int32, torch.int64
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """`like.new_empty`. A large tensor gets memory that is reused, and so cannot be resized."""
     dtype = dtype or like.dtype
-    if dtype not in _POOLED or math.prod(shape) * dtype.itemsize < _native.large_bytes:
+    size = math.prod(shape) * dtype.itemsize
+    if dtype not in _POOLED or size < _native.large_bytes:
         return like.new_empty(shape, dtype=dtype)
+    checks.fits_in_memory(f"a result of shape {list(shape)}", size, "use fewer sites or channels")
     return from_dlpack(_native.allocate(shape, dtype.is_floating_point, dtype.itemsize))
 
 
@@ -71,8 +74,7 @@ def reach(
     sites = coords.new_empty(0)
 
     def allocate(count: int) -> Any:
-        working = count * (4 * coords.shape[1] + 44)  # This list, and `distinct` over it.
-        checks.fits_in_memory(f"linking {count:,} pairs of sites", working, _SMALLER)
+        checks.links(count, len(stride), coords.device)
         return to_dlpack(sites.resize_(count, coords.shape[1]))
 
     _call(_native.reach, coords.contiguous(), stride, offsets, transposed, shape or [], allocate)
@@ -118,10 +120,13 @@ def fused_multiply(
     return _multiply(features, weight, packed, bias, residual, slope, table, mirrored)
 
 
-def weight_gradient(features: Tensor, grad: Tensor, table: Tensor, groups: int) -> Tensor:
+def weight_gradient(
+    features: Tensor, grad: Tensor, table: Tensor, groups: int, layout: list[int] | None = None
+) -> Tensor:
     checks.integer("groups", groups)
     rows = _rows(features)
-    result = empty(rows, groups, grad.shape[1] // groups, rows.shape[1] // groups, len(table))
+    shape = groups, grad.shape[1] // groups, rows.shape[1] // groups, len(table)
+    result = reference.laid_out(functools.partial(empty, rows), shape, layout)
     rules = in_working_order(table, result)
     _call(_native.weight_gradient, rows, _rows(grad), *rules, result, SIMD)
     return result.to(features.dtype)
@@ -251,9 +256,6 @@ def argmax_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
     return winners
 
 
-_SMALLER = "use a smaller kernel or fewer sites"
-
-
 def _multiply(
     features: Tensor,
     weight: Tensor,
@@ -286,7 +288,9 @@ def _optional(values: Tensor | None) -> Tensor | bool:
 
 
 def _new_table(like: Tensor, taps: int, rows: int) -> Tensor:
-    checks.fits_in_memory(f"a rulebook of {taps} taps by {rows} sites", 4 * taps * rows, _SMALLER)
+    checks.fits_in_memory(
+        f"a rulebook of {taps} taps by {rows} sites", 4 * taps * rows, checks.SMALLER
+    )
     return empty(like, taps, rows)
 
 

@@ -3,7 +3,7 @@
 Coordinates are int32 [N, 1 + D]. `stride` is [D] and `offsets` is a flat [taps, D].
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -129,14 +129,31 @@ def finished(output: Tensor, residual: Tensor | None, slope: float | None) -> Te
     return torch.nn.functional.leaky_relu_(output, slope) if slope else output.relu_()
 
 
-def weight_gradient(features: Tensor, grad: Tensor, table: Tensor, groups: int) -> Tensor:
-    """[groups, outputs, inputs, taps]: sums of `outer(grad[row], features[table[tap, row]])`."""
+def weight_gradient(
+    features: Tensor, grad: Tensor, table: Tensor, groups: int, layout: list[int] | None = None
+) -> Tensor:
+    """[groups, outputs, inputs, taps]: sums of `outer(grad[row], features[table[tap, row]])`.
+
+    `layout` is the order of those axes in memory, outermost first.
+    """
     inputs, outputs = (widened(side).unflatten(1, (groups, -1)) for side in (features, grad))
     taps = [
         torch.einsum("ngo,ngi->goi", outputs[sources >= 0], inputs[sources[sources >= 0]])
         for sources in table
     ]
-    return torch.stack(taps, 3).to(features.dtype)
+    result = torch.stack(taps, 3)
+    return laid_out(features.new_empty, result.shape, layout).copy_(result)
+
+
+def laid_out(
+    empty: Callable[..., Tensor], shape: Sequence[int], layout: list[int] | None
+) -> Tensor:
+    """An uninitialised weight of this shape, with its axes in that order in memory."""
+    if layout is None:
+        return empty(*shape)
+    if sorted(layout) != [0, 1, 2, 3]:
+        raise ValueError(f"layout must order the four axes of a weight, but is {layout}")
+    return empty(*(shape[axis] for axis in layout)).permute([layout.index(a) for a in range(4)])
 
 
 def local_multiply(

@@ -74,5 +74,5 @@ def fold(
             f"kernel_size {window.kernel_size}"
         )
     values = x.features.unflatten(1, (columns // len(table), len(table))).mT.flatten(0, 1)
-    sums = ops.sum_rows(values, table.T.flatten().long(), output.coords.shape[0], skips=True)
+    sums = ops.sum_some_rows(values, table.T.flatten().long(), output.coords.shape[0])
     return SparseTensor(sums, output)

@@ -8,7 +8,15 @@ from .convolution import fused_multiply, gather_multiply
 from .local import local_multiply
 from .norm import Recipe, batch_norm, normalize
 from .pooling import blend, gather_max, scale_gradient
-from .rows import argmax_rows, join, mean_rows, sum_rows, take_rows, take_rows_or_zero
+from .rows import (
+    argmax_rows,
+    join,
+    mean_rows,
+    sum_rows,
+    sum_some_rows,
+    take_rows,
+    take_rows_or_zero,
+)
 from .sites import (
     checked_coords,
     distinct,
@@ -46,6 +54,7 @@ __all__ = [
     "reverse",
     "scale_gradient",
     "sum_rows",
+    "sum_some_rows",
     "take_rows",
     "take_rows_or_zero",
 ]

@@ -1,5 +1,6 @@
 """The two matrix operators. Each one's derivatives are made of the two, to any order."""
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -7,7 +8,7 @@ from torch import Tensor
 from .. import backends
 from ..rulebook import Rulebook
 from .norm import Recipe
-from .registry import differentiable, operator
+from .registry import differentiable, is_unobserved, operator
 
 
 def gather_multiply(
@@ -34,13 +35,25 @@ def _multiply_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(weight, table, reverse, *kept)
 
 
+def _layout(weight: Tensor) -> list[int] | None:
+    """The weight's own order of axes. Autograd would copy a gradient that had another."""
+    if not is_unobserved((weight,)) or weight.is_contiguous() or 1 in weight.shape[1:3]:
+        return None
+    layout = sorted(
+        range(4), key=lambda axis: -weight.stride(axis) if weight.shape[axis] > 1 else -math.inf
+    )
+    return None if layout[-1] == 0 else layout
+
+
 def _multiply_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     weight, table, reverse, *kept = ctx.saved_tensors
     rulebook, needs = Rulebook(table, reverse, ctx.mirrored), ctx.needs_input_grad
     grad, grad_weight = grad.contiguous(), None
     if needs[1]:
         features = Recipe(*kept, *ctx.recipe).follow() if ctx.recipe else kept[0]
-        grad_weight = _weight_gradient(features, grad, weight.shape[0], table, reverse)
+        grad_weight = _weight_gradient(
+            features, grad, weight.shape[0], table, reverse, _layout(weight)
+        )
         del features  # Before the next matrix is allocated.
         grad_weight = grad_weight.flip(3) if ctx.mirrored else grad_weight
     grad_features = _input_gradient(grad, weight, rulebook) if needs[0] else None
@@ -75,13 +88,16 @@ def fused_multiply(
     return backend.fused_multiply(features, weight, bias, table, mirrored, residual, slope)
 
 
-def _outer_shape(features: Tensor, grad: Tensor, groups: int, table: Tensor, _: Any) -> Tensor:
+def _outer_shape(
+    features: Tensor, grad: Tensor, groups: int, table: Tensor, _: Any, layout: Any = None
+) -> Tensor:
     outputs, inputs = grad.shape[1] // groups, features.shape[1] // groups
-    return features.new_empty(groups, outputs, inputs, table.shape[0])
+    shape = groups, outputs, inputs, table.shape[0]
+    return backends.reference.laid_out(features.new_empty, shape, layout)
 
 
 def _outer_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    features, grad, _, table, reverse = inputs
+    features, grad, _, table, reverse, _ = inputs
     ctx.save_for_backward(features, grad, table, reverse)
 
 
@@ -90,7 +106,7 @@ def _outer_backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
     rulebook, needs = Rulebook(table, reverse), ctx.needs_input_grad
     grad_features = _input_gradient(grad, weight, rulebook) if needs[0] else None
     grad_grad = gather_multiply(features, weight, None, rulebook) if needs[1] else None
-    return grad_features, grad_grad, None, None, None
+    return grad_features, grad_grad, None, None, None, None
 
 
 @differentiable(_outer_shape, _outer_save, _outer_backward)
@@ -100,5 +116,8 @@ def _weight_gradient(
     groups: int,
     table: Tensor,
     reverse: Tensor | None,  # for the derivative
+    layout: list[int] | None = None,
 ) -> Tensor:
-    return backends.for_device(features.device).weight_gradient(features, grad, table, groups)
+    return backends.for_device(features.device).weight_gradient(
+        features, grad, table, groups, layout
+    )

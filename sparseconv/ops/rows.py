@@ -20,31 +20,30 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(inputs[1])
 
 
-def _sum_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-    take = take_rows_or_zero if ctx.skips else take_rows
-    return take(grad, ctx.saved_tensors[0]), None, None, None
+def _sum_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    return take_rows(grad, ctx.saved_tensors[0]), None, None
 
 
-def _sum_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, index, _, ctx.skips = inputs
-    ctx.save_for_backward(index)
+def _sum_some_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    return take_rows_or_zero(grad, ctx.saved_tensors[0]), None, None
 
 
 def _take_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-    return _sum_rows(grad, ctx.saved_tensors[0].long(), ctx.rows, True), None
+    return sum_some_rows(grad, ctx.saved_tensors[0].long(), ctx.rows), None
 
 
-def sum_rows(features: Tensor, index: Tensor, count: int, skips: bool = False) -> Tensor:
-    """[count, C]. If it `skips`, an index may be -1, which leaves its row out."""
-    return _sum_rows(features, index, count, skips)
-
-
-def _sums_shape(features: Tensor, index: Tensor, count: int, *_: object) -> Tensor:
+def _sums_shape(features: Tensor, index: Tensor, count: int) -> Tensor:
     return features.new_empty(count, features.shape[1])
 
 
-@differentiable(_sums_shape, _sum_save, _sum_backward)
-def _sum_rows(features: Tensor, index: Tensor, count: int, skips: bool) -> Tensor:
+@differentiable(_sums_shape, _save, _sum_backward)
+def sum_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
+    return backends.for_device(features.device).sum_rows(features, index, count)
+
+
+@differentiable(_sums_shape, _save, _sum_some_backward)
+def sum_some_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
+    """As `sum_rows`, leaving out the rows whose index is -1. Its derivative costs a copy more."""
     return backends.for_device(features.device).sum_rows(features, index, count)
 
 

@@ -30,8 +30,6 @@ def cloud(data):
 @pytest.fixture
 def load(monkeypatch):
     def run(name, path):
-        if not path.exists():
-            pytest.skip(f"{path} is absent")
         module = ModuleType(name)
         monkeypatch.setitem(sys.modules, name, module)
         exec(compile(path.read_text(), path, "exec"), vars(module))  # Text has no coding line.
@@ -77,10 +75,10 @@ def test_the_benchmark_network_equals_the_native_one(load):
     assert_close(*gradients, rtol=1e-3, atol=1e-3)
 
 
-def test_pointcept_mink_unet(installed, load, data, cloud, monkeypatch):
+def test_pointcept_mink_unet(installed, load, public_models, cloud, monkeypatch):
     registry = SimpleNamespace(register_module=lambda: lambda kind: kind)
     monkeypatch.setitem(sys.modules, "pointcept.models.builder", SimpleNamespace(MODELS=registry))
-    model = load("mink_unet", data / "models/Pointcept/mink_unet.py").MinkUNet14A(3, 20)
+    model = load("mink_unet", public_models / "Pointcept/mink_unet.py").MinkUNet14A(3, 20)
     assert sum(p.numel() for p in model.parameters()) == 8_024_500
     points = torch.cat([cloud, cloud[-100:]])  # Some share a voxel.
     offset = points[:, 0].bincount().cumsum(0)
@@ -90,9 +88,9 @@ def test_pointcept_mink_unet(installed, load, data, cloud, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["ResUNetBN2C", "ResUNetIN2C"])
-def test_fcgf_resunet(installed, load, data, cloud, name):
+def test_fcgf_resunet(installed, load, public_models, cloud, name):
     for file in "common", "residual_block", "resunet":
-        module = load(f"model.{file}", data / f"models/FCGF/model/{file}.py")
+        module = load(f"model.{file}", public_models / f"FCGF/model/{file}.py")
     model = getattr(module, name)(1, 32, normalize_feature=True, conv1_kernel_size=7)
     y = model(ME.SparseTensor(torch.ones(len(cloud), 1), cloud))
     assert_close(y.C, cloud)

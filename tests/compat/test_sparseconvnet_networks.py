@@ -225,10 +225,8 @@ def test_import_names(installed):
 
 
 @pytest.mark.parametrize("residual", [False, True])
-def test_xmuda_on_a_real_sweep(data, installed, residual):
-    path = data / "models/xmuda/scn_unet.py"
-    if not path.exists():
-        pytest.skip(f"{path} is absent")
+def test_xmuda_on_a_real_sweep(data, public_models, installed, residual):
+    path = public_models / "xmuda/scn_unet.py"
     model = runpy.run_path(path)["UNetSCN"](1, m=4, residual_blocks=residual).double()
     cloud = torch.from_numpy(np.load(data / "clouds/sweep.npy")[:4000]).long() // 2
     coords = scn.batch_location_tensors([cloud[::2], cloud[1::2]])

@@ -109,8 +109,6 @@ def test_voxel_generators(real, dtype, max_voxels):
 
 def load(path, name, spconv, monkeypatch):
     """A public file, unedited, with `import spconv` giving the real library or the drop-in."""
-    if not path.exists():
-        pytest.skip(f"{path} is absent")
     for alias, module in (ours._import_names() if spconv is ours else REAL).items():
         monkeypatch.setitem(sys.modules, alias, module)
     spec = importlib.util.spec_from_file_location(name, path)
@@ -147,7 +145,7 @@ def compare(real, make, call):
 
 
 @pytest.mark.parametrize("mixed", [False, True])
-def test_pointcept_unet(real, data, monkeypatch, mixed):
+def test_pointcept_unet(real, data, public_models, monkeypatch, mixed):
     def offset2batch(offset):
         return torch.repeat_interleave(offset.diff(prepend=offset.new_zeros(1)))
 
@@ -162,7 +160,7 @@ def test_pointcept_unet(real, data, monkeypatch, mixed):
     given = {"grid_coord": coords, "feat": torch.randn(3000, 6).double(), "offset": offset}
 
     def make(spconv):
-        path = data / "models/Pointcept/spconv_unet_v1m1_base.py"
+        path = public_models / "Pointcept/spconv_unet_v1m1_base.py"
         sizes = {"channels": (16, 16, 24, 32, 32, 24, 16, 16), "layers": (1, 2, 1, 1, 1, 1, 2, 1)}
         return load(path, "unet", spconv, monkeypatch).SpUNetBase(6, 20, 16, **sizes)
 
@@ -170,7 +168,7 @@ def test_pointcept_unet(real, data, monkeypatch, mixed):
 
 
 @pytest.mark.parametrize("name", ["VoxelBackBone8x", "VoxelResBackBone8x"])
-def test_openpcdet_backbone(real, data, monkeypatch, name):
+def test_openpcdet_backbone(real, data, public_models, monkeypatch, name):
     coords = crop(data, "sweep", 1500).flip(1)
     coords = torch.nn.functional.pad(coords[coords[:, 0] < 40], (1, 0))
     grid_size = np.array([*(coords.amax(0)[[3, 2]] + 1).tolist(), 40])
@@ -181,7 +179,7 @@ def test_openpcdet_backbone(real, data, monkeypatch, name):
     }
 
     def make(spconv):
-        folder = data / "models/OpenPCDet"
+        folder = public_models / "OpenPCDet"
         monkeypatch.setattr(REAL["spconv.constants"], "SPCONV_USE_DIRECT_TABLE", True)
         utils = load(folder / "spconv_utils.py", "pcdet.utils.spconv_utils", spconv, monkeypatch)
         stand_in(monkeypatch, "pcdet")

@@ -51,6 +51,17 @@ def fused_multiply(
     return reference.finished(output, residual, slope)
 
 
+def weight_gradient(
+    features: Tensor, grad: Tensor, table: Tensor, groups: int, layout: list[int] | None = None
+) -> Tensor:
+    result = _unless_double(convolution.weight_gradient)(features, grad, table, groups)
+    return (
+        reference.laid_out(result.new_empty, result.shape, layout).copy_(result)
+        if layout
+        else result
+    )
+
+
 def _inputs_innermost(weight: Tensor) -> Tensor:
     """The same values, laid out so that `gather_multiply` need not copy them."""
     return (
@@ -65,7 +76,6 @@ normalize = reference.normalize
 batch_norm_gradient = reference.batch_norm_gradient
 
 gather_multiply = _unless_double(convolution.gather_multiply)
-weight_gradient = _unless_double(convolution.weight_gradient)
 local_multiply = _unless_double(local.local_multiply)
 local_gradient = _unless_double(local.local_gradient)
 gather_max = _unless_double(channelwise.gather_max)

@@ -1,0 +1,57 @@
+"""MinkUNet18 through each drop-in, beside the same network on the native layers."""
+
+import argparse
+from functools import partial
+
+import drop_in_minkowski
+import drop_in_sparseconvnet
+import torch
+from measure import cloud, machine, median_seconds, require_close
+from spconv_unet import CLASSES, Ours, SpconvUNet
+from torch import Tensor
+
+import sparseconv as sc
+
+LIBRARIES = "spconv", "spconv, beside torch's norms", "SparseConvNet", "MinkowskiEngine"
+
+
+def step(model: torch.nn.Module, training: bool, features: Tensor, coords: Tensor) -> Tensor:
+    model.train(training).zero_grad()
+    with torch.set_grad_enabled(training):
+        scores = model(features, coords)
+    if training:
+        torch.nn.functional.cross_entropy(scores, coords[:, 1].long() % CLASSES).backward()
+    return scores.detach()
+
+
+def ratios(coords: Tensor, training: bool, repeats: int) -> list[float]:
+    """spconv has no norms, so its users' networks hold torch's. Both native forms are timed."""
+    torch.manual_seed(0)
+    ours, plain = Ours(sc.nn.BatchNorm, 1), Ours(torch.nn.BatchNorm1d, 1)
+    plain.load_state_dict(ours.state_dict())
+    models = [ours, plain, SpconvUNet(ours.unet, sc.compat.spconv)]
+    models += [drop_in_sparseconvnet.network(ours), drop_in_minkowski.network(ours)]
+    features = torch.randn(len(coords), 4)
+    runs = [partial(step, model, training, features, coords) for model in models]
+    expected = runs[0]()
+    for run in runs[1:]:
+        require_close("outputs", run(), expected, 1e-4)
+    native, with_torch_norms, spconv, *others = median_seconds(runs, repeats)
+    return [spconv / native, spconv / with_torch_norms, *(time / native for time in others)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("clouds", nargs="*", default=["sweep", "indoor", "aerial"])
+    parser.add_argument("--repeats", type=int, default=5)
+    options = parser.parse_args()
+    print(f"{machine()}. Time over the native layers', in inference and in training.\n")
+    print(f"| | {' | '.join(LIBRARIES)} |\n{'|---' * (1 + len(LIBRARIES))}|")
+    for name in options.clouds:
+        modes = [ratios(cloud(name), training, options.repeats) for training in (False, True)]
+        cells = [f"{a:.2f}, {b:.2f}" for a, b in zip(*modes, strict=True)]
+        print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
