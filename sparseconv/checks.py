@@ -51,9 +51,15 @@ def number(name: str, value: Any, least: float = -math.inf) -> float:
     return float(value)
 
 
+def kind_of(value: object) -> str:
+    """With its module if it is one of this library's, several of which share a name."""
+    kind = type(value)
+    return f"{kind.__module__}." * kind.__module__.startswith("sparseconv") + kind.__name__
+
+
 def instance(name: str, value: Any, kind: Any, what: str) -> None:
     if not isinstance(value, kind):
-        raise TypeError(f"{name} must be {what}, not {type(value).__name__}")
+        raise TypeError(f"{name} must be {what}, not {kind_of(value)}")
 
 
 def each_axis(name: str, value: Any, dimensions: int) -> list[Any]:

@@ -2,7 +2,6 @@
 
 import math
 import operator
-import sys
 import traceback
 import weakref
 from collections.abc import Callable
@@ -20,6 +19,7 @@ from .rulebook import Rulebook
 from .window import Offsets, Shape, Window
 
 Ratios = tuple[tuple[int, int], ...]  # Per axis, in lowest terms. `Fraction` does not compile.
+_LARGEST = 2**1024  # Of bounds and strides, which layers multiply.
 
 
 class Member(NamedTuple):
@@ -108,17 +108,13 @@ class Metadata:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A file holds the sites alone, and they are checked as a user's are."""
-        coords, batch_size, shape = state["coords"], state["batch_size"], state["spatial_shape"]
+        fields = [state[name] for name in ("coords", "batch_size", "spatial_shape", "stride")]
         # torch's format from before 1.6 fills its tensors only after all else has been read.
         if any(frame.f_code.co_name == "_legacy_load" for frame, _ in traceback.walk_stack(None)):
-            self._adopt(coords, batch_size, shape)
+            self._adopt(*fields)
+            self._coords = state["coords"]  # Never a copy, which would stay unfilled.
         else:
-            Metadata.__init__(self, coords, batch_size=batch_size, spatial_shape=shape)
-        ratios = checks.each_axis("stride", state["stride"], self.dimensions)
-        ups, downs = zip(
-            *(checks.integers("stride", r, 2, 1, sys.maxsize) for r in ratios), strict=True
-        )
-        self._stride = _scaled(self._stride, ups, downs)
+            self._restore(*fields)
 
     # What follows is for the rest of the library.
 
@@ -141,6 +137,19 @@ class Metadata:
         # thus run only from older sites to newer, and form no cycle.
         self._derived: dict[tuple[Any, ...], Metadata] = {}
         self._rulebooks: list[tuple[Window | Offsets, weakref.ref[Metadata], Rulebook]] = []
+
+    def _restore(self, coords: Tensor, batch_size: int, shape: Any, stride: Any) -> None:
+        """`__init__`, for fields that were once a layer's: its bounds may pass the sites' range."""
+        dimensions = checks.tensor("coords", coords, "N", "1 + D").shape[1] - 1
+        if shape is not None:
+            shape = checks.integers("spatial_shape", shape, dimensions, 1, _LARGEST)
+        bounds = shape and [min(size, checks.MAX_COORDINATE + 1) for size in shape]
+        Metadata.__init__(self, coords, batch_size=batch_size, spatial_shape=bounds)
+        ratios = checks.each_axis("stride", stride, dimensions)
+        ups, downs = zip(
+            *(checks.integers("stride", r, 2, 1, _LARGEST) for r in ratios), strict=True
+        )
+        self._spatial_shape, self._stride = shape, _scaled(self._stride, ups, downs)
 
     def _like(self, coords: Tensor) -> "Metadata":
         """Other trusted sites on the same grid."""
@@ -186,6 +195,14 @@ class Metadata:
             grid = _lasting(ops.hash_grid(self._coords, False))
             self._grid = grid if self._may_keep(grid) else None
         return grid
+
+    def _is_distinct(self) -> bool:
+        """For sites taken on trust. The grid that tells is the one that layers will search."""
+        try:
+            self._grid = _lasting(ops.hash_grid(self._coords, True))
+        except ValueError:
+            return False
+        return True
 
     def _may_keep(self, result: Tensor) -> bool:
         """Not what a tracer made up from real sites, which outlive the trace."""

@@ -43,8 +43,8 @@ def _unflatten(leaves: Any, context: Any) -> SparseTensor:
     known = recall(coords, Metadata) if _is_real(coords) else None
     sites = known and known()
     if not sites or (sites.batch_size, sites.spatial_shape, sites._stride) != context:
-        sites = Metadata(coords, batch_size=batch_size, spatial_shape=shape)
-        sites._stride = stride
+        sites = object.__new__(Metadata)
+        sites._restore(coords, batch_size, shape, stride)
     return SparseTensor(features, sites)
 
 
@@ -65,9 +65,9 @@ def _send(sites: Metadata) -> tuple[Any, ...]:
 
 
 def _receive(joined: Tensor, shapes: list[tuple[int, ...]], family: Family) -> Metadata:
-    with torch.inference_mode(False):
-        parts = joined.clone().split([math.prod(shape) for shape in shapes])
-        tensors = [part.view(shape).detach() for part, shape in zip(parts, shapes, strict=True)]
+    parts = joined.split([math.prod(shape) for shape in shapes])
+    with torch.inference_mode(False):  # Copies, or saving or keeping one would take them all.
+        tensors = [part.view(shape).clone() for part, shape in zip(parts, shapes, strict=True)]
     return Metadata._from_family(tensors, family)
 
 

@@ -185,6 +185,8 @@ class SparseTensor:
         return self.with_features(self._features + aligned_features(other, self))
 
     def __repr__(self) -> str:
+        if not (isinstance(self._features, Tensor) and isinstance(self.coords, Tensor)):
+            return f"SparseTensor({self._features!r}, {self.coords!r})"  # A pytree of other leaves.
         return (
             f"SparseTensor(channels={self._features.shape[1]}, {self._metadata._summary()}, "
             f"dtype={self.dtype}, device={self.device})"
@@ -194,7 +196,7 @@ class SparseTensor:
 def check_sparse(name: str, value: object) -> None:
     if not isinstance(value, SparseTensor):
         raise TypeError(
-            f"{name} must be a SparseTensor, not {type(value).__name__}; build one with "
+            f"{name} must be a SparseTensor, not {checks.kind_of(value)}; build one with "
             "SparseTensor(features, coords), SparseTensor.from_dense or voxelize"
         )
 
@@ -242,7 +244,7 @@ def merge_duplicates(
     if reduce == "first":
         merged = ops.take_rows(features, first)
     elif reduce == "max":
-        merged = features.gather(0, ops.argmax_rows(features.detach(), inverse, count))
+        merged = ops.max_rows(features, inverse, count)
     elif reduce == "sum":
         merged = ops.sum_rows(features, inverse, count)
     else:

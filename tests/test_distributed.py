@@ -42,6 +42,11 @@ def clouds(counts):
     ]
 
 
+def images():
+    torch.manual_seed(0)
+    return torch.randn(2, 2, 3, 4, 5).bfloat16()
+
+
 def step(model, x, scale=1):
     model.zero_grad()
     x = x.with_features(x.features.clone().requires_grad_())
@@ -57,16 +62,22 @@ def unsynchronised():
     return net
 
 
-def train(rank, folder):
+def join(rank, folder):
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=120)
     distributed.init_process_group("gloo", f"file://{folder}/store", timeout, 2, rank)
+
+
+def train(rank, folder):
+    join(rank, folder)
     results = []
     for net in (sc.nn.SyncBatchNorm.convert_sync_batchnorm(seeded_net()), unsynchronised()):
         model = DistributedDataParallel(net)
         results.append([step(model, clouds(counts)[rank], 2) for counts in SPLITS])
     converted = torch.nn.SyncBatchNorm.convert_sync_batchnorm(seeded_net().unet)
     results.append(step(converted, clouds(SPLITS[0])[rank])[0])
+    dense = sc.nn.SyncBatchNorm.convert_sync_batchnorm(torch.nn.BatchNorm2d(3))
+    results.append((dense(images()[rank]), isinstance(dense, torch.nn.BatchNorm2d)))
     torch.save(results, folder / f"{rank}.pt")
     distributed.destroy_process_group()
 
@@ -97,6 +108,28 @@ def test_gradients_are_averaged_though_a_process_has_no_sites(ranks):
 def test_torchs_converter_synchronises_our_norms(ranks):
     expected = seeded_net().unet(sc.batch(clouds(SPLITS[0]))).features
     assert_close(torch.cat([ranks[0][2], ranks[1][2]]), expected)
+
+
+def test_a_dense_norm_is_synchronised_and_keeps_its_class_and_layout(ranks):
+    expected = torch.nn.BatchNorm2d(3)(images().flatten(0, 1)).split(2)
+    for rank in range(2):
+        y, is_still_2d = ranks[rank][3]
+        assert_close(y, expected[rank], check_stride=True)
+        assert is_still_2d
+
+
+def train_compiled(rank, folder):
+    join(rank, folder)
+    layers = sc.nn.Sequential(sc.nn.Conv2d(2, 3, 2, 2), sc.nn.SyncBatchNorm(3)).double()
+    twin, x = copy.deepcopy(layers), clouds(SPLITS[0])[rank]
+    compiled = torch.compile(layers, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_close(step(compiled, x), step(twin, x))
+    distributed.destroy_process_group()
+
+
+@pytest.mark.slow
+def test_a_synchronised_norm_compiles(tmp_path):
+    torch.multiprocessing.spawn(train_compiled, (tmp_path,), nprocs=2)
 
 
 @pytest.mark.parametrize("converter", [torch.nn.SyncBatchNorm, sc.nn.SyncBatchNorm])

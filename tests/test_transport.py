@@ -61,6 +61,7 @@ def test_a_pytree_keeps_its_metadata_while_the_coordinates_are_the_same():
         pytree.tree_unflatten(leaves, pytree.treespec_loads(pytree.treespec_dumps(spec))), x
     )
     assert pytree.tree_leaves(pytree.tree_map(lambda t: t.ndim, x)) == [2, 2]
+    assert repr(pytree.tree_map(lambda t: t.ndim, x)) == "SparseTensor(2, 2)"
     with pytest.raises(ValueError, match="duplicate"):
         pytree.tree_map(torch.zeros_like, x)
 
@@ -155,6 +156,14 @@ def test_workers_voxelise_and_build_every_rulebook(start, threads, monkeypatch):
     forbid_site_work(monkeypatch)
     for x, y in zip(batches, expected, strict=True):
         assert_same(model(x), y)
+        assert x.coords.untyped_storage().nbytes() == x.coords.nbytes  # So a file gets no more.
+
+
+def test_bounds_beyond_the_range_of_sites_survive_a_copy():
+    x = sc.nn.Unpool1d(4)(
+        sc.SparseTensor(torch.ones(1, 1), torch.tensor([[0, 1]]), spatial_shape=2**30)
+    )
+    assert_same(copy.deepcopy(x), x)
 
 
 def test_a_plan_follows_bounds_and_generated_sites(monkeypatch):

@@ -106,8 +106,7 @@ def global_avg_pool(x: SparseTensor) -> Tensor:
 def global_max_pool(x: SparseTensor) -> Tensor:
     """[batch_size, C]: each sample's maximum over its active sites, or zero."""
     samples = _pooled_samples(x)
-    winners = ops.argmax_rows(x.features.detach(), samples, x.batch_size)
-    return torch.nn.functional.pad(x.features, (0, 0, 1, 0)).gather(0, winners + 1)
+    return ops.max_rows(x.features, samples, x.batch_size)
 
 
 def broadcast_add(x: SparseTensor, values: Array) -> SparseTensor:

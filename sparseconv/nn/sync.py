@@ -29,6 +29,8 @@ class SyncBatchNorm(BatchNorm):
         process_group: Any = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
     ) -> None:
         settings = (
             checks.integer("num_features", num_features),
@@ -37,11 +39,12 @@ class SyncBatchNorm(BatchNorm):
             affine,
             track_running_stats,
         )
-        _BatchNorm.__init__(self, *settings, device=device, dtype=dtype)
+        options: dict[str, Any] = {} if bias else {"bias": False}  # Older torch lacks it.
+        _BatchNorm.__init__(self, *settings, device=device, dtype=dtype, **options)
         self.process_group = process_group
 
     def _on_rows(self, features: Tensor, *merged: Any) -> Tensor:
-        return _normalize_together(self, features)
+        return (_normalize_together if _is_shared(self) else normalize_by)(self, features)
 
     @classmethod
     def convert_sync_batchnorm(
@@ -57,19 +60,35 @@ class SyncBatchNorm(BatchNorm):
             if type(norm) not in _COUNTERPARTS:
                 raise TypeError(
                     f"{type(norm).__name__} is a batch norm whose own behaviour would be lost; "
-                    "derive it from sparseconv.nn.SyncBatchNorm, and convert the other parts"
+                    "convert the parts of the model around it"
                 )
         for norm in norms:
             norm.__class__, norm.process_group = _COUNTERPARTS[type(norm)], process_group
         return module
 
 
-class _DenseSyncBatchNorm(_BatchNorm):
+class _Dense(_BatchNorm):
     """For torch's own norms. It is no `SparseModule`, so containers still give it features."""
 
+    def _check_input_dim(self, x: Tensor) -> None:
+        checks.integer("the input's number of axes", x.ndim, 2)
+
     def forward(self, x: Tensor) -> Tensor:
+        if not _is_shared(self):
+            return super().forward(x)
+        self._check_input_dim(x)
         last = x.movedim(1, -1)
-        return _normalize_together(self, last.flatten(0, -2)).view(last.shape).movedim(-1, 1)
+        y = _normalize_together(self, last.flatten(0, -2)).view(last.shape).movedim(-1, 1)
+        return y if x.ndim == 2 else torch.empty_like(x).copy_(y)
+
+
+class _Dense1d(torch.nn.BatchNorm1d, _Dense): ...
+
+
+class _Dense2d(torch.nn.BatchNorm2d, _Dense): ...
+
+
+class _Dense3d(torch.nn.BatchNorm3d, _Dense): ...
 
 
 class _ConvertedBatchNorm(SyncBatchNorm, torch.nn.SyncBatchNorm):
@@ -77,12 +96,9 @@ class _ConvertedBatchNorm(SyncBatchNorm, torch.nn.SyncBatchNorm):
 
 
 _COUNTERPARTS: dict[type, Any] = {
-    _DenseSyncBatchNorm: _DenseSyncBatchNorm,
     **dict.fromkeys([BatchNorm, SyncBatchNorm, _ConvertedBatchNorm], SyncBatchNorm),
-    **dict.fromkeys(
-        [torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm],
-        _DenseSyncBatchNorm,
-    ),
+    **dict.fromkeys([torch.nn.SyncBatchNorm, _Dense], _Dense),
+    **{key: kind for kind in (_Dense1d, _Dense2d, _Dense3d) for key in (kind, kind.__bases__[0])},
 }
 NORMS = tuple(_COUNTERPARTS)
 
@@ -98,10 +114,12 @@ def _keep_sparse(parent: torch.nn.Module, name: str, new: Any) -> None:
 torch.nn.modules.module.register_module_module_registration_hook(_keep_sparse)
 
 
-def _normalize_together(norm: Any, features: Tensor) -> Tensor:
+def _is_shared(norm: Any) -> bool:
     is_distributed = norm.training and distributed.is_available() and distributed.is_initialized()
-    if not is_distributed or distributed.get_world_size(norm.process_group) < 2:
-        return normalize_by(norm, features)
+    return is_distributed and distributed.get_world_size(norm.process_group) > 1
+
+
+def _normalize_together(norm: Any, features: Tensor) -> Tensor:
     features = checks.tensor("the input", features, "N", "C")
     check_channels(features, norm.num_features)
     checks.floating("features", features)
@@ -114,9 +132,9 @@ def _normalize_together(norm: Any, features: Tensor) -> Tensor:
 
 def _pooled_moments(features: Tensor, group: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The mean, the biased variance and the number of all processes' rows, in one exchange."""
-    # With no rows the moments must still depend on the features, or backward would skip its turn.
-    moments = torch.var_mean(features, 0, correction=0) if len(features) else [features.sum(0)] * 2
-    own = torch.stack([*moments, torch.full_like(moments[0], len(features))])
+    count = features.new_full(features.shape[1:], features.shape[0])
+    centre = features.sum(0) / count.clamp(min=1)
+    own = torch.stack([(features - centre).square().sum(0) / count.clamp(min=1), centre, count])
     rank, size = distributed.get_rank(group), distributed.get_world_size(group)
     spread = torch.nn.functional.pad(own[None], (0, 0, 0, 0, rank, size - rank - 1))
     variances, means, counts = _SumOverProcesses.apply(spread, group).unbind(1)

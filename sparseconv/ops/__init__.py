@@ -11,6 +11,7 @@ from .pooling import blend, gather_max, scale_gradient
 from .rows import (
     argmax_rows,
     join,
+    max_rows,
     mean_rows,
     sum_rows,
     sum_some_rows,
@@ -44,6 +45,7 @@ __all__ = [
     "join",
     "local_multiply",
     "matching_rows",
+    "max_rows",
     "mean_rows",
     "neighbours",
     "normalize",

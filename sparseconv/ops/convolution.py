@@ -39,9 +39,11 @@ def _layout(weight: Tensor) -> list[int] | None:
     """The weight's own order of axes. Autograd would copy a gradient that had another."""
     if not is_unobserved((weight,)) or weight.is_contiguous() or 1 in weight.shape[1:3]:
         return None
-    layout = sorted(
-        range(4), key=lambda axis: -weight.stride(axis) if weight.shape[axis] > 1 else -math.inf
-    )
+    steps = [
+        step if size > 1 else math.inf
+        for step, size in zip(weight.stride(), weight.shape, strict=True)
+    ]
+    layout = sorted(range(4), key=lambda axis: -steps[axis])
     return None if layout[-1] == 0 else layout
 
 

@@ -15,6 +15,12 @@ def argmax_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
     return backends.for_device(features.device).argmax_rows(features, index, count)
 
 
+def max_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
+    """[count, C]: the maximum of the rows that have each index, or zero."""
+    winners = argmax_rows(features.detach(), index, count)
+    return torch.nn.functional.pad(features, (0, 0, 1, 0)).gather(0, winners + 1)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.rows = inputs[0].shape[0]
     ctx.save_for_backward(inputs[1])

@@ -300,3 +300,25 @@ def test_old_keywords():
 def test_errors(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_what_a_tensor_caches_in_inference_mode_serves_training():
+    x = ME.SparseTensor(torch.ones(2, 1), torch.IntTensor([[0, 1], [1, 1]]), requires_grad=True)
+    with torch.inference_mode():
+        assert len(x.decomposed_coordinates_and_features[1]) == 2
+    (x.decomposed_features[0].sum() + (x.F * x.C[:, 1:]).sum()).backward()
+    assert x.F.grad.tolist() == [[2], [1]]
+
+
+def test_what_is_left_out_says_so():
+    x = ME.SparseTensor(torch.ones(1, 1), torch.IntTensor([[0, 1]]))
+    for call in (
+        lambda: ME.RegionType.HYBRID,
+        lambda: ME.MinkowskiDepthwiseConvolution,
+        lambda: ME.MinkowskiGlobalPooling()(x, x),
+        x.coordinate_manager.field_to_sparse_map,
+    ):
+        with pytest.raises((AttributeError, NotImplementedError), match="not supported"):
+            call()
+    with pytest.raises(TypeError, match=r"not sparseconv\.compat\.minkowski"):
+        sc.nn.Conv1d(1, 1, 1)(x)

@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from ..unsupported import leaving_out
 from . import MinkowskiFunctional, MinkowskiOps, modules, utils
 from .convolution import (
     MinkowskiChannelwiseConvolution,
@@ -44,6 +45,7 @@ from .norm import (
     MinkowskiSyncBatchNorm,
 )
 from .options import (
+    ConvolutionMode,
     CoordinateMapType,
     GPUMemoryAllocatorType,
     MinkowskiAlgorithm,
@@ -81,6 +83,7 @@ from .rowwise import (
     MinkowskiLinear,
     MinkowskiLogSigmoid,
     MinkowskiLogSoftmax,
+    MinkowskiNonlinearityBase,
     MinkowskiPReLU,
     MinkowskiReLU,
     MinkowskiReLU6,
@@ -103,6 +106,7 @@ from .tensors import SparseTensor, TensorField
 __version__ = "0.5.4"
 
 __all__ = [
+    "ConvolutionMode",
     "CoordinateManager",
     "CoordinateMapKey",
     "CoordinateMapType",
@@ -142,6 +146,7 @@ __all__ = [
     "MinkowskiMaxPooling",
     "MinkowskiModuleBase",
     "MinkowskiNetwork",
+    "MinkowskiNonlinearityBase",
     "MinkowskiOps",
     "MinkowskiPReLU",
     "MinkowskiPoolingTranspose",
@@ -194,7 +199,7 @@ __all__ = [
     "var",
 ]
 
-# The original's other submodules, by the file that holds their contents here.
+# The original's other submodules, by the file that holds their contents here, or "" for this one.
 _FILES = {
     "MinkowskiBroadcast": "pooling",
     "MinkowskiChannelwiseConvolution": "convolution",
@@ -208,7 +213,8 @@ _FILES = {
     "MinkowskiNormalization": "norm",
     "MinkowskiPooling": "pooling",
     "MinkowskiPruning": "resampling",
-    "MinkowskiSparseTensor": "tensors",
+    "MinkowskiSparseTensor": "",
+    "MinkowskiTensor": "",
     "MinkowskiTensorField": "tensors",
     "MinkowskiUnion": "resampling",
 }
@@ -226,7 +232,7 @@ _LEFT_OUT = (
     "BroadcastMode CoordsManager KernelRegion MinkowskiAdaptiveLogSoftmaxWithLoss "
     "convert_region_type convert_to_int_tensor cuda_version cudart_version "
     "get_gpu_memory_info get_kernel_volume is_cuda_available print_diagnostics set_gpu_allocator "
-    "set_memory_manager_backend spmm"
+    "set_memory_manager_backend spmm MinkowskiDepthwiseConvolution"
 )
 
 
@@ -241,12 +247,11 @@ def _import_names() -> dict[str, ModuleType]:
 
 
 def _module(file: str) -> ModuleType:
-    return importlib.import_module(f".{file}", __name__)
+    return importlib.import_module(f"{__name__}.{file}".rstrip("."))
 
 
 def __getattr__(name: str) -> ModuleType:
     if name in _FILES:
         return _module(_FILES[name])
-    if name in _LEFT_OUT.split() or (name.startswith("Minkowski") and name.endswith("Function")):
-        raise AttributeError(f"MinkowskiEngine.{name} is not supported by sparseconv's drop-in")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    functions = [name] * (name.startswith("Minkowski") and name.endswith("Function"))
+    leaving_out("MinkowskiEngine", *_LEFT_OUT.split(), *functions)(name)

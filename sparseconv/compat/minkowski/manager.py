@@ -11,6 +11,7 @@ from ... import checks
 from ...checks import PerAxis
 from ...rulebook import Rulebook
 from ...window import Shape
+from ..unsupported import left_out
 from .kernels import KernelGenerator
 from .options import RegionType, SparseTensorOperationMode
 from .sites import Points, Sites, distinct_sites, floored, lasting, over
@@ -180,6 +181,9 @@ class CoordinateManager:
         return {tap: pairs.int() for tap, pairs in enumerate(taps) if pairs.numel()}
 
     get_kernel_map = kernel_map
+    interpolation_map_weight = left_out("CoordinateManager.interpolation_map_weight")
+    field_to_sparse_map = left_out("CoordinateManager.field_to_sparse_map")
+    field_to_sparse_insert_and_map = left_out("CoordinateManager.field_to_sparse_insert_and_map")
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{key.get_key()}: {len(sites)}" for key, sites in self._sites.items())
@@ -251,6 +255,7 @@ class CoordinateManager:
             self._cell_rows[places, cells] = cells.cell_rows(places.coordinates())
         return self._cell_rows[places, cells]
 
+    @lasting
     def _rows_by_sample(self, places: Sites | Points) -> tuple[Tensor, list[Tensor]]:
         in_use = self.get_coordinates(self.origin())[:, 0].long()
         samples = places.coordinates()[:, 0].long()

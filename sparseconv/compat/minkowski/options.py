@@ -2,11 +2,20 @@
 
 import functools
 from collections.abc import Callable
-from enum import Enum, IntEnum
+from enum import Enum, EnumMeta, IntEnum
 from typing import Any
 
+from ..unsupported import leaving_out
 
-class RegionType(IntEnum):
+
+class _Regions(EnumMeta):
+    def __getattr__(cls, name: str) -> Any:
+        if name in (members := vars(cls).get("_member_map_", {})):
+            return members[name]
+        leaving_out("MinkowskiEngine.RegionType", "HYBRID", "HYPERCUBE", "HYPERCROSS")(name)
+
+
+class RegionType(IntEnum, metaclass=_Regions):
     HYPER_CUBE = 0
     HYPER_CROSS = 1
     CUSTOM = 2
@@ -49,6 +58,7 @@ class PoolingMode(IntEnum):
 MinkowskiAlgorithm = IntEnum(
     "MinkowskiAlgorithm", "DEFAULT MEMORY_EFFICIENT SPEED_OPTIMIZED", start=0
 )
+ConvolutionMode = IntEnum("ConvolutionMode", "DEFAULT DIRECT_GEMM COPY_GEMM", start=0)
 GPUMemoryAllocatorType = IntEnum("GPUMemoryAllocatorType", "PYTORCH CUDA", start=0)
 CoordinateMapType = IntEnum("CoordinateMapType", "CPU CUDA", start=0)
 

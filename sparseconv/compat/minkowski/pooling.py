@@ -7,6 +7,7 @@ from ... import checks, ops
 from ...checks import PerAxis
 from ...functional.pooling import _active_taps, _window_sums
 from ...rulebook import Rulebook
+from ..unsupported import refuse
 from .kernels import KernelGenerator
 from .module import MinkowskiModuleBase, Target, Windowed
 from .options import PoolingMode
@@ -73,7 +74,8 @@ class MinkowskiGlobalPooling(MinkowskiModuleBase):
         if not (isinstance(self.pooling_mode, PoolingMode) and "GLOBAL" in self.pooling_mode.name):
             raise ValueError(f"mode must be one of the global PoolingModes, but is {mode!r}")
 
-    def forward(self, input: Rows) -> SparseTensor:
+    def forward(self, input: Rows, coordinates: Target = None) -> SparseTensor:
+        refuse(coordinates=coordinates is not None)
         check_rows(input)
         manager, key = input.coordinate_manager, input.coordinate_manager.origin()
         rows = manager._rows_in(input._places, manager._find(key))

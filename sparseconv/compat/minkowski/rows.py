@@ -187,6 +187,9 @@ class Rows:
     def __imul__(self: Self, other: "Operand") -> Self:
         return self._become(self._F.mul_(self._operand(other)))
 
+    def __itruediv__(self: Self, other: "Operand") -> Self:
+        return self._become(self._F.div_(self._operand(other)))
+
     def __repr__(self) -> str:
         return (
             f"{type(self).__name__}(rows={len(self)}, channels={self.shape[1]}, D={self.D}, "
@@ -224,9 +227,8 @@ Operand = Rows | Tensor | float
 
 
 def check_rows(x: object, kind: type[Rows] = Rows) -> None:
-    if not isinstance(x, kind):
-        wanted = "SparseTensor or TensorField" if kind is Rows else kind.__name__
-        raise TypeError(f"expected a MinkowskiEngine {wanted}, not {type(x).__qualname__}")
+    wanted = "SparseTensor or TensorField" if kind is Rows else kind.__name__
+    checks.instance("the input", x, kind, f"a MinkowskiEngine {wanted}")
 
 
 def reduction_for(mode: Mode) -> str:
@@ -242,7 +244,5 @@ def reduce_rows(features: Tensor, index: Tensor, count: int, reduction: str) -> 
         level = torch.zeros(len(features), 1, device=features.device)
         return ops.take_rows_or_zero(features, ops.argmax_rows(level, index, count)[:, 0])
     checks.floating(f"for a {reduction}, features", features)
-    if reduction == "max":
-        winners = ops.argmax_rows(features.detach(), index, count)
-        return torch.nn.functional.pad(features, (0, 0, 1, 0)).gather(0, winners + 1)
-    return (ops.sum_rows if reduction == "sum" else ops.mean_rows)(features, index, count)
+    reduce = {"max": ops.max_rows, "sum": ops.sum_rows, "mean": ops.mean_rows}[reduction]
+    return reduce(features, index, count)

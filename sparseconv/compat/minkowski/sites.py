@@ -28,6 +28,7 @@ class Sites:
     def __len__(self) -> int:
         return len(self.metadata.coords)
 
+    @lasting
     def coordinates(self) -> Tensor:
         """A new int32 [N, 1 + D] tensor, in the library's units."""
         return self.metadata.coords * self.metadata.coords.new_tensor([1, *self.unit])
@@ -89,6 +90,7 @@ class Points:
     def __len__(self) -> int:
         return len(self._coordinates)
 
+    @lasting
     def coordinates(self) -> Tensor:
         return self._coordinates.clone()
 
@@ -100,14 +102,12 @@ def distinct_sites(coordinates: Tensor, stride: Shape) -> tuple[Sites, Tensor, T
     unit = (1,) * len(stride)
     if min(stride) > 0 and stride != unit and not (coords[:, 1:] % coords.new_tensor(stride)).any():
         coords, unit = coords // coords.new_tensor([1, *stride]), stride
-    try:  # Most inputs are distinct, and the grid that shows it is the one that layers will search.
-        grid = ops.hash_grid(coords, True)
-        first, inverse = (torch.arange(len(coords), device=coords.device) for _ in range(2))
-    except ValueError:
-        first, inverse = ops.distinct(coords)
-        coords, grid = coords[first], None
     metadata = Metadata._trusted(coords, batch_size, None)
-    metadata._grid = grid
+    if metadata._is_distinct():
+        first, inverse = (torch.arange(len(coords), device=coords.device) for _ in range(2))
+    else:
+        first, inverse = ops.distinct(coords)
+        metadata = metadata._like(coords[first])
     return Sites(metadata, stride, unit), first, inverse
 
 

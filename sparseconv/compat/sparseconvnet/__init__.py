@@ -3,6 +3,7 @@
 import sys
 from types import ModuleType
 
+from ..unsupported import leaving_out
 from . import extension
 from .batches import (
     InputBatch,
@@ -126,6 +127,4 @@ def _import_names() -> dict[str, ModuleType]:
 def __getattr__(name: str) -> ModuleType:
     if module := _import_names().get(f"sparseconvnet.{name}"):
         return module
-    if name in _UNSUPPORTED.split():
-        raise AttributeError(f"SparseConvNet's {name} is not supported by {__name__}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    leaving_out("sparseconvnet", *_UNSUPPORTED.split())(name)

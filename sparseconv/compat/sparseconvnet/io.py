@@ -60,14 +60,11 @@ class _Input(Layer):
         else:
             features = features.clone()
         sites = Sites._trusted(coords, max(batch_size, least_batch_size), size)
-        if rows is None:
-            try:
-                sites._grid = ops.hash_grid(coords, True)
-            except ValueError:
-                raise ValueError(
-                    "mode 0 is for distinct sites, but coords has duplicates; use mode 3 to sum "
-                    "their features or 4 to average them"
-                ) from None
+        if rows is None and not sites._is_distinct():
+            raise ValueError(
+                "mode 0 is for distinct sites, but coords has duplicates; use mode 3 to sum "
+                "their features or 4 to average them"
+            )
         return SparseTensor(features, sites), rows
 
 

@@ -1,6 +1,6 @@
 """SparseConvNet finds earlier sites by their spatial size."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -8,6 +8,14 @@ from torch import Tensor
 from ... import checks
 from ...metadata import Metadata as Sites
 from ...window import Shape
+from ..unsupported import leaving_out
+
+_LEFT_OUT = """
+    addSampleFromThresholdedTensor batchAddSample clear createMetadataForDenseToSparse
+    generateRuleBooks2s2 generateRuleBooks3s2 setInputSpatialLocation setInputSpatialLocations
+    setInputSpatialSize sparsifyMetadata
+"""
+_missing = leaving_out("sparseconvnet.Metadata", *_LEFT_OUT.split())
 
 
 class InputRows(NamedTuple):
@@ -37,6 +45,9 @@ class Metadata:
     def getBatchSize(self, spatial_size: Any) -> int:
         sites = self._levels.get(per_axis("spatial_size", spatial_size, self._dimension))
         return 0 if sites is None else sites.batch_size
+
+    def __getattr__(self, name: str) -> NoReturn:
+        _missing(name)
 
     @classmethod
     def _of(cls, *levels: Sites) -> "Metadata":

@@ -9,6 +9,7 @@ from torch import Tensor
 from ... import checks, functional
 from ...models.checkpointing import run_stage
 from ...nn.module import is_plain
+from ..unsupported import left_out
 from .norm import BatchNormalization
 from .rowwise import ReLU
 from .tensor import Layer, SparseConvNetTensor, features_of, to_native, with_features
@@ -33,6 +34,8 @@ class Sequential(_Container):
         for module in reversed(modules):
             out_size = module.input_spatial_size(out_size)
         return out_size
+
+    reweight, rebias = left_out("Sequential.reweight"), left_out("Sequential.rebias")
 
     def __add__(self, other: torch.nn.Sequential) -> "Sequential":
         return Sequential(*self, *other)

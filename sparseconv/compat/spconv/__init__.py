@@ -7,6 +7,7 @@ spconv 1, which had only the former, also runs.
 import sys
 from types import ModuleType
 
+from ..unsupported import leaving_out
 from . import constants, conv, core, cumm, functional, modules, ops, pool, tables, utils
 from .conv import (
     SparseConv1d,
@@ -49,7 +50,6 @@ from .pool import (
     SparseMaxPool4d,
 )
 from .tables import AddTable, ConcatTable, JoinTable
-from .unsupported import leaving_out
 
 __all__ = [
     "AddTable",
@@ -115,6 +115,7 @@ def _import_names() -> dict[str, ModuleType]:
     names = {"spconv": pytorch, "spconv.pytorch": pytorch}
     for package in list(names):
         names |= {f"{package}.{part.__name__.rpartition('.')[2]}": part for part in parts}
+    names["spconv.pytorch.identity"] = modules
     if sys.modules.get("cumm") in (None, cumm):  # The voxel generators take the real one's too.
         names |= {"cumm": cumm, "cumm.tensorview": cumm.tensorview}
     return names

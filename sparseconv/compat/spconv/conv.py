@@ -15,11 +15,11 @@ from ...nn.module import Device
 from ...ops.registry import autocast
 from ...tensor import SparseTensor
 from ...window import Window
+from ..unsupported import refuse
 from . import constants
 from .core import ConvAlgo, SparseConvTensor, check_tensor
 from .ops import get_deconv_output_size
 from .sites import Sites
-from .unsupported import refuse
 from .windowed import Windowed
 
 __all__ = [
@@ -95,6 +95,7 @@ class SparseConvolution(Windowed):
             raise ValueError(f"with kernel_size and stride 1, padding must be 0, but is {padding}")
 
         shape = self.out_channels, *self.kernel_size, self.in_channels
+        self.weight_shape = list(shape)
         self.weight = torch.nn.Parameter(torch.empty(shape, dtype=dtype))
         values = torch.empty(shape[0], dtype=dtype)
         self.register_parameter("bias", torch.nn.Parameter(values) if bias else None)

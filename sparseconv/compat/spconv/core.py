@@ -12,8 +12,8 @@ from torch import Tensor
 from ... import checks, ops
 from ...checks import PerAxis
 from ...tensor import SparseTensor
+from ..unsupported import leaving_out, refuse
 from .sites import IndiceData, IndiceDict, Sites
-from .unsupported import leaving_out, refuse
 
 __all__ = ["ConvAlgo", "SparseConvTensor", "expand_nd"]
 __getattr__ = leaving_out("spconv.core", "AlgoHint", "ImplicitGemmIndiceData", "scatter_nd")
@@ -154,8 +154,4 @@ def expand_nd(ndim: int, val: PerAxis) -> list[int]:
 
 
 def check_tensor(value: object) -> None:
-    if not isinstance(value, SparseConvTensor):
-        raise TypeError(
-            f"the input must be a SparseConvTensor of sparseconv.compat.spconv, not "
-            f"{type(value).__module__}.{type(value).__name__}"
-        )
+    checks.instance("the input", value, SparseConvTensor, "a SparseConvTensor of the drop-in")

@@ -6,9 +6,9 @@ import torch
 
 from ... import checks
 from ...tensor import merge_duplicates
+from ..unsupported import leaving_out
 from .core import SparseConvTensor, check_tensor
 from .sites import IndiceDict
-from .unsupported import leaving_out
 
 __all__ = ["sparse_add", "sparse_add_hash_based"]
 __getattr__ = leaving_out(

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ...nn.module import is_plain
 from ...nn.norm import normalize_by
+from ..unsupported import leaving_out
 from .core import SparseConvTensor
-from .unsupported import leaving_out
 
 __all__ = [
     "Identity",
@@ -111,7 +111,9 @@ class SparseReLU(_OnFeatures, torch.nn.ReLU): ...
 class SparseIdentity(_OnFeatures, torch.nn.Identity): ...
 
 
-class Identity(torch.nn.Identity): ...
+class Identity(torch.nn.Identity):
+    def input_spatial_size(self, out_size: Any) -> Any:
+        return out_size
 
 
 class ToDense(SparseModule):

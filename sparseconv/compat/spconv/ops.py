@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ...window import make_window
+from ..unsupported import leaving_out
 from .core import ConvAlgo
-from .unsupported import leaving_out
 
 __all__ = ["ConvAlgo", "get_conv_output_size", "get_deconv_output_size"]
 __getattr__ = leaving_out(

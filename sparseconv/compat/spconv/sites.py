@@ -11,6 +11,7 @@ from ... import checks, ops
 from ...metadata import Metadata
 from ...tensor import SparseTensor
 from ...window import Shape, Window
+from ..unsupported import left_out
 
 
 class Sites:
@@ -33,12 +34,11 @@ class Sites:
         checks.integral("indices", indices, "convert it with .int()")
         coords, _ = ops.checked_coords(indices, batch_size, shape, "enlarge that or drop the row")
         sites = cls(Metadata._trusted(coords, batch_size, shape))
-        if not _is_known_distinct(sites.metadata):
+        if torch.compiler.is_compiling() or not sites.metadata._is_distinct():
             first, inverse = ops.distinct(coords)
             if len(first) < len(coords):
                 sites.first, sites.inverse = first, inverse
-                with torch.inference_mode(False):
-                    sites.metadata = sites.metadata._like(coords[first])
+                sites.metadata = sites.metadata._like(coords[first])
         sites._note(indices)
         return sites
 
@@ -83,17 +83,6 @@ class Sites:
         self._seen = None if indices.is_inference() else (indices, indices._version)
 
 
-def _is_known_distinct(metadata: Metadata) -> bool:
-    """Building the hash grid, which layers need anyway, tells whether any site repeats."""
-    if torch.compiler.is_compiling():  # An error in a compiled graph cannot be caught.
-        return False
-    try:
-        metadata._grid = ops.hash_grid(metadata.coords, True)
-    except ValueError:
-        return False
-    return True
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class IndiceData:
     """What a layer leaves under its `indice_key`: the rows that it read and those that it wrote."""
@@ -112,6 +101,7 @@ class IndiceData:
     stride = property(lambda self: list(self.window.stride))
     padding = property(lambda self: list(self.window.padding))
     dilation = property(lambda self: list(self.window.dilation))
+    indice_pairs = indice_pair_num = property(left_out("spconv's raw pair table"))
 
 
 class IndiceDict(dict[Hashable, IndiceData]):

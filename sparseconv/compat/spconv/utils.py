@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ... import checks, functional, ops
 from ...nn.module import Device
+from ..unsupported import leaving_out
 from .cumm import tensorview
-from .unsupported import leaving_out
 
 __all__ = [
     "Point2VoxelCPU1d",

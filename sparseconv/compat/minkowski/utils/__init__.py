@@ -1,7 +1,6 @@
 """Preparing data and weights."""
 
-from typing import NoReturn
-
+from ...unsupported import leaving_out
 from .collation import SparseCollation, batch_sparse_collate, batched_coordinates, sparse_collate
 from .init import kaiming_normal_
 from .quantization import fnv_hash_vec, ravel_hash_vec, sparse_quantize, unique_coordinate_map
@@ -18,10 +17,4 @@ __all__ = [
     "unique_coordinate_map",
 ]
 
-
-def __getattr__(name: str) -> NoReturn:
-    if name in ("get_coords_map", "summary"):
-        raise AttributeError(
-            f"MinkowskiEngine.utils.{name} is not supported by sparseconv's drop-in"
-        )
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = leaving_out("MinkowskiEngine.utils", "get_coords_map", "summary")

@@ -75,6 +75,10 @@ class SparseCollation:
         totals = list(itertools.accumulate(len(sample[0]) for sample in list_data))
         limit, count = self.limit_numpoints, len(totals)
         kept = bisect.bisect_right(totals, limit) if limit > 0 else count
+        if count and not kept:
+            raise ValueError(
+                f"limit_numpoints={limit} has no room for a first sample of {totals[0]}"
+            )
         if kept < count:
             message = "limit_numpoints=%d leaves room for only %d of %d samples"
             logging.getLogger(__name__).warning(message, limit, kept, count)
@@ -82,4 +86,4 @@ class SparseCollation:
 
 
 def _joined(name: str, parts: Sequence[Array]) -> Tensor:
-    return torch.cat([checks.tensor(name, part) for part in parts])
+    return torch.cat([torch.atleast_1d(checks.tensor(name, part)) for part in parts])

@@ -4,7 +4,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ..unsupported import leaving_out
+from ...unsupported import leaving_out
 
 __all__ = ["Tensor", "from_numpy"]
 __getattr__ = leaving_out("cumm.tensorview", "empty", "from_blob", "full", "gemm", "zeros")
