@@ -17,7 +17,9 @@ def checked_chunks(stream: BinaryIO, header: Any, size: int) -> list[int]:
     record = header.vlrs[header.vlrs.index("LasZipVlr")].record_data
     items = _items(lazrs.LazVlr.new_for_compression(point.id, point.num_extra_bytes).record_data())
     layers = sum(n if kind == _LAYERED_BYTES else _LAYERS.get(kind, 0) for kind, n in items)
-    if _items(record) != items or (layers and record[0] == _POINTWISE):
+    compression = lazrs.LazVlr(record)
+    needs_table = layers or compression.uses_variable_size_chunks()
+    if _items(record) != items or (needs_table and record[0] == _POINTWISE):
         raise ValueError(f"its compression is not for its points, which are of format {point.id}")
     if record[0] == _POINTWISE:
         return [header.point_count]
@@ -34,7 +36,7 @@ def checked_chunks(stream: BinaryIO, header: Any, size: int) -> list[int]:
     if numbers("<4xI", table)[0] > (table - start) // point.size + 1:
         raise ValueError("its table of chunks counts more than it has room for")
     stream.seek(start)
-    chunks, at, seen = lazrs.read_chunk_table(stream, lazrs.LazVlr(record)), start + 8, 0
+    chunks, at, seen = lazrs.read_chunk_table(stream, compression), start + 8, 0
     for count, length in chunks:
         is_whole = at + length <= table
         if is_whole and layers and count and seen < header.point_count:

@@ -41,12 +41,9 @@ class PcdReader(RecordReader):
             self.check_size()
         elif self.count:
             stored, expanded = struct.unpack("<II", sizes.ljust(8))
-            self._stored, fits = 8 + stored, expanded <= _LZF_RATIO * stored
-            if (
-                not fits
-                or start + 8 + stored > self.size
-                or expanded != self.count * self.dtype.itemsize
-            ):
+            self._stored = 8 + stored
+            fits = start + self._stored <= self.size and expanded <= _LZF_RATIO * stored
+            if not fits or expanded != self.count * self.dtype.itemsize:
                 raise cut_short(self.count)
             checks.fits_in_memory("its points", 2 * expanded, "save it as binary, not compressed")
 

@@ -256,7 +256,7 @@ def spoilt(value, random):
         return random.choice([*INTEGERS, value - 1, value + 1])
     if isinstance(value, float):
         return random.choice(FLOATS)
-    return random.choice([None, "sse9", [1], torch.ones(1)])
+    return random.choice([None, "sse9", [1], torch.ones(())])
 
 
 def spoil(arguments, random):

@@ -12,6 +12,7 @@ import zipfile
 from pathlib import Path
 
 import laspy
+import lazrs
 import numpy as np
 import pypcd4
 from laspy.vlrs.vlrlist import VLRList
@@ -41,7 +42,7 @@ end_header
 TABLES = [
     '\ufeffid;Easting (m);Northing (m);Z (m);note\r\n1;1,5;2,5;3,5;"a;\nb"\r\n2;4;5;6,25;c\r\n',
     "//X Y Z Scalar_field\n2\n1.5 2.5 3.5 nan\n# a remark\n4e2 -5 6 7\n",
-    "0.1\t0.2\t0.3\t0.6\t0.8\t0\n1 234\t2\t3\t0\t0\t1\n",
+    "0.1\t0.2\t0.3\t0.6\t0.8\t0\n1234\t2\t3\t0\t0\t1\n",
     "2\n1 2 3 -9 255 0 7\n4 5 6 9 1 2 3\n1\n7 8 9 0 0 0 0\n",
 ]
 TOML = """voxel-size = 0.25
@@ -87,6 +88,24 @@ def las_file(point_format, compress, cloud):
     return stream.getvalue()
 
 
+def in_chunks(content, size):
+    """A LAZ file again, in chunks of ten points. A `size` of 2^32 - 1 means that it may vary."""
+    points = laspy.read(io.BytesIO(content)).points.array
+    start, at = struct.unpack_from("<I", content, 96)[0], content.index(b"laszip encoded") + 52
+    header = bytearray(content[:start])
+    struct.pack_into("<I", header, at + 12, size)
+    if header[25] == 4:  # The late records are left out.
+        struct.pack_into("<QI", header, 235, 0, 0)
+    (stream := io.BytesIO()).write(header)
+    compressor = lazrs.LasZipCompressor(stream, lazrs.LazVlr(bytes(header[at:])))
+    if size == 10:
+        compressor.compress_many(points.tobytes())
+    else:
+        compressor.compress_chunks([part.tobytes() for part in np.split(points, 3)])
+    compressor.done()
+    return stream.getvalue()
+
+
 def cloud_files(folder):
     random = np.random.default_rng(0)
     columns = {"intensity": random.integers(0, 99, 30), "label": np.arange(30, dtype="u1") % 3}
@@ -96,7 +115,8 @@ def cloud_files(folder):
         yield suffix, path.read_bytes()
     for point_format in (0, 3, 5, 8, 10):
         yield ".las", las_file(point_format, False, cloud)
-        yield ".laz", las_file(point_format, True, cloud)
+        yield ".laz", (content := las_file(point_format, True, cloud))
+        yield from ((".laz", in_chunks(content, size)) for size in (10, 2**32 - 1))
     table = pypcd4.PointCloud.from_xyzi_points(np.arange(120, dtype="f4").reshape(-1, 4) // 9)
     for encoding in (pypcd4.Encoding.ASCII, pypcd4.Encoding.BINARY_COMPRESSED):
         table.save(path := folder / "valid.pcd", encoding)

@@ -36,6 +36,13 @@ def test_a_short_spell():
     assert len(re.findall(r": 300 cases, \d+ refused, 0 failed", printed)) == 2, printed
 
 
+def test_the_files_are_valid_before_they_are_damaged(tmp_path):
+    for suffix, contents in parser_cases.valid_files().items():
+        for content in contents[: 1 if suffix == ".json" else None]:  # The weights are the first's.
+            (path := tmp_path / f"settings{suffix}").write_bytes(content)
+            parser_cases.parse(path, rewrites=True)
+
+
 def valid(suffix, which=0):
     return parser_cases.valid_files()[suffix][which]
 
@@ -44,9 +51,9 @@ def patched(content, at, layout, value):
     return content[:at] + struct.pack(layout, value) + content[at + struct.calcsize(layout) :]
 
 
-def laz(place, layout, value):
-    """A layered LAZ file, with one number changed."""
-    content = valid(".laz")
+def laz(place, layout, value, which=0):
+    """A LAZ file with one number changed. File 0 has layers, and file 3 chunks of any size."""
+    content = valid(".laz", which)
     start, _, _, point_size = struct.unpack_from("<IIBH", content, 96)
     record = content.index(b"laszip encoded") + 52
     places = {
@@ -86,6 +93,7 @@ DAMAGED = [
     (".laz", lambda: laz("layer", "<I", 2**32 - 1), r"chunk at byte [\d,]+ is damaged"),
     (".laz", lambda: laz("item size", "<H", 0), "compression is not for its points"),
     (".laz", lambda: laz("scheme", "<H", 1), "compression is not for its points"),
+    (".laz", lambda: laz("scheme", "<H", 1, 3), "compression is not for its points"),
     (".npy", lambda: b"\x93NUMPY\2\0\xff\xff\xff\xff{", "array header"),
     (".npz", lambda: npz((10**12, 3)), "3,000,000,000,000 values"),
     (".npz", lambda: npz((-(10**9), -3)), "shape is"),
