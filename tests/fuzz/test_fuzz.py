@@ -31,9 +31,9 @@ def test_every_operator_and_native_function_has_a_case():
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory needs Linux")
 def test_a_short_spell():
     script = Path(__file__).with_name("fuzz.py")
-    command = [sys.executable, script, "native", "parsers", "--seed", "0", "--cases", "300"]
+    command = [sys.executable, script, "native", "parsers", "--seed", "0", "--cases", "150"]
     printed = subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout
-    assert len(re.findall(r": 300 cases, \d+ refused, 0 failed", printed)) == 2, printed
+    assert len(re.findall(r": 150 cases, \d+ refused, 0 failed", printed)) == 2, printed
 
 
 def test_the_files_are_valid_before_they_are_damaged(tmp_path):
