@@ -24,6 +24,8 @@ def regular_sites() -> Iterator[tuple[str, Tensor]]:
         for step in (1, 3, 4, 1000, 2**12, 2**16, 2**18 + 1):
             if max(shape) * step <= 2**30:
                 yield f"{shape} in steps of {step}", (cells * step).int()
+    steep = torch.arange(2**12)[:, None] * torch.tensor([0, 0, 1, -(2**18)])
+    yield "steep lines", torch.cat([steep + torch.tensor([0, x, 0, 0]) for x in range(64)]).int()
     yield "a diagonal", (torch.arange(2**18)[:, None] * torch.tensor([0, 4, 4, -4])).int()
 
 

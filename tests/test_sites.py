@@ -147,16 +147,16 @@ def test_passing_targets_leave_no_pile_of_rulebooks():
 
 
 @pytest.mark.parametrize("dimensions", range(1, 7))
-@pytest.mark.parametrize("reach", [3, 2**30])
+@pytest.mark.parametrize("reach", [3, 255, 2**30])
 def test_merging_tells_apart_sites_whose_packed_keys_are_equal(dimensions, reach):
     """Each column takes values around the powers of two, where a key's fields overflow."""
     torch.manual_seed(dimensions)
     values = torch.tensor([2**bit + step for bit in range(30) for step in (-1, 0, 1)])
     values = values[values <= reach]
-    field = 2 ** (56 // dimensions) + 1
+    field = 2 ** (56 // dimensions)
     coords = values[torch.randint(len(values), (20_000, 1 + dimensions))]
     carried = coords.clone()
-    if 3 < field < reach // 2:
+    if field < reach // 2:
         carried[:, -2] += 1
         carried[:, -1] -= field
     coords = torch.cat([coords, carried])

@@ -16,16 +16,17 @@ struct __attribute__((packed)) Entry {
   i32 row;
 };
 
-// A key gives each column a field of bits, and a hash is a one-to-one function of the key. So while
-// all sites are near enough to one of them, those with equal hashes are equal and need no fetching.
+// While all sites are `Near` one of them, a key gives each column a field of bits, and the hash is
+// a one-to-one function of the key. Sites with equal hashes are then equal, and need no fetching.
 template <int D>
 class Keys {
  public:
+  template <bool Near>
   static u64 hash(const i32* site) {
+    constexpr u64 kMixer = 0x9e3779b97f4a7c15, kFactor = Near ? u64{1} << kBits : kMixer;
     u64 key = site[0];
-    // An odd factor rather than a shift, so that a column that overflows its field loses nothing.
-    for (int axis = 1; axis <= D; ++axis) key = key * ((u64{1} << kBits) + 1) + site[axis];
-    key *= 0x9e3779b97f4a7c15;
+    for (int axis = 1; axis <= D; ++axis) key = key * kFactor + site[axis];
+    key *= kMixer;
     return (key ^ key >> 32) * 0xd6e8feb86659fd93;
   }
 
@@ -37,12 +38,12 @@ class Keys {
   }
 
  private:
-  static constexpr int kBits = 56 / D, kSampleBits = 63 - D * kBits;
+  static constexpr int kBits = 56 / D, kSampleBits = 64 - D * kBits;
   static constexpr i64 kHalf = i64{1} << (kBits - 1);
 };
 
 // lowest[row] = the lowest row with the same coordinates.
-template <int D>
+template <int D, bool Near = true>
 void find_lowest(Coords coords, i32* lowest, int threads) {
   const i64 parts = std::min(divide_up(coords.rows, kPartRows), kMaxParts);
   const i64 grain = std::max(kRangeRows, divide_up(coords.rows, kMaxRanges));
@@ -50,13 +51,13 @@ void find_lowest(Coords coords, i32* lowest, int threads) {
   const auto part_of = [=](u64 hash) { return (hash >> 32) * parts >> 32; };
 
   // Each range of rows is sorted by part where it lies, while it is in cache. Here and below, a
-  // loop that stores to a computed address does little else, which is quicker than one loop for
-  // all.
+  // loop that stores to a computed address does little else: that is quicker than one for all.
   const Buffer<Entry> dealt(coords.rows);
   std::vector<i32> all_starts(ranges * (parts + 2));
   const Matrix<i32> starts{all_starts.data(), ranges, parts + 2};
-  std::atomic<bool> are_near{true};
+  std::atomic<bool> is_too_far{false};
   parallel_for(coords.rows, grain, threads, [&, coords, part_of](i64 begin, i64 end, int) {
+    if (is_too_far) return;
     const i64 count = end - begin;
     std::vector<u64> hashes(count);
     std::vector<i32> places(count);
@@ -66,22 +67,24 @@ void find_lowest(Coords coords, i32* lowest, int threads) {
     u64 excess = 0;
     for (i64 at = 0; at < count; ++at) {
       const i32* const site = coords.data + (begin + at) * (1 + D);
-      excess |= Keys<D>::excess(site, centre);
-      places[at] = part_of(hashes[at] = Keys<D>::hash(site));
+      if constexpr (Near) excess |= Keys<D>::excess(site, centre);
+      places[at] = part_of(hashes[at] = Keys<D>::template hash<Near>(site));
       __builtin_prefetch(entries + begin + at, 1, 2);
     }
+    if (excess) return void(is_too_far = true);
     std::iota(lowest + begin, lowest + end, begin);
     i32* const next = starts[begin / grain] + 1;
     for (const i32 part : places) ++next[part + 1];
-    if (excess) are_near = false;
     next[-1] = next[0] = begin;
     std::partial_sum(next, next + parts, next);
     for (i32& place : places) place = next[place]++;
     for (i64 at = 0; at < count; ++at) entries[places[at]] = {hashes[at], i32(begin + at)};
   });
-  const bool exact = are_near;
+  if constexpr (Near) {
+    if (is_too_far) return find_lowest<D, false>(coords, lowest, threads);
+  }
 
-  parallel_for(parts, 4, threads, [&, coords, exact](i64 first, i64 last, int) {
+  parallel_for(parts, 4, threads, [&, coords](i64 first, i64 last, int) {
     std::vector<Entry> entries;
     std::vector<u32> slots, found;
     for (i64 part = first; part < last; ++part) {
@@ -93,7 +96,7 @@ void find_lowest(Coords coords, i32* lowest, int threads) {
       const auto same = [&, entry = entries.data()](u32 one, u32 other) {
         if (entry[one].hash != entry[other].hash) return false;
         const i32 *a = coords[entry[one].row], *b = coords[entry[other].row];
-        return exact || std::equal(a, a + 1 + D, b);
+        return Near || std::equal(a, a + 1 + D, b);
       };
       // A slot goes to the earliest entry that hashes to it, which settles nearly all of them.
       slots.assign(size, count), found.resize(count);
@@ -110,10 +113,12 @@ void find_lowest(Coords coords, i32* lowest, int threads) {
         found[index] = other;
       }
       u32 repeats = 0;
-      for (u32 index = 0; index < count; ++index)
-        slots[repeats] = index, repeats += found[index] != index;
-      for (u32 at = 0; at < repeats; ++at)
+      for (u32 index = 0; index < count; ++index) {
+        slots[repeats] = index, repeats += found[index] != index;  // The slots are free by now.
+      }
+      for (u32 at = 0; at < repeats; ++at) {
         lowest[entries[slots[at]].row] = entries[found[slots[at]]].row;
+      }
     }
   });
 }
