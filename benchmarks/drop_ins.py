@@ -43,12 +43,15 @@ def ratios(coords: Tensor, training: bool, repeats: int) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("clouds", nargs="*", default=["sweep", "indoor", "aerial"])
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument(
+        "--repeats", type=int, default=3, help="and three times as many in inference"
+    )
     options = parser.parse_args()
     print(f"{machine()}. Time over the native layers', in inference and in training.\n")
     print(f"| | {' | '.join(LIBRARIES)} |\n{'|---' * (1 + len(LIBRARIES))}|")
     for name in options.clouds:
-        modes = [ratios(cloud(name), training, options.repeats) for training in (False, True)]
+        modes = [ratios(cloud(name), False, 3 * options.repeats)]
+        modes += [ratios(cloud(name), True, options.repeats)]
         cells = [f"{a:.2f}, {b:.2f}" for a, b in zip(*modes, strict=True)]
         print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
 
