@@ -59,7 +59,7 @@ REFUSALS = {
     "F.conv(many, ones(1, 1, 49, 49, 49))": "a rulebook of 117649 taps.*GiB",
     "F.conv(at([0, 0, 0, 0]), ones(1, 1, 49, 49, 49))": "a rulebook of 117649 taps.*GiB",
     "F.conv_transpose(many, ones(1, 1, 6, 6, 6), stride=6)": "linking 216,000,000 pairs.*GiB",
-    "F.unfold(many.with_features(ones(10**6, 512)), 1, target=many).features.sum()": "GiB",
+    "F.unfold(many.with_features(ones(10**6, 8192)), 1, target=many)": "windows of 1 taps.*GiB",
     "at([0, 10**5, 10**5, 10**5]).to_dense()": "a dense tensor of shape.*GiB",
     "F.global_avg_pool(at([2**30 - 1, 0]))": "pooling 1,073,741,824 samples.*GiB",
     "at([2**30 - 1, 0]).unbind()": "1,073,741,824 tensors.*GiB",

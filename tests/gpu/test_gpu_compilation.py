@@ -68,7 +68,8 @@ def test_triton_kernels(triton_kernels, compiler, architecture):
 )
 def test_cuda_kernels(compiler, architecture, dimensions):
     code = compiler.image(architecture, dimensions)
-    assert code.startswith(b"\x7fELF") and f"-arch sm_{architecture} ".encode() in code
+    # The ELF header's flags hold it: in their first byte, or from ABI version 8 in their second.
+    assert code.startswith(b"\x7fELF") and code[48 + (code[8] >= 8)] == architecture
     assert all(f".text.{name}\0".encode() in code for name in kernel_names())
 
 
