@@ -1,5 +1,6 @@
 """Active sites, and everything that is worked out from them."""
 
+import inspect
 import math
 import operator
 import traceback
@@ -110,7 +111,10 @@ class Metadata:
         """A file holds the sites alone, and they are checked as a user's are."""
         fields = [state[name] for name in ("coords", "batch_size", "spatial_shape", "stride")]
         # torch's format from before 1.6 fills its tensors only after all else has been read.
-        if any(frame.f_code.co_name == "_legacy_load" for frame, _ in traceback.walk_stack(None)):
+        callers = [
+            frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe())
+        ]
+        if "_legacy_load" in callers:
             self._adopt(*fields)
             self._coords = state["coords"]  # Never a copy, which would stay unfilled.
         else:
