@@ -198,3 +198,10 @@ def test_scipy_both_ways():
         )
     with pytest.raises(ValueError, match="none is negative"):
         functional.to_scipy(sc.SparseTensor(torch.ones(1, 1), torch.tensor([[0, -1, 0]])))
+
+
+def test_collate_takes_a_dataset_and_an_array_of_keys():
+    sample = sc.voxelize(torch.tensor([[0.0], [5.0]]), torch.ones(2, 1), 1.0)
+    dataset = torch.utils.data.Subset([sample, sample], [0, 1])
+    x, rows = sc.collate(dataset, row_indices=torch.tensor([1]).numpy())
+    assert x.batch_size == 2 and rows.tolist() == [0, 1, 2, 3]

@@ -1,7 +1,7 @@
 """Adding and joining tensors."""
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -103,10 +103,9 @@ def collate(samples: Sequence[Any], *, row_indices: Collection[Any] = ()) -> Any
         row_indices: the positions or keys of entries, such as `point_to_voxel`, that hold rows of
             the sample's sparse tensor. They are shifted to the rows of the batch.
     """
-    checks.instance("samples", samples, (Sequence, Tensor, np.ndarray), "a list")
-    checks.instance(
-        "row_indices", row_indices, (Sequence, Set, Mapping), "a list of positions or keys"
-    )
+    if isinstance(samples, Mapping) or not isinstance(samples, Sized):
+        raise TypeError(f"samples must be a list, not {checks.kind_of(samples)}")
+    checks.instance("row_indices", row_indices, Iterable, "a list of positions or keys")
     checks.integer("the number of samples", len(samples))
     first = samples[0]
     if isinstance(first, (Mapping, tuple, list)):
