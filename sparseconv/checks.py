@@ -159,6 +159,10 @@ def fits_in_memory(what: str, size: int, remedy: str, device: torch.device | Non
         )
 
 
+def table(taps: int, rows: int, device: torch.device) -> None:
+    fits_in_memory(f"a rulebook of {taps} taps by {rows} sites", 4 * taps * rows, SMALLER, device)
+
+
 def links(count: int, dimensions: int, device: torch.device) -> None:
     """The pairs of sites that a layer lists, to find its new sites among them."""
     what = f"linking {count:,} pairs of sites"

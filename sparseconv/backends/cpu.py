@@ -288,9 +288,7 @@ def _optional(values: Tensor | None) -> Tensor | bool:
 
 
 def _new_table(like: Tensor, taps: int, rows: int) -> Tensor:
-    checks.fits_in_memory(
-        f"a rulebook of {taps} taps by {rows} sites", 4 * taps * rows, checks.SMALLER
-    )
+    checks.table(taps, rows, like.device)
     return empty(like, taps, rows)
 
 

@@ -117,11 +117,8 @@ def reach(
     coords: Tensor, stride: list[int], offsets: list[int], transposed: bool, shape: list[int] | None
 ) -> Tensor:
     # Counting the links takes as long as making them, so what is sure to be too much stops here.
-    rows, taps, remedy = len(coords), len(offsets) // len(stride), checks.SMALLER
-    needed = 4 * taps * rows
-    checks.fits_in_memory(
-        f"a rulebook of {taps} taps by {rows} sites", needed, remedy, coords.device
-    )
+    rows, taps = len(coords), len(offsets) // len(stride)
+    checks.table(taps, rows, coords.device)
     if shape is None and rows * taps > _FEW_LINKS:
         classes = torch.tensor(offsets).view(taps, -1) % torch.tensor(1 if transposed else stride)
         counts = classes.unique(dim=0, return_counts=True)[1]

@@ -54,7 +54,7 @@ def fused_multiply(
 def weight_gradient(
     features: Tensor, grad: Tensor, table: Tensor, groups: int, layout: list[int] | None = None
 ) -> Tensor:
-    result = _unless_double(convolution.weight_gradient)(features, grad, table, groups)
+    result = _weight_gradient(features, grad, table, groups)
     return (
         reference.laid_out(result.new_empty, result.shape, layout).copy_(result)
         if layout
@@ -76,6 +76,7 @@ normalize = reference.normalize
 batch_norm_gradient = reference.batch_norm_gradient
 
 gather_multiply = _unless_double(convolution.gather_multiply)
+_weight_gradient = _unless_double(convolution.weight_gradient)
 local_multiply = _unless_double(local.local_multiply)
 local_gradient = _unless_double(local.local_gradient)
 gather_max = _unless_double(channelwise.gather_max)
