@@ -17,6 +17,7 @@ from torch import Tensor
 import sparseconv as sc
 from sparseconv.backends import cuda
 from sparseconv.backends.cuda import convolution, programs, tiles
+from sparseconv.derived import rulebook_between
 from sparseconv.window import submanifold_window
 
 CONSUMER_SHARED_MEMORY = 99 * 1024
@@ -82,7 +83,7 @@ def main() -> None:
     parser.add_argument("words", nargs="*", help="tune only the entries with all of these words")
     words = set(parser.parse_args().words)
     sites = [sc.Metadata(cloud(name).cuda()) for name in ("sweep", "aerial", "dense")]
-    tables = [each._rulebook(submanifold_window(3, 3, 1), each).table for each in sites]
+    tables = [rulebook_between(each, submanifold_window(3, 3, 1), each).table for each in sites]
     for key in [key for key in tiles.TABLE if words <= set(key.split())]:
         calls, best = workload(key, tables), tiles.TABLE[key]
         expected = [call() for call in calls]

@@ -25,6 +25,7 @@ from torch import Tensor
 
 import sparseconv as sc
 from sparseconv.backends import cpu
+from sparseconv.derived import rulebook_between
 from sparseconv.window import submanifold_window
 
 # spconv's CPU backward pass asks for a CUDA stream that it does not use.
@@ -144,7 +145,7 @@ def narrow_rows(name: str, repeats: int) -> Iterator[Row]:
 
 def peak_rows(name: str, repeats: int) -> Iterator[Row]:
     sites, (burn, operations) = sc.Metadata(cloud(name)), multiply_adds()
-    table = sites._rulebook(submanifold_window(3, 3, 1), sites).table
+    table = rulebook_between(sites, submanifold_window(3, 3, 1), sites).table
     for width in (64, 128, 256):
         x, grad = torch.randn(2, table.shape[1], width)
         weight = torch.randn(1, width, width, 27)

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .torch_private import check_when_run
+
 MAX_DIMENSIONS = 6
 MAX_COORDINATE = 2**30
 MAX_ROWS = 2**31 - 1
@@ -132,7 +134,7 @@ def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> Non
 def differ(count: int, other: int) -> bool:
     """A graph that is being compiled may know the two only when it runs, and checks them then."""
     if torch.compiler.is_compiling():
-        torch._check(count == other)
+        check_when_run(count == other)
         return False
     return count != other
 

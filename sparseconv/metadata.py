@@ -1,9 +1,11 @@
-"""Active sites, and everything that is worked out from them."""
+"""Active sites, and the caches that they own.
 
-import inspect
+`Metadata` is public. The functions after it are for the rest of the library, and `derived` fills
+the caches.
+"""
+
 import math
 import operator
-import traceback
 import weakref
 from collections.abc import Callable
 from fractions import Fraction
@@ -13,34 +15,28 @@ import torch
 from torch import Tensor
 
 from . import checks, ops
-from .backends.locality import note_sites
+from .cache import Cache, TableCache
 from .checks import Array, PerAxis
-from .ops.registry import is_unobserved
 from .rulebook import Rulebook
+from .torch_private import is_ordinary_call, may_be_unfilled
 from .window import Offsets, Shape, Window
 
 Ratios = tuple[tuple[int, int], ...]  # Per axis, in lowest terms. `Fraction` does not compile.
 _LARGEST = 2**1024  # Of bounds and strides, which layers multiply.
 
 
-class Member(NamedTuple):
-    parent: int
-    origin: tuple[Any, ...]  # the parent's method that made it, and that method's arguments
-    settings: tuple[int, Shape | None, Ratios]
+class Caches:
+    """All that has been worked out from one set of sites.
 
+    Sites made from these are held strongly, and a rulebook's other side weakly. References thus
+    run only from older sites to newer, and form no cycle.
+    """
 
-class Link(NamedTuple):
-    source: int
-    window: Window | Offsets
-    output: int
-    has_reverse: bool
-
-
-class Family(NamedTuple):
-    """A metadata, those derived from it and the rulebooks among them, less their tensors."""
-
-    members: list[Member]
-    links: list[Link]
+    def __init__(self) -> None:
+        self.grid: Tensor | None = None
+        self.derived: dict[tuple[Any, ...], Metadata] = {}  # by `Member.origin`
+        self.rulebooks: list[tuple[Window | Offsets, weakref.ref[Metadata], Rulebook]] = []
+        self.row_order = Cache()
 
 
 class Metadata:
@@ -55,16 +51,19 @@ class Metadata:
     """
 
     _stride: Ratios
+    _is_checked = True  # False from a load that could not check the sites, until their first use.
 
     def __init__(
         self, coords: Array, *, batch_size: int | None = None, spatial_shape: PerAxis | None = None
     ) -> None:
         self._adopt(*checked_sites(coords, batch_size, spatial_shape))
-        self._grid: Tensor | None = _lasting(ops.hash_grid(self._coords, True))
+        self._caches.grid = lasting(ops.hash_grid(self._coords, True))
 
     @property
     def coords(self) -> Tensor:
         """int32 [N, 1 + D]. Read it, but do not change it."""
+        if not self._is_checked:
+            self._restore(self._coords, self._batch_size, self._spatial_shape, self._stride)
         return self._coords
 
     @property
@@ -86,208 +85,127 @@ class Metadata:
 
     def to(self, device: torch.device | str, *, non_blocking: bool = False) -> "Metadata":
         """Rulebooks come along from the CPU, where loaders build them, but are not sent back."""
-        if self._coords.new_empty(0).to(device).device == self._coords.device:
+        if self.coords.new_empty(0).to(device).device == self.coords.device:
             return self
-        if not self._coords.is_cpu:  # Always waited for, since the host reads sites at once.
-            return self._like(self._coords.to(device))
+        if not self.coords.is_cpu:  # Always waited for, since the host reads sites at once.
+            return on_same_grid(self, self.coords.to(device))
         return self._mapped(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> "Metadata":
         """A copy in page-locked memory, with the rulebooks."""
-        return self if self._coords.is_pinned() else self._mapped(Tensor.pin_memory)
+        return self if self.coords.is_pinned() else self._mapped(Tensor.pin_memory)
 
     def __repr__(self) -> str:
-        return f"Metadata({self._summary()})"
+        return f"Metadata({summary(self)})"
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            "coords": self._coords,
+            "coords": self.coords,
             "batch_size": self._batch_size,
             "spatial_shape": self._spatial_shape,
             "stride": self._stride,
+            "checksum": _checksum(self.coords),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A file holds the sites alone, and they are checked as a user's are."""
-        fields = [state[name] for name in ("coords", "batch_size", "spatial_shape", "stride")]
-        # torch's format from before 1.6 fills its tensors only after all else has been read.
-        callers = [
-            frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe())
-        ]
-        if "_legacy_load" in callers:
-            self._adopt(*fields)
-            self._coords = state["coords"]  # Never a copy, which would stay unfilled.
+        """A file holds the sites alone, and they are checked as a user's are.
+
+        If the loader may still have to read the coordinates' values, the check waits for their
+        first use. The checksum tells when it has read them already.
+        """
+        coords = checks.tensor("coords", state["coords"], "N", "1 + D")
+        settings = state["batch_size"], state["spatial_shape"], state["stride"]
+        if not may_be_unfilled(coords) or _checksum(coords) == state.get("checksum"):
+            self._restore(coords, *settings)
         else:
-            self._restore(*fields)
-
-    # What follows is for the rest of the library.
-
-    @classmethod
-    def _trusted(
-        cls, coords: Tensor, batch_size: int, shape: Shape | None, stride: Ratios | None = None
-    ) -> "Metadata":
-        """For int32 sites that are known to be distinct and within bounds."""
-        metadata = object.__new__(cls)
-        metadata._adopt(coords, batch_size, shape, stride)
-        return metadata
+            self._adopt(coords, *settings)
+            self._coords, self._is_checked = coords, False  # Not a copy, which would stay unfilled.
 
     def _adopt(
         self, coords: Tensor, batch_size: int, shape: Shape | None, stride: Ratios | None = None
     ) -> None:
-        self._coords, self._batch_size, self._spatial_shape = _lasting(coords), batch_size, shape
+        self._coords, self._batch_size, self._spatial_shape = lasting(coords), batch_size, shape
         self._stride = stride or ((1, 1),) * self.dimensions
-        self._grid = None
-        # Sites made from these are held strongly, and a rulebook's other side weakly. References
-        # thus run only from older sites to newer, and form no cycle.
-        self._derived: dict[tuple[Any, ...], Metadata] = {}
-        self._rulebooks: list[tuple[Window | Offsets, weakref.ref[Metadata], Rulebook]] = []
+        self._caches = Caches()
 
-    def _restore(self, coords: Tensor, batch_size: int, shape: Any, stride: Any) -> None:
-        """`__init__`, for fields that were once a layer's: its bounds may pass the sites' range."""
-        dimensions = checks.tensor("coords", coords, "N", "1 + D").shape[1] - 1
-        if shape is not None:
-            shape = checks.integers("spatial_shape", shape, dimensions, 1, _LARGEST)
-        bounds = shape and [min(size, checks.MAX_COORDINATE + 1) for size in shape]
-        Metadata.__init__(self, coords, batch_size=batch_size, spatial_shape=bounds)
-        ratios = checks.each_axis("stride", stride, dimensions)
-        ups, downs = zip(
-            *(checks.integers("stride", r, 2, 1, _LARGEST) for r in ratios), strict=True
-        )
-        self._spatial_shape, self._stride = shape, _scaled(self._stride, ups, downs)
-
-    def _like(self, coords: Tensor) -> "Metadata":
-        """Other trusted sites on the same grid."""
-        return Metadata._trusted(coords, self._batch_size, self._spatial_shape, self._stride)
-
-    def _family(self) -> tuple[list[Tensor], Family]:
-        """Every member's coordinates and then every link's tables, and what ties them together."""
-        found: list[tuple[int, tuple[Any, ...], Metadata]] = [(0, (), self)]
-        for place, (*_, sites) in enumerate(found):  # It grows on the way.
-            found += [(place, *entry) for entry in list(sites._derived.items())]
-        places = {id(sites): place for place, (*_, sites) in enumerate(found)}
-        tensors, family = [sites._coords for *_, sites in found], Family([], [])
-        for place, (parent, origin, sites) in enumerate(found):
-            settings = sites._batch_size, sites._spatial_shape, sites._stride
-            family.members.append(Member(parent, origin, settings))
-            for window, output, (table, reverse, _) in sites._rulebooks:
-                if (other := places.get(id(output()))) is not None:
-                    family.links.append(Link(place, window, other, reverse is not None))
-                    tensors += [table] if reverse is None else [table, reverse]
-        return tensors, family
-
-    @classmethod
-    def _from_family(cls, tensors: list[Tensor], family: Family) -> "Metadata":
-        remaining = iter(tensors)
-        members = [cls._trusted(next(remaining), *member.settings) for member in family.members]
-        for sites, member in zip(members[1:], family.members[1:], strict=True):
-            members[member.parent]._derived[member.origin] = sites
-        for source, window, output, has_reverse in family.links:
-            rulebook = Rulebook(next(remaining), next(remaining) if has_reverse else None)
-            members[source]._rulebooks.append((window, weakref.ref(members[output]), rulebook))
-            if len(window.offsets) > members[0].dimensions and is_unobserved(rulebook[:1]):
-                note_sites(rulebook.table, members[output]._coords)
-        return members[0]
+    def _restore(self, *fields: Any) -> None:
+        vars(self).update(vars(restored_metadata(*fields)), _is_checked=True)
 
     def _mapped(self, function: Callable[[Tensor], Tensor]) -> "Metadata":
-        tensors, family = self._family()
+        tensors, family = family_of(self)
         with torch.inference_mode(False):
-            return Metadata._from_family([function(tensor) for tensor in tensors], family)
+            return from_family([function(tensor) for tensor in tensors], family)
 
-    def _hash_grid(self) -> Tensor:
-        grid = self._grid
-        if grid is None:
-            grid = _lasting(ops.hash_grid(self._coords, False))
-            self._grid = grid if self._may_keep(grid) else None
-        return grid
 
-    def _is_distinct(self) -> bool:
-        """For sites taken on trust. The grid that tells is the one that layers will search."""
-        try:
-            self._grid = _lasting(ops.hash_grid(self._coords, True))
-        except ValueError:
-            return False
-        return True
+def trusted_metadata(
+    coords: Tensor, batch_size: int, shape: Shape | None, stride: Ratios | None = None
+) -> Metadata:
+    """Metadata with no checks, for int32 sites that are known to be distinct and within bounds."""
+    metadata = object.__new__(Metadata)
+    metadata._adopt(coords, batch_size, shape, stride)
+    return metadata
 
-    def _may_keep(self, result: Tensor) -> bool:
-        """Not what a tracer made up from real sites, which outlive the trace."""
-        return type(result) is type(self._coords)
 
-    def _derive(self, origin: tuple[Any, ...], sites: "Metadata") -> "Metadata":
-        """Of two threads that derive the same sites at once, both get the first one's."""
-        return self._derived.setdefault(origin, sites) if self._may_keep(sites._coords) else sites
+def on_same_grid(sites: Metadata, coords: Tensor) -> Metadata:
+    """Other trusted sites, with the batch size, bounds and stride of these."""
+    return trusted_metadata(coords, sites._batch_size, sites._spatial_shape, sites._stride)
 
-    def _within(self, shape: Shape | None, remedy: str = "") -> "Metadata":
-        """The same rows with other bounds, or none. `remedy` is for a site that is outside them."""
-        if shape == self._spatial_shape:
-            return self
-        if (origin := ("_within", shape)) in self._derived:
-            return self._derived[origin]
-        coords = self._coords
-        if shape is not None:
-            coords, _ = ops.checked_coords(coords, None, shape, remedy)
-        twin = Metadata._trusted(coords, self._batch_size, shape, self._stride)
-        twin._grid = self._grid
-        return self._derive(origin, twin)
 
-    def _output_sites(self, window: Window | Offsets, sites: str) -> "Metadata":
-        """Where a regular layer computes: on all that it can `"reach"`, or on each `"parent"`."""
-        if isinstance(window, Window) and window.is_identity:
-            return self
-        if isinstance(window, Window) and window.is_tiling:
-            sites = "parent"  # The same sites, and quicker to find.
-        if (origin := ("_output_sites", window, sites)) in self._derived:
-            return self._derived[origin]
-        shape = self._spatial_shape and window.output_shape(self._spatial_shape)
-        if sites == "parent":
-            coords = ops.parents(self._coords, window.stride, shape)
-        else:
-            coords = ops.reach(self._coords, window.stride, window.offsets, False, shape)
-        stride = _scaled(self._stride, window.stride, (1,) * self.dimensions)
-        return self._derive(origin, Metadata._trusted(coords, self._batch_size, shape, stride))
+def restored_metadata(coords: Tensor, batch_size: int, shape: Any, stride: Any) -> Metadata:
+    """Checked metadata from stored fields, whose bounds a layer may have taken past the limit."""
+    dimensions = checks.tensor("coords", coords, "N", "1 + D").shape[1] - 1
+    if shape is not None:
+        shape = checks.integers("spatial_shape", shape, dimensions, 1, _LARGEST)
+    bounds = shape and [min(size, checks.MAX_COORDINATE + 1) for size in shape]
+    sites = Metadata(coords, batch_size=batch_size, spatial_shape=bounds)
+    ratios = checks.each_axis("stride", stride, dimensions)
+    ups, downs = zip(*(checks.integers("stride", r, 2, 1, _LARGEST) for r in ratios), strict=True)
+    sites._spatial_shape, sites._stride = shape, scaled_stride(sites, ups, downs)
+    return sites
 
-    def _transposed_sites(self, window: Window, shape: Shape | None) -> "Metadata":
-        """Where a transposed layer computes, given its output's bounds."""
-        if window.is_identity and shape == self._spatial_shape:
-            return self
-        if (origin := ("_transposed_sites", window, shape)) in self._derived:
-            return self._derived[origin]
-        bounds = shape and [min(size, 2**31 - 1) for size in shape]
-        coords = ops.reach(self._coords, window.stride, window.offsets, True, bounds)
-        stride = _scaled(self._stride, (1,) * self.dimensions, window.stride)
-        return self._derive(origin, Metadata._trusted(coords, self._batch_size, shape, stride))
 
-    def _rulebook(self, window: Window | Offsets, output: "Metadata") -> Rulebook:
-        """The rules by which `output` reads these sites. A transposed layer reverses them."""
-        for known_window, known_output, rulebook in self._rulebooks:
-            if known_output() is output and known_window == window:
-                return rulebook
-        is_own_mirror = output is self and window.is_centred
-        if is_own_mirror and len(window.offsets) == self.dimensions:
-            table = ops.own_rows(self._coords)
-        else:
-            sites = self._coords, self._hash_grid(), output._coords
-            table = ops.neighbours(*sites, window.stride, window.offsets)
-        reverse = None if is_own_mirror else ops.reverse(table, self._coords.shape[0])
-        rulebook = Rulebook(_lasting(table), _lasting(reverse))
-        if self._may_keep(table):
-            alive = [entry for entry in self._rulebooks if entry[1]() is not None]
-            self._rulebooks = [*alive, (window, weakref.ref(output), rulebook)]
-        return rulebook
+def caches_of(sites: Metadata) -> Caches:
+    if not sites._is_checked:
+        _ = sites.coords  # The check replaces the caches.
+    return sites._caches
 
-    def _rows_at(self, coords: Tensor, offsets: list[int]) -> Tensor:
-        """int32 [taps, len(coords)]: the row at each of int32 `coords` plus each offset, or -1."""
-        stride = [1] * self.dimensions
-        return ops.neighbours(self._coords, self._hash_grid(), coords, stride, offsets)
 
-    def _summary(self) -> str:
-        parts = [f"sites={len(self._coords)}", f"batch_size={self._batch_size}"]
-        if self._spatial_shape is not None:
-            parts.append(f"spatial_shape={self._spatial_shape}")
-        elif len(self._coords) and not self._coords.is_meta:
-            low, high = (ends.tolist() for ends in self._coords[:, 1:].aminmax(dim=0))
-            parts.append(f"extent=({', '.join(map('{}..{}'.format, low, high))})")
-        parts.append(f"stride=({', '.join(map(str, self.stride))})")
-        return ", ".join(parts)
+def stride_ratios(sites: Metadata) -> Ratios:
+    return sites._stride
+
+
+def scaled_stride(sites: Metadata, times: Shape, over: Shape) -> Ratios:
+    """The sites' stride, multiplied and divided on each axis."""
+    # A compiled graph may take a stride as a symbol, and `index` makes it a number again.
+    axes = zip(sites._stride, times, over, strict=True)
+    ratios = [(operator.index(up * a), operator.index(down * b)) for (up, down), a, b in axes]
+    return tuple((up // math.gcd(up, down), down // math.gcd(up, down)) for up, down in ratios)
+
+
+def check_one_row_each(features: Tensor, sites: Metadata) -> None:
+    """It reads no coordinate's value, so it is safe while a file is still being loaded."""
+    checks.same_rows("features", features, "coords", sites._coords)
+
+
+def new_rulebook(table: Tensor, reverse: Tensor | None, output: Metadata) -> Rulebook:
+    """A rulebook with empty caches. `table` has a column for each site of `output`."""
+    if torch.compiler.is_compiling():
+        return Rulebook(table, reverse)
+    # One tap reads each input row at most once, so no other order of work could reuse one.
+    cache = TableCache(output.coords if table.shape[0] > 1 else None, output._caches.row_order)
+    return Rulebook(table, reverse, False, cache, None if reverse is None else TableCache())
+
+
+def summary(sites: Metadata) -> str:
+    coords = sites.coords
+    parts = [f"sites={len(coords)}", f"batch_size={sites.batch_size}"]
+    if sites.spatial_shape is not None:
+        parts.append(f"spatial_shape={sites.spatial_shape}")
+    elif len(coords) and not coords.is_meta:
+        low, high = (ends.tolist() for ends in coords[:, 1:].aminmax(dim=0))
+        parts.append(f"extent=({', '.join(map('{}..{}'.format, low, high))})")
+    parts.append(f"stride=({', '.join(map(str, sites.stride))})")
+    return ", ".join(parts)
 
 
 def checked_sites(
@@ -309,11 +227,13 @@ def checked_sites(
         name = "spatial_shape, for the columns of coords after the sample index,"
         shape = checks.integers(name, spatial_shape, dimensions, 1, checks.MAX_COORDINATE + 1)
     coords, needed = ops.checked_coords(coords, batch_size, shape, "enlarge that or leave it out")
-    return coords, needed.item() if batch_size is None else batch_size, shape
+    if batch_size is None:  # `torch.jit.trace` would fix a number, and follows a tensor.
+        batch_size = needed if torch.jit.is_tracing() else needed.item()
+    return coords, batch_size, shape
 
 
-def _lasting(indices: Any) -> Any:
-    """As a tensor that can serve after inference mode or a `torch.func` transform has ended."""
+def lasting(indices: Any) -> Any:
+    """Indices as a tensor that can serve after inference mode or a `torch.func` transform ends."""
     if torch.compiler.is_compiling() or not isinstance(indices, Tensor):
         return indices
     indices = torch.func.debug_unwrap(indices)  # Integers have no derivative to lose.
@@ -323,8 +243,63 @@ def _lasting(indices: Any) -> Any:
         return indices.clone()
 
 
-def _scaled(stride: Ratios, times: Shape, over: Shape) -> Ratios:
-    # `index` pins a stride that a compiled graph took as a symbol.
-    axes = zip(stride, times, over, strict=True)
-    ratios = [(operator.index(up * a), operator.index(down * b)) for (up, down), a, b in axes]
-    return tuple((up // math.gcd(up, down), down // math.gcd(up, down)) for up, down in ratios)
+def _checksum(coords: Tensor) -> int | None:
+    """A sum in which each value has a weight of its own. None if the tensor holds no values."""
+    if not is_ordinary_call(coords):
+        return None
+    weights = torch.arange(1, 1 + coords.numel(), device=coords.device) * 0x2545F4914F6CDD1D
+    return int((coords.flatten().long() * (weights ^ weights >> 29)).sum())
+
+
+class Member(NamedTuple):
+    """One set of sites in a `Family`."""
+
+    parent: int  # the position of the member that it was made from
+    origin: tuple[Any, ...]  # how it was made: a key of `derived.DERIVATIONS`, and arguments
+    settings: tuple[int, Shape | None, Ratios]  # the batch size, the bounds and the stride
+
+
+class Link(NamedTuple):
+    """One rulebook in a `Family`, between the members at two positions."""
+
+    source: int
+    window: Window | Offsets
+    output: int
+    has_reverse: bool
+
+
+class Family(NamedTuple):
+    """A metadata, those derived from it and the rulebooks among them, less their tensors."""
+
+    members: list[Member]
+    links: list[Link]
+
+
+def family_of(root: Metadata) -> tuple[list[Tensor], Family]:
+    """Every member's coordinates and then every link's tables, and what ties them together."""
+    found: list[tuple[int, tuple[Any, ...], Metadata]] = [(0, (), root)]
+    for place, (*_, sites) in enumerate(found):  # It grows on the way.
+        found += [(place, *entry) for entry in list(caches_of(sites).derived.items())]
+    places = {id(sites): place for place, (*_, sites) in enumerate(found)}
+    tensors, family = [sites.coords for *_, sites in found], Family([], [])
+    for place, (parent, origin, sites) in enumerate(found):
+        settings = sites._batch_size, sites._spatial_shape, sites._stride
+        family.members.append(Member(parent, origin, settings))
+        for window, output, (table, reverse, *_) in sites._caches.rulebooks:
+            if (other := places.get(id(output()))) is not None:
+                family.links.append(Link(place, window, other, reverse is not None))
+                tensors += [table] if reverse is None else [table, reverse]
+    return tensors, family
+
+
+def from_family(tensors: list[Tensor], family: Family) -> Metadata:
+    """Undoes `family_of`."""
+    remaining = iter(tensors)
+    members = [trusted_metadata(next(remaining), *member.settings) for member in family.members]
+    for sites, member in zip(members[1:], family.members[1:], strict=True):
+        members[member.parent]._caches.derived[member.origin] = sites
+    for source, window, output, has_reverse in family.links:
+        table, reverse = next(remaining), next(remaining) if has_reverse else None
+        rulebook = new_rulebook(table, reverse, members[output])
+        members[source]._caches.rulebooks.append((window, weakref.ref(members[output]), rulebook))
+    return members[0]

@@ -1,6 +1,7 @@
 """Building a model's rulebooks ahead of the model."""
 
-from .metadata import Metadata
+from .derived import DERIVATIONS, rulebook_between
+from .metadata import Metadata, family_of
 from .tensor import SparseTensor, check_sparse
 
 
@@ -16,10 +17,7 @@ class RulebookPlan:
 
     def __init__(self, example: SparseTensor) -> None:
         check_sparse("example", example)
-        self._dimensions, (_, self._family) = (
-            example.metadata.dimensions,
-            example.metadata._family(),
-        )
+        self._dimensions, self._family = example.metadata.dimensions, family_of(example.metadata)[1]
         if not self._family.links:
             raise ValueError(
                 "example has no rulebooks yet; call the model on that very tensor first"
@@ -35,8 +33,8 @@ class RulebookPlan:
             )
         members: list[Metadata] = [x.metadata]
         for member in self._family.members[1:]:
-            method, *arguments = member.origin
-            members.append(getattr(members[member.parent], method)(*arguments))
+            kind, *arguments = member.origin
+            members.append(DERIVATIONS[kind](members[member.parent], *arguments))
         for link in self._family.links:
-            members[link.source]._rulebook(link.window, members[link.output])
+            rulebook_between(members[link.source], link.window, members[link.output])
         return x

@@ -7,25 +7,42 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from .backends.memo import memo, recall
-from .metadata import Family, Metadata
-from .ops.registry import is_unobserved
-from .tensor import SparseTensor
+from .metadata import (
+    Family,
+    Metadata,
+    family_of,
+    from_family,
+    restored_metadata,
+    stride_ratios,
+    trusted_metadata,
+)
+from .tensor import SparseTensor, trusted_tensor
+from .torch_private import is_ordinary_call, pytree
 
 _NAMES = "features", "coords", "batch_size"
+
+
+class _Context(tuple[Any, ...]):
+    """A tree's batch size, bounds and stride. It also remembers the metadata that had them."""
+
+    sites: weakref.ref[Metadata]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)
 
 
 def _flatten(x: SparseTensor) -> tuple[list[Any], Any]:
     """The batch size is a leaf only while it is symbolic, as in a graph's result."""
     sites = x.metadata
-    leaves, batch_size = [x.features, sites.coords], sites.batch_size
-    if _is_real(sites.coords):
-        memo(sites.coords)[Metadata] = weakref.ref(sites)
-    if isinstance(batch_size, torch.SymInt):
-        return [*leaves, batch_size], (None, sites.spatial_shape, sites._stride)
-    return leaves, (batch_size, sites.spatial_shape, sites._stride)
+    leaves, grid = [x.features, sites.coords], (sites.spatial_shape, stride_ratios(sites))
+    if isinstance(sites.batch_size, torch.SymInt):
+        return [*leaves, sites.batch_size], (None, *grid)
+    if not is_ordinary_call(sites.coords):
+        return leaves, (sites.batch_size, *grid)
+    context = _Context((sites.batch_size, *grid))
+    context.sites = weakref.ref(sites)
+    return leaves, context
 
 
 def _flatten_with_keys(x: SparseTensor) -> tuple[list[Any], Any]:
@@ -39,17 +56,11 @@ def _unflatten(leaves: Any, context: Any) -> SparseTensor:
     _, shape, stride = context
     if not (isinstance(features, Tensor) and isinstance(coords, Tensor)):
         # torch also fills a tree with shapes, axes or None.
-        return SparseTensor._trusted(features, Metadata._trusted(coords, batch_size, shape, stride))
-    known = recall(coords, Metadata) if _is_real(coords) else None
-    sites = known and known()
-    if not sites or (sites.batch_size, sites.spatial_shape, sites._stride) != context:
-        sites = object.__new__(Metadata)
-        sites._restore(coords, batch_size, shape, stride)
+        return trusted_tensor(features, trusted_metadata(coords, batch_size, shape, stride))
+    sites = context.sites() if isinstance(context, _Context) else None
+    if sites is None or sites.coords is not coords:
+        sites = restored_metadata(coords, batch_size, shape, stride)
     return SparseTensor(features, sites)
-
-
-def _is_real(coords: Any) -> bool:
-    return isinstance(coords, Tensor) and is_unobserved((coords,))
 
 
 def _tuples(value: Any) -> Any:
@@ -59,7 +70,7 @@ def _tuples(value: Any) -> Any:
 
 def _send(sites: Metadata) -> tuple[Any, ...]:
     """To another process, with the rulebooks. As one tensor, since each costs an open file."""
-    tensors, family = sites._family()
+    tensors, family = family_of(sites)
     joined = torch.cat([tensor.flatten() for tensor in tensors])
     return _receive, (joined, [tuple(tensor.shape) for tensor in tensors], family)
 
@@ -68,7 +79,7 @@ def _receive(joined: Tensor, shapes: list[tuple[int, ...]], family: Family) -> M
     parts = joined.split([math.prod(shape) for shape in shapes])
     with torch.inference_mode(False):  # Copies, or saving or keeping one would take them all.
         tensors = [part.view(shape).clone() for part, shape in zip(parts, shapes, strict=True)]
-    return Metadata._from_family(tensors, family)
+    return from_family(tensors, family)
 
 
 pytree.register_pytree_node(

@@ -8,7 +8,15 @@ from torch import Tensor
 
 from . import checks, ops
 from .checks import Array, PerAxis
-from .metadata import Metadata, checked_sites
+from .derived import hash_grid_of
+from .metadata import (
+    Metadata,
+    check_one_row_each,
+    checked_sites,
+    stride_ratios,
+    summary,
+    trusted_metadata,
+)
 from .window import Shape
 
 REDUCTIONS = ("mean", "sum", "max", "first")
@@ -47,16 +55,9 @@ class SparseTensor:
             coords, batch_size, shape = checked_sites(coords, batch_size, spatial_shape)
             checks.same_rows("features", features, "coords", coords)
             features, sites, _ = merge_duplicates(features, coords, reduce)
-            metadata = Metadata._trusted(sites, batch_size, shape)
-        checks.same_rows("features", features, "coords", metadata.coords)
+            metadata = trusted_metadata(sites, batch_size, shape)
+        check_one_row_each(features, metadata)
         self._features, self._metadata = features, metadata
-
-    @classmethod
-    def _trusted(cls, features: Tensor, metadata: Metadata) -> "SparseTensor":
-        """For a kernel's own result, which is known to fit the sites."""
-        x = object.__new__(cls)
-        x._features, x._metadata = features, metadata
-        return x
 
     @property
     def features(self) -> Tensor:
@@ -105,7 +106,7 @@ class SparseTensor:
 
     def pin_memory(self) -> "SparseTensor":
         """A copy in page-locked memory, with the rulebooks. A `DataLoader` calls this to pin it."""
-        return SparseTensor._trusted(self._features.pin_memory(), self._metadata.pin_memory())
+        return trusted_tensor(self._features.pin_memory(), self._metadata.pin_memory())
 
     def is_pinned(self) -> bool:
         return self._features.is_pinned() and self.coords.is_pinned()
@@ -117,9 +118,9 @@ class SparseTensor:
         order = self.coords[:, 0].argsort(stable=True)
         sizes = self.coords[:, 0].bincount(minlength=self.batch_size).tolist()
         coords = torch.nn.functional.pad(self.coords[order, 1:], (1, 0))
-        grid = self.spatial_shape, self._metadata._stride
+        grid = self.spatial_shape, stride_ratios(self._metadata)
         return tuple(
-            SparseTensor(features, Metadata._trusted(sites, 1, *grid))
+            SparseTensor(features, trusted_metadata(sites, 1, *grid))
             for features, sites in zip(
                 self._features[order].split(sizes), coords.split(sizes), strict=True
             )
@@ -188,9 +189,16 @@ class SparseTensor:
         if not (isinstance(self._features, Tensor) and isinstance(self.coords, Tensor)):
             return f"SparseTensor({self._features!r}, {self.coords!r})"  # A pytree of other leaves.
         return (
-            f"SparseTensor(channels={self._features.shape[1]}, {self._metadata._summary()}, "
+            f"SparseTensor(channels={self._features.shape[1]}, {summary(self._metadata)}, "
             f"dtype={self.dtype}, device={self.device})"
         )
+
+
+def trusted_tensor(features: Tensor, metadata: Metadata) -> SparseTensor:
+    """A tensor with no checks, for a kernel's own result, which is known to fit the sites."""
+    x = object.__new__(SparseTensor)
+    x._features, x._metadata = features, metadata
+    return x
 
 
 def check_sparse(name: str, value: object) -> None:
@@ -216,7 +224,7 @@ def check_same_grid(x: SparseTensor, y: SparseTensor) -> None:
         raise ValueError(
             f"the tensors have {x.metadata.dimensions} and {y.metadata.dimensions} dimensions"
         )
-    if x.metadata._stride != y.metadata._stride:
+    if stride_ratios(x.metadata) != stride_ratios(y.metadata):
         raise ValueError(
             f"the tensors have strides {x.stride} and {y.stride}; bring one to the other's grid "
             "with a strided or transposed layer"
@@ -228,7 +236,7 @@ def aligned_features(x: SparseTensor, onto: SparseTensor) -> Tensor:
     if x.metadata is onto.metadata:
         return x.features
     check_same_grid(onto, x)
-    rows = ops.matching_rows(x.coords, x.metadata._hash_grid(), onto.coords)
+    rows = ops.matching_rows(x.coords, hash_grid_of(x.metadata), onto.coords)
     return ops.take_rows(x.features, rows)
 
 

@@ -12,6 +12,7 @@ from . import checks
 from .checks import PerAxis
 
 Shape = tuple[int, ...]
+_INTEGERS = frozenset([int])
 
 
 class Window(NamedTuple):
@@ -112,12 +113,15 @@ def make_offsets(offsets: Any, stride: PerAxis) -> Offsets:
 
 
 def _remembered(make: Callable[..., Window]) -> Callable[..., Window]:
-    """Layers give the same tuples on every call, and checking them takes as long as a kernel."""
-    cached = functools.lru_cache(maxsize=256)(make)
+    """Caches a function of integer tuples, since checking them takes as long as a small kernel."""
+    cached = functools.lru_cache(maxsize=256, typed=True)(make)
 
     def lookup(dimensions: int, *arguments: Any) -> Window:
-        if torch.compiler.is_compiling() or not all(isinstance(a, tuple) for a in arguments):
+        if torch.compiler.is_compiling():
             return make(dimensions, *arguments)
+        for argument in arguments:  # Exact types, since a cache takes 5.0 for 5, and True for 1.
+            if not isinstance(argument, tuple) or not _INTEGERS.issuperset(map(type, argument)):
+                return make(dimensions, *arguments)
         return cached(dimensions, *arguments)
 
     return lookup

@@ -163,6 +163,15 @@ inline Table table_view(const Array& array, const Optional& order, i64 taps) {
   return {table, rows};
 }
 
+inline std::array<const Array*, 4> all_given(std::array<const Optional*, 4> vectors) {
+  std::array<const Array*, 4> given;
+  for (int at = 0; at < 4; ++at) {
+    given[at] = std::get_if<Array>(vectors[at]);
+    require(given[at], "a vector of the norm", "is missing");
+  }
+  return given;
+}
+
 template <class T>
 Normalisation<T> norm_view(std::array<const Array*, 4> vectors, i64 channels, double eps,
                            bool relu) {

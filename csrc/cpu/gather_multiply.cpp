@@ -158,7 +158,7 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* pac
     for (i64 s = 0; s < count; ++s) {
       const i64 channel = strip[s].first_output;
       const Epilogue<T> own{offset(epilogue.bias, channel), offset(epilogue.residual, channel),
-                            epilogue.slope};
+                            epilogue.slope, offset(epilogue.scale, channel)};
       kernels.store_rows({sums + s * panels.step, sums_stride, places, rows, strip[s].outputs, own,
                           output.data + channel, output.columns});
     }

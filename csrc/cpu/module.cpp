@@ -111,9 +111,10 @@ void bind_convolution(nb::module_& module) {
   });
 
   define(module, "gather_multiply",
-         [](Array features, Array weight, Optional packed, Optional bias, Optional residual,
-            double slope, Array table, Optional order, bool mirrored, Result output,
-            const std::string& simd, int threads) {
+         [](Array features, Array weight, Optional packed, Optional bias, Optional mean,
+            Optional variance, Optional norm_weight, Optional norm_bias, double eps,
+            Optional residual, double slope, Array table, Optional order, bool mirrored,
+            Result output, const std::string& simd, int threads) {
            const Unlocked unlocked;
            with_float(features, [&](auto zero) {
              using T = decltype(zero);
@@ -124,11 +125,17 @@ void bind_convolution(nb::module_& module) {
              const auto input =
                  matrix<const T>("features", features, kAny, filters.groups * filters.inputs);
              const auto result = matrix<T>("output", output, rules.columns, outputs);
-             const Epilogue<T> epilogue{
-                 optional<const T>("bias", bias, {outputs}),
-                 optional<const T>("residual", residual, {rules.columns, outputs}),
-                 static_cast<T>(slope)};
-             if (filters.is_depthwise() && !rules.order && !epilogue.residual && slope == 1) {
+             Epilogue<T> epilogue{optional<const T>("bias", bias, {outputs}),
+                                  optional<const T>("residual", residual, {rules.columns, outputs}),
+                                  static_cast<T>(slope)};
+             ScaleAndShift<T> folded;
+             if (mean.index()) {
+               const auto vectors = all_given({&mean, &variance, &norm_weight, &norm_bias});
+               folded = fold(norm_view<T>(vectors, outputs, eps, false), epilogue.bias, outputs);
+               epilogue.scale = folded.scale.data(), epilogue.bias = folded.shift.data();
+             }
+             const bool only_bias = !epilogue.scale && !epilogue.residual && slope == 1;
+             if (filters.is_depthwise() && !rules.order && only_bias) {
                return depthwise_multiply(input, filters, mirrored, epilogue.bias, rules, result,
                                          kernels, threads);
              }

@@ -3,6 +3,9 @@
 // same bits.
 #pragma once
 
+#include <cmath>
+#include <vector>
+
 #include "matrix.h"
 #include "simd.h"
 
@@ -31,5 +34,22 @@ template <class T>
 void normalize_gradient(Matrix<const T> input, Normalisation<T> norm, const T* output,
                         const T* grad, T* grad_input, T* grad_residual, T* grad_weight,
                         T* grad_bias, const Kernels<T>& kernels, int threads);
+
+template <class T>
+struct ScaleAndShift {
+  std::vector<T> scale, shift;
+};
+
+// Adding `bias`, which may be null, and then normalising, as one multiply and add per channel.
+template <class T>
+ScaleAndShift<T> fold(Normalisation<T> norm, const T* bias, i64 channels) {
+  ScaleAndShift<T> folded{std::vector<T>(channels), std::vector<T>(channels)};
+  for (i64 c = 0; c < channels; ++c) {
+    const double scale = norm.weight[c] / std::sqrt(norm.variance[c] + norm.eps);
+    folded.scale[c] = scale;
+    folded.shift[c] = ((bias ? bias[c] : 0.0) - norm.mean[c]) * scale + norm.bias[c];
+  }
+  return folded;
+}
 
 }  // namespace sparseconv

@@ -77,13 +77,14 @@ struct RowGather {
   i64 packed_stride;
 };
 
-// What becomes of a finished sum: `bias` and `residual`, each of which may be null, are added, and
-// what is then negative is multiplied by `slope`.
+// What becomes of a finished sum: it is multiplied by `scale`, `bias` and `residual` are added, and
+// what is then negative is multiplied by `slope`. Each of the pointers may be null.
 template <class T>
 struct Epilogue {
   const T* bias;
   const T* residual;  // laid out as the output is
   T slope;
+  const T* scale = nullptr;
 };
 
 // output[places[r]][0:width] = epilogue(sums[r][0:width]), and the sums go back to zero.

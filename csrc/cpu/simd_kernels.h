@@ -131,6 +131,7 @@ struct Simd {
     typedef T Part __attribute__((vector_size(Bytes), aligned(sizeof(T)), may_alias));
     for (constexpr i64 lanes = Bytes / sizeof(T); at + lanes <= width; at += lanes) {
       Part value = *reinterpret_cast<const Part*>(sums + at);
+      if (epilogue.scale) value *= *reinterpret_cast<const Part*>(epilogue.scale + at);
       if (epilogue.bias) value += *reinterpret_cast<const Part*>(epilogue.bias + at);
       if (residual) value += *reinterpret_cast<const Part*>(residual + at);
       if (epilogue.slope == 0) {

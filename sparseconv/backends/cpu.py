@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from .. import checks
+from ..cache import Cache, TableCache
 from . import reference
-from .locality import in_working_order, note_sites
-from .memo import remembered
+from .locality import in_working_order
+from .reference import FixedNorm
 
 try:
     from . import _native
@@ -29,6 +30,7 @@ OPENMP: bool = _native.openmp
 checks.one_of("on this processor, SPARSECONV_SIMD", SIMD, SIMD_LEVELS)
 
 _WIDE = torch.float32, torch.float64
+_NO_NORM = False, False, False, False, 0.0
 _POOLED = *_WIDE, torch.int32, torch.int64
 
 
@@ -64,7 +66,6 @@ def neighbours(
     table = _new_table(coords, len(offsets) // len(stride), len(queries))
     coords, queries = coords.contiguous(), queries.contiguous()
     _call(_native.neighbours, coords, grid, queries, stride, offsets, table)
-    note_sites(table, queries)
     return table
 
 
@@ -99,35 +100,62 @@ def quantize(points: Tensor, origin: list[float], size: list[float]) -> tuple[Te
 
 
 def gather_multiply(
-    features: Tensor, weight: Tensor, bias: Tensor | None, table: Tensor, mirrored: bool
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    table: Tensor,
+    mirrored: bool,
+    cache: TableCache | None = None,
 ) -> Tensor:
-    return _multiply(features, weight, None, bias, None, None, table, mirrored)
+    return fused_multiply(features, weight, bias, table, mirrored, None, None, None, cache)
 
 
 def fused_multiply(
     features: Tensor,
     weight: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     table: Tensor,
     mirrored: bool,
     residual: Tensor | None,
     slope: float | None,
+    norm: FixedNorm | None = None,
+    cache: TableCache | None = None,
+    weight_cache: Cache | None = None,
 ) -> Tensor:
-    if weight.shape[1:3] == (1, 1):
+    groups, outputs, inputs, _ = weight.shape
+    is_depthwise = outputs == inputs == 1
+    has_epilogue = norm is not None or residual is not None or slope is not None
+    if is_depthwise and has_epilogue:  # Its kernel takes only a bias.
         output = gather_multiply(features, weight, bias, table, mirrored)
+        output = output if norm is None else normalize(output, *norm, None, False)
         return reference.finished(output, residual, slope)
-    packed = remembered(weight, _pack, SIMD)
-    return _multiply(features, weight, packed, bias, residual, slope, table, mirrored)
+
+    if weight_cache is None or is_depthwise:
+        filters, packed = weight if weight.dtype in _WIDE else weight.float(), False
+    else:
+        filters, packed = weight_cache.get(SIMD, _pack, weight)
+    rows = _rows(features)
+    output = empty(rows, table.shape[1], groups * outputs)
+    statistics = _NO_NORM if norm is None else (*map(_rows, norm[:4]), norm.eps)
+    epilogue = _optional(bias), *statistics, _optional(residual), 1 if slope is None else slope
+    rules = *in_working_order(table, weight, cache), mirrored
+    _call(_native.gather_multiply, rows, filters, packed, *epilogue, *rules, output, SIMD)
+    return output if rows.dtype == features.dtype else output.to(features.dtype)
 
 
 def weight_gradient(
-    features: Tensor, grad: Tensor, table: Tensor, groups: int, layout: list[int] | None = None
+    features: Tensor,
+    grad: Tensor,
+    table: Tensor,
+    groups: int,
+    layout: list[int] | None = None,
+    cache: TableCache | None = None,
 ) -> Tensor:
     checks.integer("groups", groups)
     rows = _rows(features)
     shape = groups, grad.shape[1] // groups, rows.shape[1] // groups, len(table)
     result = reference.laid_out(functools.partial(empty, rows), shape, layout)
-    rules = in_working_order(table, result)
+    rules = in_working_order(table, result, cache)
     _call(_native.weight_gradient, rows, _rows(grad), *rules, result, SIMD)
     return result.to(features.dtype)
 
@@ -137,10 +165,8 @@ def batch_norm(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if features.dtype != weight.dtype:  # torch's kernel reads half types without a copy.
         return reference.batch_norm(features, weight, bias, eps, residual, relu)
-    features, (mean, variance) = (
-        features.contiguous(),
-        (empty(weight, len(weight)) for _ in "mv"),
-    )
+    features = features.contiguous()
+    mean, variance = empty(weight, len(weight)), empty(weight, len(weight))
     _call(_native.moments, features, mean, variance, SIMD)
     return normalize(features, mean, variance, weight, bias, eps, residual, relu), mean, variance
 
@@ -256,31 +282,12 @@ def argmax_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
     return winners
 
 
-def _multiply(
-    features: Tensor,
-    weight: Tensor,
-    packed: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    slope: float | None,
-    table: Tensor,
-    mirrored: bool,
-) -> Tensor:
-    rows = _rows(features)
-    output = empty(rows, table.shape[1], weight.shape[0] * weight.shape[1])
-    is_wide = features.dtype in _WIDE
-    filters = weight if is_wide else weight.float()
-    operands = rows, filters, _optional(packed), _optional(bias), _optional(residual)
-    rules = *in_working_order(table, weight), mirrored
-    _call(_native.gather_multiply, *operands, 1 if slope is None else slope, *rules, output, SIMD)
-    return output if is_wide else output.to(features.dtype)
-
-
-def _pack(weight: Tensor, simd: str) -> Tensor:
-    weight = _rows(weight)
-    packed = empty(weight, _call(_native.packed_size, weight, simd))
-    _call(_native.pack, weight, packed, simd)
-    return packed
+def _pack(weight: Tensor) -> tuple[Any, Any]:
+    """The weight in a type that the kernels take, and its values in the order that they read."""
+    weight = weight if weight.dtype in _WIDE else weight.float()
+    packed = empty(weight, _call(_native.packed_size, weight, SIMD))
+    _call(_native.pack, weight, packed, SIMD)
+    return weight, packed
 
 
 def _optional(values: Tensor | None) -> Tensor | bool:

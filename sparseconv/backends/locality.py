@@ -6,30 +6,27 @@ A tile of shuffled rows shares no neighbours, so each pair would cost a trip to 
 import torch
 from torch import Tensor
 
-from .memo import memo, recall, remembered
+from ..cache import TableCache
 
 _CACHED_BYTES = 1 << 20  # A matrix up to this size is near at hand in any order.
 _SAMPLE = 256
 _NEAR = 16  # cells, between one row's site and the next's
 
 
-def note_sites(table: Tensor, sites: Tensor) -> None:
-    """Records the sites that a new table's columns stand for."""
-    memo(table)["sites"] = sites
-
-
-def in_working_order(table: Tensor, weight: Tensor) -> tuple[Tensor, Tensor | bool]:
+def in_working_order(
+    table: Tensor, weight: Tensor, cache: TableCache | None
+) -> tuple[Tensor, Tensor | bool]:
     """The table and False, or the table with its columns in a better order and that order."""
     groups, outputs, inputs, _ = weight.shape
-    if table.shape[1] * groups * inputs * 4 > _CACHED_BYTES and outputs * inputs > 1:
-        sites = recall(table, "sites")
-        if sites is not None and remembered(sites, _order) is not None:
-            return remembered(table, _reordered)
+    is_large = table.shape[1] * groups * inputs * 4 > _CACHED_BYTES and outputs * inputs > 1
+    if is_large and cache is not None and cache.sites is not None:
+        order = cache.sites_cache.get("order", _order, cache.sites)
+        if order is not None:
+            return cache.get("reordered", _reordered, table, order)
     return table.contiguous(), False
 
 
-def _reordered(table: Tensor) -> tuple[Tensor, Tensor]:
-    order = remembered(memo(table)["sites"], _order)
+def _reordered(table: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
     return table.gather(1, order.expand_as(table)), order.int()
 
 
@@ -41,7 +38,7 @@ def _order(sites: Tensor) -> Tensor | None:
         return None
     dimensions = sites.shape[1] - 1
     bits = min(12, 48 // dimensions)  # Blocks that are further apart may interleave, harmlessly.
-    values = torch.arange(1 << bits)
+    values = torch.arange(1 << bits, device=sites.device)
     spread = sum((values >> bit & 1) << bit * dimensions for bit in range(bits))
     key = sites[:, 0].long() << 48
     for axis in range(dimensions):

@@ -1,14 +1,27 @@
 """The primitives in plain torch: the definition of each, for any device.
 
-Coordinates are int32 [N, 1 + D]. `stride` is [D] and `offsets` is a flat [taps, D].
+Coordinates are int32 [N, 1 + D]. `stride` is [D] and `offsets` is a flat [taps, D]. A backend
+may keep what it works out from a table in `cache`, and from a weight in `weight_cache`.
 """
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..cache import Cache, TableCache
 from ..checks import MAX_COORDINATE, SITE_OUT_OF_RANGE, widened
+
+
+class FixedNorm(NamedTuple):
+    """A batch norm by given statistics, which comes to a scale and a shift for each channel."""
+
+    mean: Tensor
+    variance: Tensor
+    weight: Tensor
+    bias: Tensor
+    eps: float
 
 
 def hash_grid(coords: Tensor) -> tuple[Tensor, int]:
@@ -88,7 +101,12 @@ def quantize(points: Tensor, origin: list[float], size: list[float]) -> tuple[Te
 
 
 def gather_multiply(
-    features: Tensor, weight: Tensor, bias: Tensor | None, table: Tensor, mirrored: bool
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    table: Tensor,
+    mirrored: bool,
+    cache: TableCache | None = None,
 ) -> Tensor:
     """`output[row] = bias + sum over taps of weight[..., tap] @ features[table[tap, row]]`.
 
@@ -108,17 +126,19 @@ def gather_multiply(
 def fused_multiply(
     features: Tensor,
     weight: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     table: Tensor,
     mirrored: bool,
     residual: Tensor | None,
     slope: float | None,
+    norm: FixedNorm | None = None,
+    cache: TableCache | None = None,
+    weight_cache: Cache | None = None,
 ) -> Tensor:
-    """`gather_multiply`, a residual added, and what is negative multiplied by `slope`.
-
-    The weight is frozen, so a backend may keep its own copy.
-    """
-    return finished(gather_multiply(features, weight, bias, table, mirrored), residual, slope)
+    """`gather_multiply`, a norm, a residual added, and what is negative multiplied by `slope`."""
+    output = gather_multiply(features, weight, bias, table, mirrored)
+    output = output if norm is None else normalize(output, *norm, None, False)
+    return finished(output, residual, slope)
 
 
 def finished(output: Tensor, residual: Tensor | None, slope: float | None) -> Tensor:
@@ -130,7 +150,12 @@ def finished(output: Tensor, residual: Tensor | None, slope: float | None) -> Te
 
 
 def weight_gradient(
-    features: Tensor, grad: Tensor, table: Tensor, groups: int, layout: list[int] | None = None
+    features: Tensor,
+    grad: Tensor,
+    table: Tensor,
+    groups: int,
+    layout: list[int] | None = None,
+    cache: TableCache | None = None,
 ) -> Tensor:
     """[groups, outputs, inputs, taps]: sums of `outer(grad[row], features[table[tap, row]])`.
 

@@ -24,7 +24,7 @@ def install(*libraries: str) -> None:
         checks.one_of("a library", library, list(_DROP_INS))
     for library in libraries or _DROP_INS:
         if sys.modules.get(library) is None:
-            sys.modules.update(__getattr__(_DROP_INS[library])._import_names())
+            sys.modules.update(__getattr__(_DROP_INS[library]).import_names())
             _installed.add(library)
         elif library not in _installed:
             warnings.warn(

@@ -4,6 +4,7 @@ import torch
 
 from .. import checks, ops
 from ..checks import PerAxis
+from ..derived import transposed_sites
 from ..tensor import SparseTensor, check_sparse
 from ..window import make_window
 from .windowed import Target, regular_rules, transposed_rules
@@ -65,7 +66,7 @@ def fold(
                 f"output_size {shape} has {window.output_shape(shape)} windows, but the input's "
                 f"spatial_shape is {x.spatial_shape}"
             )
-        target = x.metadata._transposed_sites(window, shape)
+        target = transposed_sites(x.metadata, window, shape)
     output, rulebook = transposed_rules(x, window, 0, target)
     table, columns = rulebook.reversed().table, x.features.shape[1]
     if columns % len(table):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import checks, ops
-from ..metadata import Metadata
+from ..metadata import stride_ratios, trusted_metadata
 from ..ops.registry import is_eager
 from ..tensor import (
     SparseTensor,
@@ -36,7 +36,9 @@ def add(x: SparseTensor, y: SparseTensor, *, union: bool = False) -> SparseTenso
     features, coords = torch.cat([x.features, y.features]), torch.cat([x.coords, y.coords])
     features, sites, _ = merge_duplicates(features, coords, "sum")
     batch_size = torch.sym_max(x.batch_size, y.batch_size)
-    metadata = Metadata._trusted(sites, batch_size, _common_shape(tensors), x.metadata._stride)
+    metadata = trusted_metadata(
+        sites, batch_size, _common_shape(tensors), stride_ratios(x.metadata)
+    )
     return SparseTensor(features, metadata)
 
 
@@ -88,8 +90,8 @@ def batch(tensors: Iterable[SparseTensor]) -> SparseTensor:
         check_same_grid(listed[0], x)
         coords.append(torch.cat([x.coords[:, :1] + batch_size, x.coords[:, 1:]], 1))
         batch_size = checks.integer("the total batch_size", batch_size + x.batch_size, 0)
-    stride = listed[0].metadata._stride
-    metadata = Metadata._trusted(torch.cat(coords), batch_size, _common_shape(listed), stride)
+    stride = stride_ratios(listed[0].metadata)
+    metadata = trusted_metadata(torch.cat(coords), batch_size, _common_shape(listed), stride)
     return SparseTensor(torch.cat([x.features for x in listed]), metadata)
 
 

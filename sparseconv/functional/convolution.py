@@ -6,12 +6,20 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .. import checks, ops
+from .. import checks
 from ..checks import Array, PerAxis
+from ..metadata import Metadata
 from ..ops.registry import autocast
-from ..tensor import SparseTensor, check_sparse
-from ..window import make_offsets, make_window, submanifold_window
-from .windowed import Target, check_dimensions, offset_rules, regular_rules, transposed_rules
+from ..rulebook import Rulebook
+from ..tensor import SparseTensor, check_sparse, trusted_tensor
+from .product import Product, as_filters, matched_operands, parameter
+from .windowed import (
+    Target,
+    conv_rules,
+    conv_transpose_rules,
+    offset_rules,
+    submanifold_rules,
+)
 
 
 def submanifold_conv(
@@ -24,10 +32,7 @@ def submanifold_conv(
 ) -> SparseTensor:
     """Convolves on the sites of `x`, in their order. `weight` is [out, in / groups, *kernel]."""
     operands = _operands(x, weight, bias, groups, transposed=False)
-    check_dimensions(x, weight.ndim - 2)
-    window = submanifold_window(x.metadata.dimensions, weight.shape[2:], dilation)
-    rulebook = x.metadata._rulebook(window, x.metadata)
-    return SparseTensor._trusted(ops.gather_multiply(*operands, rulebook), x.metadata)
+    return _convolve(operands, *submanifold_rules(x, weight.shape[2:], dilation))
 
 
 def conv(
@@ -50,10 +55,8 @@ def conv(
         target: sites to compute on instead. The result shares their metadata.
     """
     operands = _operands(x, weight, bias, groups, transposed=False)
-    check_dimensions(x, weight.ndim - 2)
-    window = make_window(x.metadata.dimensions, weight.shape[2:], stride, padding, dilation)
-    output, rulebook = regular_rules(x, window, sites, target)
-    return SparseTensor._trusted(ops.gather_multiply(*operands, rulebook), output)
+    window = weight.shape[2:], stride, padding, dilation
+    return _convolve(operands, *conv_rules(x, *window, sites, target))
 
 
 def conv_transpose(
@@ -75,10 +78,8 @@ def conv_transpose(
         target: sites to compute on instead. The result shares their metadata.
     """
     operands = _operands(x, weight, bias, groups, transposed=True)
-    check_dimensions(x, weight.ndim - 2)
-    window = make_window(x.metadata.dimensions, weight.shape[2:], stride, padding, dilation)
-    output, rulebook = transposed_rules(x, window, output_padding, target)
-    return SparseTensor._trusted(ops.gather_multiply(*operands, rulebook), output)
+    window = weight.shape[2:], stride, padding, dilation
+    return _convolve(operands, *conv_transpose_rules(x, *window, output_padding, target))
 
 
 def offset_conv(
@@ -97,15 +98,7 @@ def offset_conv(
     `floor(coords / stride)`: with a stride of one, those of `x` in their order.
     """
     operands = _operands(x, weight, bias, groups, transposed=False)
-    window = make_offsets(offsets, stride)
-    check_dimensions(x, len(window.stride))
-    if weight.shape[2:] != (len(window.taps),):
-        raise ValueError(
-            f"weight must be [out, in / groups, {len(window.taps)}], with a tap for each offset, "
-            f"but has shape {list(weight.shape)}"
-        )
-    output, rulebook = offset_rules(x, window, target)
-    return SparseTensor._trusted(ops.gather_multiply(*operands, rulebook), output)
+    return _convolve(operands, *offset_rules(x, weight.shape[2:], offsets, stride, target))
 
 
 def cross_offsets(radius: int, dimensions: int = 3) -> list[tuple[int, ...]]:
@@ -132,52 +125,11 @@ def _operands(
     """The features, the weight as [groups, outputs, inputs, taps], and the bias: all checked."""
     check_sparse("the input", x)
     features = autocast(x.features)
-    checks.floating("features", features)
-    weight = parameter("weight", weight, features)
-    groups = checks.integer("groups", groups)
-    if weight.ndim < 3 or weight.numel() == 0 or weight.shape[0] % groups:
-        layout = "in, out / groups" if transposed else "out, in / groups"
-        raise ValueError(
-            f"weight must be [{layout}, *kernel] with groups={groups}, "
-            f"but has shape {list(weight.shape)}"
-        )
-
-    filters = as_filters(weight, groups, transposed)
-    check_channels(features, groups * filters.shape[2])
-    if bias is not None:
-        bias = parameter("bias", bias, features)
-        if bias.shape != (groups * filters.shape[1],):
-            raise ValueError(
-                f"bias must have shape [{groups * filters.shape[1]}], one value per output "
-                f"channel, but has shape {list(bias.shape)}"
-            )
-    if groups > 1 and filters.shape[1] > 1 and filters.shape[2] == 1:
-        # Several outputs per input channel: depthwise still, once each has its own copy.
-        features = features.repeat_interleave(filters.shape[1], 1)
-        filters = filters.flatten(0, 1)[:, None]
-    return features, filters, bias
+    filters = as_filters(parameter("weight", weight, features), groups, transposed)
+    return matched_operands(features, filters, bias)
 
 
-def as_filters(weight: Tensor, groups: int, transposed: bool) -> Tensor:
-    """A view of torch's layout as [groups, outputs, inputs, taps]."""
-    filters = weight.reshape(groups, weight.shape[0] // groups, weight.shape[1], -1)
-    return filters.transpose(1, 2) if transposed else filters
-
-
-def parameter(name: str, value: Tensor, features: Tensor) -> Tensor:
-    """A weight or bias after autocast, checked against the features that it will meet."""
-    value = autocast(checks.tensor(name, value))
-    checks.same_device(name, value, "the input", features)
-    if value.dtype != features.dtype:
-        raise TypeError(
-            f"{name} is {value.dtype} but the features are {features.dtype}; "
-            f"convert one, as with x.to({value.dtype})"
-        )
-    return value
-
-
-def check_channels(features: Tensor, channels: int) -> None:
-    if features.shape[1] != channels:
-        raise ValueError(
-            f"this layer takes {channels} channels, but the input has {features.shape[1]}"
-        )
+def _convolve(
+    operands: tuple[Tensor, Tensor, Tensor | None], output: Metadata, rulebook: Rulebook
+) -> SparseTensor:
+    return trusted_tensor(Product(rulebook, *operands).compute(), output)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .. import checks, ops
 from ..checks import Array
-from ..metadata import Metadata
+from ..derived import rows_at
+from ..metadata import Metadata, stride_ratios
 from ..tensor import SparseTensor, check_sparse
 from .voxels import Lengths, grid, point_sites
 from .windowed import metadata_of
@@ -33,7 +34,7 @@ def interpolate(
     """
     check_sparse("the input", x)
     checks.floating("features", x.features)
-    table, shares = _corners(x.metadata, points, voxel_size, batch, origin, normalize)
+    table, shares = surrounding_rows(x.metadata, points, voxel_size, batch, origin, normalize)
     return ops.blend(x.features, shares, table, False, table.shape[1])
 
 
@@ -51,12 +52,12 @@ def splat(
     sites = metadata_of(target)
     features = checks.tensor("features", features, "P", "C")
     checks.floating("features", features)
-    table, shares = _corners(sites, points, voxel_size, batch, origin, normalize)
+    table, shares = surrounding_rows(sites, points, voxel_size, batch, origin, normalize)
     checks.same_rows("features", features, "points", table.T)
     return SparseTensor(ops.blend(features, shares, table, True, sites.coords.shape[0]), sites)
 
 
-def _corners(
+def surrounding_rows(
     sites: Metadata,
     points: Array,
     voxel_size: Lengths,
@@ -74,11 +75,11 @@ def _corners(
             f"the tensor has {sites.batch_size} samples, so give each point's in batch"
         )
     given, corner = grid(voxel_size, origin, dimensions)
-    size = [edge * up / down for edge, (up, down) in zip(given, sites._stride, strict=True)]
+    size = [edge * up / down for edge, (up, down) in zip(given, stride_ratios(sites), strict=True)]
     centre = [start + edge / 2 for start, edge in zip(corner, size, strict=True)]
     below, _ = point_sites(points, size, batch, centre, sites.batch_size)
     offsets = [offset for tap in itertools.product((0, 1), repeat=dimensions) for offset in tap]
-    table = sites._rows_at(below, offsets)
+    table = rows_at(sites, below, offsets)
 
     shares = points.new_ones(1, points.shape[0], dtype=torch.float64)
     for axis, (middle, edge) in enumerate(zip(centre, size, strict=True)):

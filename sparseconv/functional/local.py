@@ -8,12 +8,13 @@ from torch import Tensor
 
 from .. import checks, ops
 from ..checks import PerAxis
-from ..metadata import Metadata
+from ..derived import output_sites, rulebook_between, within_bounds
+from ..metadata import Metadata, trusted_metadata
 from ..ops.registry import autocast
 from ..rulebook import Rulebook
 from ..tensor import SparseTensor, check_sparse
 from ..window import Shape, Window, make_window, submanifold_window
-from .convolution import check_channels, parameter
+from .product import check_channels, parameter
 from .windowed import Target, check_dimensions, target_sites
 
 SparseOrDense = TypeVar("SparseOrDense", SparseTensor, Tensor)
@@ -50,8 +51,10 @@ def local_conv(
             raise ValueError("target applies only to a SparseTensor input")
         return _dense(x, weight, bias, window, input_size)
     inputs = _bounded(x, input_size)
-    output = inputs._output_sites(window, "reach") if target is None else target_sites(x, target)
-    outputs = output._within(output_size, "the target must lie within the layer's output size")
+    output = output_sites(inputs, window, "reach") if target is None else target_sites(x, target)
+    outputs = within_bounds(
+        output, output_size, "the target must lie within the layer's output size"
+    )
     return SparseTensor(_sparse(x, weight, bias, window, inputs, outputs), output)
 
 
@@ -74,7 +77,7 @@ def _sparse(
     outputs: Metadata,
 ) -> Tensor:
     features, filters, bias = _operands(x.features, weight, bias)
-    rulebook, positions = inputs._rulebook(window, outputs), _positions(outputs)
+    rulebook, positions = rulebook_between(inputs, window, outputs), _positions(outputs)
     input_positions = positions if inputs is outputs else _positions(inputs)
     output = ops.local_multiply(features, filters, rulebook, input_positions, positions)
     return output if bias is None else output + ops.take_rows(bias.flatten(1).T, positions)
@@ -95,7 +98,10 @@ def _dense(
 
     output_size = tuple(weight.shape[:dimensions])
     inputs, outputs = (_full_grid(size, x.device) for size in (input_size, output_size))
-    one, samples = inputs._rulebook(window, outputs), torch.arange(count, device=x.device).int()
+    one, samples = (
+        rulebook_between(inputs, window, outputs),
+        torch.arange(count, device=x.device).int(),
+    )
     table, reverse = (
         (rules.table[:, :, None] * count + samples).flatten(1).clamp_(min=-1)
         for rules in (one, one.reversed())
@@ -146,12 +152,12 @@ def _bounded(x: SparseTensor, input_size: Shape) -> Metadata:
             f"this layer's input_size is {input_size}, but the input's spatial_shape is "
             f"{x.spatial_shape}"
         )
-    return x.metadata._within(input_size, "that is this layer's input_size")
+    return within_bounds(x.metadata, input_size, "that is this layer's input_size")
 
 
 def _full_grid(size: Shape, device: torch.device) -> Metadata:
     axes = [torch.arange(n, dtype=torch.int32, device=device) for n in (1, *size)]
-    return Metadata._trusted(torch.cartesian_prod(*axes), 1, size)
+    return trusted_metadata(torch.cartesian_prod(*axes), 1, size)
 
 
 def _positions(sites: Metadata) -> Tensor:

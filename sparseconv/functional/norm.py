@@ -1,12 +1,17 @@
 """Normalisation over the active sites."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from .. import checks, ops
-from ..ops.registry import is_eager
+from ..backends.reference import FixedNorm
+from ..ops.registry import is_eager, needs_derivative
 from ..tensor import SparseTensor, check_sparse
-from .convolution import check_channels
+from ..torch_private import is_ordinary_call
+from .product import check_channels
 
 
 def batch_norm(
@@ -23,8 +28,9 @@ def batch_norm(
     check_sparse("the input", x)
     if training and not (running_mean is None and running_var is None):
         momentum = checks.number("momentum", momentum)
+    statistics = running_mean, running_var
     return x.with_features(
-        normalize_rows(x.features, running_mean, running_var, weight, bias, training, momentum, eps)
+        normalize_rows(x.features, *statistics, weight, bias, training, momentum, eps)
     )
 
 
@@ -62,6 +68,62 @@ def instance_norm(
     return group_norm(x, x.features.shape[1], weight, bias, eps)
 
 
+class Norm(NamedTuple):
+    """A batch norm as a layer has it at one moment. It is also that layer's role in merging."""
+
+    channels: int
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+    by_batch: bool  # whether it uses the batch's own statistics
+    # If it does, this counts a batch of so many rows, and gives its share in the running ones.
+    count_batch: Callable[[int | Tensor], float | Tensor] | None
+    slope: float | None = None  # of an activation that the same layer applies
+
+    def is_fixed(self) -> bool:
+        """Whether it is a scale and a shift, neither of which needs a derivative."""
+        tensors = self.running_mean, self.running_var, self.weight, self.bias
+        return not (self.by_batch or needs_derivative(*tensors))
+
+    def fixed(self, like: Tensor) -> FixedNorm:
+        """That scale and shift, for features of the type and device of `like`."""
+        wide = torch.float64 if like.dtype == torch.float64 else torch.float32
+        mean, variance, weight, bias = self.running_mean, self.running_var, self.weight, self.bias
+        if mean is None or variance is None:
+            raise ValueError("running_mean and running_var are needed unless training=True")
+        weight = torch.ones_like(mean) if weight is None else weight
+        bias = torch.zeros_like(mean) if bias is None else bias
+        if not mean.dtype == variance.dtype == weight.dtype == bias.dtype == wide:
+            mean, variance, weight, bias = (v.to(wide) for v in (mean, variance, weight, bias))
+        return FixedNorm(mean, variance, weight, bias, checks.number("eps", self.eps, 0))
+
+    def apply(
+        self, features: Tensor, residual: Tensor | None = None, slope: float | None = None
+    ) -> tuple[Tensor, ops.Recipe | None]:
+        """Normalises [N, C] features, adds a residual of their type, and applies an activation.
+
+        It also returns a recipe for the result, if keeping one in its place would save memory.
+        """
+        features = checks.tensor("the input", features, "N", "C")
+        check_channels(features, self.channels)
+        checks.floating("features", features)
+        _check_per_channel(features, running_mean=self.running_mean, running_var=self.running_var)
+        weight, bias = _affine(features, self.weight, self.bias)
+        relu, leak = slope == 0, slope or None  # The kernels apply only a ReLU.
+        if not self.by_batch:
+            return activate(_by_running(features, self.fixed(features), residual, relu), leak), None
+
+        eps, rows = checks.number("eps", self.eps, 0), row_count(features)
+        momentum = 0.0 if self.count_batch is None else self.count_batch(rows)
+        output, mean, variance = ops.batch_norm(features, weight, bias, eps, residual, relu)
+        update_running(self.running_mean, self.running_var, mean, variance, rows, momentum)
+        if residual is None and leak is None and ops.Recipe.can_stand_in_for(output):
+            return output, ops.Recipe(features, weight, bias, mean, variance, eps, relu)
+        return activate(output, leak), None
+
+
 def normalize_rows(
     features: Tensor,
     running_mean: Tensor | None,
@@ -69,41 +131,32 @@ def normalize_rows(
     weight: Tensor | None,
     bias: Tensor | None,
     training: bool,
-    momentum: float | Tensor,
+    momentum: float,
     eps: float,
-    residual: Tensor | None = None,
-    relu: bool = False,
-    private: bool = False,
 ) -> Tensor:
-    """`batch_norm` on an [N, C] matrix, then perhaps a residual of its type added and a ReLU.
+    """`batch_norm` on an [N, C] matrix."""
+    tensors = running_mean, running_var, weight, bias
+    return Norm(features.shape[1], *tensors, eps, training, lambda _: momentum).apply(features)[0]
 
-    Args:
-        private: there is no residual, and only the library's own convolution will see the result.
-    """
-    checks.floating("features", features)
-    _check_per_channel(features, running_mean=running_mean, running_var=running_var)
-    weight, bias = _affine(features, weight, bias)
-    wide = weight.dtype
-    eps = checks.number("eps", eps, 0)
 
-    if not training:
-        if running_mean is None or running_var is None:
-            raise ValueError("running_mean and running_var are needed unless training=True")
-        statistics = running_mean.to(wide), running_var.to(wide)
-        operands = [t for t in (features, weight, bias, residual, *statistics) if t is not None]
-        has_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in operands)
-        if is_eager(*operands) and not has_gradient:
-            return ops.normalize(features, *statistics, weight, bias, eps, residual, relu)
-        scale = weight * (statistics[1] + eps).rsqrt()
-        output = torch.addcmul(bias - statistics[0] * scale, features, scale).to(features.dtype)
-        output = output if residual is None else output + residual
-        return output.relu() if relu else output
+def activate(features: Tensor, slope: float | None) -> Tensor:
+    """Multiplies what is negative by `slope`. It may overwrite `features`."""
+    if slope is None:
+        return features
+    if slope == 0:
+        return features.relu_()
+    # torch cannot tell the derivative from the output of a negative slope.
+    return torch.nn.functional.leaky_relu(features, slope, inplace=slope > 0)
 
-    output, mean, variance = ops.batch_norm(features, weight, bias, eps, residual, relu)
-    if private and ops.Recipe.can_stand_in_for(output):
-        ops.Recipe(features, weight, bias, mean, variance, eps, relu).attach(output)
-    update_running(running_mean, running_var, mean, variance, row_count(features), momentum)
-    return output
+
+def _by_running(features: Tensor, norm: FixedNorm, residual: Tensor | None, relu: bool) -> Tensor:
+    tensors = features, residual, norm.mean, norm.variance, norm.weight, norm.bias
+    if is_ordinary_call(*tensors) and not needs_derivative(*tensors):
+        return ops.normalize(features, *norm, residual, relu)
+    scale = norm.weight * (norm.variance + norm.eps).rsqrt()
+    output = torch.addcmul(norm.bias - norm.mean * scale, features, scale).to(features.dtype)
+    output = output if residual is None else output + residual
+    return output.relu() if relu else output
 
 
 def row_count(features: Tensor) -> int | Tensor:

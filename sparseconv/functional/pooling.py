@@ -28,7 +28,7 @@ def sum_pool(
     """The sum of each window. `stride` defaults to the kernel size; the rest is as in `conv`."""
     window = _window(x, kernel_size, stride, padding, dilation)
     output, rulebook = regular_rules(x, window, sites, target)
-    return SparseTensor(_window_sums(x.features, rulebook), output)
+    return SparseTensor(window_sums(x.features, rulebook), output)
 
 
 def avg_pool(
@@ -54,9 +54,9 @@ def avg_pool(
     output, rulebook = regular_rules(x, window, sites, target)
     features = widened(x.features)  # A sum may overflow float16 where the mean does not.
     if overlap_grad == "mean":
-        features = ops.scale_gradient(features, 1 / _active_taps(rulebook.reversed(), features))
-    sizes = math.prod(window.kernel_size) if count_inactive else _active_taps(rulebook, features)
-    return SparseTensor((_window_sums(features, rulebook) / sizes).to(x.dtype), output)
+        features = ops.scale_gradient(features, 1 / active_taps(rulebook.reversed(), features))
+    sizes = math.prod(window.kernel_size) if count_inactive else active_taps(rulebook, features)
+    return SparseTensor((window_sums(features, rulebook) / sizes).to(x.dtype), output)
 
 
 def max_pool(
@@ -88,7 +88,7 @@ def unpool(
     """The adjoint of `sum_pool`: each site of a window gets its row, summed where they overlap."""
     window = _window(x, kernel_size, stride, padding, dilation)
     output, rulebook = transposed_rules(x, window, 0, target)
-    return SparseTensor(_window_sums(x.features, rulebook), output)
+    return SparseTensor(window_sums(x.features, rulebook), output)
 
 
 def global_sum_pool(x: SparseTensor) -> Tensor:
@@ -121,7 +121,7 @@ def broadcast_multiply(x: SparseTensor, values: Array) -> SparseTensor:
     return x.with_features(x.features * rows)
 
 
-def _window_sums(features: Tensor, rulebook: Rulebook) -> Tensor:
+def window_sums(features: Tensor, rulebook: Rulebook) -> Tensor:
     """A depthwise convolution with a weight of ones."""
     ones = features.new_ones(()).expand(features.shape[1], 1, 1, rulebook.table.shape[0])
     return ops.gather_multiply(features, ones, None, rulebook)
@@ -141,7 +141,7 @@ def _window(
     return make_window(x.metadata.dimensions, kernel_size, stride, padding, dilation)
 
 
-def _active_taps(rulebook: Rulebook, like: Tensor) -> Tensor:
+def active_taps(rulebook: Rulebook, like: Tensor) -> Tensor:
     """[output rows, 1], and at least one."""
     return (rulebook.table >= 0).sum(0, dtype=like.dtype).clamp(min=1)[:, None]
 

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from .. import checks, ops
 from ..checks import Array, PerAxis
-from ..metadata import checked_sites
+from ..derived import rows_at
+from ..metadata import checked_sites, on_same_grid
 from ..tensor import SparseTensor, check_sparse
 
 
@@ -17,7 +18,7 @@ def prune(x: SparseTensor, mask: Array) -> SparseTensor:
         raise TypeError(f"mask must be torch.bool, as `scores > 0` is, but is {mask.dtype}")
     checks.same_rows("mask", mask, "the input", x.features)
     rows = mask.nonzero()[:, 0]
-    sites = x.metadata._like(x.coords.index_select(0, rows))
+    sites = on_same_grid(x.metadata, x.coords.index_select(0, rows))
     return SparseTensor(ops.take_rows(x.features, rows), sites)
 
 
@@ -40,4 +41,4 @@ def lookup(x: SparseTensor, coords: Array) -> Tensor:
             f"coords has {queries.shape[1]} columns but the input's sites have "
             f"{x.coords.shape[1]}, the sample index first"
         )
-    return x.metadata._rows_at(queries, [0] * x.metadata.dimensions)[0].long()
+    return rows_at(x.metadata, queries, [0] * x.metadata.dimensions)[0].long()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import checks, ops
 from ..checks import Array, PerAxis
-from ..metadata import Metadata, checked_sites
+from ..metadata import checked_sites, trusted_metadata
 from ..tensor import SparseTensor, merge_duplicates
 
 Lengths = float | Sequence[float] | Array
@@ -41,7 +41,7 @@ def voxelize(
     features = checks.tensor("features", features, "N", "C")
     checks.same_rows("features", features, "points", coords)
     merged, sites, point_to_voxel = merge_duplicates(features, coords, reduce)
-    return SparseTensor(merged, Metadata._trusted(sites, batch_size, None)), point_to_voxel
+    return SparseTensor(merged, trusted_metadata(sites, batch_size, None)), point_to_voxel
 
 
 def voxelize_capped(
@@ -95,7 +95,7 @@ def voxelize_capped(
         f"points of shape {list(padded)}", needed, "lower max_points", coords.device
     )
     x = SparseTensor(
-        ops.mean_rows(features, row, len(sites)), Metadata._trusted(sites, batch_size, shape)
+        ops.mean_rows(features, row, len(sites)), trusted_metadata(sites, batch_size, shape)
     )
     grouped = features.new_zeros(padded).index_put_((row, slot), features)
     return x, grouped, row.bincount(minlength=len(sites))

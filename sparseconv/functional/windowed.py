@@ -1,13 +1,14 @@
 """The output sites and the rulebook of any windowed layer."""
 
-from typing import cast
+from typing import Any, cast
 
 from .. import checks
 from ..checks import PerAxis
+from ..derived import output_sites, rulebook_between, transposed_sites
 from ..metadata import Metadata
 from ..rulebook import Rulebook
 from ..tensor import SparseTensor
-from ..window import Offsets, Window
+from ..window import Offsets, Shape, Window, make_offsets, make_window, submanifold_window
 
 SITES = ("reach", "parent")
 Target = SparseTensor | Metadata | None
@@ -17,8 +18,8 @@ def regular_rules(
     x: SparseTensor, window: Window | Offsets, sites: str, target: Target
 ) -> tuple[Metadata, Rulebook]:
     checks.one_of("sites", sites, SITES)
-    output = x.metadata._output_sites(window, sites) if target is None else target_sites(x, target)
-    return output, x.metadata._rulebook(window, output)
+    output = output_sites(x.metadata, window, sites) if target is None else target_sites(x, target)
+    return output, rulebook_between(x.metadata, window, output)
 
 
 def transposed_rules(
@@ -28,13 +29,62 @@ def transposed_rules(
     extra = window.output_padding(output_padding)
     if target is None:
         shape = x.spatial_shape and window.transposed_shape(x.spatial_shape, extra)
-        output = x.metadata._transposed_sites(window, shape)
+        output = transposed_sites(x.metadata, window, shape)
     else:
         output = target_sites(x, target)
-    return output, output._rulebook(window, x.metadata).reversed()
+    return output, rulebook_between(output, window, x.metadata).reversed()
 
 
-def offset_rules(x: SparseTensor, window: Offsets, target: Target) -> tuple[Metadata, Rulebook]:
+# The rule of each kind of convolution, for its function and for its layer. `kernel_size` is the
+# weight's shape after its channels.
+
+
+def submanifold_rules(
+    x: SparseTensor, kernel_size: Shape, dilation: PerAxis
+) -> tuple[Metadata, Rulebook]:
+    check_dimensions(x, len(kernel_size))
+    sites, window = x.metadata, submanifold_window(len(kernel_size), kernel_size, dilation)
+    return sites, rulebook_between(sites, window, sites)
+
+
+def conv_rules(
+    x: SparseTensor,
+    kernel_size: Shape,
+    stride: PerAxis,
+    padding: PerAxis,
+    dilation: PerAxis,
+    sites: str,
+    target: Target,
+) -> tuple[Metadata, Rulebook]:
+    check_dimensions(x, len(kernel_size))
+    window = make_window(len(kernel_size), kernel_size, stride, padding, dilation)
+    return regular_rules(x, window, sites, target)
+
+
+def conv_transpose_rules(
+    x: SparseTensor,
+    kernel_size: Shape,
+    stride: PerAxis,
+    padding: PerAxis,
+    dilation: PerAxis,
+    output_padding: PerAxis,
+    target: Target,
+) -> tuple[Metadata, Rulebook]:
+    check_dimensions(x, len(kernel_size))
+    window = make_window(len(kernel_size), kernel_size, stride, padding, dilation)
+    return transposed_rules(x, window, output_padding, target)
+
+
+def offset_rules(
+    x: SparseTensor, kernel_size: Shape, offsets: Any, stride: PerAxis, target: Target
+) -> tuple[Metadata, Rulebook]:
+    window = make_offsets(offsets, stride)
+    check_dimensions(x, len(window.stride))
+    if kernel_size != (len(window.taps),):
+        raise ValueError(
+            f"weight must be [out, in / groups, {len(window.taps)}], with a tap for each offset, "
+            f"but its shape ends in {list(kernel_size)}"
+        )
     if target is None and max(window.stride) == 1:
         target = x.metadata
     return regular_rules(x, window, "parent", target)

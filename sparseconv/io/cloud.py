@@ -27,7 +27,7 @@ class PointCloud:
 
     def labels(self, field: str | None = None) -> NDArray[np.int64]:
         """The class codes [N] in `field`, or in the field with a usual name. NaN becomes -1."""
-        name = self._label_field() if field is None else field
+        name = label_field_of(self) if field is None else field
         values = self.field(name)
         values = values[:, 0] if values.shape[1:] == (1,) else values
         if values.dtype.kind == "f":
@@ -35,17 +35,6 @@ class PointCloud:
         if values.ndim != 1 or values.dtype.kind not in "biuf" or not fields.holds("i8", values):
             raise ValueError(f"field {name!r} holds no labels: they are a whole number a point")
         return values.astype(np.int64)
-
-    def _label_field(self) -> str:
-        found = fields.label_fields(self.attributes)
-        if not found:
-            raise ValueError(f"there is no label field among {list(self.attributes)}; name it")
-        if len(found) > 1:  # Every LAS file has a classification, all zero if it was never set.
-            found = [n for n in found if n != "classification" or self.attributes[n].any()]
-        first, *others = (self.attributes[name] for name in found)
-        if not all(np.array_equal(first, other) for other in others):
-            raise ValueError(f"the label field could be any of {found}; name it")
-        return found[0]
 
 
 def from_columns(columns: fields.Columns, axes: Sequence[str] = fields.AXES) -> PointCloud:
@@ -90,3 +79,15 @@ def checked(cloud: PointCloud) -> PointCloud:
             shape = list(values.shape)
             raise ValueError(f"field {name!r} has shape {shape}, for {len(points)} points")
     return PointCloud(points, attributes)
+
+
+def label_field_of(cloud: PointCloud) -> str:
+    found = fields.label_fields(cloud.attributes)
+    if not found:
+        raise ValueError(f"there is no label field among {list(cloud.attributes)}; name it")
+    if len(found) > 1:  # Every LAS file has a classification, all zero if it was never set.
+        found = [n for n in found if n != "classification" or cloud.attributes[n].any()]
+    first, *others = (cloud.attributes[name] for name in found)
+    if not all(np.array_equal(first, other) for other in others):
+        raise ValueError(f"the label field could be any of {found}; name it")
+    return found[0]

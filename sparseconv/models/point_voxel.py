@@ -11,7 +11,7 @@ from ..functional.voxels import Lengths
 from ..nn.module import placed
 from ..tensor import SparseTensor
 from .checkpointing import run_stage
-from .unet import UNet
+from .unet import UNet, joining_widths
 
 
 class PointVoxelUNet(torch.nn.Module):
@@ -31,7 +31,7 @@ class PointVoxelUNet(torch.nn.Module):
         super().__init__()
         self.voxel_size = voxel_size
         self.unet = UNet(in_channels, out_channels, **options)
-        widths = self.unet._widths
+        widths = joining_widths(self.unet)
         with placed(self, options.get("device"), options.get("dtype")):
             self.point_layers = torch.nn.ModuleList(
                 nn.Sequential(

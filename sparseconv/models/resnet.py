@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .. import checks, nn
 from ..nn.blocks import Norm, check_norm
-from ..nn.convolution import _Conv, _SubmanifoldConv
-from ..nn.module import Device, placed
+from ..nn.convolution import Conv, SubmanifoldConv
+from ..nn.module import Device, member_of, placed
 from ..tensor import SparseTensor
 from .checkpointing import run_stage
 from .unet import unbounded
@@ -45,11 +45,11 @@ class ResNet(nn.SparseModule):
         check_norm(norm)
         checks.instance("channels", channels, Iterable, "a width per stage")
         with placed(self, device, dtype):
-            stem = _SubmanifoldConv._in(dimensions)(in_channels, width, 3, bias=False)
+            stem = member_of(SubmanifoldConv, dimensions)(in_channels, width, 3, bias=False)
             self.stem = nn.Sequential(stem, norm(width), nn.ReLU(inplace=True))
             self.stages = torch.nn.ModuleList()
             for wider in channels:
-                down = _Conv._in(dimensions)(width, wider, 2, stride=2, bias=False)
+                down = member_of(Conv, dimensions)(width, wider, 2, stride=2, bias=False)
                 stage = nn.Sequential(down, norm(wider), nn.ReLU(inplace=True))
                 for _ in range(checks.integer("blocks", blocks)):
                     stage.append(nn.ResidualBlock(wider, wider, dimensions=dimensions, norm=norm))

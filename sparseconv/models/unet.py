@@ -1,17 +1,21 @@
 """Residual U-Nets."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 
 from .. import checks, functional, nn
 from ..checks import PerAxis
-from ..nn.blocks import Norm, check_norm
-from ..nn.convolution import _Conv, _ConvTranspose, _SubmanifoldConv
-from ..nn.fused import absorbing
-from ..nn.module import Device, call, placed
-from ..nn.norm import can_merge, norm_relu
+from ..derived import within_bounds
+from ..nn.blocks import Norm, check_norm, on_features
+from ..nn.convolution import Conv, ConvTranspose, SubmanifoldConv
+from ..nn.fused import upgrade_folded_norm
+from ..nn.merging import run
+from ..nn.module import Device, member_of, placed
+from ..nn.roles import Chain, Given, declare
 from ..tensor import SparseTensor, check_sparse
+from ..torch_private import UpgradesState
 from .checkpointing import run_stage
 
 
@@ -71,18 +75,20 @@ class UNet(nn.SparseModule):
 
         with placed(self, device, dtype):
             width = stem_channels
-            stem = _SubmanifoldConv._in(dimensions)(
+            stem = member_of(SubmanifoldConv, dimensions)(
                 in_channels, width, stem_kernel_size, bias=False
             )
             self.stem = nn.Sequential(stem, norm(width), nn.ReLU(inplace=True))
             self.down, self.up = torch.nn.ModuleList(), torch.nn.ModuleList()
             for channels, count in zip(down_channels, counts[:depth], strict=True):
-                conv = _Conv._in(dimensions)(width, width, 2, stride=2, bias=False)
+                conv = member_of(Conv, dimensions)(width, width, 2, stride=2, bias=False)
                 self.down.append(_Stage(conv, norm(width), residual(width, channels, count)))
                 width = channels
             coarsest = width
             for channels, skip, count in zip(up_channels, skips, counts[depth:], strict=True):
-                conv = _ConvTranspose._in(dimensions)(width, channels, 2, stride=2, bias=False)
+                conv = member_of(ConvTranspose, dimensions)(
+                    width, channels, 2, stride=2, bias=False
+                )
                 self.up.append(
                     _Stage(conv, norm(channels), residual(channels + skip, channels, count))
                 )
@@ -100,7 +106,7 @@ class UNet(nn.SparseModule):
         return x.with_features(self.head(y).features)
 
 
-class _Stage(nn.SparseModule):
+class _Stage(UpgradesState, nn.SparseModule):
     """A change of resolution, then blocks. Going up, it lands on the skip's sites and joins it."""
 
     def __init__(self, conv: torch.nn.Module, norm: torch.nn.Module, blocks: nn.Sequential) -> None:
@@ -110,21 +116,20 @@ class _Stage(nn.SparseModule):
         self.blocks = blocks
 
     def forward(self, x: SparseTensor, skip: SparseTensor | None = None) -> SparseTensor:
-        x = self.conv(x, target=skip)
-        if skip is None:
-            return self.blocks(norm_relu(self.norm, self.relu, x))
-        if x.features.is_cpu and can_merge(self.norm, self.relu):  # It need not keep its output.
-            return self.blocks(functional.cat([norm_relu(self.norm, self.relu, x), skip]))
-        # The skip has been through a ReLU, so a second changes nothing, and with the ReLU after
-        # the join the backward pass keeps one tensor rather than two.
-        return self.blocks(self.relu(functional.cat([call(self.norm, x), skip])))
+        y = run(_resampling(self, skip), x)
+        if skip is not None:
+            y = functional.cat([y, skip])
+        return self.blocks(y)
 
-    def _sparseconv_fused(self) -> torch.nn.Module:
-        """For `fuse`, which has already done the children."""
-        conv = absorbing(self.conv, self.norm, self.relu)
-        if conv and conv.slope == 0:  # Any other activation would change the skip.
-            self.conv, self.norm, self.relu = conv, nn.Identity(), nn.Identity()
-        return self
+    def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:
+        upgrade_folded_norm(self, state, prefix, "conv", "norm")
+
+
+def _resampling(stage: _Stage, skip: SparseTensor | None = None) -> Chain:
+    return Chain([Given(stage.conv, {"target": skip}), on_features(stage.norm, stage.relu)])
+
+
+declare([_Stage], lambda stage: Chain([_resampling(stage), stage.blocks]), takes=(SparseTensor,))
 
 
 class _MinkUNet(UNet):
@@ -176,4 +181,9 @@ class MinkUNet34(_MinkUNet):
 def unbounded(x: SparseTensor) -> SparseTensor:
     """`x` without its bounds, within which a stride would drop the sites on an odd border."""
     check_sparse("the input", x)
-    return SparseTensor(x.features, x.metadata._within(None))
+    return SparseTensor(x.features, within_bounds(x.metadata, None))
+
+
+def joining_widths(unet: UNet) -> tuple[int, int, int]:
+    """The channels after the stem, at the coarsest level, and before the head."""
+    return unet._widths

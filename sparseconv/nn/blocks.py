@@ -1,19 +1,25 @@
 """Building blocks of residual networks."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from .. import functional
 from ..checks import PerAxis
-from ..tensor import SparseTensor, aligned_features
+from ..tensor import SparseTensor
+from ..torch_private import UpgradesState
 from .containers import Sequential
-from .convolution import _SubmanifoldConv
-from .fused import FusedConv, absorbing
-from .module import Device, SparseModule, call, is_plain, placed
-from .norm import BatchNorm, norm_relu
+from .convolution import SubmanifoldConv
+from .fused import FusedBlock, upgrade_folded_norm
+from .merging import run
+from .module import ON_FEATURES, Device, SparseModule, member_of, placed
+from .norm import BatchNorm
+from .roles import Branches, Chain, Sum, declare
 from .rowwise import ReLU
 
 Norm = Callable[[int], torch.nn.Module]
+_FusedBlock = FusedBlock  # Released pickles look for it here.
 
 
 def check_norm(norm: Norm) -> None:
@@ -23,7 +29,7 @@ def check_norm(norm: Norm) -> None:
         )
 
 
-class ResidualBlock(SparseModule):
+class ResidualBlock(UpgradesState, SparseModule):
     """Two submanifold convolutions, each with a norm, then the input added and a ReLU.
 
     Where the width changes, the input passes through a 1x1 convolution and a norm.
@@ -46,7 +52,7 @@ class ResidualBlock(SparseModule):
     ) -> None:
         super().__init__()
         check_norm(norm)
-        conv = _SubmanifoldConv._in(dimensions)
+        conv = member_of(SubmanifoldConv, dimensions)
         with placed(self, device, dtype):
             self.conv1 = conv(in_channels, out_channels, kernel_size, bias=False)
             self.norm1 = norm(out_channels)
@@ -59,24 +65,29 @@ class ResidualBlock(SparseModule):
         self.relu = ReLU(inplace=True)
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        private = is_plain(self.conv2, *_SubmanifoldConv._members.values())
-        y = self.conv2(norm_relu(self.norm1, self.relu, self.conv1(x), private=private))
-        return norm_relu(self.norm2, self.relu, y, self.shortcut(x))
+        return run(_residual_chain(self), x)
 
-    def _sparseconv_fused(self) -> torch.nn.Module:
-        """For `fuse`, which has already done the children."""
-        if not is_plain(self, ResidualBlock):
-            return self
-        first = absorbing(self.conv1, self.norm1, self.relu)
-        second = absorbing(self.conv2, self.norm2, self.relu)
-        return _FusedBlock(first, second, self.shortcut) if first and second else self
+    def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:
+        upgrade_folded_norm(self, state, prefix, "conv1", "norm1")
+        upgrade_folded_norm(self, state, prefix, "conv2", "norm2")
 
 
-class _FusedBlock(SparseModule):
-    def __init__(self, conv1: FusedConv, conv2: FusedConv, shortcut: torch.nn.Module) -> None:
-        super().__init__()
-        self.conv1, self.conv2, self.shortcut = conv1, conv2, shortcut
+def on_features(*layers: torch.nn.Module) -> Chain:
+    """Layers of a block, any of which may be a plain row-wise module."""
+    return Chain(layers, ON_FEATURES)
 
-    def forward(self, x: SparseTensor) -> SparseTensor:
-        y = self.conv1(x)
-        return self.conv2(y, residual=aligned_features(call(self.shortcut, x), y))
+
+def _residual_chain(block: ResidualBlock) -> Chain:
+    relu = block.relu
+    body = block.conv1, on_features(block.norm1, relu), block.conv2, on_features(block.norm2)
+    return Chain([Branches([Chain(body), block.shortcut]), _RESIDUAL_SUM, on_features(relu)])
+
+
+def _add(branches: list[SparseTensor]) -> SparseTensor:
+    """The sum, in the body's type: under autocast the shortcut's may be wider."""
+    total = functional.add_table(branches)
+    return total.with_features(total.features.to(branches[0].dtype))
+
+
+_RESIDUAL_SUM = Sum(SparseTensor, _add)
+declare([ResidualBlock], _residual_chain, takes=(SparseTensor,))

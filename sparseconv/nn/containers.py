@@ -7,25 +7,16 @@ import torch
 
 from .. import functional
 from ..tensor import SparseTensor
-from .fused import FusedConv
-from .module import SparseModule, call
-from .norm import can_merge, norm_relu
+from .merging import run
+from .module import ON_FEATURES, SparseModule, call
+from .roles import Chain, Sum, branches, declare
 
 
 class Sequential(torch.nn.Sequential, SparseModule):
     """Runs modules in turn. A plain row-wise torch module is applied to the features."""
 
     def forward(self, x: Any) -> Any:
-        modules = list(self)
-        while modules:
-            module = modules.pop(0)
-            if isinstance(module, FusedConv) and (merged := module.merged_with(modules)):
-                x, modules = merged(x), modules[len(module.followers) :]
-            elif modules and isinstance(x, SparseTensor) and can_merge(module, modules[0]):
-                x = norm_relu(module, modules.pop(0), x)
-            else:
-                x = call(module, x)
-        return x
+        return run(Chain(self, ON_FEATURES), x)
 
 
 class ConcatTable(torch.nn.Sequential, SparseModule):
@@ -62,3 +53,8 @@ class JoinTable(SparseModule):
 
     def forward(self, tensors: Iterable[SparseTensor]) -> SparseTensor:
         return functional.cat(tensors)
+
+
+declare([Sequential], lambda layers: Chain(layers, ON_FEATURES), takes=(SparseTensor,))
+declare([ConcatTable], lambda table: branches(table, ON_FEATURES), takes=(SparseTensor,))
+declare([CAddTable], lambda table: Sum(SparseTensor, table, table.inplace), takes=(list,))

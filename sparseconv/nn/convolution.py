@@ -1,34 +1,39 @@
 """Convolution layers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import checks, functional
+from .. import checks
 from ..checks import Array, PerAxis
+from ..functional.product import Product, as_filters
 from ..functional.windowed import (
     SITES,
     Target,
-    check_dimensions,
+    conv_rules,
+    conv_transpose_rules,
     offset_rules,
-    regular_rules,
-    transposed_rules,
+    submanifold_rules,
 )
 from ..metadata import Metadata
 from ..rulebook import Rulebook
-from ..tensor import SparseTensor
-from ..window import Offsets, Shape, Window, make_offsets, make_window, submanifold_window
-from .module import Device, SparseModule, Windowed
+from ..tensor import SparseTensor, check_sparse, trusted_tensor
+from ..window import Shape, Window, make_offsets, make_window, submanifold_window
+from .fused import upgrade_convolution
+from .module import Device, SparseModule, Windowed, members_of
+from .packing import Packable
+from .roles import Convolution, declare
 
 
-class _Filters(SparseModule):
-    """A convolution's weight and bias."""
+class _Filters(Packable, SparseModule):
+    """A convolution's weight and bias. A subclass gives the rule for its output sites."""
 
     transposed = False
     bias: Tensor | None
+    _rules: Callable[..., tuple[Metadata, Rulebook]]
 
     def __init__(
         self,
@@ -64,6 +69,23 @@ class _Filters(SparseModule):
             bound = 1 / math.sqrt(self.weight[0].numel())
             torch.nn.init.uniform_(self.bias, -bound, bound)
 
+    def _prepare(self, x: SparseTensor, **target: Target) -> tuple[Product, SparseTensor]:
+        check_sparse("the input", x)
+        weight, features = self.weight, x.features
+        operands = self._operands(features, weight, self.bias)
+        output, rulebook = self._rules(x, weight.shape[2:], **target)
+        return Product(rulebook, *operands), trusted_tensor(features, output)
+
+    def _convolve(self, x: SparseTensor, **target: Target) -> SparseTensor:
+        product, output = self._prepare(x, **target)
+        return trusted_tensor(product.compute(), output.metadata)
+
+    def _as_filters(self, weight: Tensor) -> Tensor:
+        return as_filters(weight, self.groups, self.transposed)
+
+    def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:
+        upgrade_convolution(self, state, prefix)
+
 
 class _Convolution(_Filters, Windowed):
     def __init__(self, in_channels: int, out_channels: int, window: Window, *options: Any) -> None:
@@ -74,7 +96,7 @@ class _Convolution(_Filters, Windowed):
         return f"{self.in_channels}, {self.out_channels}, {self._settings()}"
 
 
-class _SubmanifoldConv(_Convolution):
+class SubmanifoldConv(_Convolution):
     """Convolution that keeps the input's sites and row order, padded as `padding="same"`."""
 
     def __init__(
@@ -93,19 +115,16 @@ class _SubmanifoldConv(_Convolution):
         super().__init__(in_channels, out_channels, window, groups, bias, device, dtype)
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        return functional.submanifold_conv(
-            x, self.weight, self.bias, dilation=self.dilation, groups=self.groups
-        )
+        return self._convolve(x)
 
     def _output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
 
-    def _rules(self, x: SparseTensor, target: Target) -> tuple[Metadata, Rulebook]:
-        check_dimensions(x, self.dimensions)
-        return x.metadata, x.metadata._rulebook(self._window(), x.metadata)
+    def _rules(self, x: SparseTensor, kernel_size: Shape) -> tuple[Metadata, Rulebook]:
+        return submanifold_rules(x, kernel_size, self.dilation)
 
 
-class _Conv(_Convolution):
+class Conv(_Convolution):
     """Convolution onto every site that the window can `"reach"`, or onto each site's `"parent"`.
 
     Called with `target=`, it computes on exactly the target's sites.
@@ -132,17 +151,16 @@ class _Conv(_Convolution):
         self.sites = sites
 
     def forward(self, x: SparseTensor, target: Target = None) -> SparseTensor:
-        settings = self.stride, self.padding, self.dilation, self.groups
-        return functional.conv(
-            x, self.weight, self.bias, *settings, sites=self.sites, target=target
-        )
+        return self._convolve(x, target=target)
 
-    def _rules(self, x: SparseTensor, target: Target) -> tuple[Metadata, Rulebook]:
-        check_dimensions(x, self.dimensions)
-        return regular_rules(x, self._window(), self.sites, target)
+    def _rules(
+        self, x: SparseTensor, kernel_size: Shape, target: Target = None
+    ) -> tuple[Metadata, Rulebook]:
+        window = kernel_size, self.stride, self.padding, self.dilation
+        return conv_rules(x, *window, self.sites, target)
 
 
-class _ConvTranspose(_Convolution):
+class ConvTranspose(_Convolution):
     """Transposed convolution onto every site that it reaches.
 
     Called with `target=`, it computes on exactly the target's sites: that is how a U-Net goes up.
@@ -170,15 +188,16 @@ class _ConvTranspose(_Convolution):
         self.output_padding = window.output_padding(output_padding)
 
     def forward(self, x: SparseTensor, target: Target = None) -> SparseTensor:
-        settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
-        return functional.conv_transpose(x, self.weight, self.bias, *settings, target=target)
+        return self._convolve(x, target=target)
 
     def _output_shape(self, input_shape: Shape) -> Shape:
         return self._window().transposed_shape(input_shape, self.output_padding)
 
-    def _rules(self, x: SparseTensor, target: Target) -> tuple[Metadata, Rulebook]:
-        check_dimensions(x, self.dimensions)
-        return transposed_rules(x, self._window(), self.output_padding, target)
+    def _rules(
+        self, x: SparseTensor, kernel_size: Shape, target: Target = None
+    ) -> tuple[Metadata, Rulebook]:
+        window = kernel_size, self.stride, self.padding, self.dilation
+        return conv_transpose_rules(x, *window, self.output_padding, target)
 
 
 class OffsetConv(_Filters):
@@ -204,10 +223,7 @@ class OffsetConv(_Filters):
         self.offsets, self.stride = taps, stride
 
     def forward(self, x: SparseTensor, target: Target = None) -> SparseTensor:
-        operands = x, self.weight, self.offsets, self.bias
-        return functional.offset_conv(
-            *operands, stride=self.stride, groups=self.groups, target=target
-        )
+        return self._convolve(x, target=target)
 
     def output_shape(self, input_shape: PerAxis) -> Shape:
         """The `spatial_shape` of the output, for an input with this one."""
@@ -218,42 +234,50 @@ class OffsetConv(_Filters):
         sizes = f"{self.in_channels}, {self.out_channels}, {len(self.offsets)} offsets"
         return f"{sizes}, stride={self.stride}, groups={self.groups}, bias={self.bias is not None}"
 
-    def _rules(self, x: SparseTensor, target: Target) -> tuple[Metadata, Rulebook]:
-        check_dimensions(x, len(self.stride))
-        return offset_rules(x, Offsets(self.offsets, self.stride), target)
+    def _rules(
+        self, x: SparseTensor, kernel_size: Shape, target: Target = None
+    ) -> tuple[Metadata, Rulebook]:
+        return offset_rules(x, kernel_size, self.offsets, self.stride, target)
 
 
-class SubmanifoldConv1d(_SubmanifoldConv, dimensions=1): ...
+class SubmanifoldConv1d(SubmanifoldConv, dimensions=1): ...
 
 
-class SubmanifoldConv2d(_SubmanifoldConv, dimensions=2): ...
+class SubmanifoldConv2d(SubmanifoldConv, dimensions=2): ...
 
 
-class SubmanifoldConv3d(_SubmanifoldConv, dimensions=3): ...
+class SubmanifoldConv3d(SubmanifoldConv, dimensions=3): ...
 
 
-class SubmanifoldConv4d(_SubmanifoldConv, dimensions=4): ...
+class SubmanifoldConv4d(SubmanifoldConv, dimensions=4): ...
 
 
-class Conv1d(_Conv, dimensions=1): ...
+class Conv1d(Conv, dimensions=1): ...
 
 
-class Conv2d(_Conv, dimensions=2): ...
+class Conv2d(Conv, dimensions=2): ...
 
 
-class Conv3d(_Conv, dimensions=3): ...
+class Conv3d(Conv, dimensions=3): ...
 
 
-class Conv4d(_Conv, dimensions=4): ...
+class Conv4d(Conv, dimensions=4): ...
 
 
-class ConvTranspose1d(_ConvTranspose, dimensions=1): ...
+class ConvTranspose1d(ConvTranspose, dimensions=1): ...
 
 
-class ConvTranspose2d(_ConvTranspose, dimensions=2): ...
+class ConvTranspose2d(ConvTranspose, dimensions=2): ...
 
 
-class ConvTranspose3d(_ConvTranspose, dimensions=3): ...
+class ConvTranspose3d(ConvTranspose, dimensions=3): ...
 
 
-class ConvTranspose4d(_ConvTranspose, dimensions=4): ...
+class ConvTranspose4d(ConvTranspose, dimensions=4): ...
+
+
+declare(
+    [*members_of(SubmanifoldConv, Conv, ConvTranspose), OffsetConv],
+    lambda layer: Convolution(layer._prepare),
+    takes=(SparseTensor,),
+)

@@ -1,107 +1,109 @@
-"""A convolution for inference, with the layers that follow it folded in."""
+"""Opens the fused models of release 478c450, which folded each norm into a convolution's weight.
 
-import copy
+There a fused convolution had a `weight` of [groups, outputs, inputs, taps], and always a `bias`. In
+a block it stood for its norm too. In a `Sequential` it had a second, folded copy, named `merged`.
+"""
+
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn.utils import parametrize
 
-from .. import ops
-from ..functional.convolution import as_filters, check_channels, parameter
-from ..functional.windowed import Target
-from ..ops.registry import autocast
-from ..tensor import SparseTensor, check_sparse
-from . import rowwise
-from .module import SparseModule, is_plain
-from .sync import NORMS
+from ..functional.product import Product, as_filters
+from ..tensor import SparseTensor, aligned_features, check_sparse, trusted_tensor
+from .module import SparseModule, call
+from .packing import Packable, Packing, packing_of
 
 
-class FusedConv(SparseModule):
-    """A convolution, then perhaps a residual added, then perhaps an activation."""
+def upgrade_convolution(conv: Any, state: dict[str, Any], prefix: str) -> None:
+    """Rewrites a fused convolution's entries of such a `state_dict`, if they are those."""
+    if not _is_released_layout(conv, state, prefix):
+        return
+    for name in ("merged.weight", "merged.bias"):
+        state.pop(prefix + name, None)
+    filters = state[prefix + "weight"]
+    weight = filters.transpose(1, 2) if conv.transposed else filters
+    state[prefix + "weight"] = weight.reshape(conv.weight.shape)
+    if conv.bias is None and not state[prefix + "bias"].any():
+        del state[prefix + "bias"]
+    if parametrize.is_parametrized(conv):
+        _drop_parametrizations(conv)
 
-    weight: Tensor  # [groups, outputs, inputs, taps]
+
+def upgrade_folded_norm(
+    block: torch.nn.Module, state: dict[str, Any], prefix: str, conv_name: str, norm_name: str
+) -> None:
+    """Gives a norm that was folded away the entries of one that only adds the folded bias."""
+    conv, norm = getattr(block, conv_name), getattr(block, norm_name)
+    conv_prefix, norm_prefix = f"{prefix}{conv_name}.", f"{prefix}{norm_name}."
+    if getattr(norm, "running_mean", None) is None or norm_prefix + "running_mean" in state:
+        return
+    if not _is_released_layout(conv, state, conv_prefix):
+        return
+    bias = state[conv_prefix + "bias"]
+    state[conv_prefix + "bias"] = torch.zeros_like(bias)
+    neutral = {"weight": 1, "running_var": 1 - norm.eps}
+    for name, value in norm.state_dict().items():
+        state[norm_prefix + name] = torch.full_like(value, neutral.get(name, 0))
+    state[norm_prefix + "running_mean"] = -bias
+
+
+def _is_released_layout(conv: Any, state: dict[str, Any], prefix: str) -> bool:
+    weight = state.get(prefix + "weight")
+    if packing_of(conv) is None or not isinstance(weight, Tensor) or prefix + "bias" not in state:
+        return False
+    return weight.shape == as_filters(conv.weight, conv.groups, conv.transposed).shape
+
+
+def _drop_parametrizations(conv: Any) -> None:
+    """Only their results were stored. torch's own function would break the model's other copies."""
+    values = {name: getattr(conv, name).detach().clone() for name in conv.parametrizations}
+    conv.__class__ = parametrize.type_before_parametrizations(conv)
+    del conv.parametrizations
+    for name, value in values.items():
+        conv.register_parameter(name, torch.nn.Parameter(value, requires_grad=False))
+
+
+class FusedConv(Packable, SparseModule):
+    """A convolution from such a pickle, then perhaps a residual added, and an activation."""
+
+    weight: Tensor
     bias: Tensor
-    in_channels: int
-    out_channels: int
-    _rules: Any
+    slope: float | None  # of the activation, below zero
+    _rules: Any  # the method of the layer that it was made from
+    _description: str
 
-    def __init__(self, conv: Any) -> None:
-        super().__init__()
-        filters = as_filters(conv.weight, conv.groups, conv.transposed)
-        self.register_buffer("weight", filters.clone(memory_format=torch.contiguous_format))
-        bias = filters.new_zeros(conv.out_channels) if conv.bias is None else conv.bias.clone()
-        self.register_buffer("bias", bias)
-        self.slope: float | None = None  # of the activation, below zero
-        self._description = f"{type(conv).__name__}({conv.extra_repr()})"
-        bare = _without_weights(conv)
-        vars(self).update(_settings(conv), _rules=bare._rules, output_shape=bare.output_shape)
-        # In a `Sequential`: the next layers, and a convolution that does their work too.
-        self.followers: tuple[torch.nn.Module, ...] = ()
-        self.merged: FusedConv | None = None
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_packing": Packing(), **state})
 
     def forward(
-        self, x: SparseTensor, target: Target = None, residual: Tensor | None = None
+        self, x: SparseTensor, target: Any = None, residual: Tensor | None = None
     ) -> SparseTensor:
         check_sparse("the input", x)
-        features, weight, bias = autocast(x.features), self.weight, self.bias
-        if self.training:
-            raise RuntimeError("a fused model cannot be trained; train the original, then fuse it")
-        if (features.requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
-            raise RuntimeError("a fused model has no gradient; call it under torch.no_grad()")
-        if features.dtype != weight.dtype or features.device != weight.device:
-            weight, bias = (parameter("weight", each, features) for each in (weight, bias))
-        check_channels(features, self.in_channels)
-        output, (table, _, mirrored) = self._rules(x, target)
-        features = ops.fused_multiply(features, weight, bias, table, mirrored, residual, self.slope)
-        return SparseTensor._trusted(features, output)
-
-    def absorb(self, module: Any) -> bool:
-        """Takes on the work of the module that follows it, if it can."""
-        if self.slope is not None:
-            return False
-        if is_plain(module, rowwise.ReLU, torch.nn.ReLU, rowwise.LeakyReLU, torch.nn.LeakyReLU):
-            self.slope = float(getattr(module, "negative_slope", 0))
-            return True
-        if is_plain(module, *NORMS) and module.running_var is not None:
-            if module.num_features != self.out_channels:
-                return False  # It will say so when it is called.
-            scale = (module.running_var.double() + module.eps).rsqrt()
-            scale = scale if module.weight is None else scale * module.weight
-            shift = (self.bias - module.running_mean.double()) * scale
-            self.bias.copy_(shift if module.bias is None else shift + module.bias)
-            self.weight.copy_(self.weight * scale.view(len(self.weight), -1, 1, 1))
-            return True
-        return is_plain(
-            module, rowwise.Identity, torch.nn.Identity, rowwise.Dropout, torch.nn.Dropout
-        )
-
-    def merged_with(self, rest: list[torch.nn.Module]) -> "FusedConv | None":
-        """`merged`, if the layers that it stands for are still the next ones."""
-        if len(rest) < len(self.followers) or not is_plain(self, FusedConv):
-            return None
-        pairs = zip(rest, self.followers, strict=False)
-        return self.merged if all(a is b and is_plain(a, type(a)) for a, b in pairs) else None
+        operands = self._operands(x.features, self.weight, self.bias)
+        kernel_size = getattr(self, "kernel_size", self.weight.shape[3:])
+        output, rulebook = self._rules(x, kernel_size, *([] if target is None else [target]))
+        product = Product(rulebook, *operands)
+        if not product.takes_epilogue():
+            raise RuntimeError("this fused model has no gradient; call it under torch.no_grad()")
+        residual = None if residual is None else residual.to(product.features.dtype)
+        return trusted_tensor(product.with_epilogue(None, residual, self.slope), output)
 
     def extra_repr(self) -> str:
         return self._description + ("" if self.slope is None else f", slope={self.slope}")
 
-
-def absorbing(conv: torch.nn.Module, *followers: torch.nn.Module) -> FusedConv | None:
-    """A copy of a fused convolution that does the work of all the followers, if one can."""
-    if isinstance(conv, FusedConv) and conv.merged is not None:
-        return None
-    fused = copy.deepcopy(conv)
-    return fused if isinstance(fused, FusedConv) and all(map(fused.absorb, followers)) else None
+    def _as_filters(self, weight: Tensor) -> Tensor:
+        return weight
 
 
-def _without_weights(conv: Any) -> Any:
-    bare: Any = object.__new__(parametrize.type_before_parametrizations(conv))
-    torch.nn.Module.__init__(bare)
-    vars(bare).update(_settings(conv))
-    return bare
+class FusedBlock(SparseModule):
+    """A `ResidualBlock` from such a pickle."""
 
+    conv1: FusedConv
+    conv2: FusedConv
+    shortcut: torch.nn.Module
 
-def _settings(conv: torch.nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(conv).items() if not name.startswith("_")}
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        y = self.conv1(x)
+        return self.conv2(y, residual=aligned_features(call(self.shortcut, x), y))

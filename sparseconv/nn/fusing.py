@@ -1,55 +1,84 @@
 """`fuse`: an inference copy of a model."""
 
 import copy
-import itertools
 from typing import Any, TypeVar
 
 import torch
-from torch.nn.utils import parametrize
+from torch import Tensor
+from torch.nn import Module
 
 from .. import checks
-from .containers import Sequential
-from .convolution import OffsetConv, _Conv, _ConvTranspose, _SubmanifoldConv
-from .fused import FusedConv
-from .module import is_plain
+from ..torch_private import uncompiled
+from .merging import outline, run
+from .packing import Packable, packing_of, start_packing
+from .roles import DECLARATIONS, LIBRARIES, Chain, SameForward, Sum
 
-Model = TypeVar("Model", bound=torch.nn.Module)
-
-_CONVOLUTIONS: list[type] = [OffsetConv]
-for _family in (_SubmanifoldConv, _Conv, _ConvTranspose):
-    _CONVOLUTIONS += _family._members.values()
+Model = TypeVar("Model", bound=Module)
 
 
 def fuse(model: Model) -> Model:
-    """A copy of `model` for inference alone, which later changes to `model` do not reach.
+    """A frozen copy of `model` that gives the values of `model.eval()`, sooner.
 
-    Every convolution packs its weights once. In a `Sequential`, a `ResidualBlock` or one of the
-    models, it also takes in the batch norm, the residual sum and the ReLU or LeakyReLU after it.
-    A layer that has hooks is left as it is, and a compiled model comes back uncompiled.
+    It has the same modules, classes and `state_dict`. Each convolution, a drop-in's too, packs its
+    weight once, and takes in the batch norm, the residual sum and the ReLU or LeakyReLU that
+    follow it in a container or a block. `print` shows which. Later changes to `model` do not reach
+    the copy, and a compiled model comes back uncompiled.
     """
-    checks.instance("model", model, torch.nn.Module, "a torch.nn.Module")
-    with torch.inference_mode(False), torch.no_grad():
-        fused: Any = _fused(copy.deepcopy(getattr(model, "_orig_mod", model)).eval())
-        return fused.eval().requires_grad_(False)
+    checks.instance("model", model, Module, "a torch.nn.Module")
+    fused: Any = _copy(uncompiled(model))
+    fused.eval()  # A user's own `train` may return nothing.
+    for parameter in fused.parameters():
+        parameter.requires_grad_(False)
+    for module in fused.modules():
+        if isinstance(module, Packable):
+            start_packing(module)
+        elif _is_torchs_sequential(module) and any(
+            isinstance(each, Packable) for each in module.modules()
+        ):
+            module.forward = _SequentialForward(module)
+    for module in fused.modules():
+        _note_what_is_folded(module)
+    return fused
 
 
-def _fused(module: Any) -> torch.nn.Module:
-    """Children first, so that a container finds its convolutions ready to absorb."""
-    kind = parametrize.type_before_parametrizations(module)
-    if kind in _CONVOLUTIONS and is_plain(module, type(module)):
-        has_multiplier = module.in_channels == module.groups != module.out_channels
-        return module if has_multiplier and module.groups > 1 else FusedConv(module)
-    for name, child in module._modules.items():
-        module._modules[name] = child if child is None else _fused(child)
-    if isinstance(module, Sequential):
-        _merge_runs(list(module))
-    return module._sparseconv_fused() if hasattr(module, "_sparseconv_fused") else module
+def _is_torchs_sequential(module: Module) -> bool:
+    return type(module).forward is torch.nn.Sequential.forward and "forward" not in vars(module)
 
 
-def _merge_runs(layers: list[torch.nn.Module]) -> None:
-    """Each layer stays as it is too, since a model may index or slice its `Sequential`."""
-    for position, layer in enumerate(layers):
-        if isinstance(layer, FusedConv) and layer.merged is None:
-            merged = copy.deepcopy(layer)
-            layer.followers = tuple(itertools.takewhile(merged.absorb, layers[position + 1 :]))
-            layer.merged = merged if layer.followers else None
+class _SequentialForward(SameForward):
+    """Lets torch's own container merge its layers, as ours do."""
+
+    def __call__(self, input: Any) -> Any:
+        layers: Any = self.module
+        return run(Chain(layers), input)
+
+
+def _note_what_is_folded(module: Module) -> None:
+    """Tells the convolutions of a container or a block which layers will join them."""
+    # A subclass has no role, but if it keeps its base's `forward` then that merges its layers.
+    declarations = (DECLARATIONS.get(base) for base in type(module).__mro__)
+    declared = next((d for d in declarations if d and d.forward is type(module).forward), None)
+    chain = declared and declared.describe(module)
+    if declared is None or not isinstance(chain, Chain):
+        return
+    for kind in declared.takes or LIBRARIES:
+        for convolution, *others in outline(chain, kind):
+            packing = packing_of(convolution)
+            if packing is not None and len(others) > len(packing.folded):
+                packing.folded = ["sum" if isinstance(o, Sum) else type(o).__name__ for o in others]
+
+
+def _copy(model: Module) -> Module:
+    """A deep copy, but for process groups, which cannot be copied."""
+    groups = [vars(module).get("process_group") for module in model.modules()]
+    with torch.inference_mode(False), torch.no_grad(), _CopyingResults():
+        return copy.deepcopy(model, {id(group): group for group in groups})
+
+
+class _CopyingResults(torch.overrides.TorchFunctionMode):
+    """Lets `deepcopy` take a tensor that autograd computed, such as a pruned layer's weight."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))

@@ -8,8 +8,10 @@ import torch
 
 from .. import checks
 from ..checks import PerAxis
-from ..tensor import SparseTensor
+from ..tensor import SparseTensor, trusted_tensor
 from ..window import Shape, Window
+from .few_rows import call_on_rows
+from .roles import Library, RowRule, declare_library
 
 Device = torch.device | str | None
 
@@ -34,7 +36,7 @@ class SparseModule(torch.nn.Module):
 
 
 class Windowed(SparseModule):
-    """A family of layers. `class Conv3d(_Conv, dimensions=3)` makes one member of it."""
+    """A family of layers. `class Conv3d(Conv, dimensions=3)` makes one member of it."""
 
     dimensions: int
     kernel_size: Shape
@@ -71,10 +73,14 @@ class Windowed(SparseModule):
                 parts.append(f"{name}={value!r}")
         return ", ".join(parts if getattr(self, "bias", 0) is not None else [*parts, "bias=False"])
 
-    @classmethod
-    def _in(cls, dimensions: int) -> Any:
-        """The family's member for a number of dimensions."""
-        return cls._members[checks.integer("dimensions", dimensions, 1, len(cls._members))]
+
+def member_of(family: type[Windowed], dimensions: int) -> Any:
+    """A family's class for a number of dimensions."""
+    return family._members[checks.integer("dimensions", dimensions, 1, len(family._members))]
+
+
+def members_of(*families: type[Windowed]) -> list[Any]:
+    return [member for family in families for member in family._members.values()]
 
 
 @contextmanager
@@ -88,26 +94,25 @@ def placed(module: torch.nn.Module, device: Device, dtype: torch.dtype | None) -
 
 def call(module: torch.nn.Module, x: Any) -> Any:
     """`module(x)`, with a plain row-wise module applied to a sparse tensor's features."""
-    if not isinstance(x, SparseTensor) or _is_sparse(module):
-        return module(x)
-    return x.with_features(module(x.features))
-
-
-def is_plain(module: torch.nn.Module, *kinds: type) -> bool:
-    """Whether it is exactly one of these kinds, and nothing would notice if it were not called."""
-    hooks = torch.nn.modules.module
-    return type(module) in kinds and not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or hooks._global_forward_hooks
-        or hooks._global_forward_pre_hooks
-        or hooks._global_backward_hooks
-        or hooks._global_backward_pre_hooks
-        or "forward" in module.__dict__
-    )
+    if isinstance(x, SparseTensor) and ON_FEATURES.applies_to(module):
+        return ON_FEATURES.apply(module, x)
+    return module(x)
 
 
 def _is_sparse(module: torch.nn.Module) -> bool:
     return isinstance(module, SparseModule) or any(map(_is_sparse, module.children()))
+
+
+ON_FEATURES = RowRule(
+    SparseTensor,
+    applies_to=lambda module: not _is_sparse(module),
+    apply=lambda module, x: x.with_features(call_on_rows(module, x.features)),
+)
+declare_library(
+    Library(
+        SparseTensor,
+        features=lambda x: x.features,
+        with_features=lambda x, features: trusted_tensor(features, x.metadata),
+        adds_by_row=lambda x, y: x.metadata is y.metadata,
+    )
+)

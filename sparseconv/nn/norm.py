@@ -1,16 +1,18 @@
 """Normalisation layers."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import checks, functional
-from ..functional.convolution import check_channels
-from ..functional.norm import normalize_rows, row_count
+from ..functional.norm import Norm
+from ..functional.product import check_channels
 from ..tensor import SparseTensor, check_sparse
-from .module import Device, SparseModule, call, is_plain
-from .rowwise import OnFeatures, ReLU
+from .module import Device, SparseModule
+from .roles import declare
+from .rowwise import OnFeatures
 
 
 class BatchNorm(OnFeatures, torch.nn.BatchNorm1d):
@@ -20,27 +22,19 @@ class BatchNorm(OnFeatures, torch.nn.BatchNorm1d):
     stay as they are.
     """
 
-    def _on_rows(self, features: Tensor, *merged: Any) -> Tensor:
-        return normalize_by(self, features, *merged)
+    def _on_rows(self, features: Tensor) -> Tensor:
+        return as_norm(self).apply(features)[0]
 
 
-def normalize_by(norm: Any, features: Tensor, *merged: Any) -> Tensor:
-    """Does a batch norm's work. `merged` are the last arguments of `normalize_rows`."""
-    features = checks.tensor("the input", features, "N", "C")
-    check_channels(features, norm.num_features)
-    tracking = norm.training and norm.track_running_stats
-    use_running = tracking or not norm.training
-    return normalize_rows(
-        features,
-        norm.running_mean if use_running else None,
-        norm.running_var if use_running else None,
-        norm.weight,
-        norm.bias,
-        norm.training or norm.running_mean is None,
-        count_batch(norm, row_count(features)) if tracking else 0.0,
-        norm.eps,
-        *merged,
-    )
+def as_norm(layer: Any) -> Norm:
+    """What a batch norm with torch's attributes computes, in its present mode."""
+    is_tracking = layer.training and layer.track_running_stats
+    mean = variance = None
+    if is_tracking or not layer.training:
+        mean, variance = layer.running_mean, layer.running_var
+    count = functools.partial(count_batch, layer) if is_tracking else None
+    tensors = mean, variance, layer.weight, layer.bias
+    return Norm(layer.num_features, *tensors, layer.eps, layer.training or mean is None, count)
 
 
 def count_batch(norm: Any, rows: int | Tensor) -> float | Tensor:
@@ -53,28 +47,8 @@ def count_batch(norm: Any, rows: int | Tensor) -> float | Tensor:
     return 0.0 if norm.momentum is None else checks.number("momentum", norm.momentum)
 
 
-def can_merge(norm: torch.nn.Module, relu: torch.nn.Module) -> bool:
-    return is_plain(norm, BatchNorm) and is_plain(relu, ReLU, torch.nn.ReLU)
-
-
-def norm_relu(
-    norm: Any,
-    relu: torch.nn.Module,
-    x: SparseTensor,
-    residual: SparseTensor | None = None,
-    private: bool = False,
-) -> SparseTensor:
-    """`relu(norm(x) + residual)`: one pass over the features, if they are the usual layers."""
-    rows = None if residual is None else residual.features
-    alike = residual is None or (
-        residual.metadata is x.metadata
-        and residual.dtype == x.dtype
-        and residual.features.shape[1] == x.features.shape[1]
-    )
-    if alike and can_merge(norm, relu):
-        return x.with_features(norm._on_rows(x.features, rows, True, private))
-    y = call(norm, x)
-    return call(relu, y if residual is None else functional.add_table([y, residual], inplace=True))
+declare([BatchNorm], as_norm, takes=(SparseTensor, Tensor))
+declare([torch.nn.BatchNorm1d], as_norm, takes=(Tensor,))
 
 
 class LayerNorm(OnFeatures, torch.nn.LayerNorm):

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from .. import checks
-from ..functional.convolution import check_channels, parameter
+from ..functional.product import check_channels, parameter
 from ..ops.registry import autocast
 from ..tensor import SparseTensor
+from .few_rows import call_on_rows
 from .module import SparseModule
+from .roles import Activation, Role, Unchanged, declare, role_of
 
 
 class OnFeatures(SparseModule):
@@ -34,7 +36,7 @@ class RowWise(OnFeatures):
         self.module = module
 
     def _on_rows(self, features: Tensor) -> Tensor:
-        return self.module(features)
+        return call_on_rows(self.module, features)
 
 
 class CELU(OnFeatures, torch.nn.CELU): ...
@@ -107,3 +109,19 @@ class Linear(OnFeatures, torch.nn.Linear):
         check_channels(features, self.in_features)
         weight = parameter("weight", self.weight, features)
         return torch.nn.functional.linear(features, weight, self.bias)
+
+
+_ANY = SparseTensor, Tensor
+
+
+def _declare_with_twin(kind: type[OnFeatures], describe: Callable[[Any], Role | None]) -> None:
+    """Declares one of these layers, and the torch layer that it wraps."""
+    declare([kind], describe, takes=_ANY)
+    declare([kind.__bases__[1]], describe, takes=(Tensor,))
+
+
+_declare_with_twin(ReLU, lambda _: Activation(0.0))
+_declare_with_twin(LeakyReLU, lambda layer: Activation(float(layer.negative_slope)))
+_declare_with_twin(Identity, lambda _: Unchanged())
+_declare_with_twin(Dropout, lambda layer: None if layer.training else Unchanged())
+declare([RowWise], lambda layer: role_of(layer.module, Tensor), takes=_ANY)

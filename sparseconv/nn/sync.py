@@ -4,13 +4,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from .. import checks
-from ..functional.convolution import check_channels
-from ..functional.norm import normalize_rows, update_running
+from ..functional.norm import Norm, normalize_rows, update_running
+from ..functional.product import check_channels
+from ..tensor import SparseTensor
+from ..torch_private import BatchNormBase, BatchNormOfAnyRank, children_by_name
 from .module import Device
-from .norm import BatchNorm, count_batch, normalize_by
+from .norm import BatchNorm, as_norm, count_batch
+from .roles import declare
 
 
 class SyncBatchNorm(BatchNorm):
@@ -40,11 +42,13 @@ class SyncBatchNorm(BatchNorm):
             track_running_stats,
         )
         options: dict[str, Any] = {} if bias else {"bias": False}  # Older torch lacks it.
-        _BatchNorm.__init__(self, *settings, device=device, dtype=dtype, **options)
+        BatchNormBase.__init__(self, *settings, device=device, dtype=dtype, **options)
         self.process_group = process_group
 
-    def _on_rows(self, features: Tensor, *merged: Any) -> Tensor:
-        return (_normalize_together if _is_shared(self) else normalize_by)(self, features)
+    def _on_rows(self, features: Tensor) -> Tensor:
+        if _is_shared(self):
+            return _normalize_together(self, features)
+        return super()._on_rows(features)
 
     @classmethod
     def convert_sync_batchnorm(
@@ -55,7 +59,7 @@ class SyncBatchNorm(BatchNorm):
         Unlike that of torch's converter, the result trains under DistributedDataParallel on a CPU.
         """
         checks.instance("module", module, torch.nn.Module, "a torch.nn.Module")
-        norms: list[Any] = [each for each in module.modules() if isinstance(each, _BatchNorm)]
+        norms: list[Any] = [each for each in module.modules() if isinstance(each, BatchNormBase)]
         for norm in norms:
             if type(norm) not in _COUNTERPARTS:
                 raise TypeError(
@@ -67,11 +71,8 @@ class SyncBatchNorm(BatchNorm):
         return module
 
 
-class _Dense(_BatchNorm):
+class _Dense(BatchNormOfAnyRank):
     """For torch's own norms. It is no `SparseModule`, so containers still give it features."""
-
-    def _check_input_dim(self, x: Tensor) -> None:
-        checks.integer("the input's number of axes", x.ndim, 2)
 
     def forward(self, x: Tensor) -> Tensor:
         if not _is_shared(self):
@@ -100,15 +101,20 @@ _COUNTERPARTS: dict[type, Any] = {
     **dict.fromkeys([torch.nn.SyncBatchNorm, _Dense], _Dense),
     **{key: kind for kind in (_Dense1d, _Dense2d, _Dense3d) for key in (kind, kind.__bases__[0])},
 }
-NORMS = tuple(_COUNTERPARTS)
+# For each norm that takes a sparse tensor, the class that torch's converter is to give it.
+SPARSE_AFTER_CONVERSION: dict[type, type[torch.nn.SyncBatchNorm]] = {BatchNorm: _ConvertedBatchNorm}
 
 
 def _keep_sparse(parent: torch.nn.Module, name: str, new: Any) -> None:
-    """torch's converter asks a module nothing, and is first seen as it puts its own in place."""
+    """Keeps a norm able to take a sparse tensor after torch's converter has replaced it.
+
+    That converter offers no hook of its own. This one runs as it puts the new norm in its parent.
+    """
     if type(new) is torch.nn.SyncBatchNorm:
-        old = parent._modules.get(name)
-        if isinstance(old, BatchNorm) and old.running_mean is new.running_mean:
-            new.__class__ = _ConvertedBatchNorm
+        old: Any = children_by_name(parent).get(name)
+        for kind, converted in SPARSE_AFTER_CONVERSION.items():
+            if isinstance(old, kind) and old.running_mean is new.running_mean:  # type: ignore[attr-defined]
+                new.__class__ = converted
 
 
 torch.nn.modules.module.register_module_module_registration_hook(_keep_sparse)
@@ -117,6 +123,14 @@ torch.nn.modules.module.register_module_module_registration_hook(_keep_sparse)
 def _is_shared(norm: Any) -> bool:
     is_distributed = norm.training and distributed.is_available() and distributed.is_initialized()
     return is_distributed and distributed.get_world_size(norm.process_group) > 1
+
+
+def as_norm_unless_shared(layer: Any) -> Norm | None:
+    return None if _is_shared(layer) else as_norm(layer)
+
+
+declare([SyncBatchNorm, _ConvertedBatchNorm], as_norm_unless_shared, takes=(SparseTensor, Tensor))
+declare([torch.nn.SyncBatchNorm, _Dense, _Dense1d], as_norm_unless_shared, takes=(Tensor,))
 
 
 def _normalize_together(norm: Any, features: Tensor) -> Tensor:

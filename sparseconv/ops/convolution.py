@@ -3,19 +3,50 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from .. import backends
+from ..backends.reference import FixedNorm
+from ..cache import Cache, TableCache, cache_in_graph
 from ..rulebook import Rulebook
+from ..torch_private import is_ordinary_call
 from .norm import Recipe
-from .registry import differentiable, is_unobserved, operator
+from .registry import differentiable, operator
 
 
 def gather_multiply(
-    features: Tensor, weight: Tensor, bias: Tensor | None, rulebook: Rulebook
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    rulebook: Rulebook,
+    recipe: Recipe | None = None,
 ) -> Tensor:
-    """[N, groups * inputs] and [groups, outputs, inputs, taps] give [M, groups * outputs]."""
-    return _gather_multiply(features, weight, bias, *rulebook)
+    """[N, groups * inputs] and [groups, outputs, inputs, taps] give [M, groups * outputs].
+
+    Given the `recipe` of `features`, the backward pass keeps that in their place.
+    """
+    operands = features, weight, bias, *rulebook.tables
+    return _gather_multiply(*operands, rulebook=rulebook, recipe=recipe)
+
+
+def fused_multiply(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    rulebook: Rulebook,
+    norm: FixedNorm | None,
+    residual: Tensor | None,
+    slope: float | None,
+    weight_cache: Cache | None,
+) -> Tensor:
+    """`gather_multiply`, then a norm, a sum and an activation if given. It has no derivative."""
+    table, mirrored, cache = rulebook.table, rulebook.mirrored, rulebook.cache
+    if bias is None and not is_ordinary_call(features, weight, table, residual, *(norm or ())):
+        bias = weight.new_zeros(weight.shape[0] * weight.shape[1])  # The schema requires one.
+    operands = features, weight, bias, table, mirrored, residual, slope, *(norm or ())
+    return _fused_multiply(*operands, cache=cache, weight_cache=weight_cache)
 
 
 def _input_gradient(grad: Tensor, weight: Tensor, rulebook: Rulebook) -> Tensor:
@@ -26,18 +57,28 @@ def _multiply_shape(features: Tensor, weight: Tensor, _: Any, table: Tensor, *__
     return features.new_empty(table.shape[1], weight.shape[0] * weight.shape[1])
 
 
-def _multiply_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _multiply_save(
+    ctx: Any,
+    inputs: tuple[Any, ...],
+    output: Tensor,
+    rulebook: Rulebook | None = None,
+    recipe: Recipe | None = None,
+) -> None:
     features, weight, _, table, reverse, ctx.mirrored = inputs
-    # Pooling has a fixed weight, and so need not keep its input.
-    recipe = Recipe.of(features) if weight.requires_grad else None
-    ctx.recipe = recipe and recipe[5:]
-    kept = recipe[:5] if recipe else [features if weight.requires_grad else None]
+    ctx.caches = () if rulebook is None else (rulebook.cache, rulebook.reverse_cache)
+    ctx.recipe_settings = None
+    if not weight.requires_grad:  # As in pooling. Only the weight's gradient needs the input.
+        kept: tuple[Tensor, ...] = ()
+    elif recipe is None:
+        kept = (features,)
+    else:
+        kept, ctx.recipe_settings = recipe.tensors, (recipe.eps, recipe.relu)
     ctx.save_for_backward(weight, table, reverse, *kept)
 
 
 def _layout(weight: Tensor) -> list[int] | None:
     """The weight's own order of axes. Autograd would copy a gradient that had another."""
-    if not is_unobserved((weight,)) or weight.is_contiguous() or 1 in weight.shape[1:3]:
+    if not is_ordinary_call(weight) or weight.is_contiguous() or 1 in weight.shape[1:3]:
         return None
     steps = [
         step if size > 1 else math.inf
@@ -49,14 +90,15 @@ def _layout(weight: Tensor) -> list[int] | None:
 
 def _multiply_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     weight, table, reverse, *kept = ctx.saved_tensors
-    rulebook, needs = Rulebook(table, reverse, ctx.mirrored), ctx.needs_input_grad
+    rulebook, needs = Rulebook(table, reverse, ctx.mirrored, *ctx.caches), ctx.needs_input_grad
+    ctx.caches = ()  # A loss that the user keeps would else keep them.
     grad, grad_weight = grad.contiguous(), None
     if needs[1]:
-        features = Recipe(*kept, *ctx.recipe).follow() if ctx.recipe else kept[0]
-        grad_weight = _weight_gradient(
-            features, grad, weight.shape[0], table, reverse, _layout(weight)
-        )
-        del features  # Before the next matrix is allocated.
+        settings = ctx.recipe_settings
+        features = kept[0] if settings is None else Recipe(*kept, *settings).follow()
+        operands = features, grad, weight.shape[0], table, reverse, _layout(weight)
+        grad_weight = _weight_gradient(*operands, cache=rulebook.cache)
+        del features, operands  # Before the next matrix is allocated.
         grad_weight = grad_weight.flip(3) if ctx.mirrored else grad_weight
     grad_features = _input_gradient(grad, weight, rulebook) if needs[0] else None
     return grad_features, grad_weight, grad.sum(0) if needs[2] else None, None, None, None
@@ -70,13 +112,17 @@ def _gather_multiply(
     table: Tensor,
     reverse: Tensor | None,  # for the derivative
     mirrored: bool,
+    *,
+    rulebook: Rulebook | None = None,  # for its caches
+    recipe: Recipe | None = None,  # for the derivative
 ) -> Tensor:
+    cache = (rulebook and rulebook.cache) or cache_in_graph(table)
     backend = backends.for_device(features.device)
-    return backend.gather_multiply(features, weight, bias, table, mirrored)
+    return backend.gather_multiply(features, weight, bias, table, mirrored, cache)
 
 
 @operator(_multiply_shape)
-def fused_multiply(
+def _fused_multiply(
     features: Tensor,
     weight: Tensor,
     bias: Tensor,
@@ -84,10 +130,23 @@ def fused_multiply(
     mirrored: bool,
     residual: Tensor | None,
     slope: float | None,
+    mean: Tensor | None = None,
+    variance: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    norm_bias: Tensor | None = None,
+    eps: float = 0.0,
+    *,
+    cache: TableCache | None = None,
+    weight_cache: Cache | None = None,
 ) -> Tensor:
-    """For inference, with a frozen weight: there is no derivative."""
+    norm = None
+    if not (mean is None or variance is None or norm_weight is None or norm_bias is None):
+        norm = FixedNorm(mean, variance, norm_weight, norm_bias, eps)
+    elif not (mean is variance is norm_weight is norm_bias):
+        raise ValueError("a norm needs all of mean, variance, norm_weight and norm_bias")
+    operands = features, weight, bias, table, mirrored, residual, slope, norm
     backend = backends.for_device(features.device)
-    return backend.fused_multiply(features, weight, bias, table, mirrored, residual, slope)
+    return backend.fused_multiply(*operands, cache or cache_in_graph(table), weight_cache)
 
 
 def _outer_shape(
@@ -98,7 +157,7 @@ def _outer_shape(
     return backends.reference.laid_out(features.new_empty, shape, layout)
 
 
-def _outer_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _outer_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor, cache: Any = None) -> None:
     features, grad, _, table, reverse, _ = inputs
     ctx.save_for_backward(features, grad, table, reverse)
 
@@ -119,7 +178,27 @@ def _weight_gradient(
     table: Tensor,
     reverse: Tensor | None,  # for the derivative
     layout: list[int] | None = None,
+    *,
+    cache: TableCache | None = None,
 ) -> Tensor:
-    return backends.for_device(features.device).weight_gradient(
-        features, grad, table, groups, layout
-    )
+    backend, cache = backends.for_device(features.device), cache or cache_in_graph(table)
+    return backend.weight_gradient(features, grad, table, groups, layout, cache)
+
+
+def count_pairs(table: Tensor) -> int:
+    """The active entries of a table or, if it is a stand-in with no values, all its entries."""
+    return int((table >= 0).sum()) if type(table) is Tensor and not table.is_meta else table.numel()
+
+
+@register_flop_formula(
+    [torch.ops.sparseconv.gather_multiply, torch.ops.sparseconv.fused_multiply], get_raw=True
+)
+def _multiply_flops(*arguments: Any, out_val: Tensor) -> int:
+    _, weight, _, table, *_ = arguments
+    return 2 * count_pairs(table) * math.prod(weight.shape[:3])
+
+
+@register_flop_formula(torch.ops.sparseconv.weight_gradient, get_raw=True)
+def _outer_flops(*arguments: Any, out_val: Tensor) -> int:
+    _, _, _, table, *_ = arguments
+    return 2 * count_pairs(table) * math.prod(out_val.shape[:3])

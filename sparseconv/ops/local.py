@@ -5,10 +5,13 @@ A row's position is an int64. As in `convolution`, the derivatives are made of t
 
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from .. import backends
 from ..rulebook import Rulebook
+from .convolution import count_pairs
 from .registry import differentiable
 
 
@@ -16,14 +19,14 @@ def local_multiply(
     features: Tensor, weight: Tensor, rulebook: Rulebook, inputs: Tensor, outputs: Tensor
 ) -> Tensor:
     """Each output row uses the filter at its position. `inputs` and `outputs` are the positions."""
-    return _local_multiply(features, weight, *rulebook, inputs, outputs, False)
+    return _local_multiply(features, weight, *rulebook.tables, inputs, outputs, False)
 
 
 def _input_gradient(
     grad: Tensor, weight: Tensor, rules: Rulebook, inputs: Tensor, outputs: Tensor, by_input: bool
 ) -> Tensor:
     weight = weight.transpose(1, 2)
-    return _local_multiply(grad, weight, *rules.reversed(), outputs, inputs, not by_input)
+    return _local_multiply(grad, weight, *rules.reversed().tables, outputs, inputs, not by_input)
 
 
 def _multiply_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -41,7 +44,9 @@ def _multiply_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.by_input:  # The sum is by the filters' side, so the two sides change places.
             features, grad, inputs, outputs = grad, features, outputs, inputs
             rules = rules.reversed()
-        grad_weight = _local_gradient(features, grad, *rules[:2], inputs, outputs, len(weight))
+        grad_weight = _local_gradient(
+            features, grad, rules.table, rules.reverse, inputs, outputs, len(weight)
+        )
         grad_weight = grad_weight.transpose(1, 2) if ctx.by_input else grad_weight
         grad_weight = grad_weight.flip(3) if rules.mirrored else grad_weight
     return grad_features, grad_weight, *[None] * 6
@@ -94,3 +99,13 @@ def _local_gradient(
 ) -> Tensor:
     backend = backends.for_device(features.device)
     return backend.local_gradient(features, grad, table, outputs, count)
+
+
+@register_flop_formula(torch.ops.sparseconv.local_multiply, get_raw=True)
+def _multiply_flops(_: Any, weight: Tensor, table: Tensor, *__: Any, out_val: Tensor) -> int:
+    return 2 * count_pairs(table) * weight.shape[1] * weight.shape[2]
+
+
+@register_flop_formula(torch.ops.sparseconv.local_gradient, get_raw=True)
+def _gradient_flops(features: Tensor, grad: Tensor, table: Tensor, *_: Any, out_val: Tensor) -> int:
+    return 2 * count_pairs(table) * grad.shape[1] * features.shape[1]

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..backends.memo import memo, recall
-from .registry import differentiable, is_unobserved, operator
+from ..torch_private import has_saved_tensor_hooks, is_ordinary_call
+from .registry import differentiable, operator
 
 
 def _per_channel(like: Tensor, weight: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
@@ -127,25 +127,26 @@ class Recipe(NamedTuple):
     eps: float
     relu: bool
 
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.features, self.weight, self.bias, self.mean, self.variance
+
     @staticmethod
     def can_stand_in_for(output: Tensor) -> bool:
-        """Not under hooks on saved tensors: checkpointing must save the same ones each time."""
+        """Whether to keep a recipe in place of this output of a norm.
+
+        Checkpointing must save the same tensors both times that it runs a layer, and a tracer may
+        be watching only one of them. So none is kept under hooks on saved tensors.
+        """
         return (
-            is_unobserved((output,))
+            is_ordinary_call(output)
             and output.requires_grad
             and _is_cheap_to_repeat(output)
-            and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+            and not has_saved_tensor_hooks()
         )
 
-    def attach(self, output: Tensor) -> None:
-        memo(output)[Recipe] = self
-
-    @staticmethod
-    def of(output: Tensor) -> "Recipe | None":
-        """None unless a norm made this very tensor, and nothing has changed it since."""
-        return recall(output, Recipe) if is_unobserved((output,)) else None
-
     def follow(self) -> Tensor:
+        """The output again."""
         features, weight, bias, mean, variance, eps, relu = self
         if torch.is_grad_enabled():
             return batch_norm(features, weight, bias, eps, None, relu)[0]

@@ -1,25 +1,39 @@
-"""How an operator and its derivative are registered, and how it is called."""
+"""How an operator and its derivative are registered, and how it is called.
 
+An ordinary eager call goes straight to the operator's function: a trip through torch's dispatcher
+costs more than a small layer does, and the first imports the compiler. Any other takes that trip.
+
+A function's keyword-only parameters, such as caches, are its *extras*. They are not in the
+operator's schema, so only a direct call passes them, and they must not change the result.
+"""
+
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.autograd.forward_ad import unpack_dual
+
+from ..torch_private import in_forward_mode, in_func_transform, is_ordinary_call, is_profiling
 
 Operator = Callable[..., Any]
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def operator(shapes: Operator) -> Callable[[Operator], Operator]:
     """Registers a function as `sparseconv::<its name>`. `shapes` gives empty results like its."""
 
     def register(function: Operator) -> Operator:
-        op = _define(function, shapes)
+        name, op = _define(function, shapes)
 
-        def call(*arguments: Any) -> Any:
-            return function(*arguments) if is_unobserved(arguments) else op(*arguments)
+        def call(*arguments: Any, **extras: Any) -> Any:
+            if not is_ordinary_call(*arguments):
+                return _dispatch(op, arguments)
+            if is_profiling():
+                with torch.profiler.record_function(name):
+                    return function(*arguments, **extras)
+            return function(*arguments, **extras)
 
         return call
 
@@ -29,37 +43,51 @@ def operator(shapes: Operator) -> Callable[[Operator], Operator]:
 def differentiable(
     shapes: Operator, save: Operator, backward: Operator
 ) -> Callable[[Operator], Operator]:
-    """As `operator`, with a derivative. `save(ctx, inputs, output)` keeps what `backward` needs."""
+    """As `operator`, with a derivative.
+
+    `save(ctx, inputs, output, **extras)` keeps what `backward` needs.
+    """
 
     def register(function: Operator) -> Operator:
-        op = _define(function, shapes)
-        torch.library.register_autograd(op, backward, setup_context=save)
+        name, op = _define(function, shapes, has_derivative=True)
 
-        def run_and_save(ctx: Any, *arguments: Any) -> Any:
-            output = function(*arguments)
-            save(ctx, arguments, output)
+        def save_without_extras(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            save(ctx, inputs, output)
+
+        torch.library.register_autograd(op, backward, setup_context=save_without_extras)
+
+        def run_and_save(ctx: Any, *arguments_then_extras: Any) -> Any:
+            arguments, extras = arguments_then_extras[:-1], arguments_then_extras[-1]
+            output = function(*arguments, **extras)
+            save(ctx, arguments, output, **extras)
             return output
 
-        def run_operator(*arguments: Any) -> Any:
-            return op(*arguments)
-
         def autograd_function(**methods: Operator) -> Any:
-            name = function.__name__.title().replace("_", "")
+            title = function.__name__.title().replace("_", "")
             members = {key: staticmethod(method) for key, method in methods.items()}
-            return type(name, (torch.autograd.Function,), {**members, "generate_vmap_rule": True})
+            return type(title, (torch.autograd.Function,), {**members, "generate_vmap_rule": True})
 
         # `torch.func` needs the form with `setup_context`, which is several times slower to call.
-        direct = autograd_function(forward=run_and_save, backward=backward)
-        functional = autograd_function(forward=run_operator, setup_context=save, backward=backward)
+        direct = autograd_function(
+            forward=run_and_save, backward=lambda *given: (*backward(*given), None)
+        )
+        transformable = autograd_function(
+            forward=lambda *given: op(*given), setup_context=save_without_extras, backward=backward
+        )
 
-        def call(*arguments: Any) -> Any:
-            if is_unobserved(arguments):
-                # Under forward mode `apply` refuses, where `function` would drop the tangent.
-                is_recorded = torch.is_grad_enabled() or forward_ad._current_level >= 0
-                return (direct.apply if is_recorded else function)(*arguments)
-            if torch._C._are_functorch_transforms_active():
-                return functional.apply(*arguments)
-            return op(*arguments)
+        def call_directly(arguments: tuple[Any, ...], extras: dict[str, Any]) -> Any:
+            # Under forward mode `apply` refuses a tangent, where `function` would drop it.
+            if torch.is_grad_enabled() or in_forward_mode():
+                return direct.apply(*arguments, extras)
+            return function(*arguments, **extras)
+
+        def call(*arguments: Any, **extras: Any) -> Any:
+            if not is_ordinary_call(*arguments):
+                return _dispatch(transformable.apply if in_func_transform() else op, arguments)
+            if is_profiling():
+                with torch.profiler.record_function(name):
+                    return call_directly(arguments, extras)
+            return call_directly(arguments, extras)
 
         return call
 
@@ -80,31 +108,51 @@ def autocast(values: Tensor) -> Tensor:
     return values.to(torch.get_autocast_dtype(device)) if eligible else values
 
 
-def _define(function: Operator, shapes: Operator) -> Any:
-    name = function.__name__.lstrip("_")
-    torch.library.custom_op(f"sparseconv::{name}", function, mutates_args=()).register_fake(shapes)
-    return getattr(torch.ops.sparseconv, name).default
-
-
-def is_eager(*tensors: Tensor) -> bool:
+def is_eager(*tensors: Tensor | None) -> bool:
     """Whether an operator may stand in for torch's own, though it has no forward derivative."""
-    return is_unobserved(tensors) and forward_ad._current_level < 0
+    return is_ordinary_call(*tensors) and not in_forward_mode()
 
 
-def is_unobserved(arguments: tuple[Any, ...]) -> bool:
-    """Whether nothing traces, transforms or profiles this call, so it can skip the dispatcher.
+def needs_derivative(*tensors: Tensor | None) -> bool:
+    """Whether autograd may follow any of these into a result."""
+    if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors):
+        return True
+    return in_forward_mode()
 
-    That trip costs more than a small layer does, and the first imports the compiler.
-    """
-    if (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd._profiler_enabled()
-    ):
-        return False
-    for argument in arguments:
-        if isinstance(argument, Tensor) and type(argument) not in _PLAIN_TYPES:
-            return False
-    return not arguments[0].is_meta
+
+def _define(function: Operator, shapes: Operator, has_derivative: bool = False) -> tuple[str, Any]:
+    """The operator's name, and the operator."""
+    name, signature = function.__name__.lstrip("_"), inspect.signature(function)
+
+    @functools.wraps(function)
+    def kernel(*arguments: Any) -> Any:
+        if has_derivative and in_forward_mode():
+            _refuse_tangents(arguments)  # A saved program calls the operator itself.
+        return function(*arguments)
+
+    in_schema = [each for each in signature.parameters.values() if each.kind != each.KEYWORD_ONLY]
+    vars(kernel)["__signature__"] = signature.replace(parameters=in_schema)
+    torch.library.custom_op(f"sparseconv::{name}", kernel, mutates_args=()).register_fake(shapes)
+    return f"sparseconv::{name}", getattr(torch.ops.sparseconv, name).default
+
+
+def _dispatch(op: Operator, arguments: tuple[Any, ...]) -> Any:
+    """Calls an operator through the dispatcher, unless that would lose something in silence."""
+    if torch.jit.is_tracing() and any(_is_traced_size(each) for each in arguments):
+        raise RuntimeError(
+            "torch.jit.trace would fix this example's number of sites or samples in the trace; "
+            "use torch.export, or give a batch_size if it is the number of samples"
+        )
+    if in_forward_mode() and not in_func_transform():
+        _refuse_tangents(arguments)
+    return op(*arguments)
+
+
+def _is_traced_size(argument: Any) -> bool:
+    """`torch.jit.trace` gives sizes as scalar tensors, which no operator of ours takes as such."""
+    return isinstance(argument, Tensor) and argument.ndim == 0
+
+
+def _refuse_tangents(arguments: tuple[Any, ...]) -> None:
+    if any(isinstance(a, Tensor) and unpack_dual(a).tangent is not None for a in arguments):
+        raise NotImplementedError("sparseconv's operators have no forward mode derivative")

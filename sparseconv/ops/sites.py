@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import backends, checks
+from ..cache import cache_in_graph
 from ..checks import MAX_COORDINATE
 from .registry import operator, unknown_size
 
@@ -95,7 +96,9 @@ def distinct(coords: Tensor) -> tuple[Tensor, Tensor]:
 def neighbours(
     coords: Tensor, grid: Tensor, queries: Tensor, stride: list[int], offsets: list[int]
 ) -> Tensor:
-    return backends.for_device(coords.device).neighbours(coords, grid, queries, stride, offsets)
+    table = backends.for_device(coords.device).neighbours(coords, grid, queries, stride, offsets)
+    cache_in_graph(table, queries)
+    return table
 
 
 @operator(lambda coords: coords.new_empty(1, coords.shape[0]))
@@ -105,9 +108,15 @@ def own_rows(coords: Tensor) -> Tensor:
     return torch.arange(len(coords), dtype=torch.int32, device=coords.device)[None]
 
 
-@operator(lambda table, rows: table.new_empty(table.shape[0], rows))
+def _reverse_shape(table: Tensor, rows: int, sites: Tensor | None = None) -> Tensor:
+    return table.new_empty(table.shape[0], rows if sites is None else sites.shape[0])
+
+
+@operator(_reverse_shape)
 @_cacheable
-def reverse(table: Tensor, rows: int) -> Tensor:
+def reverse(table: Tensor, rows: int, sites: Tensor | None = None) -> Tensor:
+    """`sites`, if given, count in place of `rows`, which `torch.jit.trace` would fix."""
+    rows = rows if sites is None else len(sites)
     return backends.for_device(table.device).reverse(table, rows)
 
 
@@ -120,7 +129,8 @@ def reach(
     rows, taps = len(coords), len(offsets) // len(stride)
     checks.table(taps, rows, coords.device)
     if shape is None and rows * taps > _FEW_LINKS:
-        classes = torch.tensor(offsets).view(taps, -1) % torch.tensor(1 if transposed else stride)
+        classes = torch.tensor(offsets, **_ON_HOST).view(taps, -1)
+        classes %= torch.tensor(1 if transposed else stride, **_ON_HOST)
         counts = classes.unique(dim=0, return_counts=True)[1]
         is_covered = transposed or len(counts) == math.prod(stride)
         checks.links(rows * int(counts.min()) * is_covered, len(stride), coords.device)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..io import PointCloud, fields
-from ..io.cloud import checked
+from ..io.cloud import checked, label_field_of
 from ..io.source import Source, open_cloud
 
 Cloud = PointCloud | str | os.PathLike[str]
@@ -80,7 +80,7 @@ class Columns:
                 raise ValueError(f"field {name!r} is not one number a point")
             records["values"][:, column] = values.reshape(-1)
         if self._labelled:  # Every chunk must use the field that the first did.
-            self._label_field = self._label_field or chunk._label_field()
+            self._label_field = self._label_field or label_field_of(chunk)
             records["code"] = chunk.labels(self._label_field).clip(-1, 2**31 - 1)
         finite = np.isfinite(chunk.points)
         return records if finite.all() else records[finite.all(1)]

@@ -66,13 +66,6 @@ class Segmenter(torch.nn.Module):
         inputs, voxels, index = _voxelized(points, features, batch)
         return self._score(inputs, voxels.features, self.unet(voxels).features, index)
 
-    def _scores_at(self, points: Tensor, features: Tensor, rows: Tensor) -> Iterator[Tensor]:
-        """Blocks of `self(points, features)[rows]`."""
-        inputs, voxels, index = _voxelized(points, features, None)
-        context = voxels.features, self.unet(voxels).features
-        for block in rows.split(BLOCK if rows.is_cpu else 64 * BLOCK):
-            yield self._score(inputs.index_select(0, block), *context, index.index_select(0, block))
-
     def _score(self, inputs: Tensor, means: Tensor, context: Tensor, index: Tensor) -> Tensor:
         return self.head(self.detail(inputs).add_(ops.take_rows(context, index)))
 
@@ -160,3 +153,11 @@ def _voxelized(
     height = points[:, 2:] - (points[:, 2:] + 1e-6).floor()
     inputs = ops.join(features, 2 * height.to(features.dtype) - 1)
     return inputs, *voxelize(points, inputs, 1.0, batch=batch)
+
+
+def scores_at(model: Segmenter, points: Tensor, features: Tensor, rows: Tensor) -> Iterator[Tensor]:
+    """Blocks of `model(points, features)[rows]`."""
+    inputs, voxels, index = _voxelized(points, features, None)
+    context = voxels.features, model.unet(voxels).features
+    for block in rows.split(BLOCK if rows.is_cpu else 64 * BLOCK):
+        yield model._score(inputs.index_select(0, block), *context, index.index_select(0, block))

@@ -19,7 +19,7 @@ from .augment import rotation
 from .classes import UNLABELLED, to_labels, written_codes
 from .clouds import Cloud, Columns, Records, take
 from .metrics import Scores
-from .model import Segmenter
+from .model import Segmenter, scores_at
 from .tiles import Tiles
 
 CONFIDENCE = "confidence"
@@ -156,7 +156,7 @@ def _probabilities(
             turned = points @ rotation(2 * math.pi * vote / votes).to(device) + 16 * vote / (
                 votes + 0.5
             )
-        blocks = model._scores_at(turned, features, wanted)
+        blocks = scores_at(model, turned, features, wanted)
         total = total + torch.cat([scores.T.contiguous().softmax(0) for scores in blocks], 1)
     return total / votes
 

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...cache import Cache, TableCache
 from .. import reference
-from ..memo import remembered
+from ..reference import FixedNorm
 
 try:
-    from . import channelwise, convolution, local, rows
+    from . import channelwise, convolution, driver, local, rows
     from .sites import distinct, hash_grid, neighbours, parents, quantize, reach, reverse
 except ModuleNotFoundError as error:
     raise ImportError(
@@ -40,21 +41,36 @@ def _unless_double(primitive: Callable[..., Any]) -> Callable[..., Any]:
 def fused_multiply(
     features: Tensor,
     weight: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     table: Tensor,
     mirrored: bool,
     residual: Tensor | None,
     slope: float | None,
+    norm: FixedNorm | None = None,
+    cache: TableCache | None = None,
+    weight_cache: Cache | None = None,
 ) -> Tensor:
-    packed = remembered(weight, _inputs_innermost)
-    output = gather_multiply(features, packed, bias, table, mirrored)
+    if features.dtype == torch.float64:
+        operands = features, weight, bias, table, mirrored, residual, slope, norm
+        return reference.fused_multiply(*operands)
+    if weight_cache is not None:  # A copy for each stream, as with a schedule.
+        stream = driver.current_stream(weight.device)
+        weight = weight_cache.get(stream, _inputs_innermost, weight)
+    output = convolution.gather_multiply(features, weight, bias, table, mirrored, cache, norm)
     return reference.finished(output, residual, slope)
 
 
 def weight_gradient(
-    features: Tensor, grad: Tensor, table: Tensor, groups: int, layout: list[int] | None = None
+    features: Tensor,
+    grad: Tensor,
+    table: Tensor,
+    groups: int,
+    layout: list[int] | None = None,
+    cache: TableCache | None = None,
 ) -> Tensor:
-    result = _weight_gradient(features, grad, table, groups)
+    if features.dtype == torch.float64:
+        return reference.weight_gradient(features, grad, table, groups, layout)
+    result = convolution.weight_gradient(features, grad, table, groups, cache)
     return (
         reference.laid_out(result.new_empty, result.shape, layout).copy_(result)
         if layout
@@ -76,7 +92,6 @@ normalize = reference.normalize
 batch_norm_gradient = reference.batch_norm_gradient
 
 gather_multiply = _unless_double(convolution.gather_multiply)
-_weight_gradient = _unless_double(convolution.weight_gradient)
 local_multiply = _unless_double(local.local_multiply)
 local_gradient = _unless_double(local.local_gradient)
 gather_max = _unless_double(channelwise.gather_max)

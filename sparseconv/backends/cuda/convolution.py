@@ -5,6 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...cache import TableCache
+from .. import reference
+from ..reference import FixedNorm
 from . import channelwise, schedules, tiles
 from .operands import checked, features_and_table, plain, require
 from .programs import blocks, kernel, put, run, span, vector_for
@@ -16,7 +19,13 @@ _SUM_BLOCK = 2048
 
 
 def gather_multiply(
-    features: Tensor, weight: Tensor, bias: Tensor | None, table: Tensor, mirrored: bool
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    table: Tensor,
+    mirrored: bool,
+    cache: TableCache | None = None,
+    norm: FixedNorm | None = None,
 ) -> Tensor:
     features, table = features_and_table(features, table)
     (taps, rows), dtype = table.shape, features.dtype
@@ -26,7 +35,11 @@ def gather_multiply(
     if bias is not None:
         bias = plain("bias", bias, features, dtype, groups * outputs)
     if outputs == inputs == 1:
-        return channelwise.depthwise_multiply(features, weight, bias, table, mirrored)
+        output = channelwise.depthwise_multiply(features, weight, bias, table, mirrored)
+        return output if norm is None else reference.normalize(output, *norm, None, False)
+    vectors: list[Tensor | None] = [None] * 4
+    if norm is not None:
+        vectors = [plain("norm", v, features, torch.float32, groups * outputs) for v in norm[:4]]
 
     arithmetic, vector = tiles.arithmetic(dtype), vector_for(outputs, inputs)
     tile = tiles.choose("multiply", arithmetic, outputs, inputs)
@@ -41,7 +54,9 @@ def gather_multiply(
     run(
         _multiply,
         programs * splits,
-        *(features, filters, bias, output, *schedules.tiles(table, tile.rows)),
+        features,
+        *(filters, bias, *vectors, 0.0 if norm is None else norm.eps),
+        *(output, *schedules.tiles(table, tile.rows, cache)),
         *(len(features), rows, taps, int(mirrored), groups, outputs // vector, inputs // vector),
         *(splits, vector, tile.rows, tile.outputs, tile.inputs, arithmetic == "tf32"),
         **tiles.options(tile, arithmetic),
@@ -49,7 +64,9 @@ def gather_multiply(
     return output if splits == 1 else output.sum(0).to(dtype)
 
 
-def weight_gradient(features: Tensor, grad: Tensor, table: Tensor, groups: int) -> Tensor:
+def weight_gradient(
+    features: Tensor, grad: Tensor, table: Tensor, groups: int, cache: TableCache | None = None
+) -> Tensor:
     features, table = features_and_table(features, table)
     taps, rows = table.shape
     grad = plain("grad", grad, features, features.dtype, rows, None)
@@ -64,7 +81,7 @@ def weight_gradient(features: Tensor, grad: Tensor, table: Tensor, groups: int) 
     tile = tiles.choose("gradient", arithmetic, outputs, inputs)
     programs = groups * blocks(outputs, tile.outputs) * blocks(inputs, tile.inputs)
     pieces = min(tiles.PROGRAMS // programs, table.numel() // _ENTRIES_PER_PIECE) or 1
-    pairs, elements = schedules.pairs(table), groups * outputs * inputs
+    pairs, elements = schedules.pairs(table, cache), groups * outputs * inputs
     partial = features.new_empty(pieces + taps, elements, dtype=torch.float32)
     run(
         _outer_products,
@@ -102,6 +119,11 @@ def _multiply(
     features: tl.tensor,
     filters: tl.tensor,  # [groups, taps, outputs, inputs]
     bias: tl.tensor,
+    mean: tl.tensor,  # This and the next four are a `FixedNorm`, if there is one.
+    variance: tl.tensor,
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    eps: tl.float32,
     output: tl.tensor,  # [splits, rows, groups, outputs]
     order: tl.tensor,
     sources: tl.tensor,
@@ -150,6 +172,13 @@ def _multiply(
     if bias is not None:
         shift = tl.load(bias + group * outputs + column, (column < outputs) & (split == 0), 0.0)
         total += shift.to(tl.float32)[None, :]
+    if mean is not None:  # Every split is scaled, and the first alone is shifted.
+        own, is_output = group * outputs + column, column < outputs
+        deviation = tl.sqrt(tl.load(variance + own, is_output, 1.0) + eps)
+        scale = tl.load(norm_weight + own, is_output, 0.0) / deviation
+        centre = tl.load(mean + own, is_output & (split == 0), 0.0)
+        level = tl.load(norm_bias + own, is_output & (split == 0), 0.0)
+        total = total * scale[None, :] + (level - centre * scale)[None, :]
     place = span(tile, ROWS)
     row = split.to(tl.int64) * rows + tl.load(order + place, place < rows, 0)
     at = output + ((row * groups + group) * outputs)[:, None] + column[None, :]

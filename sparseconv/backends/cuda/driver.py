@@ -8,6 +8,7 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
+from ...torch_private import current_cuda_stream
 from . import compiler
 
 _BLOCK = 256  # Threads. 2^31 - 1 blocks of them are more items than any memory holds.
@@ -39,7 +40,7 @@ def constants(values: list[Any], dtype: torch.dtype, device: torch.device) -> Te
 
 def current_stream(device: torch.device) -> int:
     # What Triton and Inductor call. `torch.cuda.current_stream` builds an object each time.
-    return torch._C._cuda_getCurrentRawStream(device.index)
+    return current_cuda_stream(device.index)
 
 
 def identify(device: torch.device) -> tuple[int, int]:

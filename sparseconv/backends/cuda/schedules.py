@@ -1,17 +1,16 @@
 """A neighbour table, rearranged for the matrix kernels. No size here depends on the data.
 
-A schedule is built on its first use and lives as long as its table, so that the layers and passes
+A schedule is built on its first use and kept in the table's cache, so that the layers and passes
 that share a rulebook share its schedules.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..memo import memo
+from ...cache import Cache
 from . import driver
 from .programs import blocks, kernel, run, span
 
@@ -35,20 +34,19 @@ class Pairs(NamedTuple):
     bounds: Tensor  # int64 [taps + 1]: where each tap's pairs begin, and their total
 
 
-def tiles(table: Tensor, height: int) -> Tiles:
-    return _remembered(table, _make_tiles, height)
+def tiles(table: Tensor, height: int, cache: Cache | None = None) -> Tiles:
+    cache, stream = cache or Cache(), _stream(table)
+    order = cache.get(("order", stream), _make_order, table)
+    return cache.get(("tiles", height, stream), _make_tiles, table, order, height)
 
 
-def pairs(table: Tensor) -> Pairs:
-    return _remembered(table, _make_pairs)
+def pairs(table: Tensor, cache: Cache | None = None) -> Pairs:
+    return (cache or Cache()).get(("pairs", _stream(table)), _make_pairs, table)
 
 
-def _remembered(table: Tensor, make: Callable[..., Any], *arguments: int) -> Any:
-    # The kernels trust a schedule, so a stream never reads one that another may still be writing.
-    schedules, key = memo(table), (make, arguments, driver.current_stream(table.device))
-    if key not in schedules:
-        schedules[key] = make(table, *arguments)
-    return schedules[key]
+def _stream(table: Tensor) -> int:
+    """Part of each key: kernels trust a schedule, so none reads one that another stream writes."""
+    return driver.current_stream(table.device)
 
 
 def _make_order(table: Tensor) -> Tensor:
@@ -60,11 +58,11 @@ def _make_order(table: Tensor) -> Tensor:
     return keys.argsort(stable=True)
 
 
-def _make_tiles(table: Tensor, height: int) -> Tiles:
+def _make_tiles(table: Tensor, order: Tensor, height: int) -> Tiles:
     taps, rows = table.shape
     count = blocks(rows, height)
     shapes = (count, taps, height), (count, taps), (count,)
-    result = Tiles(_remembered(table, _make_order), *(table.new_empty(shape) for shape in shapes))
+    result = Tiles(order, *(table.new_empty(shape) for shape in shapes))
     run(_fill_tiles, count, table, *result, rows, taps, height)
     return result
 

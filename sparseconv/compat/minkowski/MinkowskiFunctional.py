@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .rows import Rows, check_rows
+from .rows import Rows, check_rows, with_features
 
 __all__: list[str] = []
 
@@ -16,7 +16,7 @@ def _on_features(name: str, is_loss: bool = False) -> Callable[..., Any]:
     def apply(input: Rows, *args: Any, **kwargs: Any) -> Any:
         check_rows(input)
         result = function(input.features, *args, **kwargs)
-        return result if is_loss else input._with(result)
+        return result if is_loss else with_features(input, result)
 
     apply.__name__ = apply.__qualname__ = name  # Which lets a model that holds it be pickled.
     __all__.append(name)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ... import checks, ops, tensor
 from ...ops.registry import is_eager
 from .module import MinkowskiModuleBase
-from .rows import Rows, check_rows
+from .rows import Rows, check_rows, operand_features, with_features
 from .rowwise import MinkowskiLinear
 from .tensors import SparseTensor, TensorField
 
@@ -39,22 +39,22 @@ def cat(*sparse_tensors: Any) -> Any:
     """Joins the channels of tensors or fields, given one by one or as a list."""
     first, parts = _features(sparse_tensors)
     is_pair = len(parts) == 2 and parts[0].dtype == parts[1].dtype and is_eager(*parts)
-    return first._with(ops.join(*parts) if is_pair else torch.cat(parts, 1))
+    return with_features(first, ops.join(*parts) if is_pair else torch.cat(parts, 1))
 
 
 def sum(*sparse_tensors: Any) -> Any:
     first, parts = _features(sparse_tensors)
-    return first._with(builtins.sum(parts[1:], parts[0]))
+    return with_features(first, builtins.sum(parts[1:], parts[0]))
 
 
 def mean(*sparse_tensors: Any) -> Any:
     first, parts = _features(sparse_tensors)
-    return first._with(torch.stack(parts).mean(0))
+    return with_features(first, torch.stack(parts).mean(0))
 
 
 def var(*sparse_tensors: Any) -> Any:
     first, parts = _features(sparse_tensors)
-    return first._with(torch.stack(parts).var(0, correction=0))
+    return with_features(first, torch.stack(parts).var(0, correction=0))
 
 
 def _features(arguments: Sequence[Any]) -> tuple[Rows, list[Tensor]]:
@@ -63,7 +63,7 @@ def _features(arguments: Sequence[Any]) -> tuple[Rows, list[Tensor]]:
     checks.integer("the number of tensors", len(tensors))
     for x in tensors:
         check_rows(x)
-    return tensors[0], [tensors[0]._operand(x) for x in tensors]
+    return tensors[0], [operand_features(tensors[0], x) for x in tensors]
 
 
 def dense_coordinates(shape: Sequence[int]) -> Tensor:

@@ -236,7 +236,7 @@ _LEFT_OUT = (
 )
 
 
-def _import_names() -> dict[str, ModuleType]:
+def import_names() -> dict[str, ModuleType]:
     files = {name: name for name in _SUBMODULES} | _FILES
     return {
         "MinkowskiEngine": importlib.import_module(__name__),

@@ -6,16 +6,19 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ... import checks, ops
+from ... import checks
 from ...checks import PerAxis
-from ...functional.convolution import _operands
+from ...functional.product import Product
+from ...nn.packing import Packable
+from ...nn.roles import Convolution, declare
 from .kernels import KernelGenerator
 from .module import Target, Windowed
 from .options import renamed
-from .tensors import SparseTensor
+from .rows import with_features
+from .tensors import SparseTensor, to_native
 
 
-class _Weighted(Windowed):
+class _Weighted(Packable, Windowed):
     in_channels: int
     out_channels: int
 
@@ -33,14 +36,15 @@ class _Weighted(Windowed):
         self.bias = Parameter(torch.empty(1, self.out_channels)) if bias else None
         self.reset_parameters(self.is_transpose)
 
-    def _convolve(
-        self, x: SparseTensor, target: Target, weight: Tensor, groups: int
-    ) -> SparseTensor:
-        """`weight` is [out, in / groups, taps]."""
+    def _prepare(self, x: SparseTensor, target: Target = None) -> tuple[Product, SparseTensor]:
         key, rulebook = self._rules(x, target, is_pool=False)
-        bias = None if self.bias is None else self.bias.flatten()
-        operands = _operands(x._core(), weight, bias, groups, transposed=False)
-        return x._with(ops.gather_multiply(*operands, rulebook), key)
+        features, bias = to_native(x).features, self.bias
+        operands = self._operands(features, self.kernel, None if bias is None else bias.flatten())
+        return Product(rulebook, *operands), with_features(x, features, key)
+
+    def _convolve(self, x: SparseTensor, target: Target) -> SparseTensor:
+        product, output = self._prepare(x, target)
+        return with_features(output, product.compute())
 
 
 class MinkowskiConvolutionBase(_Weighted):
@@ -76,10 +80,13 @@ class MinkowskiConvolutionBase(_Weighted):
 
     def forward(self, input: SparseTensor, coordinates: Target = None) -> SparseTensor:
         """`coordinates` are sites to compute on: a tensor's, a key's, or new ones."""
-        kernel: Tensor = self.kernel
-        if self.use_mm:
-            kernel, coordinates = kernel[None], input if coordinates is None else coordinates
-        return self._convolve(input, coordinates, kernel.permute(2, 1, 0), 1)
+        return self._convolve(input, coordinates)
+
+    def _prepare(self, x: SparseTensor, target: Target = None) -> tuple[Product, SparseTensor]:
+        return super()._prepare(x, x if self.use_mm and target is None else target)
+
+    def _as_filters(self, weight: Tensor) -> Tensor:
+        return (weight[None] if self.use_mm else weight).permute(2, 1, 0)[None]
 
 
 class MinkowskiConvolution(MinkowskiConvolutionBase):
@@ -133,4 +140,19 @@ class MinkowskiChannelwiseConvolution(_Weighted):
         self._make_parameters((self.kernel_generator.kernel_volume, self.in_channels), bias)
 
     def forward(self, input: SparseTensor, coords: Target = None) -> SparseTensor:
-        return self._convolve(input, coords, self.kernel.T[:, None], self.in_channels)
+        return self._convolve(input, coords)
+
+    def _as_filters(self, weight: Tensor) -> Tensor:
+        return weight.T[:, None, None]
+
+
+declare(
+    [
+        MinkowskiConvolution,
+        MinkowskiConvolutionTranspose,
+        MinkowskiGenerativeConvolutionTranspose,
+        MinkowskiChannelwiseConvolution,
+    ],
+    lambda layer: Convolution(layer._prepare),
+    takes=(SparseTensor,),
+)

@@ -55,17 +55,7 @@ class KernelGenerator:
         checks.integer("the number of taps", self.kernel_volume, 1, checks.MAX_TAPS)
 
     def __repr__(self) -> str:
-        return f"KernelGenerator({self._settings()}, region_type={self.region_type.name})"
-
-    def _settings(self) -> str:
-        size, stride, dilation = self.kernel_size, self.kernel_stride, self.kernel_dilation
-        return f"kernel_size={size}, stride={stride}, dilation={dilation}"
-
-    def _window(self, spacing: Shape, stride: Shape) -> Offsets:
-        """For the core, whose sites are `spacing` apart and whose outputs are `stride` apart."""
-        steps = tuple(a * b for a, b in zip(self.kernel_dilation, spacing, strict=True))
-        region = _cross if self.region_type == RegionType.HYPER_CROSS else _cube
-        return region(tuple(self.kernel_size), steps, stride)
+        return f"KernelGenerator({kernel_settings(self)}, region_type={self.region_type.name})"
 
 
 @functools.lru_cache(maxsize=256)
@@ -99,3 +89,15 @@ def cell_window(sizes: Shape, stride: Shape) -> Offsets:
 
 def _first_axis_fastest(axes: Sequence[Sequence[int]], stride: Shape) -> Offsets:
     return make_offsets([tap[::-1] for tap in itertools.product(*axes[::-1])], stride)
+
+
+def native_window(kernel: KernelGenerator, spacing: Shape, stride: Shape) -> Offsets:
+    """For the core, whose sites are `spacing` apart and whose outputs are `stride` apart."""
+    steps = tuple(a * b for a, b in zip(kernel.kernel_dilation, spacing, strict=True))
+    region = _cross if kernel.region_type == RegionType.HYPER_CROSS else _cube
+    return region(tuple(kernel.kernel_size), steps, stride)
+
+
+def kernel_settings(kernel: KernelGenerator) -> str:
+    size, stride, dilation = kernel.kernel_size, kernel.kernel_stride, kernel.kernel_dilation
+    return f"kernel_size={size}, stride={stride}, dilation={dilation}"

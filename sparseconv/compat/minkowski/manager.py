@@ -87,9 +87,9 @@ class CoordinateManager:
     ) -> tuple[Key, tuple[Tensor, Tensor]]:
         """A key for the distinct sites, the first row on each, and the site of each row."""
         stride = checks.integers("tensor_stride", tensor_stride, self.D, 0)
-        sites, first, inverse = distinct_sites(self._checked(coordinates), stride)
+        sites, first, inverse = distinct_sites(checked_coordinates(self, coordinates), stride)
         self._given.append(sites)
-        return self._add(sites, string_id), (first, inverse)
+        return add_sites(self, sites, string_id), (first, inverse)
 
     @lasting
     def insert_field(
@@ -97,22 +97,22 @@ class CoordinateManager:
     ) -> Key:
         stride = checks.integers("tensor_stride", tensor_stride, self.D, 0)
         key = _unused_key(self._fields, stride, string_id)
-        self._fields[key] = Points(self._checked(coordinates))
+        self._fields[key] = Points(checked_coordinates(self, coordinates))
         self._given.append(self._fields[key])
         return key
 
     def get_coordinates(self, coords_key_or_tensor_strides: Key | PerAxis) -> Tensor:
-        return self._find(coords_key_or_tensor_strides).coordinates()
+        return find_sites(self, coords_key_or_tensor_strides).coordinates()
 
     def get_coordinate_field(self, coords_key_or_tensor_strides: Key | PerAxis) -> Tensor:
-        return self._find_field(coords_key_or_tensor_strides).coordinates()
+        return find_field(self, coords_key_or_tensor_strides).coordinates()
 
     def size(self, coordinate_map_key: Key) -> int:
-        return len(self._find(coordinate_map_key))
+        return len(find_sites(self, coordinate_map_key))
 
     def stride(self, coordinate_map_key: Key, stride: PerAxis, string_id: str = "") -> Key:
         """The sites of the same name at a coarser stride: the parents, unless some are there."""
-        sites = self._find(coordinate_map_key)
+        sites = find_sites(self, coordinate_map_key)
         coarser = _times(sites.stride, checks.integers("stride", stride, self.D))
         key = Key(coarser, string_id or coordinate_map_key.get_key()[1])
         if key not in self._sites:
@@ -128,7 +128,7 @@ class CoordinateManager:
             samples = torch.cat([floored(given.coordinates())[0][:, 0] for given in self._given])
             coords = torch.nn.functional.pad(samples.unique()[:, None], (0, self.D))
             if self._origin is None or self.size(self._origin[0]) < len(coords):
-                self._origin = self._add(distinct_sites(coords, (0,) * self.D)[0]), 0
+                self._origin = add_sites(self, distinct_sites(coords, (0,) * self.D)[0]), 0
             self._origin = self._origin[0], len(self._given)
         return self._origin[0]
 
@@ -137,19 +137,21 @@ class CoordinateManager:
 
     def origin_map(self, key: Key) -> tuple[Tensor, list[Tensor]]:
         """The sample indices in use, and the rows of every sample up to the last of them."""
-        return self._rows_by_sample(self._find(key))
+        return rows_by_sample(self, find_sites(self, key))
 
     def stride_map(self, in_key: Key, stride_key: Key) -> tuple[Tensor, Tensor]:
         """The rows of `in_key`, and that of the cell of `stride_key` that holds each."""
-        rows, cells = _pairs(self._rows_in(self._find(in_key), self._find(stride_key)))
+        rows, cells = _pairs(
+            rows_in_cells(self, find_sites(self, in_key), find_sites(self, stride_key))
+        )
         return rows, cells
 
     def union_map(self, in_keys: Sequence[Key], out_key: Key) -> list[Tensor]:
         """Sets `out_key` to the union. Each [2, N] result is an input's rows over the union's."""
-        parts = [self._find(key) for key in in_keys]
+        parts = [find_sites(self, key) for key in in_keys]
         stride = tuple(map(min, zip(*(part.stride for part in parts), strict=True)))
         union, _, rows = distinct_sites(torch.cat([part.coordinates() for part in parts]), stride)
-        out_key.set_key(self._add(union, "merge").get_key())
+        out_key.set_key(add_sites(self, union, "merge").get_key())
         return [_pairs(own) for own in rows.split([len(part) for part in parts])]
 
     def kernel_map(
@@ -170,14 +172,15 @@ class CoordinateManager:
         """
         window = kernel_size, stride, dilation, is_transpose, region_type, region_offset
         kernel = KernelGenerator(*window, dimension=self.D)
-        source, output = self._find(in_key), self._find(out_key)
+        source, output = find_sites(self, in_key), find_sites(self, out_key)
         if not (is_pool and kernel.kernel_size == kernel.kernel_stride):
-            table, _, is_mirrored = self._rulebook(source, output, kernel, is_transpose, is_pool)
+            rulebook = layer_rulebook(source, output, kernel, is_transpose, is_pool)
+            table, is_mirrored = rulebook.table, rulebook.mirrored
             taps = [_pairs(rows).flip(0) for rows in (table.flip(0) if is_mirrored else table)]
         elif is_transpose:
-            taps = [_pairs(self._rows_in(output, source)).flip(0)]
+            taps = [_pairs(rows_in_cells(self, output, source)).flip(0)]
         else:
-            taps = [_pairs(self._rows_in(source, output))]
+            taps = [_pairs(rows_in_cells(self, source, output))]
         return {tap: pairs.int() for tap, pairs in enumerate(taps) if pairs.numel()}
 
     get_kernel_map = kernel_map
@@ -189,14 +192,6 @@ class CoordinateManager:
         sizes = ", ".join(f"{key.get_key()}: {len(sites)}" for key, sites in self._sites.items())
         return f"CoordinateManager(D={self.D}, sites={{{sizes}}})"
 
-    # What follows is for the rest of the package.
-
-    def _find(self, key: Key | PerAxis) -> Sites:
-        return self._entry(self._sites, key)
-
-    def _find_field(self, key: Key | PerAxis) -> Points:
-        return self._entry(self._fields, key)
-
     def _entry(self, entries: Mapping[Key, Any], key: Key | PerAxis) -> Any:
         """The entry for a key, or the first at a tensor stride."""
         if not isinstance(key, Key):
@@ -205,62 +200,6 @@ class CoordinateManager:
         if key not in entries:
             raise ValueError(f"{key} is not in this coordinate manager, which has {list(entries)}")
         return entries[key]
-
-    def _add(self, sites: Sites, string_id: str = "") -> Key:
-        key = _unused_key(self._sites, sites.stride, string_id)
-        self._sites[key] = sites
-        return key
-
-    def _checked(self, coordinates: Tensor) -> Tensor:
-        coordinates = checks.tensor("coordinates", coordinates, "N", "1 + D")
-        if coordinates.shape[1] != 1 + self.D:
-            raise ValueError(
-                f"coordinates need {1 + self.D} columns, the sample index first, "
-                f"but have shape {list(coordinates.shape)}"
-            )
-        return coordinates
-
-    def _output_stride(self, key: Key, kernel: KernelGenerator, is_transpose: bool) -> Shape:
-        given, steps = self._find(key).stride, tuple(kernel.kernel_stride)
-        if is_transpose and _times(over(given, steps), steps) != given:
-            raise ValueError(
-                f"a transposed layer of stride {list(steps)} needs a tensor stride that is a "
-                f"multiple of it, but the input's is {list(given)}"
-            )
-        return over(given, steps) if is_transpose else _times(given, steps)
-
-    def _output_key(self, key: Key, kernel: KernelGenerator, is_transpose: bool) -> Key:
-        """Where a layer computes. Going up, that is the unnamed sites of its stride, if any."""
-        if not (is_transpose or kernel.expand_coordinates):
-            return self.stride(key, kernel.kernel_stride)
-        stride, sites = self._output_stride(key, kernel, is_transpose), self._find(key)
-        if not kernel.expand_coordinates and Key(stride) in self._sites:
-            return Key(stride)
-        return self._add((sites.generated if is_transpose else sites.expanded)(kernel, stride))
-
-    @staticmethod
-    def _rulebook(
-        source: Sites, output: Sites, kernel: KernelGenerator, is_transpose: bool, is_pool: bool
-    ) -> Rulebook:
-        """Pooling with a kernel equal to its stride goes by cells, even if the kernel is odd."""
-        window = None if is_pool and kernel.kernel_size == kernel.kernel_stride else kernel
-        if is_transpose:
-            return output.rulebook(window, source).reversed()
-        return source.rulebook(window, output)
-
-    @lasting
-    def _rows_in(self, places: Sites | Points, cells: Sites) -> Tensor:
-        """The row of the cell that holds each place, or -1."""
-        if (places, cells) not in self._cell_rows:
-            self._cell_rows[places, cells] = cells.cell_rows(places.coordinates())
-        return self._cell_rows[places, cells]
-
-    @lasting
-    def _rows_by_sample(self, places: Sites | Points) -> tuple[Tensor, list[Tensor]]:
-        in_use = self.get_coordinates(self.origin())[:, 0].long()
-        samples = places.coordinates()[:, 0].long()
-        sizes = samples.bincount(minlength=int(in_use[-1]) + 1 if len(in_use) else 0).tolist()
-        return in_use, list(samples.argsort(stable=True).split(sizes))
 
 
 def _unused_key(entries: Mapping[Key, Any], stride: Shape, string_id: str) -> Key:
@@ -312,3 +251,86 @@ def default_manager(dimensions: int) -> CoordinateManager:
     manager = _shared or CoordinateManager(dimensions)
     set_global_coordinate_manager(manager)
     return manager
+
+
+def find_sites(manager: CoordinateManager, key: Key | PerAxis) -> Sites:
+    return manager._entry(manager._sites, key)
+
+
+def find_field(manager: CoordinateManager, key: Key | PerAxis) -> Points:
+    return manager._entry(manager._fields, key)
+
+
+def add_sites(manager: CoordinateManager, sites: Sites, string_id: str = "") -> Key:
+    key = _unused_key(manager._sites, sites.stride, string_id)
+    manager._sites[key] = sites
+    return key
+
+
+def checked_coordinates(manager: CoordinateManager, coordinates: Tensor) -> Tensor:
+    coordinates = checks.tensor("coordinates", coordinates, "N", "1 + D")
+    if coordinates.shape[1] != 1 + manager.D:
+        raise ValueError(
+            f"coordinates need {1 + manager.D} columns, the sample index first, "
+            f"but have shape {list(coordinates.shape)}"
+        )
+    return coordinates
+
+
+def output_stride(
+    manager: CoordinateManager, key: Key, kernel: KernelGenerator, is_transpose: bool
+) -> Shape:
+    given, steps = find_sites(manager, key).stride, tuple(kernel.kernel_stride)
+    if is_transpose and _times(over(given, steps), steps) != given:
+        raise ValueError(
+            f"a transposed layer of stride {list(steps)} needs a tensor stride that is a "
+            f"multiple of it, but the input's is {list(given)}"
+        )
+    return over(given, steps) if is_transpose else _times(given, steps)
+
+
+def output_key(
+    manager: CoordinateManager, key: Key, kernel: KernelGenerator, is_transpose: bool
+) -> Key:
+    """Where a layer computes. Going up, that is the unnamed sites of its stride, if any."""
+    if not (is_transpose or kernel.expand_coordinates):
+        return manager.stride(key, kernel.kernel_stride)
+    stride, sites = output_stride(manager, key, kernel, is_transpose), find_sites(manager, key)
+    if not kernel.expand_coordinates and Key(stride) in manager._sites:
+        return Key(stride)
+    return add_sites(manager, (sites.generated if is_transpose else sites.expanded)(kernel, stride))
+
+
+def layer_rulebook(
+    source: Sites, output: Sites, kernel: KernelGenerator, is_transpose: bool, is_pool: bool
+) -> Rulebook:
+    """Pooling with a kernel equal to its stride goes by cells, even if the kernel is odd."""
+    window = None if is_pool and kernel.kernel_size == kernel.kernel_stride else kernel
+    if is_transpose:
+        return output.rulebook(window, source).reversed()
+    return source.rulebook(window, output)
+
+
+@lasting
+def rows_in_cells(manager: CoordinateManager, places: Sites | Points, cells: Sites) -> Tensor:
+    """The row of the cell that holds each place, or -1."""
+    if (places, cells) not in manager._cell_rows:
+        manager._cell_rows[places, cells] = cells.cell_rows(places.coordinates())
+    return manager._cell_rows[places, cells]
+
+
+@lasting
+def rows_by_sample(
+    manager: CoordinateManager, places: Sites | Points
+) -> tuple[Tensor, list[Tensor]]:
+    in_use = manager.get_coordinates(manager.origin())[:, 0].long()
+    samples = places.coordinates()[:, 0].long()
+    sizes = samples.bincount(minlength=int(in_use[-1]) + 1 if len(in_use) else 0).tolist()
+    return in_use, list(samples.argsort(stable=True).split(sizes))
+
+
+def keep_rows_in_cells(
+    manager: CoordinateManager, places: Points, cells: Sites, rows: Tensor
+) -> None:
+    """Saves `rows_in_cells` the search, for cells that were made from those very places."""
+    manager._cell_rows[places, cells] = rows

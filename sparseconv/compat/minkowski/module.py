@@ -9,9 +9,9 @@ from torch import Tensor
 from ... import checks
 from ...checks import PerAxis
 from ...rulebook import Rulebook
-from .kernels import KernelGenerator
-from .manager import Key
-from .rows import check_rows
+from .kernels import KernelGenerator, kernel_settings
+from .manager import Key, find_sites, layer_rulebook, output_key, output_stride
+from .rows import check_rows, check_same_manager, places_of
 from .tensors import SparseTensor
 
 Target = Tensor | Key | SparseTensor | None
@@ -53,23 +53,25 @@ class Windowed(MinkowskiModuleBase):
         self.kernel_generator = copy.copy(kernel_generator)  # Layers may be given the same one.
 
     def extra_repr(self) -> str:
-        return self.kernel_generator._settings()
+        return kernel_settings(self.kernel_generator)
 
     def _rules(self, x: SparseTensor, target: Target, is_pool: bool) -> tuple[Key, Rulebook]:
         check_rows(x, SparseTensor)
         check_dimension(x, self.dimension)
         manager, window = x.coordinate_manager, (self.kernel_generator, self.is_transpose)
         if target is None:
-            key = manager._output_key(x._key, *window)
+            key = output_key(manager, x.coordinate_key, *window)
         elif isinstance(target, Key):
             key = target
         elif isinstance(target, SparseTensor):
-            x._check_same_manager(target)
-            key = target._key
+            check_same_manager(x, target)
+            key = target.coordinate_key
         else:
             given = checks.tensor("coordinates", target).to(x.device)
-            key, _ = manager.insert_and_map(given, manager._output_stride(x._key, *window))
-        return key, manager._rulebook(x._places, manager._find(key), *window, is_pool)
+            key, _ = manager.insert_and_map(
+                given, output_stride(manager, x.coordinate_key, *window)
+            )
+        return key, layer_rulebook(places_of(x), find_sites(manager, key), *window, is_pool)
 
 
 def check_dimension(x: SparseTensor, dimension: int) -> None:

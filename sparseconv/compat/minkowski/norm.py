@@ -5,9 +5,11 @@ from typing import Any
 import torch
 
 from ... import checks, functional, nn
+from ...nn.few_rows import call_on_rows
+from ...nn.roles import declare, role_of
 from .module import MinkowskiModuleBase, check_dimension
-from .rows import Self, check_rows
-from .tensors import SparseTensor
+from .rows import Self, check_rows, with_features
+from .tensors import SparseTensor, to_native
 
 
 class MinkowskiBatchNorm(MinkowskiModuleBase):
@@ -26,7 +28,7 @@ class MinkowskiBatchNorm(MinkowskiModuleBase):
 
     def forward(self, input: Self) -> Self:
         check_rows(input)
-        return input._with(self.bn(input.features))
+        return with_features(input, call_on_rows(self.bn, input.features))
 
 
 class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):
@@ -80,8 +82,8 @@ class MinkowskiInstanceNorm(MinkowskiModuleBase):
         if self.dimension > 0:
             check_dimension(input, self.dimension)
         weight, bias = self.weight.flatten(), self.bias.flatten()
-        output = functional.instance_norm(input._core(), weight=weight, bias=bias, eps=self.eps)
-        return input._with(output.features)
+        output = functional.instance_norm(to_native(input), weight=weight, bias=bias, eps=self.eps)
+        return with_features(input, output.features)
 
     def extra_repr(self) -> str:
         return str(self.num_features)
@@ -89,3 +91,10 @@ class MinkowskiInstanceNorm(MinkowskiModuleBase):
 
 class MinkowskiStableInstanceNorm(MinkowskiInstanceNorm):
     eps = 1e-6
+
+
+declare(
+    [MinkowskiBatchNorm, MinkowskiSyncBatchNorm],
+    lambda layer: role_of(layer.bn, torch.Tensor),
+    takes=(SparseTensor,),
+)

@@ -5,25 +5,26 @@ from torch import Tensor
 
 from ... import checks, ops
 from ...checks import PerAxis
-from ...functional.pooling import _active_taps, _window_sums
+from ...functional.pooling import active_taps, window_sums
 from ...rulebook import Rulebook
 from ..unsupported import refuse
 from .kernels import KernelGenerator
+from .manager import find_sites, rows_in_cells
 from .module import MinkowskiModuleBase, Target, Windowed
 from .options import PoolingMode
-from .rows import Rows, check_rows, reduce_rows
-from .tensors import SparseTensor
+from .rows import Rows, check_rows, places_of, reduce_rows, with_features
+from .tensors import SparseTensor, to_native
 
 
 class _Pooling(Windowed):
     def forward(self, input: SparseTensor, coordinates: Target = None) -> SparseTensor:
         key, rulebook = self._rules(input, coordinates, is_pool=True)
-        features = input._core().features
+        features = to_native(input).features
         checks.floating("features", features)
-        return input._with(self._pool(features, rulebook), key)
+        return with_features(input, self._pool(features, rulebook), key)
 
     def _pool(self, features: Tensor, rulebook: Rulebook) -> Tensor:
-        return _window_sums(features, rulebook)
+        return window_sums(features, rulebook)
 
 
 class MinkowskiSumPooling(_Pooling):
@@ -35,7 +36,7 @@ class MinkowskiAvgPooling(_Pooling):
 
     def _pool(self, features: Tensor, rulebook: Rulebook) -> Tensor:
         wide = checks.widened(features)
-        return (_window_sums(wide, rulebook) / _active_taps(rulebook, wide)).to(features.dtype)
+        return (window_sums(wide, rulebook) / active_taps(rulebook, wide)).to(features.dtype)
 
 
 class MinkowskiMaxPooling(_Pooling):
@@ -78,7 +79,7 @@ class MinkowskiGlobalPooling(MinkowskiModuleBase):
         refuse(coordinates=coordinates is not None)
         check_rows(input)
         manager, key = input.coordinate_manager, input.coordinate_manager.origin()
-        rows = manager._rows_in(input._places, manager._find(key))
+        rows = rows_in_cells(manager, places_of(input), find_sites(manager, key))
         reduction = {"SUM": "sum", "AVG": "mean", "MAX": "max"}[
             self.pooling_mode.name.split("_")[1]
         ]
@@ -104,14 +105,14 @@ class MinkowskiBroadcast(MinkowskiModuleBase):
         check_rows(input)
         check_rows(input_glob, SparseTensor)
         manager = input.coordinate_manager
-        origin = manager._find(manager.origin())
+        origin = find_sites(manager, manager.origin())
         if len(input_glob) != len(origin):
             raise ValueError(
                 f"input_glob must have a row for each of the {len(origin)} samples, "
                 f"but has {len(input_glob)}"
             )
-        rows = ops.take_rows(input_glob.features, manager._rows_in(input._places, origin))
-        return input._with(self._merge(input.features, rows))
+        rows = ops.take_rows(input_glob.features, rows_in_cells(manager, places_of(input), origin))
+        return with_features(input, self._merge(input.features, rows))
 
     def _merge(self, features: Tensor, rows: Tensor) -> Tensor:
         return rows

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from ... import checks, functional
-from .manager import Key
+from .manager import Key, add_sites
 from .module import MinkowskiModuleBase
-from .rows import check_rows, reduce_rows
+from .rows import check_rows, check_same_manager, places_of, reduce_rows, with_features
 from .sites import Sites
-from .tensors import SparseTensor
+from .tensors import SparseTensor, interpolated, to_native
 
 
 class MinkowskiPruning(MinkowskiModuleBase):
@@ -18,9 +18,11 @@ class MinkowskiPruning(MinkowskiModuleBase):
 
     def forward(self, input: SparseTensor, mask: Tensor) -> SparseTensor:
         check_rows(input, SparseTensor)
-        kept = functional.prune(input._core(), checks.tensor("mask", mask).to(input.device))
-        sites = Sites(kept.metadata, input._places.stride, input._places.unit)
-        return input._with(kept.features, input.coordinate_manager._add(sites, "pruned"))
+        kept = functional.prune(to_native(input), checks.tensor("mask", mask).to(input.device))
+        sites = Sites(kept.metadata, places_of(input).stride, places_of(input).unit)
+        return with_features(
+            input, kept.features, add_sites(input.coordinate_manager, sites, "pruned")
+        )
 
 
 class MinkowskiUnion(MinkowskiModuleBase):
@@ -30,11 +32,11 @@ class MinkowskiUnion(MinkowskiModuleBase):
         inputs = first, *others
         for x in inputs:
             check_rows(x, SparseTensor)
-            first._check_same_manager(x)
+            check_same_manager(first, x)
         manager, key = first.coordinate_manager, Key(1 + first.dimension)
-        rows = torch.cat(manager.union_map([x._key for x in inputs], key), 1)[1]
+        rows = torch.cat(manager.union_map([x.coordinate_key for x in inputs], key), 1)[1]
         features = torch.cat([x.features for x in inputs])
-        return first._with(reduce_rows(features, rows, manager.size(key), "sum"), key)
+        return with_features(first, reduce_rows(features, rows, manager.size(key), "sum"), key)
 
 
 class MinkowskiInterpolation(MinkowskiModuleBase):
@@ -46,7 +48,7 @@ class MinkowskiInterpolation(MinkowskiModuleBase):
 
     def forward(self, input: SparseTensor, tfield: Tensor) -> Any:
         check_rows(input, SparseTensor)
-        features, table, shares = input._interpolated(tfield)
+        features, table, shares = interpolated(input, tfield)
         results: list[Any] = [features]
         if self.return_kernel_map:
             results.append((table[table >= 0], (table >= 0).nonzero()[:, 1].int()))

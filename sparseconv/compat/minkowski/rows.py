@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ... import checks, ops
 from ...checks import Array
-from .manager import CoordinateManager, Key, default_manager
+from .manager import CoordinateManager, Key, default_manager, rows_by_sample
 from .options import SparseTensorQuantizationMode as Mode
 from .sites import Points, Sites
 
@@ -57,13 +57,6 @@ class Rows:
         self._manager = manager or default_manager(given.shape[1] - 1)
         return given
 
-    def _with(self: Self, features: Tensor, key: Key | None = None) -> Self:
-        """Other features, which are known to fit, under this key or another of the manager's."""
-        other = object.__new__(type(self))
-        other._F, other._manager, other._key = features, self._manager, key or self._key
-        other.quantization_mode = self.quantization_mode
-        return other
-
     @property
     def _places(self) -> Sites | Points:
         raise NotImplementedError
@@ -101,7 +94,7 @@ class Rows:
     def decomposition_permutations(self) -> list[Tensor]:
         """The rows of each sample, ascending."""
         if self._samples is None:
-            self._samples = self._manager._rows_by_sample(self._places)[1]
+            self._samples = rows_by_sample(self._manager, self._places)[1]
         return self._samples
 
     _batchwise_row_indices = decomposition_permutations
@@ -179,16 +172,16 @@ class Rows:
         return self._combine(operator.truediv, other)
 
     def __iadd__(self: Self, other: "Operand") -> Self:
-        return self._become(self._F.add_(self._operand(other)))
+        return self._become(self._F.add_(operand_features(self, other)))
 
     def __isub__(self: Self, other: "Operand") -> Self:
-        return self._become(self._F.sub_(self._operand(other)))
+        return self._become(self._F.sub_(operand_features(self, other)))
 
     def __imul__(self: Self, other: "Operand") -> Self:
-        return self._become(self._F.mul_(self._operand(other)))
+        return self._become(self._F.mul_(operand_features(self, other)))
 
     def __itruediv__(self: Self, other: "Operand") -> Self:
-        return self._become(self._F.div_(self._operand(other)))
+        return self._become(self._F.div_(operand_features(self, other)))
 
     def __repr__(self) -> str:
         return (
@@ -201,26 +194,7 @@ class Rows:
         return self
 
     def _combine(self: Self, operation: Operation, other: "Operand") -> Self:
-        return self._with(operation(self._F, self._operand(other)))
-
-    def _operand(self, other: "Operand") -> Any:
-        """The features of a tensor on the same places, or else a plain value as it is."""
-        if not isinstance(other, Rows):
-            return other
-        self._check_same_manager(other)
-        if other._places is not self._places:
-            raise ValueError(
-                f"the tensors must be of one kind and have one key, but are {self} and {other}; "
-                "to add on different sites, use + or MinkowskiUnion"
-            )
-        return other._F
-
-    def _check_same_manager(self, other: "Rows") -> None:
-        if other._manager is not self._manager:
-            raise ValueError(
-                "the tensors have different coordinate managers; "
-                "build one with coordinate_manager= set to the other's"
-            )
+        return with_features(self, operation(self._F, operand_features(self, other)))
 
 
 Operand = Rows | Tensor | float
@@ -246,3 +220,37 @@ def reduce_rows(features: Tensor, index: Tensor, count: int, reduction: str) -> 
     checks.floating(f"for a {reduction}, features", features)
     reduce = {"max": ops.max_rows, "sum": ops.sum_rows, "mean": ops.mean_rows}[reduction]
     return reduce(features, index, count)
+
+
+def with_features(x: Self, features: Tensor, key: Key | None = None) -> Self:
+    """Other features, which are known to fit, under this key or another of the manager's."""
+    other = object.__new__(type(x))
+    other._F, other._manager, other._key = features, x._manager, key or x._key
+    other.quantization_mode = x.quantization_mode
+    return other
+
+
+def operand_features(x: Rows, other: "Operand") -> Any:
+    """The features of a tensor on the same places, or else a plain value as it is."""
+    if not isinstance(other, Rows):
+        return other
+    check_same_manager(x, other)
+    if other._places is not x._places:
+        raise ValueError(
+            f"the tensors must be of one kind and have one key, but are {x} and {other}; "
+            "to add on different sites, use + or MinkowskiUnion"
+        )
+    return other._F
+
+
+def check_same_manager(x: Rows, other: Rows) -> None:
+    if other._manager is not x._manager:
+        raise ValueError(
+            "the tensors have different coordinate managers; "
+            "build one with coordinate_manager= set to the other's"
+        )
+
+
+def places_of(x: Rows) -> Any:
+    """The `Sites` of a tensor, or the `Points` of a field."""
+    return x._places

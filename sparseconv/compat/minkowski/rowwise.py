@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
+from ...nn.roles import declare, role_of
 from .module import MinkowskiModuleBase
-from .rows import Self, check_rows
+from .rows import Self, check_rows, with_features
+from .tensors import SparseTensor
 
 
 class MinkowskiLinear(MinkowskiModuleBase):
@@ -17,7 +19,7 @@ class MinkowskiLinear(MinkowskiModuleBase):
 
     def forward(self, input: Self) -> Self:
         check_rows(input)
-        return input._with(self.linear(input.features))
+        return with_features(input, self.linear(input.features))
 
 
 class MinkowskiSinusoidal(MinkowskiModuleBase):
@@ -32,7 +34,9 @@ class MinkowskiSinusoidal(MinkowskiModuleBase):
 
     def forward(self, input: Self) -> Self:
         check_rows(input)
-        return input._with(torch.addmm(self.bias, input.features, self.kernel).sin() * self.coef)
+        return with_features(
+            input, torch.addmm(self.bias, input.features, self.kernel).sin() * self.coef
+        )
 
 
 class MinkowskiNonlinearityBase(MinkowskiModuleBase):
@@ -46,7 +50,7 @@ class MinkowskiNonlinearityBase(MinkowskiModuleBase):
 
     def forward(self, input: Self) -> Self:
         check_rows(input)
-        return input._with(self.module(input.features))
+        return with_features(input, self.module(input.features))
 
 
 class MinkowskiAlphaDropout(MinkowskiNonlinearityBase):
@@ -155,3 +159,10 @@ class MinkowskiTanhshrink(MinkowskiNonlinearityBase):
 
 class MinkowskiThreshold(MinkowskiNonlinearityBase):
     MODULE = torch.nn.Threshold
+
+
+declare(
+    MinkowskiNonlinearityBase.__subclasses__(),
+    lambda layer: role_of(layer.module, torch.Tensor),
+    takes=(SparseTensor,),
+)

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from ... import checks, ops
-from ...metadata import Metadata, checked_sites
+from ...derived import is_distinct, rows_at, rulebook_between
+from ...metadata import Metadata, checked_sites, on_same_grid, trusted_metadata
 from ...rulebook import Rulebook
 from ...window import Shape
-from .kernels import KernelGenerator, cell_window
+from .kernels import KernelGenerator, cell_window, native_window
 
 lasting = torch.inference_mode(False)  # For what a manager keeps, which may later serve training.
 
@@ -34,7 +35,7 @@ class Sites:
         return self.metadata.coords * self.metadata.coords.new_tensor([1, *self.unit])
 
     def like(self, coords: Tensor, stride: Shape, unit: Shape) -> "Sites":
-        return Sites(self.metadata._like(coords), stride, unit)
+        return Sites(on_same_grid(self.metadata, coords), stride, unit)
 
     def parents(self, stride: Shape) -> "Sites":
         """The cells, at a coarser tensor stride, that hold a site."""
@@ -43,7 +44,7 @@ class Sites:
 
     def expanded(self, kernel: KernelGenerator, stride: Shape) -> "Sites":
         """Each site plus each offset, where that is a multiple of a coarser tensor stride."""
-        window = kernel._window(over(self.stride, self.unit), over(stride, self.unit))
+        window = native_window(kernel, over(self.stride, self.unit), over(stride, self.unit))
         negated = [-offset for offset in window.offsets]
         coords = ops.reach(self.metadata.coords, window.stride, negated, False, None)
         return self.like(coords, stride, stride)
@@ -51,7 +52,7 @@ class Sites:
     def generated(self, kernel: KernelGenerator, stride: Shape) -> "Sites":
         """Each site plus each offset, at a finer tensor stride."""
         unit = tuple(map(math.gcd, self.unit, stride))
-        window = kernel._window(over(stride, unit), over(self.unit, unit))
+        window = native_window(kernel, over(stride, unit), over(self.unit, unit))
         coords = ops.reach(self.metadata.coords, window.stride, window.offsets, True, None)
         return self.like(coords, stride, unit)
 
@@ -64,15 +65,15 @@ class Sites:
         if kernel is None:
             window = cell_window(over(output.stride, self.unit), stride)
         else:
-            window = kernel._window(over(self.stride, self.unit), stride)
-        return self.metadata._rulebook(window, output.metadata)
+            window = native_window(kernel, over(self.stride, self.unit), stride)
+        return rulebook_between(self.metadata, window, output.metadata)
 
     def cell_rows(self, coordinates: Tensor) -> Tensor:
         """int64: the row of the cell that holds each point, or -1. Stride zero is one cell."""
         cells = floored(coordinates)[0]
         cells = cells // cells.new_tensor([1, *(max(step, 1) for step in self.stride)])
         cells *= cells.new_tensor([1, *over(self.stride, self.unit)])
-        return self.metadata._rows_at(cells, [0] * len(self.stride))[0].long()
+        return rows_at(self.metadata, cells, [0] * len(self.stride))[0].long()
 
     @lasting
     def _in_original_units(self) -> "Sites":
@@ -102,12 +103,12 @@ def distinct_sites(coordinates: Tensor, stride: Shape) -> tuple[Sites, Tensor, T
     unit = (1,) * len(stride)
     if min(stride) > 0 and stride != unit and not (coords[:, 1:] % coords.new_tensor(stride)).any():
         coords, unit = coords // coords.new_tensor([1, *stride]), stride
-    metadata = Metadata._trusted(coords, batch_size, None)
-    if metadata._is_distinct():
+    metadata = trusted_metadata(coords, batch_size, None)
+    if is_distinct(metadata):
         first, inverse = (torch.arange(len(coords), device=coords.device) for _ in range(2))
     else:
         first, inverse = ops.distinct(coords)
-        metadata = metadata._like(coords[first])
+        metadata = on_same_grid(metadata, coords[first])
     return Sites(metadata, stride, unit), first, inverse
 
 

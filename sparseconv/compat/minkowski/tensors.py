@@ -7,13 +7,34 @@ from torch import Tensor
 
 from ... import checks, functional, ops, tensor
 from ...checks import Array, PerAxis
-from ...functional.interpolation import _corners
-from ...metadata import Metadata
+from ...functional.interpolation import surrounding_rows
+from ...metadata import trusted_metadata
+from ...nn.roles import Library, declare_library
 from .kernels import KernelGenerator
-from .manager import CoordinateManager, Key
+from .manager import (
+    CoordinateManager,
+    Key,
+    add_sites,
+    checked_coordinates,
+    find_field,
+    find_sites,
+    keep_rows_in_cells,
+    rows_in_cells,
+)
 from .options import SparseTensorQuantizationMode as Mode
 from .options import renamed
-from .rows import Operand, Operation, Rows, check_rows, reduce_rows, reduction_for
+from .rows import (
+    Operand,
+    Operation,
+    Rows,
+    check_rows,
+    check_same_manager,
+    operand_features,
+    places_of,
+    reduce_rows,
+    reduction_for,
+    with_features,
+)
 from .sites import Points, Sites, distinct_sites, floored
 
 
@@ -78,12 +99,12 @@ class SparseTensor(Rows):
             raise ValueError(f"coordinates go down to {lowest[0].tolist()}; give min_coordinate")
         index = self._index(0 * lowest if min_coordinate is None else lowest, contract_stride)
         if shape is None:
-            sites = Metadata._trusted(*floored(index), None)
+            sites = trusted_metadata(*floored(index), None)
         else:
             size = checks.integers("shape", shape, 2 + self.D, 0)
             remedy = "give a shape and a min_coordinate that hold it"
             index, _ = ops.checked_coords(index, size[0], size[2:], remedy)
-            sites = Metadata._trusted(index, size[0], size[2:])
+            sites = trusted_metadata(index, size[0], size[2:])
         dense = tensor.SparseTensor(self._F, sites).to_dense()
         return dense, lowest, torch.IntTensor(self.tensor_stride)
 
@@ -101,17 +122,17 @@ class SparseTensor(Rows):
                 ((self._corner("max_coords", max_coords) - lowest)[0] // steps + 1).tolist()
             )
             ops.checked_coords(index, None, shape, "widen min_coords and max_coords")
-        sites = Metadata._trusted(index, self._places.metadata.batch_size, shape)
+        sites = trusted_metadata(index, self._places.metadata.batch_size, shape)
         result = functional.to_sparse_coo(tensor.SparseTensor(self._F, sites))
         return result, lowest // steps, torch.IntTensor(self.tensor_stride)
 
     def slice(self, X: "TensorField | SparseTensor") -> "TensorField":
         """The features of the cell that holds each of the rows `X` was built from, or zero."""
         check_rows(X)
-        self._check_same_manager(X)
+        check_same_manager(self, X)
         if isinstance(X, TensorField):
-            return X._with(ops.take_rows_or_zero(self._F, X.inverse_mapping(self._key)))
-        self._operand(X)
+            return with_features(X, ops.take_rows_or_zero(self._F, X.inverse_mapping(self._key)))
+        operand_features(self, X)
         rows = X.inverse_mapping
         features = ops.take_rows(self._F, rows)
         return TensorField(features, self.coordinates[rows], coordinate_manager=self._manager)
@@ -119,41 +140,32 @@ class SparseTensor(Rows):
     def cat_slice(self, X: "TensorField") -> "TensorField":
         """`slice`, followed by the field's own channels."""
         check_rows(X, TensorField)
-        return X._with(torch.cat([self.slice(X).features, X.features], 1))
+        return with_features(X, torch.cat([self.slice(X).features, X.features], 1))
 
     def features_at_coordinates(self, query_coordinates: Tensor) -> Tensor:
         """[P, C]: interpolated linearly along each axis, with absent sites as zero."""
-        return self._interpolated(query_coordinates)[0]
+        return interpolated(self, query_coordinates)[0]
 
     def interpolate(self, X: "TensorField") -> "TensorField":
         check_rows(X, TensorField)
-        return X._with(self.features_at_coordinates(X.coordinates))
+        return with_features(X, self.features_at_coordinates(X.coordinates))
 
     @property
     def _places(self) -> Sites:
-        return self._manager._find(self._key)
-
-    def _core(self) -> tensor.SparseTensor:
-        return tensor.SparseTensor(self._F, self._places.metadata)
+        return find_sites(self._manager, self._key)
 
     def _combine(self, operation: Operation, other: Operand) -> "SparseTensor":
         """On a union, a missing left operand is zero, and a missing right one changes nothing."""
-        if not isinstance(other, SparseTensor) or other._key == self._key:
+        if not isinstance(other, SparseTensor) or other.coordinate_key == self._key:
             return super()._combine(operation, other)
-        self._check_same_manager(other)
+        check_same_manager(self, other)
         key = Key(1 + self.D)
-        (_, left), (_, right) = self._manager.union_map([self._key, other._key], key)
+        (_, left), (_, right) = self._manager.union_map([self._key, other.coordinate_key], key)
         spread = self._F.new_zeros(self._manager.size(key), self.shape[1]).index_copy(
             0, left, self._F
         )
-        results = operation(ops.take_rows(spread, right), other._F)
-        return self._with(spread.to(results.dtype).index_copy(0, right, results), key)
-
-    def _interpolated(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The features, then [2^D, P] twice: the rows around each point, and its share in each."""
-        checks.floating("features", self._F)
-        table, shares = _surrounding(self._places, self._manager._checked(points))
-        return ops.blend(self._F, shares, table, False, table.shape[1]), table, shares
+        results = operation(ops.take_rows(spread, right), other.features)
+        return with_features(self, spread.to(results.dtype).index_copy(0, right, results), key)
 
     def _corner(self, name: str, value: PerAxis | Tensor | None) -> Tensor:
         """int32 [1, D]: a given multiple of the tensor stride, or else the lowest coordinates."""
@@ -220,7 +232,8 @@ class TensorField(Rows):
             cells = floored(self._places.coordinates())[0]
             cells[:, 1:] -= cells[:, 1:] % cells.new_tensor(stride)
             sites, _, rows = distinct_sites(cells, stride)
-            key, manager._cell_rows[self._places, sites] = manager._add(sites), rows
+            key = add_sites(manager, sites)
+            keep_rows_in_cells(manager, self._places, sites, rows)
             if len(sites) < len(rows):
                 features = reduce_rows(features, rows, len(sites), reduction)
         else:
@@ -238,16 +251,18 @@ class TensorField(Rows):
         )
         table, shares = _surrounding(sites, points)
         features = ops.blend(self._F, shares, table, True, len(sites))
-        key = self._manager._add(sites)
+        key = add_sites(self._manager, sites)
         return SparseTensor(features, coordinate_map_key=key, coordinate_manager=self._manager)
 
     def inverse_mapping(self, sparse_tensor_map_key: Key) -> Tensor:
         """The row of the cell that holds each point, or -1."""
-        return self._manager._rows_in(self._places, self._manager._find(sparse_tensor_map_key))
+        return rows_in_cells(
+            self._manager, self._places, find_sites(self._manager, sparse_tensor_map_key)
+        )
 
     @property
     def _places(self) -> Points:
-        return self._manager._find_field(self._key)
+        return find_field(self._manager, self._key)
 
 
 def _surrounding(sites: Sites, points: Tensor) -> tuple[Tensor, Tensor]:
@@ -257,4 +272,27 @@ def _surrounding(sites: Sites, points: Tensor) -> tuple[Tensor, Tensor]:
         )
     # The library's features lie on the sites, and the core's at the centres of voxels.
     origin, samples = [-step / 2 for step in sites.stride], points[:, 0].round().long()
-    return _corners(sites.metadata, points[:, 1:].double(), sites.stride, samples, origin, False)
+    return surrounding_rows(
+        sites.metadata, points[:, 1:].double(), sites.stride, samples, origin, False
+    )
+
+
+def to_native(x: SparseTensor) -> tensor.SparseTensor:
+    return tensor.SparseTensor(x.features, places_of(x).metadata)
+
+
+def interpolated(x: SparseTensor, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The features, then [2^D, P] twice: the rows around each point, and its share in each."""
+    checks.floating("features", x.features)
+    table, shares = _surrounding(places_of(x), checked_coordinates(x.coordinate_manager, points))
+    return ops.blend(x.features, shares, table, False, table.shape[1]), table, shares
+
+
+declare_library(
+    Library(
+        SparseTensor,
+        features=lambda x: x.features,
+        with_features=with_features,
+        adds_by_row=lambda x, y: places_of(x) is places_of(y),
+    )
+)

@@ -116,7 +116,7 @@ _UNSUPPORTED = """
 """
 
 
-def _import_names() -> dict[str, ModuleType]:
+def import_names() -> dict[str, ModuleType]:
     package = sys.modules[__name__]
     modules = {"sparseconvnet": package, "sparseconvnet.SCN": extension}
     for name in _SUBMODULES.split():
@@ -125,6 +125,6 @@ def _import_names() -> dict[str, ModuleType]:
 
 
 def __getattr__(name: str) -> ModuleType:
-    if module := _import_names().get(f"sparseconvnet.{name}"):
+    if module := import_names().get(f"sparseconvnet.{name}"):
         return module
     leaving_out("sparseconvnet", *_UNSUPPORTED.split())(name)

@@ -8,10 +8,19 @@ from torch import Tensor
 
 from ... import checks, functional
 from ...checks import PerAxis
-from ...metadata import Metadata as Sites
+from ...derived import output_sites, rulebook_between
+from ...metadata import trusted_metadata
 from ...window import make_window, submanifold_window
 from .io import native_coords, one_per_site
-from .metadata import Metadata, checked_dimension, per_axis, size_tensor
+from .metadata import (
+    Metadata,
+    checked_dimension,
+    metadata_of,
+    per_axis,
+    sites_at,
+    size_tensor,
+    with_level,
+)
 from .resampling import tiles
 from .tensor import SparseConvNetTensor, from_native, to_native
 
@@ -100,13 +109,13 @@ class InputBatch(SparseConvNetTensor):
         """Builds now the rules of size-3 submanifold layers, and of stride-2 layers of `size`."""
         down = make_window(self.dimension, checks.integer("size", size, 2, 3), 2, 0, 1)
         level = submanifold_window(self.dimension, 3, 1)
-        sites = self.metadata._at(self._size, self.features.device)
-        sites._rulebook(level, sites)
+        sites = sites_at(self.metadata, self._size, self.features.device)
+        rulebook_between(sites, level, sites)
         while sites.spatial_shape and tiles(sites.spatial_shape, down):
-            fine, sites = sites, sites._output_sites(down, "reach")
-            self.metadata._record(sites)
-            fine._rulebook(down, sites)
-            sites._rulebook(level, sites)
+            fine, sites = sites, output_sites(sites, down, "reach")
+            with_level(self.metadata, sites)
+            rulebook_between(fine, down, sites)
+            rulebook_between(sites, level, sites)
 
     set_location_ = setLocation = setLocation_ = set_location
     set_locations_ = setLocations = setLocations_ = set_locations
@@ -123,8 +132,8 @@ class InputBatch(SparseConvNetTensor):
             kept = one_per_site(coords, overwrites)
             self._coords, self._features = coords[kept], vectors[kept]
         if self._metadata is None:
-            sites = Sites._trusted(self._coords, self._batch_size, self._size)
-            self._metadata = Metadata._of(sites)
+            sites = trusted_metadata(self._coords, self._batch_size, self._size)
+            self._metadata = metadata_of(sites)
         return self._metadata
 
 

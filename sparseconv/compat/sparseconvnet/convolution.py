@@ -6,19 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import checks, functional
+from ... import checks
 from ...checks import PerAxis
-from ...functional.convolution import parameter
+from ...derived import rulebook_between, transposed_sites
+from ...functional.product import Product
+from ...functional.windowed import conv_rules
 from ...metadata import Metadata as Sites
-from ...ops.registry import autocast
-from ...tensor import SparseTensor
+from ...nn import roles
+from ...nn.packing import Packable
+from ...nn.roles import declare
+from ...rulebook import Rulebook
+from ...tensor import trusted_tensor
 from ...window import Shape, Window
-from .metadata import Metadata, checked_dimension, size_tensor
+from .metadata import Metadata, checked_dimension, metadata_of, size_tensor
 from .resampling import Down, Resampling, Up, fine_size, unpadded
-from .tensor import Layer, SparseConvNetTensor, features_of, to_native, with_features
+from .tensor import Layer, SparseConvNetTensor, features_of, from_native, to_native, with_features
 
 
-class _Weighted(Layer):
+class _Weighted(Packable, Layer):
     nIn: int
     nOut: int
 
@@ -27,9 +32,18 @@ class _Weighted(Layer):
         if bias:  # Otherwise there is no such attribute, and users test for that.
             self.bias = torch.nn.Parameter(torch.zeros(self.nOut))
 
-    @property
-    def _bias(self) -> Tensor | None:
-        return getattr(self, "bias", None)
+    def forward(self, input: SparseConvNetTensor) -> SparseConvNetTensor:
+        product, output = self._prepare(input)
+        output.features = product.compute()
+        return output
+
+    def _prepare(self, input: SparseConvNetTensor) -> tuple[Product, SparseConvNetTensor]:
+        raise NotImplementedError
+
+    def _product(self, features: Tensor, rulebook: Rulebook | None) -> Product:
+        return Product(
+            rulebook, *self._operands(features, self.weight, getattr(self, "bias", None))
+        )
 
 
 class NetworkInNetwork(_Weighted):
@@ -42,10 +56,12 @@ class NetworkInNetwork(_Weighted):
         self.nIn, self.nOut = checks.integer("nIn", nIn), checks.integer("nOut", nOut)
         self._make_parameters((self.nIn, self.nOut), self.nIn, bias)
 
-    def forward(self, input: SparseConvNetTensor) -> SparseConvNetTensor:
-        features = autocast(features_of(input, self.nIn))
-        weight = parameter("weight", self.weight, features)
-        return with_features(input, torch.nn.functional.linear(features, weight.T, self._bias))
+    def _prepare(self, input: SparseConvNetTensor) -> tuple[Product, SparseConvNetTensor]:
+        features = features_of(input, self.nIn)
+        return self._product(features, None), with_features(input, features)
+
+    def _as_filters(self, weight: Tensor) -> Tensor:
+        return weight.T[None, :, :, None]
 
 
 class _Filtered(_Weighted):
@@ -65,27 +81,23 @@ class _Filtered(_Weighted):
         inputs, outputs = self.nIn // self.groups, self.nOut // self.groups
         self._make_parameters((taps, self.groups, inputs, outputs), taps * inputs, bias)
 
-    def _torch_weight(self, transposed: bool = False) -> Tensor:
-        """[out, in / groups, *filter_size], or if `transposed` [in, out / groups, *filter_size]."""
-        weight = self.weight.permute((1, 2, 3, 0) if transposed else (1, 3, 2, 0))
-        return weight.flatten(0, 1).unflatten(2, self.filter_size.tolist())
+    def _as_filters(self, weight: Tensor) -> Tensor:
+        return weight.permute(1, 3, 2, 0)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        weight = state_dict.get(prefix + "weight")
+    def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:
+        weight = state.get(prefix + "weight")
         if isinstance(weight, Tensor) and weight.ndim == 3:  # From before there were groups.
-            state_dict[prefix + "weight"] = weight[:, None]
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+            state[prefix + "weight"] = weight[:, None]
 
 
 class SubmanifoldConvolution(_Filtered):
     """Convolves on the input's sites. An even filter reaches one further back than forward."""
 
-    def forward(self, input: SparseConvNetTensor) -> SparseConvNetTensor:
-        x, ones = to_native(input, self.nIn), (1,) * self.dimension
-        padding = tuple(size // 2 for size in self.filter_size.tolist())
-        weight = self._torch_weight()
-        y = functional.conv(x, weight, self._bias, ones, padding, ones, self.groups, target=x)
-        return with_features(input, y.features)
+    def _prepare(self, input: SparseConvNetTensor) -> tuple[Product, SparseConvNetTensor]:
+        x, sizes = to_native(input, self.nIn), tuple(self.filter_size.tolist())
+        ones, padding = (1,) * len(sizes), tuple(size // 2 for size in sizes)
+        _, rulebook = conv_rules(x, sizes, ones, padding, ones, "reach", x)
+        return self._product(x.features, rulebook), with_features(input, x.features)
 
 
 class ValidConvolution(SubmanifoldConvolution):
@@ -111,20 +123,25 @@ class _Strided(_Filtered, Resampling):
     def _window(self) -> Window:
         return unpadded(self.filter_size, self.filter_stride)
 
+    def _prepare(self, input: SparseConvNetTensor) -> tuple[Product, SparseConvNetTensor]:
+        x, window, target, metadata = self._resample(input)
+        output = from_native(trusted_tensor(x.features, target), metadata)
+        return self._product(x.features, self._rulebook(x.metadata, window, target)), output
+
+    def _rulebook(self, sites: Sites, window: Window, target: Sites) -> Rulebook:
+        raise NotImplementedError
+
 
 class Convolution(_Strided, Down):
     """Convolves onto every site whose window holds an active input."""
 
-    def _compute(self, x: SparseTensor, window: Window, target: Sites) -> SparseTensor:
-        settings = window.stride, window.padding, window.dilation, self.groups
-        return functional.conv(x, self._torch_weight(), self._bias, *settings, target=target)
+    def _rulebook(self, sites: Sites, window: Window, target: Sites) -> Rulebook:
+        return rulebook_between(sites, window, target)
 
 
 class _Transposed(_Strided, Up):
-    def _compute(self, x: SparseTensor, window: Window, target: Sites) -> SparseTensor:
-        weight = self._torch_weight(transposed=True)
-        settings = window.stride, window.padding, 0, self.groups, window.dilation
-        return functional.conv_transpose(x, weight, self._bias, *settings, target=target)
+    def _rulebook(self, sites: Sites, window: Window, target: Sites) -> Rulebook:
+        return rulebook_between(target, window, sites).reversed()
 
 
 class Deconvolution(_Transposed):
@@ -138,7 +155,20 @@ class FullConvolution(_Transposed):
         self, metadata: Metadata, sites: Sites, window: Window
     ) -> tuple[Metadata, Shape]:
         size = fine_size(sites.spatial_shape, window)
-        return Metadata._of(sites, sites._transposed_sites(window, size)), size
+        return metadata_of(sites, transposed_sites(sites, window, size)), size
 
 
 TransposeConvolution = FullConvolution
+
+declare(
+    [
+        NetworkInNetwork,
+        SubmanifoldConvolution,
+        ValidConvolution,
+        Convolution,
+        Deconvolution,
+        FullConvolution,
+    ],
+    lambda layer: roles.Convolution(layer._prepare),
+    takes=(SparseConvNetTensor,),
+)

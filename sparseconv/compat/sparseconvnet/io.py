@@ -8,11 +8,19 @@ from torch import Tensor
 
 from ... import checks, ops
 from ...checks import PerAxis
+from ...derived import is_distinct
 from ...functional.windowed import check_dimensions
-from ...metadata import Metadata as Sites
+from ...metadata import trusted_metadata
 from ...tensor import SparseTensor, merge_duplicates
 from ...window import Shape
-from .metadata import InputRows, checked_dimension, per_axis, size_tensor
+from .metadata import (
+    InputRows,
+    checked_dimension,
+    input_rows,
+    note_input_rows,
+    per_axis,
+    size_tensor,
+)
 from .tensor import Layer, SparseConvNetTensor, features_of, from_native, to_native
 
 
@@ -59,8 +67,8 @@ class _Input(Layer):
             features, coords = ops.take_rows(features, kept), coords[kept]
         else:
             features = features.clone()
-        sites = Sites._trusted(coords, max(batch_size, least_batch_size), size)
-        if rows is None and not sites._is_distinct():
+        sites = trusted_metadata(coords, max(batch_size, least_batch_size), size)
+        if rows is None and not is_distinct(sites):
             raise ValueError(
                 "mode 0 is for distinct sites, but coords has duplicates; use mode 3 to sum "
                 "their features or 4 to average them"
@@ -90,7 +98,7 @@ class InputLayer(_Input):
         x, rows = self._merge(coords, features, batch_size)
         output = from_native(x)
         has_gaps = self.mode in (1, 2)
-        output.metadata._input = InputRows((len(coords),), len(x.coords), rows, has_gaps)
+        note_input_rows(output.metadata, InputRows((len(coords),), len(x.coords), rows, has_gaps))
         return output
 
 
@@ -121,7 +129,7 @@ class BLInputLayer(_Input):
         if rows is not None:
             rows = rows.new_full((batch_size * length,), -1).index_copy_(0, present, rows)
         output = from_native(x)
-        output.metadata._input = InputRows((batch_size, length), len(x.coords), rows, True)
+        note_input_rows(output.metadata, InputRows((batch_size, length), len(x.coords), rows, True))
         return output
 
 
@@ -134,7 +142,7 @@ class _Dimensioned(Layer):
 class _Output(_Dimensioned):
     def _rows(self, x: SparseConvNetTensor, source: str, axes: int) -> Tensor:
         features = features_of(x)
-        given: InputRows | None = getattr(x.metadata, "_input", None)
+        given = input_rows(x.metadata)
         if given is None or len(given.shape) != axes:
             raise ValueError(
                 f"{type(self).__name__} needs a tensor whose sites came from {source}, with no "

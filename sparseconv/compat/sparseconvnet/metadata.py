@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ... import checks
+from ...derived import rows_at
 from ...metadata import Metadata as Sites
 from ...window import Shape
 from ..unsupported import leaving_out
@@ -49,39 +50,6 @@ class Metadata:
     def __getattr__(self, name: str) -> NoReturn:
         _missing(name)
 
-    @classmethod
-    def _of(cls, *levels: Sites) -> "Metadata":
-        metadata = cls(levels[0].dimensions)
-        metadata._levels = {sites.spatial_shape: sites for sites in levels}
-        return metadata
-
-    def _at(self, spatial_size: Any, device: torch.device) -> Sites:
-        """Users move features alone, so the sites follow them when next needed."""
-        size = per_axis("spatial_size", spatial_size, self._dimension)
-        if size not in self._levels:
-            raise ValueError(
-                f"the metadata has no sites at spatial size {size}, only at {list(self._levels)}; "
-                "Deconvolution and UnPooling must return to an earlier size, whereas "
-                "FullConvolution makes new sites"
-            )
-        sites = self._levels[size] = self._levels[size].to(device)
-        return sites
-
-    def _record(self, sites: Sites) -> "Metadata":
-        """Metadata that has these sites at their size, though perhaps in an earlier order.
-
-        It is this one unless other sites hold that size, for tensors may still be using those.
-        """
-        if self._levels.setdefault(sites.spatial_shape, sites) is sites:
-            return self
-        known = self._at(sites.spatial_shape, sites.coords.device)
-        is_known = known._rows_at(sites.coords, [0] * self._dimension) >= 0
-        if len(known.coords) == len(sites.coords) and is_known.all():
-            return self
-        fork = Metadata._of(*self._levels.values(), sites)
-        fork._input = self._input
-        return fork
-
 
 def checked_dimension(dimension: int) -> int:
     return checks.integer("dimension", dimension, 1, checks.MAX_DIMENSIONS)
@@ -97,3 +65,47 @@ def per_axis(name: str, value: Any, dimension: int) -> Shape:
 def size_tensor(name: str, value: Any, dimension: int) -> Tensor:
     """int64 [D] on the CPU, which is how SparseConvNet shows every size."""
     return torch.tensor(per_axis(name, value, dimension), device="cpu")
+
+
+def sites_at(metadata: Metadata, spatial_size: Any, device: torch.device) -> Sites:
+    """Users move features alone, so the sites follow them when next needed."""
+    size = per_axis("spatial_size", spatial_size, metadata._dimension)
+    if size not in metadata._levels:
+        raise ValueError(
+            f"the metadata has no sites at spatial size {size}, only at {list(metadata._levels)}; "
+            "Deconvolution and UnPooling must return to an earlier size, whereas "
+            "FullConvolution makes new sites"
+        )
+    sites = metadata._levels[size] = metadata._levels[size].to(device)
+    return sites
+
+
+def with_level(metadata: Metadata, sites: Sites) -> Metadata:
+    """Metadata that has these sites at their size, though perhaps in an earlier order.
+
+    It is this one unless other sites hold that size, for tensors may still be using those.
+    """
+    if metadata._levels.setdefault(sites.spatial_shape, sites) is sites:
+        return metadata
+    known = sites_at(metadata, sites.spatial_shape, sites.coords.device)
+    is_known = rows_at(known, sites.coords, [0] * metadata._dimension) >= 0
+    if len(known.coords) == len(sites.coords) and is_known.all():
+        return metadata
+    fork = metadata_of(*metadata._levels.values(), sites)
+    fork._input = metadata._input
+    return fork
+
+
+def metadata_of(*levels: Sites) -> Metadata:
+    metadata = Metadata(levels[0].dimensions)
+    metadata._levels = {sites.spatial_shape: sites for sites in levels}
+    return metadata
+
+
+def input_rows(metadata: Metadata) -> InputRows | None:
+    """What the input layer that began this metadata did with its rows, if one began it."""
+    return getattr(metadata, "_input", None)
+
+
+def note_input_rows(metadata: Metadata, rows: InputRows) -> None:
+    metadata._input = rows

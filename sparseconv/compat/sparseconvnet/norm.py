@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 
 from ... import checks
-from ...functional.norm import normalize_rows
+from ...functional.norm import Norm
+from ...nn.roles import declare
+from ...torch_private import UpgradesState
 from .tensor import Layer, SparseConvNetTensor, features_of, with_features
 
 _OLD_KEYS = {"runningMean": "running_mean", "runningVar": "running_var"}
 
 
-class BatchNormalization(Layer):
+class BatchNormalization(UpgradesState, Layer):
     """Normalises over all active sites, then applies a leaky ReLU.
 
     Args:
@@ -42,22 +44,20 @@ class BatchNormalization(Layer):
             self.bias = torch.nn.Parameter(torch.zeros(self.nPlanes))
 
     def forward(self, input: SparseConvNetTensor) -> SparseConvNetTensor:
-        features = self._normalize(features_of(input, self.nPlanes), None, self.leakiness == 0)
-        if self.leakiness not in (0, 1):
-            features = torch.nn.functional.leaky_relu(features, self.leakiness, self.leakiness > 0)
+        norm = self._as_norm()
+        features, _ = norm.apply(features_of(input, self.nPlanes), None, norm.slope)
         return with_features(input, features)
 
-    def _normalize(self, features: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
-        mean, variance = self.running_mean, self.running_var
+    def _as_norm(self) -> Norm:
         weight, bias = (self.weight, self.bias) if self.affine else (None, None)
-        settings = self.training, 1 - self.momentum, self.eps, residual, relu
-        return normalize_rows(features, mean, variance, weight, bias, *settings)
+        tensors, share = (self.running_mean, self.running_var, weight, bias), 1 - self.momentum
+        slope = None if self.leakiness == 1 else float(self.leakiness)
+        return Norm(self.nPlanes, *tensors, self.eps, self.training, lambda _: share, slope)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:
         for old, new in _OLD_KEYS.items():
-            if prefix + old in state_dict and prefix + new not in state_dict:
-                state_dict[prefix + new] = state_dict.pop(prefix + old)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+            if prefix + old in state and prefix + new not in state:
+                state[prefix + new] = state.pop(prefix + old)
 
 
 class BatchNormReLU(BatchNormalization):
@@ -70,3 +70,10 @@ class BatchNormLeakyReLU(BatchNormalization):
         self, nPlanes: int, eps: float = 1e-4, momentum: float = 0.99, leakiness: float = 0.333
     ) -> None:
         super().__init__(nPlanes, eps, momentum, leakiness=leakiness)
+
+
+declare(
+    [BatchNormalization, BatchNormReLU, BatchNormLeakyReLU],
+    lambda layer: layer._as_norm(),
+    takes=(SparseConvNetTensor,),
+)

@@ -7,6 +7,7 @@ from ...tensor import SparseTensor
 from ...window import Window
 from .metadata import checked_dimension, size_tensor
 from .resampling import Down, Resampling, Up, unpadded
+from .tensor import SparseConvNetTensor, from_native
 
 
 class _Pooling(Resampling):
@@ -20,6 +21,13 @@ class _Pooling(Resampling):
         self.pool_size = size_tensor("pool_size", pool_size, dimension)
         self.pool_stride = size_tensor("pool_stride", pool_stride, dimension)
         self.nFeaturesToDrop = checks.integer("nFeaturesToDrop", nFeaturesToDrop, 0)
+
+    def forward(self, input: SparseConvNetTensor) -> SparseConvNetTensor:
+        x, window, target, metadata = self._resample(input)
+        return from_native(self._compute(x, window, target), metadata)
+
+    def _compute(self, x: SparseTensor, window: Window, target: Sites) -> SparseTensor:
+        raise NotImplementedError
 
     def _window(self) -> Window:
         return unpadded(self.pool_size, self.pool_stride)

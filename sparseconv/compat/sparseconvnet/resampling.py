@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...derived import output_sites
 from ...functional.windowed import check_dimensions
 from ...metadata import Metadata as Sites
 from ...tensor import SparseTensor
 from ...window import Shape, Window, make_window
-from .metadata import Metadata, per_axis
-from .tensor import Layer, SparseConvNetTensor, from_native, to_native
+from .metadata import Metadata, per_axis, sites_at, with_level
+from .tensor import Layer, SparseConvNetTensor, to_native
 
 
 class Resampling(Layer, ABC):
@@ -21,19 +22,17 @@ class Resampling(Layer, ABC):
     def _window(self) -> Window: ...
 
     @abstractmethod
-    def _compute(self, x: SparseTensor, window: Window, target: Sites) -> SparseTensor: ...
-
-    @abstractmethod
     def _destination(
         self, metadata: Metadata, sites: Sites, window: Window
     ) -> tuple[Metadata, Shape]:
         """The output's metadata and spatial size."""
 
-    def forward(self, input: SparseConvNetTensor) -> SparseConvNetTensor:
+    def _resample(self, input: SparseConvNetTensor) -> tuple[SparseTensor, Window, Sites, Metadata]:
+        """The input as a native tensor, the window, the output's sites, and metadata with them."""
         x, window = to_native(input, getattr(self, "nIn", None)), self._window()
         check_dimensions(x, self.dimension)
         metadata, size = self._destination(input.metadata, x.metadata, window)
-        return from_native(self._compute(x, window, metadata._at(size, x.device)), metadata)
+        return x, window, sites_at(metadata, size, x.device), metadata
 
 
 class Down(Resampling):
@@ -43,7 +42,7 @@ class Down(Resampling):
         self, metadata: Metadata, sites: Sites, window: Window
     ) -> tuple[Metadata, Shape]:
         size = coarse_size(sites.spatial_shape, window)
-        return metadata._record(sites._output_sites(window, "reach")), size
+        return with_level(metadata, output_sites(sites, window, "reach")), size
 
     def input_spatial_size(self, out_size: Tensor) -> Tensor:
         return torch.tensor(fine_size(out_size, self._window()), device="cpu")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...nn.roles import Activation, Unchanged, declare
 from .tensor import Layer, SparseConvNetTensor, features_of, to_native, with_features
 
 
@@ -85,3 +86,8 @@ class AddCoords(Layer):
         half = (x.coords.new_tensor(x.spatial_shape) - 1).double() / 2
         scaled = (x.coords[:, 1:] - half) / half.clamp(min=0.5)  # An axis of one cell gives zero.
         return with_features(input, torch.cat([x.features, scaled.to(x.dtype)], 1))
+
+
+declare([Identity], lambda _: Unchanged(), takes=(SparseConvNetTensor,))
+declare([ReLU], lambda _: Activation(0.0), takes=(SparseConvNetTensor,))
+declare([LeakyReLU], lambda layer: Activation(float(layer.leak)), takes=(SparseConvNetTensor,))

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from ... import checks, functional
 from ...models.checkpointing import run_stage
-from ...nn.module import is_plain
+from ...nn.merging import run
+from ...nn.roles import Chain, Sum, branches, declare
 from ..unsupported import left_out
-from .norm import BatchNormalization
-from .rowwise import ReLU
 from .tensor import Layer, SparseConvNetTensor, features_of, to_native, with_features
 
 _Self = TypeVar("_Self", bound="_Container")
@@ -26,7 +25,7 @@ class Sequential(_Container):
     """Runs modules in turn. Each is given the whole tensor, whatever kind of module it is."""
 
     def forward(self, input: Any) -> Any:
-        return _in_turn(list(self), input)
+        return run(Chain(self), input)
 
     def input_spatial_size(self, out_size: Tensor) -> Tensor:
         """The spatial size of the input that gives an output of `out_size`."""
@@ -94,39 +93,6 @@ def _table(tensors: Sequence[SparseConvNetTensor]) -> list[Tensor]:
     return parts
 
 
-def _in_turn(modules: list[Any], x: Any) -> Any:
-    while modules:
-        if (normed := _normed_branch(modules)) is not None:
-            x, modules = _residual_block(modules[0], normed, x), modules[3:]
-        else:
-            x, modules = modules[0](x), modules[1:]
-    return x
-
-
-def _normed_branch(modules: list[Any]) -> int | None:
-    """If these start with two branches, their sum and a ReLU: the branch that ends in a norm."""
-    kinds = ConcatTable, AddTable, ReLU
-    if len(modules) >= 3 and all(map(is_plain, modules, kinds)) and len(modules[0]) == 2:
-        for position, branch in enumerate(modules[0]):
-            ends_in_norm = (
-                is_plain(branch, Sequential)
-                and len(branch)
-                and is_plain(branch[-1], BatchNormalization)
-            )
-            if ends_in_norm and branch[-1].leakiness == 1:
-                return position
-    return None
-
-
-def _residual_block(table: Any, normed: int, x: Any) -> SparseConvNetTensor:
-    """The core does the norm, the sum and the ReLU in one pass over the features."""
-    *body, norm = table[normed]
-    outputs = [
-        _in_turn(body, x) if position == normed else branch(x)
-        for position, branch in enumerate(table)
-    ]
-    parts = _table(outputs)
-    features, residual = parts[normed], parts[1 - normed]
-    if (features.shape, features.dtype) == (residual.shape, residual.dtype):
-        return with_features(outputs[0], norm._normalize(features, residual, True))
-    return with_features(outputs[0], (norm(outputs[normed]).features + residual).relu_())
+declare([Sequential], Chain, takes=(SparseConvNetTensor,))
+declare([ConcatTable], branches, takes=(SparseConvNetTensor,))
+declare([AddTable], lambda table: Sum(SparseConvNetTensor, table), takes=(list,))

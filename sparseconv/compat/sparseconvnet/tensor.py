@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ... import checks
-from ...functional.convolution import check_channels
+from ...functional.product import check_channels
+from ...nn.roles import Library, declare_library
 from ...tensor import SparseTensor
-from .metadata import Metadata, size_tensor
+from .metadata import Metadata, metadata_of, sites_at, size_tensor
 
 
 class SparseConvNetTensor:
@@ -102,11 +103,21 @@ def to_native(x: SparseConvNetTensor, channels: int | None = None) -> SparseTens
         raise TypeError(
             f"the input's metadata must be that of an earlier tensor, but is {x.metadata!r}"
         )
-    return SparseTensor(features, x.metadata._at(x.spatial_size, features.device))
+    return SparseTensor(features, sites_at(x.metadata, x.spatial_size, features.device))
 
 
 def from_native(x: SparseTensor, metadata: Metadata | None = None) -> SparseConvNetTensor:
     """On `metadata`, which must hold the sites of `x`, or else on metadata of its own."""
     sites = x.metadata
     size = size_tensor("spatial_size", sites.spatial_shape, sites.dimensions)
-    return SparseConvNetTensor(x.features, metadata or Metadata._of(sites), size)
+    return SparseConvNetTensor(x.features, metadata or metadata_of(sites), size)
+
+
+declare_library(
+    Library(
+        SparseConvNetTensor,
+        features=lambda x: x.features,
+        with_features=with_features,
+        adds_by_row=lambda x, y: True,
+    )
+)

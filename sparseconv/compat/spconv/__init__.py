@@ -110,7 +110,7 @@ __getattr__ = leaving_out(
 )
 
 
-def _import_names() -> dict[str, ModuleType]:
+def import_names() -> dict[str, ModuleType]:
     parts = constants, conv, core, functional, modules, ops, pool, tables, utils
     names = {"spconv": pytorch, "spconv.pytorch": pytorch}
     for package in list(names):

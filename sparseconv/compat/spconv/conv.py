@@ -9,15 +9,19 @@ from torch import Tensor
 
 from ... import checks, functional, ops
 from ...checks import PerAxis
-from ...functional.convolution import check_channels, parameter
+from ...derived import transposed_sites
+from ...functional.product import Product, check_channels, parameter
+from ...functional.windowed import regular_rules, transposed_rules
 from ...metadata import Metadata
 from ...nn.module import Device
+from ...nn.roles import Convolution, declare
 from ...ops.registry import autocast
 from ...tensor import SparseTensor
 from ...window import Window
 from ..unsupported import refuse
 from . import constants
-from .core import ConvAlgo, SparseConvTensor, check_tensor
+from .core import ConvAlgo, SparseConvTensor, check_tensor, moved_to
+from .modules import SparseConvolutionBase
 from .ops import get_deconv_output_size
 from .sites import Sites
 from .windowed import Windowed
@@ -43,7 +47,7 @@ __all__ = [
 ]
 
 
-class SparseConvolution(Windowed):
+class SparseConvolution(Windowed, SparseConvolutionBase):
     """A regular, submanifold, transposed or inverse convolution.
 
     `algo`, `fp32_accum` and `large_kernel_fast_algo` choose among spconv's kernels, and so change
@@ -118,26 +122,30 @@ class SparseConvolution(Windowed):
         self, input: SparseConvTensor, add_input: SparseConvTensor | None = None
     ) -> SparseConvTensor:
         """`add_input` is added to the result, row to row."""
+        output = super().forward(input)
+        return output if add_input is None else output + add_input
+
+    def _prepare(self, input: SparseConvTensor) -> tuple[Product | Tensor, SparseConvTensor]:
         check_tensor(input)
         if input.features.shape[0] == 0:  # A container may have skipped a change of width.
             input = input.replace_feature(input.features.reshape(0, self.in_channels))
         if self.conv1x1:
-            output = self._pointwise(input)
-        elif self.inverse:
-            output = self._undo(input)
-        else:
-            output = super().forward(input)
-        return output if add_input is None else output + add_input
+            return self._pointwise(input)
+        return self._undo(input) if self.inverse else super()._prepare(input)
 
-    def _pointwise(self, x: SparseConvTensor) -> SparseConvTensor:
-        """One tap needs no sites and no key. spconv reads its weight's memory as [in, out]."""
-        weight = self.weight.reshape(self.in_channels, self.out_channels).T
-        output = x.replace_feature(_linear(x.features, weight, self.bias))
+    def _as_filters(self, weight: Tensor) -> Tensor:
+        if self.conv1x1:  # spconv reads this weight's memory as [in, out].
+            return weight.reshape(1, self.in_channels, self.out_channels, 1).transpose(1, 2)
+        return weight.flatten(1, -2).transpose(1, 2)[None]
+
+    def _pointwise(self, x: SparseConvTensor) -> tuple[Product, SparseConvTensor]:
+        """One tap needs no sites and no key."""
+        features, output = checks.tensor("features", x.features, "N", "C"), x.shadow_copy()
         if self.transposed:
             output.spatial_shape = self._transposed_shape(x.spatial_shape)
-        return output
+        return Product(None, *self._operands(features, self.weight, self.bias)), output
 
-    def _undo(self, x: SparseConvTensor) -> SparseConvTensor:
+    def _undo(self, x: SparseConvTensor) -> tuple[Product | Tensor, SparseConvTensor]:
         """Back to the rows that the keyed layer read, taking the input's to be those it wrote."""
         saved = x.find_indice_pair(self.indice_key)
         if saved is None or saved.is_subm:
@@ -149,22 +157,26 @@ class SparseConvolution(Windowed):
         self._check_same("kernel_size", saved.ksize, self.kernel_size)
         self._check_rows(saved, x)
         source = SparseTensor(x.features, saved.out_sites.metadata)
-        y = self._convolve(source, saved.window, saved.sites.metadata, not saved.transposed)
-        return x._moved(saved.sites.spread(y), saved.sites, saved.indices)
+        sites = saved.sites
+        product = self._product(source, saved.window, sites.metadata, not saved.transposed)
+        work = product if sites.inverse is None else ops.take_rows(product.compute(), sites.inverse)
+        return work, moved_to(x, x.features, sites, saved.indices)
 
-    def _compute(self, features: Tensor, sites: Sites, window: Window, target: Metadata) -> Tensor:
+    def _compute(
+        self, features: Tensor, sites: Sites, window: Window, target: Metadata
+    ) -> Product | Tensor:
         if self.subm and sites.inverse is not None:
             return self._with_duplicates(features, sites, window)
         transposed = self.transposed and not self.subm
-        return self._convolve(sites.summed(features), window, target, transposed).features
+        return self._product(sites.summed(features), window, target, transposed)
 
-    def _convolve(
+    def _product(
         self, x: SparseTensor, window: Window, target: Metadata, transposed: bool
-    ) -> SparseTensor:
-        convolve: Any = functional.conv_transpose if transposed else functional.conv
-        weight = self.weight.movedim(-1, 0 if transposed else 1)
-        _, stride, padding, dilation = window
-        return convolve(x, weight, self.bias, stride, padding, dilation=dilation, target=target)
+    ) -> Product:
+        operands = self._operands(x.features, self.weight, self.bias)
+        if transposed:
+            return Product(transposed_rules(x, window, 0, target)[1], *operands)
+        return Product(regular_rules(x, window, "reach", target)[1], *operands)
 
     def _with_duplicates(self, features: Tensor, sites: Sites, window: Window) -> Tensor:
         """spconv's rule on a CPU, where a site's first row owns it.
@@ -188,22 +200,20 @@ class SparseConvolution(Windowed):
         if not self.transposed:
             return super()._output_sites(metadata, window)
         shape = self._transposed_shape(metadata.spatial_shape or ())
-        return metadata._transposed_sites(window, tuple(shape))
+        return transposed_sites(metadata, window, tuple(shape))
 
     def _transposed_shape(self, shape: Sequence[int]) -> list[int]:
         return get_deconv_output_size(shape, *self._window(), self.output_padding)
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
+    def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:
         layout, key = constants.SAVED_WEIGHT_LAYOUT, prefix + "weight"
         checks.one_of("SPCONV_SAVED_WEIGHT_LAYOUT", layout, ("", "KRSC", "RSKC", "RSCK"))
-        if layout.startswith("RS") and key in state_dict:
-            weight = state_dict[key].movedim(-1 if layout == "RSCK" else -2, 0)
+        if layout.startswith("RS") and key in state:
+            weight = state[key].movedim(-1 if layout == "RSCK" else -2, 0)
             if weight.shape == self.weight.shape:  # spconv 2.1 mixed its layout with today's.
                 # Every version reads the memory of a one-tap weight in the same way.
-                state_dict[key] = state_dict[key].reshape(weight.shape) if self.conv1x1 else weight
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+                state[key] = state[key].reshape(weight.shape) if self.conv1x1 else weight
+        super()._upgrade_state(state, prefix)
 
 
 def _linear(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -336,3 +346,10 @@ class SparseInverseConv3d(_SparseInverseConv, ndim=3): ...
 
 
 class SparseInverseConv4d(_SparseInverseConv, ndim=4): ...
+
+
+declare(
+    [globals()[name] for name in __all__],
+    lambda layer: Convolution(layer._prepare),
+    takes=(SparseConvTensor,),
+)

@@ -1,6 +1,5 @@
 """spconv's tensor: a mutable record, from which each layer works out the sites."""
 
-import copy
 import enum
 import math
 from collections.abc import Hashable, Iterable
@@ -86,7 +85,8 @@ class SparseConvTensor:
 
     def shadow_copy(self) -> "SparseConvTensor":
         """Another record with the same fields."""
-        twin = copy.copy(self)
+        twin = object.__new__(type(self))  # `copy.copy` takes several times as long.
+        vars(twin).update(vars(self))
         twin.spatial_shape = list(self.spatial_shape)
         return twin
 
@@ -106,7 +106,7 @@ class SparseConvTensor:
 
     def dense(self, channels_first: bool = True) -> Tensor:
         """[B, C, *space], or [B, *space, C]. A repeated site shows its last row."""
-        sites, features = self._sites(), self._features
+        sites, features = sites_of(self), self._features
         if sites.inverse is not None:
             rows = torch.arange(len(features), dtype=torch.float64, device=features.device)
             features = ops.take_rows(features, sites.greatest(rows[:, None])[:, 0])
@@ -126,27 +126,6 @@ class SparseConvTensor:
     def __repr__(self) -> str:
         return f"SparseConvTensor[shape={self._features.shape}]"
 
-    def _sites(self) -> Sites:
-        """The sites as the fields now stand, with their rulebooks if nothing has changed."""
-        features = checks.tensor("features", self._features, "N", "C")
-        checks.same_rows("features", features, "indices", self.indices)
-        shape = checks.integers("spatial_shape", self.spatial_shape, self.indices.shape[1] - 1)
-        fields = self.indices, int(self.batch_size), shape
-        sites: Sites | None = getattr(self.indice_dict, "sites", None)
-        if sites is None or not sites.describes(*fields):
-            sites = Sites.of(*fields)
-            if isinstance(self.indice_dict, IndiceDict):
-                self.indice_dict.sites = sites
-        return sites
-
-    def _moved(self, features: Tensor, sites: Sites, indices: Tensor) -> "SparseConvTensor":
-        """A layer's result. It has an `indice_dict` of its own, so branches may use one key."""
-        result = self.replace_feature(features)
-        result.indices, result.spatial_shape = indices, list(sites.metadata.spatial_shape or ())
-        result.indice_dict = keys = IndiceDict(self.indice_dict)
-        keys.sites = sites
-        return result
-
 
 def expand_nd(ndim: int, val: PerAxis) -> list[int]:
     """One integer per axis."""
@@ -155,3 +134,28 @@ def expand_nd(ndim: int, val: PerAxis) -> list[int]:
 
 def check_tensor(value: object) -> None:
     checks.instance("the input", value, SparseConvTensor, "a SparseConvTensor of the drop-in")
+
+
+def sites_of(x: SparseConvTensor) -> Sites:
+    """The sites as the fields now stand, with their rulebooks if nothing has changed."""
+    features = checks.tensor("features", x._features, "N", "C")
+    checks.same_rows("features", features, "indices", x.indices)
+    shape = checks.integers("spatial_shape", x.spatial_shape, x.indices.shape[1] - 1)
+    fields = x.indices, int(x.batch_size), shape
+    sites: Sites | None = getattr(x.indice_dict, "sites", None)
+    if sites is None or not sites.describes(*fields):
+        sites = Sites.of(*fields)
+        if isinstance(x.indice_dict, IndiceDict):
+            x.indice_dict.sites = sites
+    return sites
+
+
+def moved_to(
+    x: SparseConvTensor, features: Tensor, sites: Sites, indices: Tensor
+) -> SparseConvTensor:
+    """A layer's result. It has an `indice_dict` of its own, so branches may use one key."""
+    result = x.replace_feature(features)
+    result.indices, result.spatial_shape = indices, list(sites.metadata.spatial_shape or ())
+    result.indice_dict = keys = IndiceDict(x.indice_dict)
+    keys.sites = sites
+    return result

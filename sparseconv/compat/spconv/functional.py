@@ -7,7 +7,7 @@ import torch
 from ... import checks
 from ...tensor import merge_duplicates
 from ..unsupported import leaving_out
-from .core import SparseConvTensor, check_tensor
+from .core import SparseConvTensor, check_tensor, sites_of
 from .sites import IndiceDict
 
 __all__ = ["sparse_add", "sparse_add_hash_based"]
@@ -31,7 +31,7 @@ def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
     """
     check_alike(tens, "spatial_shape", "batch_size", "channels")
     ordered = sorted(tens, key=lambda x: -len(x.indices))
-    coords = [x._sites().coords for x in ordered]
+    coords = [sites_of(x).coords for x in ordered]
     features = torch.cat([x.features for x in ordered])
     features, indices, _ = merge_duplicates(features, torch.cat(coords), "sum")
     total = ordered[0].replace_feature(features)

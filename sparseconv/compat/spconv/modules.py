@@ -7,8 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...nn.module import is_plain
-from ...nn.norm import normalize_by
+from ...nn.few_rows import call_on_rows
+from ...nn.merging import run
+from ...nn.norm import as_norm
+from ...nn.packing import Packable
+from ...nn.roles import Activation, Chain, Library, RowRule, Unchanged, declare, declare_library
+from ...nn.sync import SPARSE_AFTER_CONVERSION, as_norm_unless_shared
+from ...torch_private import children_by_name
 from ..unsupported import leaving_out
 from .core import SparseConvTensor
 
@@ -38,6 +43,10 @@ class SparseModule(torch.nn.Module):
         self.name = name
 
 
+class SparseConvolutionBase(Packable):
+    """The base by which `is_sparse_conv` knows a convolution."""
+
+
 class SparseSequential(SparseModule):
     """Runs modules in turn: given by position, in an `OrderedDict`, or by keyword.
 
@@ -49,45 +58,36 @@ class SparseSequential(SparseModule):
         is_named = len(args) == 1 and isinstance(args[0], OrderedDict)
         named = args[0].items() if is_named else ((None, module) for module in args)
         for name, module in (*named, *kwargs.items()):
-            if name in self._modules:
+            if name in children_by_name(self):
                 raise ValueError(f"two modules are named {name!r}")
             SparseSequential.add(self, module, name)  # A subclass may have an `add` of its own.
 
     def add(self, module: torch.nn.Module, name: str | None = None) -> None:
         if name is None:
-            name = str(len(self._modules))
-            if name in self._modules:
+            name = str(len(children_by_name(self)))
+            if name in children_by_name(self):
                 raise KeyError(f"a module is already named {name!r}; give this one a name")
         self.add_module(name, module)
 
     def __len__(self) -> int:
-        return len(self._modules)
+        return len(children_by_name(self))
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._modules.values())
+        return iter(children_by_name(self).values())
 
     def __getitem__(self, idx: int) -> Any:
-        return list(self._modules.values())[idx]
+        return list(children_by_name(self).values())[idx]
 
     def forward(self, input: Any) -> Any:
-        modules: list[Any] = list(self._modules.values())
-        while modules:
-            module = modules.pop(0)
-            if is_spconv_module(module) or not isinstance(input, SparseConvTensor):
-                input = module(input)
-            elif input.indices.shape[0] == 0:
-                continue
-            elif modules and _can_merge(module, modules[0], input.features):
-                del modules[0]  # The core's norm is torch's, with the ReLU in the same pass.
-                input = input.replace_feature(normalize_by(module, input.features, None, True))
-            else:
-                input = input.replace_feature(module(input.features))
-        return input
+        return run(_in_turn(self), input)
 
 
-def _can_merge(norm: torch.nn.Module, relu: torch.nn.Module, features: Tensor) -> bool:
-    usual = is_plain(norm, torch.nn.BatchNorm1d) and is_plain(relu, torch.nn.ReLU)
-    return usual and features.ndim == 2
+def _in_turn(container: SparseSequential) -> Chain:
+    return Chain(children_by_name(container).values(), _ON_FEATURES)
+
+
+def _apply_to_features(module: torch.nn.Module, x: SparseConvTensor) -> SparseConvTensor:
+    return x.replace_feature(call_on_rows(module, x.features)) if x.indices.shape[0] else x
 
 
 class _OnFeatures(torch.nn.Module):
@@ -95,8 +95,8 @@ class _OnFeatures(torch.nn.Module):
 
     def forward(self, input: Any) -> Any:
         if isinstance(input, SparseConvTensor):
-            return input.replace_feature(super().forward(input.features))
-        return super().forward(input)
+            return input.replace_feature(call_on_rows(self, input.features, super().forward))
+        return call_on_rows(self, input, super().forward)
 
 
 class SparseBatchNorm(_OnFeatures, torch.nn.BatchNorm1d): ...
@@ -137,6 +137,27 @@ def is_spconv_module(module: object) -> bool:
 
 
 def is_sparse_conv(module: object) -> bool:
-    from .conv import SparseConvolution  # Here, since it is built on this module.
+    return isinstance(module, SparseConvolutionBase)
 
-    return isinstance(module, SparseConvolution)
+
+_ON_FEATURES = RowRule(SparseConvTensor, lambda m: not is_spconv_module(m), _apply_to_features)
+_ANY = SparseConvTensor, Tensor
+SPARSE_AFTER_CONVERSION[SparseBatchNorm] = SPARSE_AFTER_CONVERSION[SparseSyncBatchNorm] = (
+    SparseSyncBatchNorm
+)
+
+declare_library(
+    Library(
+        SparseConvTensor,
+        features=lambda x: x.features,
+        with_features=lambda x, features: x.replace_feature(features),
+        adds_by_row=lambda x, y: (
+            [*x.spatial_shape, x.batch_size] == [*y.spatial_shape, y.batch_size]
+        ),
+    )
+)
+declare([SparseSequential], _in_turn, takes=(SparseConvTensor,))
+declare([SparseBatchNorm], as_norm, takes=_ANY)
+declare([SparseSyncBatchNorm], as_norm_unless_shared, takes=_ANY)
+declare([SparseReLU], lambda _: Activation(0.0), takes=_ANY)
+declare([SparseIdentity, Identity], lambda _: Unchanged(), takes=_ANY)

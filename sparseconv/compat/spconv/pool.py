@@ -6,10 +6,10 @@ from torch import Tensor
 
 from ... import functional
 from ...checks import PerAxis, widened
-from ...metadata import Metadata
+from ...metadata import Metadata, on_same_grid
 from ...tensor import SparseTensor
 from ...window import Window
-from .core import ConvAlgo, SparseConvTensor, check_tensor
+from .core import ConvAlgo, SparseConvTensor, check_tensor, sites_of
 from .modules import SparseModule
 from .sites import Sites
 from .windowed import Windowed
@@ -85,8 +85,8 @@ class SparseGlobalAvgPool(SparseModule):
 def _by_sample(x: SparseConvTensor) -> SparseTensor:
     """Every row, repeats too: global pooling reads only the sample index."""
     check_tensor(x)
-    sites = x._sites()
-    return SparseTensor(x.features, sites.metadata._like(sites.coords))
+    sites = sites_of(x)
+    return SparseTensor(x.features, on_same_grid(sites.metadata, sites.coords))
 
 
 class SparseMaxPool1d(SparseMaxPool, _OfFixedDimensions, ndim=1): ...

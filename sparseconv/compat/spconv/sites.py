@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from ... import checks, ops
-from ...metadata import Metadata
+from ...derived import is_distinct
+from ...metadata import Metadata, on_same_grid, trusted_metadata
 from ...tensor import SparseTensor
+from ...torch_private import edit_count
 from ...window import Shape, Window
 from ..unsupported import left_out
 
@@ -33,12 +35,12 @@ class Sites:
     def of(cls, indices: Tensor, batch_size: int, shape: Shape) -> "Sites":
         checks.integral("indices", indices, "convert it with .int()")
         coords, _ = ops.checked_coords(indices, batch_size, shape, "enlarge that or drop the row")
-        sites = cls(Metadata._trusted(coords, batch_size, shape))
-        if torch.compiler.is_compiling() or not sites.metadata._is_distinct():
+        sites = cls(trusted_metadata(coords, batch_size, shape))
+        if torch.compiler.is_compiling() or not is_distinct(sites.metadata):
             first, inverse = ops.distinct(coords)
             if len(first) < len(coords):
                 sites.first, sites.inverse = first, inverse
-                sites.metadata = sites.metadata._like(coords[first])
+                sites.metadata = on_same_grid(sites.metadata, coords[first])
         sites._note(indices)
         return sites
 
@@ -55,7 +57,7 @@ class Sites:
             return False
         # Comparing values finds every edit, even one made through NumPy, but waits for a GPU.
         seen = None if indices.is_cpu else self._seen
-        if seen and seen[0] is indices and seen[1] == indices._version:
+        if seen and seen[0] is indices and seen[1] == edit_count(indices):
             return True
         if not torch.equal(indices, self.coords):
             return False
@@ -80,7 +82,7 @@ class Sites:
         return {**self.__dict__, "_seen": None}  # A copied tensor counts its versions afresh.
 
     def _note(self, indices: Tensor) -> None:
-        self._seen = None if indices.is_inference() else (indices, indices._version)
+        self._seen = None if indices.is_inference() else (indices, edit_count(indices))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

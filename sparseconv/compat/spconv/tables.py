@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from ...nn.roles import Sum, branches, declare
+from ...torch_private import children_by_name
 from .core import SparseConvTensor
 from .functional import check_alike, sparse_add
 from .modules import SparseModule
@@ -16,12 +18,11 @@ class ConcatTable(SparseModule):
     """Gives one input to every branch, and returns the list of their outputs."""
 
     def add(self, module: torch.nn.Module) -> "ConcatTable":
-        self.add_module(str(len(self._modules)), module)
+        self.add_module(str(len(children_by_name(self))), module)
         return self
 
     def forward(self, input: Any) -> list[Any]:
-        branches: Any = self._modules.values()  # `children` would skip a repeat.
-        return [branch(input) for branch in branches]
+        return [branch(input) for branch in children_by_name(self).values()]
 
 
 class JoinTable(SparseModule):
@@ -45,3 +46,7 @@ class AddTableMisaligned(SparseModule):
 
     def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
         return sparse_add(*input)
+
+
+declare([ConcatTable], lambda t: branches(children_by_name(t).values()), takes=(SparseConvTensor,))
+declare([AddTable], lambda table: Sum(SparseConvTensor, table), takes=(list,))

@@ -8,18 +8,22 @@ from torch import Tensor
 
 from ... import checks
 from ...checks import PerAxis
+from ...derived import output_sites
+from ...functional.product import Product
 from ...functional.windowed import check_dimensions
 from ...metadata import Metadata
-from ...tensor import SparseTensor
+from ...nn.packing import finished
+from ...tensor import trusted_tensor
+from ...torch_private import UpgradesState
 from ...window import Window, make_window, submanifold_window
-from .core import ConvAlgo, SparseConvTensor, check_tensor
+from .core import ConvAlgo, SparseConvTensor, check_tensor, moved_to, sites_of
 from .modules import SparseModule
 from .sites import IndiceData, Sites
 
 _COUNT = "max_num_voxels_during_training"
 
 
-class Windowed(SparseModule):
+class Windowed(UpgradesState, SparseModule):
     """A family of layers. `class SubMConv3d(_SubMConv, ndim=3)` makes one member of it."""
 
     ndim: int
@@ -57,23 +61,29 @@ class Windowed(SparseModule):
 
     def get_max_num_voxels(self) -> Tensor | None:
         """With `record_voxel_count`, the most rows that the layer has given."""
-        return self._buffers.get(_COUNT)
+        return getattr(self, _COUNT) if self.record_voxel_count and not self.subm else None
 
     def extra_repr(self) -> str:
         names = "kernel_size", "stride", "padding", "dilation", "indice_key"
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
+        work, output = self._prepare(input)
+        output.features = finished(work)
+        return output
+
+    def _prepare(self, input: SparseConvTensor) -> tuple[Product | Tensor, SparseConvTensor]:
+        """The work on the features, and the output with the input's features in their place."""
         check_tensor(input)
-        sites, window = input._sites(), self._window()
-        check_dimensions(SparseTensor._trusted(input.features, sites.metadata), self.ndim)
+        sites, window = sites_of(input), self._window()
+        check_dimensions(trusted_tensor(input.features, sites.metadata), self.ndim)
         saved = input.find_indice_pair(self.indice_key)
         if saved is not None:
             self._check_reuse(saved, input, window)
         out_sites = sites if self.subm else Sites(self._output_sites(sites.metadata, window))
-        features = self._compute(input.features, sites, window, out_sites.metadata)
+        work = self._compute(input.features, sites, window, out_sites.metadata)
         indices = input.indices if self.subm else out_sites.new_indices()
-        output = input._moved(features, out_sites, indices)
+        output = moved_to(input, input.features, out_sites, indices)
         if self.indice_key is not None and saved is None:
             shapes = list(sites.metadata.spatial_shape or ()), list(output.spatial_shape)
             output.indice_dict[self.indice_key] = IndiceData(
@@ -88,9 +98,11 @@ class Windowed(SparseModule):
             )
         if (count := self.get_max_num_voxels()) is not None:
             count.clamp_(min=len(indices))
-        return output
+        return work, output
 
-    def _compute(self, features: Tensor, sites: Sites, window: Window, target: Metadata) -> Tensor:
+    def _compute(
+        self, features: Tensor, sites: Sites, window: Window, target: Metadata
+    ) -> Product | Tensor:
         """A row for each of the target's sites or, if submanifold, for each row of the input."""
         raise NotImplementedError
 
@@ -103,7 +115,7 @@ class Windowed(SparseModule):
         )
 
     def _output_sites(self, metadata: Metadata, window: Window) -> Metadata:
-        return metadata._output_sites(window, "reach")
+        return output_sites(metadata, window, "reach")
 
     def _check_reuse(self, saved: IndiceData, x: SparseConvTensor, window: Window) -> None:
         if not (self.subm and saved.is_subm):
@@ -126,9 +138,6 @@ class Windowed(SparseModule):
                 f"with {given}; layers that share a key must agree"
             )
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
+    def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:
         if (count := self.get_max_num_voxels()) is not None:  # It may be on only for deployment.
-            state_dict.setdefault(prefix + _COUNT, torch.zeros_like(count))
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+            state.setdefault(prefix + _COUNT, torch.zeros_like(count))

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 
-from ....nn.module import is_plain
-from ....nn.norm import norm_relu
+from ....nn.merging import run
+from ....nn.roles import Branches, Chain, Sum, declare
 from ..convolution import MinkowskiConvolution
 from ..norm import MinkowskiBatchNorm
+from ..rows import operand_features, with_features
 from ..rowwise import MinkowskiReLU
 from ..tensors import SparseTensor
 
@@ -18,20 +19,25 @@ class _Block(torch.nn.Module):
     relu: Any
     downsample: torch.nn.Module | None
 
-    def _shortcut(self, x: SparseTensor) -> SparseTensor:
-        return x if self.downsample is None else self.downsample(x)
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        return run(self._chain(), x)
 
-    def _activate(
-        self, norm: Any, x: SparseTensor, residual: SparseTensor | None = None, reader: Any = None
-    ) -> SparseTensor:
-        """`relu(norm(x) + residual)` for `reader`: in one pass, if all are the usual layers."""
-        if residual is not None:
-            x._operand(residual)
-        if is_plain(norm, MinkowskiBatchNorm) and is_plain(self.relu, MinkowskiReLU):
-            private = reader is not None and is_plain(reader, MinkowskiConvolution)
-            added = None if residual is None else residual._core()
-            return x._with(norm_relu(norm.bn, self.relu.module, x._core(), added, private).features)
-        return self.relu(norm(x) if residual is None else norm(x) + residual)
+    def _body(self) -> list[Any]:
+        raise NotImplementedError
+
+    def _chain(self) -> Chain:
+        downsample = self.downsample
+        shortcut = Chain([] if downsample is None else [downsample])
+        return Chain(
+            [Branches([Chain(self._body()), shortcut]), Sum(SparseTensor, _add), self.relu]
+        )
+
+
+def _add(branches: list[SparseTensor]) -> SparseTensor:
+    """The values of the original's `body += shortcut`, which needs both to have one key."""
+    body, shortcut = branches
+    total = body.features + operand_features(body, shortcut).expand_as(body.features)
+    return with_features(body, total.to(body.dtype))
 
 
 class BasicBlock(_Block):
@@ -58,9 +64,8 @@ class BasicBlock(_Block):
         self.norm2 = MinkowskiBatchNorm(planes, momentum=bn_momentum)
         self.relu, self.downsample = MinkowskiReLU(inplace=True), downsample
 
-    def forward(self, x: SparseTensor) -> SparseTensor:
-        y = self.conv2(self._activate(self.norm1, self.conv1(x), reader=self.conv2))
-        return self._activate(self.norm2, y, self._shortcut(x))
+    def _body(self) -> list[Any]:
+        return [self.conv1, self.norm1, self.relu, self.conv2, self.norm2]
 
 
 class Bottleneck(_Block):
@@ -87,7 +92,9 @@ class Bottleneck(_Block):
         self.norm3 = MinkowskiBatchNorm(planes * self.expansion, momentum=bn_momentum)
         self.relu, self.downsample = MinkowskiReLU(inplace=True), downsample
 
-    def forward(self, x: SparseTensor) -> SparseTensor:
-        y = self.conv2(self._activate(self.norm1, self.conv1(x), reader=self.conv2))
-        y = self.conv3(self._activate(self.norm2, y, reader=self.conv3))
-        return self._activate(self.norm3, y, self._shortcut(x))
+    def _body(self) -> list[Any]:
+        narrow = self.conv1, self.norm1, self.relu, self.conv2, self.norm2, self.relu
+        return [*narrow, self.conv3, self.norm3]
+
+
+declare([BasicBlock, Bottleneck], lambda block: block._chain(), takes=(SparseTensor,))

@@ -1,0 +1,54 @@
+"""Where a backend keeps what it works out from a tensor. Whoever owns the tensor owns the cache.
+
+A `Metadata` has one for its coordinates, a `Rulebook` one for each table, and a fused layer one for
+its weight. A cache is handed to a backend as an argument, beside its tensor.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from torch import Tensor
+
+from .torch_private import edit_count
+
+
+class Cache:
+    """Results that hold for as long as one tensor does not change. A copy of it is empty."""
+
+    def __init__(self) -> None:
+        self._results: dict[Hashable, Any] = {}
+
+    def get(self, key: Hashable, make: Callable[..., Any], *arguments: Any) -> Any:
+        """`make(*arguments)`, worked out once for each key."""
+        if key not in self._results:
+            self._results[key] = make(*arguments)
+        return self._results[key]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+
+class TableCache(Cache):
+    """The cache of a neighbour table.
+
+    Attributes:
+        sites: the coordinates that the table's columns stand for, if they are known.
+        sites_cache: the cache of those coordinates, which all tables onto them share.
+    """
+
+    def __init__(self, sites: Tensor | None = None, sites_cache: Cache | None = None) -> None:
+        super().__init__()
+        self.sites, self.sites_cache = sites, sites_cache or Cache()
+
+
+def cache_in_graph(table: Tensor, sites: Tensor | None = None) -> TableCache:
+    """The cache of a table that comes without its `Rulebook`, as in a compiled graph.
+
+    A graph passes only tensors between operators, so there the table carries the cache itself.
+    """
+    if table.is_inference():  # It counts no edits, so a change to it could not be seen.
+        return TableCache(sites)
+    state, carried = (edit_count(table), table.data_ptr()), vars(table).get("sparseconv_cache")
+    if carried is None or carried[0] != state:
+        carried = vars(table)["sparseconv_cache"] = state, TableCache(sites)
+    return carried[1]

@@ -1,0 +1,139 @@
+"""What is worked out from a set of sites: its hash grid, other sites, and rulebooks.
+
+Each is made once and kept in the caches of the `Metadata` that it came from.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from . import checks, ops
+from .metadata import (
+    Metadata,
+    caches_of,
+    lasting,
+    new_rulebook,
+    scaled_stride,
+    stride_ratios,
+    trusted_metadata,
+)
+from .rulebook import Rulebook
+from .window import Offsets, Shape, Window
+
+_MAX_BOUND = 2**31 - 1  # The kernels take bounds as int32.
+
+
+def hash_grid_of(sites: Metadata) -> Tensor:
+    caches = caches_of(sites)
+    grid = caches.grid
+    if grid is None:
+        grid = lasting(ops.hash_grid(sites.coords, False))
+        caches.grid = grid if _may_keep(sites, grid) else None
+    return grid
+
+
+def is_distinct(sites: Metadata) -> bool:
+    """Whether sites that were taken on trust have no repeats. It builds their hash grid to tell."""
+    try:
+        caches_of(sites).grid = lasting(ops.hash_grid(sites.coords, True))
+    except ValueError:
+        return False
+    return True
+
+
+def rows_at(sites: Metadata, coords: Tensor, offsets: list[int]) -> Tensor:
+    """int32 [taps, len(coords)]: the row at each of int32 `coords` plus each offset, or -1."""
+    stride = [1] * sites.dimensions
+    return ops.neighbours(sites.coords, hash_grid_of(sites), coords, stride, offsets)
+
+
+def within_bounds(sites: Metadata, shape: Shape | None, remedy: str = "") -> Metadata:
+    """The same rows with other bounds, or none. `remedy` is for a site that is outside them."""
+    if shape == sites.spatial_shape:
+        return sites
+    caches, origin = caches_of(sites), ("_within", shape)
+    if origin in caches.derived:
+        return caches.derived[origin]
+    coords = sites.coords
+    if shape is not None:
+        coords, _ = ops.checked_coords(coords, None, shape, remedy)
+    twin = trusted_metadata(coords, sites.batch_size, shape, stride_ratios(sites))
+    caches_of(twin).grid = caches.grid
+    return _keep(sites, origin, twin)
+
+
+def output_sites(sites: Metadata, window: Window | Offsets, rule: str) -> Metadata:
+    """Where a regular layer computes: on all that it can `"reach"`, or on each `"parent"`."""
+    if isinstance(window, Window) and window.is_identity:
+        return sites
+    if isinstance(window, Window) and window.is_tiling:
+        rule = "parent"  # The same sites, and quicker to find.
+    caches, origin = caches_of(sites), ("_output_sites", window, rule)
+    if origin in caches.derived:
+        return caches.derived[origin]
+    shape = sites.spatial_shape and window.output_shape(sites.spatial_shape)
+    if shape is not None:
+        checks.integers("this layer's output spatial_shape", shape, len(shape), 1, _MAX_BOUND)
+    if rule == "parent":
+        coords = ops.parents(sites.coords, window.stride, shape)
+    else:
+        coords = ops.reach(sites.coords, window.stride, window.offsets, False, shape)
+    stride = scaled_stride(sites, window.stride, (1,) * sites.dimensions)
+    return _keep(sites, origin, trusted_metadata(coords, sites.batch_size, shape, stride))
+
+
+def transposed_sites(sites: Metadata, window: Window, shape: Shape | None) -> Metadata:
+    """Where a transposed layer computes, given its output's bounds."""
+    if window.is_identity and shape == sites.spatial_shape:
+        return sites
+    caches, origin = caches_of(sites), ("_transposed_sites", window, shape)
+    if origin in caches.derived:
+        return caches.derived[origin]
+    bounds = shape and [min(size, _MAX_BOUND) for size in shape]
+    coords = ops.reach(sites.coords, window.stride, window.offsets, True, bounds)
+    stride = scaled_stride(sites, (1,) * sites.dimensions, window.stride)
+    return _keep(sites, origin, trusted_metadata(coords, sites.batch_size, shape, stride))
+
+
+# The function that each origin names. A pickled `RulebookPlan` holds these keys.
+DERIVATIONS: dict[str, Callable[..., Metadata]] = {
+    "_within": within_bounds,
+    "_output_sites": output_sites,
+    "_transposed_sites": transposed_sites,
+}
+
+
+def rulebook_between(sites: Metadata, window: Window | Offsets, output: Metadata) -> Rulebook:
+    """The rules by which `output` reads `sites`. A transposed layer reverses them."""
+    caches = caches_of(sites)
+    for known_window, known_output, rulebook in caches.rulebooks:
+        if known_output() is output and known_window == window:
+            return rulebook
+    offsets, is_own_mirror = window.offsets, output is sites and window.is_centred
+    if is_own_mirror and len(offsets) == sites.dimensions:
+        table = ops.own_rows(sites.coords)
+    else:
+        grid = hash_grid_of(sites)
+        table = ops.neighbours(sites.coords, grid, output.coords, window.stride, offsets)
+    reverse = None if is_own_mirror else ops.reverse(table, 0, sites.coords)
+    rulebook = new_rulebook(lasting(table), lasting(reverse), output)
+    if _may_keep(sites, table):
+        alive = [entry for entry in caches.rulebooks if entry[1]() is not None]
+        caches.rulebooks = [*alive, (window, weakref.ref(output), rulebook)]
+    return rulebook
+
+
+def _keep(sites: Metadata, origin: tuple[Any, ...], new: Metadata) -> Metadata:
+    """Caches new sites. Of two threads that make the same ones at once, both get the first's."""
+    return caches_of(sites).derived.setdefault(origin, new) if _may_keep(sites, new.coords) else new
+
+
+def _may_keep(sites: Metadata, result: Tensor) -> bool:
+    """Whether a result may be cached on the sites that it came from.
+
+    While a model is exported, results are stand-ins with no values, even those of real sites. The
+    real sites are used again afterwards, and must not then find a stand-in in their caches.
+    """
+    return type(result) is type(sites.coords)

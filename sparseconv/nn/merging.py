@@ -1,0 +1,284 @@
+"""The one place that decides which layers run as one step, in training and in inference.
+
+A *step* is a convolution, a batch norm, a residual sum and an activation, in that order, with any
+of them left out but not both of the first two. It reads and writes the features once. In a step
+that needs a derivative or a batch's statistics, the convolution runs first and by itself.
+
+Containers and blocks describe themselves with the records of `roles`, and call `run`. It puts off
+each layer's arithmetic for as long as the next can join it. Before it calls a layer that has no
+role it finishes all that it has put off, so no other code can tell that anything was.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ..checks import FLOAT_TYPES
+from ..functional.norm import Norm, activate
+from ..functional.product import Product
+from ..ops import Recipe
+from ..ops.registry import needs_derivative
+from ..torch_private import in_forward_mode
+from .roles import (
+    LIBRARIES,
+    Activation,
+    Branches,
+    Chain,
+    Convolution,
+    Given,
+    Role,
+    RowRule,
+    Sum,
+    Unchanged,
+    role_of,
+)
+
+
+def run(chain: Chain, x: Any) -> Any:
+    """What calling each of the chain's layers in turn would give."""
+    runner = _Runner(x)
+    runner.take(chain)
+    return runner.result()
+
+
+class _Runner:
+    """A value on its way through layers, and the step that has been put off on it.
+
+    While there is a `product`, `x` is on the output's sites but holds the input's features.
+    """
+
+    def __init__(self, x: Any) -> None:
+        self.x, self.kind = x, type(x)
+        self.product: Any = None
+        self.norm: Norm | None = None
+        self.residual: Tensor | None = None
+        self.slope: float | None = None
+        self.branches: list[_Runner] = []  # If there are two, the value is the list of theirs.
+
+    def take(self, item: Any, row_rule: RowRule | None = None) -> None:
+        """Passes the value through one item of a chain."""
+        role, on_rows = self._role(item, row_rule)
+        if isinstance(role, Chain):
+            for each in role.items:
+                self.take(each, role.row_rule)
+        elif isinstance(role, Branches):
+            self._fork(role)
+        elif role is not None and self._joins(role):
+            self._note(item)
+        else:
+            self._call(item, on_rows)
+
+    def result(self) -> Any:
+        self._finish()
+        return self.x
+
+    # The rules.
+
+    def _role(self, item: Any, row_rule: RowRule | None) -> tuple[Role | None, RowRule | None]:
+        """An item's role on the value, and the container's rule if that is to apply to it."""
+        if isinstance(item, Given):
+            role = role_of(item.layer, self.kind)
+            if not isinstance(role, Convolution):
+                return None, None
+            return Convolution(functools.partial(role.prepare, **item.options)), None
+        if isinstance(item, (Chain, Branches, Sum)):
+            return item, None
+        if row_rule and issubclass(self.kind, row_rule.tensor) and row_rule.applies_to(item):
+            return role_of(item, Tensor), row_rule
+        return role_of(item, self.kind), None
+
+    def _joins(self, role: Role) -> bool:
+        """Adds a layer to the step, or begins the next step with it. False if it must be called."""
+        if isinstance(role, Sum):
+            return self._joins_branches(role)
+        if self.kind not in LIBRARIES:
+            return False
+        if isinstance(role, Convolution):
+            self._convolve(role)
+            return True
+        if isinstance(role, Norm):
+            if self.norm is not None or not self._awaits_sum():
+                self._finish()
+            if not self._suits(role):
+                return False
+            self.norm, self.slope = role, role.slope
+            return True
+        if self.product is None and self.norm is None:
+            return False
+        if isinstance(role, Activation) and self.slope is None:
+            self.slope = role.slope
+            return True
+        return isinstance(role, Unchanged)
+
+    def _awaits_sum(self) -> bool:
+        has_begun = self.product is not None or self.norm is not None
+        return has_begun and self.residual is None and self.slope is None
+
+    def _fork(self, role: Branches) -> None:
+        """Runs two branches. The first's last step waits for the second, if that is harmless."""
+        first, second = self._branch(), self._branch()
+        self.x, self.kind = None, list
+        first.take(role.items[0], role.row_rule)
+        if not second._only_reads(role.items[1], role.row_rule, first.norm):
+            first._finish()
+        second.take(role.items[1], role.row_rule)
+        self.branches = [first, second]
+
+    def _only_reads(self, item: Any, row_rule: RowRule | None, waiting: Norm | None) -> bool:
+        """Whether an item is sure to change neither its input nor a waiting norm's statistics."""
+        role, _ = self._role(item, row_rule)
+        if isinstance(role, Chain):
+            return all(self._only_reads(each, role.row_rule, waiting) for each in role.items)
+        if isinstance(role, Norm):
+            return waiting is None or role.running_mean is not waiting.running_mean
+        return isinstance(role, (Convolution, Unchanged))
+
+    def _joins_branches(self, role: Sum) -> bool:
+        """Makes one branch's result the residual of the other's step."""
+        if not self.branches or any(each.kind is not role.tensor for each in self.branches):
+            return False
+        first, second = self.branches
+        taker, giver = (first, second) if first._awaits_sum() else (second, first)
+        # A sum in place changes the first's features, which others may hold once they exist.
+        if not taker._awaits_sum() or (role.inplace and taker is second):
+            return False
+        if not taker._adds(giver, first):
+            return False
+        self.x, self.kind, self.branches = taker.x, taker.kind, []
+        self.product, self.norm, self.residual = taker.product, taker.norm, taker.residual
+        return True
+
+    # The work on tensors. `_Outline` replaces all of it.
+
+    def _note(self, item: Any) -> None:
+        """Told of each item that has joined a step."""
+
+    def _branch(self) -> "_Runner":
+        return _Runner(self.result())
+
+    def _call(self, item: Any, on_rows: RowRule | None) -> None:
+        x = self.result()
+        if on_rows is not None:
+            self.x = on_rows.apply(item, x)
+        elif isinstance(item, Given):
+            self.x = item.layer(x, **item.options)
+        else:
+            self.x = item.add(x) if isinstance(item, Sum) else item(x)
+        self.kind = type(self.x)
+
+    def _convolve(self, role: Convolution) -> None:
+        """Only this convolution sees the last step's result, so it may keep that step's recipe."""
+        library, recipe = LIBRARIES[self.kind], self._finish()
+        work, self.x = role.prepare(self.x)
+        if isinstance(work, Product):
+            if work.takes_epilogue():
+                self.product = work
+                return
+            work = work.compute(recipe if work.features is library.features(self.x) else None)
+        self.x = library.with_features(self.x, work)
+
+    def _rows(self) -> tuple[Any, Any]:
+        """The shape of the step's result so far, and a tensor of its type and device."""
+        if self.product is not None:
+            return self.product.shape, self.product.features
+        features = LIBRARIES[self.kind].features(self.x)
+        return features.shape if isinstance(features, Tensor) else (), features
+
+    def _suits(self, norm: Norm) -> bool:
+        """Whether the norm takes the rows as they are. If not, its own `forward` says why."""
+        shape, like = self._rows()
+        if len(shape) != 2 or shape[1] != norm.channels or like.dtype not in FLOAT_TYPES:
+            return False
+        if norm.by_batch and in_forward_mode():
+            return False
+        own = norm.running_mean if norm.weight is None else norm.weight
+        if own is None:
+            return True
+        is_wider = own.dtype == torch.float32 and like.dtype != torch.float64
+        return own.device == like.device and (own.dtype == like.dtype or is_wider)
+
+    def _adds(self, other: "_Runner", first: "_Runner") -> bool:
+        """Takes the other's result as the residual, if it is like this step's in every way."""
+        library = LIBRARIES[self.kind]
+        residual, (shape, like) = library.features(other.result()), self._rows()
+        if not (isinstance(residual, Tensor) and library.adds_by_row(self.x, other.x)):
+            return False
+        # A compiled graph may not compare counts of rows. There the kernel does.
+        axes = slice(1 if torch.compiler.is_compiling() else 0, None)
+        is_alike = residual.dtype == like.dtype and residual.device == like.device
+        if not is_alike or tuple(residual.shape[axes]) != tuple(shape[axes]):
+            return False
+        self.x, self.residual = library.with_features(first.x, library.features(self.x)), residual
+        return True
+
+    def _finish(self) -> Recipe | None:
+        """Does what was put off. If a norm made the result, it may return how."""
+        if self.branches:
+            self.x, self.branches = [each.result() for each in self.branches], []
+        product, norm, residual, slope = self.product, self.norm, self.residual, self.slope
+        if product is None and norm is None:
+            return None
+        self.product = self.norm = self.residual = self.slope = None
+        library, recipe = LIBRARIES[self.kind], None
+        is_final = (norm is None or norm.is_fixed()) and not needs_derivative(residual)
+        if product is not None and is_final:
+            fixed = None if norm is None else norm.fixed(product.features)
+            features = product.with_epilogue(fixed, residual, slope)
+        elif norm is not None:
+            features = library.features(self.x) if product is None else product.compute()
+            features, recipe = norm.apply(features, residual, slope)
+        else:
+            features = product.compute()
+            features = activate(features if residual is None else features + residual, slope)
+        self.x = library.with_features(self.x, features)
+        return recipe
+
+
+def outline(chain: Chain, kind: type) -> Iterator[list[Any]]:
+    """The items of each step that begins with a convolution, for inference on this type of tensor.
+
+    It follows the rules of `run` with no tensor, taking every width and set of sites to fit.
+    """
+    sketch = _Outline(kind, [])
+    sketch.take(chain)
+    return iter(sketch.steps)
+
+
+class _Outline(_Runner):
+    """A runner whose `product` is the list of the items in its step."""
+
+    def __init__(self, kind: type, steps: list[list[Any]]) -> None:
+        super().__init__(None)
+        self.kind = self.tensor = kind
+        self.steps = steps
+
+    def _note(self, item: Any) -> None:
+        if self.product is not None and not (self.norm is not None and self.norm.by_batch):
+            self.product.append(item.layer if isinstance(item, Given) else item)
+
+    def _branch(self) -> "_Outline":
+        self._finish()
+        return _Outline(self.tensor, self.steps)
+
+    def _call(self, item: Module, on_rows: RowRule | None) -> None:
+        self._finish()
+
+    def _convolve(self, role: Convolution) -> None:
+        self._finish()
+        self.product = []
+        self.steps.append(self.product)
+
+    def _suits(self, norm: Norm) -> bool:
+        return True
+
+    def _adds(self, other: _Runner, first: _Runner) -> bool:
+        self.residual = torch.empty(0)
+        return True
+
+    def _finish(self) -> None:
+        self.product = self.norm = self.residual = self.slope = None
+        self.kind, self.branches = self.tensor, []

@@ -1,0 +1,101 @@
+"""The base of every convolution layer, ours and the drop-ins', and a fused one's packed weight."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..cache import Cache
+from ..functional.product import Product, matched_operands, parameter
+from ..ops.registry import autocast
+from ..torch_private import UpgradesState, edit_count, is_ordinary_call
+
+
+class _Packed(NamedTuple):
+    weight: Tensor  # the layer's own
+    memory: Tensor  # a view of that, so that no other weight can be given its address
+    state: tuple[Any, ...]  # what the weight was like, and what features it was packed for
+    filters: Tensor
+    cache: Cache
+
+
+class Packing:
+    """What `fuse` adds to a convolution.
+
+    Attributes:
+        in_training: whether the model's own `eval` leaves the layer in training mode.
+        folded: the names of the layers that its kernel takes in, for `repr`.
+        packed: made by the first call, and again by the first after any change to the weight.
+    """
+
+    def __init__(self, in_training: bool = False) -> None:
+        self.in_training = in_training
+        self.folded: list[str] = []
+        self.packed: _Packed | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "packed": None}  # It is for one processor.
+
+
+class Packable(UpgradesState):
+    """A convolution layer. Once fused, it keeps its weight in the layout that a kernel reads."""
+
+    _packing: Packing | None = None
+
+    def _as_filters(self, weight: Tensor) -> Tensor:
+        """A view of the layer's weight as [groups, outputs, inputs, taps]."""
+        raise NotImplementedError
+
+    def _operands(
+        self, features: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None, Cache | None]:
+        """The fields of a `Product` that follow its rulebook."""
+        features, packing = autocast(features), self._packing
+        if packing is not None and self.training and not packing.in_training:
+            raise RuntimeError("a fused model cannot be trained; train the original, then fuse it")
+        cache: Cache | None
+        if packing is not None and _can_pack(weight, features):
+            *_, filters, cache = self._packed(packing, weight, features)
+        else:
+            filters = self._as_filters(parameter("weight", weight, features))
+            cache = None if packing is None else Cache()
+        features, filters, bias = matched_operands(features, filters, bias)
+        return features, filters, bias, cache
+
+    def _packed(self, packing: Packing, weight: Tensor, features: Tensor) -> _Packed:
+        is_cast = weight.dtype != features.dtype and torch.is_autocast_enabled(weight.device.type)
+        layout = weight.data_ptr(), weight.shape, weight.stride()
+        state = edit_count(weight), layout, features.dtype, features.device, is_cast
+        packed = packing.packed
+        if packed is None or packed.weight is not weight or packed.state != state:
+            with torch.inference_mode(False):
+                filters = self._as_filters(parameter("weight", weight, features))
+                packed = _Packed(weight, weight.detach(), state, filters, Cache())
+            packing.packed = packed
+        return packed
+
+    def __repr__(self) -> str:
+        if self._packing is None:
+            return super().__repr__()
+        return f"{super().__repr__()} [fused: {', '.join(['packed', *self._packing.folded])}]"
+
+
+def _can_pack(weight: Tensor, features: Tensor) -> bool:
+    """Whether a weight is frozen, really there, and counts its edits."""
+    if not (isinstance(weight, Tensor) and is_ordinary_call(weight, features)):
+        return False
+    return not (weight.requires_grad or weight.is_inference())
+
+
+def finished(work: Product | Tensor) -> Tensor:
+    """The features that a convolution's `prepare` stands for, with no layer joined to it."""
+    return work.compute() if isinstance(work, Product) else work
+
+
+def start_packing(layer: Packable) -> None:
+    layer._packing = Packing(layer.training)
+
+
+def packing_of(layer: torch.nn.Module) -> Packing | None:
+    """None unless it is a fused convolution."""
+    return layer._packing if isinstance(layer, Packable) else None

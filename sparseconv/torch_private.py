@@ -1,0 +1,147 @@
+"""Every use of torch's private interface, so that a change in torch is mended in one place.
+
+Each name here has a test in tests/test_torch_private.py that fails if torch changes its meaning.
+"""
+
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn.modules import batchnorm
+from torch.nn.modules import module as global_state
+from torch.utils import _device, _pytree
+
+pytree = _pytree
+BatchNormBase = batchnorm._BatchNorm
+
+
+def _key_bits(*names: str) -> int:
+    keys = (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names)
+    return functools.reduce(operator.or_, keys).raw_repr()
+
+
+# torch marks tensors and threads with dispatch keys, one for each thing that must see an operator's
+# call. These are the bits of all keys other than those of an ordinary eager call.
+_UNUSUAL_IN_THREAD = ~_key_bits("BackendSelect", "ADInplaceOrView")
+_UNUSUAL_IN_TENSOR = ~_key_bits(
+    "CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView"
+)
+_TENSOR_TYPES = frozenset([Tensor, torch.nn.Parameter])
+_OTHER_TYPES = frozenset([type(None), bool, int, float, str, list, tuple, torch.Size])
+
+
+def is_ordinary_call(*arguments: Any) -> bool:
+    """Whether these are plain values and dense tensors, in a thread where no mode is at work.
+
+    It lists what is known to be harmless, so that a tracer or a kind of tensor that torch adds
+    later is not ordinary. Autograd, autocast and a default device are allowed.
+    """
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_IN_THREAD
+        or (torch._C._is_torch_function_mode_enabled() and not _only_sets_default_device())
+    ):
+        return False
+    for argument in arguments:
+        if type(argument) in _TENSOR_TYPES:
+            if torch._C._dispatch_keys(argument).raw_repr() & _UNUSUAL_IN_TENSOR:
+                return False
+        elif type(argument) not in _OTHER_TYPES:
+            return False
+    return True
+
+
+def _only_sets_default_device() -> bool:
+    modes = torch.overrides._get_current_function_mode_stack()
+    return all(type(mode) is _device.DeviceContext for mode in modes)
+
+
+def in_forward_mode() -> bool:
+    """Whether forward-mode differentiation is on, so that a tensor may carry a tangent."""
+    return forward_ad._current_level >= 0
+
+
+def in_func_transform() -> bool:
+    """Whether a `torch.func` transform, such as `grad` or `vmap`, is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether something, such as checkpointing, intercepts what autograd saves."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def edit_count(tensor: Tensor) -> int:
+    """A number that each in-place edit raises, except one through `.data` or NumPy."""
+    return tensor._version
+
+
+def may_be_unfilled(tensor: Tensor) -> bool:
+    """Whether it came from the loader of torch's format from before 1.6, as plain pickles do too.
+
+    That loader reads the values of tensors only after it has built every other object.
+    """
+    return hasattr(tensor.untyped_storage(), "_torch_load_uninitialized")
+
+
+def check_when_run(condition: bool) -> None:
+    """Makes a graph that is being compiled check a condition on sizes each time that it runs."""
+    torch._check(condition)
+
+
+def current_cuda_stream(device_index: int) -> int:
+    """The driver's handle of torch's current stream, without the cost of a `Stream` object."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def is_call_watched(module: torch.nn.Module) -> bool:
+    """Whether calling a module does more than its `forward`: it has hooks, or is compiled."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or global_state._global_forward_hooks
+        or global_state._global_forward_pre_hooks
+        or global_state._global_backward_hooks
+        or global_state._global_backward_pre_hooks
+        or module._compiled_call_impl is not None
+    )
+
+
+def children_by_name(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's children. Unlike `named_children`, it lists a repeated child each time."""
+    return module._modules
+
+
+def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
+    """The module that `torch.compile` wrapped, or else the model itself."""
+    return getattr(model, "_orig_mod", model)
+
+
+class UpgradesState(torch.nn.Module):
+    """A module that may rewrite its entries of a `state_dict` before they are loaded."""
+
+    def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:
+        """Changes `state`, a copy of the user's, in place. The children see the change."""
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        self._upgrade_state(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+class BatchNormOfAnyRank(BatchNormBase):
+    """torch's batch norm, for an input with any number of axes after the channels."""
+
+    def _check_input_dim(self, x: Tensor) -> None:
+        if x.ndim < 2:
+            raise ValueError(f"the input needs at least 2 axes, but has {x.ndim}")
