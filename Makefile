@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := $(wildcard csrc/*/*)
-FORMATTED := $(NATIVE) $(wildcard tests/*/*.h tests/*/*.cpp benchmarks/*.cpp)
+FORMATTED := $(NATIVE) $(wildcard tests/backends/*/*.h tests/backends/*/*.cpp benchmarks/*.cpp)
 
 .PHONY: demo test test-slow test-arm test-huge test-install sanitize fuzz lint format bench bench-steadiness bench-surveys gpu-check gpu-tune in-place clean
 
@@ -15,7 +15,8 @@ test: .venv/dev
 
 test-slow: .venv/dev
 	$(BIN)/pytest -m slow
-	SPARSECONV_SEEDS=1200 $(BIN)/pytest tests/test_random_chains.py tests/test_bad_arguments.py
+	SPARSECONV_SEEDS=1200 $(BIN)/pytest tests/integration/test_random_chains.py \
+	  tests/integration/test_bad_arguments.py
 
 test-arm: .venv/dev
 	$(BIN)/pytest -m arm
@@ -29,14 +30,15 @@ test-install: .venv/dev
 # These two need GCC on Linux. The checked package is a copy, so the normal one stays as it is.
 SECONDS := 600
 FUZZ := $(BIN)/python tests/fuzz/fuzz.py $(if $(SEED),--seed $(SEED))
-KERNEL_TESTS := native errors sites voxelize convolution layers classic fusion points
+KERNEL_TESTS := tests/backends tests/functional tests/nn tests/test_metadata.py \
+  tests/integration/test_error_messages.py $(wildcard tests/test_fusion.py) --ignore tests/backends/cuda
 SANITIZED = PYTHONPATH=$(CURDIR)/build/sanitized UBSAN_OPTIONS=print_stacktrace=1 \
   ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=1024 \
   LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
 
 sanitize: sanitized-package build/races
 	TSAN_OPTIONS=halt_on_error=1 build/races
-	$(SANITIZED) $(BIN)/pytest -q -x --capture=sys $(KERNEL_TESTS:%=tests/test_%.py) -k "not reference and not widest_tile"
+	$(SANITIZED) $(BIN)/pytest -q -x --capture=sys $(KERNEL_TESTS) -k "not reference and not widest_tile"
 	$(SANITIZED) $(FUZZ) native --seconds 30
 
 fuzz: sanitized-package
@@ -48,7 +50,7 @@ sanitized-package: .venv/dev
 	SPARSECONV_SANITIZE=1 $(BIN)/python setup.py --quiet build --build-lib build/sanitized --build-temp build/sanitized-objects
 
 # Without OpenMP, whose barriers ThreadSanitizer cannot see.
-build/races: tests/native/races.cpp $(NATIVE)
+build/races: tests/backends/native/races.cpp $(NATIVE)
 	@mkdir -p build
 	$(CXX) -std=c++17 -O1 -g1 -fno-strict-aliasing -fsanitize=thread -pthread -o $@ $< \
 	  csrc/cpu/sites.cpp csrc/cpu/distinct.cpp csrc/cpu/memory.cpp
@@ -81,10 +83,10 @@ gpu-check gpu-tune: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPA
 ON_GPU := $(PYTHON) -m pytest -q --device cuda -m "not emulated" -p no:cacheprovider
 
 gpu-check: in-place
-	$(ON_GPU) tests/gpu $$($(PYTHON) -c 'import xdist; print("-n 8")' 2>/dev/null)
+	$(ON_GPU) tests/backends/cuda $$($(PYTHON) -c 'import xdist; print("-n 8")' 2>/dev/null)
 	if command -v compute-sanitizer; then \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
-	    $(ON_GPU) tests/gpu/test_gpu_sites.py -k "not usual_windows"; \
+	    $(ON_GPU) tests/backends/cuda/test_gpu_sites.py -k "not usual_windows"; \
 	else echo "compute-sanitizer is not installed, and was not run"; fi
 	$(PYTHON) benchmarks/gpu.py $(OPTIONS)
 

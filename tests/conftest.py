@@ -9,7 +9,9 @@ from sparseconv.backends import cpu, reference
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", help="run tests/gpu on this GPU, and not on the emulator")
+    parser.addoption(
+        "--device", help="run tests/backends/cuda on this GPU, and not on the emulator"
+    )
 
 
 def pytest_configure(config):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from oracle import assert_same_values_and_gradients, densify, random_coords
-from torch.testing import assert_close
 
 import sparseconv as sc
 
@@ -129,39 +128,3 @@ def test_repr():
         "dtype=torch.float32, device=cpu)"
     )
     assert "sites=2" in repr(x.to("meta"))
-
-
-class TestCAddTable:
-    @pytest.mark.parametrize("inplace", [False, True])
-    def test_narrower_inputs_add_into_the_leading_channels(self, inplace):
-        values = [[1, 2, 3], [4, 5, 6]], [[10], [20]], [[100, 200], [300, 400]]
-        leaves = [torch.tensor(v, dtype=torch.float32, requires_grad=True) for v in values]
-        first = line(values[0], [0, 1]).with_features(leaves[0] * 1)
-        third = line(values[2], [1, 0]).with_features(leaves[2])
-        total = sc.nn.CAddTable(inplace)([first, first.with_features(leaves[1]), third])
-        assert total.features.tolist() == [[311, 402, 3], [124, 205, 6]]
-        assert total.metadata is first.metadata and (total is first) == inplace
-        assert (first.features.tolist() == values[0]) != inplace
-        total.features.backward(leaves[0].detach())
-        assert [leaf.grad.tolist() for leaf in leaves] == [values[0], [[1], [4]], [[4, 5], [1, 2]]]
-
-    @pytest.mark.parametrize("inplace", [False, True])
-    def test_a_wider_later_input_is_refused_before_any_change(self, inplace):
-        x = line([[1]], [0])
-        with pytest.raises(ValueError, match="input 2 has 2 channels but the first has 1"):
-            sc.nn.CAddTable(inplace)([x, x, line([[1, 2]], [0])])
-        assert x.features.tolist() == [[1]]
-
-    def test_in_place_with_inputs_that_share_memory(self):
-        x = line([[1, 2, 3]], [0])
-        sc.nn.CAddTable(inplace=True)([x, x, x, x.with_features(x.features[:, 1:])])
-        assert x.features.tolist() == [[5, 9, 9]]
-
-    def test_a_residual_link_and_a_join(self):
-        x = sc.SparseTensor(torch.randn(20, 2), random_coords(20, (6, 6)))
-        conv = sc.nn.SubmanifoldConv2d(2, 2, 3)
-        branches = sc.nn.ConcatTable(conv, torch.nn.Identity())
-        summed = sc.nn.Sequential(branches, sc.nn.CAddTable(inplace=True))(x)
-        joined = sc.nn.Sequential(branches, sc.nn.JoinTable())(x)
-        assert_close(summed.features, conv(x).features + x.features)
-        assert_close(joined.features, torch.cat([conv(x).features, x.features], 1))

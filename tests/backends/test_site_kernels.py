@@ -1,0 +1,63 @@
+"""The CPU kernels that find sites and their neighbours."""
+
+import collections
+import itertools
+
+import pytest
+import torch
+from oracle import random_coords
+from torch.testing import assert_close
+
+import sparseconv as sc
+from sparseconv.backends import cpu, reference
+
+
+@pytest.mark.parametrize("dimensions", range(1, 7))
+@pytest.mark.parametrize("count", [1, 5])
+def test_threaded_primitives_match_the_reference_exactly(threads, dimensions, count):
+    threads(count)
+    extent = round(9000 ** (1 / dimensions))
+    repeated = torch.randint(-extent // 2, extent // 2, (20_000, 1 + dimensions), dtype=torch.int32)
+    repeated[:, 0] &= 1
+    stride = torch.randint(1, 4, (dimensions,)).tolist()
+    offsets = (random_coords(7, [9] * dimensions)[:, 1:] - 4).flatten().tolist()
+    results = []
+    for backend in (cpu, reference):
+        first, inverse = backend.distinct(repeated)
+        coords = repeated[first]
+        grid, size = backend.hash_grid(coords)
+        table = backend.neighbours(coords, grid, coords, stride, offsets)
+        results.append([first, inverse, size, table, backend.reverse(table, size)])
+        results[-1] += [
+            backend.parents(coords, stride, shape) for shape in (None, [3] * dimensions)
+        ]
+        for transposed, shape in itertools.product((False, True), (None, [3] * dimensions)):
+            results[-1].append(backend.reach(coords, stride, offsets, transposed, shape))
+    assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dimensions", range(1, 7))
+@pytest.mark.parametrize("reach", [3, 255, 2**30])
+def test_merging_tells_apart_sites_whose_packed_keys_are_equal(dimensions, reach):
+    """Each column takes values around the powers of two, where a key's fields overflow."""
+    torch.manual_seed(dimensions)
+    values = torch.tensor([2**bit + step for bit in range(30) for step in (-1, 0, 1)])
+    values = values[values <= reach]
+    field = 2 ** (56 // dimensions)
+    coords = values[torch.randint(len(values), (20_000, 1 + dimensions))]
+    carried = coords.clone()
+    if field < reach // 2:
+        carried[:, -2] += 1
+        carried[:, -1] -= field
+    coords = torch.cat([coords, carried])
+    x = sc.SparseTensor(torch.ones(len(coords), 1), coords, reduce="sum")
+    counts = collections.Counter(map(tuple, coords.tolist()))
+    assert x.coords.tolist() == [list(site) for site in counts]
+    assert x.features[:, 0].tolist() == list(counts.values())
+
+
+def test_a_million_scattered_sites_stay_apart():
+    sites = torch.randint(2**30, (2**20, 4), dtype=torch.int32)
+    first, inverse = cpu.distinct(torch.cat([sites, sites.flip(0)]))
+    rows = torch.arange(len(sites))
+    assert torch.equal(first, rows) and torch.equal(inverse, torch.cat([rows, rows.flip(0)]))

@@ -1,0 +1,83 @@
+"""Python threads share a sparse tensor, and run while a kernel does."""
+
+import copy
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from oracle import random_coords
+from torch.testing import assert_close
+
+import sparseconv as sc
+from sparseconv.backends import cpu
+
+
+def unet():
+    return sc.models.UNet(2, 3, stem_channels=3, down_channels=[4, 4], dimensions=2).eval()
+
+
+def cloud(count=40, side=16):
+    features, coords = torch.randn(count, 2), random_coords(count, (side, side), 2)
+    return sc.SparseTensor(features, coords, batch_size=3, spatial_shape=side)
+
+
+def assert_same(x, y):
+    assert_close([x.features, x.coords], [y.features, y.coords], rtol=0, atol=0)
+    assert (x.batch_size, x.spatial_shape, x.stride) == (y.batch_size, y.spatial_shape, y.stride)
+
+
+@pytest.fixture
+def switch_interval():
+    before = sys.getswitchinterval()
+    yield sys.setswitchinterval
+    sys.setswitchinterval(before)
+
+
+def test_threads_share_a_new_tensor(switch_interval):
+    model, barrier = sc.nn.Sequential(unet(), sc.nn.Conv2d(3, 2, 3, 2)), threading.Barrier(4)
+
+    def run(x):
+        barrier.wait()
+        y = model(x)
+        return y, torch.autograd.grad(y.features.sum(), list(model.parameters()))
+
+    switch_interval(1e-6)
+    with ThreadPoolExecutor(4) as pool:
+        for x in (cloud(3000, 60) for _ in range(4)):
+            results = list(pool.map(run, [x] * 4))
+            for y, gradients in results:
+                assert_same(y, model(copy.deepcopy(x)))
+                assert_close(gradients, results[0][1], rtol=0, atol=0)
+                assert y.metadata is results[0][0].metadata
+
+
+def test_another_thread_runs_during_each_kernel(switch_interval, monkeypatch):
+    """With no switch ever forced, the other thread gets a turn only if a kernel lets go."""
+    turns, seen, done = [0], {}, threading.Event()
+
+    def count_turns():
+        while not done.is_set():
+            turns[0] += 1
+            time.sleep(1e-5)
+
+    def call(kernel, *arguments, inner=cpu._call):
+        def watched(*buffers):
+            before, result = turns[0], kernel(*buffers)
+            seen[kernel.__name__] = seen.get(kernel.__name__) or turns[0] > before
+            return result
+
+        return inner(watched, *arguments)
+
+    monkeypatch.setattr(cpu, "_call", call)
+    model = sc.nn.Sequential(unet().train(), sc.nn.MaxPool2d(3, 2), sc.nn.GlobalAvgPool())
+    switch_interval(1000)
+    (other := threading.Thread(target=count_turns)).start()
+    for _ in range(50):
+        model(cloud(100_000, 300)).sum().backward()
+        if all(seen.values()):
+            break
+    done.set(), other.join()
+    assert len(seen) > 10 and all(seen.values()), seen

@@ -1,0 +1,66 @@
+"""LAS and LAZ files, checked with laspy."""
+
+import laspy
+import numpy as np
+import pytest
+from laspy.vlrs.vlrlist import VLRList
+from sample_files import CODES, CONFIDENCE, COUNT, highest, refused, survey
+
+from sparseconv.io.source import open_cloud
+
+pytestmark = pytest.mark.usefixtures("small_chunks")
+
+
+def las_survey(path, point_format):
+    header = laspy.LasHeader(point_format=point_format)
+    header.offsets = [7e5, 6.6e6, 0]
+    header.add_extra_dim(laspy.ExtraBytesParams("height", "i2", scales=[0.1], offsets=[0]))
+    header.vlrs.append(laspy.VLR("survey", 7, "a record", b"kept"))
+    las = laspy.LasData(header)
+    las.x, las.y, las.z = survey().points.T
+    las.height, las.withheld = survey().points[:, 2], np.arange(COUNT) % 2
+    if point_format >= 6:
+        las.evlrs = VLRList([laspy.VLR("survey", 8, "a late record", b"kept too")])
+    las.write(path)
+    path.write_bytes(path.read_bytes().replace(b"OTHER\0", b"G\xe9o\0\0\0"))
+    return path
+
+
+def with_bytes(path, at, values):
+    content = bytearray(path.read_bytes())
+    content[at : at + len(values)] = values
+    path.write_bytes(content)
+    return path
+
+
+@pytest.mark.parametrize(("old", "new", "point_format"), [("las", "laz", 6), ("laz", "las", 1)])
+def test_las_keeps_all_else(tmp_path, old, new, point_format):
+    path, target = las_survey(tmp_path / f"a.{old}", point_format), tmp_path / f"b.{new}"
+    if point_format == 1:
+        with_bytes(path, 25, [0])  # LAS 1.0
+    open_cloud(path).rewrite(target, {"classification": CODES, "confidence": CONFIDENCE})
+    before, after = laspy.read(path), laspy.read(target)
+    assert after.header.are_points_compressed == (new == "laz")
+    assert np.array_equal(after.confidence, CONFIDENCE)
+    before.classification = CODES
+    for name in before.points.array.dtype.names:
+        assert np.array_equal(before.points.array[name], after.points.array[name])
+    assert path.read_bytes()[:96] == target.read_bytes()[:96]
+    records = (
+        [r.record_data_bytes() for r in [*x.vlrs, *(x.evlrs or [])]] for x in (before, after)
+    )
+    assert all(new.startswith(old) for old, new in zip(*records, strict=True))
+
+
+def test_las_that_cannot_come_back_whole(tmp_path):
+    def check(path, code=2):
+        open_cloud(path).check_output(tmp_path / "out.las", highest("classification", code))
+
+    path = tmp_path / "a.las"
+    refused(las_survey(path, 1), "holds codes up to 31", lambda path: check(path, 32))
+    refused(with_bytes(las_survey(path, 1), 6, [2]), "waveforms", check)
+    refused(with_bytes(las_survey(path, 1), 107, [0] * 4), "counts no points", check)
+    refused(with_bytes(las_survey(path, 1), 131, [255] * 8), "not finite", check)
+    refused(with_bytes(las_survey(path, 1), 100, [255] * 4), "records", check)
+    path.write_bytes(las_survey(path, 6).read_bytes()[:-3])
+    refused(path, "extended records", check)

@@ -1,0 +1,64 @@
+"""The U-Net against its dense definition, and in other dimensions."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import assert_same_values_and_gradients, densify, random_coords, read
+
+import sparseconv as sc
+
+
+def cloud(count, channels=3, **options):
+    features = torch.randn(count, channels, requires_grad=True)
+    return sc.SparseTensor(features, random_coords(count, (9, 9, 9), 2), **options)
+
+
+def small_unet(**options):
+    return sc.models.UNet(3, 4, stem_channels=5, down_channels=[6, 7], **options)
+
+
+def dense_unet(net, features, coords):
+    """The network's own weights through dense layers, masked to the active sites after each."""
+
+    def norm(layer, x, mask):
+        sites = mask[:, 0].nonzero()
+        rows = F.batch_norm(read(x, sites), None, None, layer.weight, layer.bias, training=True)
+        return densify(rows, sites, mask.shape[2:], len(mask))
+
+    def blocks(layers, x, mask):
+        for block in layers:
+            y = norm(block.norm1, F.conv3d(x, block.conv1.weight, padding=1), mask).relu()
+            y = norm(block.norm2, F.conv3d(y, block.conv2.weight, padding=1), mask)
+            if x.shape != y.shape:
+                x = norm(block.shortcut[1], F.conv3d(x, block.shortcut[0].weight), mask)
+            x = (x + y).relu()
+        return x
+
+    x, mask = (densify(f, coords, (12, 12, 12), 2) for f in (features, features[:, :1] * 0 + 1))
+    x, skips = norm(net.stem[1], F.conv3d(x, net.stem[0].weight, padding=1), mask).relu(), []
+    for stage in net.down:
+        skips.append((x, mask))
+        mask = F.max_pool3d(mask, 2)
+        x = norm(stage.norm, F.conv3d(x, stage.conv.weight, stride=2), mask).relu()
+        x = blocks(stage.blocks, x, mask)
+    for stage in net.up:
+        skip, mask = skips.pop()
+        x = norm(stage.norm, F.conv_transpose3d(x, stage.conv.weight, stride=2), mask).relu()
+        x = blocks(stage.blocks, torch.cat([x, skip], 1), mask)
+    return F.linear(read(x, coords), net.head.weight, net.head.bias)
+
+
+@pytest.mark.parametrize("spatial_shape", [None, 9])
+def test_a_unet_equals_its_dense_definition(backend, spatial_shape):
+    net = small_unet(blocks=[1, 2, 2, 1]).double()
+    x = cloud(150, spatial_shape=spatial_shape).to(torch.float64)
+    y = net(x)
+    assert y.metadata is x.metadata
+    expected = dense_unet(net, x.features, x.coords)
+    assert_same_values_and_gradients(y.features, expected, [x.features, *net.parameters()])
+
+
+@pytest.mark.parametrize("dimensions", [1, 2, 4])
+def test_a_unet_in_other_dimensions(dimensions):
+    x = sc.SparseTensor(torch.randn(9, 3), random_coords(9, [20] * dimensions))
+    assert small_unet(dimensions=dimensions)(x).features.shape == (9, 4)

@@ -1,0 +1,32 @@
+"""The loss and the scores against their definitions."""
+
+import itertools
+
+import numpy as np
+import torch
+from torch.testing import assert_close
+
+from sparseconv import segmentation
+from sparseconv.segmentation import (
+    Class,
+)
+
+
+def test_the_lovasz_loss_is_the_extension_of_one_minus_iou():
+    scores, labels = torch.randn(9, 4), torch.tensor([0, 0, 1, 1, 1, 3, -1, 0, -1])
+    expected = []
+    for label in (0, 1, 3):  # The integral, over thresholds, of the loss of the errors above each.
+        members = (labels == label)[labels >= 0]
+        errors = (members.float() - scores.softmax(1)[labels >= 0, label]).abs()
+        levels = itertools.pairwise([0, *errors.sort().values])
+        wrong = [(high - low, errors >= high) for low, high in levels]
+        expected.append(sum(width * each.sum() / (each | members).sum() for width, each in wrong))
+    assert_close(segmentation.lovasz_loss(scores, labels), torch.stack(expected).mean())
+    assert segmentation.lovasz_loss(scores, torch.full((9,), -1)) == 0
+
+
+def test_scores_by_hand():
+    scores = segmentation.Scores([Class(name, (code,)) for code, name in enumerate("abc")])
+    scores.add(np.array([0, 0, 0, 1, -1]), np.array([0, 0, 1, 1, 2]))
+    assert scores.summary() == "mIoU 0.583, accuracy 0.750, over 4 points"  # (2/3 + 1/2) / 2
+    assert scores.as_dict()["iou"]["c"] is None

@@ -1,0 +1,18 @@
+"""The Muon optimizer."""
+
+import torch
+from torch.testing import assert_close
+
+from sparseconv.segmentation.muon import Muon
+
+
+def test_muon_steps_along_the_gradients_polar_factor():
+    for shape in ((6, 5, 3), (20, 2, 2)):
+        weight = torch.nn.Parameter(torch.zeros(shape))
+        weight.grad, optimizer = torch.randn(shape), Muon([weight], 0.0)
+        optimizer.param_groups[0]["lr"] = 1.0
+        optimizer.step()
+        left, _, right = torch.linalg.svd(weight.grad.flatten(1), full_matrices=False)
+        gains = -left.T @ weight.detach().flatten(1) @ right.T
+        assert_close(gains, gains.diagonal().diag(), atol=1e-3, rtol=0)
+        assert 0.65 < gains.diagonal().min() < gains.diagonal().max() < 1.25

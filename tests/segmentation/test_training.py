@@ -1,0 +1,144 @@
+"""Training runs: stopping and resuming, fine-tuning, and several processes."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from surveys import CLASSES, refuses, run, write_survey
+from torch.testing import assert_close
+
+from sparseconv import segmentation
+from sparseconv.segmentation import Class, Settings, Training, synthetic
+from sparseconv.segmentation.training import Checkpoint
+
+SMALL = {"channels": [4, 8], "crop_size": 16, "crops": 2}
+FLAGS = [*CLASSES, "--channels", 4, 8, "--crop-size", 16, "--crops", 2]
+
+
+def start(*arguments):
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def weights(folder):
+    return (folder / "weights.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_run_resumes_to_the_same_model(tmp_path, threads, capsys, stop):
+    threads(1)
+    source, out = write_survey(tmp_path / "a.laz", 1), tmp_path / "stopped"
+    command = "train", source, *FLAGS, "--steps", 80
+    often = ["--checkpoint-seconds", 0.01 if stop == signal.SIGKILL else 1000]
+    with start("-m", "sparseconv", *command, *often, "--out", out) as process:
+        while not (out / "metrics.csv").exists():
+            assert process.poll() is None
+            time.sleep(0.01)
+        while stop == signal.SIGKILL and (out / "metrics.csv").read_text().count("\n") < 4:
+            time.sleep(0.01)
+        time.sleep(0.1)
+        process.send_signal(stop)
+    assert process.returncode == {signal.SIGINT: 130, signal.SIGKILL: -9}[stop]
+    assert 0 < len(Checkpoint(out / "checkpoint.safetensors").history()) < 80
+
+    refuses(capsys, "unfinished run; pass --resume", *command, "--out", out)
+    refuses(capsys, "made with seed 0, not 1", *command, "--seed", 1, "--resume", "--out", out)
+    other = write_survey(tmp_path / "b.laz", 2)
+    refuses(capsys, "files are not those", "train", other, "--resume", "--out", out)
+    assert run(*(command if stop == signal.SIGINT else ["train"]), "--resume", "--out", out) == 0
+    assert run(*command, "--out", tmp_path / "unbroken") == 0
+    assert weights(out) == weights(tmp_path / "unbroken")
+    assert (out / "metrics.csv").read_text().count("\n") == 81
+    assert (
+        run("train", "--resume", "--out", out) == 0
+        and "already finished" in capsys.readouterr().out
+    )
+
+
+def test_a_timed_run_keeps_its_clock_and_a_cut_checkpoint_is_named(tmp_path):
+    clouds, path = [synthetic.survey(1, 20)], tmp_path / "checkpoint"
+    first = Training(clouds, Settings(minutes=5, **SMALL))
+    next(iter(first))
+    first.history[-1] = first.history[-1]._replace(seconds=150.0)
+    first.save_checkpoint(path)
+    step = next(iter(Training(clouds, checkpoint=path)))
+    assert step.step == 2 and step.seconds > 150 and step.learning_rate == pytest.approx(3e-3)
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(ValueError, match=r"cannot resume from .*checkpoint"):
+        Training(clouds, checkpoint=path)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_fine_tuning_keeps_the_weights_and_the_classes_of_the_same_name(trained, version):
+    init = trained if version == 2 else Path(__file__).parents[1] / "released/model-1"
+    before, clouds = segmentation.load(init), [synthetic.survey(1, 20)]
+    classes = [Class("new", (1,)), Class("ground", (2,))]
+    tuning = Training(clouds, Settings(init=str(init), classes=classes, steps=1))
+    assert_close(tuning.model.unet.state_dict(), before.unet.state_dict())
+    assert_close(tuning.model.head[-1].weight[1], before.head[-1].weight[0])
+    assert len(list(tuning)) == 1 and tuning.model.format_version == version
+    with pytest.raises(ValueError, match=r"voxel_size 0\.7, which fine-tuning keeps"):
+        Training(clouds, Settings(init=str(init), voxel_size=1))
+
+
+def test_chosen_attributes_ignored_codes_and_mixed_precision():
+    cloud = synthetic.survey(1, 30)
+    codes = cloud.attributes.pop("classification")
+    cloud.attributes.update(kind=codes, Glow=(codes == 5) * 1e-3 - 7)
+    options = {"label_field": "KIND", "attributes": ["glow"], "ignore": [1, 6], "steps": 30}
+    training = Training([cloud], Settings(mixed_precision=True, **options, **SMALL))
+    types = set()
+    training.model.register_forward_hook(lambda _, inputs, scores: types.add(scores.dtype))
+    list(training)
+    assert types == {torch.bfloat16} and [c.codes for c in training.model.classes] == [(2,), (5,)]
+    assert segmentation.evaluate(training.model, [cloud], label_field="kind").accuracy > 0.97
+
+
+def test_a_run_that_diverges_says_so():
+    with pytest.raises(ValueError, match="lower learning rate"):
+        list(Training([synthetic.survey(1, 20)], Settings(steps=9, learning_rate=1e30, **SMALL)))
+
+
+TWO_PROCESSES = """
+import os, sys, torch
+from sparseconv import cli
+from sparseconv.segmentation import Settings, Training, synthetic
+from sparseconv.segmentation.commands import train
+
+def checked(run, *arguments, fit=train._fit):
+    fit(run, *arguments)
+    ours = torch.cat([parameter.flatten() for parameter in run.model.parameters()])
+    torch.save((ours, run.crops[0].points), f"{sys.argv[1]}/rank{os.environ['RANK']}.pt")
+
+train._fit = checked
+sys.exit(cli.main(sys.argv[2:]))
+"""
+
+
+def test_two_processes_train_one_model_and_share_out_the_files(tmp_path):
+    (tiles := tmp_path / "tiles").mkdir()
+    for seed in range(3):
+        write_survey(tiles / f"{seed}.laz", seed, side=25)
+    (script := tmp_path / "run.py").write_text(TWO_PROCESSES)
+
+    def torchrun(*arguments):
+        local = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+        with start("-m", "torch.distributed.run", "--nproc-per-node=2", *local, *arguments) as p:
+            printed = p.communicate(timeout=300)[0]
+        assert p.returncode == 0
+        return printed
+
+    model = tmp_path / "model"
+    printed = torchrun(script, tmp_path, "train", tiles, *FLAGS, "--minutes", 0.02, "--out", model)
+    assert printed.count("Saved the model") == printed.count("Training on") == 1
+    (first, crop), (second, other) = (torch.load(tmp_path / f"rank{r}.pt") for r in range(2))
+    saved = torch.cat([parameter.flatten() for parameter in segmentation.load(model).parameters()])
+    assert torch.equal(first, second) and torch.equal(first, saved) and not torch.equal(crop, other)
+    printed = torchrun("-m", "sparseconv", "predict", model, tiles, "--out", tmp_path / "out")
+    assert printed.count("Wrote") == len(list((tmp_path / "out").iterdir())) == 3

@@ -1,0 +1,54 @@
+"""The caches of sites and rulebooks: what is built once, and when it is freed."""
+
+import gc
+import itertools
+import weakref
+
+import torch
+from oracle import random_coords
+
+import sparseconv as sc
+from sparseconv.backends import cpu
+
+
+def tensor(coords, channels=2, **options):
+    coords = torch.as_tensor(coords)
+    return sc.SparseTensor(torch.randn(len(coords), channels), coords, **options)
+
+
+def test_rulebooks_are_built_once_per_window_and_target(monkeypatch):
+    calls, neighbours = [], cpu.neighbours
+    monkeypatch.setattr(cpu, "neighbours", lambda *a: calls.append(a) or neighbours(*a))
+    x = tensor(random_coords(200, (9, 9, 9)), spatial_shape=9)
+    net = sc.models.UNet(2, 2, stem_channels=4, down_channels=[4, 4])
+    net(x), net(x)
+    assert len(calls) == 3 + 2  # 3x3x3 on three levels, and two strides
+
+    weight = torch.randn(2, 2, 3, 3, 3)
+    targets = [None, tensor(random_coords(9, (9, 9, 9))), tensor(random_coords(9, (9, 9, 9)))]
+    for *window, target in itertools.product((1, 2), (0, 1), (1, 2), targets):
+        fresh = sc.SparseTensor(x.features, x.coords, spatial_shape=9)
+        a, b = (sc.functional.conv(t, weight, None, *window, target=target) for t in (x, fresh))
+        assert torch.equal(a.features, b.features)
+
+
+def test_caches_die_without_the_cycle_collector():
+    x = tensor(random_coords(50, (8, 8, 8)))
+    gc.disable()
+    try:
+        down = sc.nn.Conv3d(2, 2, 2, stride=2)(x)
+        up = sc.nn.ConvTranspose3d(2, 2, 2, stride=2)
+        results = [up(down), up(down, target=x), sc.models.UNet(2, 2)(x), down, x]
+        watched = [weakref.ref(y.metadata) for y in results]
+        watched += [weakref.ref(rules.table) for *_, rules in x.metadata._rulebooks]
+        del x, down, results
+        assert [ref() for ref in watched] == [None] * len(watched)
+    finally:
+        gc.enable()
+
+
+def test_passing_targets_leave_no_pile_of_rulebooks():
+    x, layer = tensor(random_coords(50, (8, 8))), sc.nn.Conv2d(2, 2, 3)
+    for _ in range(5):
+        layer(x, target=tensor(random_coords(9, (8, 8))))
+    assert len(x.metadata._rulebooks) == 1
