@@ -8,6 +8,8 @@
 #include <cstdlib>
 #include <mutex>
 #include <new>
+#include <stdexcept>
+#include <string>
 #include <vector>
 
 namespace sparseconv {
@@ -125,19 +127,39 @@ class Pool {
   std::size_t used_ = 0, most_used_ = 0, spare_bytes_ = 0;
 };
 
-}  // namespace
+enum class Mode { kOn, kOff, kNan };
 
-#ifdef __SANITIZE_ADDRESS__
-// The sanitizer sees an overrun or a late use only of the heap's own blocks, with no slack.
-Block::Block(std::size_t bytes) {
-  if (posix_memalign(&data_, kCacheLine, bytes)) throw std::bad_alloc();
+Mode parse_mode(const std::string& name) {
+  if (name.empty() || name == "on") return Mode::kOn;
+  if (name == "off") return Mode::kOff;
+  if (name == "nan") return Mode::kNan;
+  throw std::invalid_argument("SPARSECONV_POOL must be on, off or nan, got '" + name + "'");
 }
 
-Block::~Block() { std::free(data_); }
-#else
+// The mode that SPARSECONV_POOL named when the first block was made.
+Mode mode() {
+  static const Mode chosen = [] {
+    const char* const name = std::getenv("SPARSECONV_POOL");
+    return parse_mode(name ? name : "");
+  }();
+  return chosen;
+}
+
+// Fills memory with a word that reads as NaN in float32 and float64, and as a huge integer.
+// All ones would be NaN too, but as an integer that is -1, a valid entry of a neighbour table.
+void fill_with_nan(void* data, std::size_t bytes) {
+  constexpr i32 kWord = 0x7FFFFFFF;
+  std::fill_n(static_cast<i32*>(data), bytes / sizeof(kWord), kWord);
+}
+
+}  // namespace
+
 Block::Block(std::size_t bytes) {
   if (bytes >> 62) throw std::bad_alloc();
-  if (bytes >= kLargeBytes) {
+  if (mode() == Mode::kOff) {
+    if (posix_memalign(&data_, kCacheLine, bytes)) throw std::bad_alloc();
+    heap_.reset(data_);
+  } else if (bytes >= kLargeBytes) {
     // Matrices that began at the same place in a page would fight for the same cache sets.
     static std::atomic<unsigned> turn{0};
     const std::size_t shift = turn++ * 9 % 64 * kCacheLine;
@@ -145,14 +167,16 @@ Block::Block(std::size_t bytes) {
         Pool::instance().take(((bytes + 64 * kCacheLine) / kGranule + 1) * kGranule);
     mapping_ = mapping.data, mapped_ = mapping.size, data_ = mapping.data + shift;
   } else {  // Aligned by hand, because glibc cannot reuse a freed aligned block for its like.
-    small_.reset(new char[bytes + kCacheLine]);
-    data_ = small_.get() + -reinterpret_cast<std::uintptr_t>(small_.get()) % kCacheLine;
+    char* const start = static_cast<char*>(std::malloc(bytes + kCacheLine));
+    if (!start) throw std::bad_alloc();
+    heap_.reset(start);
+    data_ = start + -reinterpret_cast<std::uintptr_t>(start) % kCacheLine;
   }
+  if (mode() == Mode::kNan) fill_with_nan(data_, bytes);
 }
 
 Block::~Block() {
   if (mapped_) Pool::instance().give({mapping_, mapped_});
 }
-#endif
 
 }  // namespace sparseconv

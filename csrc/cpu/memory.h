@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdlib>
 #include <memory>
 
 #include "../grid/portable.h"
@@ -15,6 +16,11 @@ constexpr i64 kLargeBytes = 1 << 20;
 //
 // The system clears each fresh page on its first touch, which takes as long as a narrow layer does.
 // So blocks of kLargeBytes or more ask for huge pages, and their pages are reused once freed.
+//
+// Reuse hides memory bugs, so the environment variable SPARSECONV_POOL has two settings besides the
+// default, `on`. Any other value makes the constructor throw std::invalid_argument.
+//   off  Each block is the heap's own, with no slack, so a sanitizer sees an overrun or late use.
+//   nan  Each block starts full of NaN, so that reading what was never written spoils the result.
 class Block {
  public:
   explicit Block(std::size_t bytes);
@@ -23,10 +29,14 @@ class Block {
   void* data() const { return data_; }
 
  private:
+  struct Free {
+    void operator()(void* memory) const { std::free(memory); }
+  };
+
   void* data_;
   char* mapping_ = nullptr;
   std::size_t mapped_ = 0;
-  std::unique_ptr<char[]> small_;
+  std::unique_ptr<void, Free> heap_;  // null if the block is the pool's
 };
 
 template <class T>
