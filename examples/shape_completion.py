@@ -1,6 +1,7 @@
 """Completes a sphere from a tenth of its surface: each level makes new sites, then prunes them."""
 
 import torch
+from torch.nn.functional import binary_cross_entropy_with_logits
 
 import sparseconv as sc
 from sparseconv import functional, nn
@@ -13,6 +14,16 @@ def sphere() -> sc.SparseTensor:
 
 def normed(layer: torch.nn.Module) -> nn.Sequential:
     return nn.Sequential(layer, nn.BatchNorm(16), nn.ReLU())
+
+
+def balanced_loss(scores: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+    """Cross-entropy in which the real sites together weigh as much as the empty ones.
+
+    Most new sites are empty. Unweighted, a model that is still unsure scores them all below zero
+    and prunes the shape away, and no later level can bring a pruned site back.
+    """
+    weight = (~real).sum() / real.sum()
+    return binary_cross_entropy_with_logits(scores, real.float(), pos_weight=weight)
 
 
 class Completer(torch.nn.Module):
@@ -38,7 +49,7 @@ class Completer(torch.nn.Module):
         for grow, judge, truth in zip(self.grow, self.judge, truths, strict=True):
             x = grow(x)
             scores, real = judge(x).features[:, 0], functional.lookup(truth, x.coords) >= 0
-            loss = loss + torch.nn.functional.binary_cross_entropy_with_logits(scores, real.float())
+            loss = loss + balanced_loss(scores, real)
             x = functional.prune(x, (scores > 0) | (real & self.training))
         return x, loss
 
@@ -51,10 +62,14 @@ def scan() -> tuple[sc.SparseTensor, sc.SparseTensor]:
 def main(steps: int = 300) -> float:
     model = Completer()
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    # The rate falls to zero, so that the norms' running statistics catch up with the weights.
+    # Stale statistics would shift every score in evaluation.
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for _ in range(steps):
         optimizer.zero_grad()
         model(*scan())[1].backward()
         optimizer.step()
+        schedule.step()
     part, whole = scan()
     completed, _ = model.eval()(part, whole)
     shared = int((functional.lookup(whole, completed.coords) >= 0).sum())

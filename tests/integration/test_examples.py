@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[2]
 PAGES = [
@@ -23,7 +24,9 @@ PAGES = [
         ("training_loop", [120, 0], 0.95),  # All ground gives 0.75.
     ],
 )
-def test_an_example(name, size, least):
+@pytest.mark.parametrize("seed", range(3))
+def test_an_example(name, size, least, seed):
+    torch.manual_seed(seed)
     assert runpy.run_path(ROOT / "examples" / f"{name}.py")["main"](*size) > least
 
 
