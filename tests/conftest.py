@@ -19,12 +19,6 @@ def pytest_configure(config):
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.
 
 
-def pytest_ignore_collect(collection_path, config):
-    if collection_path.name == "test_gpu_hardware.py" and not config.getoption("--device"):
-        return True
-    return None
-
-
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import platform
 import sys
 from types import ModuleType, SimpleNamespace
 
@@ -27,6 +28,8 @@ REAL = {}  # Its modules, which stay out of `sys.modules` between tests so that 
 
 @pytest.fixture
 def real(monkeypatch, threads):
+    if platform.machine() in ("aarch64", "arm64"):
+        pytest.skip("the real spconv has no build for Arm")
     if not REAL:
         pytest.importorskip("spconv.pytorch.utils", reason="the real spconv is not installed")
         importlib.import_module("spconv.utils")

@@ -1,4 +1,4 @@
-"""What only a real GPU can show. `--device cuda` collects these."""
+"""What only a real GPU can show. `--device cuda` runs these."""
 
 import copy
 
@@ -8,6 +8,10 @@ from oracle import random_coords
 from torch.testing import assert_close
 
 import sparseconv as sc
+
+pytestmark = pytest.mark.skipif(
+    "not config.getoption('--device')", reason="needs a real GPU, named by --device"
+)
 
 
 def step(model, features, coords):
