@@ -5,17 +5,35 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := $(wildcard csrc/*/*)
 FORMATTED := $(NATIVE) $(wildcard tests/backends/*/*.h tests/backends/*/*.cpp benchmarks/*.cpp)
 
-.PHONY: demo test test-slow test-arm test-huge test-install sanitize fuzz lint format bench bench-steadiness bench-surveys gpu-check gpu-tune in-place clean
+.PHONY: demo test test-nan test-slow test-arm test-huge test-install sanitize fuzz lint format bench bench-steadiness bench-surveys gpu-check gpu-tune in-place clean
 
 demo: .venv/built
 	$(BIN)/sparseconv demo
 
+# Tests run in up to four processes; WORKERS=0 runs them in one. Idle OpenMP threads must sleep,
+# since by default they spin on the cores that the other processes need.
+WORKERS := auto
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n $(WORKERS) --maxprocesses 4 --dist worksteal
+
+# The tests of the CPU kernels and of the layers built on them. Left out are the cases that
+# run on the reference backend alone, and one that builds kernels of its own.
+KERNEL_TESTS := tests/backends tests/functional tests/nn tests/test_metadata.py \
+  tests/integration/test_error_messages.py $(wildcard tests/test_fusion.py) \
+  --ignore tests/backends/cuda -k "(not reference or match_the_reference) and not widest_tile"
+
+# How many seeds `make test-slow` gives the random tests.
+SEEDS := 1200
+
 test: .venv/dev
-	$(BIN)/pytest
+	$(PYTEST)
+
+# With every block of the kernels' memory full of NaN at first: see csrc/cpu/memory.h.
+test-nan: .venv/dev
+	SPARSECONV_POOL=nan $(PYTEST) tests/ops tests/models $(KERNEL_TESTS)
 
 test-slow: .venv/dev
-	$(BIN)/pytest -m slow
-	SPARSECONV_SEEDS=1200 $(BIN)/pytest tests/integration/test_random_chains.py \
+	$(PYTEST) -m slow
+	SPARSECONV_SEEDS=$(SEEDS) $(PYTEST) tests/integration/test_random_chains.py \
 	  tests/integration/test_bad_arguments.py
 
 test-arm: .venv/dev
@@ -30,16 +48,14 @@ test-install: .venv/dev
 # These two need GCC on Linux. The checked package is a copy, so the normal one stays as it is.
 SECONDS := 600
 FUZZ := $(BIN)/python tests/fuzz/fuzz.py $(if $(SEED),--seed $(SEED))
-KERNEL_TESTS := tests/backends tests/functional tests/nn tests/test_metadata.py \
-  tests/integration/test_error_messages.py $(wildcard tests/test_fusion.py) --ignore tests/backends/cuda
-SANITIZED = PYTHONPATH=$(CURDIR)/build/sanitized UBSAN_OPTIONS=print_stacktrace=1 \
+SANITIZED = PYTHONPATH=$(CURDIR)/build/sanitized SPARSECONV_POOL=off UBSAN_OPTIONS=print_stacktrace=1 \
   ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=1024 \
   LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
 
 sanitize: sanitized-package build/races
 	TSAN_OPTIONS=halt_on_error=1 build/races
-	$(SANITIZED) $(BIN)/pytest -q -x --capture=sys $(KERNEL_TESTS) -k "not reference and not widest_tile"
-	$(SANITIZED) $(FUZZ) native --seconds 30
+	$(SANITIZED) $(BIN)/pytest -q -x --capture=sys $(KERNEL_TESTS)
+	$(SANITIZED) $(FUZZ) native --cases 5000
 
 fuzz: sanitized-package
 	$(SANITIZED) $(FUZZ) native --seconds $(SECONDS)
