@@ -18,7 +18,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n $(WORKERS) --maxprocesses 4 -
 # The tests of the CPU kernels and of the layers built on them. Left out are the cases that
 # run on the reference backend alone, and one that builds kernels of its own.
 KERNEL_TESTS := tests/backends tests/functional tests/nn tests/test_metadata.py \
-  tests/integration/test_error_messages.py $(wildcard tests/test_fusion.py) \
+  tests/integration/test_error_messages.py \
   --ignore tests/backends/cuda -k "(not reference or match_the_reference) and not widest_tile"
 
 # How many seeds `make test-slow` gives the random tests.

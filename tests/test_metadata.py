@@ -9,6 +9,7 @@ from oracle import random_coords
 
 import sparseconv as sc
 from sparseconv.backends import cpu
+from sparseconv.metadata import caches_of
 
 
 def tensor(coords, channels=2, **options):
@@ -40,7 +41,7 @@ def test_caches_die_without_the_cycle_collector():
         up = sc.nn.ConvTranspose3d(2, 2, 2, stride=2)
         results = [up(down), up(down, target=x), sc.models.UNet(2, 2)(x), down, x]
         watched = [weakref.ref(y.metadata) for y in results]
-        watched += [weakref.ref(rules.table) for *_, rules in x.metadata._rulebooks]
+        watched += [weakref.ref(rules.table) for *_, rules in caches_of(x.metadata).rulebooks]
         del x, down, results
         assert [ref() for ref in watched] == [None] * len(watched)
     finally:
@@ -51,4 +52,4 @@ def test_passing_targets_leave_no_pile_of_rulebooks():
     x, layer = tensor(random_coords(50, (8, 8))), sc.nn.Conv2d(2, 2, 3)
     for _ in range(5):
         layer(x, target=tensor(random_coords(9, (8, 8))))
-    assert len(x.metadata._rulebooks) == 1
+    assert len(caches_of(x.metadata).rulebooks) == 1

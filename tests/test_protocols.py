@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 import sparseconv as sc
 from sparseconv.backends import cpu
+from sparseconv.metadata import family_of
 
 
 def unet():
@@ -118,7 +119,7 @@ def test_pinning_and_moving_bring_the_rulebooks(monkeypatch):
     y = torch.utils.data._utils.pin_memory.pin_memory({"x": x})["x"]
     forbid_site_work(monkeypatch)
     assert_same(model(y), expected)
-    held = [y.features, *y.metadata._family()[0]]
+    held = [y.features, *family_of(y.metadata)[0]]
     assert len(held) > 8 and set(map(id, held)) == set(map(id, pinned))
     assert model.to("meta")(y.to("meta", non_blocking=True)).features.shape == (40, 3)
 

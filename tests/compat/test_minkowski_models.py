@@ -16,7 +16,7 @@ import sparseconv.compat.minkowski as ME
 
 @pytest.fixture
 def installed(monkeypatch):
-    for name, module in ME._import_names().items():
+    for name, module in ME.import_names().items():
         monkeypatch.setitem(sys.modules, name, module)
 
 

@@ -207,7 +207,7 @@ def installed(monkeypatch):
     monkeypatch.setattr(sc.compat, "_installed", set())
     sc.compat.install("sparseconvnet")
     yield
-    for name in scn._import_names():
+    for name in scn.import_names():
         del sys.modules[name]
 
 

@@ -112,7 +112,7 @@ def test_voxel_generators(real, dtype, max_voxels):
 
 def load(path, name, spconv, monkeypatch):
     """A public file, unedited, with `import spconv` giving the real library or the drop-in."""
-    for alias, module in (ours._import_names() if spconv is ours else REAL).items():
+    for alias, module in (ours.import_names() if spconv is ours else REAL).items():
         monkeypatch.setitem(sys.modules, alias, module)
     spec = importlib.util.spec_from_file_location(name, path)
     module = importlib.util.module_from_spec(spec)

@@ -52,8 +52,8 @@ FUNCTIONS = {
     "blend": "blended table shares adjoint blend_output simd threads",
     "distinct": "coords index index threads",
     "gather_max": "features table pooled pooled_winners simd threads",
-    "gather_multiply": "features weight maybe_packed bias maybe_grad eps table maybe_order flag "
-    "grad simd threads",
+    "gather_multiply": "features weight maybe_packed bias bias bias bias bias eps maybe_grad eps "
+    "table maybe_order flag grad simd threads",
     "gather_won": "features winners table pooled simd threads",
     "hash_grid": "coords grid threads",
     "local_gradient": "features grad table output_positions filters simd threads",

@@ -11,6 +11,7 @@ import torch
 from oracle import random_coords
 
 import sparseconv as sc
+from sparseconv.derived import hash_grid_of
 
 PRELUDE = """
 import json, resource, signal, sys, torch
@@ -93,7 +94,7 @@ def test_memory_returns_after_running_out(outcomes):
 
 def probes(coords):
     """The mean length of a failed search of the hash grid, whose slots come last in its words."""
-    grid = sc.Metadata(coords)._hash_grid().view(torch.int32)
+    grid = hash_grid_of(sc.Metadata(coords)).view(torch.int32)
     taken, runs = (grid[4 * len(coords) : -1] >= 0).unique_consecutive(return_counts=True)
     return 1 + float((runs * (runs + 1) / 2)[taken].sum()) / (2 * len(coords) + 1)
 

@@ -8,6 +8,7 @@ from oracle import random_coords
 from torch.testing import assert_close
 
 import sparseconv as sc
+from sparseconv.metadata import caches_of
 
 pytestmark = pytest.mark.skipif(
     "not config.getoption('--device')", reason="needs a real GPU, named by --device"
@@ -47,7 +48,7 @@ def test_a_pinning_loader_brings_rulebooks_from_the_cpu(gpu, problem):
     expected = model(x := sc.SparseTensor(features, coords)).features
     (pinned,) = torch.utils.data.DataLoader([x], None, num_workers=2, pin_memory=True)
     moved = pinned.to(gpu.device, non_blocking=True)
-    assert pinned.is_pinned() and moved.metadata._rulebooks
+    assert pinned.is_pinned() and caches_of(moved.metadata).rulebooks
     assert_close(model.to(gpu.device)(moved).features.cpu(), expected, rtol=1e-2, atol=1e-3)
 
 

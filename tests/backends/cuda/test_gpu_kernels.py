@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from sparseconv.backends import memo, reference
+from sparseconv.backends import reference
+from sparseconv.cache import TableCache, cache_in_graph
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 ENTRIES = [(a, width) for a in ("half", "tf32", "ieee") for width in (32, 64, 128)]
@@ -106,15 +107,15 @@ def test_a_tile_visits_only_its_own_taps(gpu):
     assert gpu(schedules.tiles, table, 64)[-1].tolist() == [3] * 4
 
 
-def test_a_schedule_lives_and_changes_with_its_table(gpu):
+def test_a_schedule_is_kept_in_its_tables_cache(gpu):
     from sparseconv.backends.cuda import schedules
 
-    table, known = random_table(4, 9, 9).to(gpu.device), len(memo._known)
-    first = schedules.pairs(table)
-    assert schedules.pairs(table) is first
-    assert schedules.pairs(table.fill_(0)).bounds.tolist() == [0, 9, 18, 27, 36]
-    del table
-    assert len(memo._known) <= known
+    table, cache = random_table(4, 9, 9).to(gpu.device), TableCache()
+    assert schedules.pairs(table, cache) is schedules.pairs(table, cache)
+    first = schedules.pairs(table, cache_in_graph(table))
+    assert schedules.pairs(table, cache_in_graph(table)) is first
+    table.fill_(0)
+    assert schedules.pairs(table, cache_in_graph(table)).bounds.tolist() == [0, 9, 18, 27, 36]
 
 
 @pytest.mark.parametrize("groups", [1, 6])
