@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from sparseconv import backends
+from sparseconv.backends import cpu, reference
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -12,16 +15,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """Triton reads its mode when sparseconv imports it, so this file imports that only later."""
     if not config.getoption("--device"):
-        os.environ["TRITON_INTERPRET"] = "1"
-
-
-def pytest_generate_tests(metafunc):
-    if "every_kernel" in metafunc.fixturenames:
-        from sparseconv.backends import cpu
-
-        metafunc.parametrize("every_kernel", ["reference", *cpu.SIMD_LEVELS], indirect=True)
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.
 
 
 @pytest.fixture(autouse=True)
@@ -30,9 +25,6 @@ def seeded():
 
 
 def use(name, monkeypatch):
-    from sparseconv import backends
-    from sparseconv.backends import cpu, reference
-
     if name == "reference":
         monkeypatch.setattr(backends, "for_device", lambda device: reference)
     elif name != "native":
@@ -44,7 +36,7 @@ def backend(request, monkeypatch):
     use(request.param, monkeypatch)
 
 
-@pytest.fixture
+@pytest.fixture(params=["reference", *cpu.SIMD_LEVELS])
 def every_kernel(request, monkeypatch):
     use(request.param, monkeypatch)
 

@@ -6,8 +6,11 @@ line may gain optional parameters, and must not otherwise change or go.
 
 import importlib
 import inspect
+import pickle
 import re
+import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +18,7 @@ from torch.testing import assert_close
 
 import sparseconv as sc
 from sparseconv import cli, segmentation
+from sparseconv.metadata import family_of
 
 RELEASED = Path(__file__).with_name("released")
 MODULES = ". .functional .nn .models .io .segmentation .compat .compat.caffe .compat.kaldi"
@@ -91,6 +95,62 @@ def test_a_released_tensor_and_state_dict_give_their_scores():
     model.load_state_dict(saved["state"])
     assert x.stride == (2, 2)
     assert_close([x.to_dense(), model.eval()(x).features], [saved["dense"], saved["scores"]])
+
+
+LATEST = RELEASED / "478c450"
+WRITER = SimpleNamespace(**runpy.run_path(LATEST / "write.py"))
+
+
+@pytest.fixture(scope="module")
+def states():
+    return torch.load(LATEST / "states.pt", weights_only=True)
+
+
+@pytest.mark.parametrize("kind", ["plain", "fused"])
+@pytest.mark.parametrize("name", WRITER.NETWORKS)
+def test_a_released_state_dict_gives_its_scores(states, name, kind):
+    def load(state):
+        model = WRITER.NETWORKS[name]().eval()
+        model = sc.fuse(model) if kind == "fused" else model
+        model.load_state_dict(state)
+        assert_close(WRITER.scores(name, model, *states["inputs"]), saved["scores"])
+        return model
+
+    saved = states["networks"][name]
+    load(load(saved[kind]).state_dict())
+
+
+@pytest.mark.parametrize("name", WRITER.NETWORKS)
+def test_a_released_pickle_gives_its_scores(states, name):
+    saved, expected = (
+        torch.load(LATEST / "pickled.pt", weights_only=False),
+        states["networks"][name],
+    )
+    for model in saved["networks"][name].values():
+        for each in (model, sc.fuse(model), pickle.loads(pickle.dumps(model))):
+            assert_close(WRITER.scores(name, each, *states["inputs"]), expected["scores"])
+
+
+def test_a_released_plan_builds_its_rulebooks():
+    saved = torch.load(LATEST / "pickled.pt", weights_only=False)
+    assert len(family_of(saved["plan"](saved["x"]).metadata)[1].links) == 5
+
+
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")
+@pytest.mark.parametrize("kind", ["plain", "fused"])
+def test_a_released_exported_program_gives_its_scores(states, kind):
+    features, coords = states["inputs"]
+    rows = torch.export.load(LATEST / f"{kind}.pt2").module()(features, coords)
+    dense = sc.SparseTensor(rows, coords, spatial_shape=9).to_dense()
+    assert_close(dense, states["networks"]["unet"]["scores"])
+
+
+def test_a_released_checkpoint_resumes_and_its_model_predicts():
+    cloud, saved = sc.io.read(RELEASED / "model-1.npz"), torch.load(LATEST / "model-2.pt")
+    training = segmentation.Training([cloud], checkpoint=LATEST / "checkpoint.safetensors")
+    assert [step.loss for step in training] == pytest.approx(saved["losses"][-2:], rel=1e-3)
+    labels = segmentation.predict(segmentation.load(LATEST / "model-2"), cloud)
+    assert (labels != saved["labels"].numpy()).sum() <= 2  # Near ties.
 
 
 if __name__ == "__main__":

@@ -102,6 +102,19 @@ def test_a_loaded_tensor_is_checked_like_any_other(field, change, message):
         through_a_file(x)
 
 
+def test_damaged_sites_are_refused_whatever_loads_them():
+    def _legacy_load(data):
+        return pickle.loads(data)
+
+    x = coarse()
+    x.coords[1] = x.coords[0]
+    with pytest.raises(ValueError, match="duplicate"):
+        _legacy_load(pickle.dumps(x))
+    for use in (repr, sc.nn.SubmanifoldConv2d(2, 2, 1), lambda y: y.coords, pickle.dumps):
+        with pytest.raises(ValueError, match="duplicate"):  # This format is checked on first use.
+            use(through_a_file(x, zipped=False))
+
+
 def test_a_file_holds_no_rulebooks():
     x = cloud()
     size = len(pickle.dumps(x))

@@ -64,7 +64,7 @@ def submanifold_local_conv(
     """As `local_conv` with `padding="same"`, on the sites of `x`, in their order."""
     dimensions = _dimensions(weight)
     window = submanifold_window(dimensions, weight.shape[-dimensions:], (1,) * dimensions)
-    sites = _bounded(x, tuple(weight.shape[:dimensions]))
+    sites = _bounded(x, checks.integers("input_size", weight.shape[:dimensions], dimensions))
     return x.with_features(_sparse(x, weight, bias, window, sites, sites))
 
 

@@ -18,6 +18,12 @@ from .packing import Packable, Packing, packing_of
 
 def upgrade_convolution(conv: Any, state: dict[str, Any], prefix: str) -> None:
     """Rewrites a fused convolution's entries of such a `state_dict`, if they are those."""
+    if (
+        packing_of(conv)
+        and parametrize.is_parametrized(conv, "weight")
+        and prefix + "weight" in state
+    ):
+        _drop_parametrizations(conv)
     if not _is_released_layout(conv, state, prefix):
         return
     for name in ("merged.weight", "merged.bias"):
@@ -27,8 +33,6 @@ def upgrade_convolution(conv: Any, state: dict[str, Any], prefix: str) -> None:
     state[prefix + "weight"] = weight.reshape(conv.weight.shape)
     if conv.bias is None and not state[prefix + "bias"].any():
         del state[prefix + "bias"]
-    if parametrize.is_parametrized(conv):
-        _drop_parametrizations(conv)
 
 
 def upgrade_folded_norm(

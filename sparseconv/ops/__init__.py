@@ -5,6 +5,7 @@ branch on a row count: a compiled graph then keeps the check and serves every si
 """
 
 from .convolution import fused_multiply, gather_multiply
+from .flops import register_formulas
 from .local import local_multiply
 from .norm import Recipe, batch_norm, normalize
 from .pooling import blend, gather_max, scale_gradient
@@ -60,3 +61,5 @@ __all__ = [
     "take_rows",
     "take_rows_or_zero",
 ]
+
+register_formulas()

@@ -3,9 +3,7 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from .. import backends
 from ..backends.reference import FixedNorm
@@ -183,22 +181,3 @@ def _weight_gradient(
 ) -> Tensor:
     backend, cache = backends.for_device(features.device), cache or cache_in_graph(table)
     return backend.weight_gradient(features, grad, table, groups, layout, cache)
-
-
-def count_pairs(table: Tensor) -> int:
-    """The active entries of a table or, if it is a stand-in with no values, all its entries."""
-    return int((table >= 0).sum()) if type(table) is Tensor and not table.is_meta else table.numel()
-
-
-@register_flop_formula(
-    [torch.ops.sparseconv.gather_multiply, torch.ops.sparseconv.fused_multiply], get_raw=True
-)
-def _multiply_flops(*arguments: Any, out_val: Tensor) -> int:
-    _, weight, _, table, *_ = arguments
-    return 2 * count_pairs(table) * math.prod(weight.shape[:3])
-
-
-@register_flop_formula(torch.ops.sparseconv.weight_gradient, get_raw=True)
-def _outer_flops(*arguments: Any, out_val: Tensor) -> int:
-    _, _, _, table, *_ = arguments
-    return 2 * count_pairs(table) * math.prod(out_val.shape[:3])

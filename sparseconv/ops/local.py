@@ -5,13 +5,10 @@ A row's position is an int64. As in `convolution`, the derivatives are made of t
 
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from .. import backends
 from ..rulebook import Rulebook
-from .convolution import count_pairs
 from .registry import differentiable
 
 
@@ -99,13 +96,3 @@ def _local_gradient(
 ) -> Tensor:
     backend = backends.for_device(features.device)
     return backend.local_gradient(features, grad, table, outputs, count)
-
-
-@register_flop_formula(torch.ops.sparseconv.local_multiply, get_raw=True)
-def _multiply_flops(_: Any, weight: Tensor, table: Tensor, *__: Any, out_val: Tensor) -> int:
-    return 2 * count_pairs(table) * weight.shape[1] * weight.shape[2]
-
-
-@register_flop_formula(torch.ops.sparseconv.local_gradient, get_raw=True)
-def _gradient_flops(features: Tensor, grad: Tensor, table: Tensor, *_: Any, out_val: Tensor) -> int:
-    return 2 * count_pairs(table) * grad.shape[1] * features.shape[1]

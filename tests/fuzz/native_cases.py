@@ -52,8 +52,8 @@ FUNCTIONS = {
     "blend": "blended table shares adjoint blend_output simd threads",
     "distinct": "coords index index threads",
     "gather_max": "features table pooled pooled_winners simd threads",
-    "gather_multiply": "features weight maybe_packed bias bias bias bias bias eps maybe_grad eps "
-    "table maybe_order flag grad simd threads",
+    "gather_multiply": "features weight maybe_packed bias norm_vector norm_vector norm_vector "
+    "norm_vector eps maybe_grad eps table maybe_order flag grad simd threads",
     "gather_won": "features winners table pooled simd threads",
     "hash_grid": "coords grid threads",
     "local_gradient": "features grad table output_positions filters simd threads",
@@ -100,6 +100,7 @@ class Scene:
         self.dtype = pick(WIDE if is_native else WIDE * 2 + HALF)
         self.simd, self.threads = pick(cpu.SIMD_LEVELS), pick([1, 1, 2, 3, 7])
         self.adjoint, self.masked, self.item_size = self.flag(), self.flag(), pick([4, 8])
+        self.has_norm = self.flag()
         self.blend_count = self.rows if self.adjoint else self.columns
 
     def __getitem__(self, name):
@@ -162,6 +163,7 @@ class Scene:
     some_features = lambda s: s.floats(s.rows + 1, s.channels)
     grad = lambda s: s.floats(s.columns, s.results)
     bias = lambda s: s.floats(s.results)
+    norm_vector = lambda s: s.has_norm and s.bias()
     weight = lambda s: s.floats(s.groups, s.outputs, s.inputs, s.taps)
     filters = lambda s: s.floats(s.positions, s.results, s.channels, s.taps)
     table = site_table = lambda s: s.entries(s.rows, s.taps, s.columns)

@@ -79,3 +79,19 @@ CASES = [
 def test_the_error_names_the_cause(backend, call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("size", [(5.0, 5.0), (5, True)])
+def test_a_kernel_size_is_refused_even_after_its_integer_twin_was_used(size):
+    x = sc.SparseTensor(torch.ones(1, 1), torch.tensor([[0, 9, 9]]))
+    window = (1, 1), (0, 0), (1, 1)
+    sc.functional.max_pool(x, tuple(map(int, size)), *window)
+    with pytest.raises(TypeError, match="kernel_size must be an integer"):
+        sc.functional.max_pool(x, size, *window)
+
+
+@pytest.mark.parametrize("window", [(2, 2), (3, 2), (3, 1)])
+def test_a_layer_on_bounds_past_int32(window):
+    x = sc.SparseTensor(torch.ones(1, 1), torch.tensor([[0, 1]]), spatial_shape=2**30)
+    with pytest.raises(ValueError, match="output spatial_shape must be from 1 to 2147483647"):
+        sc.nn.Conv1d(1, 1, *window)(sc.nn.Unpool1d(8)(x))

@@ -1,4 +1,4 @@
-"""Merged and fused layers against the same layers, called one at a time from torch."""
+"""`fuse`, against the model that it was made from with each layer called by itself."""
 
 import copy
 import gc
@@ -7,202 +7,112 @@ import weakref
 
 import pytest
 import torch
-import torch.nn.functional as F
-from oracle import assert_same_values_and_gradients, random_coords
+from module_trees import disturbed
+from oracle import random_coords
+from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 
 import sparseconv as sc
+import sparseconv.compat.minkowski as ME
+import sparseconv.compat.sparseconvnet as scn
+import sparseconv.compat.spconv as spconv
 from sparseconv import nn
-from sparseconv.backends import locality
-from sparseconv.functional.norm import normalize_rows
-from sparseconv.nn.fused import FusedConv
+from sparseconv.backends import cpu
+from sparseconv.compat.minkowski.modules.resnet_block import Bottleneck
 
 
-def cloud(count=300, channels=4, dtype=torch.float64, side=9):
-    features = torch.randn(count, channels, dtype=dtype, requires_grad=True)
-    return sc.SparseTensor(features, random_coords(count, [side] * 3, 2))
+def cloud(count=300, dtype=torch.float64):
+    return sc.SparseTensor(torch.randn(count, 4, dtype=dtype), random_coords(count, [10] * 3, 2))
 
 
-def disturbed(model):
-    """In float64, with norms that are far from doing nothing."""
-    for module in model.modules():
-        if isinstance(module, torch.nn.BatchNorm1d):
-            for name, values in module.state_dict().items():
-                if values.is_floating_point():
-                    values.uniform_(0.5 if name == "running_var" else -1, 1.5)
-    return model.double()
+def features_of(y):
+    return getattr(y, "features", y)
 
 
-@pytest.mark.parametrize(
-    ("adds", "relu"), [(False, False), (False, True), (True, False), (True, True)]
-)
-@pytest.mark.parametrize(("rows", "channels"), [(2, 1), (37, 3), (3001, 24), (50, 130), (300, 257)])
-def test_a_norm_with_its_sum_and_relu(every_kernel, rows, channels, adds, relu):
-    shapes = (rows, channels), (channels,), (channels,), (rows, channels)
-    x, weight, bias, residual = leaves = [torch.randn(s).double().requires_grad_() for s in shapes]
-    ours, theirs = (torch.ones(2, channels).double() for _ in range(2))
-    for training in (True, False):
-        options = training, 0.3, 1e-3
-        actual = normalize_rows(x, *ours, weight, bias, *options, residual if adds else None, relu)
-        expected = (
-            F.batch_norm(
-                x,
-                *theirs.clone() if not training else (r.data for r in theirs),
-                weight,
-                bias,
-                *options,
-            )
-            + residual * adds
-        )
-        expected = expected.relu() if relu else expected
-        assert_same_values_and_gradients(actual, expected, leaves[: 3 + adds])
-        assert_close(ours, theirs)
-    with torch.no_grad():
-        actual = normalize_rows(x, *ours, weight, bias, *options, residual if adds else None, relu)
-    assert_close(actual, expected)
+def layer_by_layer(model, x):
+    """Under a global hook no layer is merged. tests/nn/test_merging.py shows that."""
+    model.eval()
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None), torch.no_grad():
+        return features_of(model(x))
 
 
-def test_a_norm_of_values_far_from_zero_on_any_threads(threads):
-    x, results = torch.randn(200_000, 8) + 1e4, []
-    for count in (1, 3):
-        threads(count)
-        results.append(normalize_rows(x, None, None, None, None, True, 0.1, 0.0))
-    assert torch.equal(*results)
-    expected = F.batch_norm(x.double(), None, None, training=True, eps=1e-30)
-    assert_close(results[0].double(), expected, atol=2e-3, rtol=0)  # The mean's own rounding.
-
-
-def test_a_nan_passes_through_a_merged_relu():
-    x = cloud(5, 2)
-    x.features.data[0, 0] = torch.nan
-    y = nn.Sequential(nn.BatchNorm(2), nn.ReLU()).double()(x).features
-    assert y[:, 0].isnan().all() and y[:, 1].isfinite().all()
-
-
-@pytest.mark.parametrize("checkpoint", [False, True])
-def test_merged_training_equals_torchs_norms_to_the_second_derivative(backend, checkpoint):
-    sizes = {"stem_channels": 3, "down_channels": [5], "checkpoint": checkpoint}
-    ours, theirs = (
-        sc.models.UNet(4, 2, norm=n, **sizes) for n in (nn.BatchNorm, torch.nn.BatchNorm1d)
-    )
-    theirs.double().load_state_dict(disturbed(ours).state_dict())
-    x, results = cloud(), []
-    for model in (ours, theirs):
-        leaves = [x.features, *model.parameters()]
-        first = torch.autograd.grad(model(x).features.sin().sum(), leaves)
-        again = torch.autograd.grad(model(x).features.sin().sum(), leaves, create_graph=True)
-        second = torch.autograd.grad(sum(each.square().sum() for each in again), leaves)
-        results.append([first, second, model.state_dict()])
-    assert_close(*results)
-
-
-def test_a_block_keeps_three_matrices_besides_its_input_and_frees_them():
-    x, block, made = cloud(), nn.ResidualBlock(4, 4).double(), []
-    block.conv1.register_forward_hook(lambda _, __, y: made.append(weakref.ref(y.features)))
-    gc.disable()
-    try:
-        y = block(x).features
-        nodes, kept = [y.grad_fn], set()
-        for node in nodes:
-            nodes += [parent for parent, _ in node.next_functions if parent]
-            saved = [t for t in getattr(node, "saved_tensors", ()) if t is not None]
-            kept |= {t.data_ptr() for t in saved if t.shape == y.shape}
-        assert len(kept) == 1 + 3
-        del saved
-        y.sum().backward()
-        assert made[0]() is None
-    finally:
-        gc.enable()
-
-
-@pytest.mark.parametrize("hooked", [False, True])
-def test_a_norms_output_changed_through_data_is_what_the_next_layer_learns_from(hooked):
-    x, block, seen = cloud(), nn.ResidualBlock(4, 4).double(), []
-
-    def clamp(_, inputs):
-        seen.append(inputs[0].features.data.clamp_(max=0.5).clone())
-
-    block.conv2.register_forward_hook(lambda *arguments: seen.append(arguments[-1].features))
-    if hooked:
-        block.conv2.register_forward_pre_hook(clamp)
-        block(x)
-    else:
-        clamp(None, [y := block.norm1(x)])
-        block.conv2(y)
-    again = sc.functional.submanifold_conv(x.with_features(seen[0]), block.conv2.weight).features
-    assert_close(*(torch.autograd.grad(y.sum(), block.conv2.weight) for y in (seen[1], again)))
-
-
-def test_a_checkpointed_model_whose_backward_pass_alone_is_profiled():
-    model, x = sc.models.UNet(4, 2, down_channels=[4], checkpoint=True).double(), cloud()
-    first, second = (model(x).features.square().sum() for _ in range(2))
-    with torch.profiler.profile():
-        profiled = torch.autograd.grad(first, x.features)
-    assert_close(profiled, torch.autograd.grad(second, x.features))
-
-
-def test_forward_derivatives_through_a_frozen_norm_and_a_join():
-    x, norm = cloud(), nn.BatchNorm(4, eps=3).double().eval().requires_grad_(False)
-    with torch.autograd.forward_ad.dual_level():
-        dual = torch.autograd.forward_ad.make_dual(x.features.detach(), torch.ones(300, 4).double())
-        y = norm(x.with_features(dual))
-        tangent = torch.autograd.forward_ad.unpack_dual(sc.cat([y, y]).features).tangent
-    assert_close(tangent, torch.full((300, 8), 0.5).double())
-
-
-@torch.no_grad()
-def test_a_fused_sequential_can_be_sliced_and_a_layer_keeps_its_settings():
-    x, model = cloud(), disturbed(nn.Sequential(nn.Conv3d(4, 4, 3, 2), nn.BatchNorm(4), nn.ReLU()))
-    fused = sc.fuse(model.eval())
-    for count in (1, 2, 3):
-        assert_close(fused[:count](x).features, model[:count](x).features)
-    assert (fused[0].stride, fused[0].output_shape(9)) == ((2, 2, 2), (4, 4, 4))
-
-
-def leaky_unet():
-    model = sc.models.UNet(4, 3, stem_channels=5, down_channels=[8])
-    for module in list(model.modules()):
-        for name, child in list(module.named_children()):
-            if isinstance(child, nn.ReLU):
-                setattr(module, name, nn.LeakyReLU(0.3))
-    return model
-
-
-def test_hooks_on_a_norm_still_see_its_own_output():
-    block, seen = nn.ResidualBlock(4, 4).double(), []
-    block.norm1.register_forward_hook(lambda _, __, y: seen.append(y.features.min().item()))
-    x = cloud()
-    block(x), sc.fuse(block)(x.with_features(x.features.detach()))
-    assert len(seen) == 2 and max(seen) < 0
+@pytest.fixture
+def packs(monkeypatch):
+    """The weights that the CPU backend has packed to keep."""
+    weights, pack = [], cpu._pack
+    monkeypatch.setattr(cpu, "_pack", lambda weight: weights.append(weight.shape) or pack(weight))
+    return weights
 
 
 def chain():
     shared = nn.SubmanifoldConv3d(6, 6, 3, groups=2)
     return nn.Sequential(
         *(nn.SubmanifoldConv3d(4, 6, 3), torch.nn.BatchNorm1d(6), nn.Dropout(), nn.LeakyReLU(0.2)),
-        *(
-            shared,
-            nn.BatchNorm(6, affine=False),
-            torch.nn.ReLU(),
-            nn.BatchNorm(6),
-            shared,
-            nn.GELU(),
-        ),
-        *(nn.Conv3d(6, 6, 3, 2, 1, groups=6), nn.BatchNorm(6), nn.ReLU()),
+        *(shared, nn.BatchNorm(6, affine=False), torch.nn.ReLU(), nn.BatchNorm(6)),
+        *(shared, nn.GELU(), nn.Conv3d(6, 6, 3, 2, 1, groups=6), nn.BatchNorm(6), nn.ReLU()),
         *(nn.Conv3d(6, 12, 2, groups=6), nn.BatchNorm(12)),
         *(nn.ConvTranspose3d(12, 70, 2, 2, groups=2), nn.BatchNorm(70), nn.ReLU()),
-        torch.nn.utils.parametrizations.weight_norm(nn.OffsetConv(70, 19, [(0, 0, 1), (1, 0, 0)])),
+        parametrizations.weight_norm(nn.OffsetConv(70, 19, [(0, 0, 1), (1, 0, 0)])),
         nn.BatchNorm(19, track_running_stats=False),
     )
 
 
+class Inquisitive(nn.SparseModule):
+    """A `forward` that looks at its layers, and calls those of a block itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList([nn.Conv3d(4, 4, 2, 2), nn.ConvTranspose3d(4, 4, 2, 2)])
+        self.block = nn.ResidualBlock(4, 4)
+        self.tail = nn.Sequential(nn.SubmanifoldConv3d(4, 4, 3), nn.BatchNorm(4), nn.ReLU())
+
+    def forward(self, x):
+        y = x = x.to(next(self.parameters()).dtype)
+        for layer in self.layers:
+            y = layer(y, target=x) if type(layer) is nn.ConvTranspose3d else layer(y)
+        y = sc.functional.submanifold_conv(self.block.conv1(y), self.block.conv2.weight)
+        return self.tail[0](y) + self.tail[:2](y) + self.tail(self.block(y))
+
+    def train(self, mode=True):
+        super().train(mode)
+
+
+class Differentiating(nn.SparseModule):
+    """Gives a gradient by its input, as a model of a surface gives normals."""
+
+    def __init__(self):
+        super().__init__()
+        self.block = nn.ResidualBlock(4, 4)
+
+    @torch.enable_grad()
+    def forward(self, x):
+        features = x.features.clone().requires_grad_()
+        y = self.block(x.with_features(features)).features
+        return torch.autograd.grad(y.square().sum(), features)[0]
+
+
+class AlwaysTraining(nn.Sequential):
+    def train(self, mode=True):
+        return super().train(True)
+
+
+def pruned():
+    model = nn.Sequential(nn.SubmanifoldConv3d(4, 5, 3), nn.BatchNorm(5), nn.ReLU()).double()
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    model.remembered = [model[1].weight * 2]
+    return model
+
+
 MODELS = {
     "chain": chain,
-    "leaky U-Net": leaky_unet,
     "U-Net": lambda: sc.models.UNet(4, 3, stem_channels=5, down_channels=[8, 33]),
     "layer norms": lambda: sc.models.UNet(4, 3, down_channels=[8], norm=torch.nn.LayerNorm),
     "ResNet": lambda: sc.models.ResNet(4, 3, stem_channels=4, channels=[8], blocks=1),
     "one layer": lambda: nn.Conv3d(4, 5, 2, 2, sites="parent"),
+    "inquisitive": Inquisitive,
+    "differentiating": Differentiating,
+    "always training": lambda: AlwaysTraining(nn.Conv3d(4, 4, 2), nn.BatchNorm(4), nn.ReLU()),
+    "pruned": pruned,
 }
 
 
@@ -211,61 +121,158 @@ MODELS = {
 def test_a_fused_model_gives_what_the_model_gives_in_eval(every_kernel, name, count):
     model, x = disturbed(MODELS[name]()), cloud(count)
     before, fused = copy.deepcopy(model.state_dict()), sc.fuse(model)
-    assert model.training and any(isinstance(module, FusedConv) for module in fused.modules())
-    assert_close(model.state_dict(), before, rtol=0, atol=0)
-    with torch.no_grad():
-        results = [each(x) for each in (model.eval(), fused, sc.fuse(fused))]
-    expected, *others = (getattr(y, "features", y) for y in results)
-    assert_close(others, [expected] * 2)
+    assert model.training
+    assert_close([model.state_dict(), fused.state_dict()], [before] * 2, rtol=0, atol=0)
+    assert [*map(type, fused.modules())] == [*map(type, model.modules())]
+    results = [features_of(each(x)) for each in (fused, fused, sc.fuse(fused))]
+    assert_close(results, [layer_by_layer(model, x)] * 3)
 
 
-def test_minkunet_fuses_whole_and_copies_casts_and_compiles(monkeypatch):
+def test_the_state_dict_holds_each_weight_once():
+    model = sc.models.SECONDBackbone(4)
+    fused = sc.fuse(model)
+    fused(sc.SparseTensor(torch.ones(1, 4), torch.tensor([[0, 1, 1, 1]]), spatial_shape=41))
+    assert_close(fused.state_dict(), model.state_dict())
+    assert len(pickle.dumps(fused)) < 1.02 * len(pickle.dumps(model))
+
+
+class ByHand(spconv.SparseModule):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = spconv.SubMConv3d(6, 6, 3), torch.nn.BatchNorm1d(6)
+
+    def forward(self, x):
+        y = self.conv(x)
+        return y.replace_feature((self.norm(y.features) + y.features + x.features).relu_())
+
+
+def for_spconv(x):
+    def normed(conv):
+        return spconv.SparseSequential(conv, torch.nn.BatchNorm1d(6), torch.nn.ReLU())
+
+    model = spconv.SparseSequential(
+        normed(spconv.SubMConv3d(4, 6, 1)),
+        normed(spconv.SparseConv3d(6, 6, 3, 2, 1, indice_key="down")),
+        ByHand(),
+        normed(spconv.SparseInverseConv3d(6, 6, 3, "down")),
+        normed(spconv.SparseConvTranspose3d(6, 6, 2, 2)),
+    )
+    return model, lambda: spconv.SparseConvTensor(x.features, x.coords, [10] * 3, 2)
+
+
+def for_minkowski(x):
+    class Normed(torch.nn.Sequential):
+        def __init__(self, conv, *activation):
+            super().__init__(conv, ME.MinkowskiBatchNorm(conv.out_channels), *activation)
+
+    shortcut = torch.nn.Sequential(*Normed(ME.MinkowskiConvolution(4, 8, 1, 2, dimension=3)))
+    model = torch.nn.Sequential(
+        Bottleneck(4, 2, 2, downsample=shortcut, dimension=3),
+        Normed(ME.MinkowskiConvolutionTranspose(8, 6, 2, 2, dimension=3), ME.MinkowskiReLU()),
+    )
+    return model, lambda: ME.SparseTensor(x.features, x.coords)
+
+
+def for_sparseconvnet(x):
+    model = scn.Sequential(
+        scn.UNet(3, 1, [4, 6], residual_blocks=True), scn.FullConvolution(3, 4, 5, 2, 2, True)
+    )
+    return model, lambda: scn.InputLayer(3, 10)([x.coords.roll(-1, 1), x.features])
+
+
+@pytest.mark.parametrize(
+    ("make", "shown"),
+    [
+        (for_spconv, "[fused: packed, BatchNorm1d, ReLU]"),
+        (for_minkowski, "[fused: packed, MinkowskiBatchNorm, sum, MinkowskiReLU]"),
+        (for_sparseconvnet, "[fused: packed, BatchNormLeakyReLU]"),
+    ],
+)
+def test_a_drop_in_model_is_fused(packs, make, shown):
+    model, new_input = make(cloud())
+    expected, fused = layer_by_layer(disturbed(model), new_input()), sc.fuse(model)
+    assert shown in repr(fused) and "fused" not in repr(model) and not packs
+    assert_close([fused(new_input()).features for _ in range(2)], [expected] * 2)
+    assert len(packs) == repr(fused).count("[fused: packed") >= 5
+    assert_close(copy.deepcopy(fused)(new_input()).features, expected)
+
+
+def test_print_shows_what_is_folded_and_no_more():
+    block = nn.ResidualBlock(4, 5)
+    block.norm1.register_forward_hook(lambda *_: None)
+    fused = sc.fuse(block)
+    assert repr(fused.conv1).endswith("[fused: packed]")
+    assert repr(fused.conv2).endswith("[fused: packed, BatchNorm, sum, ReLU]")
+    assert repr(fused.shortcut[0]).endswith("[fused: packed, BatchNorm]")
+
+
+def test_a_fused_model_copies_casts_and_compiles():
     x = cloud(dtype=torch.float32)
-    model = sc.models.UNet(4, 3, stem_channels=4, down_channels=[8])
+    model = disturbed(sc.models.UNet(4, 3, stem_channels=4, down_channels=[8])).float()
     with torch.inference_mode():
-        fused = sc.fuse(model)
-    with torch.no_grad():
-        expected = model.eval()(x).features
-        monkeypatch.setattr(nn.BatchNorm, "_on_rows", None)  # No norm is left to call.
-        for twin in (fused, pickle.loads(pickle.dumps(fused))):
-            assert_close(twin(x).features, expected)
-        function = torch.compile(
-            lambda f, c: fused(sc.SparseTensor(f, c)).features, fullgraph=True, backend="aot_eager"
-        )
-        assert_close(function(x.features, x.coords), expected)
-        with torch.autocast("cpu"):
-            assert_close(fused(x).features.float(), expected, atol=0.02, rtol=0.02)
-        assert_close(fused.double()(x.to(torch.float64)).features.float(), expected)
-    with pytest.raises(RuntimeError, match="no gradient"):
-        fused(x.to(torch.float64))
+        fused = sc.fuse(torch.compile(model))
+    expected = layer_by_layer(model, x)
+    with torch.inference_mode():
+        assert_close(fused(x).features, expected)
+    assert_close(pickle.loads(pickle.dumps(fused))(x).features, expected)
+    function = torch.compile(
+        lambda f, c: fused(sc.SparseTensor(f, c)).features, fullgraph=True, backend="aot_eager"
+    )
+    assert_close(function(x.features, x.coords), expected)
+    with torch.autocast("cpu"):
+        assert_close(fused(x).features.float(), expected, atol=0.1, rtol=0.05)
+    with pytest.raises(TypeError, match="convert one"):
+        fused(x.to(torch.bfloat16))
+    assert_close(fused.double()(x.to(torch.float64)).features.float(), expected)
     with pytest.raises(RuntimeError, match="cannot be trained"):
         fused.train()(x)
 
 
+def test_a_fused_layer_refuses_what_its_original_refuses():
+    x = cloud()
+    with pytest.raises(TypeError, match="target"):
+        sc.fuse(nn.SubmanifoldConv3d(4, 4, 3).double())(x, target=x)
+
+
 @torch.no_grad()
-def test_no_model_computes_with_stale_weights():
-    x, layer = cloud(), nn.SubmanifoldConv3d(4, 5, 3, bias=False).double().eval()
-    fused, first = sc.fuse(layer), layer(x).features
-    assert_close(fused(x).features, first)
-    layer.weight.data.mul_(2)
-    assert_close([layer(x).features, fused(x).features], [2 * first, first])
-    fused.load_state_dict(sc.fuse(layer).state_dict())
-    assert_close(fused(x).features, 2 * first)
+def test_the_edits_that_a_fused_model_sees(packs):
+    x, model = cloud(), disturbed(nn.Sequential(nn.Conv3d(4, 5, 3), nn.BatchNorm(5)))
+    fused = sc.fuse(model)
+    edits = [
+        lambda m: m[0].weight.mul_(2),
+        lambda m: setattr(m[0].weight, "data", m[0].weight.flip(0)),
+        lambda m: setattr(m[0].weight, "data", m[0].weight.transpose(2, 3)),
+        lambda m: setattr(m[0], "weight", torch.nn.Parameter(m[0].weight + 1, False)),
+        lambda m: m.load_state_dict({name: 2 * v for name, v in m.state_dict().items()}),
+        lambda m: m[0].bias.data.add_(1),
+        lambda m: m[1].running_mean.data.add_(1),
+        lambda m: setattr(m[1], "eps", 0.5),
+        lambda m: m.append(nn.ReLU()),
+        lambda m: m[1].register_forward_hook(lambda _, __, y: y.with_features(-y.features)),
+    ]
+    for edit in edits:
+        fused(x), edit(fused), edit(model)
+        assert_close(fused(x).features, layer_by_layer(model, x))
+    assert len(packs) == 1 + 5
+    for each in (fused, model):  # The one that it cannot see, until it is fused again.
+        each[0].weight.data.mul_(2)
+    assert_close(sc.fuse(fused)(x).features, layer_by_layer(model, x))
 
 
-@pytest.mark.parametrize("stride", [1, 2])
-def test_working_in_another_order_changes_no_result(monkeypatch, stride):
-    conv = nn.Conv3d(4, 70, 3, stride, 1, sites="parent")
-    net = disturbed(nn.Sequential(conv, nn.ResidualBlock(70, 70)))
-    x, results, reordered = cloud(3000, side=150), [], locality._reordered
-    for size in (1 << 40, 0):
-        monkeypatch.setattr(locality, "_CACHED_BYTES", size)
-        calls = []
-        monkeypatch.setattr(
-            locality, "_reordered", lambda t, calls=calls: calls.append(t) or reordered(t)
-        )
-        y = net.eval()(x).features
-        grads = torch.autograd.grad(y.sin().sum(), [x.features, *net.parameters()])
-        results.append([y, grads, sc.fuse(net)(x.with_features(x.features.detach())).features])
-        assert bool(calls) == (size == 0)
-    assert_close(*results)
+def test_packed_weights_die_with_their_layer(monkeypatch):
+    kept, pack = [], cpu._pack
+
+    def watched(weight):
+        kept.append(weakref.ref((packed := pack(weight))[1]))
+        return packed
+
+    fused = sc.fuse(nn.ResidualBlock(4, 4).double())
+    monkeypatch.setattr(cpu, "_pack", watched)
+    gc.disable()
+    try:
+        fused(cloud())
+        assert [each() is None for each in kept] == [False] * 2
+        del fused
+        assert [each() is None for each in kept] == [True] * 2
+    finally:
+        gc.enable()

@@ -17,6 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from sparseconv.backends import cuda
+from sparseconv.backends.reference import FixedNorm
 
 MODULES = [getattr(cuda, name) for name in ("channelwise", "convolution", "local", "rows")]
 MODULES.append(importlib.import_module("sparseconv.backends.cuda.schedules"))
@@ -69,6 +70,9 @@ def matrix_kernels(dtype, outputs, inputs, taps=2, bias=False):
     table, features = torch.zeros(taps, 9, dtype=torch.int32), torch.zeros(9, inputs, dtype=dtype)
     weight = features.new_zeros(1, outputs, inputs, taps)
     cuda.gather_multiply(features, weight, weight[0, :, 0, 0] if bias else None, table, False)
+    if outputs == 128:
+        norm = FixedNorm(*torch.ones(4, outputs), 0.1)
+        cuda.fused_multiply(features, weight, None, table, False, None, None, norm)
     cuda.weight_gradient(features, features.new_zeros(9, outputs), table, 1)
 
 

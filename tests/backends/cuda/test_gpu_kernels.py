@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from sparseconv.backends import reference
-from sparseconv.cache import TableCache, cache_in_graph
+from sparseconv.cache import Cache, TableCache, cache_in_graph
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 ENTRIES = [(a, width) for a in ("half", "tf32", "ieee") for width in (32, 64, 128)]
@@ -92,11 +92,31 @@ def test_few_rows_and_many_channels_split_the_sum(gpu, monkeypatch, dtype):
     from sparseconv.backends.cuda import convolution
 
     outputs, run = [], convolution.run
-    monkeypatch.setattr(convolution, "run", lambda *a, **k: outputs.append(a[5]) or run(*a, **k))
+    monkeypatch.setattr(convolution, "run", lambda *a, **k: outputs.append(a[10]) or run(*a, **k))
     features, weight = torch.randn(9, 200).to(dtype), torch.randn(1, 9, 200, 27).to(dtype)
     bias, table = torch.randn(9).to(dtype), random_table(27, 20, 9, 0.1)
     check(gpu, "gather_multiply", features, weight, bias, table, True)
     assert outputs[0].shape[1:] == (20, 9) and len(outputs[0]) > 2
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(2, 9, 5, 4), (1, 9, 200, 27), (6, 1, 1, 3)])  # One is split.
+def test_a_norm_a_sum_and_an_activation_after_the_product(gpu, dtype, shape):
+    groups, outputs, inputs, taps = shape
+    sizes = (9, groups * inputs), shape, (groups * outputs,), (20, groups * outputs)
+    features, weight, bias, residual = (torch.randn(size).to(dtype) for size in sizes)
+    table, vectors = random_table(taps, 20, 9), torch.rand(4, groups * outputs) + 0.5
+
+    def fused(backend, features, weight, bias, table, residual, vectors):
+        norm = reference.FixedNorm(*vectors, 0.1)
+        operands = features, weight, bias, table, False, residual, 0.25, norm
+        return backend.fused_multiply(*operands, TableCache(), Cache())
+
+    actual = gpu(fused, gpu.backend, features, weight, bias, table, residual, vectors)
+    wide = [each.double() for each in (features, weight, bias, residual, vectors)]
+    expected = fused(reference, *wide[:3], table, *wide[3:])
+    tolerance = 4 * torch.finfo(dtype).eps * float(expected.abs().max())
+    assert_close(actual.double(), expected, rtol=0, atol=tolerance)
 
 
 def test_a_tile_visits_only_its_own_taps(gpu):

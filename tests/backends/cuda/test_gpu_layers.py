@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from catalogue import CHANNELS, LAYERS, SAMPLES, SIDE, SIMPLE
+from module_trees import LIBRARIES, WIDTH, Plain, disturbed
 from oracle import random_coords
 from torch.testing import assert_close
 
@@ -54,6 +55,20 @@ def test_a_unet_takes_the_training_step_that_it_takes_on_the_cpu(gpu):
     model, *data = small_unet()
     ours = gpu(training_step, copy.deepcopy(model), *data)
     assert_close(ours, training_step(model, *data), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+@torch.no_grad()
+def test_fused_random_trees_against_their_definitions(gpu, library):
+    def scores(model, features, coords):
+        return sc.fuse(model)(library.tensor(features, coords)).features
+
+    for seed in range(3):
+        model, define = library(seed, in_place=True).tree(depth=1)
+        features, coords = torch.randn(12, WIDTH), random_coords(12, (4, 4), 2).int()
+        expected = define(features.double(), Plain(disturbed(model).eval(), coords))
+        actual = gpu(scores, model.float(), features, coords)
+        assert_close(actual.double(), expected, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
