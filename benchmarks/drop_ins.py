@@ -12,11 +12,11 @@ from torch import Tensor
 
 import sparseconv as sc
 
-LIBRARIES = "spconv", "spconv, beside torch's norms", "SparseConvNet", "MinkowskiEngine"
+LIBRARIES = "spconv", "SparseConvNet", "MinkowskiEngine"
 
 
 def step(model: torch.nn.Module, training: bool, features: Tensor, coords: Tensor) -> Tensor:
-    model.train(training).zero_grad()
+    model.zero_grad()
     with torch.set_grad_enabled(training):
         scores = model(features, coords)
     if training:
@@ -25,29 +25,29 @@ def step(model: torch.nn.Module, training: bool, features: Tensor, coords: Tenso
 
 
 def ratios(coords: Tensor, training: bool, repeats: int) -> list[float]:
-    """spconv has no norms, so its users' networks hold torch's. Both native forms are timed."""
+    """Each drop-in's time over the native layers'. For inference, all are fused."""
     torch.manual_seed(0)
-    ours, plain = Ours(sc.nn.BatchNorm, 1), Ours(torch.nn.BatchNorm1d, 1)
-    plain.load_state_dict(ours.state_dict())
-    models = [ours, plain, SpconvUNet(ours.unet, sc.compat.spconv)]
+    ours = Ours(sc.nn.BatchNorm)
+    models = [ours, SpconvUNet(ours.unet, sc.compat.spconv)]
     models += [drop_in_sparseconvnet.network(ours), drop_in_minkowski.network(ours)]
+    models = [model.train() if training else sc.fuse(model) for model in models]
     features = torch.randn(len(coords), 4)
     runs = [partial(step, model, training, features, coords) for model in models]
     expected = runs[0]()
     for run in runs[1:]:
         require_close("outputs", run(), expected, 1e-4)
-    native, with_torch_norms, spconv, *others = median_seconds(runs, repeats)
-    return [spconv / native, spconv / with_torch_norms, *(time / native for time in others)]
+    native, *others = median_seconds(runs, repeats)
+    return [time / native for time in others]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("clouds", nargs="*", default=["sweep", "indoor", "aerial"])
     parser.add_argument(
-        "--repeats", type=int, default=3, help="and three times as many in inference"
+        "--repeats", type=int, default=5, help="and three times as many in inference"
     )
     options = parser.parse_args()
-    print(f"{machine()}. Time over the native layers', in inference and in training.\n")
+    print(f"{machine()}. Time over the native layers', in fused inference and in training.\n")
     print(f"| | {' | '.join(LIBRARIES)} |\n{'|---' * (1 + len(LIBRARIES))}|")
     for name in options.clouds:
         modes = [ratios(cloud(name), False, 3 * options.repeats)]

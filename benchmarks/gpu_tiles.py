@@ -17,6 +17,7 @@ from torch import Tensor
 import sparseconv as sc
 from sparseconv.backends import cuda
 from sparseconv.backends.cuda import convolution, programs, tiles
+from sparseconv.cache import TableCache
 from sparseconv.derived import rulebook_between
 from sparseconv.window import submanifold_window
 
@@ -42,9 +43,9 @@ def workload(key: str, tables: list[Tensor]) -> list[Callable[[], Tensor]]:
             x = torch.randn(table.shape[1], channels, **options)
             weight = torch.randn(1, channels, channels, len(table), **options)
             calls.append(
-                partial(cuda.gather_multiply, x, weight, None, table, False)
+                partial(cuda.gather_multiply, x, weight, None, table, False, TableCache())
                 if kernel == "multiply"
-                else partial(cuda.weight_gradient, x, x / 16, table, 1)
+                else partial(cuda.weight_gradient, x, x / 16, table, 1, None, TableCache())
             )
     return calls
 

@@ -1,12 +1,14 @@
-"""The CPU targets, beside spconv where it has a counterpart. float32, with rulebooks timed."""
+"""The CPU figures, beside spconv where it has a counterpart. float32, with rulebooks timed."""
 
 import argparse
+import copy
 import multiprocessing
 import statistics
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import spconv.pytorch as spconv
@@ -31,7 +33,7 @@ from sparseconv.window import submanifold_window
 # spconv's CPU backward pass asks for a CUDA stream that it does not use.
 spconv.ops.get_current_stream = lambda: 0
 
-Row = tuple[str, str, str]  # what was measured, its target, and the figure
+Row = tuple[str, str]  # what was measured, and the figure
 CHARTED = "Inference, fused", "Training step"
 
 
@@ -40,10 +42,7 @@ class Case:
 
     def __init__(self, coords: Tensor, narrowing: int = 1) -> None:
         torch.manual_seed(0)
-        self.ours, self.plain = (
-            Ours(n, narrowing) for n in (sc.nn.BatchNorm, torch.nn.BatchNorm1d)
-        )
-        self.plain.load_state_dict(self.ours.state_dict())
+        self.ours = Ours(sc.nn.BatchNorm, narrowing)
         self.theirs = SpconvUNet(self.ours.unet, spconv)
         self.coords, self.features = coords, torch.randn(len(coords), 4)
         self.labels = torch.randint(CLASSES, (len(coords),))
@@ -60,19 +59,32 @@ class Case:
         return scores.detach()
 
     def check(self) -> None:
-        with_threads = partial(on_threads, 1)  # On more, spconv's results vary from run to run.
-        trained = with_threads(partial(self.train, self.theirs))
-        inferred = with_threads(partial(self.infer, self.theirs))
-        gradient = self.theirs.stem.conv.weight.grad.movedim(-1, 1)
-        for model in (self.ours, self.plain):
-            require_close("training outputs", self.train(model), trained, 1e-4)
-            require_close("inference outputs", self.infer(model), inferred, 1e-4)
-            # This gradient has passed through every layer. Rounding flips a few ReLUs on the way.
-            require_close("gradients", model.unet.stem[0].weight.grad, gradient, 2e-2)
-        require_close("fused outputs", self.infer(sc.fuse(self.ours)), inferred, 1e-4)
+        """Both sides must agree in float64, and each must be near that in float32."""
+        exact = copy.copy(self)
+        exact.features = self.features.double()
+        exact.ours, exact.theirs = (copy.deepcopy(m).double() for m in (self.ours, self.theirs))
+        expected = exact.results(exact.ours)
+        # The gradient has passed through every layer, and rounding flips a few ReLUs on the way.
+        in_float32 = 1e-4, 1e-4, 2e-2
+        for side, results, tolerances in [
+            ("spconv's float64", on_threads(1, partial(exact.results, exact.theirs)), [1e-9] * 3),
+            ("our float32", self.results(self.ours), in_float32),
+            ("spconv's float32", on_threads(1, partial(self.results, self.theirs)), in_float32),
+        ]:
+            for (what, values), tolerance in zip(results.items(), tolerances, strict=True):
+                require_close(f"{side} {what} and our float64", values, expected[what], tolerance)
+        fused = self.infer(sc.fuse(self.ours))
+        require_close("fused outputs", fused, expected["inference outputs"], 1e-4)
+
+    def results(self, model: torch.nn.Module) -> dict[str, Tensor]:
+        """On more than one thread, spconv's vary from run to run."""
+        results = {"training outputs": self.train(model), "inference outputs": self.infer(model)}
+        if isinstance(model, Ours):
+            return results | {"gradients": model.unet.stem[0].weight.grad}
+        return results | {"gradients": model.stem.conv.weight.grad.movedim(-1, 1)}
 
 
-def on_threads(count: int, run: Callable[[], Tensor]) -> Tensor:
+def on_threads(count: int, run: Callable[[], Any]) -> Any:
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     result = run()
@@ -104,29 +116,28 @@ def network_rows(name: str, repeats: int) -> Iterator[Row]:
     fused, order = sc.fuse(case.ours), torch.randperm(len(case.coords))
     shuffled.coords, shuffled.features = case.coords[order], case.features[order]
     require_close("shuffled outputs", shuffled.infer(fused), case.infer(fused)[order], 1e-5)
-    runs = [partial(case.infer, model) for model in (fused, case.plain, case.theirs)]
+    runs = [partial(case.infer, model) for model in (fused, case.ours, case.theirs)]
     runs += [partial(shuffled.infer, fused), partial(on_threads, 1, runs[0])]
-    ours, plain, theirs, disordered, alone = median_seconds(runs, repeats)
-    yield "Inference, fused", "3.0x", versus(ours, theirs)
-    yield "Inference, torch's norms", "2.4x", versus(plain, theirs)
-    yield "Time with shuffled rows, fused", "at most 1.2", f"{disordered / ours:.2f}"
-    yield "All threads against one, fused", "1.8x on two", f"{alone / ours:.2f}x"
-    runs = [partial(case.train, model) for model in (case.ours, case.plain, case.theirs)]
-    ours, plain, theirs = median_seconds(runs, (repeats + 1) // 2)
-    yield "Training step", "2.4x", versus(ours, theirs)
-    yield "Training step, torch's norms", "2.2x", versus(plain, theirs)
+    ours, unfused, theirs, disordered, alone = median_seconds(runs, repeats)
+    yield "Inference, fused", versus(ours, theirs)
+    yield "Inference, not fused", versus(unfused, theirs)
+    yield "Time with shuffled rows, fused", f"{disordered / ours:.2f}"
+    yield "All threads against one, fused", f"{alone / ours:.2f}x"
+    runs = [partial(case.train, model) for model in (case.ours, case.theirs)]
+    ours, theirs = median_seconds(runs, (repeats + 1) // 2)
+    yield "Training step", versus(ours, theirs)
 
 
 def memory_rows(name: str, _: int) -> Iterator[Row]:
     ours, theirs = (in_new_processes(training_memory, name, s, count=1) for s in ("ours", "theirs"))
-    yield "Training memory", "at most 0.75", f"{ours / theirs:.2f} ({ours:.0f} / {theirs:.0f} MiB)"
+    yield "Training memory", f"{ours / theirs:.2f} ({ours:.0f} / {theirs:.0f} MiB)"
 
 
 def narrow_rows(name: str, repeats: int) -> Iterator[Row]:
     case = Case(cloud(name), 4)
     case.check()
     runs = [partial(case.infer, model) for model in (sc.fuse(case.ours), case.theirs)]
-    yield "Inference at a quarter of the width, fused", "4x", versus(*median_seconds(runs, repeats))
+    yield "Inference at a quarter of the width, fused", versus(*median_seconds(runs, repeats))
 
     layer, shape = (
         sc.nn.SubmanifoldConv3d(4, 4, 3, bias=False),
@@ -140,19 +151,20 @@ def narrow_rows(name: str, repeats: int) -> Iterator[Row]:
     with torch.no_grad():
         require_close("a layer's outputs", runs[0](), on_threads(1, runs[1]), 1e-5)
         figure = versus(*median_seconds(runs, 4 * repeats))
-    yield "A new tensor, its rulebook and a 4 to 4 layer", "4x", figure
+    yield "A new tensor, its rulebook and a 4 to 4 layer", figure
 
 
 def peak_rows(name: str, repeats: int) -> Iterator[Row]:
     sites, (burn, operations) = sc.Metadata(cloud(name)), multiply_adds()
-    table = rulebook_between(sites, submanifold_window(3, 3, 1), sites).table
+    rulebook = rulebook_between(sites, submanifold_window(3, 3, 1), sites)
+    table, cache = rulebook.table, rulebook.cache
     for width in (64, 128, 256):
         x, grad = torch.randn(2, table.shape[1], width)
         weight = torch.randn(1, width, width, 27)
         passes = [
-            partial(cpu.gather_multiply, x, weight, None, table, False),
-            partial(cpu.gather_multiply, grad, weight.transpose(1, 2), None, table, True),
-            partial(cpu.weight_gradient, x, grad, table, 1),
+            partial(cpu.gather_multiply, x, weight, None, table, False, cache),
+            partial(cpu.gather_multiply, grad, weight.transpose(1, 2), None, table, True, cache),
+            partial(cpu.weight_gradient, x, grad, table, 1, None, cache),
         ]
         pairs = int((table >= 0).sum())
         dense = partial(torch.mm, x, weight[0, ..., 0].contiguous(), out=torch.empty_like(x))
@@ -161,7 +173,7 @@ def peak_rows(name: str, repeats: int) -> Iterator[Row]:
         shares = ", ".join(f"{100 * least / time:.0f}" for time in times)
         figure = f"{shares}% of {operations / burning / 1e9:.0f} GFLOP/s"
         figure += f" (`torch.mm` {100 * least * len(x) / pairs / multiplying:.0f}%)"
-        yield f"{width} channels: forward, input and weight gradients", "70% of peak", figure
+        yield f"{width} channels: forward, input and weight gradients", figure
 
 
 def voxelize_rows(repeats: int) -> Iterator[Row]:
@@ -177,13 +189,13 @@ def voxelize_rows(repeats: int) -> Iterator[Row]:
     runs = [partial(sc.voxelize, points, values[:, None], 0.05), with_numpy]
     (x, index), (means, inverse) = (run() for run in runs)
     require_close("voxel means", x.features[index, 0], torch.from_numpy(means[inverse]), 1e-6)
-    yield "`voxelize` against NumPy", "4x", versus(*median_seconds(runs, 3 * repeats))
+    yield "`voxelize` against NumPy", versus(*median_seconds(runs, 3 * repeats))
 
 
 def tiled(copies: int) -> tuple[Case, torch.nn.Module]:
     one = cloud("dense")
     step = one.new_tensor([0, (int(one[:, 1].max()) // 16 + 2) * 16, 0, 0])
-    case = Case(torch.cat([one + copy * step for copy in range(copies)]), 4)
+    case = Case(torch.cat([one + place * step for place in range(copies)]), 4)
     return case, sc.fuse(case.ours)
 
 
@@ -196,7 +208,7 @@ def scaling_rows(repeats: int) -> Iterator[Row]:
     runs = [partial(case.infer, fused) for case, fused in map(tiled, (1, 10))]
     one, ten = median_seconds(runs, (repeats + 1) // 2)
     small, large = (in_new_processes(tiled_memory, copies, count=1) for copies in (1, 10))
-    yield "Ten times the sites: time, memory", "at most 11", f"{ten / one:.1f}, {large / small:.1f}"
+    yield "Ten times the sites: time, memory", f"{ten / one:.1f}, {large / small:.1f}"
 
 
 def draw_chart(path: Path, clouds: list[str], figures: dict[str, list[str]]) -> None:
@@ -232,17 +244,17 @@ def main() -> None:
     options = parser.parse_args()
 
     print(f"{machine()}. Times in brackets are ours / the other's.\n")
-    print(f"| | Target | {' | '.join(f'`{name}`' for name in options.clouds)} |")
-    print("|---" * (2 + len(options.clouds)) + "|")
+    print(f"| | {' | '.join(f'`{name}`' for name in options.clouds)} |")
+    print("|---" * (1 + len(options.clouds)) + "|")
     figures = {}
     for rows in [rows for name, rows in per_cloud.items() if name in options.only]:
         for line in zip(
             *(list(rows(name, options.repeats)) for name in options.clouds), strict=True
         ):
-            what, target, _ = line[0]
+            what, _ = line[0]
             figures[what] = [figure for *_, figure in line]
-            print(f"| {what} | {target} | {' | '.join(figures[what])} |", flush=True)
-    print("\n| | Target | `dense` |\n|---|---|---|")
+            print(f"| {what} | {' | '.join(figures[what])} |", flush=True)
+    print("\n| | `dense` |\n|---|---|")
     for rows in [rows for name, rows in once.items() if name in options.only]:
         for row in rows(options.repeats):
             print(f"| {' | '.join(row)} |", flush=True)
