@@ -14,6 +14,7 @@ import torch
 
 from . import __version__
 from .backends import cpu
+from .io.files import destination
 from .segmentation import Class, Settings, samples
 from .segmentation.commands import console, label, look, train
 from .segmentation.prediction import MAX_VOTES
@@ -26,6 +27,8 @@ _METAVARS = {int: "N", float: "X", str: "NAME", Class: "NAME=CODE,CODE"}
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
     run = options.pop("run")
+    if options.get("out") is not None:
+        options["out"] = destination(options["out"])
     try:
         return 1 if run(**options) else 0
     except (OSError, ValueError, ImportError, torch.OutOfMemoryError) as error:
@@ -58,6 +61,8 @@ def _parser() -> argparse.ArgumentParser:
     _add_model_and_files(predict)
     predict.add_argument("--out", required=True, help="a file, or a folder", **_FILES)
     predict.add_argument("--confidence", action="store_true", help="add each class's probability")
+    summary = "write that probability in this field (default: confidence)"
+    predict.add_argument("--probability-field", metavar="NAME", help=summary)
     _add_overwrite(predict, "files")
 
     evaluate = command(label.evaluate, "score a model on labelled files")

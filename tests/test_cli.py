@@ -38,6 +38,39 @@ def test_predict_changes_only_the_classes(trained, tmp_path, name, point_format)
     assert (np.where(truth == 5, 4, truth) == codes)[truth != 1].mean() > 0.9
 
 
+def test_a_path_through_a_missing_folder_replaces_nothing(trained, tmp_path, capsys):
+    (tiles := tmp_path / "tiles").mkdir()
+    source, model = write_survey(tiles / "a.laz", 3), shutil.copytree(trained, tmp_path / "model")
+    before = {path: path.read_bytes() for path in (source, *model.iterdir())}
+    detour = tmp_path / "results" / ".."
+    for out in (detour / "tiles", detour / "tiles" / "a.laz", tiles / "new" / ".."):
+        refuses(capsys, "is the input itself", "predict", model, source, "--out", out)
+    refuses(
+        capsys, "already holds a model", "train", tiles, "--steps", 1, "--out", detour / "model"
+    )
+    loaded = segmentation.load(model)
+    with pytest.raises(FileExistsError):
+        segmentation.save(loaded, detour / "model")
+    with pytest.raises(ValueError, match="the input itself"):
+        segmentation.predict_file(loaded, source, detour / "tiles" / "a.laz", overwrite=True)
+    assert {path: path.read_bytes() for path in before} == before
+    assert not (tmp_path / "results").exists()
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["faults/three_extra_bytes_records.laz", "faults/own_confidence.laz", "sites/train/bridge.laz"],
+)
+def test_a_delivery_with_a_confidence_of_its_own_keeps_it(trained, data, tmp_path, name):
+    before = sc.io.read(data / name)
+    for field, flags in ("class_confidence", ["--confidence"]), ("p", ["--probability-field", "p"]):
+        assert run("predict", trained, data / name, "--out", tmp_path / f"{field}.laz", *flags) == 0
+        after = laspy.read(tmp_path / f"{field}.laz")
+        assert 1 / 3 <= after[field].min() <= after[field].max() <= 1
+        for kept in {*before.attributes, "confidence"} - {"classification"}:
+            assert np.array_equal(after[kept], before.field(kept))
+
+
 def test_predict_takes_a_folder_with_empty_and_tiny_files(trained, tmp_path):
     for count in (0, 1):
         write_survey(tmp_path / f"{count}.laz", 3, rows=slice(count))

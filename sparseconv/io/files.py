@@ -37,6 +37,17 @@ def _clouds_in(folder: Path) -> list[Path]:
     return [file for file in files if file.stem.lower() not in ("readme", "license", "licence")]
 
 
+def destination(path: str | os.PathLike[str]) -> Path:
+    """Where a path will lead once its folders have been made.
+
+    `new/../tiles` does not exist while `new` does not, so a check on it would miss `tiles`.
+    """
+    path = Path(path)
+    if ".." not in path.parts:
+        return path
+    return path.resolve() if path.name == ".." else path.parent.resolve() / path.name
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary name to write to, which becomes `path` if the block finishes.

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from . import fields, laz
 from .cloud import PointCloud
+from .extra_bytes import add_fields, extra_field, join_records
 from .reader import Editor, cut_short, rows_of, spans
 
 _MINOR_VERSION_AT, _POINTS_START_AT, _RECORD_COUNT_AT = 25, 96, 100
 _RECORD_HEADER, _LATE_RECORD_HEADER = 54, struct.Struct("<20xQ32x")
-_EXTRA_BYTES = ("LASF_Spec", 4)  # the record that describes extra fields
 
 
 class LasReader(Editor):
@@ -35,6 +35,7 @@ class LasReader(Editor):
                 raise cut_short(before, "bytes")
             stream.seek(0)
             self._header = laspy.LasHeader.read_from(stream)
+            join_records(self._header)
             self.count = self._header.point_count
             self._check(stream)
         self.empty = _cloud(laspy.ScaleAwarePointRecord.zeros(0, header=self._header))
@@ -82,6 +83,7 @@ class LasReader(Editor):
 
         backend = laspy.LazBackend.LazrsParallel if self._is_parallel else laspy.LazBackend.Lazrs
         with laspy.open(self.path, read_evlrs=False, laz_backend=backend) as reader:
+            join_records(reader.header)
             for rows in spans(self.count):
                 yield rows, reader.read_points(rows.stop - rows.start)
 
@@ -89,7 +91,7 @@ class LasReader(Editor):
         if self._header.global_encoding.waveform_data_packets_internal:
             raise ValueError("it holds waveforms, which would be lost in writing it")
         if name not in self.empty.attributes:
-            _extra_field(name, values)
+            extra_field(name, values)
         elif not _holds(dimension := self._header.point_format.dimension_by_name(name), values):
             raise ValueError(
                 f"field {name!r} of its point format holds codes up to {np.max(dimension.max):g}, "
@@ -103,7 +105,9 @@ class LasReader(Editor):
         header = self._header.copy()
         with self.path.open("rb") as original:
             header.read_evlrs(original)
-        _extend(header, {n: v for n, v in columns.items() if n not in self.empty.attributes})
+        if added := {n: v for n, v in columns.items() if n not in self.empty.attributes}:
+            add_fields(header, added)
+        _keep_records(header)
         minor = header.version.minor
         if minor == 0:  # laspy writes no LAS 1.0, but 1.1 has the same layout.
             header.version = laspy.header.Version(1, 1)
@@ -149,7 +153,7 @@ def write(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
             columns[f"original_{name}"] = columns.pop(name)
     vectors = [name for name, values in columns.items() if values.shape[1:] in ((2,), (3,))]
     extra = fields.flattened(columns, keep=vectors)
-    header.add_extra_dims([_extra_field(name, values) for name, values in extra.items()])
+    header.add_extra_dims([extra_field(name, values) for name, values in extra.items()])
 
     points = laspy.ScaleAwarePointRecord.zeros(len(cloud.points), header=header)
     points.X, points.Y, points.Z = np.rint((cloud.points - header.offsets) / header.scales).T
@@ -199,36 +203,14 @@ def _bytes(points: Any) -> NDArray[np.uint8]:
     return points.array.view(np.uint8).reshape(len(points), -1)
 
 
-def _extra_field(name: str, values: NDArray[Any]) -> Any:
+def _keep_records(header: Any) -> None:
+    """Readies a header's records to be written as they were, less those of the compression."""
     import laspy
 
-    if len(name.encode()) > 32:
-        raise ValueError(f"field name {name!r} is longer than the 32 bytes that LAS allows")
-    dtype = fields.numeric(name, values[:0]).dtype
-    return laspy.ExtraBytesParams(name, np.dtype((dtype, values.shape[1:])))
-
-
-def _extend(header: Any, added: fields.Columns) -> None:
-    """Adds extra fields to a header, and readies its records to be written as they were."""
-    import laspy
-
-    before = [(r.user_id, r.record_id) for r in header.vlrs]
-    records, late = list(header.vlrs), header.evlrs or []
-    if added:
-        header.add_extra_dims([_extra_field(name, values) for name, values in added.items()])
-        new = header.vlrs[-1]
-        for entry in new.extra_bytes_structs:
-            if entry.data_type:  # It declares no range, since none is known yet.
-                entry.options &= ~(entry.MIN_BIT_MASK | entry.MAX_BIT_MASK)
-        if _EXTRA_BYTES in before:
-            kept = records[before.index(_EXTRA_BYTES)].extra_bytes_structs
-            kept += new.extra_bytes_structs[len(kept) :]
-        else:
-            records.append(new)
-    for target, source in (header.vlrs, records), (late, late):
+    for records in (header.vlrs, header.evlrs or []):
         # As plain bytes, or laspy would reset the ranges that extra fields declare.
-        target[:] = [
+        records[:] = [
             laspy.VLR(r.user_id, r.record_id, r.description, r.record_data_bytes())
-            for r in source
+            for r in records
             if r.user_id not in ("copc", "laszip encoded")
         ]

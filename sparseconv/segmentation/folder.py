@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import checks
-from ..io.files import replacing
+from ..io.files import destination, replacing
 from ..io.formats import explained
 from .classes import Class
 from .model import ATTRIBUTES, FirstSegmenter, Segmenter
@@ -26,7 +26,7 @@ def holds_model(folder: Path) -> bool:
 
 
 def save(model: Segmenter, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-    folder = Path(folder)
+    folder = destination(folder)
     if holds_model(folder) and not overwrite:
         raise FileExistsError(f"{folder} already holds a model; pass overwrite=True to replace it")
     folder.mkdir(parents=True, exist_ok=True)

@@ -12,6 +12,8 @@ import torch
 from numpy.typing import NDArray
 
 from .. import checks
+from ..io import fields
+from ..io.files import destination
 from ..io.kitti import label_paths
 from ..io.source import Source, open_cloud
 from ..nn.fusing import fuse
@@ -75,35 +77,42 @@ def predict_file(
     label_field: str | None = None,
     overwrite: bool = False,
     report: Report = _quietly,
+    probability_field: str | None = None,
 ) -> int:
     """Writes `source` again as `target`, with each point's class code. Returns the points' count.
 
     Args:
-        confidence: also write the chosen class's probability, in a field of that name.
+        confidence: also write the chosen class's probability, in a field of that name. If the
+            file has one that cannot hold it, the new field is `class_confidence`.
+        probability_field: write that probability, in this field.
         label_field: where the codes go. By default, in the field with a usual name.
     """
-    target = Path(target)
+    target = destination(target)
     if target.exists() and not overwrite:
         raise FileExistsError(f"{target} already exists; pass overwrite=True to replace it")
-    file, field = prepared(model, Path(source), target, confidence, label_field)
+    wanted = probability_field or confidence
+    file, field, chance = prepared(model, Path(source), target, wanted, label_field)
     target.parent.mkdir(parents=True, exist_ok=True)
     columns, codes = Columns(file, model.attributes), written_codes(model.classes)
-    types = {field: codes.dtype} | ({CONFIDENCE: np.dtype(np.float32)} if confidence else {})
+    types = {field: codes.dtype} | ({chance: np.dtype(np.float32)} if chance else {})
     results: dict[str, NDArray[Any]] = {}
     for own, labels, probabilities in _labelled(model, columns, votes, report, target.parent):
         results = results or _on_disk(types, columns.rows, target.parent)
         results[field][own["row"]] = codes[labels]
-        if confidence:
-            results[CONFIDENCE][own["row"]] = probabilities
+        if chance:
+            results[chance][own["row"]] = probabilities
     report("writing", 0, None)
     file.rewrite(target, results or _on_disk(types, columns.rows, target.parent))
     return columns.rows
 
 
 def prepared(
-    model: Segmenter, source: Path, target: Path, confidence: bool, label_field: str | None
-) -> tuple[Source, str]:
-    """The opened file and the field for its codes. It raises for what would fail after the work."""
+    model: Segmenter, source: Path, target: Path, confidence: bool | str, label_field: str | None
+) -> tuple[Source, str, str | None]:
+    """The opened file, the field for its codes, and any for their probabilities.
+
+    It raises for what would fail after the work. `confidence` may name its field.
+    """
     if target.exists() and target.samefile(source):
         raise ValueError(f"{target} is the input itself; give the output another name")
     if source.suffix.lower() == ".bin" and target.resolve() in map(
@@ -114,10 +123,19 @@ def prepared(
     Columns(file, model.attributes)
     field = file.label_field(label_field)
     highest = written_codes(model.classes).max(keepdims=True)
-    file.check_output(target, {field: highest} | ({CONFIDENCE: _HALF} if confidence else {}))
-    return file, field
+    chance = CONFIDENCE if confidence is True else confidence or None
+    if chance and fields.find([field], chance):
+        raise ValueError(f"the classes and their probabilities cannot both go in {field!r}")
+    try:
+        file.check_output(target, {field: highest} | ({chance: _HALF} if chance else {}))
+    except ValueError:
+        if confidence is not True or not fields.find(file.fields, CONFIDENCE):
+            raise
+        return prepared(model, source, target, _SECOND_CONFIDENCE, label_field)
+    return file, field, chance
 
 
+_SECOND_CONFIDENCE = "class_confidence"  # for a file whose own field holds whole numbers
 _HALF = np.array([0.5], np.float32)
 
 

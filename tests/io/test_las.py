@@ -64,3 +64,35 @@ def test_las_that_cannot_come_back_whole(tmp_path):
     refused(with_bytes(las_survey(path, 1), 100, [255] * 4), "records", check)
     path.write_bytes(las_survey(path, 6).read_bytes()[:-3])
     refused(path, "extended records", check)
+
+
+def with_a_record_for_each_field(path, repeated=False):
+    """Three extra fields and two bytes that nothing describes."""
+    header = laspy.LasHeader(point_format=6)
+    kinds = {"deviation": "u2", "confidence": "u1", "distance": "f4", "undescribed": "2u1"}
+    header.add_extra_dims([laspy.ExtraBytesParams(*each) for each in kinds.items()])
+    las = laspy.LasData(header, laspy.ScaleAwarePointRecord.zeros(COUNT, header=header))
+    for name in kinds:
+        las[name] = np.random.default_rng(len(name)).integers(1, 99, las[name].shape)
+    entries = header.vlrs.pop().extra_bytes_structs[:3]
+    entries += entries[1:2] * repeated
+    header.vlrs.extend(laspy.VLR("LASF_Spec", 4, "", bytes(entry)) for entry in entries)
+    with laspy.open(path, "w", header=header) as writer:
+        writer.write_points(las.points)
+    assert len(laspy.read(path).vlrs.get("ExtraBytesVlr")) == len(entries)
+    return las
+
+
+@pytest.mark.parametrize("suffix", ["las", "laz"])
+@pytest.mark.parametrize("repeated", [False, True])
+def test_several_extra_bytes_records(tmp_path, suffix, repeated):
+    path, target = tmp_path / f"a.{suffix}", tmp_path / f"b.{suffix}"
+    before = with_a_record_for_each_field(path, repeated)
+    open_cloud(path).rewrite(target, {"chance": CONFIDENCE})
+    read, after = open_cloud(path).cloud(), laspy.read(target)
+    for name in ("deviation", "confidence", "distance"):
+        assert np.array_equal(read.field(name), before[name])
+        assert np.array_equal(after[name], before[name])
+    assert np.array_equal(after["ExtraBytes"], before["undescribed"])
+    assert np.array_equal(after["chance"], CONFIDENCE)
+    assert len(after.vlrs.get("ExtraBytesVlr")) == 1

@@ -20,6 +20,7 @@ def predict(
     out: Path,
     votes: int,
     confidence: bool,
+    probability_field: str | None,
     label_field: str | None,
     device: str | None,
     overwrite: bool,
@@ -31,17 +32,23 @@ def predict(
             if target.exists() and not overwrite and not target.samefile(source):
                 say(f"Skipping {source}: {target} already exists, and --overwrite was not given")
                 continue
-            file, field = prediction.prepared(segmenter, source, target, confidence, label_field)
+            wanted = probability_field or confidence
+            file, field, chance = prediction.prepared(
+                segmenter, source, target, wanted, label_field
+            )
             if label_field and field not in file.fields:
                 say(f"{source} has no field {field!r}, so that is added")
-            if confidence and fields.find(file.fields, prediction.CONFIDENCE):
-                say(f"{source} has a confidence field, and its copy gets new values in it")
+            if chance and fields.find(file.fields, chance):
+                say(f"{source} has a {chance} field, and its copy gets new values in it")
+            elif chance not in (None, probability_field, prediction.CONFIDENCE):
+                say(f"{source} has a confidence field of whole numbers, so {chance} is added")
             ready.append((source, target))
         except (OSError, ValueError) as error:
             console.complain(error)
             failures += 1
 
-    options: dict[str, Any] = {"votes": votes, "confidence": confidence, "label_field": label_field}
+    options: dict[str, Any] = {"votes": votes, "label_field": label_field}
+    options |= {"confidence": confidence, "probability_field": probability_field}
     for number, (source, target) in enumerate(ready, 1):
         try:
             with console.reporting(f"{number}/{len(ready)} {source.name}") as report:

@@ -1,0 +1,59 @@
+"""The extra fields of a LAS file, and the header's records that describe them."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import fields
+
+
+def extra_field(name: str, values: NDArray[Any]) -> Any:
+    """laspy's description of a new field for these values."""
+    import laspy
+
+    if len(name.encode()) > 32:
+        raise ValueError(f"field name {name!r} is longer than the 32 bytes that LAS allows")
+    dtype = fields.numeric(name, values[:0]).dtype
+    return laspy.ExtraBytesParams(name, np.dtype((dtype, values.shape[1:])))
+
+
+def join_records(header: Any) -> None:
+    """Leaves a header with one record for all its extra fields.
+
+    Some programs add a record for each field that they add, and laspy reads only the first. A
+    later one is dropped if the points have no room for its fields, or it repeats a name.
+    """
+    import laspy
+
+    if len(records := header.vlrs.get("ExtraBytesVlr")) < 2:
+        return
+    first, *later = records
+    described = laspy.PointFormat(header.point_format.id)
+    for field in first.type_of_extra_dims():
+        described.add_extra_dimension(field)
+    for record in later:
+        more = record.type_of_extra_dims()
+        size = described.size + sum(np.dtype(field.type).itemsize for field in more)
+        names = [*described.dimension_names, *(field.name for field in more)]
+        if size <= header.point_format.size and len(set(names)) == len(names):
+            first.extra_bytes_structs += record.extra_bytes_structs
+            for field in more:
+                described.add_extra_dimension(field)
+    if spare := header.point_format.size - described.size:
+        described.add_extra_dimension(laspy.ExtraBytesParams("ExtraBytes", f"{spare}u1"))
+    header.point_format.dimensions = described.dimensions
+    header.vlrs[:] = [record for record in header.vlrs if not any(record is r for r in later)]
+
+
+def add_fields(header: Any, added: fields.Columns) -> None:
+    """Adds extra fields to a header, whose own keep their descriptions and their record's place."""
+    records, own = list(header.vlrs), header.vlrs.get("ExtraBytesVlr")
+    header.add_extra_dims([extra_field(name, values) for name, values in added.items()])
+    new = header.vlrs[-1]  # laspy describes every field afresh.
+    for entry in new.extra_bytes_structs:
+        if entry.data_type:  # It declares no range, since none is known yet.
+            entry.options &= ~(entry.MIN_BIT_MASK | entry.MAX_BIT_MASK)
+    if own:
+        own[0].extra_bytes_structs += new.extra_bytes_structs[len(own[0].extra_bytes_structs) :]
+    header.vlrs[:] = records if own else [*records, new]
