@@ -60,6 +60,7 @@ def peak_mebibytes(run: Callable[[], object]) -> float:
             int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
         )
 
+    ctypes.CDLL(None).malloc_trim(0)  # Memory that was freed earlier would be reused unseen.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     before = status("VmRSS")
     run()

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn import Parameter
 from torch.nn.modules import batchnorm
 from torch.nn.modules import module as global_state
 from torch.utils import _device, _pytree
@@ -29,7 +30,7 @@ _UNUSUAL_IN_THREAD = ~_key_bits("BackendSelect", "ADInplaceOrView")
 _UNUSUAL_IN_TENSOR = ~_key_bits(
     "CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView"
 )
-_TENSOR_TYPES = frozenset([Tensor, torch.nn.Parameter])
+_keys_of = torch._C._dispatch_keys
 _OTHER_TYPES = frozenset([type(None), bool, int, float, str, list, tuple, torch.Size])
 
 
@@ -46,10 +47,11 @@ def is_ordinary_call(*arguments: Any) -> bool:
     ):
         return False
     for argument in arguments:
-        if type(argument) in _TENSOR_TYPES:
-            if torch._C._dispatch_keys(argument).raw_repr() & _UNUSUAL_IN_TENSOR:
+        kind = type(argument)
+        if kind is Tensor or kind is Parameter:
+            if _keys_of(argument).raw_repr() & _UNUSUAL_IN_TENSOR:
                 return False
-        elif type(argument) not in _OTHER_TYPES:
+        elif kind not in _OTHER_TYPES:
             return False
     return True
 
@@ -119,6 +121,18 @@ def is_call_watched(module: torch.nn.Module) -> bool:
 def children_by_name(module: torch.nn.Module) -> dict[str, Any]:
     """A module's children. Unlike `named_children`, it lists a repeated child each time."""
     return module._modules
+
+
+def registered(module: torch.nn.Module, name: str) -> Any:
+    """`getattr`, several times sooner for a parameter, a buffer or a child.
+
+    Python finds those only after a search of the module's class has failed with an exception.
+    """
+    if name in module._parameters:
+        return module._parameters[name]
+    if name in module._buffers:
+        return module._buffers[name]
+    return module._modules[name] if name in module._modules else getattr(module, name)
 
 
 def uncompiled(model: torch.nn.Module) -> torch.nn.Module:

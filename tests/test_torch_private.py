@@ -9,6 +9,8 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.utils import parametrizations, prune
+from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from sparseconv import torch_private as private
@@ -161,6 +163,16 @@ def test_compiled_modules():
     assert private.uncompiled(torch.compile(layer)) is private.uncompiled(layer) is layer
     layer.compile()
     assert private.is_call_watched(layer)
+
+
+def test_a_registered_attribute_is_what_getattr_gives():
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 2), torch.nn.PReLU())
+    prune.identity(model[0], "bias"), parametrizations.orthogonal(model[1])
+    model.absent = None
+    for module in model.modules():
+        for name in {"absent", "weight", "bias", "running_mean", "eps"} & set(dir(module)):
+            assert_close(private.registered(module, name), getattr(module, name))
+    assert private.registered(model, "0") is model[0]
 
 
 def test_a_repeated_child_is_listed_each_time():

@@ -31,6 +31,7 @@ checks.one_of("on this processor, SPARSECONV_SIMD", SIMD, SIMD_LEVELS)
 
 _WIDE = torch.float32, torch.float64
 _NO_NORM = False, False, False, False, 0.0
+_HOST = torch.device("cpu")
 _POOLED = *_WIDE, torch.int32, torch.int64
 
 
@@ -38,8 +39,8 @@ def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor
     """`like.new_empty`. A large tensor gets memory that is reused, and so cannot be resized."""
     dtype = dtype or like.dtype
     size = math.prod(shape) * dtype.itemsize
-    if dtype not in _POOLED or size < _native.large_bytes:
-        return like.new_empty(shape, dtype=dtype)
+    if size < _native.large_bytes or dtype not in _POOLED:
+        return torch.empty(*shape, dtype=dtype, device=_HOST)
     checks.fits_in_memory(f"a result of shape {list(shape)}", size, "use fewer sites or channels")
     return from_dlpack(_native.allocate(shape, dtype.is_floating_point, dtype.itemsize))
 
@@ -305,10 +306,5 @@ def _rows(values: Tensor) -> Tensor:
 
 
 def _call(kernel: Any, *arguments: Any) -> Any:
-    buffers = [
-        to_dlpack(item.resolve_neg() if item.is_neg() else item)
-        if isinstance(item, Tensor)
-        else item
-        for item in arguments
-    ]
+    buffers = [to_dlpack(item) if isinstance(item, Tensor) else item for item in arguments]
     return kernel(*buffers, torch.get_num_threads())

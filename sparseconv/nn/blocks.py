@@ -8,7 +8,7 @@ import torch
 from .. import functional
 from ..checks import PerAxis
 from ..tensor import SparseTensor
-from ..torch_private import UpgradesState
+from ..torch_private import UpgradesState, registered
 from .containers import Sequential
 from .convolution import SubmanifoldConv
 from .fused import FusedBlock, upgrade_folded_norm
@@ -78,9 +78,9 @@ def on_features(*layers: torch.nn.Module) -> Chain:
 
 
 def _residual_chain(block: ResidualBlock) -> Chain:
-    relu = block.relu
-    body = block.conv1, on_features(block.norm1, relu), block.conv2, on_features(block.norm2)
-    return Chain([Branches([Chain(body), block.shortcut]), _RESIDUAL_SUM, on_features(relu)])
+    conv1, norm1, conv2, norm2, shortcut, relu = [registered(block, name) for name in _PARTS]
+    body = Chain([conv1, on_features(norm1, relu), conv2, on_features(norm2)])
+    return Chain([Branches([body, shortcut]), _RESIDUAL_SUM, on_features(relu)])
 
 
 def _add(branches: list[SparseTensor]) -> SparseTensor:
@@ -89,5 +89,6 @@ def _add(branches: list[SparseTensor]) -> SparseTensor:
     return total.with_features(total.features.to(branches[0].dtype))
 
 
+_PARTS = "conv1", "norm1", "conv2", "norm2", "shortcut", "relu"
 _RESIDUAL_SUM = Sum(SparseTensor, _add)
 declare([ResidualBlock], _residual_chain, takes=(SparseTensor,))

@@ -21,6 +21,7 @@ from ..functional.windowed import (
 from ..metadata import Metadata
 from ..rulebook import Rulebook
 from ..tensor import SparseTensor, check_sparse, trusted_tensor
+from ..torch_private import registered
 from ..window import Shape, Window, make_offsets, make_window, submanifold_window
 from .fused import upgrade_convolution
 from .module import Device, SparseModule, Windowed, members_of
@@ -71,8 +72,8 @@ class _Filters(Packable, SparseModule):
 
     def _prepare(self, x: SparseTensor, **target: Target) -> tuple[Product, SparseTensor]:
         check_sparse("the input", x)
-        weight, features = self.weight, x.features
-        operands = self._operands(features, weight, self.bias)
+        weight, features = registered(self, "weight"), x.features
+        operands = self._operands(features, weight, registered(self, "bias"))
         output, rulebook = self._rules(x, weight.shape[2:], **target)
         return Product(rulebook, *operands), trusted_tensor(features, output)
 

@@ -10,7 +10,7 @@ role it finishes all that it has put off, so no other code can tell that anythin
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -37,11 +37,13 @@ from .roles import (
     role_of,
 )
 
+_STRUCTURES = Chain, Branches, Sum  # Such an item is its own role.
+
 
 def run(chain: Chain, x: Any) -> Any:
     """What calling each of the chain's layers in turn would give."""
     runner = _Runner(x)
-    runner.take(chain)
+    runner.take(chain.items, chain.row_rule)
     return runner.result()
 
 
@@ -59,18 +61,18 @@ class _Runner:
         self.slope: float | None = None
         self.branches: list[_Runner] = []  # If there are two, the value is the list of theirs.
 
-    def take(self, item: Any, row_rule: RowRule | None = None) -> None:
-        """Passes the value through one item of a chain."""
-        role, on_rows = self._role(item, row_rule)
-        if isinstance(role, Chain):
-            for each in role.items:
-                self.take(each, role.row_rule)
-        elif isinstance(role, Branches):
-            self._fork(role)
-        elif role is not None and self._joins(role):
-            self._note(item)
-        else:
-            self._call(item, on_rows)
+    def take(self, items: Iterable[Any], row_rule: RowRule | None) -> None:
+        """Passes the value through the items of a chain."""
+        for item in items:
+            role, on_rows = self._role(item, row_rule)
+            if type(role) is Chain:
+                self.take(role.items, role.row_rule)
+            elif type(role) is Branches:
+                self._fork(role)
+            elif role is not None and self._joins(role):
+                self._note(item)
+            else:
+                self._call(item, on_rows)
 
     def result(self) -> Any:
         self._finish()
@@ -80,13 +82,13 @@ class _Runner:
 
     def _role(self, item: Any, row_rule: RowRule | None) -> tuple[Role | None, RowRule | None]:
         """An item's role on the value, and the container's rule if that is to apply to it."""
-        if isinstance(item, Given):
+        if type(item) in _STRUCTURES:
+            return item, None
+        if type(item) is Given:
             role = role_of(item.layer, self.kind)
             if not isinstance(role, Convolution):
                 return None, None
             return Convolution(functools.partial(role.prepare, **item.options)), None
-        if isinstance(item, (Chain, Branches, Sum)):
-            return item, None
         if row_rule and issubclass(self.kind, row_rule.tensor) and row_rule.applies_to(item):
             return role_of(item, Tensor), row_rule
         return role_of(item, self.kind), None
@@ -122,10 +124,10 @@ class _Runner:
         """Runs two branches. The first's last step waits for the second, if that is harmless."""
         first, second = self._branch(), self._branch()
         self.x, self.kind = None, list
-        first.take(role.items[0], role.row_rule)
+        first.take(role.items[:1], role.row_rule)
         if not second._only_reads(role.items[1], role.row_rule, first.norm):
             first._finish()
-        second.take(role.items[1], role.row_rule)
+        second.take(role.items[1:], role.row_rule)
         self.branches = [first, second]
 
     def _only_reads(self, item: Any, row_rule: RowRule | None, waiting: Norm | None) -> bool:
@@ -244,7 +246,7 @@ def outline(chain: Chain, kind: type) -> Iterator[list[Any]]:
     It follows the rules of `run` with no tensor, taking every width and set of sites to fit.
     """
     sketch = _Outline(kind, [])
-    sketch.take(chain)
+    sketch.take(chain.items, chain.row_rule)
     return iter(sketch.steps)
 
 

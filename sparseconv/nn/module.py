@@ -99,13 +99,14 @@ def call(module: torch.nn.Module, x: Any) -> Any:
     return module(x)
 
 
-def _is_sparse(module: torch.nn.Module) -> bool:
-    return isinstance(module, SparseModule) or any(map(_is_sparse, module.children()))
+def _is_plain(module: torch.nn.Module) -> bool:
+    """Whether it neither is nor holds a sparse module."""
+    return not isinstance(module, SparseModule) and all(map(_is_plain, module.children()))
 
 
 ON_FEATURES = RowRule(
     SparseTensor,
-    applies_to=lambda module: not _is_sparse(module),
+    applies_to=_is_plain,
     apply=lambda module, x: x.with_features(call_on_rows(module, x.features)),
 )
 declare_library(

@@ -10,6 +10,7 @@ from .. import checks, functional
 from ..functional.norm import Norm
 from ..functional.product import check_channels
 from ..tensor import SparseTensor, check_sparse
+from ..torch_private import registered
 from .module import Device, SparseModule
 from .roles import declare
 from .rowwise import OnFeatures
@@ -31,9 +32,9 @@ def as_norm(layer: Any) -> Norm:
     is_tracking = layer.training and layer.track_running_stats
     mean = variance = None
     if is_tracking or not layer.training:
-        mean, variance = layer.running_mean, layer.running_var
+        mean, variance = registered(layer, "running_mean"), registered(layer, "running_var")
     count = functools.partial(count_batch, layer) if is_tracking else None
-    tensors = mean, variance, layer.weight, layer.bias
+    tensors = mean, variance, registered(layer, "weight"), registered(layer, "bias")
     return Norm(layer.num_features, *tensors, layer.eps, layer.training or mean is None, count)
 
 

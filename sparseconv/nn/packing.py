@@ -13,7 +13,7 @@ from ..torch_private import UpgradesState, edit_count, is_ordinary_call
 
 class _Packed(NamedTuple):
     weight: Tensor  # the layer's own
-    memory: Tensor  # a view of that, so that no other weight can be given its address
+    memory: Tensor  # a view of it, so that no other weight can be given its address
     state: tuple[Any, ...]  # what the weight was like, and what features it was packed for
     filters: Tensor
     cache: Cache
@@ -53,25 +53,27 @@ class Packable(UpgradesState):
         features, packing = autocast(features), self._packing
         if packing is not None and self.training and not packing.in_training:
             raise RuntimeError("a fused model cannot be trained; train the original, then fuse it")
-        cache: Cache | None
-        if packing is not None and _can_pack(weight, features):
-            *_, filters, cache = self._packed(packing, weight, features)
-        else:
+        packed = None if packing is None else self._packed(packing, weight, features)
+        if packed is None:
             filters = self._as_filters(parameter("weight", weight, features))
-            cache = None if packing is None else Cache()
-        features, filters, bias = matched_operands(features, filters, bias)
-        return features, filters, bias, cache
+            return *matched_operands(features, filters, bias), None if packing is None else Cache()
+        return *matched_operands(features, packed.filters, bias), packed.cache
 
-    def _packed(self, packing: Packing, weight: Tensor, features: Tensor) -> _Packed:
-        is_cast = weight.dtype != features.dtype and torch.is_autocast_enabled(weight.device.type)
-        layout = weight.data_ptr(), weight.shape, weight.stride()
-        state = edit_count(weight), layout, features.dtype, features.device, is_cast
+    def _packed(self, packing: Packing, weight: Tensor, features: Tensor) -> _Packed | None:
+        """What is kept of the weight as it now is, or None if nothing can be."""
+        if torch.compiler.is_compiling():
+            return None
         packed = packing.packed
-        if packed is None or packed.weight is not weight or packed.state != state:
-            with torch.inference_mode(False):
-                filters = self._as_filters(parameter("weight", weight, features))
-                packed = _Packed(weight, weight.detach(), state, filters, Cache())
-            packing.packed = packed
+        if packed and packed.weight is weight and packed.state == _state(weight, features):
+            return packed
+        # It must be frozen, be really there, and count its edits.
+        is_plain = isinstance(weight, Tensor) and is_ordinary_call(weight)
+        if not is_plain or weight.requires_grad or weight.is_inference():
+            return None
+        with torch.inference_mode(False):
+            filters = self._as_filters(parameter("weight", weight, features))
+            packed = _Packed(weight, weight.detach(), _state(weight, features), filters, Cache())
+        packing.packed = packed
         return packed
 
     def __repr__(self) -> str:
@@ -80,11 +82,12 @@ class Packable(UpgradesState):
         return f"{super().__repr__()} [fused: {', '.join(['packed', *self._packing.folded])}]"
 
 
-def _can_pack(weight: Tensor, features: Tensor) -> bool:
-    """Whether a weight is frozen, really there, and counts its edits."""
-    if not (isinstance(weight, Tensor) and is_ordinary_call(weight, features)):
-        return False
-    return not (weight.requires_grad or weight.is_inference())
+def _state(weight: Tensor, features: Tensor) -> tuple[Any, ...]:
+    """All that a packed weight depends on."""
+    dtype = features.dtype
+    is_cast = weight.dtype != dtype and torch.is_autocast_enabled(weight.device.type)
+    memory = weight.data_ptr(), weight.shape, weight.stride()
+    return edit_count(weight), memory, weight.requires_grad, dtype, features.device, is_cast
 
 
 def finished(work: Product | Tensor) -> Tensor:

@@ -50,6 +50,9 @@ class Activation(NamedTuple):
     slope: float
 
 
+RELU = Activation(0.0)
+
+
 class Unchanged:
     """Returns its input's values, as dropout does outside training."""
 

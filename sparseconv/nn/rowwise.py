@@ -12,7 +12,7 @@ from ..ops.registry import autocast
 from ..tensor import SparseTensor
 from .few_rows import call_on_rows
 from .module import SparseModule
-from .roles import Activation, Role, Unchanged, declare, role_of
+from .roles import RELU, Activation, Role, Unchanged, declare, role_of
 
 
 class OnFeatures(SparseModule):
@@ -120,7 +120,7 @@ def _declare_with_twin(kind: type[OnFeatures], describe: Callable[[Any], Role | 
     declare([kind.__bases__[1]], describe, takes=(Tensor,))
 
 
-_declare_with_twin(ReLU, lambda _: Activation(0.0))
+_declare_with_twin(ReLU, lambda _: RELU)
 _declare_with_twin(LeakyReLU, lambda layer: Activation(float(layer.negative_slope)))
 _declare_with_twin(Identity, lambda _: Unchanged())
 _declare_with_twin(Dropout, lambda layer: None if layer.training else Unchanged())

@@ -40,11 +40,10 @@ def fused_multiply(
     weight_cache: Cache | None,
 ) -> Tensor:
     """`gather_multiply`, then a norm, a sum and an activation if given. It has no derivative."""
-    table, mirrored, cache = rulebook.table, rulebook.mirrored, rulebook.cache
-    if bias is None and not is_ordinary_call(features, weight, table, residual, *(norm or ())):
-        bias = weight.new_zeros(weight.shape[0] * weight.shape[1])  # The schema requires one.
-    operands = features, weight, bias, table, mirrored, residual, slope, *(norm or ())
-    return _fused_multiply(*operands, cache=cache, weight_cache=weight_cache)
+    operands = features, weight, bias, rulebook.table, rulebook.mirrored, residual, slope
+    return _fused_multiply(
+        *operands, *(norm or ()), cache=rulebook.cache, weight_cache=weight_cache
+    )
 
 
 def _input_gradient(grad: Tensor, weight: Tensor, rulebook: Rulebook) -> Tensor:
@@ -123,7 +122,7 @@ def _gather_multiply(
 def _fused_multiply(
     features: Tensor,
     weight: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     table: Tensor,
     mirrored: bool,
     residual: Tensor | None,

@@ -3,8 +3,10 @@
 Their results are cached and may later serve training, so none is an inference-mode tensor.
 """
 
+import functools
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,9 +17,21 @@ from ..cache import cache_in_graph
 from ..checks import MAX_COORDINATE
 from .registry import operator, unknown_size
 
-_cacheable = torch.inference_mode(False)
 _FEW_LINKS = 2**26
 _ON_HOST: dict[str, Any] = {"dtype": torch.int64, "device": "cpu"}
+
+
+def _cacheable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs a function outside inference mode."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        if not torch.is_inference_mode_enabled():
+            return function(*arguments)
+        with torch.inference_mode(False):
+            return function(*arguments)
+
+    return call
 
 
 def _some_sites(coords: Tensor, *_: object) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...nn.roles import Activation, Unchanged, declare
+from ...nn.roles import RELU, Activation, Unchanged, declare
 from .tensor import Layer, SparseConvNetTensor, features_of, to_native, with_features
 
 
@@ -89,5 +89,5 @@ class AddCoords(Layer):
 
 
 declare([Identity], lambda _: Unchanged(), takes=(SparseConvNetTensor,))
-declare([ReLU], lambda _: Activation(0.0), takes=(SparseConvNetTensor,))
+declare([ReLU], lambda _: RELU, takes=(SparseConvNetTensor,))
 declare([LeakyReLU], lambda layer: Activation(float(layer.leak)), takes=(SparseConvNetTensor,))

@@ -11,7 +11,15 @@ from ...nn.few_rows import call_on_rows
 from ...nn.merging import run
 from ...nn.norm import as_norm
 from ...nn.packing import Packable
-from ...nn.roles import Activation, Chain, Library, RowRule, Unchanged, declare, declare_library
+from ...nn.roles import (
+    RELU,
+    Chain,
+    Library,
+    RowRule,
+    Unchanged,
+    declare,
+    declare_library,
+)
 from ...nn.sync import SPARSE_AFTER_CONVERSION, as_norm_unless_shared
 from ...torch_private import children_by_name
 from ..unsupported import leaving_out
@@ -159,5 +167,5 @@ declare_library(
 declare([SparseSequential], _in_turn, takes=(SparseConvTensor,))
 declare([SparseBatchNorm], as_norm, takes=_ANY)
 declare([SparseSyncBatchNorm], as_norm_unless_shared, takes=_ANY)
-declare([SparseReLU], lambda _: Activation(0.0), takes=_ANY)
+declare([SparseReLU], lambda _: RELU, takes=_ANY)
 declare([SparseIdentity, Identity], lambda _: Unchanged(), takes=_ANY)
