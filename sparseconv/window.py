@@ -30,7 +30,7 @@ class Window(NamedTuple):
     def offsets(self) -> list[int]:
         """`tap * dilation - padding` as a flat [taps, D] list, taps in the order of a weight's."""
         axes = [[tap * d - p for tap in range(k)] for k, _, p, d in self._axes()]
-        return [offset for tap in itertools.product(*axes) for offset in tap]
+        return list(itertools.chain.from_iterable(itertools.product(*axes)))
 
     @property
     def is_centred(self) -> bool:

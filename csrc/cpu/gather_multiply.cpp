@@ -122,6 +122,9 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* pac
     const Strip* const strip = &packing.strips[left];
     const Strip& last = strip[count - 1];
     const i64 tile_weights = last.offset + last.width * weight.inputs - strip->offset;
+    // Small weights stay in a core's cache, but only once its first tiles have brought them there.
+    const bool weights_are_far =
+        tile_weights * weight.taps * sizeof(T) > kCachedWeightBytes || tile < threads * across;
 
     Pairs now(rows), next(rows);
     Lookahead lookahead;
@@ -145,9 +148,7 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* pac
       if (next.count == 0) continue;
       lookahead.clear();
       if (tap + 1 < weight.taps) lookahead.add(table[tap + 1] + top, rows);
-      if (tile_weights * weight.taps * sizeof(T) > kCachedWeightBytes) {
-        lookahead.add(panel(tap, *strip), tile_weights);
-      }
+      if (weights_are_far) lookahead.add(panel(tap, *strip), tile_weights);
       multiply();
       std::swap(now, next);
     }

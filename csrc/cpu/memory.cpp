@@ -16,6 +16,7 @@ namespace sparseconv {
 namespace {
 
 constexpr std::size_t kHugePage = 2 << 20, kGranule = 64 << 10;
+constexpr std::size_t kHeapBytes = 8 << 20;
 constexpr std::size_t kMaxSpare = 1 << 30;
 constexpr std::size_t kMaxExcess = 8 << 20;  // of used and spare together, over the most ever used
 
@@ -152,10 +153,21 @@ void fill_with_nan(void* data, std::size_t bytes) {
   std::fill_n(static_cast<i32*>(data), bytes / sizeof(kWord), kWord);
 }
 
+// Makes the heap keep a few freed megabytes, which small blocks and small results come from.
+//
+// glibc hands back any more than twice the largest block that it has seen freed. Since the pool
+// takes all large blocks, that would be so little that every pass cleared fresh pages.
+bool let_heap_keep_pages() {
+  void* volatile const block = std::malloc(kHeapBytes / 2);
+  std::free(block);
+  return true;
+}
+
 }  // namespace
 
 Block::Block(std::size_t bytes) {
   if (bytes >> 62) throw std::bad_alloc();
+  [[maybe_unused]] static const bool once = let_heap_keep_pages();
   if (mode() == Mode::kOff) {
     if (posix_memalign(&data_, kCacheLine, bytes)) throw std::bad_alloc();
     heap_.reset(data_);

@@ -11,11 +11,13 @@ from . import cpu, reference
 
 
 def for_device(device: torch.device) -> ModuleType:
-    return cpu if device.type == "cpu" else _accelerated(device.type)
+    return cpu if device == cpu.DEVICE else _for_type(device.type)  # The first is quicker to ask.
 
 
 @functools.cache
-def _accelerated(device_type: str) -> ModuleType:
+def _for_type(device_type: str) -> ModuleType:
+    if device_type == "cpu":
+        return cpu
     if device_type == "cuda" and torch.version.hip is None:  # torch calls AMD's GPUs cuda too.
         return importlib.import_module(".cuda", __name__)
     warnings.warn(

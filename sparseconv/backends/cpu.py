@@ -31,7 +31,7 @@ checks.one_of("on this processor, SPARSECONV_SIMD", SIMD, SIMD_LEVELS)
 
 _WIDE = torch.float32, torch.float64
 _NO_NORM = False, False, False, False, 0.0
-_HOST = torch.device("cpu")
+DEVICE = torch.device("cpu")
 _POOLED = *_WIDE, torch.int32, torch.int64
 
 
@@ -40,7 +40,7 @@ def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor
     dtype = dtype or like.dtype
     size = math.prod(shape) * dtype.itemsize
     if size < _native.large_bytes or dtype not in _POOLED:
-        return torch.empty(*shape, dtype=dtype, device=_HOST)
+        return torch.empty(*shape, dtype=dtype, device=DEVICE)
     checks.fits_in_memory(f"a result of shape {list(shape)}", size, "use fewer sites or channels")
     return from_dlpack(_native.allocate(shape, dtype.is_floating_point, dtype.itemsize))
 
@@ -137,7 +137,7 @@ def fused_multiply(
         filters, packed = weight_cache.get(SIMD, _pack, weight)
     rows = _rows(features)
     output = empty(rows, table.shape[1], groups * outputs)
-    statistics = _NO_NORM if norm is None else (*map(_rows, norm[:4]), norm.eps)
+    statistics = _NO_NORM if norm is None else (*map(Tensor.contiguous, norm[:4]), norm.eps)
     epilogue = _optional(bias), *statistics, _optional(residual), 1 if slope is None else slope
     rules = *in_working_order(table, weight, cache), mirrored
     _call(_native.gather_multiply, rows, filters, packed, *epilogue, *rules, output, SIMD)
