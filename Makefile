@@ -34,7 +34,7 @@ test-nan: .venv/dev
 test-slow: .venv/dev
 	$(PYTEST) -m slow
 	SPARSECONV_SEEDS=$(SEEDS) $(PYTEST) tests/integration/test_random_chains.py \
-	  tests/integration/test_bad_arguments.py
+	  tests/integration/test_bad_arguments.py tests/nn/test_merging.py
 
 test-arm: .venv/dev
 	$(BIN)/pytest -m arm

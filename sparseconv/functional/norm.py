@@ -1,6 +1,6 @@
 """Normalisation over the active sites."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -81,6 +81,19 @@ class Norm(NamedTuple):
     # If it does, this counts a batch of so many rows, and gives its share in the running ones.
     count_batch: Callable[[int | Tensor], float | Tensor] | None
     slope: float | None = None  # of an activation that the same layer applies
+
+    def suits(self, shape: Sequence[int], like: Tensor) -> bool:
+        """Whether any such layer takes features of this shape, and the type and device of `like`.
+
+        If not, the layer's own `forward` decides what to do with them.
+        """
+        if len(shape) != 2 or shape[1] != self.channels or like.dtype not in checks.FLOAT_TYPES:
+            return False
+        own = self.running_mean if self.weight is None else self.weight
+        if own is None:
+            return True
+        is_wider = own.dtype == torch.float32 and like.dtype != torch.float64
+        return own.device == like.device and (own.dtype == like.dtype or is_wider)
 
     def is_fixed(self) -> bool:
         """Whether it is a scale and a shift, neither of which needs a derivative."""

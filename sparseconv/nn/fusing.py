@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from .. import checks
-from ..torch_private import uncompiled
+from ..torch_private import is_ordinary_call, uncompiled
 from .merging import outline, run
+from .norm import as_norm
 from .packing import Packable, packing_of, start_packing
 from .roles import DECLARATIONS, LIBRARIES, Chain, SameForward, Sum
 
@@ -32,17 +33,34 @@ def fuse(model: Model) -> Model:
     for module in fused.modules():
         if isinstance(module, Packable):
             start_packing(module)
-        elif _is_torchs_sequential(module) and any(
-            isinstance(each, Packable) for each in module.modules()
-        ):
-            module.forward = _SequentialForward(module)
+        elif (forward := _quicker_forward(module)) is not None:
+            module.forward = forward
     for module in fused.modules():
         _note_what_is_folded(module)
     return fused
 
 
-def _is_torchs_sequential(module: Module) -> bool:
-    return type(module).forward is torch.nn.Sequential.forward and "forward" not in vars(module)
+def _quicker_forward(module: Module) -> SameForward | None:
+    """A `forward` for one of torch's own modules that still has torch's."""
+    if "forward" in vars(module):
+        return None
+    if type(module) is torch.nn.BatchNorm1d:
+        return _NormForward(module)
+    is_sequential = type(module).forward is torch.nn.Sequential.forward
+    if is_sequential and any(isinstance(each, Packable) for each in module.modules()):
+        return _SequentialForward(module)
+    return None
+
+
+class _NormForward(SameForward):
+    """Runs a norm that a user's `forward` calls on our kernel, whose results reuse memory."""
+
+    def __call__(self, input: Tensor) -> Tensor:
+        if type(input) is Tensor and is_ordinary_call(input) and input.is_contiguous():
+            norm = as_norm(self.module)
+            if norm.is_fixed() and norm.suits(input.shape, input):
+                return norm.apply(input)[0]
+        return type(self.module).forward(self.module, input)
 
 
 class _SequentialForward(SameForward):

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..checks import FLOAT_TYPES
 from ..functional.norm import Norm, activate
 from ..functional.product import Product
 from ..ops import Recipe
@@ -191,17 +190,7 @@ class _Runner:
         return features.shape if isinstance(features, Tensor) else (), features
 
     def _suits(self, norm: Norm) -> bool:
-        """Whether the norm takes the rows as they are. If not, its own `forward` says why."""
-        shape, like = self._rows()
-        if len(shape) != 2 or shape[1] != norm.channels or like.dtype not in FLOAT_TYPES:
-            return False
-        if norm.by_batch and in_forward_mode():
-            return False
-        own = norm.running_mean if norm.weight is None else norm.weight
-        if own is None:
-            return True
-        is_wider = own.dtype == torch.float32 and like.dtype != torch.float64
-        return own.device == like.device and (own.dtype == like.dtype or is_wider)
+        return norm.suits(*self._rows()) and not (norm.by_batch and in_forward_mode())
 
     def _adds(self, other: "_Runner", first: "_Runner") -> bool:
         """Takes the other's result as the residual, if it is like this step's in every way."""

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import backends
+from .. import backends, checks
 from ..checks import widened
 from .registry import differentiable, operator
 
@@ -36,6 +36,10 @@ def _sum_some_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
 
 def _take_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
     return sum_some_rows(grad, ctx.saved_tensors[0].long(), ctx.rows), None
+
+
+def _matrix(features: Tensor) -> Tensor:
+    return checks.tensor("features", features, "N", "C")
 
 
 def _sums_shape(features: Tensor, index: Tensor, count: int) -> Tensor:
@@ -80,13 +84,13 @@ def _mean_rows(features: Tensor, index: Tensor, count: int) -> tuple[Tensor, Ten
 @differentiable(lambda rows, at: rows.new_empty(at.shape[0], rows.shape[1]), _save, _take_backward)
 def take_rows(features: Tensor, index: Tensor) -> Tensor:
     """`features[index]`, with a derivative that needs no floating-point atomics."""
-    return features.index_select(0, index)
+    return _matrix(features).index_select(0, index)
 
 
 @differentiable(lambda rows, at: rows.new_empty(at.shape[0], rows.shape[1]), _save, _take_backward)
 def take_rows_or_zero(features: Tensor, index: Tensor) -> Tensor:
     """As `take_rows`, with a row of zeros for an index of -1."""
-    return torch.nn.functional.pad(features, (0, 0, 1, 0)).index_select(0, index + 1)
+    return torch.nn.functional.pad(_matrix(features), (0, 0, 1, 0)).index_select(0, index + 1)
 
 
 @differentiable(

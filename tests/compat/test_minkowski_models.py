@@ -96,3 +96,5 @@ def test_fcgf_resunet(installed, load, public_models, cloud, name):
     assert_close(y.C, cloud)
     assert_close(y.F.norm(dim=1), torch.ones(len(cloud)))
     assert_trains(model, y.F)
+    x = ME.SparseTensor(torch.ones(len(cloud), 1), cloud)
+    assert_close(sc.fuse(model)(x).F, model.eval()(x).F, rtol=1e-3, atol=1e-4)

@@ -19,6 +19,7 @@ from spconv_networks import (
     run,
 )
 
+import sparseconv as sc
 from sparseconv.compat import spconv as ours
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:spconv")
@@ -145,6 +146,7 @@ def compare(real, make, call):
         outputs["out"].sin().sum().backward()
         results.append(outputs | gradients_and_buffers(network))
     assert_same(results[1], results[0])
+    torch.testing.assert_close(call(sc.fuse(network))["out"], call(network.eval())["out"])
 
 
 @pytest.mark.parametrize("mixed", [False, True])

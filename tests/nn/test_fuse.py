@@ -276,3 +276,15 @@ def test_packed_weights_die_with_their_layer(monkeypatch):
         assert [each() is None for each in kept] == [True] * 2
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("shape", [(0, 4), (1, 4), (50, 4), (5, 4, 3)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_torchs_norm_called_by_hand_gives_torchs_values(shape, dtype):
+    norm, x = disturbed(torch.nn.BatchNorm1d(4)).float(), torch.randn(shape).to(dtype)
+    fused = sc.fuse(norm)
+    assert_close(fused(x), norm.eval()(x))
+    x.requires_grad_()
+    assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in (fused, norm)))
+    with pytest.raises(ValueError, match="2D or 3D"):
+        fused(torch.ones(4))
