@@ -1,7 +1,7 @@
 """What has been released stays: its names, its signatures and the files that it wrote.
 
 After adding to the interface on purpose, run this file to rewrite the record. In the difference a
-line may gain optional parameters, and must not otherwise change or go.
+line may gain optional parameters or accept None for one, and must not otherwise change or go.
 """
 
 import importlib

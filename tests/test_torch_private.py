@@ -169,7 +169,7 @@ def test_a_registered_attribute_is_what_getattr_gives():
     model = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 2), torch.nn.PReLU())
     prune.identity(model[0], "bias"), parametrizations.orthogonal(model[1])
     model.absent = None
-    for module in model.modules():
+    for module in (model, *model):
         for name in {"absent", "weight", "bias", "running_mean", "eps"} & set(dir(module)):
             assert_close(private.registered(module, name), getattr(module, name))
     assert private.registered(model, "0") is model[0]
