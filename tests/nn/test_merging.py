@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 from module_trees import LIBRARIES, SIDE, WIDTH, Plain, disturbed
-from oracle import random_coords
+from oracle import assert_same_values_and_gradients, random_coords
 from torch.testing import assert_close
 from torch.utils._python_dispatch import BaseTorchDispatchMode
 
@@ -95,6 +95,31 @@ def test_a_branch_that_overwrites_the_input_does_so_after_the_other_has_read_it(
     expected = conv(x).features + x.features.relu()
     model = nn.Sequential(nn.ConcatTable(conv, nn.ReLU(inplace=True)), nn.CAddTable())
     assert_close(model(x).features, expected)
+
+
+@torch.no_grad()
+def test_a_sum_in_place_still_overwrites_its_first_input():
+    conv, x = nn.SubmanifoldConv3d(4, 4, 3).double(), cloud()
+    expected = x.features + conv(x).features
+    y = nn.Sequential(nn.ConcatTable(nn.Identity(), conv), nn.CAddTable(inplace=True))(x)
+    assert_close([y.features, x.features], [expected] * 2)
+
+
+def test_a_frozen_branch_plus_one_that_learns():
+    frozen, learning = (nn.SubmanifoldConv3d(4, 4, 3).double() for _ in range(2))
+    table = nn.ConcatTable(frozen.requires_grad_(False), learning)
+    x = cloud()
+    x = x.with_features(x.features.detach())
+    actual = nn.Sequential(table, nn.CAddTable(), nn.ReLU())(x).features
+    expected = (frozen(x).features + learning(x).features).relu()
+    assert_same_values_and_gradients(actual, expected, [learning.weight])
+
+
+def test_a_convolution_that_copies_its_input_keeps_that_copy():
+    norm, conv = nn.BatchNorm(4).double(), nn.SubmanifoldConv3d(4, 8, 3, groups=4).double()
+    x = cloud()
+    actual, expected = nn.Sequential(norm, conv)(x).features, conv(norm(x)).features
+    assert_same_values_and_gradients(actual, expected, [conv.weight, x.features])
 
 
 @torch.no_grad()
