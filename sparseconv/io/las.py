@@ -49,6 +49,8 @@ class LasReader(Editor):
             raise ValueError(f"its header counts no points, but {spare:,} bytes of them follow")
         if not np.isfinite([header.scales, header.offsets]).all():
             raise ValueError("its scales or offsets are not finite numbers")
+        if self.count and not header.scales.all():
+            raise ValueError("one of its scales is zero, which would put all points in one plane")
         room = spare // header.point_format.size
         self._is_parallel = False
         if header.are_points_compressed and self.count:
@@ -81,7 +83,7 @@ class LasReader(Editor):
     def _points(self) -> Iterator[tuple[slice, Any]]:
         import laspy
 
-        backend = laspy.LazBackend.LazrsParallel if self._is_parallel else laspy.LazBackend.Lazrs
+        backend = laz.coder(self._is_parallel)
         with laspy.open(self.path, read_evlrs=False, laz_backend=backend) as reader:
             join_records(reader.header)
             for rows in spans(self.count):
@@ -113,7 +115,7 @@ class LasReader(Editor):
             header.version = laspy.header.Version(1, 1)
         # "ignore" lets through header text that is not ASCII, byte for byte.
         options = {"closefd": False, "encoding_errors": "ignore"}
-        with laspy.LasWriter(stream, header, suffix == ".laz", **options) as writer:
+        with laspy.LasWriter(stream, header, suffix == ".laz", laz.coder(), **options) as writer:
             for rows, old in self._points():
                 points = laspy.ScaleAwarePointRecord.zeros(len(old), header=header)
                 _bytes(points)[:, : old.array.itemsize] = _bytes(old)
@@ -159,7 +161,7 @@ def write(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
     points.X, points.Y, points.Z = np.rint((cloud.points - header.offsets) / header.scales).T
     for name, values in (standard | extra).items():
         _assign(points, name, values)
-    with laspy.LasWriter(stream, header, suffix == ".laz", closefd=False) as writer:
+    with laspy.LasWriter(stream, header, suffix == ".laz", laz.coder(), closefd=False) as writer:
         writer.write_points(points)
 
 

@@ -1,5 +1,6 @@
 """Checking the sizes in a LAZ file. lazrs allocates what they say, and aborts if it cannot."""
 
+import os
 import struct
 from typing import Any, BinaryIO
 
@@ -51,3 +52,14 @@ def checked_chunks(stream: BinaryIO, header: Any, size: int) -> list[int]:
 def _items(record: bytes) -> list[tuple[int, ...]]:
     start, count = _ITEMS_AT + 2, int.from_bytes(record[_ITEMS_AT : _ITEMS_AT + 2], "little")
     return list(_ITEM.iter_unpack(record[start : start + count * _ITEM.size]))
+
+
+_FIRST_PROCESS = os.getpid()
+
+
+def coder(in_parallel: bool = True) -> Any:
+    """laspy's backend for LAZ. Its threads do not survive a fork, so a forked process uses none."""
+    import laspy
+
+    has_threads = in_parallel and os.getpid() == _FIRST_PROCESS
+    return laspy.LazBackend.LazrsParallel if has_threads else laspy.LazBackend.Lazrs

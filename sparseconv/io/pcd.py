@@ -50,7 +50,7 @@ class PcdReader(RecordReader):
     def records(self) -> Iterator[tuple[slice, Records]]:
         if not self._is_compressed:
             return super().records()
-        whole = self._expanded()
+        whole = self._expanded() if self.count else np.empty(0, self.dtype)
         return ((rows, whole[rows]) for rows in spans(self.count))
 
     def _expanded(self) -> Records:

@@ -49,6 +49,8 @@ def load(folder: str | os.PathLike[str]) -> Segmenter:
         raise ValueError(f"cannot read {folder / WEIGHTS}: {error}") from error
     if _layout(weights) != _layout(model.state_dict()):
         raise ValueError(f"{folder / WEIGHTS} is not for the network that {SETTINGS} describes")
+    if broken := [name for name, values in weights.items() if not values.isfinite().all()]:
+        raise ValueError(f"{folder / WEIGHTS} is damaged: {broken[0]} holds NaN or infinity")
     model.load_state_dict(weights, assign=True)
     return model.eval()
 

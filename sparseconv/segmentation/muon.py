@@ -25,6 +25,8 @@ class Muon(torch.optim.Optimizer):
         (group,) = self.param_groups
         by_height: dict[int, list[Any]] = defaultdict(list)
         for weight in group["params"]:
+            if weight.grad is None:  # It is frozen.
+                continue
             state = self.state[weight]
             if not state:
                 state["momentum"] = torch.zeros_like(weight)

@@ -1,11 +1,14 @@
 """LAS and LAZ files, checked with laspy."""
 
+import multiprocessing
+
 import laspy
 import numpy as np
 import pytest
 from laspy.vlrs.vlrlist import VLRList
 from sample_files import CODES, CONFIDENCE, COUNT, highest, refused, survey
 
+import sparseconv as sc
 from sparseconv.io.source import open_cloud
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
@@ -61,6 +64,7 @@ def test_las_that_cannot_come_back_whole(tmp_path):
     refused(with_bytes(las_survey(path, 1), 6, [2]), "waveforms", check)
     refused(with_bytes(las_survey(path, 1), 107, [0] * 4), "counts no points", check)
     refused(with_bytes(las_survey(path, 1), 131, [255] * 8), "not finite", check)
+    refused(with_bytes(las_survey(path, 1), 147, [0] * 8), "scales is zero", check)
     refused(with_bytes(las_survey(path, 1), 100, [255] * 4), "records", check)
     path.write_bytes(las_survey(path, 6).read_bytes()[:-3])
     refused(path, "extended records", check)
@@ -96,3 +100,17 @@ def test_several_extra_bytes_records(tmp_path, suffix, repeated):
     assert np.array_equal(after["ExtraBytes"], before["undescribed"])
     assert np.array_equal(after["chance"], CONFIDENCE)
     assert len(after.vlrs.get("ExtraBytesVlr")) == 1
+
+
+def test_a_forked_worker_reads_and_writes_laz_after_its_parent_has(tmp_path):
+    path, points = tmp_path / "a.laz", np.random.default_rng(0).random((120_000, 3))
+    sc.io.write(path, sc.io.PointCloud(points, {}))  # Three chunks, so several threads.
+
+    def copy_file():
+        sc.io.write(tmp_path / "b.laz", sc.io.read(path))
+
+    (worker := multiprocessing.get_context("fork").Process(target=copy_file, daemon=True)).start()
+    worker.join(120)
+    worker.kill()
+    assert worker.exitcode == 0
+    assert np.allclose(laspy.read(tmp_path / "b.laz").xyz, points)

@@ -33,3 +33,11 @@ def test_pcd_with_vectors_and_a_grid(tmp_path, encoding):
     assert (metadata.width, metadata.height, metadata.viewpoint[:3]) == (1, 2, (1, 2, 3))
     path.write_bytes(header.encode() + bodies[encoding][:-3])
     refused(path, "is not a whole")
+
+
+def test_a_compressed_pcd_of_no_points(tmp_path):
+    header = "FIELDS x y z\nSIZE 4 4 4\nTYPE F F F\nWIDTH 0\nHEIGHT 1\nPOINTS 0\n"
+    (path := tmp_path / "a.pcd").write_bytes(
+        f"{header}DATA binary_compressed\n".encode() + bytes(8)
+    )
+    assert sc.io.read(path).points.shape == (0, 3)

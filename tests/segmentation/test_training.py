@@ -142,3 +142,19 @@ def test_two_processes_train_one_model_and_share_out_the_files(tmp_path):
     assert torch.equal(first, second) and torch.equal(first, saved) and not torch.equal(crop, other)
     printed = torchrun("-m", "sparseconv", "predict", model, tiles, "--out", tmp_path / "out")
     assert printed.count("Wrote") == len(list((tmp_path / "out").iterdir())) == 3
+
+
+def test_a_frozen_layer_stays_while_the_rest_trains():
+    training = Training([synthetic.survey(1, 20)], Settings(steps=2, **SMALL))
+    frozen, learning = training.model.unet.stem[0].weight, training.model.unet.down[0].conv.weight
+    before = frozen.requires_grad_(False).clone(), learning.clone()
+    assert len(list(training)) == 2
+    assert torch.equal(frozen, before[0]) and not torch.equal(learning, before[1])
+
+
+def test_weights_that_are_not_numbers_are_refused_on_loading(tmp_path):
+    model = Training([synthetic.survey(1, 20)], Settings(steps=1, **SMALL)).model
+    model.unet.stem[0].weight.data[0, 0, 0, 0, 0] = torch.nan
+    segmentation.save(model, tmp_path)
+    with pytest.raises(ValueError, match=r"damaged: unet\.stem\.0\.weight holds NaN"):
+        segmentation.load(tmp_path)
