@@ -22,7 +22,6 @@ class Rulebook(NamedTuple):
     cache: TableCache | None = None
     reverse_cache: TableCache | None = None
 
-    @property
     def tables(self) -> tuple[Tensor, Tensor | None, bool]:
         """What an operator takes: the rulebook less its caches."""
         return self.table, self.reverse, self.mirrored

@@ -131,6 +131,16 @@ def test_a_released_pickle_gives_its_scores(states, name):
             assert_close(WRITER.scores(name, each, *states["inputs"]), expected["scores"])
 
 
+def test_a_layer_that_was_folded_in_two_ways_loads_as_two(states):
+    """A release saved the same entries whether or not its model shared layers."""
+    model, saved = WRITER.NETWORKS["unet"](), states["networks"]["unet"]
+    block = model.down[0].blocks[0]
+    block.norm2, model.up[0].norm = block.norm1, model.down[0].norm
+    fused = sc.fuse(model)
+    fused.load_state_dict(saved["fused"])
+    assert_close(WRITER.scores("unet", fused, *states["inputs"]), saved["scores"])
+
+
 def test_a_released_plan_builds_its_rulebooks():
     saved = torch.load(LATEST / "pickled.pt", weights_only=False)
     assert len(family_of(saved["plan"](saved["x"]).metadata)[1].links) == 5

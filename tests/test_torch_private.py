@@ -118,13 +118,14 @@ def test_a_tensor_that_is_not_suspected_is_filled(zipped):
     assert pickle.loads(pickle.dumps(Witness())).was_filled
 
 
-def test_a_check_stays_in_a_compiled_graph():
-    @torch.compile(fullgraph=True, backend="aot_eager")
+def test_a_check_tells_the_compiler_a_size_that_depends_on_the_data():
     def function(x):
-        private.check_when_run(x.nonzero().shape[0] == 2)
-        return x + 1
+        places = x.nonzero()
+        private.check_when_run(places.shape[0] == 2)
+        return places + 1 if places.shape[0] == 2 else places
 
-    function(torch.ones(2))
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    assert compiled(torch.ones(2)).tolist() == [[1], [2]]
     with pytest.raises(RuntimeError):
         function(torch.eye(2)[0])
 

@@ -284,7 +284,10 @@ def batch_norm(
     _check_norm(features, [weight, bias], [residual])
     rows, (mean, variance) = len(features), (weight.new_zeros(weight.shape) for _ in range(2))
     if rows < 2:  # torch's kernel refuses these.
-        output, mean = bias.to(features.dtype).repeat(rows, 1), features.sum(0).to(mean.dtype)
+        output, mean = (
+            features.new_empty(features.shape).copy_(bias),
+            features.sum(0).to(mean.dtype),
+        )
     else:
         operands = features.contiguous(), weight, bias, mean, variance
         output = torch.native_batch_norm(*operands, True, 1.0, eps)[0]

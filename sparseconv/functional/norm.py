@@ -68,6 +68,24 @@ def instance_norm(
     return group_norm(x, x.features.shape[1], weight, bias, eps)
 
 
+class Activation(NamedTuple):
+    """Multiplies what is negative by `slope`: zero for a ReLU. It is also a role in merging."""
+
+    slope: float
+    inplace: bool = False
+
+    def apply(self, features: Tensor) -> Tensor:
+        """It may overwrite `features`, which nothing else must hold."""
+        if self.slope == 0:
+            return features.relu_()
+        # In place, autograd keeps the output, and a later layer may then not overwrite it.
+        inplace = self.slope > 0 and (self.inplace or not features.requires_grad)
+        return torch.nn.functional.leaky_relu(features, self.slope, inplace)
+
+
+RELU = Activation(0.0)
+
+
 class Norm(NamedTuple):
     """A batch norm as a layer has it at one moment. It is also that layer's role in merging."""
 
@@ -80,7 +98,7 @@ class Norm(NamedTuple):
     by_batch: bool  # whether it uses the batch's own statistics
     # If it does, this counts a batch of so many rows, and gives its share in the running ones.
     count_batch: Callable[[int | Tensor], float | Tensor] | None
-    slope: float | None = None  # of an activation that the same layer applies
+    activation: Activation | None = None  # if the same layer applies one
 
     def suits(self, shape: Sequence[int], like: Tensor) -> bool:
         """Whether any such layer takes features of this shape, and the type and device of `like`.
@@ -113,7 +131,7 @@ class Norm(NamedTuple):
         return FixedNorm(mean, variance, weight, bias, checks.number("eps", self.eps, 0))
 
     def apply(
-        self, features: Tensor, residual: Tensor | None = None, slope: float | None = None
+        self, features: Tensor, residual: Tensor | None = None, activation: Activation | None = None
     ) -> tuple[Tensor, ops.Recipe | None]:
         """Normalises [N, C] features, adds a residual of their type, and applies an activation.
 
@@ -124,17 +142,18 @@ class Norm(NamedTuple):
         checks.floating("features", features)
         _check_per_channel(features, running_mean=self.running_mean, running_var=self.running_var)
         weight, bias = _affine(features, self.weight, self.bias)
-        relu, leak = slope == 0, slope or None  # The kernels apply only a ReLU.
-        if not self.by_batch:
-            return activate(_by_running(features, self.fixed(features), residual, relu), leak), None
-
-        eps, rows = checks.number("eps", self.eps, 0), row_count(features)
-        momentum = 0.0 if self.count_batch is None else self.count_batch(rows)
-        output, mean, variance = ops.batch_norm(features, weight, bias, eps, residual, relu)
-        update_running(self.running_mean, self.running_var, mean, variance, rows, momentum)
-        if residual is None and leak is None and ops.Recipe.can_stand_in_for(output):
-            return output, ops.Recipe(features, weight, bias, mean, variance, eps, relu)
-        return activate(output, leak), None
+        relu = activation is not None and activation.slope == 0  # The kernels apply only that.
+        recipe = None
+        if self.by_batch:
+            eps, rows = checks.number("eps", self.eps, 0), row_count(features)
+            momentum = 0.0 if self.count_batch is None else self.count_batch(rows)
+            output, mean, variance = ops.batch_norm(features, weight, bias, eps, residual, relu)
+            update_running(self.running_mean, self.running_var, mean, variance, rows, momentum)
+            if residual is None and ops.Recipe.can_stand_in_for(output):
+                recipe = ops.Recipe(features, weight, bias, mean, variance, eps, relu)
+        else:
+            output = _by_running(features, self.fixed(features), residual, relu)
+        return (output, recipe) if activation is None or relu else (activation.apply(output), None)
 
 
 def normalize_rows(
@@ -150,16 +169,6 @@ def normalize_rows(
     """`batch_norm` on an [N, C] matrix."""
     tensors = running_mean, running_var, weight, bias
     return Norm(features.shape[1], *tensors, eps, training, lambda _: momentum).apply(features)[0]
-
-
-def activate(features: Tensor, slope: float | None) -> Tensor:
-    """Multiplies what is negative by `slope`. It may overwrite `features`."""
-    if slope is None:
-        return features
-    if slope == 0:
-        return features.relu_()
-    # torch cannot tell the derivative from the output of a negative slope.
-    return torch.nn.functional.leaky_relu(features, slope, inplace=slope > 0)
 
 
 def _by_running(features: Tensor, norm: FixedNorm, residual: Tensor | None, relu: bool) -> Tensor:

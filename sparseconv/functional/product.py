@@ -22,9 +22,7 @@ class Product(NamedTuple):
     bias: Tensor | None
     weight_cache: Cache | None = None  # a fused layer's, in which a backend packs the filters
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        """That of the result."""
+    def result_shape(self) -> tuple[int, int]:
         rows = self.features.shape[0] if self.rulebook is None else self.rulebook.table.shape[1]
         return rows, self.filters.shape[0] * self.filters.shape[1]
 

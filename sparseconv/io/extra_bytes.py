@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from . import fields
 
+_MOST_UNTYPED_BYTES = 7
+
 
 def extra_field(name: str, values: NDArray[Any]) -> Any:
     """laspy's description of a new field for these values."""
@@ -41,7 +43,7 @@ def join_records(header: Any) -> None:
             for field in more:
                 described.add_extra_dimension(field)
     if spare := header.point_format.size - described.size:
-        described.add_extra_dimension(laspy.ExtraBytesParams("ExtraBytes", f"{spare}u1"))
+        described.add_extra_dimension(extra_field("ExtraBytes", _untyped(spare)))
     header.point_format.dimensions = described.dimensions
     header.vlrs[:] = [record for record in header.vlrs if not any(record is r for r in later)]
 
@@ -49,11 +51,23 @@ def join_records(header: Any) -> None:
 def add_fields(header: Any, added: fields.Columns) -> None:
     """Adds extra fields to a header, whose own keep their descriptions and their record's place."""
     records, own = list(header.vlrs), header.vlrs.get("ExtraBytesVlr")
+    described = len(own[0].extra_bytes_structs) if own else 0
+    for spare in list(header.point_format.extra_dimensions)[described:]:
+        # Bytes that nothing describes now need an entry. laspy misreads one of more than seven.
+        header.point_format.dimensions.remove(spare)
+        for start in range(0, size := spare.num_bits // 8, _MOST_UNTYPED_BYTES):
+            name, count = f"{spare.name}{start or ''}", min(_MOST_UNTYPED_BYTES, size - start)
+            header.point_format.add_extra_dimension(extra_field(name, _untyped(count)))
     header.add_extra_dims([extra_field(name, values) for name, values in added.items()])
     new = header.vlrs[-1]  # laspy describes every field afresh.
     for entry in new.extra_bytes_structs:
         if entry.data_type:  # It declares no range, since none is known yet.
             entry.options &= ~(entry.MIN_BIT_MASK | entry.MAX_BIT_MASK)
     if own:
-        own[0].extra_bytes_structs += new.extra_bytes_structs[len(own[0].extra_bytes_structs) :]
+        own[0].extra_bytes_structs += new.extra_bytes_structs[described:]
     header.vlrs[:] = records if own else [*records, new]
+
+
+def _untyped(count: int) -> NDArray[np.uint8]:
+    """No rows of a field of so many bytes."""
+    return np.empty((0, count) if count > 1 else 0, np.uint8)

@@ -70,7 +70,7 @@ class _Filters(Packable, SparseModule):
             bound = 1 / math.sqrt(self.weight[0].numel())
             torch.nn.init.uniform_(self.bias, -bound, bound)
 
-    def _prepare(self, x: SparseTensor, **target: Target) -> tuple[Product, SparseTensor]:
+    def _prepare_work(self, x: SparseTensor, **target: Target) -> tuple[Product, SparseTensor]:
         check_sparse("the input", x)
         weight, features = registered(self, "weight"), x.features
         operands = self._operands(features, weight, registered(self, "bias"))
@@ -78,7 +78,7 @@ class _Filters(Packable, SparseModule):
         return Product(rulebook, *operands), trusted_tensor(features, output)
 
     def _convolve(self, x: SparseTensor, **target: Target) -> SparseTensor:
-        product, output = self._prepare(x, **target)
+        product, output = self._prepare_work(x, **target)
         return trusted_tensor(product.compute(), output.metadata)
 
     def _as_filters(self, weight: Tensor) -> Tensor:
@@ -279,6 +279,6 @@ class ConvTranspose4d(ConvTranspose, dimensions=4): ...
 
 declare(
     [*members_of(SubmanifoldConv, Conv, ConvTranspose), OffsetConv],
-    lambda layer: Convolution(layer._prepare),
+    lambda layer: Convolution(layer._prepare_work),
     takes=(SparseTensor,),
 )

@@ -13,32 +13,39 @@ from ..torch_private import BatchNormBase
 def call_on_rows(module: Any, features: Tensor, forward: Callable[..., Any] | None = None) -> Any:
     """Calls a row-wise module, or else its `forward`, on a sparse tensor's features.
 
-    A container runs a torch norm on our kernel, which takes any number of rows. One with hooks, or
-    of a subclass, is called instead, and must give the same.
+    A container runs a torch norm on our kernel, which takes any number of rows. One with hooks, of
+    a subclass or inside another module is called instead, and must give the same.
     """
     forward = module if forward is None else forward
-    if not isinstance(module, BatchNormBase) or torch.compiler.is_compiling():
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if is_traced or not (isinstance(module, torch.nn.Module) and _is_few_rows(features)):
         return forward(features)
-    if features.ndim != 2 or features.shape[0] > 1:
+    norms = [each for each in module.modules() if isinstance(each, BatchNormBase)]
+    if not any(each.training or each.running_mean is None for each in norms):
         return forward(features)
-    with _FewRows(module):
+    with _FewRows(norms):
         return forward(features)
+
+
+def _is_few_rows(features: Any) -> bool:
+    return isinstance(features, Tensor) and features.ndim == 2 and features.shape[0] < 2
 
 
 class _FewRows(torch.overrides.TorchFunctionMode):
     """While it is entered, our norm answers for `torch.nn.functional.batch_norm`."""
 
-    def __init__(self, norm: Any) -> None:
+    def __init__(self, norms: list[Any]) -> None:
         super().__init__()
-        self._norm = norm
+        counting = [each for each in norms if each.num_batches_tracked is not None]
+        self._counts = [(each, each.num_batches_tracked.clone()) for each in counting]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not torch.nn.functional.batch_norm or not kwargs["training"]:
+        is_norm = func is torch.nn.functional.batch_norm
+        if not (is_norm and kwargs["training"] and _is_few_rows(args[0])):
             return func(*args, **(kwargs or {}))
-        features, *running = args
-        if features.ndim != 2 or features.shape[0] > 1:
-            return func(*args, **kwargs)
-        if running[0] is not None and running[0] is self._norm.running_mean:
-            self._norm.num_batches_tracked.sub_(1)  # torch has counted a batch that we do not.
+        features, running_mean, _ = args
+        for norm, count in self._counts:
+            if norm.running_mean is running_mean:  # torch has counted a batch that we do not.
+                norm.num_batches_tracked.copy_(count)
         affine = kwargs["weight"], kwargs["bias"]
         return normalize_rows(features, None, None, *affine, True, 0.0, kwargs["eps"])

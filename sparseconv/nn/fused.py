@@ -4,6 +4,7 @@ There a fused convolution had a `weight` of [groups, outputs, inputs, taps], and
 a block it stood for its norm too. In a `Sequential` it had a second, folded copy, named `merged`.
 """
 
+import copy
 from typing import Any
 
 import torch
@@ -45,6 +46,8 @@ def upgrade_folded_norm(
         return
     if not _is_released_layout(conv, state, conv_prefix):
         return
+    for name, layer in (conv_name, conv), (norm_name, norm):  # One that was shared now differs.
+        setattr(block, name, copy.deepcopy(layer))
     bias = state[conv_prefix + "bias"]
     state[conv_prefix + "bias"] = torch.zeros_like(bias)
     neutral = {"weight": 1, "running_var": 1 - norm.eps}

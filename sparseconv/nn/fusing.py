@@ -1,6 +1,7 @@
 """`fuse`: an inference copy of a model."""
 
 import copy
+import weakref
 from typing import Any, TypeVar
 
 import torch
@@ -8,9 +9,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from .. import checks
-from ..torch_private import is_ordinary_call, uncompiled
+from ..torch_private import children_by_name, uncompiled
 from .merging import outline, run
-from .norm import as_norm
 from .packing import Packable, packing_of, start_packing
 from .roles import DECLARATIONS, LIBRARIES, Chain, SameForward, Sum
 
@@ -33,42 +33,39 @@ def fuse(model: Model) -> Model:
     for module in fused.modules():
         if isinstance(module, Packable):
             start_packing(module)
-        elif (forward := _quicker_forward(module)) is not None:
-            module.forward = forward
+        elif _is_torchs_sequential(module) and any(
+            isinstance(each, Packable) for each in module.modules()
+        ):
+            module.forward = SameForward(_merge, _Layers(module, children_by_name(module)))
     for module in fused.modules():
         _note_what_is_folded(module)
     return fused
 
 
-def _quicker_forward(module: Module) -> SameForward | None:
-    """A `forward` for one of torch's own modules that still has torch's."""
-    if "forward" in vars(module):
-        return None
-    if type(module) is torch.nn.BatchNorm1d:
-        return _NormForward(module)
-    is_sequential = type(module).forward is torch.nn.Sequential.forward
-    if is_sequential and any(isinstance(each, Packable) for each in module.modules()):
-        return _SequentialForward(module)
-    return None
+def _is_torchs_sequential(module: Module) -> bool:
+    if not isinstance(module, torch.nn.Sequential) or "forward" in vars(module):
+        return False
+    return type(module).forward is torch.nn.Sequential.forward
 
 
-class _NormForward(SameForward):
-    """Runs a norm that a user's `forward` calls on our kernel, whose results reuse memory."""
+class _Layers:
+    """The layers of a `Sequential`, for its own `forward` to hold without making a cycle."""
 
-    def __call__(self, input: Tensor) -> Tensor:
-        if type(input) is Tensor and is_ordinary_call(input) and input.is_contiguous():
-            norm = as_norm(self.module)
-            if norm.is_fixed() and norm.suits(input.shape, input):
-                return norm.apply(input)[0]
-        return type(self.module).forward(self.module, input)
+    def __init__(self, container: Module, children: dict[str, Module]) -> None:
+        self._container: Any = weakref.ref(container)
+        self._children = children  # For a `forward` that has outlived the container.
+
+    def current(self) -> Any:
+        container = self._container()
+        return self._children.values() if container is None else container
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Layers, (self._container(), self._children)
 
 
-class _SequentialForward(SameForward):
+def _merge(layers: _Layers, input: Any) -> Any:
     """Lets torch's own container merge its layers, as ours do."""
-
-    def __call__(self, input: Any) -> Any:
-        layers: Any = self.module
-        return run(Chain(layers), input)
+    return run(Chain(layers.current()), input)
 
 
 def _note_what_is_folded(module: Module) -> None:

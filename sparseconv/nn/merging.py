@@ -17,14 +17,13 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..functional.norm import Norm, activate
+from ..functional.norm import Activation, Norm
 from ..functional.product import Product
 from ..ops import Recipe
 from ..ops.registry import needs_derivative
 from ..torch_private import in_forward_mode
 from .roles import (
     LIBRARIES,
-    Activation,
     Branches,
     Chain,
     Convolution,
@@ -57,12 +56,12 @@ class _Runner:
         self.product: Any = None
         self.norm: Norm | None = None
         self.residual: Tensor | None = None
-        self.slope: float | None = None
+        self.activation: Activation | None = None
         self.branches: list[_Runner] = []  # If there are two, the value is the list of theirs.
 
     def take(self, items: Iterable[Any], row_rule: RowRule | None) -> None:
         """Passes the value through the items of a chain."""
-        for item in items:
+        for item in list(items):  # A hook may change its container.
             role, on_rows = self._role(item, row_rule)
             if type(role) is Chain:
                 self.take(role.items, role.row_rule)
@@ -106,18 +105,18 @@ class _Runner:
                 self._finish()
             if not self._suits(role):
                 return False
-            self.norm, self.slope = role, role.slope
+            self.norm, self.activation = role, role.activation
             return True
         if self.product is None and self.norm is None:
             return False
-        if isinstance(role, Activation) and self.slope is None:
-            self.slope = role.slope
+        if isinstance(role, Activation) and self.activation is None:
+            self.activation = role
             return True
         return isinstance(role, Unchanged)
 
     def _awaits_sum(self) -> bool:
         has_begun = self.product is not None or self.norm is not None
-        return has_begun and self.residual is None and self.slope is None
+        return has_begun and self.residual is None and self.activation is None
 
     def _fork(self, role: Branches) -> None:
         """Runs two branches. The first's last step waits for the second, if that is harmless."""
@@ -185,7 +184,7 @@ class _Runner:
     def _rows(self) -> tuple[Any, Any]:
         """The shape of the step's result so far, and a tensor of its type and device."""
         if self.product is not None:
-            return self.product.shape, self.product.features
+            return self.product.result_shape(), self.product.features
         features = LIBRARIES[self.kind].features(self.x)
         return features.shape if isinstance(features, Tensor) else (), features
 
@@ -210,21 +209,28 @@ class _Runner:
         """Does what was put off. If a norm made the result, it may return how."""
         if self.branches:
             self.x, self.branches = [each.result() for each in self.branches], []
-        product, norm, residual, slope = self.product, self.norm, self.residual, self.slope
+        product, norm, residual, activation = (
+            self.product,
+            self.norm,
+            self.residual,
+            self.activation,
+        )
         if product is None and norm is None:
             return None
-        self.product = self.norm = self.residual = self.slope = None
+        self.product = self.norm = self.residual = self.activation = None
         library, recipe = LIBRARIES[self.kind], None
         is_final = (norm is None or norm.is_fixed()) and not needs_derivative(residual)
         if product is not None and is_final:
             fixed = None if norm is None else norm.fixed(product.features)
+            slope = None if activation is None else activation.slope
             features = product.with_epilogue(fixed, residual, slope)
         elif norm is not None:
             features = library.features(self.x) if product is None else product.compute()
-            features, recipe = norm.apply(features, residual, slope)
+            features, recipe = norm.apply(features, residual, activation)
         else:
             features = product.compute()
-            features = activate(features if residual is None else features + residual, slope)
+            features = features if residual is None else features + residual
+            features = features if activation is None else activation.apply(features)
         self.x = library.with_features(self.x, features)
         return recipe
 
@@ -271,5 +277,5 @@ class _Outline(_Runner):
         return True
 
     def _finish(self) -> None:
-        self.product = self.norm = self.residual = self.slope = None
+        self.product = self.norm = self.residual = self.activation = None
         self.kind, self.branches = self.tensor, []

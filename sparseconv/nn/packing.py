@@ -8,7 +8,7 @@ from torch import Tensor
 from ..cache import Cache
 from ..functional.product import Product, matched_operands, parameter
 from ..ops.registry import autocast
-from ..torch_private import UpgradesState, edit_count, is_ordinary_call
+from ..torch_private import UpgradesState, edit_count, is_call_watched, is_ordinary_call
 
 
 class _Packed(NamedTuple):
@@ -53,13 +53,13 @@ class Packable(UpgradesState):
         features, packing = autocast(features), self._packing
         if packing is not None and self.training and not packing.in_training:
             raise RuntimeError("a fused model cannot be trained; train the original, then fuse it")
-        packed = None if packing is None else self._packed(packing, weight, features)
+        packed = None if packing is None else self._packed_weight(packing, weight, features)
         if packed is None:
             filters = self._as_filters(parameter("weight", weight, features))
             return *matched_operands(features, filters, bias), None if packing is None else Cache()
         return *matched_operands(features, packed.filters, bias), packed.cache
 
-    def _packed(self, packing: Packing, weight: Tensor, features: Tensor) -> _Packed | None:
+    def _packed_weight(self, packing: Packing, weight: Tensor, features: Tensor) -> _Packed | None:
         """What is kept of the weight as it now is, or None if nothing can be."""
         if torch.compiler.is_compiling():
             return None
@@ -69,10 +69,12 @@ class Packable(UpgradesState):
         # It must be frozen, be really there, and count its edits.
         is_plain = isinstance(weight, Tensor) and is_ordinary_call(weight)
         if not is_plain or weight.requires_grad or weight.is_inference():
+            packing.packed = None
             return None
         with torch.inference_mode(False):
-            filters = self._as_filters(parameter("weight", weight, features))
-            packed = _Packed(weight, weight.detach(), _state(weight, features), filters, Cache())
+            memory = weight.detach()  # A view of the parameter would keep torch from swapping it.
+            filters = self._as_filters(parameter("weight", memory, features))
+            packed = _Packed(weight, memory, _state(weight, features), filters, Cache())
         packing.packed = packed
         return packed
 
@@ -96,7 +98,10 @@ def finished(work: Product | Tensor) -> Tensor:
 
 
 def start_packing(layer: Packable) -> None:
-    layer._packing = Packing(layer.training)
+    """Fuses a layer, unless a hook or a `forward` of the user's might edit its weight unseen."""
+    has_our_forward = getattr(layer.forward, "__module__", "").startswith("sparseconv.")
+    is_safe = has_our_forward and not is_call_watched(layer)
+    layer._packing = Packing(layer.training) if is_safe else None
 
 
 def packing_of(layer: torch.nn.Module) -> Packing | None:

@@ -1,9 +1,10 @@
 """What a layer says that it is, so that `merging` can decide what runs as one step.
 
 A class is declared once, with a function from one of its layers to that layer's *role*: one of the
-records here. A layer with no role is simply called.
+records here, or a `Norm` or an `Activation`. A layer with no role is simply called.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..functional.norm import Norm
+from ..functional.norm import Activation, Norm
 from ..functional.product import Product
 from ..torch_private import is_call_watched
 
@@ -42,15 +43,6 @@ class Convolution(NamedTuple):
     """
 
     prepare: Callable[..., tuple[Product | Tensor, Any]]
-
-
-class Activation(NamedTuple):
-    """Multiplies what is negative by `slope`: zero for a ReLU."""
-
-    slope: float
-
-
-RELU = Activation(0.0)
 
 
 class Unchanged:
@@ -128,11 +120,8 @@ def role_of(layer: Module, given: type) -> Role | None:
     return declared.describe(layer) if is_taken else None
 
 
-class SameForward:
+class SameForward(functools.partial[Any]):
     """A `forward` that `fuse` gives to one of torch's own modules: quicker, with equal values."""
-
-    def __init__(self, module: Module) -> None:
-        self.module = module
 
 
 def branches(table: Iterable[Module], row_rule: RowRule | None = None) -> Branches | None:

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from .. import checks
+from ..functional.norm import RELU, Activation
 from ..functional.product import check_channels, parameter
 from ..ops.registry import autocast
 from ..tensor import SparseTensor
 from .few_rows import call_on_rows
 from .module import SparseModule
-from .roles import RELU, Activation, Role, Unchanged, declare, role_of
+from .roles import Role, Unchanged, declare, role_of
 
 
 class OnFeatures(SparseModule):
@@ -121,7 +122,7 @@ def _declare_with_twin(kind: type[OnFeatures], describe: Callable[[Any], Role | 
 
 
 _declare_with_twin(ReLU, lambda _: RELU)
-_declare_with_twin(LeakyReLU, lambda layer: Activation(float(layer.negative_slope)))
+_declare_with_twin(LeakyReLU, lambda layer: Activation(float(layer.negative_slope), layer.inplace))
 _declare_with_twin(Identity, lambda _: Unchanged())
 _declare_with_twin(Dropout, lambda layer: None if layer.training else Unchanged())
 declare([RowWise], lambda layer: role_of(layer.module, Tensor), takes=_ANY)

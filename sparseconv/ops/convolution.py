@@ -25,7 +25,7 @@ def gather_multiply(
 
     Given the `recipe` of `features`, the backward pass keeps that in their place.
     """
-    operands = features, weight, bias, *rulebook.tables
+    operands = features, weight, bias, *rulebook.tables()
     return _gather_multiply(*operands, rulebook=rulebook, recipe=recipe)
 
 

@@ -16,14 +16,14 @@ def local_multiply(
     features: Tensor, weight: Tensor, rulebook: Rulebook, inputs: Tensor, outputs: Tensor
 ) -> Tensor:
     """Each output row uses the filter at its position. `inputs` and `outputs` are the positions."""
-    return _local_multiply(features, weight, *rulebook.tables, inputs, outputs, False)
+    return _local_multiply(features, weight, *rulebook.tables(), inputs, outputs, False)
 
 
 def _input_gradient(
     grad: Tensor, weight: Tensor, rules: Rulebook, inputs: Tensor, outputs: Tensor, by_input: bool
 ) -> Tensor:
     weight = weight.transpose(1, 2)
-    return _local_multiply(grad, weight, *rules.reversed().tables, outputs, inputs, not by_input)
+    return _local_multiply(grad, weight, *rules.reversed().tables(), outputs, inputs, not by_input)
 
 
 def _multiply_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -70,10 +70,10 @@ def test_las_that_cannot_come_back_whole(tmp_path):
     refused(path, "extended records", check)
 
 
-def with_a_record_for_each_field(path, repeated=False):
-    """Three extra fields and two bytes that nothing describes."""
+def with_a_record_for_each_field(path, repeated, spare):
+    """Three extra fields, and some bytes that nothing describes."""
     header = laspy.LasHeader(point_format=6)
-    kinds = {"deviation": "u2", "confidence": "u1", "distance": "f4", "undescribed": "2u1"}
+    kinds = {"deviation": "u2", "confidence": "u1", "distance": "f4", "undescribed": f"{spare}u1"}
     header.add_extra_dims([laspy.ExtraBytesParams(*each) for each in kinds.items()])
     las = laspy.LasData(header, laspy.ScaleAwarePointRecord.zeros(COUNT, header=header))
     for name in kinds:
@@ -88,16 +88,17 @@ def with_a_record_for_each_field(path, repeated=False):
 
 
 @pytest.mark.parametrize("suffix", ["las", "laz"])
-@pytest.mark.parametrize("repeated", [False, True])
-def test_several_extra_bytes_records(tmp_path, suffix, repeated):
+@pytest.mark.parametrize(("repeated", "spare"), [(False, 2), (True, 4), (False, 8), (True, 20)])
+def test_several_extra_bytes_records(tmp_path, suffix, repeated, spare):
     path, target = tmp_path / f"a.{suffix}", tmp_path / f"b.{suffix}"
-    before = with_a_record_for_each_field(path, repeated)
+    before = with_a_record_for_each_field(path, repeated, spare)
     open_cloud(path).rewrite(target, {"chance": CONFIDENCE})
     read, after = open_cloud(path).cloud(), laspy.read(target)
     for name in ("deviation", "confidence", "distance"):
         assert np.array_equal(read.field(name), before[name])
         assert np.array_equal(after[name], before[name])
-    assert np.array_equal(after["ExtraBytes"], before["undescribed"])
+    parts = [after[n] for n in after.point_format.extra_dimension_names if "ExtraBytes" in n]
+    assert np.array_equal(np.column_stack(parts), before["undescribed"])
     assert np.array_equal(after["chance"], CONFIDENCE)
     assert len(after.vlrs.get("ExtraBytesVlr")) == 1
 

@@ -96,6 +96,17 @@ class AlwaysTraining(nn.Sequential):
         return super().train(True)
 
 
+class Rescaling(nn.SubmanifoldConv3d):
+    """Edits its weight in a way that torch does not count."""
+
+    def forward(self, x):
+        factor = 2.0 ** (len(x.features) % 3)
+        self.weight.data.mul_(factor)
+        y = super().forward(x)
+        self.weight.data.div_(factor)
+        return y
+
+
 def pruned():
     model = nn.Sequential(nn.SubmanifoldConv3d(4, 5, 3), nn.BatchNorm(5), nn.ReLU()).double()
     prune.l1_unstructured(model[0], "weight", 0.5)
@@ -266,7 +277,7 @@ def test_packed_weights_die_with_their_layer(monkeypatch):
         kept.append(weakref.ref((packed := pack(weight))[1]))
         return packed
 
-    fused = sc.fuse(nn.ResidualBlock(4, 4).double())
+    fused = sc.fuse(torch.nn.Sequential(nn.ResidualBlock(4, 4).double()))
     monkeypatch.setattr(cpu, "_pack", watched)
     gc.disable()
     try:
@@ -278,13 +289,46 @@ def test_packed_weights_die_with_their_layer(monkeypatch):
         gc.enable()
 
 
-@pytest.mark.parametrize("shape", [(0, 4), (1, 4), (50, 4), (5, 4, 3)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_torchs_norm_called_by_hand_gives_torchs_values(shape, dtype):
-    norm, x = disturbed(torch.nn.BatchNorm1d(4)).float(), torch.randn(shape).to(dtype)
-    fused = sc.fuse(norm)
-    assert_close(fused(x), norm.eval()(x))
-    x.requires_grad_()
-    assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in (fused, norm)))
-    with pytest.raises(ValueError, match="2D or 3D"):
-        fused(torch.ones(4))
+def test_a_convolution_with_a_forward_of_its_own_stays_as_it_is():
+    layer = Rescaling(4, 4, 3).double()
+    fused = sc.fuse(layer)
+    for x in (cloud(30), cloud(31)):
+        assert_close(fused(x).features, layer(x).features)
+
+
+def test_a_weight_that_was_unfrozen_and_trained_is_packed_again():
+    fused, x = sc.fuse(nn.SubmanifoldConv3d(4, 4, 3).double()), cloud()
+    fused(x)
+    fused.requires_grad_()(x).features.sum().backward()
+    torch.optim.SGD(fused.parameters(), 0.1, fused=True).step()  # It counts no edit.
+    expected = sc.functional.submanifold_conv(x, fused.weight, fused.bias)
+    assert_close(fused.requires_grad_(False)(x).features, expected.features)
+
+
+def test_torch_may_swap_the_parameters_of_a_model_that_has_run():
+    fused, x = sc.fuse(nn.SubmanifoldConv3d(4, 4, 3)), cloud(dtype=torch.float32)
+    expected = fused(x).features
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        fused.double().load_state_dict({name: 2 * v for name, v in fused.state_dict().items()})
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    assert_close(fused(x.to(torch.float64)).features.float(), 2 * expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchs_own_sequential_can_be_exported_copied_and_edited():
+    head = nn.RowWise(torch.jit.trace(torch.nn.Linear(4, 2).double(), cloud().features))
+    model = disturbed(
+        torch.nn.Sequential(nn.SubmanifoldConv3d(4, 4, 3), nn.BatchNorm(4), nn.ReLU())
+    )
+    x = cloud()
+    expected, fused = layer_by_layer(model, x), sc.fuse(model)
+    compiled = torch.compile(fused, fullgraph=True, backend="aot_eager")
+    exported = torch.export.export(fused, (x,)).module()
+    for each in (compiled, exported, pickle.loads(pickle.dumps(fused)), sc.fuse(model).forward):
+        assert_close(each(x).features, expected)
+    twin = copy.deepcopy(fused)
+    del twin[2]
+    assert_close([twin(x).features, fused(x).features], [layer_by_layer(model[:2], x), expected])
+    assert_close(sc.fuse(model.append(head))(x).features, layer_by_layer(model, x))

@@ -189,14 +189,15 @@ def test_a_global_hook_sees_every_layer():
 
 
 @pytest.mark.parametrize("kind", [torch.nn.BatchNorm1d, spconv.SparseBatchNorm])
-@pytest.mark.parametrize("way", ["alone", "before a ReLU", "hooked"])
+@pytest.mark.parametrize("way", ["alone", "before a ReLU", "hooked", "nested"])
 def test_spconvs_norms_train_on_one_voxel(kind, way):
     norm, x = disturbed(kind(4)), cloud(1)
     x = spconv.SparseConvTensor(x.features, x.coords, [9] * 3, 2)
     if way == "hooked":
         norm.register_forward_hook(lambda *_: None)
     before = {name: value.clone() for name, value in norm.state_dict().items()}
-    y = spconv.SparseSequential(norm, *[torch.nn.ReLU()] * (way == "before a ReLU"))(x)
+    layer = torch.nn.Sequential(norm) if way == "nested" else norm
+    y = spconv.SparseSequential(layer, *[torch.nn.ReLU()] * (way == "before a ReLU"))(x)
     assert_close(y.features[0], norm.bias.relu() if way == "before a ReLU" else norm.bias)
     if kind is spconv.SparseBatchNorm:
         assert_close(norm(x).features[0], norm.bias)
@@ -267,3 +268,17 @@ def test_a_checkpointed_model_whose_backward_pass_alone_is_observed():
             loss.backward(inputs=[x.features])
         assert_close(x.features.grad, expected[0])
         x.features.grad = None
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_leaky_relus_output_may_be_overwritten(training):
+    norm, x = disturbed(nn.BatchNorm(4)).train(training), cloud()
+    actual = nn.Sequential(norm, nn.LeakyReLU(0.1))(x).features.mul_(2)
+    expected = 2 * torch.nn.functional.leaky_relu(norm(x).features, 0.1)
+    assert_same_values_and_gradients(actual, expected, [x.features])
+
+
+def test_minkowskis_norm_and_a_relu_in_place_train_on_one_site():
+    norm, x = disturbed(ME.MinkowskiBatchNorm(4)), cloud(1)
+    y = ME.MinkowskiReLU(inplace=True)(norm(ME.SparseTensor(x.features, x.coords))).F
+    assert_same_values_and_gradients(y, norm.bn.bias.relu()[None], [norm.bn.bias])

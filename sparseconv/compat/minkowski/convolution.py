@@ -36,14 +36,14 @@ class _Weighted(Packable, Windowed):
         self.bias = Parameter(torch.empty(1, self.out_channels)) if bias else None
         self.reset_parameters(self.is_transpose)
 
-    def _prepare(self, x: SparseTensor, target: Target = None) -> tuple[Product, SparseTensor]:
+    def _prepare_work(self, x: SparseTensor, target: Target = None) -> tuple[Product, SparseTensor]:
         key, rulebook = self._rules(x, target, is_pool=False)
         features, bias = to_native(x).features, self.bias
         operands = self._operands(features, self.kernel, None if bias is None else bias.flatten())
         return Product(rulebook, *operands), with_features(x, features, key)
 
     def _convolve(self, x: SparseTensor, target: Target) -> SparseTensor:
-        product, output = self._prepare(x, target)
+        product, output = self._prepare_work(x, target)
         return with_features(output, product.compute())
 
 
@@ -82,8 +82,8 @@ class MinkowskiConvolutionBase(_Weighted):
         """`coordinates` are sites to compute on: a tensor's, a key's, or new ones."""
         return self._convolve(input, coordinates)
 
-    def _prepare(self, x: SparseTensor, target: Target = None) -> tuple[Product, SparseTensor]:
-        return super()._prepare(x, x if self.use_mm and target is None else target)
+    def _prepare_work(self, x: SparseTensor, target: Target = None) -> tuple[Product, SparseTensor]:
+        return super()._prepare_work(x, x if self.use_mm and target is None else target)
 
     def _as_filters(self, weight: Tensor) -> Tensor:
         return (weight[None] if self.use_mm else weight).permute(2, 1, 0)[None]
@@ -153,6 +153,6 @@ declare(
         MinkowskiGenerativeConvolutionTranspose,
         MinkowskiChannelwiseConvolution,
     ],
-    lambda layer: Convolution(layer._prepare),
+    lambda layer: Convolution(layer._prepare_work),
     takes=(SparseTensor,),
 )

@@ -33,11 +33,11 @@ class _Weighted(Packable, Layer):
             self.bias = torch.nn.Parameter(torch.zeros(self.nOut))
 
     def forward(self, input: SparseConvNetTensor) -> SparseConvNetTensor:
-        product, output = self._prepare(input)
+        product, output = self._prepare_work(input)
         output.features = product.compute()
         return output
 
-    def _prepare(self, input: SparseConvNetTensor) -> tuple[Product, SparseConvNetTensor]:
+    def _prepare_work(self, input: SparseConvNetTensor) -> tuple[Product, SparseConvNetTensor]:
         raise NotImplementedError
 
     def _product(self, features: Tensor, rulebook: Rulebook | None) -> Product:
@@ -56,7 +56,7 @@ class NetworkInNetwork(_Weighted):
         self.nIn, self.nOut = checks.integer("nIn", nIn), checks.integer("nOut", nOut)
         self._make_parameters((self.nIn, self.nOut), self.nIn, bias)
 
-    def _prepare(self, input: SparseConvNetTensor) -> tuple[Product, SparseConvNetTensor]:
+    def _prepare_work(self, input: SparseConvNetTensor) -> tuple[Product, SparseConvNetTensor]:
         features = features_of(input, self.nIn)
         return self._product(features, None), with_features(input, features)
 
@@ -93,7 +93,7 @@ class _Filtered(_Weighted):
 class SubmanifoldConvolution(_Filtered):
     """Convolves on the input's sites. An even filter reaches one further back than forward."""
 
-    def _prepare(self, input: SparseConvNetTensor) -> tuple[Product, SparseConvNetTensor]:
+    def _prepare_work(self, input: SparseConvNetTensor) -> tuple[Product, SparseConvNetTensor]:
         x, sizes = to_native(input, self.nIn), tuple(self.filter_size.tolist())
         ones, padding = (1,) * len(sizes), tuple(size // 2 for size in sizes)
         _, rulebook = conv_rules(x, sizes, ones, padding, ones, "reach", x)
@@ -123,7 +123,7 @@ class _Strided(_Filtered, Resampling):
     def _window(self) -> Window:
         return unpadded(self.filter_size, self.filter_stride)
 
-    def _prepare(self, input: SparseConvNetTensor) -> tuple[Product, SparseConvNetTensor]:
+    def _prepare_work(self, input: SparseConvNetTensor) -> tuple[Product, SparseConvNetTensor]:
         x, window, target, metadata = self._resample(input)
         output = from_native(trusted_tensor(x.features, target), metadata)
         return self._product(x.features, self._rulebook(x.metadata, window, target)), output
@@ -169,6 +169,6 @@ declare(
         Deconvolution,
         FullConvolution,
     ],
-    lambda layer: roles.Convolution(layer._prepare),
+    lambda layer: roles.Convolution(layer._prepare_work),
     takes=(SparseConvNetTensor,),
 )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ... import checks
-from ...functional.norm import Norm
+from ...functional.norm import Activation, Norm
 from ...nn.roles import declare
 from ...torch_private import UpgradesState
 from .tensor import Layer, SparseConvNetTensor, features_of, with_features
@@ -45,14 +45,14 @@ class BatchNormalization(UpgradesState, Layer):
 
     def forward(self, input: SparseConvNetTensor) -> SparseConvNetTensor:
         norm = self._as_norm()
-        features, _ = norm.apply(features_of(input, self.nPlanes), None, norm.slope)
+        features, _ = norm.apply(features_of(input, self.nPlanes), None, norm.activation)
         return with_features(input, features)
 
     def _as_norm(self) -> Norm:
         weight, bias = (self.weight, self.bias) if self.affine else (None, None)
         tensors, share = (self.running_mean, self.running_var, weight, bias), 1 - self.momentum
-        slope = None if self.leakiness == 1 else float(self.leakiness)
-        return Norm(self.nPlanes, *tensors, self.eps, self.training, lambda _: share, slope)
+        leak = None if self.leakiness == 1 else Activation(float(self.leakiness), inplace=True)
+        return Norm(self.nPlanes, *tensors, self.eps, self.training, lambda _: share, leak)
 
     def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:
         for old, new in _OLD_KEYS.items():

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...nn.roles import RELU, Activation, Unchanged, declare
+from ...functional.norm import RELU, Activation
+from ...nn.roles import Unchanged, declare
 from .tensor import Layer, SparseConvNetTensor, features_of, to_native, with_features
 
 

@@ -125,13 +125,13 @@ class SparseConvolution(Windowed, SparseConvolutionBase):
         output = super().forward(input)
         return output if add_input is None else output + add_input
 
-    def _prepare(self, input: SparseConvTensor) -> tuple[Product | Tensor, SparseConvTensor]:
+    def _prepare_work(self, input: SparseConvTensor) -> tuple[Product | Tensor, SparseConvTensor]:
         check_tensor(input)
         if input.features.shape[0] == 0:  # A container may have skipped a change of width.
             input = input.replace_feature(input.features.reshape(0, self.in_channels))
         if self.conv1x1:
             return self._pointwise(input)
-        return self._undo(input) if self.inverse else super()._prepare(input)
+        return self._undo(input) if self.inverse else super()._prepare_work(input)
 
     def _as_filters(self, weight: Tensor) -> Tensor:
         if self.conv1x1:  # spconv reads this weight's memory as [in, out].
@@ -350,6 +350,6 @@ class SparseInverseConv4d(_SparseInverseConv, ndim=4): ...
 
 declare(
     [globals()[name] for name in __all__],
-    lambda layer: Convolution(layer._prepare),
+    lambda layer: Convolution(layer._prepare_work),
     takes=(SparseConvTensor,),
 )

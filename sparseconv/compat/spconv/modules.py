@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...functional.norm import RELU
 from ...nn.few_rows import call_on_rows
 from ...nn.merging import run
 from ...nn.norm import as_norm
 from ...nn.packing import Packable
 from ...nn.roles import (
-    RELU,
     Chain,
     Library,
     RowRule,

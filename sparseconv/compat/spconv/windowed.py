@@ -61,18 +61,18 @@ class Windowed(UpgradesState, SparseModule):
 
     def get_max_num_voxels(self) -> Tensor | None:
         """With `record_voxel_count`, the most rows that the layer has given."""
-        return getattr(self, _COUNT) if self.record_voxel_count and not self.subm else None
+        return getattr(self, _COUNT, None) if self.record_voxel_count else None
 
     def extra_repr(self) -> str:
         names = "kernel_size", "stride", "padding", "dilation", "indice_key"
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        work, output = self._prepare(input)
+        work, output = self._prepare_work(input)
         output.features = finished(work)
         return output
 
-    def _prepare(self, input: SparseConvTensor) -> tuple[Product | Tensor, SparseConvTensor]:
+    def _prepare_work(self, input: SparseConvTensor) -> tuple[Product | Tensor, SparseConvTensor]:
         """The work on the features, and the output with the input's features in their place."""
         check_tensor(input)
         sites, window = sites_of(input), self._window()

@@ -20,16 +20,16 @@ class _Block(torch.nn.Module):
     downsample: torch.nn.Module | None
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        return run(self._chain(), x)
+        return run(self._as_chain(), x)
 
-    def _body(self) -> list[Any]:
+    def _body_layers(self) -> list[Any]:
         raise NotImplementedError
 
-    def _chain(self) -> Chain:
+    def _as_chain(self) -> Chain:
         downsample = self.downsample
         shortcut = Chain([] if downsample is None else [downsample])
         return Chain(
-            [Branches([Chain(self._body()), shortcut]), Sum(SparseTensor, _add), self.relu]
+            [Branches([Chain(self._body_layers()), shortcut]), Sum(SparseTensor, _add), self.relu]
         )
 
 
@@ -64,7 +64,7 @@ class BasicBlock(_Block):
         self.norm2 = MinkowskiBatchNorm(planes, momentum=bn_momentum)
         self.relu, self.downsample = MinkowskiReLU(inplace=True), downsample
 
-    def _body(self) -> list[Any]:
+    def _body_layers(self) -> list[Any]:
         return [self.conv1, self.norm1, self.relu, self.conv2, self.norm2]
 
 
@@ -92,9 +92,9 @@ class Bottleneck(_Block):
         self.norm3 = MinkowskiBatchNorm(planes * self.expansion, momentum=bn_momentum)
         self.relu, self.downsample = MinkowskiReLU(inplace=True), downsample
 
-    def _body(self) -> list[Any]:
+    def _body_layers(self) -> list[Any]:
         narrow = self.conv1, self.norm1, self.relu, self.conv2, self.norm2, self.relu
         return [*narrow, self.conv3, self.norm3]
 
 
-declare([BasicBlock, Bottleneck], lambda block: block._chain(), takes=(SparseTensor,))
+declare([BasicBlock, Bottleneck], lambda block: block._as_chain(), takes=(SparseTensor,))
