@@ -88,6 +88,8 @@ class FusedConv(Packable, SparseModule):
         self, x: SparseTensor, target: Any = None, residual: Tensor | None = None
     ) -> SparseTensor:
         check_sparse("the input", x)
+        if self.training:
+            raise RuntimeError("this fused model cannot be trained; train the original instead")
         operands = self._operands(x.features, self.weight, self.bias)
         kernel_size = getattr(self, "kernel_size", self.weight.shape[3:])
         output, rulebook = self._rules(x, kernel_size, *([] if target is None else [target]))

@@ -23,13 +23,11 @@ class Packing:
     """What `fuse` adds to a convolution.
 
     Attributes:
-        in_training: whether the model's own `eval` leaves the layer in training mode.
         folded: the names of the layers that its kernel takes in, for `repr`.
         packed: made by the first call, and again by the first after any change to the weight.
     """
 
-    def __init__(self, in_training: bool = False) -> None:
-        self.in_training = in_training
+    def __init__(self) -> None:
         self.folded: list[str] = []
         self.packed: _Packed | None = None
 
@@ -51,8 +49,6 @@ class Packable(UpgradesState):
     ) -> tuple[Tensor, Tensor, Tensor | None, Cache | None]:
         """The fields of a `Product` that follow its rulebook."""
         features, packing = autocast(features), self._packing
-        if packing is not None and self.training and not packing.in_training:
-            raise RuntimeError("a fused model cannot be trained; train the original, then fuse it")
         packed = None if packing is None else self._packed_weight(packing, weight, features)
         if packed is None:
             filters = self._as_filters(parameter("weight", weight, features))
@@ -101,7 +97,7 @@ def start_packing(layer: Packable) -> None:
     """Fuses a layer, unless a hook or a `forward` of the user's might edit its weight unseen."""
     has_our_forward = getattr(layer.forward, "__module__", "").startswith("sparseconv.")
     is_safe = has_our_forward and not is_call_watched(layer)
-    layer._packing = Packing(layer.training) if is_safe else None
+    layer._packing = Packing() if is_safe else None
 
 
 def packing_of(layer: torch.nn.Module) -> Packing | None:

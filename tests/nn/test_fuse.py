@@ -235,8 +235,7 @@ def test_a_fused_model_copies_casts_and_compiles():
     with pytest.raises(TypeError, match="convert one"):
         fused(x.to(torch.bfloat16))
     assert_close(fused.double()(x.to(torch.float64)).features.float(), expected)
-    with pytest.raises(RuntimeError, match="cannot be trained"):
-        fused.train()(x)
+    assert_close(fused.float().train()(x).features, model.train()(x).features)
 
 
 def test_a_fused_layer_refuses_what_its_original_refuses():
