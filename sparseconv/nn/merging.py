@@ -123,7 +123,7 @@ class _Runner:
         first, second = self._branch(), self._branch()
         self.x, self.kind = None, list
         first.take(role.items[:1], role.row_rule)
-        if not second._only_reads(role.items[1], role.row_rule, first.norm):
+        if first.branches or not second._only_reads(role.items[1], role.row_rule, first.norm):
             first._finish()
         second.take(role.items[1:], role.row_rule)
         self.branches = [first, second]
@@ -209,12 +209,8 @@ class _Runner:
         """Does what was put off. If a norm made the result, it may return how."""
         if self.branches:
             self.x, self.branches = [each.result() for each in self.branches], []
-        product, norm, residual, activation = (
-            self.product,
-            self.norm,
-            self.residual,
-            self.activation,
-        )
+        product, norm = self.product, self.norm
+        residual, activation = self.residual, self.activation
         if product is None and norm is None:
             return None
         self.product = self.norm = self.residual = self.activation = None
