@@ -57,7 +57,12 @@ def test_an_ordinary_call(context):
         under(torch.overrides.BaseTorchFunctionMode),
         lambda f, x: make_fx(f)(x),
         lambda f, x: make_fx(f, pre_dispatch=True)(x),
-        lambda f, x: torch.jit.trace(f, x, check_trace=False),
+        pytest.param(
+            lambda f, x: torch.jit.trace(f, x, check_trace=False),
+            marks=pytest.mark.skipif(
+                not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace"
+            ),
+        ),
         lambda f, x: torch.func.grad(f)(x),
         lambda f, x: torch.func.vmap(f)(x),
         lambda f, x: torch.func.functionalize(f)(x),

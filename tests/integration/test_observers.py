@@ -86,6 +86,7 @@ class DownAndUp(nn.SparseModule):
         return self.up(self.down(x), target=x)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["target", *(name for name in LAYERS if name not in SIMPLE)])
 def test_a_jit_trace_is_right_on_another_cloud_or_is_refused(name):

@@ -315,9 +315,7 @@ def test_torch_may_swap_the_parameters_of_a_model_that_has_run():
     assert_close(fused(x.to(torch.float64)).features.float(), 2 * expected)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchs_own_sequential_can_be_exported_copied_and_edited():
-    head = nn.RowWise(torch.jit.trace(torch.nn.Linear(4, 2).double(), cloud().features))
     model = disturbed(
         torch.nn.Sequential(nn.SubmanifoldConv3d(4, 4, 3), nn.BatchNorm(4), nn.ReLU())
     )
@@ -330,4 +328,11 @@ def test_torchs_own_sequential_can_be_exported_copied_and_edited():
     twin = copy.deepcopy(fused)
     del twin[2]
     assert_close([twin(x).features, fused(x).features], [layer_by_layer(model[:2], x), expected])
-    assert_close(sc.fuse(model.append(head))(x).features, layer_by_layer(model, x))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_model_that_holds_a_traced_module():
+    head = nn.RowWise(torch.jit.trace(torch.nn.Linear(4, 2).double(), cloud().features))
+    model, x = torch.nn.Sequential(nn.SubmanifoldConv3d(4, 4, 3).double(), head), cloud()
+    assert_close(sc.fuse(model)(x).features, model(x).features)
