@@ -8,8 +8,9 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+from oracle import random_coords
 
-from sparseconv import functional, nn
+from sparseconv import functional, models, nn
 
 CHANNELS, SAMPLES, SIDE = 4, 10, 6
 
@@ -214,3 +215,13 @@ LAYERS = {
     **{name: twin(name) for name in PLAIN.split()},
 }
 SIMPLE = {*PLAIN.split(), "Softmax", "LogSoftmax", "PReLU", "LayerNorm", "row-wise"}
+
+
+def unet(**options):
+    sizes = {"stem_channels": 3, "down_channels": [3], "dimensions": 2, "dtype": torch.float64}
+    return models.UNet(CHANNELS, 2, **sizes, **options)
+
+
+def inputs(count):
+    features = torch.randn(count, CHANNELS, dtype=torch.float64, requires_grad=True)
+    return features, random_coords(count, (SIDE, SIDE), SAMPLES)

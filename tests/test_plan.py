@@ -5,31 +5,10 @@ import pickle
 
 import pytest
 import torch
-from oracle import random_coords
-from torch.testing import assert_close
+from small_scenes import assert_same, cloud, forbid_site_work, unet
 from torch.utils.data import DataLoader
 
 import sparseconv as sc
-from sparseconv.backends import cpu
-
-
-def unet():
-    return sc.models.UNet(2, 3, stem_channels=3, down_channels=[4, 4], dimensions=2).eval()
-
-
-def cloud(count=40, side=16):
-    features, coords = torch.randn(count, 2), random_coords(count, (side, side), 2)
-    return sc.SparseTensor(features, coords, batch_size=3, spatial_shape=side)
-
-
-def assert_same(x, y):
-    assert_close([x.features, x.coords], [y.features, y.coords], rtol=0, atol=0)
-    assert (x.batch_size, x.spatial_shape, x.stride) == (y.batch_size, y.spatial_shape, y.stride)
-
-
-def forbid_site_work(monkeypatch):
-    for name in ("hash_grid", "neighbours", "reverse", "parents", "reach"):
-        monkeypatch.setattr(cpu, name, lambda *_, name=name: pytest.fail(f"{name} ran again"))
 
 
 class Scans(torch.utils.data.Dataset):

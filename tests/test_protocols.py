@@ -6,22 +6,11 @@ import pickle
 
 import pytest
 import torch
-from oracle import random_coords
-from torch.testing import assert_close
+from small_scenes import assert_same, cloud, forbid_site_work, unet
 from torch.utils import _pytree as pytree
 
 import sparseconv as sc
-from sparseconv.backends import cpu
 from sparseconv.metadata import family_of
-
-
-def unet():
-    return sc.models.UNet(2, 3, stem_channels=3, down_channels=[4, 4], dimensions=2).eval()
-
-
-def cloud(count=40, side=16):
-    features, coords = torch.randn(count, 2), random_coords(count, (side, side), 2)
-    return sc.SparseTensor(features, coords, batch_size=3, spatial_shape=side)
 
 
 @torch.no_grad()
@@ -29,20 +18,10 @@ def coarse():
     return sc.nn.Conv2d(2, 2, 2, 2)(cloud())
 
 
-def assert_same(x, y):
-    assert_close([x.features, x.coords], [y.features, y.coords], rtol=0, atol=0)
-    assert (x.batch_size, x.spatial_shape, x.stride) == (y.batch_size, y.spatial_shape, y.stride)
-
-
 def through_a_file(value, zipped=True):
     """Recent torch's safe loader refuses its format from before 1.6."""
     torch.save(value, buffer := io.BytesIO(), _use_new_zipfile_serialization=zipped)
     return torch.load(io.BytesIO(buffer.getvalue()), weights_only=zipped)
-
-
-def forbid_site_work(monkeypatch):
-    for name in ("hash_grid", "neighbours", "reverse", "parents", "reach"):
-        monkeypatch.setattr(cpu, name, lambda *_, name=name: pytest.fail(f"{name} ran again"))
 
 
 def test_a_pytree_keeps_its_metadata_while_the_coordinates_are_the_same():

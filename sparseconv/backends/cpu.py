@@ -132,7 +132,7 @@ def fused_multiply(
         return reference.finished(output, residual, slope)
 
     if weight_cache is None or is_depthwise:
-        filters, packed = weight if weight.dtype in _WIDE else weight.float(), False
+        filters, packed = _wide(weight), False
     else:
         filters, packed = weight_cache.get(SIMD, _pack, weight)
     rows = _rows(features)
@@ -285,7 +285,7 @@ def argmax_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
 
 def _pack(weight: Tensor) -> tuple[Any, Any]:
     """The weight in a type that the kernels take, and its values in the order that they read."""
-    weight = weight if weight.dtype in _WIDE else weight.float()
+    weight = _wide(weight)
     packed = empty(weight, _call(_native.packed_size, weight, SIMD))
     _call(_native.pack, weight, packed, SIMD)
     return weight, packed
@@ -300,9 +300,14 @@ def _new_table(like: Tensor, taps: int, rows: int) -> Tensor:
     return empty(like, taps, rows)
 
 
+def _wide(values: Tensor) -> Tensor:
+    """float32 in place of a half type."""
+    return values if values.dtype in _WIDE else values.float()
+
+
 def _rows(values: Tensor) -> Tensor:
-    """Contiguous, and float32 in place of a half type."""
-    return (values if values.dtype in _WIDE else values.float()).contiguous()
+    """`_wide`, and contiguous."""
+    return _wide(values).contiguous()
 
 
 def _call(kernel: Any, *arguments: Any) -> Any:

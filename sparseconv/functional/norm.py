@@ -141,10 +141,10 @@ class Norm(NamedTuple):
         check_channels(features, self.channels)
         checks.floating("features", features)
         _check_per_channel(features, running_mean=self.running_mean, running_var=self.running_var)
-        weight, bias = _affine(features, self.weight, self.bias)
         relu = activation is not None and activation.slope == 0  # The kernels apply only that.
         recipe = None
         if self.by_batch:
+            weight, bias = _affine(features, self.weight, self.bias)
             eps, rows = checks.number("eps", self.eps, 0), row_count(features)
             momentum = 0.0 if self.count_batch is None else self.count_batch(rows)
             output, mean, variance = ops.batch_norm(features, weight, bias, eps, residual, relu)
@@ -152,6 +152,7 @@ class Norm(NamedTuple):
             if residual is None and ops.Recipe.can_stand_in_for(output):
                 recipe = ops.Recipe(features, weight, bias, mean, variance, eps, relu)
         else:
+            _check_per_channel(features, weight=self.weight, bias=self.bias)
             output = _by_running(features, self.fixed(features), residual, relu)
         return (output, recipe) if activation is None or relu else (activation.apply(output), None)
 

@@ -6,8 +6,7 @@ import sys
 
 import pytest
 import torch
-from catalogue import CHANNELS, LAYERS, SAMPLES, SIDE, SIMPLE
-from oracle import random_coords
+from catalogue import CHANNELS, LAYERS, SAMPLES, SIDE, SIMPLE, inputs, unet
 from torch.testing import assert_close
 
 import sparseconv as sc
@@ -23,16 +22,6 @@ class FromRows(torch.nn.Module):
     def forward(self, features, coords):
         y = self.model(sc.SparseTensor(features, coords, **self.options))
         return y.features if self.unwrap and isinstance(y, sc.SparseTensor) else y
-
-
-def unet(**options):
-    sizes = {"stem_channels": 3, "down_channels": [3], "dimensions": 2, "dtype": torch.float64}
-    return sc.models.UNet(CHANNELS, 2, **sizes, **options)
-
-
-def inputs(count):
-    features = torch.randn(count, CHANNELS, dtype=torch.float64, requires_grad=True)
-    return features, random_coords(count, (SIDE, SIDE), SAMPLES)
 
 
 def step(net, features, *rest):

@@ -2,21 +2,10 @@
 
 import pytest
 import torch
-from catalogue import CHANNELS, LAYERS, SAMPLES, SIDE, SIMPLE
-from oracle import random_coords
+from catalogue import CHANNELS, LAYERS, SAMPLES, SIMPLE, inputs, unet
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparseconv as sc
-
-
-def unet(**options):
-    sizes = {"stem_channels": 3, "down_channels": [3], "dimensions": 2, "dtype": torch.float64}
-    return sc.models.UNet(CHANNELS, 2, **sizes, **options)
-
-
-def inputs(count):
-    features = torch.randn(count, CHANNELS, dtype=torch.float64, requires_grad=True)
-    return features, random_coords(count, (SIDE, SIDE), SAMPLES)
 
 
 class Recorder(TorchDispatchMode):
