@@ -16,7 +16,7 @@ from . import __version__
 from .backends import cpu
 from .io.files import destination
 from .segmentation import Class, Settings, samples
-from .segmentation.commands import console, label, look, train
+from .segmentation.commands import console, convert, label, look, train
 from .segmentation.prediction import MAX_VOTES
 
 _DEFAULT = "(default: %(default)s)"
@@ -78,6 +78,8 @@ def _parser() -> argparse.ArgumentParser:
     _add_label_field(view)
     _add_overwrite(view, "a picture")
 
+    _add_convert(command(convert.convert, "write files in another format"))
+
     download = command(look.download, "fetch IGN's sample lidar, 3.7 MB")
     download.add_argument("--out", type=Path, default="lidar", metavar="DIR", help=_DEFAULT)
     download.add_argument("--address", default=samples.ADDRESS, metavar="URL", help=_DEFAULT)
@@ -108,6 +110,32 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     )
     _add_overwrite(parser, "a model")
     _add_settings(parser, [spec.name for spec in dataclasses.fields(Settings)])
+
+
+def _add_convert(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("inputs", nargs="+", **_FILES)
+    parser.add_argument("--out", required=True, help="a file, or a folder", **_FILES)
+    parser.add_argument("--to", metavar="SUFFIX", help="the format for a folder, such as copc.laz")
+    _add_columns(parser)
+    summary = "the coordinate system of files that record none, such as EPSG:2154"
+    parser.add_argument("--crs", metavar="NAME", help=summary)
+    summary = "fields to leave out"
+    parser.add_argument("--drop", type=_names, default=[], metavar="NAME,NAME", help=summary)
+    _add_recursive(parser)
+    _add_overwrite(parser, "files")
+
+
+def _add_columns(parser: argparse.ArgumentParser) -> None:
+    summary = "a name for each column of text, .bin or plain arrays, such as id,y,x,z"
+    parser.add_argument("--columns", type=_names, metavar="NAME,NAME", help=summary)
+
+
+def _add_recursive(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--recursive", action="store_true", help="take subfolders too")
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split("," if "," in text else None)]
 
 
 def _add_settings(parser: argparse.ArgumentParser, names: list[str], **defaults: float) -> None:

@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import prod
 from pathlib import Path
 from typing import IO, Any, BinaryIO
@@ -24,7 +24,7 @@ _DEFLATE_RATIO = 1032  # at best
 class NpyReader(RecordReader):
     kind = "a whole NPY file of points"
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, columns: Sequence[str] | None = None) -> None:
         super().__init__(path)
         with path.open("rb") as stream:
             _check_header(stream, self.size)
@@ -51,7 +51,7 @@ class NpzReader(Editor):
     kind = "a whole NPZ file of points"
     count: int
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, columns: Sequence[str] | None = None) -> None:
         super().__init__(path)
         arrays = self._load()  # and let go, so that many files can be open at once
         tables = [found for name in _POINTS if (found := fields.find(arrays, name))]

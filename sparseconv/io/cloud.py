@@ -2,18 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import fields
 
+if TYPE_CHECKING:
+    from pyproj import CRS
+
 
 @dataclass(frozen=True, eq=False)
 class PointCloud:
     points: NDArray[np.float64]  # [N, 3]
     attributes: dict[str, NDArray[Any]]  # each with a row per point
+    crs: "CRS | None" = None  # the coordinate system, which gives the units too
 
     def __repr__(self) -> str:
         return f"PointCloud({len(self.points)} points, attributes={list(self.attributes)})"
@@ -56,9 +60,11 @@ def concatenated(parts: list[PointCloud]) -> PointCloud:
     """Empties the list, so that each field's parts are freed as they are joined."""
     points = np.concatenate([part.points for part in parts])
     columns = [dict(part.attributes) for part in parts]
+    crs = parts[0].crs
     parts.clear()
     names = list(columns[0])
-    return PointCloud(points, {n: np.concatenate([part.pop(n) for part in columns]) for n in names})
+    joined = {name: np.concatenate([part.pop(name) for part in columns]) for name in names}
+    return PointCloud(points, joined, crs)
 
 
 def native(values: NDArray[Any]) -> NDArray[Any]:
@@ -78,7 +84,7 @@ def checked(cloud: PointCloud) -> PointCloud:
         if values.shape[:1] != (len(points),):
             shape = list(values.shape)
             raise ValueError(f"field {name!r} has shape {shape}, for {len(points)} points")
-    return PointCloud(points, attributes)
+    return PointCloud(points, attributes, cloud.crs)
 
 
 def label_field_of(cloud: PointCloud) -> str:

@@ -6,31 +6,60 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-_SURELY_CLOUDS = (".las", ".laz", ".ply", ".pcd", ".bin")
+_SURELY_CLOUDS = (".las", ".laz", ".ply", ".pcd", ".e57", ".bin")
 _PERHAPS_NOTES = (".txt", ".csv")
 SUFFIXES = (*_SURELY_CLOUDS, ".npy", ".npz", ".xyz", ".pts", *_PERHAPS_NOTES)
 
 
-def find_clouds(paths: Iterable[Path]) -> list[Path]:
-    """The files named, and the point-cloud files directly inside the folders named."""
-    found = []
+def find_clouds(paths: Iterable[Path], recursive: bool = False) -> dict[Path, Path]:
+    """The files named and those in the folders named, each with its name under that folder."""
+    found: dict[Path, tuple[Path, Path]] = {}
     for path in paths:
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist")
-        inside = _clouds_in(path) if path.is_dir() else [path]
+        inside = {path: Path(path.name)}
+        if path.is_dir() and recursive:
+            inside = {file: file.relative_to(path) for file in _clouds_under(path)}
+        elif path.is_dir():
+            inside = {file: Path(file.name) for file in _clouds_in(path)}
         if not inside:
-            raise FileNotFoundError(f"{path} has no {', '.join(SUFFIXES)} file directly inside it")
-        found += inside
-    return list({file.resolve(): file for file in found}.values())
+            where = "under it" if recursive else "directly inside it; --recursive looks deeper"
+            raise FileNotFoundError(f"{path} has no {', '.join(SUFFIXES)} file {where}")
+        found |= {file.resolve(): (file, name) for file, name in inside.items()}
+    return dict(found.values())
+
+
+def folders_under(top: Path) -> list[Path]:
+    """With `top` itself, and without hidden ones. Links are followed, but never in a circle."""
+    found, pending = dict[Path, Path](), [top]
+    while pending:
+        if (folder := pending.pop()).resolve() not in found:
+            found[folder.resolve()] = folder
+            pending += sorted(filter(Path.is_dir, folder.glob("[!.]*")), reverse=True)
+    return list(found.values())
+
+
+def _clouds_under(top: Path) -> list[Path]:
+    """A delivery keeps its reports in folders of their own, so those are judged with the rest."""
+    return _clouds_among([file for folder in folders_under(top) for file in _files_in(folder)])
+
+
+def _files_in(folder: Path) -> list[Path]:
+    # macOS leaves a hidden "._" twin beside each file on a shared disk.
+    visible = [file for file in sorted(folder.iterdir()) if not file.name.startswith(".")]
+    return [file for file in visible if file.suffix.lower() in SUFFIXES and not file.is_dir()]
 
 
 def _clouds_in(folder: Path) -> list[Path]:
-    # macOS leaves a hidden "._" twin beside each file on a shared disk.
-    visible = [file for file in sorted(folder.iterdir()) if not file.name.startswith(".")]
-    files = [file for file in visible if file.suffix.lower() in SUFFIXES and not file.is_dir()]
-    clouds = [file for file in files if file.suffix.lower() not in _PERHAPS_NOTES]
-    if not clouds and (folder / "velodyne").is_dir():  # A KITTI sequence, beside its poses.txt.
+    files = _files_in(folder)
+    only_notes = all(file.suffix.lower() in _PERHAPS_NOTES for file in files)
+    if only_notes and (folder / "velodyne").is_dir():  # A KITTI sequence, beside its poses.txt.
         return _clouds_in(folder / "velodyne")
+    return _clouds_among(files)
+
+
+def _clouds_among(files: list[Path]) -> list[Path]:
+    clouds = [file for file in files if file.suffix.lower() not in _PERHAPS_NOTES]
     if any(file.suffix.lower() in _SURELY_CLOUDS for file in files):
         has_las = any(file.suffix.lower() in (".las", ".laz") for file in files)
         return [f for f in clouds if not (has_las and f.suffix.lower() in (".npy", ".npz", ".bin"))]

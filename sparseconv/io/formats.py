@@ -17,16 +17,17 @@ from .reader import Reader
 class Format(NamedTuple):
     reader: type[Reader]
     write: Callable[[BinaryIO, str, PointCloud], None]  # given the suffix
+    takes_columns: bool = False  # Its columns may have no names, so its reader can be given some.
 
 
 FORMATS = {
     **dict.fromkeys((".las", ".laz"), Format(las.LasReader, las.write)),
     ".ply": Format(ply.PlyReader, ply.write),
     ".pcd": Format(pcd.PcdReader, pcd.write),
-    ".bin": Format(kitti.KittiReader, kitti.write_scan),
-    ".npy": Format(arrays.NpyReader, arrays.write_npy),
-    ".npz": Format(arrays.NpzReader, arrays.write_npz),
-    **dict.fromkeys((".xyz", ".pts", ".txt", ".csv"), Format(text.TextReader, text.write)),
+    ".bin": Format(kitti.KittiReader, kitti.write_scan, True),
+    ".npy": Format(arrays.NpyReader, arrays.write_npy, True),
+    ".npz": Format(arrays.NpzReader, arrays.write_npz, True),
+    **dict.fromkeys((".xyz", ".pts", ".txt", ".csv"), Format(text.TextReader, text.write, True)),
 }
 
 

@@ -1,6 +1,6 @@
 """KITTI scans: a .bin of float32 x, y, z and intensity, and a .label of one uint32 a point."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -26,7 +26,7 @@ class KittiReader(Reader):
     kind = "a whole KITTI scan"
     count: int
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, columns: Sequence[str] | None = None) -> None:
         super().__init__(path)
         self.count, spare = divmod(self.size, _POINT.itemsize)
         if spare or path.name.endswith(".pcd.bin"):  # nuScenes has five numbers a point.

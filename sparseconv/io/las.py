@@ -38,7 +38,9 @@ class LasReader(Editor):
             join_records(self._header)
             self.count = self._header.point_count
             self._check(stream)
-        self.empty = _cloud(laspy.ScaleAwarePointRecord.zeros(0, header=self._header))
+        empty = _cloud(laspy.ScaleAwarePointRecord.zeros(0, header=self._header))
+        self.empty = PointCloud(empty.points, empty.attributes, self._header.parse_crs())
+        self.bounds = np.array([self._header.mins, self._header.maxs])
 
     def _check(self, stream: BinaryIO) -> None:
         """laspy would trust any count, and return a cut file's points as if they were all."""
@@ -78,7 +80,7 @@ class LasReader(Editor):
             ends = np.array([(axis.min(), axis.max()) for axis in cloud.points.T])
             if is_checked and ((ends[:, 0] < low - slack) | (ends[:, 1] > high + slack)).any():
                 raise ValueError("it is damaged, with points far outside the bounds in its header")
-            yield cloud
+            yield PointCloud(cloud.points, cloud.attributes, self.empty.crs)
 
     def _points(self) -> Iterator[tuple[slice, Any]]:
         import laspy

@@ -1,7 +1,7 @@
 """What each format provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,7 +18,9 @@ class Reader(ABC):
     """A file whose header has been checked. Errors say "it": the caller adds the file's name."""
 
     kind: str  # what a bad file is not
-    empty: PointCloud  # the file's fields and their types, without points
+    empty: PointCloud  # the file's fields, their types and its coordinate system, without points
+    bounds: NDArray[np.float64] | None = None  # [2, 3]: the corners that the header claims
+    notices: Sequence[str] = ()  # what had to be guessed, each as "its columns were taken as ..."
     count: int | None = None  # of points, if the header tells
 
     def __init__(self, path: Path) -> None:

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,17 +15,23 @@ from .las import LasReader
 from .reader import Editor, Reader, rows_of, spans
 
 
-def read(path: str | os.PathLike[str]) -> PointCloud:
-    """A file's points, and its other fields under the names that it gives them."""
-    return open_cloud(Path(path)).cloud()
+def read(path: str | os.PathLike[str], *, columns: Sequence[str] | None = None) -> PointCloud:
+    """A file's points, and its other fields under the names that it gives them.
+
+    Args:
+        columns: a name for each column of text, a `.bin` or a plain array.
+    """
+    return open_cloud(Path(path), columns).cloud()
 
 
-def open_cloud(path: Path) -> "Source":
+def open_cloud(path: Path, columns: Sequence[str] | None = None) -> "Source":
     """Checks as much of the file as can be checked without reading it all."""
     path.open("rb").close()  # A missing file is reported as that, whatever its suffix.
-    reader = format_of(path).reader
+    reader, _, takes_columns = format_of(path)
+    if columns is not None and not takes_columns:
+        raise ValueError(f"{path} names its own fields, so it takes no names for columns")
     with explained(f"{path} is not {reader.kind}"):
-        return Source(reader(path))
+        return Source(reader(path, columns) if takes_columns else reader(path))  # type: ignore[call-arg]
 
 
 def output_name(path: Path) -> str:
@@ -37,7 +43,9 @@ class Source:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self.path = reader.path
+        self.empty, self.bounds = reader.empty, reader.bounds
         self.fields = list(reader.empty.attributes)
+        self.notices = [f"{self.path}: {notice}" for notice in reader.notices]
 
     def chunks(self) -> Iterator[PointCloud]:
         """The points in the file's order, a part at a time. An empty cloud has no chunks."""

@@ -28,7 +28,7 @@ Row = tuple[int, str, list[str] | None]  # a line's number and text, and its cel
 class TextReader(Editor):
     kind = "a whole table of points"
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, columns: Sequence[str] | None = None) -> None:
         super().__init__(path)
         self._longest: dict[str, int] = {}  # cell so far, in each column of text
         self._is_pts = path.suffix.lower() == ".pts"

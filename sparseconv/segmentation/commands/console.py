@@ -10,7 +10,7 @@ import torch
 from rich.console import Console
 from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
-from ...io.files import SUFFIXES, find_clouds
+from ...io.files import SUFFIXES, find_clouds, folders_under
 from ..metrics import Scores
 from ..prediction import Report
 
@@ -39,6 +39,11 @@ def chosen_device(name: str | None) -> torch.device:
 
 def say(text: str) -> None:
     print(printable(text), flush=True)
+
+
+def notify(text: str) -> None:
+    """On stderr, so that a command's output can be piped."""
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 def complain(error: BaseException) -> None:
@@ -82,16 +87,25 @@ def reporting(title: str) -> Iterator[Report]:
         yield report
 
 
-def clouds_in(paths: list[Path]) -> list[Path]:
-    """The files that `paths` stand for, with a word about those that were passed over."""
-    found = find_clouds(paths)
-    inside = [file for path in paths if path.is_dir() for file in sorted(path.glob("[!.]*"))]
+def clouds_in(
+    paths: list[Path], recursive: bool = False, out: Path | None = None
+) -> dict[Path, Path]:
+    """The files that `paths` stand for, each with its name under its folder.
+
+    It gives a word about those that were passed over.
+
+    Args:
+        out: the folder of outputs. Inside an input folder, it is not searched.
+    """
+    found, folders = find_clouds(paths, recursive), [path for path in paths if path.is_dir()]
+    if recursive:
+        folders = [folder for top in folders for folder in folders_under(top)]
+    inside = [file for folder in folders for file in sorted(folder.glob("[!.]*"))]
     others = {file for file in inside if file.suffix.lower() in SUFFIXES} - set(found)
     if others and place()[0] == 0:
-        notice = (
-            f"Passing over {min(others)} and its like ({len(others)}); name any that is a cloud"
-        )
-        print(printable(notice), file=sys.stderr)
+        notify(f"Passing over {min(others)} and its like ({len(others)}); name any that is a cloud")
+    if out and not any(path.resolve().is_relative_to(out.resolve()) for path in paths):
+        return {f: name for f, name in found.items() if out.resolve() not in f.resolve().parents}
     return found
 
 

@@ -123,7 +123,7 @@ def _training_and_held_out(
             "name the files or folders to train on, before any flag that takes a list; "
             f"they can be left out only to --resume a run in {out}"
         )
-    val = console.clouds_in(val)
+    val = list(console.clouds_in(val))
     left_out = {path.resolve() for path in (*val, out / LOG)}
     inputs = [path for path in console.clouds_in(inputs) if path.resolve() not in left_out]
     if not inputs:
