@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import fields
+from .crs import named
 
 if TYPE_CHECKING:
     from pyproj import CRS
@@ -60,11 +61,11 @@ def concatenated(parts: list[PointCloud]) -> PointCloud:
     """Empties the list, so that each field's parts are freed as they are joined."""
     points = np.concatenate([part.points for part in parts])
     columns = [dict(part.attributes) for part in parts]
-    crs = parts[0].crs
+    system = parts[0].crs
     parts.clear()
     names = list(columns[0])
     joined = {name: np.concatenate([part.pop(name) for part in columns]) for name in names}
-    return PointCloud(points, joined, crs)
+    return PointCloud(points, joined, system)
 
 
 def native(values: NDArray[Any]) -> NDArray[Any]:
@@ -84,7 +85,7 @@ def checked(cloud: PointCloud) -> PointCloud:
         if values.shape[:1] != (len(points),):
             shape = list(values.shape)
             raise ValueError(f"field {name!r} has shape {shape}, for {len(points)} points")
-    return PointCloud(points, attributes, cloud.crs)
+    return PointCloud(points, attributes, None if cloud.crs is None else named(cloud.crs))
 
 
 def label_field_of(cloud: PointCloud) -> str:

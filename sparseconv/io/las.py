@@ -8,9 +8,10 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from . import fields, laz
+from . import crs, fields, laz
 from .cloud import PointCloud
 from .extra_bytes import add_fields, extra_field, join_records
+from .las_parts import read_parts
 from .reader import Editor, cut_short, rows_of, spans
 
 _MINOR_VERSION_AT, _POINTS_START_AT, _RECORD_COUNT_AT = 25, 96, 100
@@ -38,8 +39,10 @@ class LasReader(Editor):
             join_records(self._header)
             self.count = self._header.point_count
             self._check(stream)
+            parts = read_parts(stream, crs.RECORDS)
+        system, self.notices = crs.from_records(parts, self._header.global_encoding.wkt)
         empty = _cloud(laspy.ScaleAwarePointRecord.zeros(0, header=self._header))
-        self.empty = PointCloud(empty.points, empty.attributes, self._header.parse_crs())
+        self.empty = PointCloud(empty.points, empty.attributes, system)
         self.bounds = np.array([self._header.mins, self._header.maxs])
 
     def _check(self, stream: BinaryIO) -> None:
@@ -80,7 +83,7 @@ class LasReader(Editor):
             ends = np.array([(axis.min(), axis.max()) for axis in cloud.points.T])
             if is_checked and ((ends[:, 0] < low - slack) | (ends[:, 1] > high + slack)).any():
                 raise ValueError("it is damaged, with points far outside the bounds in its header")
-            yield PointCloud(cloud.points, cloud.attributes, self.empty.crs)
+            yield cloud
 
     def _points(self) -> Iterator[tuple[slice, Any]]:
         import laspy
@@ -143,7 +146,9 @@ def write(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
     point_format = 6 + colours + (colours and "nir" in columns)
     header = laspy.LasHeader(point_format=point_format, version="1.4")
     header.global_encoding.wkt = True
-    header.offsets, header.scales = _grid(cloud.points)
+    header.offsets, header.scales = map(np.array, _grid(cloud))
+    if cloud.crs:
+        header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr(crs.to_wkt(cloud.crs)))
 
     standard = {}
     for dimension in list(header.point_format.dimensions)[3:]:
@@ -173,18 +178,25 @@ def _cloud(points: Any) -> PointCloud:
     return PointCloud(xyz, {name: np.array(points[name]) for name in names})
 
 
-def _grid(points: NDArray[np.float64]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Offsets and scales: the coarsest decimal step that loses nothing, or the finest that fits."""
-    if not np.isfinite(points).all():
+def _grid(cloud: PointCloud) -> tuple[list[float], list[float]]:
+    """The offset and the scale of each axis. Degrees need a far finer step than heights do."""
+    if not np.isfinite(cloud.points).all():
         raise ValueError("LAS cannot hold NaN or infinite points; leave them out, or write .ply")
-    offsets = np.rint((points.min(0) + points.max(0)) / 2) if len(points) else np.zeros(3)
-    local = points - offsets
-    reach, noise = np.abs(local).max(initial=0), 4 * np.spacing(np.abs(points).max(initial=0))
+    plan, heights = cloud.points[:, :2], cloud.points[:, 2:]
+    (plan_offsets, plan_step), (height_offsets, height_step) = _steps(plan), _steps(heights)
+    return [*plan_offsets, *height_offsets], [plan_step, plan_step, height_step]
+
+
+def _steps(values: NDArray[np.float64]) -> tuple[NDArray[np.float64], float]:
+    """Offsets, and the coarsest decimal step that loses nothing, or else the finest that fits."""
+    offsets = np.rint((values.min(0) + values.max(0)) / 2) if len(values) else values.sum(0)
+    local = values - offsets
+    reach, noise = np.abs(local).max(initial=0), 4 * np.spacing(np.abs(values).max(initial=0))
     steps = [step for digits in range(2, 10) if reach / (step := 10.0**-digits) < 2**31 - 1]
     if not steps:
         raise ValueError(f"LAS cannot hold points that are {2 * reach:g} apart")
     exact = (s for s in steps if (np.abs(np.rint(local / s) * s - local) <= noise).all())
-    return offsets, np.full(3, next(exact, steps[-1]))
+    return offsets, next(exact, steps[-1])
 
 
 def _holds(dimension: Any, values: NDArray[Any]) -> bool:

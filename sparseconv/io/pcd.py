@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from .. import checks
-from . import fields
+from . import crs, fields
 from .cloud import PointCloud, to_columns
 from .reader import cut_short, spans
 from .records import PADDING, RecordReader, Records, header_lines, packed, record_type, unpacked
@@ -34,6 +34,7 @@ class PcdReader(RecordReader):
             name = f"{PADDING}{place}" if name.startswith("#") else name  # pypcd4's name for "_"
             types.append((name, f"<{kind.lower()}{size}", (count,) if count > 1 else ()))
         self.locate(np.dtype(types), header.points, start, header.data == "ascii")
+        self.read_comments(line.removeprefix(b"#") for line in self._comments)
         self._is_compressed = "compressed" in header.data.value
         if self.count == 0 and header.width * header.height:
             raise ValueError("its header counts no points, but gives a width and a height")
@@ -83,6 +84,7 @@ class PcdReader(RecordReader):
 def write(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
     columns = _storable(to_columns(cloud))
     dtype = record_type(columns).newbyteorder("<")
+    stream.writelines(b"# %s\n" % comment for comment in crs.to_comments(cloud.crs))
     stream.write(_header(dtype, len(cloud.points), "binary", width=len(cloud.points)))
     stream.write(packed(columns, dtype).tobytes())
 

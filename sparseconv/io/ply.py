@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from . import fields
+from . import crs, fields
 from .cloud import PointCloud, to_columns
 from .reader import cut_short
 from .records import RecordReader, header_lines, packed, record_type, unpacked
@@ -60,6 +60,8 @@ class PlyReader(RecordReader):
                 self._skip(stream, element)
             dtype = np.dtype(self._vertex.properties)
             self.locate(dtype, self._vertex.count, stream.tell(), self.is_text)
+            comments = (line for line in self._header if line.startswith(b"comment"))
+            self.read_comments(line.removeprefix(b"comment") for line in comments)
             self.check_size()
             if not self.is_text:
                 self._skip(stream, self._vertex)
@@ -109,7 +111,9 @@ class PlyReader(RecordReader):
 
 def write(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
     columns = _storable(fields.flattened(to_columns(cloud)))
-    stream.write(b"ply\nformat binary_little_endian 1.0\nelement vertex %d\n" % len(cloud.points))
+    stream.write(b"ply\nformat binary_little_endian 1.0\n")
+    stream.writelines(b"comment %s\n" % comment for comment in crs.to_comments(cloud.crs))
+    stream.write(b"element vertex %d\n" % len(cloud.points))
     stream.writelines([*_property_lines(columns), b"end_header\n"])
     stream.write(packed(columns, record_type(columns).newbyteorder("<")).tobytes())
 

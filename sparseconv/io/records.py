@@ -1,6 +1,6 @@
 """The body that PLY, PCD and NPY files share: a record a point, as bytes or as a line of text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from math import prod
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from . import fields
+from . import crs, fields
 from .cloud import PointCloud, from_columns
 from .reader import Editor, cut_short, rows_of, spans
 
@@ -24,6 +24,11 @@ class RecordReader(Editor):
         """Notes where the records are, from what the header says."""
         self.dtype, self.count, self.start, self.is_text = dtype, count, start, is_text
         self.empty = _cloud(unpacked(np.empty(0, dtype)))
+
+    def read_comments(self, comments: Iterable[bytes]) -> None:
+        """Takes the coordinate system from them, once the records are located."""
+        system, self.notices = crs.from_comments(comments)
+        self.empty = PointCloud(self.empty.points, self.empty.attributes, system)
 
     def check_size(self) -> None:
         values = sum(prod(self.dtype[name].shape) for name in self.dtype.names or ())

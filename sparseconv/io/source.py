@@ -50,7 +50,8 @@ class Source:
     def chunks(self) -> Iterator[PointCloud]:
         """The points in the file's order, a part at a time. An empty cloud has no chunks."""
         with explained(f"{self.path} is not {self._reader.kind}"):
-            yield from self._reader.chunks()
+            for chunk in self._reader.chunks():
+                yield PointCloud(chunk.points, chunk.attributes, self.empty.crs)
 
     def cloud(self) -> PointCloud:
         empty, count = self._reader.empty, self._reader.count or 0
@@ -88,7 +89,8 @@ class Source:
                     raise ValueError("KITTI's files hold classes, and no other new field")
                 kitti.write_labels(io.BytesIO(), {"label": codes})
             if first:  # A trial, on a few points.
-                few = PointCloud(first.points[:1000], rows_of(first.attributes, slice(1000)))
+                rows = slice(1000)
+                few = PointCloud(first.points[rows], rows_of(first.attributes, rows), first.crs)
                 columns = {name: v.repeat(len(few.points)) for name, v in extremes.items()}
                 encode(io.BytesIO(), target, _updated(few, columns))
 
@@ -131,4 +133,4 @@ class Source:
 
 
 def _updated(cloud: PointCloud, columns: fields.Columns) -> PointCloud:
-    return PointCloud(cloud.points, cloud.attributes | rows_of(columns, slice(None)))
+    return PointCloud(cloud.points, cloud.attributes | rows_of(columns, slice(None)), cloud.crs)

@@ -1,0 +1,136 @@
+"""Coordinate systems as text: in the records of a LAS file, and in PLY and PCD comments.
+
+A system that is read here has two axes, or three if the file says what z is measured in. Parsing
+is cached, since it is slow and a survey's tiles all share one.
+"""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from math import isclose
+from typing import TYPE_CHECKING, NamedTuple
+
+from . import geokeys
+from .las_parts import Parts
+
+if TYPE_CHECKING:
+    from pyproj import CRS
+
+WKT = (b"LASF_Projection", 2112)
+_OTHER_WKTS = ((b"LASF_Projection", 4224), (b"liblas", 2112))  # PDAL's and libLAS's
+_KEYS, _KEY_NUMBERS, _KEY_TEXTS = ((b"LASF_Projection", n) for n in (34735, 34736, 34737))
+RECORDS = (WKT, *_OTHER_WKTS, _KEYS, _KEY_NUMBERS, _KEY_TEXTS)
+
+_MARK = "crs:"  # starts each comment that holds a piece of the system
+
+
+class Found(NamedTuple):
+    crs: "CRS | None" = None
+    notices: tuple[str, ...] = ()
+
+
+def from_records(parts: Parts, prefers_wkt: bool) -> Found:
+    """The system of a LAS file, whose header says whether its WKT or its GeoTIFF keys count."""
+    texts = (_text(parts.find(kind)) for kind in (WKT, *_OTHER_WKTS))
+    keys, numbers = parts.find(_KEYS) or b"", parts.find(_KEY_NUMBERS) or b""
+    return _from_records(next(filter(None, texts), ""), keys, numbers, prefers_wkt)
+
+
+def from_comments(comments: Iterable[bytes]) -> Found:
+    pieces = (_text(comment).partition(" ") for comment in comments)
+    return from_text("".join(piece for mark, _, piece in pieces if mark == _MARK))
+
+
+@lru_cache(maxsize=64)
+def from_text(text: str) -> Found:
+    """From WKT, or a code such as EPSG:2154."""
+    from_file = _parsed(text)
+    return _completed(from_file.crs, None, from_file.notices)
+
+
+def named(name: "str | int | CRS") -> "CRS":
+    """The system that a user gave, in any form that pyproj takes."""
+    import pyproj
+
+    try:
+        crs = pyproj.CRS.from_user_input(name)
+    except pyproj.exceptions.CRSError:
+        raise ValueError(f"{name!r} is not a known coordinate system, as EPSG:2154 is") from None
+    if len(crs.axis_info) < 2:
+        raise ValueError(f"{name!r} is a system of heights alone; join two, as EPSG:2154+5720 does")
+    return crs
+
+
+def to_wkt(crs: "CRS") -> str:
+    """In the first version of WKT, which LAS asks for, unless that cannot say it."""
+    import pyproj
+
+    try:
+        return crs.to_wkt("WKT1_GDAL")
+    except pyproj.exceptions.CRSError:
+        return crs.to_wkt()
+
+
+def to_comments(crs: "CRS | None") -> list[bytes]:
+    """A code or WKT, in short pieces, since other readers limit the length of a line."""
+    if crs is None:
+        return []
+    code = crs.to_epsg(min_confidence=100)
+    text = f"EPSG:{code}" if code else " ".join(to_wkt(crs).split())
+    return [f"{_MARK} {piece}".encode() for piece in re.findall(r".{1,200}(?<! )(?! )", text)]
+
+
+@lru_cache(maxsize=64)
+def _from_records(wkt: str, keys: bytes, numbers: bytes, prefers_wkt: bool) -> Found:
+    crs, notices = _parsed(wkt)
+    horizontal, vertical, key_notices = geokeys.parsed(keys, numbers)
+    if crs is None or len(crs.axis_info) < 2:
+        return _completed(horizontal, crs or vertical, notices + key_notices)
+    if horizontal and not isclose(_unit(horizontal), _unit(crs), rel_tol=1e-4):
+        winner = "WKT was" if prefers_wkt else "keys were"
+        notices += (f"its WKT and its GeoTIFF keys give different units, and the {winner} taken",)
+        crs = crs if prefers_wkt else horizontal
+    return _completed(crs, vertical, notices)
+
+
+def _parsed(text: str) -> Found:
+    if not text.strip("'\" "):  # Some writers store a pair of quotes for none.
+        return Found()
+    import pyproj
+
+    is_code = re.fullmatch(r"EPSG:\d+(\+\d+)?", text, re.IGNORECASE)
+    try:
+        crs = pyproj.CRS(text) if is_code else pyproj.CRS.from_wkt(text)
+    except pyproj.exceptions.CRSError:
+        return Found(None, (f"its coordinate system, {text[:40]!r}, cannot be read",))
+    if len(crs.axis_info) == 2 and re.search(r"VERT_?CS\[", text):
+        return Found(crs, ("the vertical part of its coordinate system cannot be read",))
+    return Found(crs)
+
+
+def _completed(crs: "CRS | None", vertical: "CRS | None", notices: tuple[str, ...]) -> Found:
+    """With the heights' system as a third axis, if it lacks one."""
+    if crs and len(crs.axis_info) < 2:
+        crs, vertical = None, crs
+    if vertical and not crs:
+        unit = vertical.axis_info[0]
+        crs = geokeys.local(geokeys.linear_unit(unit.unit_name, unit.unit_conversion_factor))
+        notices += (f"it gives a unit for z alone, {unit.unit_name}, which was taken for x and y",)
+    if crs and vertical and len(crs.axis_info) == 2:
+        import pyproj
+
+        parts = {"components": [crs.to_json_dict(), vertical.to_json_dict()]}
+        name = f"{crs.name} + {vertical.name}"
+        try:
+            crs = pyproj.CRS.from_json_dict({"type": "CompoundCRS", "name": name, **parts})
+        except pyproj.exceptions.CRSError:
+            notices += (f"its systems {name} do not fit together, so the second was left out",)
+    return Found(crs, notices)
+
+
+def _unit(crs: "CRS") -> float:
+    return crs.axis_info[0].unit_conversion_factor
+
+
+def _text(data: bytes | None) -> str:
+    return (data or b"").split(b"\0")[0].decode(errors="replace").strip()

@@ -1,0 +1,116 @@
+"""The parts of a LAS file around its points, as plain bytes.
+
+laspy tidies what it understands, such as dates and class names, so a faithful copy is made of these.
+"""
+
+import struct
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any, BinaryIO, NamedTuple
+
+Kind = tuple[bytes, int]  # who defined a record, and their number for it
+
+# The place and layout of the header's fields that are read or changed here.
+_FIELDS = {
+    "minor_version": (25, "<B"),
+    "header_size": (94, "<H"),
+    "points_start": (96, "<I"),
+    "record_count": (100, "<I"),
+    "point_format": (104, "<B"),
+    "point_size": (105, "<H"),
+    "bounds": (179, "<6d"),  # the most x, the least x, and so on
+    "late_start": (235, "<Q"),  # from LAS 1.4, as is the next
+    "late_count": (243, "<I"),
+}
+_HEAD, _LATE_HEAD = struct.Struct("<H16sHH32s"), struct.Struct("<H16sHQ32s")
+
+
+class Record(NamedTuple):
+    """A variable-length record, which the standard calls a VLR, or an EVLR after the points."""
+
+    user: bytes
+    number: int
+    data: bytes
+    description: bytes = b""
+    reserved: int = 0
+
+    @property
+    def kind(self) -> Kind:
+        return self.user.split(b"\0")[0], self.number
+
+    def encoded(self, is_late: bool = False) -> bytes:
+        if not is_late and len(self.data) >= 2**16:
+            raise ValueError("it has more extra fields, or longer records, than LAS allows")
+        head = self.reserved, self.user, self.number, len(self.data), self.description
+        return (_LATE_HEAD if is_late else _HEAD).pack(*head) + self.data
+
+
+@dataclass
+class Parts:
+    header: bytearray
+    records: list[Record]
+    gap: bytes  # between the records and the points
+    late_records: list[Record]
+
+    def get(self, field: str) -> Any:
+        at, layout = _FIELDS[field]
+        values = struct.unpack_from(layout, self.header, at)
+        return values if len(values) > 1 else values[0]
+
+    def set(self, field: str, *values: float) -> None:
+        at, layout = _FIELDS[field]
+        struct.pack_into(layout, self.header, at, *values)
+
+    def find(self, kind: Kind) -> bytes | None:
+        """The data of the first such record."""
+        return next((r.data for r in self.records + self.late_records if r.kind == kind), None)
+
+    def remove(self, kinds: Collection[Kind]) -> None:
+        for records in (self.records, self.late_records):
+            records[:] = [record for record in records if record.kind not in kinds]
+
+    def write_start(self, stream: BinaryIO) -> None:
+        """Writes, or writes again, all that comes before the points."""
+        rest = b"".join(record.encoded() for record in self.records) + self.gap
+        self.set("record_count", len(self.records))
+        self.set("points_start", len(self.header) + len(rest))
+        stream.seek(0)
+        stream.write(self.header + rest)
+
+    def finish(self, stream: BinaryIO) -> None:
+        """Writes the late records after the points, and then the start, which says where they are."""
+        end = stream.seek(0, 2)
+        stream.writelines(record.encoded(is_late=True) for record in self.late_records)
+        if self.get("minor_version") >= 4:
+            self.set("late_start", end if self.late_records else 0)
+            self.set("late_count", len(self.late_records))
+        self.write_start(stream)
+
+
+def read_parts(stream: BinaryIO, late_kinds: Collection[Kind] | None = None) -> Parts:
+    """Of a file whose sizes have been checked.
+
+    Args:
+        late_kinds: the only late records to read, since others may be huge.
+    """
+    stream.seek(0)
+    parts = Parts(bytearray(stream.read(_FIELDS["points_start"][0])), [], b"", [])
+    parts.header += stream.read(parts.get("header_size") - len(parts.header))
+    parts.records += _records(stream, _HEAD, parts.get("record_count"), None)
+    parts.gap = stream.read(max(0, parts.get("points_start") - stream.tell()))
+    if parts.get("minor_version") >= 4 and parts.get("late_count"):
+        stream.seek(parts.get("late_start"))
+        parts.late_records += _records(stream, _LATE_HEAD, parts.get("late_count"), late_kinds)
+    return parts
+
+
+def _records(
+    stream: BinaryIO, head: struct.Struct, count: int, kinds: Collection[Kind] | None
+) -> Iterable[Record]:
+    for _ in range(count):
+        reserved, user, number, size, description = head.unpack(stream.read(head.size))
+        record = Record(user, number, b"", description, reserved)
+        if kinds is None or record.kind in kinds:
+            yield record._replace(data=stream.read(size))
+        else:
+            stream.seek(size, 1)
