@@ -1,7 +1,8 @@
-"""The survey figures: accuracy over three seeds, and prediction's speed and memory."""
+"""The survey figures: accuracy, what faults cost, and prediction's speed and memory."""
 
 import argparse
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -10,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import deliveries
 import laspy
 import numpy as np
 from measure import data, machine
@@ -18,83 +20,123 @@ import sparseconv as sc
 from sparseconv import segmentation
 from sparseconv.segmentation import tiles
 
-COMMAND = sys.executable, "-m", "sparseconv"
 CLASSES = Path(__file__).parents[1] / "data" / "ign.toml"
+DRAWS = 3  # of each change that is random
 
 
-def accuracy(folder: Path, seeds: list[int]) -> None:
-    results = []
+def command(python: Path, *arguments: object) -> list[str]:
+    """Isolated, so that another build's Python does not import this checkout."""
+    return [str(python), "-I", "-m", "sparseconv", *map(str, arguments)]
+
+
+def accuracy(builds: dict[str, Path], models: Path, seeds: list[int]) -> None:
+    results: dict[str, list[list[float]]] = {build: [] for build in builds}
     for seed in seeds:
-        model = folder / f"seed-{seed}"
-        options = "--config", CLASSES, "--seed", str(seed), "--out", model, "--resume"
-        subprocess.run(
-            [*COMMAND, "train", data("lidar/train"), *options],
-            check=True,
-            stdout=subprocess.DEVNULL,
+        for build, python in builds.items():
+            model = models / f"{build}-{seed}"
+            options = "--config", CLASSES, "--seed", seed, "--out", model, "--resume"
+            subprocess.check_output(command(python, "train", data("lidar/train"), *options))
+            steps = len((model / "metrics.csv").read_text().splitlines()) - 1
+            scoring = command(python, "evaluate", model, data("lidar/test"), "--json")
+            scores = json.loads(subprocess.check_output(scoring))
+            results[build].append([scores["mean_iou"], scores["accuracy"], *scores["iou"].values()])
+            show(build, seed, f"{steps:,}", *(f"{each:.4f}" for each in results[build][-1]))
+    for build, rows in results.items():
+        medians = map(statistics.median, zip(*rows, strict=True))
+        show(build, "Median", "", *(f"{each:.4f}" for each in medians))
+
+
+def losses(model: segmentation.Segmenter, sources: list[Path], folder: Path) -> None:
+    """The most accuracy that each change costs."""
+    clean = segmentation.evaluate(model, sources).accuracy
+    for name, change in deliveries.CHANGES.items():
+        lost = []
+        for draw in range(DRAWS):
+            for source in sources:
+                change(laspy.read(source), np.random.default_rng(draw)).write(folder / source.name)
+            changed = [folder / source.name for source in sources]
+            lost.append(clean - segmentation.evaluate(model, changed).accuracy)
+        show(name, f"{max(lost):.4f}")
+
+
+def seams(model: Path, sources: list[Path], folder: Path) -> None:
+    (cut := folder / "cut").mkdir()
+    for source in sources:
+        tile = laspy.read(source)
+        for number, rows in enumerate(deliveries.quarters(tile)):
+            tile[rows].write(cut / f"{number}-{source.name}")
+    for inputs in sources, [cut]:
+        labelling = command(
+            Path(sys.executable), "predict", model, *inputs, "--out", folder / "out"
         )
-        steps = len((model / "metrics.csv").read_text().splitlines()) - 1
-        scores = json.loads(
-            subprocess.check_output([*COMMAND, "evaluate", model, data("lidar/test"), "--json"])
-        )
-        results.append([steps, scores["mean_iou"], scores["accuracy"], *scores["iou"].values()])
-        print(f"| {seed} | {steps:,} |", *(f"{each:.4f} |" for each in results[-1][1:]), flush=True)
-    medians = [statistics.median(column) for column in zip(*results, strict=True)]
-    print("| Median | |", *(f"{each:.4f} |" for each in medians[1:]), flush=True)
+        subprocess.check_output(labelling)
+    same = []
+    for source in sources:
+        whole = laspy.read(folder / "out" / source.name)
+        for number, rows in enumerate(deliveries.quarters(whole)):
+            part = laspy.read(folder / "out" / f"{number}-{source.name}")
+            same.append(np.asarray(part.classification) == np.asarray(whole.classification)[rows])
+    show("Cut into four files", f"{np.concatenate(same).mean():.3%} of labels agree")
 
 
-def write_copies(path: Path, count: int) -> int:
-    """Shifted copies of the four urban training tiles, which adjoin, in a square."""
-    parts = [laspy.read(tile) for tile in sorted(data("lidar/train").glob("test_data*"))]
-    side = int(np.ceil(np.sqrt(copies := round(count / sum(map(len, parts))))))
-    with laspy.open(path, "w", header=parts[0].header) as writer:
-        for copy in range(copies):
-            for part in parts:
-                points = laspy.ScaleAwarePointRecord.zeros(len(part), header=writer.header)
-                points.array[:] = part.points.array
-                points.x, points.y = part.x + 100 * (copy % side), part.y + 100 * (copy // side)
-                writer.write_points(points)
-    return copies * sum(map(len, parts))
+def speed(builds: dict[str, Path], models: Path, folder: Path, kind: str, count: int) -> None:
+    source, target = folder / f"{kind}.laz", folder / "labelled.laz"
+    # Written by another process, as a child's peak memory starts from its parent's.
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        pool.apply(deliveries.LARGE[kind], (source, count))
+    count = laspy.open(source).header.point_count
+    for build, python in builds.items():
+        labelling = command(python, "predict", models / f"{build}-0", source, "--out", target)
+        start = time.perf_counter()
+        _, status, usage = os.wait4(subprocess.Popen(labelling, stdout=subprocess.DEVNULL).pid, 0)
+        seconds = time.perf_counter() - start
+        if status or laspy.open(target).header.point_count != count:
+            raise SystemExit("predict failed")
+        target.unlink()
+        rate, memory = f"{count / seconds:,.0f} a second", f"{usage.ru_maxrss / 2**20:.2f} GiB"
+        show(build, kind, f"{count:,} points", f"{seconds:.1f} s", rate, memory)
 
 
-def speed(model: Path, folder: Path, count: int) -> None:
-    source, target = folder / f"{count}.laz", folder / "labelled.laz"
-    count, start = write_copies(source, count), time.perf_counter()
-    command = [*COMMAND, "predict", model, source, "--out", target, "--overwrite"]
-    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-    seconds = time.perf_counter() - start
-    if status or laspy.open(target).header.point_count != count:
-        raise SystemExit("predict failed")
-    rate, memory = count / seconds, usage.ru_maxrss / 2**20
-    print(
-        f"| {count:,} points | {seconds:.0f} s | {rate:,.0f} a second | {memory:.2f} GiB |",
-        flush=True,
-    )
-
-
-def agreement(model: Path, folder: Path) -> None:
-    write_copies(folder / "agreement.laz", 3_000_000)
-    segmenter, cloud = segmentation.load(model), sc.io.read(folder / "agreement.laz")
-    tiled = segmentation.predict(segmenter, cloud)
-    tiles.TILE_POINTS = len(tiled)
-    same = (tiled == segmentation.predict(segmenter, cloud)).mean()
+def agreement(model: segmentation.Segmenter, folder: Path) -> None:
+    deliveries.write_town(folder / "agreement.laz", 3_000_000)
+    cloud = sc.io.read(folder / "agreement.laz")
+    tiled = segmentation.predict(model, cloud)
+    tiles.TILE_POINTS = 2 * len(tiled)
+    same = (tiled == segmentation.predict(model, cloud)).mean()
     print(f"Tiled and whole labels agree on {same:.3%} of {len(tiled):,} points")
+
+
+def show(*cells: object) -> None:
+    print("|", *(f"{cell} |" for cell in cells), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2])
-    parser.add_argument("--millions", type=int, nargs="*", default=[5, 50])
+    parser.add_argument("--town", type=float, nargs="*", default=[5, 50], help="millions of points")
+    parser.add_argument("--country", type=float, nargs="*", default=[0.3, 3])
+    parser.add_argument("--terrestrial", type=float, nargs="*", default=[1, 10])
+    parser.add_argument("--tiles", type=Path, help="labelled tiles to change (default: lidar/test)")
     parser.add_argument("--models", type=Path, help="a folder to keep the models in, and reuse")
+    summary = "the Python of another build, to train and to time on the town beside this one"
+    parser.add_argument("--against", type=Path, help=summary)
     options = parser.parse_args()
+    ours = {"this": Path(sys.executable)}
+    builds = ours | ({"other": options.against} if options.against else {})
     print(machine())
     with tempfile.TemporaryDirectory() as scratch:
-        models = options.models or Path(scratch)
+        folder, models = Path(scratch), options.models or Path(scratch)
         if options.seeds:
-            accuracy(models, options.seeds)
-        for millions in options.millions:
-            speed(models / "seed-0", Path(scratch), millions * 10**6)
-        if options.millions:
-            agreement(models / "seed-0", Path(scratch))
+            accuracy(builds, models, options.seeds)
+        for kind in deliveries.LARGE:
+            for millions in getattr(options, kind):
+                speed(builds if kind == "town" else ours, models, folder, kind, int(millions * 1e6))
+        sources = sorted((options.tiles or data("lidar/test")).glob("*.la[sz]"))
+        model = segmentation.load(models / "this-0")
+        losses(model, sources, folder)
+        seams(models / "this-0", sources, folder)
+        if options.town:
+            agreement(model, folder)
 
 
 if __name__ == "__main__":

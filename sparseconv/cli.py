@@ -6,6 +6,7 @@ import math
 import platform
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,24 @@ from . import __version__
 from .backends import cpu
 from .io.files import destination
 from .segmentation import Class, Settings, samples
-from .segmentation.commands import console, convert, label, look, train
-from .segmentation.prediction import MAX_VOTES
+from .segmentation.commands import console, convert, fetch, label, look, score, train
+from .segmentation.inference import MAX_VOTES
+from .segmentation.settings import COLUMNS, UNITS
+from .segmentation.units import parse_units
 
 _DEFAULT = "(default: %(default)s)"
 _FILES: dict[str, Any] = {"type": Path, "metavar": "FILE_OR_FOLDER"}
 _METAVARS = {int: "N", float: "X", str: "NAME", Class: "NAME=CODE,CODE"}
+
+
+def _codes(text: str) -> list[int]:
+    words = text.replace(",", " ").split()
+    if words and all(word.isdecimal() and len(word) < 10 for word in words):
+        return [int(word) for word in words]
+    raise argparse.ArgumentTypeError(f"must be class codes, as in 2,9,17, but is {text!r}")
+
+
+_CODES: dict[str, Any] = {"type": _codes, "action": "extend", "metavar": "CODE,CODE"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -56,31 +69,12 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     _add_train(command(train.train, "train a model on labelled files"))
-
-    predict = command(label.predict, "write files again with predicted classes")
-    _add_model_and_files(predict)
-    predict.add_argument("--out", required=True, help="a file, or a folder", **_FILES)
-    predict.add_argument("--confidence", action="store_true", help="add each class's probability")
-    summary = "write that probability in this field (default: confidence)"
-    predict.add_argument("--probability-field", metavar="NAME", help=summary)
-    _add_overwrite(predict, "files")
-
-    evaluate = command(label.evaluate, "score a model on labelled files")
-    _add_model_and_files(evaluate)
-    evaluate.add_argument("--json", action="store_true", help="print the scores as JSON")
-
-    view = command(look.view, "draw a file from above and from the side")
-    view.add_argument("file", type=Path, metavar="FILE")
-    where = view.add_mutually_exclusive_group()
-    where.add_argument("--out", type=Path, metavar="PNG", help="(default: the file's name, here)")
-    where.add_argument("--window", action="store_true", help="open Open3D's window instead")
-    view.add_argument("--model", type=Path, metavar="DIR", help="use this model's classes")
-    _add_label_field(view)
-    _add_overwrite(view, "a picture")
-
+    _add_predict(command(label.predict, "write files again with predicted classes"))
+    _add_evaluate(command(score.evaluate, "score a model, or labelled files against references"))
+    _add_view(command(look.view, "draw a file, or its errors, from above and in section"))
     _add_convert(command(convert.convert, "write files in another format"))
 
-    download = command(look.download, "fetch IGN's sample lidar, 3.7 MB")
+    download = command(fetch.download, "fetch IGN's sample lidar, 3.7 MB")
     download.add_argument("--out", type=Path, default="lidar", metavar="DIR", help=_DEFAULT)
     download.add_argument("--address", default=samples.ADDRESS, metavar="URL", help=_DEFAULT)
     _add_overwrite(download, "other files")
@@ -108,8 +102,57 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoint-seconds", type=_positive, default=30, metavar="X", help=_DEFAULT
     )
+    _add_recursive(parser)
     _add_overwrite(parser, "a model")
     _add_settings(parser, [spec.name for spec in dataclasses.fields(Settings)])
+
+
+def _add_predict(parser: argparse.ArgumentParser) -> None:
+    _add_model_and_files(parser)
+    parser.add_argument("--out", required=True, help="a file, or a folder", **_FILES)
+    parser.add_argument("--confidence", action="store_true", help="add each class's probability")
+    summary = "write that probability in this field (default: confidence)"
+    parser.add_argument("--probability-field", metavar="NAME", help=summary)
+    parser.add_argument("--keep", default=[], help="codes to leave as they are", **_CODES)
+    parser.add_argument("--only", help="the only codes to replace", **_CODES)
+    summary = "give isolated low points the code 7, and isolated high ones 18"
+    parser.add_argument("--mark-noise", action="store_true", help=summary)
+    _add_overwrite(parser, "files")
+
+
+def _add_evaluate(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "%(prog)s DIR FILE_OR_FOLDER ... [options]\n"
+        "       %(prog)s [DIR] FILE_OR_FOLDER ... --reference FILE_OR_FOLDER ... [options]"
+    )
+    _add_model_and_files(parser).required = False  # With --reference, one path may be all.
+    parser.add_argument("--json", action="store_true", help="print the scores as JSON")
+    summary = "the true labels of the same points, in files of the same names; no model is run"
+    parser.add_argument("--reference", nargs="+", action="extend", help=summary, **_FILES)
+    _add_truth(parser)
+
+
+def _add_view(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--out", type=Path, metavar="PNG", help="(default: the file's name, here)")
+    where.add_argument("--window", action="store_true", help="open Open3D's window instead")
+    summary = "the true labels of the same points: draws truth, prediction and errors"
+    parser.add_argument("--reference", type=Path, metavar="FILE", help=summary)
+    _add_truth(parser)
+    parser.add_argument("--model", type=Path, metavar="DIR", help="use this model's classes")
+    summary = "the ends of the cross-section (default: along x, through the most errors)"
+    parser.add_argument("--section", type=_line, metavar="X,Y,X,Y", help=summary)
+    _add_reading(parser)
+    _add_overwrite(parser, "a picture")
+
+
+def _add_truth(parser: argparse.ArgumentParser) -> None:
+    summary = "the field of the true codes, if it is unusual"
+    parser.add_argument("--reference-field", metavar="NAME", help=summary)
+    summary = "a class and its codes; repeat for each (default: each code found)"
+    parser.add_argument("--classes", action="append", metavar=_METAVARS[Class], help=summary)
+    parser.add_argument("--config", type=Path, metavar="TOML", help="use this file's classes")
 
 
 def _add_convert(parser: argparse.ArgumentParser) -> None:
@@ -126,16 +169,11 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_columns(parser: argparse.ArgumentParser) -> None:
-    summary = "a name for each column of text, .bin or plain arrays, such as id,y,x,z"
-    parser.add_argument("--columns", type=_names, metavar="NAME,NAME", help=summary)
+    parser.add_argument("--columns", type=_names, metavar="NAME,NAME", help=COLUMNS)
 
 
 def _add_recursive(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--recursive", action="store_true", help="take subfolders too")
-
-
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split("," if "," in text else None)]
 
 
 def _add_settings(parser: argparse.ArgumentParser, names: list[str], **defaults: float) -> None:
@@ -152,24 +190,35 @@ def _add_settings(parser: argparse.ArgumentParser, names: list[str], **defaults:
         elif kind is not bool:
             options = {"type": kind, "metavar": "DIR" if spec.name == "init" else _METAVARS[kind]}
             options |= {"nargs": "*", "action": "extend"} if spec.metadata["many"] else {}
+        options = {"exclude": _CODES, "columns": {"type": _names, "metavar": "NAME,NAME"}}.get(
+            spec.name, options
+        )
         group = duration if spec.name in ("minutes", "steps") else settings
         flag = f"--{spec.name.replace('_', '-')}"
         group.add_argument(flag, default=argparse.SUPPRESS, help=summary, **options)
 
 
-def _add_model_and_files(parser: argparse.ArgumentParser) -> None:
+def _add_model_and_files(parser: argparse.ArgumentParser) -> argparse.Action:
+    """Returns the argument of the files."""
     parser.add_argument("model", type=Path, metavar="DIR", help="a folder that train wrote")
-    parser.add_argument("inputs", nargs="+", **_FILES)
+    inputs = parser.add_argument("inputs", nargs="+", **_FILES)
     summary = f"rotations to average over: slower, and a little better {_DEFAULT}"
     parser.add_argument("--votes", type=_votes, default=1, metavar="N", help=summary)
-    _add_label_field(parser)
+    summary = "codes of points to hide from the model, and to leave as they are"
+    parser.add_argument("--exclude", default=[], help=summary, **_CODES)
+    summary = "take each file alone, with no margin from those that adjoin it"
+    parser.add_argument("--no-neighbours", dest="neighbours", action="store_false", help=summary)
+    _add_reading(parser)
+    _add_recursive(parser)
     _add_device(parser)
+    return inputs
 
 
-def _add_label_field(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--label-field", metavar="NAME", help="the field of codes, if it is unusual"
-    )
+def _add_reading(parser: argparse.ArgumentParser) -> None:
+    summary = "the field of codes, if it is unusual"
+    parser.add_argument("--label-field", metavar="NAME", help=summary)
+    parser.add_argument("--units", type=_units, metavar="NAME", help=UNITS)
+    _add_columns(parser)
 
 
 def _add_device(parser: argparse.ArgumentParser) -> None:
@@ -180,12 +229,30 @@ def _add_overwrite(parser: argparse.ArgumentParser, what: str) -> None:
     parser.add_argument("--overwrite", action="store_true", help=f"replace {what} already there")
 
 
-def _positive(text: str) -> float:
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split("," if "," in text else None)]
+
+
+def _units(text: str) -> str:
     try:
+        parse_units(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
+
+
+def _line(text: str) -> list[float]:
+    with suppress(ValueError):
+        ends = [float(number) for number in _names(text)]
+        if len(ends) == 4 and all(map(math.isfinite, ends)) and ends[:2] != ends[2:]:
+            return ends
+    raise argparse.ArgumentTypeError(f"must be two places, as in 0,50,100,50, but is {text!r}")
+
+
+def _positive(text: str) -> float:
+    with suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"must be a positive number such as 0.5, but is {text!r}")
 
 

@@ -5,7 +5,10 @@ import re
 import laspy
 import numpy as np
 from laspy.vlrs.vlrlist import VLRList
+from matplotlib.colors import to_hex
+from matplotlib.image import imread
 
+import sparseconv as sc
 from sparseconv.cli import main
 from sparseconv.segmentation import synthetic
 
@@ -22,7 +25,7 @@ def write_survey(path, seed, point_format=6, side=40, rows=slice(None)):
     las.x, las.y, las.z = (cloud.points[rows] + header.offsets).T
     for name, values in cloud.attributes.items():
         las[name] = values[rows]
-    las.roughness, las.withheld = cloud.points[rows, 2], np.arange(len(las)) % 2
+    las.roughness, las.key_point = cloud.points[rows, 2], np.arange(len(las)) % 2
     if point_format >= 6:
         las.evlrs = VLRList([laspy.VLR("survey", 8, "a late record", b"kept too")])
     las.write(path)
@@ -55,6 +58,24 @@ def refuses(capsys, message, *arguments):
     assert run(*arguments) == 1
     error = capsys.readouterr().err
     assert re.search(message, error) and error.count("\n") == 1
+
+
+def changed(cloud, points=None, **attributes):
+    points = cloud.points if points is None else points
+    return sc.io.PointCloud(points, cloud.attributes | attributes, cloud.crs)
+
+
+def rows_of(cloud, rows):
+    attributes = {name: values[rows] for name, values in cloud.attributes.items()}
+    return sc.io.PointCloud(cloud.points[rows], attributes, cloud.crs)
+
+
+def codes_in(path):
+    return np.array(laspy.read(path).classification)
+
+
+def colours_in(picture):
+    return {to_hex(pixel) for pixel in np.unique(imread(picture).reshape(-1, 4), axis=0)}
 
 
 def with_bytes(path, at, values):

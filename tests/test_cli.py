@@ -14,10 +14,16 @@ from unittest import mock
 import laspy
 import numpy as np
 import pytest
-from matplotlib.colors import to_hex
-from matplotlib.image import imread
 from sklearn import metrics
-from surveys import CLASSES, assert_same_but_for_classes, refuses, run, with_bytes, write_survey
+from surveys import (
+    CLASSES,
+    assert_same_but_for_classes,
+    colours_in,
+    refuses,
+    run,
+    with_bytes,
+    write_survey,
+)
 
 import sparseconv as sc
 from sparseconv import segmentation
@@ -88,8 +94,11 @@ def test_train_finds_classes_prints_scores_and_repeats(tmp_path, capsys):
     assert written == {folder.SETTINGS, folder.WEIGHTS, "metrics.csv", "curves.png", "scores.json"}
     log = np.genfromtxt(tmp_path / "first" / "metrics.csv", delimiter=",", names=True)
     assert log["step"].tolist() == [1, 2] and (log["loss"] > 0).all()
+    scores = json.loads((tmp_path / "first" / "scores.json").read_text())
+    assert log["val_mean_iou"][-1] == pytest.approx(scores["mean_iou"], abs=0.01)
+    assert "#ff7f0e" in colours_in(tmp_path / "first" / "curves.png")  # the second curve
     settings = json.loads((tmp_path / "first" / folder.SETTINGS).read_text())
-    assert settings["format_version"] == 2
+    assert settings["format_version"] == 3 and settings["unit"] == "metre"
     assert [entry["codes"] for entry in settings["classes"]] == [[1], [2], [5], [6]]
     weights = [(tmp_path / name / folder.WEIGHTS).read_bytes() for name in ("first", "second")]
     assert weights[0] == weights[1]
@@ -168,7 +177,8 @@ def test_nothing_is_overwritten_unasked(trained, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format_version": 2', '"format_version": 3', "format_version is 3"),
+        ('"format_version": 3', '"format_version": 4', "format_version is 4"),
+        ('"metre"', '"foot"', "unit must be 'metre'"),
         ('"voxel_size"', '"size"', "has no 'voxel_size'"),
         ("0.7", "-1", "positive length"),
         ("48", "4800", "not for the network"),
@@ -270,8 +280,7 @@ def test_a_laz_file_damaged_in_the_middle(trained, tmp_path, capsys):
 def test_view(trained, tmp_path, capsys):
     source, picture = write_survey(tmp_path / "$x^$.laz", 1, side=30), tmp_path / "a.png"
     assert run("view", source, "--out", picture) == 0
-    colours = {to_hex(pixel) for pixel in np.unique(imread(picture).reshape(-1, 4), axis=0)}
-    assert {"#c9b892", "#2a8c5a"} <= colours  # ground and vegetation
+    assert {"#c9b892", "#2a8c5a"} <= colours_in(picture)  # ground and vegetation
     refuses(capsys, "already exists", "view", source, "--out", picture)
     assert run("view", source, "--model", trained, "--out", picture, "--overwrite") == 0
     (bare := tmp_path / "bare.xyz").write_text("1 2 3\n")

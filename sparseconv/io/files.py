@@ -77,6 +77,27 @@ def destination(path: str | os.PathLike[str]) -> Path:
     return path.resolve() if path.name == ".." else path.parent.resolve() / path.name
 
 
+def identity(path: Path) -> tuple[int, int]:
+    """The same for every name of a file, links included."""
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+@contextmanager
+def locked(path: Path, refusal: str) -> Iterator[None]:
+    """Makes a file and holds it for this process alone, or raises. The block may remove it."""
+    with path.open("ab") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OSError(refusal) from None
+        except OSError:  # Some cluster file systems have no locks.
+            pass
+        if not path.exists():  # Its last holder finished after it was opened here.
+            raise OSError(refusal)
+        yield
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary name to write to, which becomes `path` if the block finishes.
@@ -86,13 +107,7 @@ def replacing(path: Path) -> Iterator[Path]:
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
     partial = path.with_name(f".{path.name}.partial")
-    with partial.open("ab") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise OSError(f"cannot write {path}: another process is writing it") from None
-        except OSError:  # Some cluster file systems have no locks.
-            pass
+    with locked(partial, f"cannot write {path}: another process is writing it"):
         try:
             partial.write_bytes(b"")
             yield partial

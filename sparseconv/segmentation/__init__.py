@@ -3,11 +3,12 @@
 from . import augment
 from .classes import Class
 from .crops import Crops
+from .evaluation import evaluate
 from .folder import load, save
 from .losses import lovasz_loss
 from .metrics import Scores
 from .model import Segmenter
-from .prediction import evaluate, predict, predict_file
+from .prediction import predict, predict_file
 from .settings import Settings
 from .training import Training
 

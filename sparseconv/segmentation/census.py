@@ -1,6 +1,5 @@
-"""What a sample of the training set says of the whole, and the model that suits it."""
+"""What a sample of the training set says of the whole."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -8,45 +7,64 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..functional import voxelize
 from ..io import fields
-from .classes import MAX_CLASSES, MAX_CODE, Class, classes_found
-from .clouds import RETURNS, Cloud, Columns, Records, random_part
-from .folder import load
-from .model import ATTRIBUTES, CHANNELS, Segmenter, ordered
+from . import grid
+from .classes import MAX_CODE, noise_codes
+from .clouds import RETURNS, Cloud, Columns, Reading, Records, random_part
+from .model import ATTRIBUTES
 from .settings import Settings
 
 PART_POINTS = 2_000_000  # the most that training holds of one file at a time
 BLOCK_VOXELS = 256  # the side of the blocks that make up such a part
 _SAMPLED_FILES, _SAMPLED_POINTS = 200, 50_000_000
 _POINTS_PER_VOXEL = 2.7
-_SIZED_FILES = 9
+_SIZED_FILES, _SIZED_POINTS = 9, 2**19
+_DENSITY_VOXELS = 24  # the side of the squares that points are counted in
+_RAW = "none of its points has a code above 1, so it looks unlabelled; it is learnt from as it is"
 
 
 class Census:
     """Opens every cloud, and reads some labelled ones: 50 million points or 200 files."""
 
     def __init__(
-        self, clouds: Sequence[Cloud], settings: Settings, attributes: Sequence[str] | None
+        self,
+        clouds: Sequence[Cloud],
+        settings: Settings,
+        attributes: Sequence[str] | None,
+        reading: Reading | None = None,
     ) -> None:
         if not clouds:
             raise ValueError("there is nothing to train on")
-        opened = [Columns(cloud, attributes or (), True, settings.label_field) for cloud in clouds]
+        self.reading = reading or reading_of(settings, is_metric=True)
+        how = True, settings.label_field, self.reading
+        opened = [Columns(cloud, attributes or (), *how) for cloud in clouds]
         self.is_las = all(each.is_las for each in opened)
+        self._given_size = settings.voxel_size and settings.voxel_size * _common_length(opened)
         shared = [n for n in ATTRIBUTES if all(fields.find(each.fields, n) for each in opened)]
-        self._candidates, self._varying = shared, np.zeros(len(shared), bool)
+        self._candidates = shared if attributes is None else list(attributes)
+        self._varying = np.zeros(len(self._candidates), bool)
+        self._extremes: list[NDArray[np.float64]] = []  # [2, candidates] for each sampled file
         self._voxel_sizes: list[tuple[float, int]] = []  # each with the points that it is from
+        self._densities: list[float] = []
+        self._remarks = [remark for each in opened for remark in each.remarks()]
         self.codes: Counter[int] = Counter()
+        self.hidden = 0  # points of the sampled files
         self.sizes: list[int] = []  # each sampled file's points
         self.labelled: list[int] = []  # the sampled clouds
         self.unlabelled: list[int] = []  # others that were met on the way
         for index in np.random.default_rng(0).permutation(len(clouds)).tolist():
-            if sum(self.sizes) < _SAMPLED_POINTS and len(self.sizes) < _SAMPLED_FILES:
-                columns = Columns(clouds[index], shared, True, settings.label_field)
+            if len(self.sizes) < _SAMPLED_FILES and sum(self.sizes) < _SAMPLED_POINTS:
+                columns = Columns(clouds[index], self._candidates, *how)
                 (self.labelled if self._count(columns, settings) else self.unlabelled).append(index)
         if not self.labelled:
             wanted = "of these classes; check --classes" if settings.classes else "to learn from"
             raise ValueError(f"no training point has a code {wanted}")
+
+    @property
+    def remarks(self) -> list[tuple[str, str]]:
+        """Files' names, each with something that the user should know of it."""
+        has_others = max(self.codes) > 1
+        return [pair for pair in self._remarks if has_others or pair[1] != _RAW]
 
     @property
     def attributes(self) -> list[str]:
@@ -58,9 +76,27 @@ class Census:
         return [name for name in kept if name not in RETURNS] + list(RETURNS) * has_returns
 
     @property
+    def ranges(self) -> dict[str, tuple[float, float]]:
+        """The low and high values of each attribute, but for returns and a true brightness."""
+        lows, highs = np.min(self._extremes, 0)[0].tolist(), np.max(self._extremes, 0)[1].tolist()
+        return {
+            name: (low, high)
+            for name, low, high in zip(self._candidates, lows, highs, strict=True)
+            if not fields.find(RETURNS, name) and (fields.plain(name) != "intensity" or low < 0)
+        }
+
+    @property
     def voxel_size(self) -> float:
+        """The one that the settings give, or else one that suits the files, in the model's unit."""
+        if self._given_size:
+            return self._given_size
         sizes, counts = np.array(sorted(self._voxel_sizes)).T
         return float(f"{sizes[counts.cumsum().searchsorted(counts.sum() / 2)]:.2g}")
+
+    @property
+    def density(self) -> list[float]:
+        """The least and the most points to a unit of area, among the files."""
+        return [float(f"{pick(self._densities):.3g}") for pick in (min, max)]
 
     def _count(self, columns: Columns, settings: Settings) -> bool:
         """False, and nothing is counted, if no point has a code that could be learnt."""
@@ -73,15 +109,27 @@ class Census:
             varying |= (records["values"] != records["values"][0]).any(0)
         if first is None or not learnable(found, settings, columns.is_las):
             return False
+        if max(found) == 1 and fields.find(columns.fields, "classification"):
+            self._remarks.append((columns.name, _RAW))
         self.codes.update(found)
+        self.hidden += columns.hidden
         self.sizes.append(columns.rows)
         self._varying |= varying
-        if not settings.voxel_size and len(self._voxel_sizes) < _SIZED_FILES:
-            size = _suitable_size(first)
-            if len(first) < columns.rows:  # A file's first points may be a thin cover of it all.
-                size = _suitable_size(random_part(columns, len(first), size * 64, [0]))
+        self._extremes.append(_extremes(columns.sample["values"]))
+        if len(self._voxel_sizes) < _SIZED_FILES:
+            size = self._given_size or _suitable_size(_distinct(first))
+            if len(first) < found.total():  # A file's first points may be a thin cover of it all.
+                first = random_part(columns, max(len(first), _SIZED_POINTS), size * 64, [0])
+                size = self._given_size or _suitable_size(_distinct(first))
             self._voxel_sizes.append((size, len(first)))
+            _, cells = grid.cells_of(_distinct(first)[:, :2] / (size * _DENSITY_VOXELS))
+            self._densities.append(grid.density(np.bincount(cells), size * _DENSITY_VOXELS))
         return True
+
+
+def reading_of(settings: Settings, is_metric: bool) -> Reading:
+    noise = noise_codes(settings.classes)
+    return Reading(is_metric, settings.units, settings.columns, settings.exclude, noise)
 
 
 def learnable(codes: Iterable[int], settings: Settings, is_las: bool) -> list[int]:
@@ -91,63 +139,42 @@ def learnable(codes: Iterable[int], settings: Settings, is_las: bool) -> list[in
     return [code for code in codes if is_las <= code <= MAX_CODE and code not in settings.ignore]
 
 
-def new_model(clouds: Sequence[Cloud], settings: Settings) -> tuple[Segmenter, Census]:
-    """A seeded model for these clouds, with the weights of `settings.init` if there is one."""
-    start = None if settings.init is None else load(settings.init)
-    if start is not None:
-        fixed = {name: getattr(start, name) for name in ("voxel_size", "channels", "attributes")}
-        for name, value in fixed.items():
-            given = getattr(settings, name)
-            given = ordered(given) if name == "attributes" and given is not None else given
-            if given is not None and not np.array_equal(given, value):
-                raise ValueError(f"{settings.init} has {name} {value}, which fine-tuning keeps")
-        inherited = [
-            Class(name, kept)
-            for name, codes in start.classes
-            if (kept := tuple(code for code in codes if code not in settings.ignore))
-        ]
-        settings = dataclasses.replace(settings, **fixed, classes=settings.classes or inherited)
-    census = Census(clouds, settings, settings.attributes)
-    codes = learnable(census.codes, settings, census.is_las)
-    if settings.classes is None and not 2 <= len(codes) <= MAX_CLASSES:
-        found = f"only code {codes[0]}" if len(codes) == 1 else f"{len(codes)} codes"
-        raise ValueError(f"the training points have {found}; training needs labelled files")
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(settings.seed)
-        model = (Segmenter if start is None else type(start))(
-            settings.classes or classes_found(codes, census.is_las),
-            settings.voxel_size or census.voxel_size,
-            settings.channels or CHANNELS,
-            census.attributes if settings.attributes is None else settings.attributes,
-        )
-    if start is not None:
-        _inherit(model, start)
-    return model, census
+def _common_length(opened: Sequence[Columns]) -> float:
+    """The files' unit of length, in the model's."""
+    first, *others = opened
+    for other in others:
+        if not np.isclose(other.frame.length, first.frame.length, 1e-4):
+            raise ValueError(
+                f"{first.name} and {other.name} have different units, so --voxel-size could be in "
+                "either; leave it out"
+            )
+    return first.frame.length
 
 
-@torch.no_grad()
-def _inherit(model: Segmenter, start: Segmenter) -> None:
-    """Every weight, but in the last layer only those of the classes with the same names."""
-    state, last = start.state_dict(), f"head.{len(start.head) - 1}."
-    known = {each.name: row for row, each in enumerate(start.classes)}
-    for name, value in model.state_dict().items():
-        if not name.startswith(last):
-            value.copy_(state[name])
-            continue
-        for row, each in enumerate(model.classes):
-            if each.name in known:
-                value[row] = state[name][known[each.name]]
+def _extremes(values: NDArray[np.float32]) -> NDArray[np.float64]:
+    """[2, attributes]: the values that all but a few lie between."""
+    result = np.zeros((2, values.shape[1]))
+    for at, column in enumerate(values[:: len(values) // 2**16 + 1].T):
+        if len(finite := column[np.isfinite(column)]):
+            low, high = np.percentile(finite, [0.5, 99.5])
+            result[:, at] = (low, high) if low < high else (finite.min(), finite.max())
+    return result
 
 
-def _suitable_size(records: Records) -> float:
+def _distinct(records: Records) -> torch.Tensor:
+    """The first points, about their middle, without those that repeat another."""
+    points = records["points"][: 4 * _SIZED_POINTS]
+    points = points - np.median(points, 0)
+    _, rows = np.unique(points @ np.sqrt([1, 2, 3]), return_index=True)
+    return torch.from_numpy(points[np.sort(rows)])
+
+
+def _suitable_size(points: torch.Tensor) -> float:
     """The voxel size at which an active voxel holds a few points, found by bisection."""
-    points: NDArray[np.float64] = records["points"] - np.median(records["points"], 0)
-    points = points[: 2**19]
-    high = float(np.percentile(np.abs(points).max(1), 99)) or 1.0
-    points, low = points.clip(-4 * high, 4 * high), high / 2**16
-    for _ in range(12):
+    high = float(np.percentile(points.abs().amax(1), 99)) or 1.0
+    low = high / 2**32
+    for _ in range(13):
         middle = (low * high) ** 0.5
-        voxels, _ = voxelize(points, points[:, :1], middle, reduce="first")
-        is_fine = len(points) < _POINTS_PER_VOXEL * len(voxels.coords)
+        is_fine = len(points) < _POINTS_PER_VOXEL * grid.cells_of(points / middle)[0]
         low, high = (middle, high) if is_fine else (low, middle)
     return high

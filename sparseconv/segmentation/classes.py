@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 UNLABELLED = -1
 MAX_CODE = 2**16 - 1
 MAX_CLASSES = 256
+NOISE = LOW_NOISE, HIGH_NOISE = 7, 18  # in a LAS file
 
 _ASPRS_NAMES = {
     0: "never classified",
@@ -70,6 +71,11 @@ def classes_found(codes: Iterable[int], asprs: bool) -> list[Class]:
     """A class for each code. Only in a LAS file does a code have a known meaning."""
     names = _ASPRS_NAMES if asprs else {}
     return [Class(names.get(code, f"code {code}"), (code,)) for code in sorted(codes)]
+
+
+def noise_codes(classes: Sequence[Class] | None) -> list[int]:
+    """Those that mark noise, and that no class has taken for something to learn."""
+    return [code for code in NOISE if not any(code in known.codes for known in classes or ())]
 
 
 def to_labels(classes: Sequence[Class], codes: NDArray[Any]) -> NDArray[np.int64]:

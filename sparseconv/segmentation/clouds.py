@@ -1,26 +1,53 @@
 """The columns that a model needs, read from a file or a cloud in bounded memory."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..io import PointCloud, fields
+from ..io import PointCloud, colours, fields
 from ..io.cloud import checked, label_field_of
+from ..io.formats import explained
 from ..io.source import Source, open_cloud
+from . import units
+from .classes import NOISE
 
 Cloud = PointCloud | str | os.PathLike[str]
 Records = NDArray[np.void]  # with the fields `points`, `values`, `code` and `row`
+Watcher = Callable[[PointCloud, NDArray[np.bool_]], None]  # is shown a chunk, and its hidden rows
 
 RETURNS = ("return_number", "number_of_returns")
+_BANDS = (*fields.COLOURS, "nir")
 _SAMPLE = 2**19
 
 
+@dataclass(frozen=True)
+class Reading:
+    """How to read clouds for a model.
+
+    Args:
+        is_metric: whether points become metres, and colours a share of their full value.
+        units: of files that record none.
+        columns: names for the columns of files that record none.
+        exclude: codes to hide.
+        noise: codes to hide if they are in the field `classification`.
+    """
+
+    is_metric: bool = False
+    units: str | None = None
+    columns: Sequence[str] | None = None
+    exclude: Sequence[int] = ()
+    noise: Sequence[int] = NOISE
+    hides_withheld: bool = True
+
+
 class Columns:
-    """Each finite point of a cloud, with its attributes, its code and its row.
+    """Each point of a cloud that is finite and not hidden, with its attributes, code and row.
 
     Args:
         labelled: whether to read the codes, from `label_field` or the field with a usual name.
@@ -32,15 +59,29 @@ class Columns:
         attributes: Sequence[str],
         labelled: bool = False,
         label_field: str | None = None,
+        reading: Reading | None = None,
     ) -> None:
+        self._reading = reading or Reading()
+        self.source: Source | None = None
         if isinstance(cloud, PointCloud):
             whole = checked(cloud)
-            self.name, self.fields = "the cloud", list(whole.attributes)
-            self._chunks = lambda: iter([whole])
+            self.name, self._chunks = "the cloud", lambda: iter([whole])
         else:
-            source = cloud if isinstance(cloud, Source) else open_cloud(Path(cloud))
-            self.name, self.fields, self._chunks = str(source.path), source.fields, source.chunks
+            source = self.source = (
+                cloud
+                if isinstance(cloud, Source)
+                else open_cloud(Path(cloud), self._reading.columns)
+            )
+            self.name, self._chunks, whole = str(source.path), source.chunks, source.empty
+        self.fields = [*whole.attributes]
+        self._packed = colours.packed_field(whole.attributes)
+        if self._packed:
+            self.fields += [name for name in fields.COLOURS if not fields.find(self.fields, name)]
         self.is_las = self.name.lower().endswith((".las", ".laz"))
+        self.stated = units.frame_of(whole.crs, self._reading.units)
+        self._is_stated = bool(whole.crs or self._reading.units)
+
+        labelled = labelled or bool(self._reading.exclude)
         self._attributes, self._labelled, self._label_field = attributes, labelled, label_field
         for name in [*attributes, *([label_field] if labelled and label_field else [])]:
             if not fields.find(self.fields, name):
@@ -51,17 +92,50 @@ class Columns:
             )
         layout = [("points", "f8", 3), ("row", "i8"), ("values", "f4", (len(attributes),))]
         self.dtype = np.dtype([*layout, ("code", "i4")], align=True)
+        self._brightest = 0.0  # of the colours so far
         # These are known once the chunks have been read.
-        self.rows, self.corner, self.sample = 0, np.full(3, np.inf), np.empty(0, self.dtype)
+        self.rows, self.hidden = 0, 0
+        self.corner, self.sample = np.full(3, np.inf), np.empty(0, self.dtype)
 
-    def chunks(self) -> Iterator[Records]:
-        """Also leaves the number of rows, the lowest corner, and an even sample of the records."""
-        self.rows, self.sample, step = 0, self.sample[:0], 1
-        for chunk in self._chunks():
-            try:
-                records = self._records(chunk)
-            except ValueError as error:
+    @cached_property
+    def frame(self) -> units.Frame:
+        """How its points become those of the records."""
+        if not self._reading.is_metric:
+            return units.Frame()
+        first = None if self.stated.kind == "plane" else next(self._chunks(), None)
+        try:
+            return self.stated.near(first.points) if first else self.stated
+        except ValueError as error:
+            if not (self._reading.units and self.stated.crs):
                 raise ValueError(f"{self.name}: {error}") from error
+        self.stated = units.parse_units(self._reading.units)  # The file's own word cannot be true.
+        return self.frame
+
+    def guesses(self) -> list[tuple[str, str]]:
+        """Its name, with each guess that reading the file rests on."""
+        notices = self.source.notices if self.source else []
+        return [(self.name, each.removeprefix(f"{self.name}: ")) for each in notices]
+
+    def remarks(self) -> list[tuple[str, str]]:
+        """The guesses, and what a model's user should know of its unit."""
+        reading, stated, found = self._reading, self.stated, []
+        if not reading.is_metric and not stated.is_metres:
+            found.append("it is not in metres, and this older model takes coordinates as they are")
+        if reading.is_metric and self.source and not self._is_stated:
+            found.append("it records no unit, so metres are assumed; --units gives another")
+        if reading.is_metric and reading.units and stated.crs:
+            given = units.parse_units(reading.units)
+            if not np.allclose([given.across, given.up], [stated.across, stated.up], 1e-4):
+                found.append(f"it records its own unit, which is used in place of {reading.units}")
+        return self.guesses() + [(self.name, remark) for remark in found]
+
+    def chunks(self, watcher: Watcher | None = None) -> Iterator[Records]:
+        """Also leaves the number of rows, the lowest corner, and an even sample of the records."""
+        self.rows, self.hidden, self.sample, step = 0, 0, self.sample[:0], 1
+        frame = self.frame
+        for chunk in self._chunks():
+            with explained(self.name):
+                records = self._records(chunk, frame, watcher)
             self.rows += len(chunk.points)
             if len(records) == 0:
                 continue
@@ -71,19 +145,63 @@ class Columns:
                 self.sample, step = self.sample[::2], 2 * step
             yield records
 
-    def _records(self, chunk: PointCloud) -> Records:
-        records = np.zeros(len(chunk.points), self.dtype)
-        records["points"], records["row"] = chunk.points, self.rows + np.arange(len(records))
-        for column, name in enumerate(self._attributes):
-            values = chunk.field(name)
-            if values.dtype.kind not in "biuf" or values.size != len(records):
-                raise ValueError(f"field {name!r} is not one number a point")
-            records["values"][:, column] = values.reshape(-1)
+    def drop_sample(self) -> None:
+        self.sample = self.sample[:0].copy()
+
+    def _records(self, chunk: PointCloud, frame: units.Frame, watcher: Watcher | None) -> Records:
+        is_guess = self._reading.is_metric and not self._is_stated
+        if is_guess and self.rows == 0 and units.look_like_degrees(chunk.points):
+            raise ValueError("its x and y look like degrees; pass --units degrees, or --units m")
+        records, points = np.zeros(len(chunk.points), self.dtype), frame.to_metres(chunk.points)
+        records["points"], records["row"] = points, self.rows + np.arange(len(records))
+        records["values"] = self._values(chunk)
+        codes = np.zeros(len(records), np.int64)
         if self._labelled:  # Every chunk must use the field that the first did.
             self._label_field = self._label_field or label_field_of(chunk)
-            records["code"] = chunk.labels(self._label_field).clip(-1, 2**31 - 1)
-        finite = np.isfinite(chunk.points)
-        return records if finite.all() else records[finite.all(1)]
+            codes = chunk.labels(self._label_field)
+            records["code"] = codes.clip(-1, 2**31 - 1)
+        hidden = self._hidden(chunk, codes)
+        self.hidden += int(hidden.sum())
+        if watcher:
+            watcher(chunk, hidden)
+        x, y, z = np.isfinite(points).T
+        shown = x & y & z & ~hidden
+        return records if shown.all() else take(records, np.flatnonzero(shown))
+
+    def _values(self, chunk: PointCloud) -> NDArray[np.float32]:
+        if self._packed:
+            unpacked = colours.unpacked(chunk.attributes[self._packed])
+            lacking = {n: v for n, v in unpacked.items() if not fields.find(chunk.attributes, n)}
+            chunk = PointCloud(chunk.points, chunk.attributes | lacking)
+        result = np.empty((len(chunk.points), len(self._attributes)), np.float32)
+        for column, name in enumerate(self._attributes):
+            values = chunk.field(name)
+            if values.dtype.kind not in "biuf" or values.size != len(result):
+                raise ValueError(f"field {name!r} is not one number a point")
+            result[:, column] = values.reshape(-1)
+        bands = [at for at, name in enumerate(self._attributes) if fields.plain(name) in _BANDS]
+        if self._reading.is_metric and bands:  # Even in LAS, they may run to 1, 255 or 65535.
+            self._brightest = np.fmax.reduce(result[:, bands], None, initial=self._brightest)
+            result[:, bands] /= (
+                65535 if self._brightest > 255 else 255 if self._brightest > 1 else 1
+            )
+        return result
+
+    def _hidden(self, chunk: PointCloud, codes: NDArray[np.int64]) -> NDArray[np.bool_]:
+        hidden = among(codes, self._reading.exclude)
+        flagged = {
+            "classification": self._reading.noise,
+            "withheld": [1] * self._reading.hides_withheld,
+        }
+        for name, marks in flagged.items():
+            values = chunk.field(name) if fields.find(chunk.attributes, name) else None
+            if values is not None and values.dtype.kind in "biuf" and values.size == len(codes):
+                hidden |= among(values.reshape(-1), marks)
+        return hidden
+
+
+def among(codes: NDArray[Any], wanted: Sequence[int]) -> NDArray[np.bool_]:
+    return np.isin(codes, np.array(wanted, np.int64), kind="sort")
 
 
 def random_part(columns: Columns, limit: int, block: float, seed: Sequence[int]) -> Records:

@@ -1,7 +1,7 @@
 """Training batches: random crops, from a few clouds at a time."""
 
-import logging
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,19 +10,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from . import augment
-from .census import BLOCK_VOXELS, PART_POINTS, Census
-from .classes import to_labels
-from .clouds import Cloud, Columns, random_part, take
-from .model import Segmenter
+from .census import PART_POINTS, Census
+from .clouds import Cloud, Columns
+from .model import Segmenter, reading_for
+from .notices import notice
+from .scenes import Part, Scene, is_varied
 from .settings import Settings
 
 HELD_POINTS = 4_000_000  # about how many are in memory at once
-_CROP_POINTS = 200_000  # A denser crop is thinned to this.
+_MOST_SCENES = 64  # at once, so that a batch costs the same however many files there are
+_VARIED_SCENES = 8  # at once, even from one file, so that a batch has several densities
 _POINTS_PER_COLUMN = 5  # of a crop, roughly, at the default voxel size
 _USES = 3  # how often a point is trained on before its file makes way, to repay reading it
 _GAIN = 0.25
-
-_log = logging.getLogger(__name__)
 
 
 class Batch(NamedTuple):
@@ -32,33 +32,6 @@ class Batch(NamedTuple):
     features: Tensor
     samples: Tensor
     labels: Tensor
-
-
-class _Scene:
-    """A cloud or a part of one, described, with its rows sorted along x for quick cropping."""
-
-    def __init__(self, model: Segmenter, columns: Columns, limit: int, seed: list[int]) -> None:
-        records = random_part(columns, limit, BLOCK_VOXELS * model.voxel_size, seed)
-        records = take(records, records["points"][:, 0].argsort(kind="stable"))
-        self.is_whole, labels = len(records) < limit, to_labels(model.classes, records["code"])
-        self.rows = [np.flatnonzero(labels == label) for label in range(len(model.classes))]
-        self.is_labelled = any(map(len, self.rows))
-        if self.is_labelled:
-            self.labels = torch.from_numpy(labels)
-            self.points, self.features = model.describe(columns, records)
-            self._x, self._y = self.points[:, :2].T.contiguous().numpy()
-
-    def around(
-        self, label: int, side: float, slack: float, random: np.random.Generator
-    ) -> tuple[Tensor, NDArray[np.int64]]:
-        """A square around a random point of a class: its points from that one, and their rows."""
-        anchor = random.choice(self.rows[label])
-        x, y = self.points[anchor, :2].numpy() - random.uniform(0.5 - slack, 0.5 + slack, 2) * side
-        first, last = self._x.searchsorted([x, x + side])
-        rows = first + np.flatnonzero((self._y[first:last] >= y) & (self._y[first:last] < y + side))
-        if len(rows) > _CROP_POINTS:
-            rows = np.union1d(random.choice(rows, _CROP_POINTS, replace=False), [anchor])
-        return self.points.index_select(0, torch.from_numpy(rows)) - self.points[anchor], rows
 
 
 class Crops:
@@ -80,23 +53,30 @@ class Crops:
         census: Census | None = None,
     ) -> None:
         self._model, self._clouds, self._settings = model, clouds, settings or Settings()
-        census = census or Census(clouds, self._settings, model.attributes)
+        settings = self._settings
+        reading = reading_for(model, settings.units, settings.columns, settings.exclude)
+        census = census or Census(clouds, settings, model.attributes, reading)
+        self._reading = census.reading
         self.class_counts = np.array(
             [sum(census.codes[code] for code in known.codes) for known in model.classes]
         )
         if not self.class_counts.any():
             raise ValueError("no training point has a code of these classes; check --classes")
         usual = np.minimum(census.sizes, PART_POINTS).mean()
-        per_step = self._settings.crops * self._settings.crop_size**2 * _POINTS_PER_COLUMN
-        self._width = int(min(len(clouds), max(2, HELD_POINTS // usual)))
+        per_step = settings.crops * settings.crop_size**2 * _POINTS_PER_COLUMN
+        wanted = max(len(clouds), _VARIED_SCENES * is_varied(settings))
+        self._width = int(min(wanted, _MOST_SCENES, max(2, HELD_POINTS // usual)))
         self._limit = min(PART_POINTS, 4 * HELD_POINTS // self._width)
         self._stay = int(max(_USES * usual, np.mean(census.sizes) / 2) // per_step) + 1
-        self._seed = [self._settings.seed, rank]
-        self._held: dict[tuple[int, int | None], _Scene] = {}
+        # The window moves on by this many files after each stay: several, if they are tiny.
+        tiny = int(per_step // (_USES * usual)) * (len(clouds) > _MOST_SCENES)
+        self._pace = min(max(tiny, 1), settings.crops)
+        self._seed = [settings.seed, rank]
+        self._held: dict[tuple[int, int | None], Scene] = {}
         self._damaged: set[int] = set()
 
     def __getitem__(self, step: int) -> Batch:
-        scenes = self._scenes(step // self._stay)
+        scenes = self._scenes(step // self._stay * self._pace)
         counts = np.array([[len(rows) for rows in scene.rows] for scene in scenes])
         random = np.random.default_rng([*self._seed, 0, step])
         crops = [self._crop(scenes, counts, random) for _ in range(self._settings.crops)]
@@ -104,28 +84,26 @@ class Crops:
         samples = torch.repeat_interleave(torch.tensor([len(crop[0]) for crop in crops]))
         return Batch(points, features, samples, labels)
 
-    def _scenes(self, first: int) -> list[_Scene]:
+    def _scenes(self, first: int) -> list[Scene]:
         """The window from `first` on an endless list of visits, which passes each file in turn."""
-        held: dict[tuple[int, int | None], _Scene] = {}
+        held: dict[tuple[int, int | None], Scene] = {}
         count, visit = len(self._clouds), first
         # Files with no labelled point take no place in it.
-        while len(held) < self._width and visit < first + 2 * count:
+        while len(held) < self._width and visit < first + 2 * max(count, self._width):
             lap, place = divmod(visit, count)
-            order = np.random.default_rng([*self._seed, 1, lap * (count > self._width)])
-            index, visit = int(order.permutation(count)[place]), visit + 1
-            scene = self._held.get((index, None)) or self._held.get((index, visit))
+            order = _shuffled(count, *self._seed, 1, lap * (count > self._width))
+            index, visit = int(order[place]), visit + 1
             if index in self._damaged:
                 continue
-            if scene is None:
-                inputs = self._model.attributes, True, self._settings.label_field
-                try:
-                    columns = Columns(self._clouds[index], *inputs)
-                    scene = _Scene(self._model, columns, self._limit, [*self._seed, 2, visit])
-                except ValueError as error:  # The census read only some, and hours may be at stake.
-                    _log.warning("Not training on a file: %s", ascii(str(error))[1:-1])
-                    self._damaged.add(index)
-                    continue
-            key = index, None if scene.is_whole else visit
+            scene = self._held.get((index, None)) or self._held.get((index, visit))
+            try:
+                scene = scene or self._visit(index, visit)
+            except ValueError as error:  # The census read only some, and hours may be at stake.
+                notice(f"Not training on a file: {error}")
+                self._damaged.add(index)
+                continue
+            is_alike = scene.part.is_whole and not (is_varied(self._settings) and scene.is_labelled)
+            key = index, None if is_alike else visit
             self._held[key] = scene
             if scene.is_labelled:
                 held[key] = scene
@@ -134,8 +112,18 @@ class Crops:
             raise ValueError("no training point has a code of these classes; check --classes")
         return list(held.values())
 
+    def _visit(self, index: int, visit: int) -> Scene:
+        """A new scene, from the cloud's points if they are all still in memory."""
+        parts = (scene.part for (cloud, _), scene in self._held.items() if cloud == index)
+        part = next((part for part in parts if part.is_whole), None)
+        if part is None:
+            inputs = self._model.attributes, True, self._settings.label_field, self._reading
+            columns = Columns(self._clouds[index], *inputs)
+            part = Part(self._model, columns, self._limit, [*self._seed, 2, visit])
+        return Scene(self._model, part, self._settings, [*self._seed, 3, visit])
+
     def _crop(
-        self, scenes: list[_Scene], counts: NDArray[np.int64], random: np.random.Generator
+        self, scenes: list[Scene], counts: NDArray[np.int64], random: np.random.Generator
     ) -> tuple[Tensor, Tensor, Tensor]:
         settings, side = self._settings, self._settings.crop_size
 
@@ -176,3 +164,8 @@ class Crops:
 
 def _rows(rows: Tensor, *tensors: Tensor) -> list[Tensor]:
     return [tensor.index_select(0, rows) for tensor in tensors]
+
+
+@lru_cache(maxsize=4)
+def _shuffled(count: int, *seed: int) -> NDArray[np.int64]:
+    return np.random.default_rng(seed).permutation(count)

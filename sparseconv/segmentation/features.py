@@ -9,6 +9,7 @@ corner. A point's features are then its heights over its voxel's planes.
 
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,41 +21,98 @@ from ..tensor import SparseTensor
 BLOCK = 2**14  # Points taken at a time, so that what is made of them stays in cache.
 _GRID = 96  # Every cell size here divides this.
 _FLOOR_CELLS = (2, 8, 32)
-_PLANE_CELLS = (2, 6)
-_SHAPE_CELLS = (1, 2)
+_SUPPORT_CELL = (6, 6, 1)
+_SUPPORT_VOXELS = 3  # A voxel is a stray unless this many lie in its cell and those around it.
+_BRIGHTNESS_CELL = 16
+_FAR = 2.0**32  # beyond any point
 HEIGHTS = 1 + len(_FLOOR_CELLS)
-SURFACES = 5 * len(_SHAPE_CELLS) + len(_PLANE_CELLS)
+
+
+class Scales(NamedTuple):
+    """The sides of the cells that shapes and floors are fitted in, and what strays count for."""
+
+    shapes: tuple[int, ...] = (1, 2)
+    planes: tuple[int, ...] = (2, 6)  # Each divides the next.
+    ignores_strays: bool = False
+
+    @property
+    def surfaces(self) -> int:
+        return 5 * len(self.shapes) + len(self.planes)
 
 
 class Surroundings:
-    def __init__(self, points: Tensor) -> None:
+    def __init__(self, points: Tensor, scales: Scales | None = None) -> None:
+        self._scales = scales or Scales()
         middle = points[:: len(points) // 1024 + 1].median(0).values  # No stray point moves it.
         self._points = points - middle.div(_GRID).floor() * _GRID  # So that squares stay exact.
         z = self._points[:, 2:]
         self._voxels, self._index = voxelize(self._points, torch.cat([z, -z], 1), 1, reduce="max")
         self._corners = self._voxels.coords[:, 1:].double()
+        self._strays = torch.zeros(len(self._corners), 1, dtype=torch.bool)
+        if self._scales.ignores_strays:
+            self._strays = self.company(_SUPPORT_CELL) < _SUPPORT_VOXELS
+
+    def company(self, cell: tuple[int, int, int]) -> Tensor:
+        """[voxels, 1]: how many voxels lie in each one's cell and the 26 around it."""
+        ones = torch.ones(len(self._corners), 1)
+        cells, index = voxelize(self._corners, ones, cell, reduce="sum")
+        return sum_pool(cells, 3, 1, 1, target=cells).features.index_select(0, index)
+
+    def per_point(self, values: Tensor) -> Tensor:
+        """From a row for each voxel."""
+        return values.index_select(0, self._index)
+
+    def relative(self, values: Tensor) -> Tensor:
+        """Each point's value over the geometric mean of the positive ones near it."""
+        is_positive = (values > 0) & (values < torch.inf)
+        terms = torch.stack([values.where(is_positive, 1).log_(), is_positive.float()], 1)
+        sums = ops.sum_rows(terms, self._index, len(self._corners)).double()
+        cells, index = _merged(self._voxels.with_features(sums), _BRIGHTNESS_CELL, "sum", 2)
+        logs, counts = sum_pool(cells, 3, 1, 1, target=cells).features.T
+        return values / self.per_point((logs / counts).exp().float().index_select(0, index))
 
     def heights(self) -> Iterator[Tensor]:
-        """Blocks of [N, HEIGHTS]: depth below the highest point near, heights over the lowest."""
-        columns, index = _merged(self._voxels, 1, "max", dimensions=2)
+        """Blocks of [N, HEIGHTS]: depth below the highest point near, heights over the lowest.
+
+        They are negative for a stray beyond those points, and far below zero if it has none near.
+        """
+        columns, index = self._columns()
         nearby = [_highest_nearby(columns, cell) for cell in _FLOOR_CELLS]
         extremes = torch.stack([nearby[0][:, 0], *(-each[:, 1] for each in nearby)], 1)
+        signs = torch.tensor([1.0] + [-1.0] * len(_FLOOR_CELLS))
         for points, voxels in self._blocks():
             levels = extremes.index_select(0, index.index_select(0, voxels))
-            yield levels.sub_(points[:, 2:]).float().abs_()
+            yield levels.sub_(points[:, 2:]).float().mul_(signs)
+
+    def beyond(self) -> Tensor:
+        """[N, 2]: how far a point is over the highest and under the lowest surface far around.
+
+        Both are zero where there are only strays.
+        """
+        columns, index = self._columns()
+        extremes = self.per_point(
+            _highest_nearby(columns, max(_FLOOR_CELLS)).index_select(0, index)
+        )
+        z = self._points[:, 2:]
+        return (torch.cat([z, -z], 1) - extremes).masked_fill_(extremes == -_FAR, 0)
 
     def surfaces(self) -> Iterator[Tensor]:
-        """Blocks of [N, SURFACES]: the shapes of the points near, then heights over four planes."""
+        """Blocks of [N, surfaces]: the shapes of the points near, then heights over planes."""
         shapes, planes = zip(*self._shapes(), strict=True)
         described = torch.cat(shapes, 1)
         table = torch.stack([self._about_corners(*each) for each in (*planes, *self._floors())], 2)
-        softening = torch.tensor([1 / 1.5] * len(_SHAPE_CELLS) + [1 / 2] * len(_PLANE_CELLS))
+        softening = torch.tensor([1 / 1.5] * len(shapes) + [1 / 2] * len(self._scales.planes))
         for points, voxels in self._blocks():
             x, y, z = (points - self._corners.index_select(0, voxels)).float()[:, :, None].unbind(1)
             a, b, c, level = table.index_select(0, voxels).unbind(1)
             over = level.addcmul(a, x).addcmul_(b, y).addcmul_(c, z)
             softened = over.abs().log1p_().copysign_(over).mul_(softening)  # linear near zero
             yield torch.cat([described.index_select(0, voxels), softened], 1)
+
+    def _columns(self) -> tuple[SparseTensor, Tensor]:
+        """The highest z and -z in each column of voxels, and each voxel's column."""
+        counted = self._voxels.features.masked_fill(self._strays, -_FAR)
+        return _merged(self._voxels.with_features(counted), 1, "max", dimensions=2)
 
     def _blocks(self) -> Iterator[tuple[Tensor, Tensor]]:
         return zip(self._points.split(BLOCK), self._index.split(BLOCK), strict=True)
@@ -67,7 +125,7 @@ class Surroundings:
         """
         sums = ops.sum_rows(_moments(self._points), self._index, len(self._corners))
         voxels = self._voxels.with_features(sums)
-        for cell in _SHAPE_CELLS:
+        for cell in self._scales.shapes:
             cells, index = (
                 _merged(voxels, cell, "sum") if cell > 1 else (voxels, torch.arange(len(sums)))
             )
@@ -88,11 +146,16 @@ class Surroundings:
         """Planes through the lowest points of nearby cells, which follow a slope."""
         rows = ops.argmax_rows(-self._points[:, 2:], self._index, len(self._corners))[:, 0]
         lowest, index = self._points.index_select(0, rows), torch.arange(len(rows))
-        for cell in _PLANE_CELLS:
+        strays = self._strays
+        for cell in self._scales.planes:
             cells, parent = voxelize(lowest[:, :2], lowest[:, 2:], cell, reduce="first")
-            lowest = lowest[ops.argmax_rows(-lowest[:, 2:], parent, len(cells.coords))[:, 0]]
+            depth = (-lowest[:, 2:]).masked_fill_(strays, -_FAR)
+            rows = ops.argmax_rows(depth, parent, len(cells.coords))[:, 0]
+            lowest, strays = lowest.index_select(0, rows), strays.index_select(0, rows)
             index = parent.index_select(0, index)
-            _, mean, (xx, yy, _, xy, yz, zx) = _around(cells.with_features(_moments(lowest)))
+            moments = _moments(lowest)
+            moments[strays[:, 0]] /= _FAR  # They count only where there is nothing else.
+            _, mean, (xx, yy, _, xy, yz, zx) = _around(cells.with_features(moments))
             xx, yy = xx + 0.02 * cell**2, yy + 0.02 * cell**2
             upward = torch.stack([xy * yz - yy * zx, xy * zx - xx * yz, xx * yy - xy * xy])
             yield mean, upward / upward[2] * 12, index

@@ -15,10 +15,11 @@ from .. import checks
 from ..io.files import destination, replacing
 from ..io.formats import explained
 from .classes import Class
-from .model import ATTRIBUTES, FirstSegmenter, Segmenter
+from .model import ATTRIBUTES, FirstSegmenter, MetricSegmenter, Segmenter
 
 SETTINGS, WEIGHTS = "settings.json", "weights.safetensors"
-_VERSIONS = {kind.format_version: kind for kind in (FirstSegmenter, Segmenter)}
+_UNIT = "metre"
+_VERSIONS = {kind.format_version: kind for kind in (FirstSegmenter, Segmenter, MetricSegmenter)}
 
 
 def holds_model(folder: Path) -> bool:
@@ -56,13 +57,16 @@ def load(folder: str | os.PathLike[str]) -> Segmenter:
 
 
 def blueprint(model: Segmenter) -> dict[str, Any]:
-    return {
+    plan: dict[str, Any] = {
         "format_version": model.format_version,
         "classes": [known._asdict() for known in model.classes],
         "voxel_size": model.voxel_size,
         "channels": model.channels,
         "attributes": model.attributes,
     }
+    if isinstance(model, MetricSegmenter):
+        plan |= {"unit": _UNIT, "ranges": model.ranges, "density": model.density}
+    return plan
 
 
 def from_blueprint(plan: Mapping[str, Any]) -> Segmenter:
@@ -81,8 +85,13 @@ def from_blueprint(plan: Mapping[str, Any]) -> Segmenter:
     size = _entry(plan, "voxel_size")
     if isinstance(size, bool) or (isinstance(size, int) and size > sys.float_info.max):
         raise ValueError(f"the voxel size must be a positive length, but is {size!r}")
+    learnt = []
+    if version == MetricSegmenter.format_version:
+        learnt = [_entry(plan, "ranges"), _entry(plan, "density")]
+        if _entry(plan, "unit") != _UNIT or not isinstance(learnt[0], Mapping):
+            raise ValueError(f"its unit must be {_UNIT!r}, and its ranges a table")
     with torch.device("meta"):
-        return _VERSIONS[version](classes, size, channels, attributes)
+        return _VERSIONS[version](classes, size, channels, attributes, *learnt)
 
 
 def _entry(table: Any, key: str) -> Any:

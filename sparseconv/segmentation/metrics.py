@@ -12,46 +12,95 @@ from .classes import UNLABELLED, Class
 
 
 class Scores:
-    """A confusion matrix, truth by prediction. Unlabelled points are left out."""
+    """A confusion matrix, truth by prediction. Points with no true class are left out."""
 
     def __init__(self, classes: Sequence[Class]) -> None:
         self.classes = classes
         self.confusion = np.zeros((len(classes), len(classes)), np.int64)
+        self.missed = np.zeros(len(classes), np.int64)  # of each true class, given no class
+        self.files: dict[str, Scores] = {}
 
-    def add(self, truth: NDArray[np.int64], predicted: NDArray[np.int64]) -> None:
-        cells = (truth * len(self.classes) + predicted)[truth != UNLABELLED]
-        counts = np.bincount(cells, minlength=self.confusion.size)
-        self.confusion += counts.reshape(self.confusion.shape)
+    def add(
+        self,
+        truth: NDArray[np.int64],
+        predicted: NDArray[np.int64],
+        counts: NDArray[np.int64] | None = None,
+    ) -> None:
+        """Positions among the classes, or -1. Each pair is one point, or `counts` of them."""
+        size, is_scored = len(self.classes), truth != UNLABELLED
+        cells = (truth * (size + 1) + predicted + 1)[is_scored]
+        weights = None if counts is None else counts[is_scored]
+        table = (
+            np.bincount(cells, weights, size * (size + 1)).astype(np.int64).reshape(size, size + 1)
+        )
+        self.missed += table[:, 0]
+        self.confusion += table[:, 1:]
+
+    def include(self, name: str, file: "Scores") -> None:
+        """Adds a file's points, and keeps its own scores in `files`."""
+        self.files[name] = file
+        self.missed += file.missed
+        self.confusion += file.confusion
+
+    @property
+    def points(self) -> NDArray[np.int64]:
+        """Of each true class."""
+        return self.confusion.sum(1) + self.missed
+
+    @property
+    def precision(self) -> NDArray[np.float64]:
+        """Per class. NaN for one that is never predicted."""
+        return self._hits_over(self.confusion.sum(0))
+
+    @property
+    def recall(self) -> NDArray[np.float64]:
+        """Per class. NaN for one that the truth lacks."""
+        return self._hits_over(self.points)
 
     @property
     def iou(self) -> NDArray[np.float64]:
-        """Per class. NaN, and left out of the mean, for one neither present nor predicted."""
-        hits = self.confusion.diagonal()
-        union = self.confusion.sum(0) + self.confusion.sum(1) - hits
-        return np.where(union > 0, hits / union.clip(1), np.nan)
+        """Per class. NaN for one neither present nor predicted."""
+        return self._hits_over(self.confusion.sum(0) + self.points - self.confusion.diagonal())
 
     @property
     def mean_iou(self) -> float:
-        return float(np.nanmean(self.iou))
+        """Over the classes that the truth has."""
+        return float(self.iou[self.points > 0].mean()) if self.points.any() else np.nan
 
     @property
     def accuracy(self) -> float:
-        return float(self.confusion.trace() / self.confusion.sum())
+        return float(self.confusion.trace() / self.points.sum()) if self.points.any() else np.nan
 
     def summary(self) -> str:
-        total = self.confusion.sum()
-        return f"mIoU {self.mean_iou:.3f}, accuracy {self.accuracy:.3f}, over {total:,} points"
+        total, absent = self.points.sum(), self._names(self.points == 0)
+        line = f"mIoU {self.mean_iou:.3f}, accuracy {self.accuracy:.3f}, over {total:,} points"
+        if absent:
+            covered = f"{len(self.classes) - len(absent)} of {len(self.classes)} classes"
+            line += f"; the mean covers {covered}, as the truth has no {', '.join(absent)}"
+        if self.missed.any():
+            line += f"; {self.missed.sum():,} were given a code of no class, and count as wrong"
+        return line
 
     def as_dict(self) -> dict[str, Any]:
         """Ready for JSON, which has no NaN."""
-        ious = [None if np.isnan(iou) else float(iou) for iou in self.iou]
+        names = [known.name for known in self.classes]
+        per_class = {"iou": self.iou, "precision": self.precision, "recall": self.recall}
         return {
-            "mean_iou": self.mean_iou,
-            "accuracy": self.accuracy,
-            "points": int(self.confusion.sum()),
-            "iou": {known.name: iou for known, iou in zip(self.classes, ious, strict=True)},
+            "mean_iou": _plain(self.mean_iou),
+            "mean_covers": self._names(self.points > 0),
+            "accuracy": _plain(self.accuracy),
+            "points": int(self.points.sum()),
+            **{
+                key: dict(zip(names, map(_plain, row), strict=True))
+                for key, row in per_class.items()
+            },
             "confusion": self.confusion.tolist(),
-        }
+            "missed": self.missed.tolist(),
+        } | (
+            {"files": {name: file.as_dict() for name, file in self.files.items()}}
+            if self.files
+            else {}
+        )
 
     def confusion_lines(self) -> list[str]:
         """As plain lines, since a table of many classes would be cut to the terminal's width."""
@@ -62,10 +111,20 @@ class Scores:
 
     def table(self) -> Table:
         table = Table("Class", "Codes")
-        table.add_column("Points", justify="right")
-        table.add_column("IoU", justify="right")
-        for known, count, iou in zip(self.classes, self.confusion.sum(1), self.iou, strict=True):
-            codes = ",".join(map(str, known.codes))
-            score = "-" if np.isnan(iou) else f"{iou:.3f}"
-            table.add_row(Text(known.name), codes, f"{count:,}", score)
+        for heading in ("Points", "Precision", "Recall", "IoU"):
+            table.add_column(heading, justify="right")
+        columns = self.classes, self.points, self.precision, self.recall, self.iou
+        for known, count, *shares in zip(*columns, strict=True):
+            cells = ("-" if np.isnan(share) else f"{share:.3f}" for share in shares)
+            table.add_row(Text(known.name), ",".join(map(str, known.codes)), f"{count:,}", *cells)
         return table
+
+    def _hits_over(self, totals: NDArray[np.int64]) -> NDArray[np.float64]:
+        return np.where(totals > 0, self.confusion.diagonal() / totals.clip(1), np.nan)
+
+    def _names(self, chosen: NDArray[np.bool_]) -> list[str]:
+        return [self.classes[at].name for at in np.flatnonzero(chosen).tolist()]
+
+
+def _plain(share: float) -> float | None:
+    return None if np.isnan(share) else float(share)

@@ -1,7 +1,7 @@
 """The networks that label points."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -13,17 +13,23 @@ from ..functional import voxelize
 from ..io.fields import plain
 from ..models import UNet
 from ..tensor import SparseTensor
-from .classes import Class, check_classes
-from .clouds import RETURNS, Columns, Records
-from .features import BLOCK, HEIGHTS, SURFACES, Surroundings
+from .classes import Class, check_classes, noise_codes
+from .clouds import RETURNS, Columns, Reading, Records
+from .features import BLOCK, HEIGHTS, Scales, Surroundings
 
 CHANNELS = (24, 32, 48, 64)
 ATTRIBUTES = ("intensity", *RETURNS)
 _MAX_LEVELS, _HIDDEN = 16, 32
+_MAX_EXTENT = checks.MAX_COORDINATE / 4
+# The world's grid starts here, in metres, so that no point stored in millimetres is on a border.
+_ORIGIN = -0.0045
 
 
 class Segmenter(torch.nn.Module):
     """A U-Net over the voxels, then a small head over each point, so a voxel's points can differ.
+
+    Made directly, it has the features of model format version 2, and takes coordinates as they
+    are. `Training` makes a subclass that works in metres.
 
     Args:
         channels: the U-Net's width at each level, finest first.
@@ -32,6 +38,7 @@ class Segmenter(torch.nn.Module):
     """
 
     format_version = 2
+    _scales = Scales()
 
     def __init__(
         self,
@@ -52,7 +59,7 @@ class Segmenter(torch.nn.Module):
         self._build(self.scaled + 3 * self._has_returns + HEIGHTS + 1)
 
     def _build(self, inputs: int) -> None:
-        inputs += SURFACES
+        inputs += self._scales.surfaces
         self.unet, self.detail = self._unet(inputs), torch.nn.Linear(inputs, _HIDDEN)
         hidden = nn.ReLU(inplace=True), nn.Linear(_HIDDEN, _HIDDEN), nn.ReLU(inplace=True)
         self.head = nn.Sequential(*hidden, nn.Linear(_HIDDEN, len(self.classes)))
@@ -70,16 +77,15 @@ class Segmenter(torch.nn.Module):
         return self.head(self.detail(inputs).add_(ops.take_rows(context, index)))
 
     def describe(self, columns: Columns, records: Records) -> tuple[Tensor, Tensor]:
-        """Some of a cloud's points, in voxels from its corner, and their features."""
-        points = torch.from_numpy(records["points"]).contiguous()
-        points = (points - torch.from_numpy(columns.corner)).div_(self.voxel_size)
-        if points.max() >= checks.MAX_COORDINATE / 4:
+        """Some of a cloud's points, in voxels, and their features."""
+        points = in_voxels(self, columns, records)
+        if (extent := float(np.ptp(points.numpy().T.copy(), axis=1).max())) >= _MAX_EXTENT:
             raise ValueError(
-                f"{columns.name} is {float(points.max()):.3g} voxels of {self.voxel_size:g} "
+                f"{columns.name} is {extent:.3g} voxels of {self.voxel_size:g} "
                 "across, and the limit is 2^28; remove stray points, or use larger voxels"
             )
-        values, typical = torch.from_numpy(records["values"]), columns.sample["values"]
-        parts = [self._scale(values[:, at], typical[:, at]) for at in range(self.scaled)]
+        values, near = torch.from_numpy(records["values"]), Surroundings(points, self._scales)
+        parts = self._scaled(values, columns, near)
         if self._has_returns:
             number, total = values[:, -2:].T
             parts += [flag.float() for flag in (total > 1, number < total, number > 1)]
@@ -88,7 +94,7 @@ class Segmenter(torch.nn.Module):
         blocks = (
             result.split(BLOCK),
             columns_first.T.split(BLOCK),
-            self._geometry(Surroundings(points)),
+            self._geometry(near),
         )
         for rows, given, geometry in zip(*blocks, strict=True):
             torch.cat([given, geometry], 1, out=rows)
@@ -97,6 +103,10 @@ class Segmenter(torch.nn.Module):
     def brighten(self, features: Tensor, gains: Tensor) -> None:
         """Changes the scaled attributes in place, as another sensor or another scene might."""
         features[:, : self.scaled].add_(2).mul_(gains).sub_(2)
+
+    def _scaled(self, values: Tensor, columns: Columns, near: Surroundings) -> list[Tensor]:
+        typical = columns.sample["values"]
+        return [self._scale(values[:, at], typical[:, at]) for at in range(self.scaled)]
 
     def _scale(self, values: Tensor, typical: NDArray[np.float32]) -> Tensor:
         """From -2 at zero, or at the lowest values if they are negative, to 1 at bright ones."""
@@ -109,7 +119,46 @@ class Segmenter(torch.nn.Module):
 
     def _geometry(self, near: Surroundings) -> Iterator[Tensor]:
         for heights, surfaces in zip(near.heights(), near.surfaces(), strict=True):
-            yield torch.cat([heights.mul_(4).log1p_().div_(2).sub_(0.7), surfaces], 1)
+            yield torch.cat([heights.clamp_(min=0).mul_(4).log1p_().div_(2).sub_(0.7), surfaces], 1)
+
+
+class MetricSegmenter(Segmenter):
+    """Model format version 3: in metres, with features that depend only on the points nearby.
+
+    So a point has the same label however its survey was cut into files.
+
+    Args:
+        ranges: the low and high values of attributes. Any other is taken as a brightness, and
+            compared with that of the points around it.
+        density: the least and the most points to a square metre in the training files.
+    """
+
+    format_version = 3
+    _scales = Scales(shapes=(1, 2), planes=(2, 6, 12), ignores_strays=True)
+
+    def __init__(
+        self,
+        classes: Sequence[Class],
+        voxel_size: float,
+        channels: Sequence[int],
+        attributes: Sequence[str],
+        ranges: Mapping[str, Sequence[float]],
+        density: Sequence[float],
+    ) -> None:
+        super().__init__(classes, voxel_size, channels, attributes)
+        self.ranges = {name: _interval(f"{name}'s range", each) for name, each in ranges.items()}
+        self.density = _interval("density", density)
+
+    def _scaled(self, values: Tensor, columns: Columns, near: Surroundings) -> list[Tensor]:
+        parts = []
+        for name, column in zip(self.attributes[: self.scaled], values.T, strict=False):
+            if name in self.ranges:
+                low, high = self.ranges[name]
+                ratio = (column - low) / (high - low or 1)
+            else:
+                ratio = near.relative(column).mul_(2 / 3)
+            parts.append(ratio.nan_to_num_(0.5).clamp_(-0.5, 2).mul_(3).sub_(2))
+        return parts
 
 
 class FirstSegmenter(Segmenter):
@@ -132,6 +181,29 @@ class FirstSegmenter(Segmenter):
 
     def _geometry(self, near: Surroundings) -> Iterator[Tensor]:
         return ((2 * heights).log1p() / 2 for heights in near.heights())
+
+
+def in_voxels(model: Segmenter, columns: Columns, records: Records) -> Tensor:
+    """The records' points on the model's grid: the world's, or from the cloud's own corner."""
+    origin = _ORIGIN if isinstance(model, MetricSegmenter) else torch.from_numpy(columns.corner)
+    return (torch.from_numpy(records["points"]).contiguous() - origin).div_(model.voxel_size)
+
+
+def reading_for(
+    model: Segmenter,
+    units: str | None = None,
+    columns: Sequence[str] | None = None,
+    exclude: Sequence[int] = (),
+) -> Reading:
+    noise = noise_codes(model.classes)
+    return Reading(isinstance(model, MetricSegmenter), units, columns, exclude, noise)
+
+
+def _interval(name: str, ends: Sequence[float]) -> list[float]:
+    is_pair = isinstance(ends, (list, tuple)) and len(ends) == 2
+    if not (is_pair and all(type(end) in (int, float) and abs(end) < 1e39 for end in ends)):
+        raise ValueError(f"{name} must be two numbers, but is {ends!r}")
+    return sorted(map(float, ends))
 
 
 def ordered(attributes: Sequence[str]) -> list[str]:

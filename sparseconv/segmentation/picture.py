@@ -1,8 +1,8 @@
 """Pictures of labelled points, and of a run's progress."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import colormaps, colors, rc_context
@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
 from ..io.files import replacing
-from .training import Step
+from .training import Step, Validation
 
 _LITERAL: Any = {"text.parse_math": False, "text.usetex": False}  # Names are users' text.
 _BY_NAME = {
@@ -24,6 +24,16 @@ _BY_NAME = {
     "water": "#58b4e0",
 }
 _OTHERS = ["#2456c4", "#e08a1e", "#8e4bb0", "#17a8a8", "#e377c2", "#7a5230", "#b5b522", "#444444"]
+_WRONG, _RIGHT = "#d0008f", "#dddddd"
+_SECTION_AXES = "distance", "z"
+
+
+class Section(NamedTuple):
+    """A thin slab. Here and beside it, `labels` has a column of true and one of given classes."""
+
+    line: NDArray[np.float64]  # x and y of each end
+    points: NDArray[np.float64]  # along the line, across it, and up
+    labels: NDArray[np.int64]
 
 
 def palette(names: Sequence[str]) -> NDArray[np.float64]:
@@ -33,8 +43,12 @@ def palette(names: Sequence[str]) -> NDArray[np.float64]:
     return np.array([colors.to_rgb(colour) for colour in [*chosen, "#bbbbbb"]])
 
 
-def by_height(points: NDArray[np.float64]) -> NDArray[np.float64]:
-    return colormaps["viridis"](colors.Normalize()(points[:, 2]))[:, :3]
+def by_height(
+    points: NDArray[np.float64], scale: NDArray[np.float64] | None = None
+) -> NDArray[np.float64]:
+    """The colours span the heights in `scale`, or else those of the points."""
+    scale = points[:, 2] if scale is None else scale
+    return colormaps["viridis"](colors.Normalize(scale.min(), scale.max())(points[:, 2]))[:, :3]
 
 
 @rc_context(_LITERAL)
@@ -61,35 +75,93 @@ def save_views(
     path: Path,
     title: str,
     points: NDArray[np.float64],
-    labels: NDArray[np.int64] | None,
+    labels: NDArray[np.int64],
+    section: Section,
     names: Sequence[str],
 ) -> None:
-    """From above and from the side. Without labels, colour is height."""
-    x, y, z = points.T
-    paint = by_height(points) if labels is None else palette(names)[labels]
-    heights = (np.ptp(points, axis=0)[1:] / (np.ptp(x) or 1)).clip(0.15, 1.1)
-    figure = Figure(figsize=(9, 8 * heights.sum() + 2), dpi=110, layout="constrained")
-    top, side = figure.subplots(2, height_ratios=heights)
-    for axes, name, up, nearness, axis in ((top, "Top", y, z, "y"), (side, "Side", z, -y, "z")):
-        dots = _draw(axes, x, up, nearness, paint)
-        axes.set(aspect="equal", title=name, xlabel="x", ylabel=axis)
-        axes.ticklabel_format(useOffset=False, style="plain")
-    if labels is None:
+    """From above, from the side and in section. Without classes, colour is height."""
+    (x, y, z), (along, across, up) = points.T, section.points.T
+    paint, cut = by_height(points), by_height(section.points, z)
+    if names:
+        paint, cut = (palette(names)[each[:, 1]] for each in (labels, section.labels))
+    heights = [_shape(x, y), _shape(x, z), _shape(along, up)]
+    figure = Figure(figsize=(9, 8 * sum(heights) + 3), dpi=110, layout="constrained")
+    top, side, slab = figure.subplots(3, height_ratios=heights)
+    dots = _chart(top, "Top", ("x", "y"), x, y, z, paint)
+    _chart(side, "Side", ("x", "z"), x, z, -y, paint)
+    _chart(slab, "Section, on the dashed line", _SECTION_AXES, along, up, -across, cut)
+    top.plot(*section.line.T, "k--", linewidth=0.8)
+    if not names:
         dots.set_clim(z.min(), z.max())
-        figure.colorbar(dots, ax=[top, side], label="z", shrink=0.6)
-    _finish(figure, path, title, names, labels is not None and bool((labels < 0).any()))
+        figure.colorbar(dots, ax=[top, side, slab], label="z", shrink=0.6)
+    _finish(figure, path, title, names, bool(names and (labels[:, 1] < 0).any()))
 
 
-def save_curves(path: Path, history: Sequence[Step]) -> None:
-    figure, table = Figure(figsize=(12, 3.2), dpi=100, layout="constrained"), np.array(history)
-    runs = np.array_split(table, min(len(table), 100))
+@rc_context(_LITERAL)
+def save_errors(
+    path: Path,
+    title: str,
+    points: NDArray[np.float64],
+    labels: NDArray[np.int64],
+    section: Section,
+    names: Sequence[str],
+) -> None:
+    """Truth, prediction and errors: side by side from above, then each in section."""
+    (x, y, z), (along, across, up) = points.T, section.points.T
+    heights = [_shape(x, y), *[3 * min(_shape(along, up), 0.3)] * 3]
+    figure = Figure(figsize=(15, 4.6 * sum(heights) + 4), dpi=110, layout="constrained")
+    cells = figure.add_gridspec(4, 3, height_ratios=heights)
+    panels = zip(_panels(labels, names), _panels(section.labels, names), strict=True)
+    for at, ((name, paint, in_front), (cut_name, cut, cut_in_front)) in enumerate(panels):
+        top, slab = figure.add_subplot(cells[0, at]), figure.add_subplot(cells[at + 1, :])
+        _chart(top, name, ("x", "y"), x, y, z + in_front * (np.ptp(z) + 1), paint)
+        top.plot(*section.line.T, "k--", linewidth=0.8)
+        nearness = cut_in_front * (np.ptp(across) + 1) - across
+        _chart(slab, f"{cut_name}, on the dashed line", _SECTION_AXES, along, up, nearness, cut)
+    _finish(figure, path, title, names, bool((labels < 0).any()))
+
+
+def save_curves(path: Path, history: Sequence[Step], validations: Sequence[Validation]) -> None:
+    runs = np.array_split(np.array(history), min(len(history), 100))
     means = dict(zip(Step._fields, np.array([run.mean(0) for run in runs]).T, strict=True))
-    for axes, name in zip(
-        figure.subplots(1, 3), ("loss", "accuracy", "learning_rate"), strict=True
-    ):
-        axes.plot(means["step"], means[name], marker=".", markersize=3)
-        axes.set(title=name.replace("_", " ").capitalize(), xlabel="step")
-    _finish(figure, path, "On the training crops", [])
+    scores = dict(zip(Validation._fields, np.array(validations).T, strict=False))
+    titles = {
+        "loss": "Loss",
+        "accuracy": "Accuracy",
+        "mean_iou": "Mean IoU",
+        "learning_rate": "Learning rate",
+    }
+    names = [name for name in titles if name in means | scores]
+    figure = Figure(figsize=(4 * len(names), 3.2), dpi=100, layout="constrained")
+    for axes, name in zip(figure.subplots(1, len(names)), names, strict=True):
+        for table, colour, label in (means, "C0", "training crops"), (scores, "C1", "--val files"):
+            if name in table:
+                axes.plot(table["step"], table[name], ".-", color=colour, markersize=3, label=label)
+        axes.set(title=titles[name], xlabel="step")
+        if name in scores:
+            axes.legend()
+    _finish(figure, path, "Training" if validations else "On the training crops", [])
+
+
+def _panels(labels: NDArray[np.int64], names: Sequence[str]) -> Iterator[tuple[str, Any, Any]]:
+    """Each one's title, its colours, and the points to draw over the others."""
+    truth, given = labels.T
+    yield "Truth", palette(names)[truth], False
+    yield "Prediction", palette(names)[given], False
+    is_wrong = (truth != given) & (truth >= 0)
+    paint = np.where(is_wrong[:, None], colors.to_rgb(_WRONG), colors.to_rgb(_RIGHT))
+    yield f"Errors: {is_wrong.sum() / max((truth >= 0).sum(), 1):.1%}", paint, is_wrong
+
+
+def _shape(across: NDArray[np.float64], up: NDArray[np.float64]) -> float:
+    """A panel's height over its width."""
+    return float(np.clip(np.ptp(up) / (np.ptp(across) or 1), 0.15, 1.1))
+
+
+def _chart(axes: Any, title: str, names: tuple[str, str], *dots: Any) -> Any:
+    axes.set(aspect="equal", title=title, xlabel=names[0], ylabel=names[1])
+    axes.ticklabel_format(useOffset=False, style="plain")
+    return _draw(axes, *dots)
 
 
 def _draw(axes: Any, across: Any, up: Any, nearness: Any, paint: NDArray[np.float64]) -> Any:

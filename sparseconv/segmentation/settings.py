@@ -12,6 +12,8 @@ from typing import Any
 
 from ..io.formats import explained
 from .classes import Class, check_classes
+from .notices import notice
+from .units import parse_units
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -26,6 +28,10 @@ def _setting(
     return field(default=default, metadata=facts)
 
 
+UNITS = "of files that record none: m, cm, mm, ft, us-ft or degrees, then z's if it differs: m,ft"
+COLUMNS = "a name for each column of text, .bin or plain arrays, such as id,y,x,z"
+# Settings that checkpoints of version 1 lack, each with the value that such runs had.
+LATER: dict[str, Any] = {"sparsest": 1, "slope": 0, "exclude": (), "units": None, "columns": None}
 _TINY = sys.float_info.min  # as a least value, for "above zero"
 
 
@@ -67,6 +73,12 @@ class Settings:
     thinning: float = _setting(0.3, float, "the largest share of a crop's points to drop", 0, 0.99)
     drift: float = _setting(0.15, float, "the size of a random shift of each feature, per crop")
     mix: int = _setting(2, int, "patches around rare classes to paste into each crop", 0, 100)
+    sparsest: float = _setting(0.04, float, "the least share of points to leave an area", 1e-3, 1)
+    slope: float = _setting(0.45, float, "the steepest rise over run to add to the terrain", 0, 10)
+
+    exclude: Sequence[int] = _setting((), int, "codes of points to hide from the model", many=True)
+    units: str | None = _setting(None, str, UNITS)
+    columns: Sequence[str] | None = _setting(None, str, COLUMNS, many=True)
 
     def __post_init__(self) -> None:
         for spec in dataclasses.fields(self):
@@ -81,10 +93,14 @@ class Settings:
             object.__setattr__(self, spec.name, tuple(value))
             for item in value:
                 _check(spec, item)
+        if self.units is not None:
+            parse_units(self.units)
         if self.classes is not None:
             check_classes(self.classes)
-            if both := {code for known in self.classes for code in known.codes} & {*self.ignore}:
-                raise ValueError(f"code {min(both)} is both in a class and ignored")
+            taken = {code for known in self.classes for code in known.codes}
+            for word, codes in ("ignored", self.ignore), ("excluded", self.exclude):
+                if both := taken.intersection(codes):
+                    raise ValueError(f"code {min(both)} is both in a class and {word}")
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], **overrides: Any) -> "Settings":
@@ -133,6 +149,9 @@ def from_plain(plain: Mapping[str, Any], from_user: bool = True) -> dict[str, An
             raise ValueError("classes must be a table, as in [classes] and then ground = [2]")
         for key, codes in table.items():
             spec = Settings.__dataclass_fields__.get(key.replace("-", "_"))
+            if from_user and key in LATER:  # Classes have had these names longer than settings.
+                notice(f"{key} comes after the line [classes], so it is a class and no setting")
+                continue
             # `crops = [3]` can only be a class, but `crops = 3` is more likely the setting.
             if from_user and spec and (spec.metadata["many"] or not isinstance(codes, list)):
                 raise ValueError(f"{key} is a setting, so it must come before the line [classes]")

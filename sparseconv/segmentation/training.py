@@ -14,16 +14,21 @@ import torch
 from torch import distributed
 
 from ..io.files import replacing
-from .census import Census, new_model
+from .census import Census, reading_of
 from .classes import UNLABELLED
 from .clouds import Cloud
 from .crops import Crops
+from .evaluation import HeldOut
 from .folder import blueprint, from_blueprint
 from .losses import training_loss
+from .model import MetricSegmenter
 from .muon import Muon
-from .settings import Settings, from_plain
+from .notices import notice_once_each
+from .settings import LATER, Settings, from_plain
+from .starting import new_model
 
-_CHECKPOINT_VERSION = 1
+_CHECKPOINT_VERSION = 2  # A run of version 1 hides no points, and goes on so.
+_VALIDATIONS = 10  # in a run
 _RATES = {"adam": 1, "muon": 4}  # times the learning rate
 
 
@@ -35,6 +40,14 @@ class Step(NamedTuple):
     accuracy: float  # on the step's own crops
 
 
+class Validation(NamedTuple):
+    """Scores on the held-out clouds, after a step."""
+
+    step: int
+    mean_iou: float
+    accuracy: float
+
+
 class Training:
     """Iterate over it to train `model`, a step at a time.
 
@@ -43,6 +56,8 @@ class Training:
     Args:
         clouds: labelled files, or `PointCloud`s.
         checkpoint: a file from `save_checkpoint`, to go on from.
+        held_out: labelled clouds to score ten times on the way, into `validations`. The time
+            that this takes does not count as training.
     """
 
     def __init__(
@@ -52,9 +67,12 @@ class Training:
         *,
         device: torch.device | str = "cpu",
         checkpoint: str | os.PathLike[str] | None = None,
+        held_out: Sequence[Cloud] = (),
     ) -> None:
         self.settings, self._device = settings or Settings(), torch.device(device)
         self.history: list[Step] = []
+        self.validations: list[Validation] = []
+        self._version = _CHECKPOINT_VERSION
         self._together = distributed.is_available() and distributed.is_initialized()
         self._processes = distributed.get_world_size() if self._together else 1
         if checkpoint is None:
@@ -63,9 +81,13 @@ class Training:
             saved = Checkpoint(Path(checkpoint))
             self.settings = saved.agreed(vars(settings) if settings else {}, self._processes)
             self.model, self.history = saved.model(), saved.history()
+            self.validations, self._version = saved.validations(), saved.record["version"]
             classes = self.model.classes if self.settings.init else self.settings.classes
             counted = dataclasses.replace(self.settings, classes=classes)
-            self.census = Census(clouds, counted, self.model.attributes)
+            reading = reading_of(counted, isinstance(self.model, MetricSegmenter))
+            if self._version == 1:
+                reading = dataclasses.replace(reading, noise=(), hides_withheld=False)
+            self.census = Census(clouds, counted, self.model.attributes, reading)
             if saved.record["census"] != _fingerprint(self.census):
                 raise ValueError(
                     f"the training files are not those that {checkpoint} was made from"
@@ -73,6 +95,13 @@ class Training:
         rank = distributed.get_rank() if self._together else 0
         self.crops = Crops(self.model, clouds, self.settings, rank=rank, census=self.census)
         self.model.to(self._device)
+        how = self.settings.label_field, self.census.reading
+        self.held_out = HeldOut(self.model, held_out, *how) if held_out else None
+        if rank == 0:
+            others = self.held_out.clouds if self.held_out else []
+            notice_once_each(
+                [*self.census.remarks, *(r for each in others for r in each.remarks())]
+            )
         weights, decay = list(self.model.parameters()), self.settings.weight_decay
         self._optimizers = {
             "muon": Muon([each for each in weights if each.ndim > 2], decay),
@@ -119,7 +148,14 @@ class Training:
             for name, optimizer in self._optimizers.items():
                 optimizer.param_groups[0]["lr"] = rate * _RATES[name]
                 optimizer.step()
+            stage = int(self.progress * _VALIDATIONS)
             self.history.append(Step(len(self.history) + 1, seconds, rate, value, accuracy))
+            if self.held_out and int(self.progress * _VALIDATIONS) > stage:
+                paused, scores = time.monotonic(), self.held_out.score()
+                self.validations.append(
+                    Validation(len(self.history), scores.mean_iou, scores.accuracy)
+                )
+                start += time.monotonic() - paused
             yield self.history[-1]
         self.model.eval()
 
@@ -131,11 +167,12 @@ class Training:
                 tensors |= {f"{kind}/{index}/{name}": value for name, value in moments.items()}
         tensors["history"] = torch.tensor(self.history, dtype=torch.float64)
         record = {
-            "version": _CHECKPOINT_VERSION,
+            "version": self._version,
             "model": blueprint(self.model),
             "settings": self.settings.as_dict(),
             "processes": self._processes,
             "census": _fingerprint(self.census),
+            "validations": self.validations,
             "notes": notes,
         }
         with replacing(Path(path)) as partial:
@@ -157,9 +194,11 @@ class Checkpoint:
                 self.record = json.loads((file.metadata() or {})["record"])
                 names = file.keys()
                 self._tensors = {name: file.get_tensor(name).clone() for name in names}
-            if self.record["version"] != _CHECKPOINT_VERSION:
+            if self.record["version"] not in (1, _CHECKPOINT_VERSION):
                 raise ValueError("a later release wrote it; upgrade sparseconv")
-            self.settings = Settings(**from_plain(self.record["settings"], from_user=False))
+            self._unset = LATER if self.record["version"] == 1 else {}
+            stored = from_plain(self.record["settings"], from_user=False)
+            self.settings = Settings(**self._unset | stored)
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"cannot resume from {path}: {error}") from error
 
@@ -167,7 +206,8 @@ class Checkpoint:
         """The run's settings. With others, it would not end as it would have."""
         ours = vars(self.settings) | {"the number of processes": self.record["processes"]}
         for name, value in (given | {"the number of processes": processes}).items():
-            if value != ours[name]:
+            is_unsaid = name in self._unset and value == getattr(Settings, name)
+            if value != ours[name] and not is_unsaid:
                 raise ValueError(f"{self._path} was made with {name} {ours[name]}, not {value}")
         return self.settings
 
@@ -185,6 +225,9 @@ class Checkpoint:
 
     def history(self) -> list[Step]:
         return [Step(int(step), *rest) for step, *rest in self._tensors["history"].tolist()]
+
+    def validations(self) -> list[Validation]:
+        return [Validation(*each) for each in self.record.get("validations", [])]
 
     def _under(self, prefix: str) -> dict[str, torch.Tensor]:
         return {k.removeprefix(prefix): v for k, v in self._tensors.items() if k.startswith(prefix)}

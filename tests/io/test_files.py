@@ -17,7 +17,9 @@ def test_finding_clouds(tmp_path, present, found):
     for name in present.split():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    assert files.find_clouds([tmp_path, tmp_path]) == [tmp_path / name for name in found.split()]
+    assert list(files.find_clouds([tmp_path, tmp_path])) == [
+        tmp_path / name for name in found.split()
+    ]
 
 
 def test_replacing_takes_over_from_a_killed_run_but_not_from_a_live_one(tmp_path):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from surveys import changed
 from torch.testing import assert_close
 
 import sparseconv as sc
@@ -16,12 +17,6 @@ from sparseconv.segmentation.census import Census
 
 def surfaces(points):
     return torch.cat([*features.Surroundings(points).surfaces()])
-
-
-def changed(cloud, points=None, **attributes):
-    return sc.io.PointCloud(
-        cloud.points if points is None else points, cloud.attributes | attributes
-    )
 
 
 def test_features_of_a_slope_with_one_point_above_it():

@@ -28,5 +28,15 @@ def test_the_lovasz_loss_is_the_extension_of_one_minus_iou():
 def test_scores_by_hand():
     scores = segmentation.Scores([Class(name, (code,)) for code, name in enumerate("abc")])
     scores.add(np.array([0, 0, 0, 1, -1]), np.array([0, 0, 1, 1, 2]))
-    assert scores.summary() == "mIoU 0.583, accuracy 0.750, over 4 points"  # (2/3 + 1/2) / 2
+    assert scores.summary().startswith("mIoU 0.583, accuracy 0.750, over 4")  # (2/3 + 1/2) / 2
     assert scores.as_dict()["iou"]["c"] is None
+    assert scores.as_dict()["precision"] == {"a": 1, "b": 1 / 2, "c": None}
+    assert scores.as_dict()["recall"] == {"a": 2 / 3, "b": 1, "c": None}
+
+
+def test_a_class_that_the_truth_lacks_is_shown_and_left_out_of_the_mean():
+    scores = segmentation.Scores([Class(name, (code,)) for code, name in enumerate("abc")])
+    scores.add(np.array([0, 0, 1, 1]), np.array([0, 2, 1, 1]))
+    assert scores.iou.tolist() == [1 / 2, 1, 0] and scores.mean_iou == 3 / 4
+    assert scores.summary().endswith("the mean covers 2 of 3 classes, as the truth has no c")
+    assert scores.as_dict()["mean_covers"] == ["a", "b"]

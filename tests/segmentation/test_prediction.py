@@ -1,6 +1,7 @@
 """What a point's predicted label must not depend on."""
 
 import numpy as np
+from surveys import changed, rows_of
 
 import sparseconv as sc
 from sparseconv import segmentation
@@ -9,25 +10,13 @@ from sparseconv.segmentation import (
 )
 
 
-def changed(cloud, points=None, **attributes):
-    return sc.io.PointCloud(
-        cloud.points if points is None else points, cloud.attributes | attributes
-    )
-
-
 def test_labels_ignore_position_order_and_the_sensors_scale(trained):
     model, cloud = segmentation.load(trained), synthetic.survey(4, 25)
-    expected, order = (
-        segmentation.predict(model, cloud),
-        np.random.default_rng(0).permutation(len(cloud.points)),
-    )
-    other = changed(
-        cloud, cloud.points + np.array([7e5, -6e6, 900]), intensity=cloud.field("intensity") / 4096
-    )
-    other = sc.io.PointCloud(
-        other.points[order], {n: v[order] for n, v in other.attributes.items()}
-    )
-    assert (segmentation.predict(model, other) == expected[order]).mean() > 0.999
+    expected = segmentation.predict(model, cloud)
+    order = np.random.default_rng(0).permutation(len(cloud.points))
+    shift = np.array([1e4, -9e4, 13]) * 96 * model.voxel_size  # The grids repeat after 96 voxels.
+    other = changed(cloud, cloud.points + shift, intensity=cloud.field("intensity") / 4096)
+    assert (segmentation.predict(model, rows_of(other, order)) == expected[order]).mean() > 0.999
 
 
 def test_points_that_are_not_finite_keep_their_rows(trained, tmp_path):

@@ -1,15 +1,31 @@
 """Cutting a survey into tiles that are labelled one at a time."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
+import torch
 
+import sparseconv as sc
 from sparseconv import segmentation
-from sparseconv.io import reader
-from sparseconv.segmentation import (
-    synthetic,
-    tiles,
-)
+from sparseconv.segmentation import synthetic, tiles
 from sparseconv.segmentation.clouds import Columns
+from sparseconv.segmentation.spool import Spool
+
+
+def tiles_of(points, voxel_size, margin, thins):
+    """Each tile's records, with those of its own points and of the points that stand for them."""
+    (records,) = Columns(sc.io.PointCloud(points, {}), ()).chunks()
+    with closing(Spool(records.dtype, None)) as spool:
+        store = tiles.Tiles(spool, margin, lambda r: torch.tensor(r["points"] / voxel_size), thins)
+        for part in np.array_split(records, 13):
+            store.add(part)
+        found = []
+        for tile in store:
+            pairs = [(own, tile.records[tile.wanted[index]]) for own, index in tile.members]
+            found.append((tile.records, *map(np.concatenate, zip(*pairs, strict=True))))
+    assert sorted(np.concatenate([own["row"] for _, own, _ in found])) == list(range(len(points)))
+    return found
 
 
 def test_tiles_agree_with_the_whole(trained, monkeypatch):
@@ -19,19 +35,23 @@ def test_tiles_agree_with_the_whole(trained, monkeypatch):
     assert (segmentation.predict(model, cloud) == whole).mean() > 0.999
 
 
-@pytest.mark.parametrize("side", [0.5, 20])  # All in one cell, and in many.
-def test_tiles_own_each_point_once_and_stay_small(monkeypatch, tmp_path, side):
+def test_a_tile_has_its_whole_margin_and_is_smaller_where_points_have_voxels_to_themselves(
+    monkeypatch,
+):
     monkeypatch.setattr(tiles, "TILE_POINTS", 1000)
-    monkeypatch.setattr(reader, "CHUNK_POINTS", 700)
-    points = np.random.default_rng(0).uniform(-side, side, (9000, 3)) + (side < 1) / 2
-    np.save(tmp_path / "a.npy", points)
-    file = (tmp_path / "records").open("w+b")
-    owned, store = [], tiles.Tiles(Columns(tmp_path / "a.npy", ()), 1.0, file, lambda: None)
-    for records, own in store:
-        assert len(records) <= 1000 and np.array_equal(records["points"], points[records["row"]])
-        owned += records["row"][own].tolist()
-        if side > 1:
-            near = np.abs(points[:, None, :2] - records["points"][own][::9, :2]).max(2).min(1) < 1
-            assert set(np.flatnonzero(near)) <= set(records["row"])
-    file.close()
-    assert sorted(owned) == list(range(9000))
+    points = np.random.default_rng(0).uniform(-20, 20, (9000, 3))
+    for voxel_size, most in (20, 1000), (0.01, 300):
+        for seen, own, stand_ins in tiles_of(points, voxel_size, 1.0, thins=False):
+            assert len(seen) <= most and np.array_equal(seen["points"], points[seen["row"]])
+            assert np.array_equal(own["row"], stand_ins["row"])
+            near = np.abs(points[:, None, :2] - own["points"][::9, :2]).max(2).min(1) < 1
+            assert set(np.flatnonzero(near)) <= set(seen["row"])
+
+
+@pytest.mark.parametrize("thins", [False, True])
+def test_a_crowd_at_a_scanner_is_labelled_through_points_that_stand_for_it(monkeypatch, thins):
+    monkeypatch.setattr(tiles, "TILE_POINTS", 2000)
+    points = np.random.default_rng(0).uniform(0.1, 2, (50_000, 3)) * [1, 1, 0.2]
+    ((seen, own, stand_ins),) = tiles_of(points, 1.0, 24.0, thins)
+    assert len(seen) <= 6 * 6 * 3
+    assert (abs(own["points"] - stand_ins["points"]) < [1 / 3, 1 / 3, 1 / 6]).all()

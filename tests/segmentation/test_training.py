@@ -74,17 +74,20 @@ def test_a_timed_run_keeps_its_clock_and_a_cut_checkpoint_is_named(tmp_path):
         Training(clouds, checkpoint=path)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_fine_tuning_keeps_the_weights_and_the_classes_of_the_same_name(trained, version):
-    init = trained if version == 2 else Path(__file__).parents[1] / "released/model-1"
+    released = Path(__file__).parents[1] / "released"
+    init = [released / "model-1", released / "478c450/model-2", trained][version - 1]
     before, clouds = segmentation.load(init), [synthetic.survey(1, 20)]
-    classes = [Class("new", (1,)), Class("ground", (2,))]
+    classes = [Class("new", (1,)), Class(before.classes[0].name, (2,))]
     tuning = Training(clouds, Settings(init=str(init), classes=classes, steps=1))
     assert_close(tuning.model.unet.state_dict(), before.unet.state_dict())
     assert_close(tuning.model.head[-1].weight[1], before.head[-1].weight[0])
     assert len(list(tuning)) == 1 and tuning.model.format_version == version
-    with pytest.raises(ValueError, match=r"voxel_size 0\.7, which fine-tuning keeps"):
-        Training(clouds, Settings(init=str(init), voxel_size=1))
+    with pytest.raises(
+        ValueError, match=f"voxel_size {before.voxel_size}, which fine-tuning keeps"
+    ):
+        Training(clouds, Settings(init=str(init), voxel_size=9))
 
 
 def test_chosen_attributes_ignored_codes_and_mixed_precision():

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from surveys import changed
 from torch.testing import assert_close
 
 import sparseconv as sc
@@ -15,15 +16,10 @@ from sparseconv.segmentation import (
     augment,
     census,
     crops,
+    starting,
     synthetic,
 )
 from sparseconv.segmentation.clouds import Columns, random_part
-
-
-def changed(cloud, points=None, **attributes):
-    return sc.io.PointCloud(
-        cloud.points if points is None else points, cloud.attributes | attributes
-    )
 
 
 def test_augmentations():
@@ -78,7 +74,7 @@ def test_raw_and_damaged_files_among_labelled_ones(monkeypatch, tmp_path, caplog
     cloud, paths = synthetic.survey(1, 20), [tmp_path / f"{n}.las" for n in range(4)]
     for path in paths:
         sc.io.write(path, changed(cloud, classification=cloud.labels() * (path == paths[1])))
-    model, counted = census.new_model(paths, Settings())
+    model, counted = starting.new_model(paths, Settings())
     assert counted.labelled == [1] and all(known.codes != (0,) for known in model.classes)
     paths[3].write_bytes(b"LASF")
     assert len(Crops(model, paths, census=counted)[0].labels) and "3.las" in caplog.text

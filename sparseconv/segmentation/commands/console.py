@@ -11,8 +11,9 @@ from rich.console import Console
 from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
 from ...io.files import SUFFIXES, find_clouds, folders_under
+from ..inference import Report
 from ..metrics import Scores
-from ..prediction import Report
+from ..notices import printable
 
 
 def place() -> tuple[int, int]:
@@ -50,14 +51,19 @@ def complain(error: BaseException) -> None:
     print(f"sparseconv: error: {printable(str(error))}", file=sys.stderr, flush=True)
 
 
-def printable(text: str) -> str:
-    """With control characters spelt out, so that a file's name cannot command the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
 def show(scores: Scores) -> None:
     Console().print(scores.table())
     say(scores.summary())
+
+
+def show_files(scores: Scores) -> None:
+    for name, file in scores.files.items():
+        say("")
+        if not file.points.any():
+            say(f"{name}: no point has a code of these classes")
+            continue
+        say(f"{name}: mean IoU {file.mean_iou:.3f}, accuracy {file.accuracy:.3f}")
+        Console().print(file.table())
 
 
 def progress_bar() -> Progress:

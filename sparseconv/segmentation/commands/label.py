@@ -1,15 +1,21 @@
-"""`sparseconv predict` and `sparseconv evaluate`."""
+"""`sparseconv predict`."""
 
-import json as json_format
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 from ...io import fields
-from ...io.files import SUFFIXES
+from ...io.files import SUFFIXES, identity
 from ...io.source import output_name
-from .. import prediction
+from ..clouds import Columns
 from ..folder import load
+from ..inference import Labeller
+from ..model import Segmenter
+from ..neighbours import Neighbours
+from ..notices import notice_once_each
+from ..prediction import CONFIDENCE, Job, Options, open_for
 from . import console
 from .console import say
 
@@ -21,89 +27,102 @@ def predict(
     votes: int,
     confidence: bool,
     probability_field: str | None,
-    label_field: str | None,
+    neighbours: bool,
+    recursive: bool,
     device: str | None,
     overwrite: bool,
+    **flags: Any,
 ) -> int:
-    segmenter, (rank, processes) = load(model).to(console.chosen_device(device)), console.place()
-    jobs, ready, failures = _jobs(inputs, out)[rank::processes], [], 0
-    for source, target in jobs:  # Every file is checked before the first is labelled.
+    """Returns how many files failed. One that fails does not stop the others."""
+    segmenter = load(model).to(console.chosen_device(device))
+    options = Options(confidence=probability_field or confidence, **flags)
+    targets = _targets(inputs, out, recursive)
+    share, originals = _share(list(targets)), set(map(identity, targets))
+    jobs: dict[Path, Job] = {}
+    failures = 0
+    for source in share:  # Every file is checked before the first is labelled.
+        target = targets[source]
         try:
             if target.exists() and not overwrite and not target.samefile(source):
                 say(f"Skipping {source}: {target} already exists, and --overwrite was not given")
                 continue
-            wanted = probability_field or confidence
-            file, field, chance = prediction.prepared(
-                segmenter, source, target, wanted, label_field
-            )
-            if label_field and field not in file.fields:
-                say(f"{source} has no field {field!r}, so that is added")
-            if chance and fields.find(file.fields, chance):
-                say(f"{source} has a {chance} field, and its copy gets new values in it")
-            elif chance not in (None, probability_field, prediction.CONFIDENCE):
-                say(f"{source} has a confidence field of whole numbers, so {chance} is added")
-            ready.append((source, target))
+            if target.exists() and identity(target) in originals - {identity(source)}:
+                raise ValueError(f"cannot write {target} from {source}: it is one of the inputs")
+            jobs[source] = Job(segmenter, source, target, options)
+            _announce_fields(jobs[source], options)
         except (OSError, ValueError) as error:
             console.complain(error)
             failures += 1
+    notice_once_each(remark for job in jobs.values() for remark in job.columns.remarks())
 
-    options: dict[str, Any] = {"votes": votes, "label_field": label_field}
-    options |= {"confidence": confidence, "probability_field": probability_field}
-    for number, (source, target) in enumerate(ready, 1):
-        try:
-            with console.reporting(f"{number}/{len(ready)} {source.name}") as report:
-                count = prediction.predict_file(
-                    segmenter, source, target, overwrite=overwrite, report=report, **options
-                )
-            say(f"Wrote {count:,} labelled points to {target}")
-        except (OSError, ValueError) as error:
-            console.complain(error)
-            failures += 1
-    if failures and len(jobs) > 1:
-        say(f"{failures} of {len(jobs)} files could not be labelled")
+    if jobs:
+        # Every input lends, even one that is done or another process's: labels must not depend
+        # on how the work was shared or interrupted.
+        clouds = dict(_opened(segmenter, list(targets) if neighbours else [], jobs, options))
+        places = {source: at for at, source in enumerate(clouds)}
+        folder = targets[next(iter(jobs))].parent
+        labeller = Labeller(segmenter, votes, options.mark_noise, folder)
+        borrowers = [places[source] for source in jobs if neighbours]
+        with closing(Neighbours(segmenter, list(clouds.values()), borrowers, folder)) as survey:
+            for number, (source, job) in enumerate(jobs.items(), 1):
+                lent = survey.lent_to(places[source]) if neighbours else ()
+                try:
+                    with console.reporting(f"{number}/{len(jobs)} {source.name}") as report:
+                        count = job.run(labeller, lent, report)
+                    say(f"Wrote {count:,} labelled points to {job.target}")
+                except (OSError, ValueError) as error:
+                    console.complain(error)
+                    failures += 1
+    if failures and len(share) > 1:
+        say(f"{failures} of {len(share)} files could not be labelled")
     return failures
 
 
-def evaluate(
-    model: Path,
-    inputs: list[Path],
-    votes: int,
-    label_field: str | None,
-    device: str | None,
-    json: bool,
-) -> None:
-    segmenter = load(model).to(console.chosen_device(device))
-    with console.reporting("Scoring") as report:
-        scores = prediction.evaluate(
-            segmenter,
-            console.clouds_in(inputs),
-            votes=votes,
-            label_field=label_field,
-            report=report,
-        )
-    if json:
-        return print(json_format.dumps(scores.as_dict(), indent=2))
-    console.show(scores)
-    for line in [
-        "",
-        "Points of each true class (rows) by predicted class:",
-        *scores.confusion_lines(),
-    ]:
-        say(line)
-
-
-def _jobs(inputs: list[Path], out: Path) -> list[tuple[Path, Path]]:
-    """Each source and its target."""
-    sources = console.clouds_in(inputs)
+def _targets(inputs: list[Path], out: Path, recursive: bool) -> dict[Path, Path]:
+    """Each source's labelled copy."""
     several = len(inputs) > 1 or inputs[0].is_dir()
     is_file = out.suffix.lower() in (*SUFFIXES, ".label") and not out.is_dir()
+    names = console.clouds_in(inputs, recursive, out if recursive and not is_file else None)
     if several and is_file:
         raise ValueError(f"--out {out} must be a folder, since the input is not one file")
     if out.suffix and not (several or is_file or out.is_dir()):
         raise ValueError(f"--out {out} must be a point-cloud file, as out.laz is, or a folder")
+    if not names:
+        raise ValueError(f"every input is inside --out {out}; give the outputs another folder")
     console.check_writable(out.parent if is_file else out)
-    jobs = [(source, out if is_file else out / output_name(source)) for source in sources]
-    ((target, count),) = Counter(target for _, target in jobs).most_common(1)
+    targets = {
+        source: out if is_file else out / name.with_name(output_name(source))
+        for source, name in names.items()
+    }
+    ((target, count),) = Counter(targets.values()).most_common(1)
     if count > 1:
         raise ValueError(f"{count} inputs would be written as {target}; label them separately")
-    return jobs
+    return targets
+
+
+def _share(sources: list[Path]) -> list[Path]:
+    """This process's files. They are consecutive, since those tend to have the same neighbours."""
+    rank, processes = console.place()
+    return sources[len(sources) * rank // processes : len(sources) * (rank + 1) // processes]
+
+
+def _opened(
+    model: Segmenter, sources: list[Path], jobs: dict[Path, Job], options: Options
+) -> Iterator[tuple[Path, Columns]]:
+    """Those that can be read. The others are reported by the process whose share they are in."""
+    for source in sources:
+        with suppress(OSError, ValueError):
+            yield (
+                source,
+                jobs[source].columns if source in jobs else open_for(model, source, options),
+            )
+
+
+def _announce_fields(job: Job, options: Options) -> None:
+    source, present = job.file.path, job.file.fields
+    if options.label_field and job.field not in present:
+        say(f"{source} has no field {job.field!r}, so that is added")
+    if job.chance and fields.find(present, job.chance):
+        say(f"{source} has a {job.chance} field, and its copy gets new values in it")
+    elif job.chance not in (None, options.confidence, CONFIDENCE):
+        say(f"{source} has a confidence field of whole numbers, so {job.chance} is added")

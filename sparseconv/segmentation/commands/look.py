@@ -1,5 +1,7 @@
-"""`sparseconv view` and `sparseconv download`."""
+"""`sparseconv view`."""
 
+from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +11,14 @@ from numpy.typing import NDArray
 from ...io import fields
 from ...io.geometry import import_open3d
 from ...io.source import open_cloud
-from .. import samples
-from ..classes import MAX_CLASSES, MAX_CODE, classes_found, to_labels
-from ..clouds import Columns
-from ..folder import load
+from ..classes import MAX_CLASSES, MAX_CODE, Class, classes_found, to_labels
+from ..clouds import Columns, Reading
+from ..comparison import Pair
+from ..notices import notice_once_each, printable
+from ..sights import Sight
 from . import console
-from .console import printable, say
-
-_DRAWN_POINTS = 400_000
+from .console import say
+from .score import named_classes
 
 
 def view(
@@ -24,58 +26,61 @@ def view(
     out: Path | None,
     window: bool,
     model: Path | None,
+    classes: list[str] | None,
+    config: Path | None,
     label_field: str | None,
+    reference: Path | None,
+    reference_field: str | None,
+    section: list[float] | None,
+    units: str | None,
+    columns: list[str] | None,
     overwrite: bool,
 ) -> None:
     from .. import picture  # matplotlib takes a second to import.
 
-    out = out or Path(f"{file.stem}.png")
+    out, title = out or Path(f"{file.stem}.png"), printable(file.name)
+    reference = reference or (file if reference_field else None)
+    if window and (reference or section):
+        raise ValueError("a reference and a section are drawn in a picture; leave out --window")
     if window:
         open3d = import_open3d()
     else:
         console.check_picture(out)
         if out.exists() and not overwrite:
             raise FileExistsError(f"{out} already exists; pass --overwrite to replace it")
-    source, classes = open_cloud(file), load(model).classes if model else None
-    labelled = bool(label_field or fields.label_fields(source.fields))
-    columns, codes = Columns(source, (), labelled, label_field), set()
-    for records in columns.chunks():
-        codes |= set(np.unique(records["code"]).tolist())
-    if not codes:
-        raise ValueError(f"{file} has no points to show")
-    if classes is None:
-        classes = classes_found((c for c in codes if 0 <= c <= MAX_CODE), columns.is_las)
-        if len(classes) > MAX_CLASSES:
-            raise ValueError(f"{file} has {len(classes)} codes, and a legend holds {MAX_CLASSES}")
+    known = named_classes(classes, config, model)
+    if reference:
+        pair = Pair(file, reference, known, label_field, reference_field, columns, units=units)
+        cloud, sight = pair.reference, pair.gathered(lambda found: Sight(pair.reference, found))
+    else:
+        source = open_cloud(file, columns)
+        labelled = bool(label_field or fields.label_fields(source.fields))
+        everything = Reading(units=units, noise=(), hides_withheld=False)
+        cloud = Columns(source, (), labelled, label_field, everything)
+        sight = Sight(cloud, ((records, records["code"]) for records in cloud.chunks()))
+    notice_once_each(cloud.guesses())
 
-    shown = (
-        columns.sample if window else columns.sample[:: len(columns.sample) // _DRAWN_POINTS + 1]
-    )
-    low, high = np.percentile(shown["points"], [1, 99], axis=0)
-    # A few strays would shrink the rest to a dot.
-    shown = shown[(abs(shown["points"] - (low + high) / 2) <= 5 * (high - low).max()).all(1)]
-    points, has_classes = shown["points"], codes != {0}
-    labels = to_labels(classes, shown["code"]) if has_classes else None
-    names = [known.name for known in classes] if has_classes else []
-    if window:
-        paint = picture.by_height(points) if labels is None else picture.palette(names)[labels]
-        return _open_window(open3d, printable(file.name), points, paint)
-    picture.save_views(out, printable(file.name), points, labels, names)
-    say(f"Saved top and side views of {len(points):,} of {columns.rows:,} points in {out}")
+    with closing(sight):
+        known = known or _classes_of(file, sight.codes, cloud.is_las)
+        names = [each.name for each in known] if reference or sight.codes != {0} else []
+        points, labels = sight.shown["points"], to_labels(known, sight.shown["codes"])
+        if window:
+            paint = picture.palette(names)[labels[:, 1]] if names else picture.by_height(points)
+            return _open_window(open3d, title, points, paint)
+        is_wrong = (labels[:, 0] != labels[:, 1]) & (labels[:, 0] >= 0)
+        line, cut = sight.section(section, is_wrong)
+    slab = picture.Section(line, cut["points"], to_labels(known, cut["codes"]))
+    draw = picture.save_errors if reference else picture.save_views
+    draw(out, title, points, labels, slab, names)
+    what = "truth, prediction and errors" if reference else "top and side views"
+    say(f"Saved {what} of {len(points):,} of {cloud.rows:,} points, and a section, in {out}")
 
 
-def download(out: Path, address: str, overwrite: bool) -> None:
-    console.check_writable(out)
-    for sample in samples.SAMPLES:
-        target = out / sample.name
-        if target.exists() and sample.matches(target.read_bytes()):
-            say(f"{target} is already there")
-            continue
-        if target.exists() and not overwrite:
-            raise FileExistsError(f"{target} is not the sample; pass --overwrite to replace it")
-        samples.fetch(sample, target, address)
-        say(f"Downloaded {target}")
-    say("The points and their labels are published by IGN, the French mapping agency (MIT licence)")
+def _classes_of(file: Path, codes: set[int], is_las: bool) -> Sequence[Class]:
+    classes = classes_found((code for code in codes if 0 <= code <= MAX_CODE), is_las)
+    if len(classes) > MAX_CLASSES:
+        raise ValueError(f"{file} has {len(classes)} codes, and a legend holds {MAX_CLASSES}")
+    return classes
 
 
 def _open_window(open3d: Any, title: str, points: NDArray[Any], paint: NDArray[Any]) -> None:

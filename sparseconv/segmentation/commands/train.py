@@ -5,21 +5,23 @@ import json
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import distributed
 
-from ...io.files import replacing
+from ...io.files import locked, replacing
 from .. import synthetic
 from ..classes import Class, to_labels
 from ..clouds import Columns
+from ..evaluation import scored
 from ..folder import holds_model, save
 from ..metrics import Scores
-from ..prediction import evaluate, predict
+from ..model import MetricSegmenter
+from ..prediction import predict
 from ..settings import Settings, merged, read_values
 from ..training import Checkpoint, Step, Training
 from . import console
@@ -31,6 +33,7 @@ CHECKPOINT, LOG, CURVES, SCORES = (
     "curves.png",
     "scores.json",
 )
+_LOCK = ".lock"
 _SCORED_POINTS = 5_000_000  # of the training files, when there are no others to score
 
 
@@ -42,6 +45,7 @@ def train(
     device: str | None,
     resume: bool,
     overwrite: bool,
+    recursive: bool,
     checkpoint_seconds: float,
     **flags: Any,
 ) -> None:
@@ -50,39 +54,36 @@ def train(
         flags["classes"] = [Class.parse(text) for text in flags["classes"]]
     given = merged(read_values(config) if config else {}, flags)
     settings, (rank, processes) = Settings(**given), console.place()
-    checkpoint = out / CHECKPOINT if resume and (out / CHECKPOINT).exists() else None
-    if checkpoint:
-        saved = Checkpoint(checkpoint)
-        settings = saved.agreed({name: getattr(settings, name) for name in given}, processes)
-        notes = saved.record["notes"]
-        inputs = inputs or [Path(name) for name in notes.get("inputs", [])]
-        val = val or [Path(name) for name in notes.get("val", [])]
-    elif resume and holds_model(out) and not overwrite:
+    if resume and holds_model(out) and not (overwrite or (out / CHECKPOINT).exists()):
         return say(f"The run in {out} has already finished; to train it further, use --init")
-    elif (out / CHECKPOINT).exists() and not overwrite:
-        raise FileExistsError(f"{out} holds an unfinished run; pass --resume, or --overwrite")
-    elif not overwrite:
-        _check_unused(out)
     console.check_writable(out)
-    inputs, val = _training_and_held_out(inputs, val, out)
 
-    with _process_group(console.chosen_device(device)) as chosen:
-        run = Training(inputs, settings, device=chosen, checkpoint=checkpoint)
-        _check_held_out(run, val)
+    with _alone_in(out) if rank == 0 else nullcontext():
+        checkpoint = out / CHECKPOINT if resume and (out / CHECKPOINT).exists() else None
+        if checkpoint:
+            saved = Checkpoint(checkpoint)
+            settings = saved.agreed({name: getattr(settings, name) for name in given}, processes)
+            notes = saved.record["notes"]
+            inputs = inputs or [Path(name) for name in notes.get("inputs", [])]
+            val = val or [Path(name) for name in notes.get("val", [])]
+        elif not overwrite:
+            _check_unused(out)
+        inputs, val = _training_and_held_out(inputs, val, out, recursive)
         files = {"inputs": inputs, "val": val}
         notes = {key: [str(path.absolute()) for path in paths] for key, paths in files.items()}
 
         def keep() -> None:
             if rank == 0:
-                out.mkdir(parents=True, exist_ok=True)
                 run.save_checkpoint(out / CHECKPOINT, **notes)
-                _write_log(out / LOG, run.history)
+                _write_log(out / LOG, run)
 
+        with _process_group(console.chosen_device(device)) as chosen:
+            run = Training(inputs, settings, device=chosen, checkpoint=checkpoint, held_out=val)
+            if rank == 0:
+                _introduce(run, len(inputs))
+            _fit(run, keep, checkpoint_seconds)
         if rank == 0:
-            _introduce(run, len(inputs))
-        _fit(run, keep, checkpoint_seconds)
-    if rank == 0:
-        _finish(run, inputs, val, out)
+            _finish(run, inputs, out)
 
 
 def demo(out: Path, **duration: Any) -> None:
@@ -108,7 +109,24 @@ def demo(out: Path, **duration: Any) -> None:
     say(f"Saved a picture of truth beside prediction in {out}")
 
 
+@contextmanager
+def _alone_in(out: Path) -> Iterator[None]:
+    """Makes the folder, and keeps other runs out. A run that writes nothing leaves nothing."""
+    made = [folder for folder in (out, *out.parents) if not folder.exists()]
+    out.mkdir(parents=True, exist_ok=True)
+    with locked(out / _LOCK, f"another run is training into {out}; stop it, or use another --out"):
+        try:
+            yield
+        finally:
+            (out / _LOCK).unlink(missing_ok=True)
+            with suppress(OSError):
+                for folder in made:
+                    folder.rmdir()
+
+
 def _check_unused(out: Path) -> None:
+    if (out / CHECKPOINT).exists():
+        raise FileExistsError(f"{out} holds an unfinished run; pass --resume, or --overwrite")
     taken = [name for name in (LOG, CURVES, SCORES) if (out / name).exists()]
     if holds_model(out) or taken:
         what = "a model" if holds_model(out) else taken[0]
@@ -116,26 +134,20 @@ def _check_unused(out: Path) -> None:
 
 
 def _training_and_held_out(
-    inputs: list[Path], val: list[Path], out: Path
+    inputs: list[Path], val: list[Path], out: Path, recursive: bool
 ) -> tuple[list[Path], list[Path]]:
     if not inputs:
         raise ValueError(
             "name the files or folders to train on, before any flag that takes a list; "
             f"they can be left out only to --resume a run in {out}"
         )
-    val = list(console.clouds_in(val))
+    val = list(console.clouds_in(val, recursive))
     left_out = {path.resolve() for path in (*val, out / LOG)}
-    inputs = [path for path in console.clouds_in(inputs) if path.resolve() not in left_out]
+    found = console.clouds_in(inputs, recursive)
+    inputs = [path for path in found if path.resolve() not in left_out]
     if not inputs:
         raise ValueError("every training file is also a --val file, and those are not trained on")
     return inputs, val
-
-
-def _check_held_out(run: Training, val: list[Path]) -> None:
-    opened = [Columns(path, run.model.attributes, True, run.settings.label_field) for path in val]
-    chunks = (records for columns in opened for records in columns.chunks())
-    if val and not any((to_labels(run.model.classes, r["code"]) >= 0).any() for r in chunks):
-        raise ValueError("no point of the --val files has a code of these classes")
 
 
 @contextmanager
@@ -154,13 +166,16 @@ def _introduce(run: Training, count: int) -> None:
     model, total, raw = run.model, sum(run.census.sizes), len(run.census.unlabelled)
     read = len(run.census.labelled) + raw
     points = f"{total:,}" if read == count else f"about {total * count // read:,}"
-    say(f"Training on {points} points in {count} cloud(s), with voxels of {model.voxel_size:g}")
+    size = f"{model.voxel_size:g}{' m' * isinstance(model, MetricSegmenter)}"
+    say(f"Training on {points} points in {count} cloud(s), with voxels of {size}")
     say(f"Inputs: {', '.join(['position', *model.attributes])}")
     if read < count:
         say(f"Classes were counted in {read} of the clouds")
     if raw:
         say(f"{raw} cloud(s) have no labelled point, and are left out")
-    if (unused := total - run.crops.class_counts.sum()) > 0:
+    if run.census.hidden:
+        say(f"{run.census.hidden:,} points are withheld, noise or excluded, and take no part")
+    if (unused := total - run.census.hidden - run.crops.class_counts.sum()) > 0:
         say(f"{unused:,} points are in no class, and are not learnt from")
     for known, size in zip(model.classes, run.crops.class_counts, strict=True):
         if size == 0:
@@ -177,6 +192,8 @@ def _fit(run: Training, keep: Callable[[], None], seconds: float) -> None:
         for step in run:
             recent = [each.loss for each in run.history[-20:]]
             status = f"step {step.step}, loss {sum(recent) / len(recent):.3f}"
+            if run.validations:
+                status += f", --val mIoU {run.validations[-1].mean_iou:.3f}"
             bar.update(task, completed=run.progress, description=status)
             if interrupted or time.monotonic() > kept_at + seconds:
                 keep()
@@ -205,30 +222,38 @@ def _deferred_interrupt() -> Iterator[list[int]]:
         signal.signal(signal.SIGINT, before)
 
 
-def _write_log(path: Path, history: Sequence[Step]) -> None:
+def _write_log(path: Path, run: Training) -> None:
+    """A row for each step. The columns of the --val files are empty where they were not scored."""
+    scores = {step: rest for step, *rest in run.validations}
+    names = [*Step._fields, *(["val_mean_iou", "val_accuracy"] if run.held_out else [])]
     with replacing(path) as partial, partial.open("w", newline="") as file:
-        rows = ([step, *(f"{value:.6g}" for value in rest)] for step, *rest in history)
-        csv.writer(file).writerows([Step._fields, *rows])
+        writer = csv.DictWriter(file, names)
+        writer.writeheader()
+        for step, *rest in run.history:
+            cells = [step, *(f"{value:.6g}" for value in rest + scores.get(step, []))]
+            writer.writerow(dict(zip(names, cells, strict=False)))
 
 
-def _finish(run: Training, inputs: list[Path], val: list[Path], out: Path) -> None:
+def _finish(run: Training, inputs: list[Path], out: Path) -> None:
     from ..picture import save_curves
 
     save(run.model, out, overwrite=True)
-    save_curves(out / CURVES, run.history)
+    save_curves(out / CURVES, run.history, run.validations)
     (out / SCORES).unlink(missing_ok=True)
     say(f"Saved the model in {out}, after {len(run.history):,} steps")
-    usual = sum(run.census.sizes) / len(run.census.sizes)
-    scored = val or [inputs[at] for at in run.census.labelled[: int(_SCORED_POINTS / usual) or 1]]
+    if run.held_out:
+        clouds, title = run.held_out.clouds, "the --val files"
+    else:
+        usual = sum(run.census.sizes) / len(run.census.sizes)
+        chosen = run.census.labelled[: int(_SCORED_POINTS / usual) or 1]
+        how = run.model.attributes, True, run.settings.label_field, run.census.reading
+        clouds = [Columns(inputs[at], *how) for at in chosen]
+        title = f"{len(clouds)} training file(s) (no --val)"
     with console.reporting("Scoring") as report:
-        scores = evaluate(run.model, scored, label_field=run.settings.label_field, report=report)
-    say(
-        "Scores on the --val files:"
-        if val
-        else f"Scores on {len(scored)} training file(s) (no --val):"
-    )
+        scores = scored(run.model, clouds, 1, report)
+    say(f"Scores on {title}:")
     console.show(scores)
-    if val:
+    if run.held_out:
         with replacing(out / SCORES) as partial:
             partial.write_text(json.dumps(scores.as_dict(), indent=2) + "\n")
     (out / CHECKPOINT).unlink()

@@ -1,0 +1,110 @@
+"""`sparseconv evaluate`: a model on labelled files, or labelled files against references."""
+
+import json as json_format
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import evaluation
+from ..classes import Class, check_classes
+from ..comparison import Pair, compare
+from ..folder import holds_model, load
+from ..metrics import Scores
+from ..settings import read_values
+from . import console
+from .console import say
+
+# The options that only one of the two uses has, each with its value when it is not given.
+_FOR_MODELS = {"votes": 1, "device": None, "units": None, "neighbours": True}
+_FOR_REFERENCES = {"classes": None, "config": None, "reference_field": None}
+
+
+def evaluate(
+    model: Path,
+    inputs: list[Path] | None,
+    reference: list[Path] | None,
+    recursive: bool,
+    json: bool,
+    **flags: Any,
+) -> None:
+    for name, default in (_FOR_MODELS if reference else _FOR_REFERENCES).items():
+        if flags.pop(name) != default:
+            flag = "no-neighbours" if name == "neighbours" else name.replace("_", "-")
+            raise ValueError(
+                f"--{flag} has no use {'with' if reference else 'without'} --reference"
+            )
+    if reference:
+        scores = _against_references(model, inputs or [], reference, recursive, **flags)
+    elif inputs:
+        segmenter = load(model).to(console.chosen_device(flags.pop("device")))
+        files = console.clouds_in(inputs, recursive)
+        with console.reporting("Scoring") as report:
+            scores = evaluation.evaluate(segmenter, files, report=report, **flags)
+    else:
+        raise ValueError(
+            "name a model and then labelled files, or files and then their --reference"
+        )
+    if json:
+        return print(json_format.dumps(scores.as_dict(), indent=2))
+    console.show(scores)
+    title = "Points of each true class (rows) by predicted class:"
+    for line in ["", title, *scores.confusion_lines()]:
+        say(line)
+    if len(scores.files) > 1:
+        console.show_files(scores)
+
+
+def named_classes(
+    classes: list[str] | None, config: Path | None, model: Path | None
+) -> Sequence[Class] | None:
+    """From the first of these that is given."""
+    if classes:
+        check_classes(parsed := [Class.parse(text) for text in classes])
+        return parsed
+    if config:
+        if "classes" not in (values := read_values(config)):
+            raise ValueError(f"{config} has no [classes]")
+        return list(values["classes"])
+    return load(model).classes if model else None
+
+
+def _against_references(
+    first: Path,
+    others: list[Path],
+    references: list[Path],
+    recursive: bool,
+    classes: list[str] | None,
+    config: Path | None,
+    **reading: Any,
+) -> Scores:
+    """The first path may be a model, which then only gives the classes."""
+    model = first if holds_model(first) else None
+    if model and not others:
+        raise ValueError(f"{model} is a model; name the labelled files to compare after it")
+    known = named_classes(classes, config, model)
+    labelled = console.clouds_in(others if model else [first, *others], recursive)
+    truths = _references_of(labelled, console.clouds_in(references, recursive))
+    return compare([Pair(*files, known, **reading) for files in truths.items()], known)
+
+
+def _references_of(labelled: dict[Path, Path], references: dict[Path, Path]) -> dict[Path, Path]:
+    """Each labelled file's reference: the one of its name, in any format, or else the only one."""
+    if len(labelled) == len(references) == 1:
+        return dict(zip(labelled, references, strict=True))
+    by_stem: dict[Path, list[Path]] = {}
+    for file, name in references.items():
+        by_stem.setdefault(_stem(name), []).append(file)
+    found = {}
+    for file, name in labelled.items():
+        alike = by_stem.get(_stem(name), [])
+        alike = [each for each in alike if each.name == file.name] or alike
+        if len(alike) != 1:
+            raise ValueError(f"{file} has {len(alike) or 'no'} reference files named {_stem(name)}")
+        found[file] = alike[0]
+    if unused := references.keys() - found.values():
+        console.notify(f"{min(unused)} and its like ({len(unused)}) have no labelled file to score")
+    return found
+
+
+def _stem(name: Path) -> Path:
+    return name.with_name(name.stem.removesuffix(".copc"))

@@ -1,0 +1,161 @@
+"""Running a model over a cloud of any size, a tile at a time."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .. import checks
+from ..nn.fusing import fuse
+from .augment import rotation
+from .classes import UNLABELLED
+from .clouds import Columns, Records, Watcher, take
+from .model import MetricSegmenter, Segmenter, in_voxels, scores_at
+from .noise import noise_among
+from .notices import notice
+from .spool import Spool
+from .tiles import Tile, Tiles
+
+MAX_VOTES = 360
+_FAMILIAR = 6  # A density within this factor of the training files' needs no notice.
+_PERIOD = 2**16  # in voxels. A shift by this meets every level's grid in the same way.
+
+Report = Callable[[str, int, int | None], None]  # a stage, its points so far, and their total
+
+
+def quietly(stage: str, done: int, total: int | None) -> None:
+    pass
+
+
+def reach(model: Segmenter) -> float:
+    """How far a point's context goes: three of the coarsest voxels."""
+    return 3 * max(8, 2 ** (len(model.channels) - 1)) * model.voxel_size
+
+
+class Labelled(NamedTuple):
+    """Some of a cloud's points. One that was marked as noise has no label and no probability."""
+
+    records: Records
+    labels: NDArray[np.int64]
+    probabilities: NDArray[np.float32]
+    noise: NDArray[np.uint8]  # its code, or zero
+
+
+class Labeller:
+    """A model, fused once for many clouds.
+
+    Args:
+        votes: how many rotations of the cloud to average over.
+        folder: whose disk holds a cloud while it is labelled.
+    """
+
+    def __init__(
+        self, model: Segmenter, votes: int = 1, mark_noise: bool = False, folder: Path | None = None
+    ) -> None:
+        self._votes = checks.integer("votes", votes, 1, MAX_VOTES)
+        self._model, self._mark_noise, self._folder = fuse(model), mark_noise, folder
+
+    def label(
+        self,
+        columns: Columns,
+        lent: Iterable[Records] = (),
+        report: Report = quietly,
+        watcher: Watcher | None = None,
+    ) -> Iterator[Labelled]:
+        """Reads a cloud, and labels each of its records once, with `lent` as more context."""
+        with closing(Spool(columns.dtype, self._folder)) as spool:
+            tiles, done = self._tiles(columns, spool), 0
+            for records in columns.chunks(watcher):
+                tiles.add(records)
+                report("reading", columns.rows, None)
+            for records in lent if tiles.count else ():
+                tiles.add(records, own=False)
+            if isinstance(self._model, MetricSegmenter) and tiles.count:
+                _notice_the_unfamiliar(self._model, columns, tiles.density())
+            for labelled in self._labelled(columns, tiles):
+                yield labelled
+                done += len(labelled.records)
+                report("labelling", done, tiles.count)
+        columns.drop_sample()
+
+    def label_part(self, columns: Columns, records: Records) -> Iterator[Labelled]:
+        """For records that were read before."""
+        with closing(Spool(columns.dtype, self._folder)) as spool:
+            tiles = self._tiles(columns, spool)
+            tiles.add(records)
+            yield from self._labelled(columns, tiles)
+
+    def _tiles(self, columns: Columns, spool: Spool) -> Tiles:
+        model = self._model
+        thins = isinstance(model, MetricSegmenter)
+        return Tiles(spool, reach(model), partial(in_voxels, model, columns), thins)
+
+    def _labelled(self, columns: Columns, tiles: Tiles) -> Iterator[Labelled]:
+        for tile in tiles:
+            labels, probabilities, noise = self._results(columns, tile)
+            for records, index in tile.members:
+                yield Labelled(records, labels[index], probabilities[index], noise[index])
+
+    def _results(
+        self, columns: Columns, tile: Tile
+    ) -> tuple[NDArray[np.int64], NDArray[np.float32], NDArray[np.uint8]]:
+        """The label, the probability and the noise code of each wanted record."""
+        records, rows = tile.records, tile.wanted
+        noise = np.zeros(len(rows), np.uint8)
+        if self._mark_noise:  # The model does not see what is marked.
+            marks = noise_among(in_voxels(self._model, columns, records))
+            noise, is_clean = marks[rows], marks == 0
+            records = take(records, np.flatnonzero(is_clean))
+            rows = (is_clean.cumsum() - 1)[rows[noise == 0]]
+        labels, probabilities = np.full(len(noise), UNLABELLED), np.zeros(len(noise), np.float32)
+        if len(rows):
+            best = self._probabilities(columns, records, rows).max(0)
+            labels[noise == 0] = best.indices.cpu().numpy()
+            probabilities[noise == 0] = best.values.cpu().numpy()
+        return labels, probabilities, noise
+
+    @torch.inference_mode()
+    def _probabilities(
+        self, columns: Columns, records: Records, rows: NDArray[np.int64]
+    ) -> torch.Tensor:
+        """[classes, rows]."""
+        model, votes = self._model, self._votes
+        device = next(model.parameters()).device
+        points, features = (part.to(device) for part in model.describe(columns, records))
+        wanted, total = torch.from_numpy(rows).to(device), torch.zeros((), device=device)
+        for vote in range(votes):
+            turned = points
+            if vote:  # Each also meets the voxel grid at another height.
+                turned = points @ rotation(2 * math.pi * vote / votes).to(device)
+                turned += 16 * vote / (votes + 0.5)
+            turned = turned - turned[0].div(_PERIOD).round() * _PERIOD  # so that sites fit int32
+            blocks = scores_at(model, turned, features, wanted)
+            total = total + torch.cat([scores.T.contiguous().softmax(0) for scores in blocks], 1)
+        return total / votes
+
+
+def _notice_the_unfamiliar(model: MetricSegmenter, columns: Columns, density: float | None) -> None:
+    low, high = model.density
+    if density is not None and not low / _FAMILIAR <= density <= high * _FAMILIAR:
+        notice(
+            f"{columns.name}: it has {density:.3g} points a square metre, and the model learnt "
+            f"from {low:g} to {high:g}, so its labels may be poor; check them, and the unit"
+        )
+    for name, values in zip(
+        model.attributes[: model.scaled], columns.sample["values"].T, strict=False
+    ):
+        values = values[:: len(values) // 4096 + 1]
+        usual = float(np.median(values[np.isfinite(values)])) if np.isfinite(values).any() else 0
+        low, high = model.ranges.get(name, (0, math.inf))
+        slack = (high - low) / 2 if name in model.ranges else 0
+        if not low - slack <= usual <= high + slack:
+            learnt = f"{low:.4g} to {high:.4g}" if name in model.ranges else "positive values"
+            notice(
+                f"{columns.name}: its {name} is about {usual:.4g}; the model learnt from {learnt}"
+            )

@@ -1,0 +1,104 @@
+"""The parts of clouds that crops are cut from, each at a random density and slope."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from . import grid
+from .census import BLOCK_VOXELS
+from .classes import to_labels
+from .clouds import Columns, random_part, take
+from .model import MetricSegmenter, Segmenter, in_voxels
+from .settings import Settings
+
+_CROP_POINTS = 200_000  # A denser crop is thinned to this.
+_AREA_VOXELS = 128  # the side of an area of one density, and of one slope
+_AREAS = 16  # along each axis, before their pattern repeats
+_UNTHINNED, _UNTILTED = 0.7, 0.6  # the shares of areas that are left as they are
+
+
+class Part:
+    """A cloud, or as much of it as may be held, with its rows sorted along x for quick cropping."""
+
+    def __init__(self, model: Segmenter, columns: Columns, limit: int, seed: list[int]) -> None:
+        records = random_part(columns, limit, BLOCK_VOXELS * model.voxel_size, seed)
+        self.is_whole = len(records) < limit
+        if isinstance(model, MetricSegmenter) and len(records):  # As prediction does.
+            places = in_voxels(model, columns, records) / torch.tensor(grid.GRAIN)
+            records = take(records, grid.thinned(places)[0])
+        self.columns = columns
+        self.records = take(records, records["points"][:, 0].argsort(kind="stable"))
+        self.labels = to_labels(model.classes, self.records["code"])
+
+
+class Scene:
+    """A part with its features. These depend on density and slope, so those are varied first."""
+
+    def __init__(self, model: Segmenter, part: Part, settings: Settings, seed: list[int]) -> None:
+        self.part, self.is_labelled = part, bool((part.labels >= 0).any())
+        if not self.is_labelled:
+            return
+        records, labels, shares = part.records, part.labels, np.ones(len(part.labels))
+        if is_varied(settings):
+            random, side = np.random.default_rng(seed), _AREA_VOXELS * model.voxel_size
+            shares = _shares(records["points"] / side, settings.sparsest, random)
+            is_kept = random.random(len(shares)) < shares
+            is_kept[random.choice(np.flatnonzero(labels >= 0))] = True
+            kept = np.flatnonzero(is_kept)
+            records, labels, shares = take(records, kept), labels[kept], shares[kept]
+            points = records["points"]
+            points[:, 2] += side * _ridges(points / side, settings.slope, random)
+            points += random.uniform(0, side, 3)  # They meet the features' grid elsewhere.
+        self.labels, self._shares = torch.from_numpy(labels), shares
+        self.points, self.features = model.describe(part.columns, records)
+        self._x, self._y = self.points[:, :2].T.contiguous().numpy()
+        # A row is listed once for each point it stands for, so thin areas are cropped as often.
+        rows = np.arange(len(labels)).repeat(np.rint(1 / shares).astype(np.int64))
+        listed = labels[rows]
+        self.rows = [rows[listed == label] for label in range(len(model.classes))]
+
+    def around(
+        self, label: int, side: float, slack: float, random: np.random.Generator
+    ) -> tuple[Tensor, NDArray[np.int64]]:
+        """A square around a random point of a class: its points from that one, and their rows.
+
+        In a thinned area it is larger, to make up for some of the lost points.
+        """
+        anchor = random.choice(self.rows[label])
+        side /= self._shares[anchor] ** 0.25
+        x, y = self.points[anchor, :2].numpy() - random.uniform(0.5 - slack, 0.5 + slack, 2) * side
+        first, last = self._x.searchsorted([x, x + side])
+        rows = first + np.flatnonzero((self._y[first:last] >= y) & (self._y[first:last] < y + side))
+        if len(rows) > _CROP_POINTS:
+            rows = np.union1d(random.choice(rows, _CROP_POINTS, replace=False), [anchor])
+        return self.points.index_select(0, torch.from_numpy(rows)) - self.points[anchor], rows
+
+
+def is_varied(settings: Settings) -> bool:
+    """Whether each visit to a cloud makes another scene of it."""
+    return settings.sparsest < 1 or settings.slope > 0
+
+
+def _shares(
+    places: NDArray[np.float64], least: float, random: np.random.Generator
+) -> NDArray[np.float64]:
+    """For each point, the share to keep of those in its unit square."""
+    table = least ** random.random((_AREAS, _AREAS))
+    table[random.random(table.shape) < _UNTHINNED] = 1
+    x, y = ((places[:, axis] + random.random()) % _AREAS for axis in range(2))
+    return table[x.astype(np.int64) % _AREAS, y.astype(np.int64) % _AREAS]
+
+
+def _ridges(
+    places: NDArray[np.float64], steepest: float, random: np.random.Generator
+) -> NDArray[np.float64]:
+    """Each point's height on a terrain of parallel strips, each a unit wide and evenly sloped."""
+    slopes = random.uniform(-steepest, steepest, _AREAS // 2)
+    slopes[random.random(len(slopes)) < _UNTILTED] = 0
+    heights = np.r_[0, slopes, -slopes].cumsum()  # It ends at zero, so that it can repeat.
+    angle = random.uniform(0, 2 * math.pi)
+    along = places[:, 0] * math.cos(angle) + places[:, 1] * math.sin(angle) + random.random()
+    return np.interp(along % _AREAS, np.arange(_AREAS + 1), heights)

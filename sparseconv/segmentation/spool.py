@@ -1,0 +1,52 @@
+"""Records kept on disk, in files that have no name and so are never left behind."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_PIECE = 2**19
+
+
+class Spool:
+    """A list of records that grows at its end.
+
+    Args:
+        folder: whose disk to use. By default, that of `TMPDIR`.
+    """
+
+    def __init__(self, dtype: np.dtype[Any], folder: Path | None) -> None:
+        self.dtype, self.count = dtype, 0
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+
+    def append(self, records: NDArray[Any]) -> None:
+        self._file.seek(0, os.SEEK_END)
+        self._file.write(records.view(np.uint8).data)
+        self.count += len(records)
+
+    def read_into(self, records: NDArray[Any], start: int) -> None:
+        self._file.seek(start * self.dtype.itemsize)
+        self._file.readinto(records.view(np.uint8).data)
+
+    def pieces(self) -> Iterator[NDArray[Any]]:
+        for start in range(0, self.count, _PIECE):
+            self.read_into(piece := np.empty(min(_PIECE, self.count - start), self.dtype), start)
+            yield piece
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def zeros_on_disk(count: int, dtype: np.dtype[Any], folder: Path) -> NDArray[Any]:
+    """An array that the system may page out."""
+    if count == 0:
+        return np.empty(0, dtype)
+    with tempfile.TemporaryFile(dir=folder) as file:
+        # Reserved now, or a full disk would end the process at a later write.
+        for _ in range(0, count * dtype.itemsize, 2**20):
+            file.write(bytes(2**20))
+        return np.memmap(file, dtype, "r+", shape=count)

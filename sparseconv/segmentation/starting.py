@@ -1,0 +1,79 @@
+"""The model that a run starts from."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from .census import Census, learnable, reading_of
+from .classes import MAX_CLASSES, Class, classes_found
+from .clouds import Cloud
+from .folder import load
+from .model import CHANNELS, MetricSegmenter, Segmenter, ordered
+from .settings import Settings
+
+
+def new_model(clouds: Sequence[Cloud], settings: Settings) -> tuple[Segmenter, Census]:
+    """A seeded model for these clouds, with the weights of `settings.init` if there is one."""
+    start = None if settings.init is None else load(settings.init)
+    if start is not None:
+        settings = _continued(settings, start)
+    is_metric = start is None or isinstance(start, MetricSegmenter)
+    census = Census(clouds, settings, settings.attributes, reading_of(settings, is_metric))
+    codes = learnable(census.codes, settings, census.is_las)
+    if settings.classes is None and not 2 <= len(codes) <= MAX_CLASSES:
+        found = f"only code {codes[0]}" if len(codes) == 1 else f"{len(codes)} codes"
+        raise ValueError(f"the training points have {found}; training needs labelled files")
+    classes = settings.classes or classes_found(codes, census.is_las)
+    if (
+        start
+        and settings.voxel_size
+        and not math.isclose(census.voxel_size, start.voxel_size, rel_tol=1e-4)
+    ):
+        raise ValueError(
+            f"{settings.init} has voxel_size {start.voxel_size}, which fine-tuning keeps"
+        )
+
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(settings.seed)
+        if start is not None:
+            return _inheriting(start, classes, census), census
+        attributes = census.attributes if settings.attributes is None else settings.attributes
+        shape = census.voxel_size, settings.channels or CHANNELS, attributes
+        return MetricSegmenter(classes, *shape, census.ranges, census.density), census
+
+
+def _continued(settings: Settings, start: Segmenter) -> Settings:
+    """With what fine-tuning keeps of a model."""
+    fixed = {name: getattr(start, name) for name in ("channels", "attributes")}
+    for name, value in fixed.items():
+        given = getattr(settings, name)
+        given = ordered(given) if name == "attributes" and given is not None else given
+        if given is not None and not np.array_equal(given, value):
+            raise ValueError(f"{settings.init} has {name} {value}, which fine-tuning keeps")
+    dropped = {*settings.ignore, *settings.exclude}
+    inherited = [
+        Class(name, kept)
+        for name, codes in start.classes
+        if (kept := tuple(code for code in codes if code not in dropped))
+    ]
+    return dataclasses.replace(settings, **fixed, classes=settings.classes or inherited)
+
+
+@torch.no_grad()
+def _inheriting(start: Segmenter, classes: Sequence[Class], census: Census) -> Segmenter:
+    """With every weight, but in the last layer only those of the classes with the same names."""
+    learnt = [start.ranges, census.density] if isinstance(start, MetricSegmenter) else []
+    model = type(start)(classes, start.voxel_size, start.channels, start.attributes, *learnt)
+    state, last = start.state_dict(), f"head.{len(start.head) - 1}."
+    known = {each.name: row for row, each in enumerate(start.classes)}
+    for name, value in model.state_dict().items():
+        if not name.startswith(last):
+            value.copy_(state[name])
+            continue
+        for row, each in enumerate(model.classes):
+            if each.name in known:
+                value[row] = state[name][known[each.name]]
+    return model

@@ -1,0 +1,158 @@
+"""From a file's own coordinates to metres."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from pyproj import CRS
+
+Points = NDArray[np.float64]  # [N, 3]
+
+_METRES = {"m": 1.0, "cm": 0.01, "mm": 0.001, "ft": 0.3048, "us-ft": 1200 / 3937}
+_SPELLINGS = {"metre": "m", "meter": "m", "feet": "ft", "foot": "ft", "deg": "degree"}
+# Projections whose lengths are far from true over most of the world.
+_STRETCHED = ("Mercator", "Popular Visualisation Pseudo", "Equidistant Cylindrical")
+
+
+@dataclass(frozen=True)
+class Frame:
+    """How a cloud's coordinates become metres."""
+
+    across: float = 1.0  # the metres in a unit of x and y or, if they are angles, the degrees
+    up: float = 1.0  # the metres in a unit of z
+    kind: str = "plane"  # or one that must be projected: "angles", "stretched" or "geocentric"
+    crs: "CRS | None" = None  # of x and y
+    zone: int = 0  # the UTM zone that it is projected to, once `near` has chosen it
+
+    @property
+    def is_metres(self) -> bool:
+        return (self.across, self.up, self.kind) == (1, 1, "plane")
+
+    @property
+    def length(self) -> float:
+        """The metres in a length that a user gives for such a file."""
+        return 1.0 if self.kind == "angles" else self.across
+
+    def meets(self, other: "Frame | None") -> bool:
+        """Whether a place has the same x and y in both. One that names no system may be any."""
+        if other is None or (self.kind == "plane", self.zone) != (
+            other.kind == "plane",
+            other.zone,
+        ):
+            return False
+        if self.crs is None or other.crs is None:
+            return math.isclose(self.across, other.across)
+        return self.crs is other.crs or _is_same_place(self.crs, other.crs)
+
+    def near(self, points: Points) -> "Frame":
+        """The frame for the part of the world where most of these points are."""
+        finite = points[np.isfinite(points).all(1)]
+        if self.kind == "plane" or len(finite) == 0:
+            return self
+        longitude, latitude, _ = self._on_globe(np.median(finite, 0, keepdims=True))
+        if not (abs(longitude[0]) <= 360 and abs(latitude[0]) <= 90):
+            raise ValueError("its coordinates cannot be in degrees; give their unit with --units")
+        return replace(self, zone=int((longitude[0] + 180) % 360 // 6) + 1)
+
+    def to_metres(self, points: Points) -> Points:
+        """A point that cannot be projected becomes infinite."""
+        if self.is_metres:
+            return points
+        if self.kind == "plane":
+            return points * (self.across, self.across, self.up)
+        longitude, latitude, height = self._on_globe(points)
+        projection = _operation(f"+proj=utm +zone={self.zone or 1} +ellps=WGS84")
+        return np.stack([*projection.transform(longitude, latitude), height], 1)
+
+    def _on_globe(self, points: Points) -> tuple[NDArray[np.float64], ...]:
+        """Longitudes and latitudes in degrees, and heights in metres."""
+        import pyproj
+
+        x, y, z = points.T.copy()
+        if self.kind == "angles":
+            return x * self.across, y * self.across, z * self.up
+        if self.kind == "stretched":
+            return *pyproj.Proj(self.crs)(x, y, inverse=True), z * self.up
+        to_globe = _operation("+proj=pipeline +step +inv +proj=cart +ellps=WGS84")
+        return tuple(to_globe.transform(x * self.across, y * self.across, z * self.across))
+
+
+def parse_units(text: str) -> Frame:
+    """From `ft`, `m,ft` or `degrees`: the unit of x and y, and then that of z if it differs."""
+    words = [word.strip().lower().removesuffix("s") for word in text.split(",")]
+    across, up = (_SPELLINGS.get(word, word) for word in (words[0], words[-1]))
+    if across == "degree" and len(words) == 1:
+        up = "m"
+    if len(words) > 2 or across not in (*_METRES, "degree") or up not in _METRES:
+        raise ValueError(
+            f"units must be {', '.join(_METRES)} or degrees, with z's after a comma if it "
+            f"differs, as in m,ft; not {text!r}"
+        )
+    kind = "angles" if across == "degree" else "plane"
+    return Frame(_METRES.get(across, 1.0), _METRES[up], kind)
+
+
+def frame_of(crs: "CRS | None", units: str | None) -> Frame:
+    """A file's own word counts. `units` gives what it leaves unsaid, and metres are the default."""
+    given = parse_units(units or "m")
+    if crs is None:
+        return given
+    flat = _horizontal(crs)
+    across, kind = flat.axis_info[0].unit_conversion_factor, "plane"
+    if flat.is_geographic:
+        across, kind = round(math.degrees(across), 12), "angles"
+    elif flat.is_geocentric:
+        kind = "geocentric"
+    elif flat.coordinate_operation and flat.coordinate_operation.method_name.startswith(_STRETCHED):
+        kind = "stretched"
+
+    if len(crs.axis_info) > 2:
+        height = crs.axis_info[2]
+        up = height.unit_conversion_factor * (-1 if height.direction == "down" else 1)
+    elif units and "," in units:
+        up = given.up
+    else:
+        up = 1.0 if kind == "angles" else across
+    return Frame(across, up, kind, flat)
+
+
+def look_like_degrees(points: Points) -> bool:
+    """Whether they would be a needle if x and y were lengths, and are a landscape as angles."""
+    points = points[:: len(points) // 4096 + 1]
+    points = points[np.isfinite(points).all(1)]
+    if len(points) < 50:
+        return False
+    low, high = np.percentile(points, [5, 95], axis=0)
+    width, height = (high - low)[:2].max(), (high - low)[2]
+    return bool(abs(high[0]) <= 360 and abs(high[1]) <= 90 and 0 < width < min(height / 200, 1))
+
+
+def _horizontal(crs: "CRS") -> "CRS":
+    while crs.is_compound or crs.is_bound:
+        crs = crs.source_crs if crs.is_bound and crs.source_crs else crs.sub_crs_list[0]
+    return crs
+
+
+def _is_same_place(first: "CRS", second: "CRS") -> bool:
+    """Tools spell one system in many ways, so only the projections and units are compared."""
+    one, other = _figures(first), _figures(second)
+    return len(one) == len(other) and bool(np.allclose(one, other, 1e-8))
+
+
+def _figures(crs: "CRS") -> list[float]:
+    """Its unit, and its projection's parameters."""
+    parameters = crs.coordinate_operation.params if crs.coordinate_operation else []
+    values = sorted(float(each.value) * each.unit_conversion_factor for each in parameters)
+    return [crs.axis_info[0].unit_conversion_factor, *values]
+
+
+@lru_cache(maxsize=64)
+def _operation(definition: str) -> Any:
+    import pyproj
+
+    return pyproj.Transformer.from_pipeline(definition)
