@@ -5,7 +5,6 @@ import re
 import laspy
 import numpy as np
 from laspy.vlrs.vlrlist import VLRList
-from matplotlib.colors import to_hex
 from matplotlib.image import imread
 
 import sparseconv as sc
@@ -75,7 +74,8 @@ def codes_in(path):
 
 
 def colours_in(picture):
-    return {to_hex(pixel) for pixel in np.unique(imread(picture).reshape(-1, 4), axis=0)}
+    codes = np.rint(imread(picture)[..., :3] * 255).astype(int) @ [2**16, 2**8, 1]
+    return {f"#{code:06x}" for code in np.unique(codes)}
 
 
 def with_bytes(path, at, values):

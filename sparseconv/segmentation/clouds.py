@@ -74,8 +74,8 @@ class Columns:
             )
             self.name, self._chunks, whole = str(source.path), source.chunks, source.empty
         self.fields = [*whole.attributes]
-        self._packed = colours.packed_field(whole.attributes)
-        if self._packed:
+        self.packed = colours.packed_field(whole.attributes)  # the field of three colours, if any
+        if self.packed:
             self.fields += [name for name in fields.COLOURS if not fields.find(self.fields, name)]
         self.is_las = self.name.lower().endswith((".las", ".laz"))
         self.stated = units.frame_of(whole.crs, self._reading.units)
@@ -169,8 +169,8 @@ class Columns:
         return records if shown.all() else take(records, np.flatnonzero(shown))
 
     def _values(self, chunk: PointCloud) -> NDArray[np.float32]:
-        if self._packed:
-            unpacked = colours.unpacked(chunk.attributes[self._packed])
+        if self.packed:
+            unpacked = colours.unpacked(chunk.attributes[self.packed])
             lacking = {n: v for n, v in unpacked.items() if not fields.find(chunk.attributes, n)}
             chunk = PointCloud(chunk.points, chunk.attributes | lacking)
         result = np.empty((len(chunk.points), len(self._attributes)), np.float32)

@@ -3,13 +3,15 @@
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from .. import checks, ops
 from ..functional import voxelize
 
-GRAIN = (1 / 3, 1 / 3, 1 / 6)  # the sides of the cell that one point can stand for, in voxels
+# The sides of the cell that one point can stand for, in voxels.
+GRAIN = torch.tensor([1 / 3, 1 / 3, 1 / 6], dtype=torch.float64)
 _SPAN = checks.MAX_COORDINATE - 2**16
 
 

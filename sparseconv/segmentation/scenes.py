@@ -27,7 +27,7 @@ class Part:
         records = random_part(columns, limit, BLOCK_VOXELS * model.voxel_size, seed)
         self.is_whole = len(records) < limit
         if isinstance(model, MetricSegmenter) and len(records):  # As prediction does.
-            places = in_voxels(model, columns, records) / torch.tensor(grid.GRAIN)
+            places = in_voxels(model, columns, records) / grid.GRAIN
             records = take(records, grid.thinned(places)[0])
         self.columns = columns
         self.records = take(records, records["points"][:, 0].argsort(kind="stable"))

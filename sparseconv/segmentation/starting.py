@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from ..io import fields
 from .census import Census, learnable, reading_of
 from .classes import MAX_CLASSES, Class, classes_found
-from .clouds import Cloud
+from .clouds import Cloud, Columns, Reading
 from .folder import load
 from .model import CHANNELS, MetricSegmenter, Segmenter, ordered
 from .settings import Settings
@@ -20,6 +21,8 @@ def new_model(clouds: Sequence[Cloud], settings: Settings) -> tuple[Segmenter, C
     start = None if settings.init is None else load(settings.init)
     if start is not None:
         settings = _continued(settings, start)
+    elif clouds and settings.attributes:
+        settings = _with_colours_apart(settings, clouds[0])
     is_metric = start is None or isinstance(start, MetricSegmenter)
     census = Census(clouds, settings, settings.attributes, reading_of(settings, is_metric))
     codes = learnable(census.codes, settings, census.is_las)
@@ -43,6 +46,15 @@ def new_model(clouds: Sequence[Cloud], settings: Settings) -> tuple[Segmenter, C
         attributes = census.attributes if settings.attributes is None else settings.attributes
         shape = census.voxel_size, settings.channels or CHANNELS, attributes
         return MetricSegmenter(classes, *shape, census.ranges, census.density), census
+
+
+def _with_colours_apart(settings: Settings, cloud: Cloud) -> Settings:
+    """A field that packs three colours into one number is three attributes."""
+    packed = Columns(cloud, (), reading=Reading(columns=settings.columns)).packed
+    attributes: list[str] = []
+    for name in settings.attributes or ():
+        attributes += fields.COLOURS if packed and fields.find([packed], name) else [name]
+    return dataclasses.replace(settings, attributes=attributes)
 
 
 def _continued(settings: Settings, start: Segmenter) -> Settings:

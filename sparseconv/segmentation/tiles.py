@@ -151,7 +151,7 @@ class Tiles:
             yield piece
 
     def _in_grains(self, records: Records, grain: float) -> Tensor:
-        return self._in_voxels(records).div_(grain * torch.tensor(grid.GRAIN))
+        return self._in_voxels(records).div_(grain * grid.GRAIN)
 
     def _load(self, records: Records) -> float:
         worst = len(records) * (1 + _VOXEL_LOAD + _COARSE_LOAD)

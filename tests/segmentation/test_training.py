@@ -1,5 +1,6 @@
 """Training runs: stopping and resuming, fine-tuning, and several processes."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -42,6 +43,10 @@ def test_a_stopped_run_resumes_to_the_same_model(tmp_path, threads, capsys, stop
             time.sleep(0.01)
         while stop == signal.SIGKILL and (out / "metrics.csv").read_text().count("\n") < 4:
             time.sleep(0.01)
+        process.send_signal(signal.SIGSTOP)
+        for flag in "--resume", "--overwrite":
+            refuses(capsys, "another run is training into", *command, flag, "--out", out)
+        process.send_signal(signal.SIGCONT)
         time.sleep(0.1)
         process.send_signal(stop)
     assert process.returncode == {signal.SIGINT: 130, signal.SIGKILL: -9}[stop]
@@ -101,6 +106,18 @@ def test_chosen_attributes_ignored_codes_and_mixed_precision():
     list(training)
     assert types == {torch.bfloat16} and [c.codes for c in training.model.classes] == [(2,), (5,)]
     assert segmentation.evaluate(training.model, [cloud], label_field="kind").accuracy > 0.97
+
+
+def test_scoring_held_out_clouds_changes_no_weight_and_survives_a_checkpoint(tmp_path):
+    clouds, others = [synthetic.survey(1, 20)], [synthetic.survey(2, 20)]
+    plain, first = (Training(clouds, Settings(steps=20, **SMALL), held_out=h) for h in ([], others))
+    list(plain), list(itertools.islice(first, 7))
+    first.save_checkpoint(tmp_path / "checkpoint")
+    second = Training(clouds, checkpoint=tmp_path / "checkpoint", held_out=others)
+    list(second)
+    assert_close(second.model.state_dict(), plain.model.state_dict(), rtol=0, atol=0)
+    assert [each.step for each in second.validations] == list(range(2, 21, 2))
+    assert second.validations[-1].accuracy == segmentation.evaluate(plain.model, others).accuracy
 
 
 def test_a_run_that_diverges_says_so():

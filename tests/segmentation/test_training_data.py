@@ -1,5 +1,7 @@
 """Choosing, cropping and augmenting the clouds that a model trains on."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -13,6 +15,7 @@ from sparseconv.segmentation import (
     Crops,
     Segmenter,
     Settings,
+    Training,
     augment,
     census,
     crops,
@@ -20,6 +23,7 @@ from sparseconv.segmentation import (
     synthetic,
 )
 from sparseconv.segmentation.clouds import Columns, random_part
+from sparseconv.segmentation.scenes import Part, Scene
 
 
 def test_augmentations():
@@ -78,3 +82,37 @@ def test_raw_and_damaged_files_among_labelled_ones(monkeypatch, tmp_path, caplog
     assert counted.labelled == [1] and all(known.codes != (0,) for known in model.classes)
     paths[3].write_bytes(b"LASF")
     assert len(Crops(model, paths, census=counted)[0].labels) and "3.las" in caplog.text
+
+
+def test_a_raw_tile_of_class_one_gets_a_notice(tmp_path, caplog):
+    cloud = synthetic.survey(1, 20)
+    sc.io.write(tmp_path / "good.las", cloud)
+    sc.io.write(tmp_path / "raw.las", changed(cloud, classification=np.ones_like(cloud.labels())))
+    Training(sorted(tmp_path.iterdir()), Settings(units="m"))
+    (notice,) = caplog.messages
+    assert "raw.las" in notice and "looks unlabelled" in notice
+
+
+def test_a_batch_describes_as_many_clouds_however_many_tiny_ones_there_are(monkeypatch):
+    monkeypatch.setattr(census, "_SAMPLED_FILES", 5)
+    model, cloud, counts = Segmenter(synthetic.CLASSES, 0.5), synthetic.survey(1, 3), []
+    for count in 500, 8000:
+        with mock.patch.object(model, "describe", wraps=model.describe) as describe:
+            batches = Crops(model, [cloud] * count)
+            assert all(len(batches[step].labels) for step in range(3))
+        counts.append(describe.call_count)
+    assert counts[0] == counts[1] < 100
+
+
+def test_scenes_vary_in_density_and_in_slope():
+    points = np.random.default_rng(0).uniform(0, 1, (40_000, 3)) * [200, 200, 0]
+    cloud = sc.io.PointCloud(points, {"label": np.full(len(points), 2)})
+    model, counts, slopes = Segmenter(synthetic.CLASSES, 0.5, attributes=[]), [], []
+    part, random = Part(model, Columns(cloud, (), True), 10**6, [0]), np.random.default_rng(0)
+    for seed in range(12):
+        scene = Scene(model, part, Settings(), [seed])
+        for _ in range(20):
+            crop = scene.around(0, 40, 0, random)[0].numpy()
+            counts.append(len(crop) / np.ptp(crop[:, :2], axis=0).prod())
+            slopes.append(np.hypot(*np.linalg.lstsq(crop[:, :2], crop[:, 2], rcond=None)[0]))
+    assert min(counts) < np.median(counts) / 5 and min(slopes) < 0.01 and 0.3 < max(slopes) < 0.5

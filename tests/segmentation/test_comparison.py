@@ -1,0 +1,89 @@
+"""Scoring and drawing labelled files against their references."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from sklearn import metrics
+from surveys import CLASSES, changed, colours_in, refuses, rows_of, run
+
+import sparseconv as sc
+from sparseconv.io import reader
+from sparseconv.segmentation import synthetic
+from sparseconv.segmentation.clouds import Columns
+from sparseconv.segmentation.sights import Sight
+
+WRONG = "#d0008f"
+
+
+@pytest.fixture
+def codes(tmp_path):
+    """The true and the given codes of two files. The second's points are in another order."""
+    (tmp_path / "truth").mkdir(), (tmp_path / "given").mkdir()
+    random, found = np.random.default_rng(0), {}
+    for seed, name in enumerate(["a.laz", "b.ply"]):
+        cloud = synthetic.survey(seed + 1, 30)
+        cloud.attributes["classification"][:99] = 6  # in case it has no house
+        truth = cloud.labels()
+        given = np.where(
+            random.random(len(truth)) < 0.2, random.choice([2, 6, 9], len(truth)), truth
+        )
+        order = random.permutation(len(truth)) if seed else slice(None)
+        sc.io.write((tmp_path / "truth" / name).with_suffix(".las"), cloud)
+        sc.io.write(tmp_path / "given" / name, rows_of(changed(cloud, classification=given), order))
+        found[str(tmp_path / "given" / name)] = truth, given
+    return found
+
+
+def test_scores_against_references_are_scikit_learns(codes, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(reader, "CHUNK_POINTS", 1000)
+    command = "evaluate", tmp_path / "given", "--reference", tmp_path / "truth", *CLASSES
+    assert run(*command, "--json") == 0
+    scores = json.loads(capsys.readouterr().out)
+    cases = [(scores["files"][name], *pair) for name, pair in codes.items()]
+    for found, truth, given in [*cases, (scores, *np.hstack(list(codes.values())))]:
+        pair = truth[truth != 1], given[truth != 1]
+        for key, name in ("precision",) * 2, ("recall",) * 2, ("iou", "jaccard"):
+            expected = getattr(metrics, f"{name}_score")(*pair, labels=[2, 5, 6], average=None)
+            assert list(found[key].values()) == pytest.approx(expected)
+        assert found["accuracy"] == pytest.approx(metrics.accuracy_score(*pair))
+    assert run(*command) == 0
+    assert re.search(r"(?s)Precision.*a\.laz: mean IoU.*b\.ply: mean IoU", capsys.readouterr().out)
+
+
+def test_a_labelled_copy_scores_as_its_model_does(trained, codes, tmp_path, capsys):
+    source, target = tmp_path / "truth/a.las", tmp_path / "labelled.laz"
+    assert run("predict", trained, source, "--out", target) == 0
+    found = []
+    for inputs in [source], [target, "--reference", source]:
+        capsys.readouterr()
+        assert run("evaluate", trained, "--json", *inputs) == 0
+        found.append(json.loads(capsys.readouterr().out)["confusion"])
+    assert found[0] == found[1]
+
+
+def test_references_that_do_not_match(trained, codes, tmp_path, capsys):
+    given, truth = tmp_path / "given", tmp_path / "truth"
+    refuses(capsys, "lacks the point", "evaluate", given / "a.laz", "--reference", truth / "b.las")
+    refuses(capsys, "b.ply has no reference", "evaluate", given, "--reference", truth / "a.las")
+    refuses(capsys, "--votes has no use", "evaluate", given, "--reference", truth, "--votes", 2)
+    refuses(capsys, "--classes has no use", "evaluate", trained, truth, *CLASSES)
+    refuses(capsys, "name a model and then", "evaluate", given)
+
+
+def test_view_draws_errors_only_where_there_are_some(codes, tmp_path, capsys):
+    for name, has_errors in ("given/b.ply", True), ("truth/b.las", False):
+        flags = "--reference", tmp_path / "truth/b.las", "--out", tmp_path / "a.png", "--overwrite"
+        assert run("view", tmp_path / name, *flags) == 0
+        assert (WRONG in colours_in(tmp_path / "a.png")) == has_errors
+    refuses(capsys, "no point lies near", "view", tmp_path / name, *flags, "--section", "0,99,9,99")
+
+
+def test_a_section_holds_the_points_near_its_line():
+    points = np.array([[3, 4, 7], [6.04, 7.97, 8], [3, 5, 9], [-3, -4, 1], [30, 40, 2]], float)
+    cloud = Columns(sc.io.PointCloud(points, {}), ())
+    sight = Sight(cloud, ((records, records["code"]) for records in cloud.chunks()))
+    _, cut = sight.section([0, 0, 12, 16], np.zeros(5, bool))
+    sight.close()
+    assert np.allclose(cut["points"], [[5, 0, 7], [10, -0.05, 8]])

@@ -1,0 +1,145 @@
+"""Surveys in feet, in degrees and at other densities."""
+
+from pathlib import Path
+
+import laspy
+import numpy as np
+import pyproj
+import pytest
+from surveys import assert_same_but_for_classes, changed, codes_in, refuses, rows_of, run
+
+import sparseconv as sc
+from sparseconv import segmentation
+from sparseconv.segmentation import Settings, synthetic, units
+from sparseconv.segmentation.census import Census
+
+FOOT, US_FOOT = 0.3048, 1200 / 3937
+UTM = "EPSG:32618"  # New York's zone
+
+
+def scene(side=25):
+    cloud = synthetic.survey(4, side)
+    return changed(cloud, cloud.points + np.array([585_000, 4_511_000, 30]))
+
+
+def write(path, cloud, points, crs):
+    """With laspy, and finely enough that rounding plays no part."""
+    header = laspy.LasHeader(point_format=6)
+    header.offsets, header.scales = points.min(0), np.ptp(points, axis=0) / 2**28
+    if crs:
+        header.add_crs(pyproj.CRS(crs))
+    las = laspy.LasData(header)
+    las.x, las.y, las.z = points.T
+    for name, values in cloud.attributes.items():
+        las[name] = values
+    las.write(path)
+    return path
+
+
+def in_system(cloud, crs, up):
+    x, y = pyproj.Transformer.from_crs(UTM, crs, always_xy=True).transform(*cloud.points.T[:2])
+    return np.c_[x, y, cloud.points[:, 2] / up]
+
+
+@pytest.mark.parametrize(
+    ("crs", "up", "recorded", "given"),
+    [
+        ("+proj=utm +zone=18 +datum=WGS84 +units=ft", FOOT, True, None),
+        ("+proj=utm +zone=18 +datum=WGS84 +units=us-ft", US_FOOT, False, "us-ft"),
+        (f"{UTM}+8228", FOOT, True, None),
+        (UTM, FOOT, True, "m,ft"),
+        ("EPSG:4326", 1, True, None),
+        ("EPSG:4326+6360", US_FOOT, True, None),
+        ("EPSG:4326", FOOT, False, "degrees,ft"),
+        ("EPSG:3857", 1, True, None),  # Web Mercator's metres are a quarter short here.
+    ],
+)
+def test_a_file_in_any_unit_gets_the_labels_of_the_file_in_metres(
+    trained, tmp_path, crs, up, recorded, given
+):
+    cloud = scene()
+    source = write(tmp_path / "a.laz", cloud, in_system(cloud, crs, up), recorded and crs)
+    flags = ["--units", given] if given else []
+    assert run("predict", trained, source, "--out", tmp_path / "b.laz", *flags) == 0
+    _, codes = assert_same_but_for_classes(source, tmp_path / "b.laz")
+    expected = np.array([2, 4, 6])[segmentation.predict(segmentation.load(trained), cloud)]
+    assert (codes == expected).mean() > 0.999
+
+
+def test_geocentric_coordinates_are_stood_upright():
+    cloud = scene(5)
+    to_centre = pyproj.Transformer.from_crs(pyproj.CRS(UTM).to_3d(), "EPSG:4978")
+    points = np.stack(to_centre.transform(*cloud.points.T), 1)
+    frame = units.frame_of(pyproj.CRS("EPSG:4978"), None).near(points)
+    assert np.allclose(frame.to_metres(points), cloud.points, rtol=0, atol=1e-3)
+
+
+def test_degrees_that_are_not_recorded_are_refused(trained, tmp_path, capsys):
+    source = write(tmp_path / "a.laz", scene(), in_system(scene(), "EPSG:4326", 1), None)
+    for command in ("predict", trained), ("train",):
+        refuses(capsys, "a.laz.*--units degrees", *command, source, "--out", tmp_path / "out")
+
+
+def test_a_real_file_in_degrees(trained, data, tmp_path):
+    source = data / "faults/degrees.las"
+    assert run("predict", trained, source, "--out", tmp_path / "a.las") == 0
+    assert_same_but_for_classes(source, tmp_path / "a.las")
+
+
+def test_training_is_in_metres_and_the_voxel_size_in_the_files_unit(tmp_path):
+    cloud = scene()
+    metres = write(tmp_path / "m.laz", cloud, cloud.points, UTM)
+    feet = write(tmp_path / "ft.laz", cloud, cloud.points / US_FOOT, "EPSG:2263")
+    sizes = {
+        Census(files, Settings(), None).voxel_size for files in ([metres], [feet], [feet, metres])
+    }
+    assert len(sizes) == 1
+    assert Census([feet], Settings(voxel_size=2), None).voxel_size == pytest.approx(2 * US_FOOT)
+    with pytest.raises(ValueError, match="different units"):
+        Census([feet, metres], Settings(voxel_size=2), None)
+
+
+def test_an_older_model_takes_coordinates_as_they_are_and_says_so(tmp_path, caplog):
+    model, cloud = Path(__file__).parents[1] / "released/478c450/model-2", scene()
+    for name, crs in ("m", UTM), ("ft", "EPSG:2263"):
+        assert not caplog.text
+        source = write(tmp_path / f"{name}.laz", cloud, cloud.points, crs)
+        assert run("predict", model, source, "--out", tmp_path / "out") == 0
+    assert "ft.laz: it is not in metres" in caplog.text
+    assert np.array_equal(codes_in(tmp_path / "out/m.laz"), codes_in(tmp_path / "out/ft.laz"))
+
+
+def test_a_density_far_from_the_models_gets_a_notice(trained, caplog):
+    model, cloud = segmentation.load(trained), synthetic.survey(4, 70)
+    assert 9 < min(model.density) <= max(model.density) < 12  # It has ten pulses a square metre.
+    segmentation.predict(model, rows_of(cloud, slice(None, None, 2)))
+    assert not caplog.text
+    segmentation.predict(model, rows_of(cloud, slice(None, None, 40)))
+    assert "it has 0.2" in caplog.text and "points a square metre" in caplog.text
+
+
+@pytest.mark.parametrize("fault", ["misses at zero", "two sites", "each point thrice"])
+def test_the_default_voxel_is_that_of_the_clean_file(fault):
+    cloud = scene(40)
+    rows = np.arange(len(cloud.points))
+    faulty = rows_of(cloud, rows.repeat(3) if fault == "each point thrice" else rows)
+    if fault == "misses at zero":
+        faulty.points[::100] = 0
+    if fault == "two sites":
+        faulty.points[faulty.points[:, 0] > np.median(faulty.points[:, 0])] += 80_000
+    clean, found = (Census([each], Settings(), None).voxel_size for each in (cloud, faulty))
+    assert found == pytest.approx(clean, rel=0.05)
+
+
+def test_packed_colours_are_three_attributes(tmp_path):
+    cloud = synthetic.survey(1, 20)
+    red, green, blue = np.random.default_rng(0).integers(0, 256, (3, len(cloud.points)), np.uint32)
+    packed = (red << 16 | green << 8 | blue).view(np.float32)
+    sc.io.write(path := tmp_path / "a.pcd", changed(cloud, rgb=packed))
+    apart = changed(cloud, red=red, green=green, blue=blue)
+    runs = [
+        segmentation.Training([each], Settings(attributes=names, steps=1, voxel_size=0.5))
+        for each, names in ((path, ["rgb"]), (apart, ["red", "green", "blue"]))
+    ]
+    assert runs[0].model.attributes == ["red", "green", "blue"]
+    assert runs[0].model.ranges == runs[1].model.ranges
