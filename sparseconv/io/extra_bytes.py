@@ -6,7 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import fields
+from .las_parts import Parts, Record
 
+RECORD = (b"LASF_Spec", 4)
 _MOST_UNTYPED_BYTES = 7
 
 
@@ -20,32 +22,34 @@ def extra_field(name: str, values: NDArray[Any]) -> Any:
     return laspy.ExtraBytesParams(name, np.dtype((dtype, values.shape[1:])))
 
 
-def join_records(header: Any) -> None:
+def join_records(header: Any, parts: Parts) -> None:
     """Leaves a header with one record for all its extra fields.
 
-    Some programs add a record for each field that they add, and laspy reads only the first. A
-    later one is dropped if the points have no room for its fields, or it repeats a name.
+    Some programs add a record for each field that they add, and laspy reads only the first, and
+    none after the points. One is dropped if the points have no room for it, or it repeats a name.
     """
     import laspy
 
-    if len(records := header.vlrs.get("ExtraBytesVlr")) < 2:
+    late = [record.data for record in parts.late_records if record.kind == RECORD]
+    if len(header.vlrs.get("ExtraBytesVlr")) < 2 and not late:
         return
-    first, *later = records
+    records, joined = header.vlrs.extract("ExtraBytesVlr"), laspy.vlrs.known.ExtraBytesVlr()
+    for data in late:
+        records.append(laspy.vlrs.known.ExtraBytesVlr())
+        records[-1].parse_record_data(data)
     described = laspy.PointFormat(header.point_format.id)
-    for field in first.type_of_extra_dims():
-        described.add_extra_dimension(field)
-    for record in later:
+    for record in records:
         more = record.type_of_extra_dims()
         size = described.size + sum(np.dtype(field.type).itemsize for field in more)
         names = [*described.dimension_names, *(field.name for field in more)]
         if size <= header.point_format.size and len(set(names)) == len(names):
-            first.extra_bytes_structs += record.extra_bytes_structs
+            joined.extra_bytes_structs += record.extra_bytes_structs
             for field in more:
                 described.add_extra_dimension(field)
     if spare := header.point_format.size - described.size:
         described.add_extra_dimension(extra_field("ExtraBytes", _untyped(spare)))
     header.point_format.dimensions = described.dimensions
-    header.vlrs[:] = [record for record in header.vlrs if not any(record is r for r in later)]
+    header.vlrs.append(joined)
 
 
 def add_fields(header: Any, added: fields.Columns) -> None:
@@ -66,6 +70,16 @@ def add_fields(header: Any, added: fields.Columns) -> None:
     if own:
         own[0].extra_bytes_structs += new.extra_bytes_structs[described:]
     header.vlrs[:] = records if own else [*records, new]
+
+
+def describe(header: Any, parts: Parts) -> None:
+    """Gives `parts` the header's extra fields, in one record at the place of their first."""
+    place = next((n for n, r in enumerate(parts.records) if r.kind == RECORD), len(parts.records))
+    old = [*parts.records, Record(*RECORD, b"", b"Extra Bytes Record")][place]
+    parts.remove([RECORD])
+    for record in header.vlrs.get("ExtraBytesVlr"):
+        parts.records.insert(place, old._replace(data=record.record_data_bytes()))
+    parts.set("point_size", header.point_format.size)
 
 
 def _untyped(count: int) -> NDArray[np.uint8]:

@@ -13,6 +13,7 @@ Columns = Mapping[str, NDArray[Any]]  # each with a row per point
 AXES = ("x", "y", "z")
 COLOURS = ("red", "green", "blue")
 NORMALS = ("nx", "ny", "nz")
+PCL_NORMALS = ("normal_x", "normal_y", "normal_z")
 LABELS = ("classification", "label", "labels", "class")
 
 
@@ -36,6 +37,27 @@ def find_all(names: Collection[str], wanted: Collection[str]) -> list[str]:
     """The spelling of each wanted name, or nothing if one is missing."""
     found = [known for name in wanted if (known := find(names, name))]
     return found if len(found) == len(wanted) else []
+
+
+def renamed(
+    columns: Columns, old: Collection[str], new: Collection[str]
+) -> dict[str, NDArray[Any]]:
+    """With a group of fields under the `new` names, if it has all under the old or the new ones."""
+    found = find_all(columns, new) or find_all(columns, old)
+    names = dict(zip(found, new, strict=False))
+    check_distinct([names.get(name, name) for name in columns])
+    return {names.get(name, name): values for name, values in columns.items()}
+
+
+def made_distinct(names: list[str]) -> list[str]:
+    """With a number after each name that a header repeats: a, a_2, a_3."""
+    taken, seen, distinct = set(names), Counter[str](), []
+    for name in names:
+        seen[name] += 1
+        while seen[name] > 1 and f"{name}_{seen[name]}" in taken:
+            seen[name] += 1
+        distinct.append(f"{name}_{seen[name]}" if seen[name] > 1 else name)
+    return distinct
 
 
 def label_fields(names: Collection[str]) -> list[str]:

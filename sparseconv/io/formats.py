@@ -8,27 +8,31 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from . import arrays, fields, kitti, las, pcd, ply, text
+from . import arrays, colours, copc, e57, fields, kitti, las, las_new, pcd, ply, text
 from .cloud import PointCloud, checked
 from .files import replacing
 from .reader import Reader
 
+Writer = Callable[[BinaryIO, str, PointCloud], None]  # given the suffix
+
 
 class Format(NamedTuple):
     reader: type[Reader]
-    write: Callable[[BinaryIO, str, PointCloud], None]  # given the suffix
+    write: Writer | None
     takes_columns: bool = False  # Its columns may have no names, so its reader can be given some.
 
 
 FORMATS = {
-    **dict.fromkeys((".las", ".laz"), Format(las.LasReader, las.write)),
+    **dict.fromkeys((".las", ".laz"), Format(las.LasReader, las_new.write)),
     ".ply": Format(ply.PlyReader, ply.write),
     ".pcd": Format(pcd.PcdReader, pcd.write),
+    ".e57": Format(e57.E57Reader, None),
     ".bin": Format(kitti.KittiReader, kitti.write_scan, True),
     ".npy": Format(arrays.NpyReader, arrays.write_npy, True),
     ".npz": Format(arrays.NpzReader, arrays.write_npz, True),
     **dict.fromkeys((".xyz", ".pts", ".txt", ".csv"), Format(text.TextReader, text.write, True)),
 }
+WRITTEN_SUFFIXES = (copc.SUFFIX, *(suffix for suffix, each in FORMATS.items() if each.write))
 
 
 def format_of(path: Path) -> Format:
@@ -37,10 +41,21 @@ def format_of(path: Path) -> Format:
     return FORMATS[path.suffix.lower()]
 
 
+def suffix_of(path: Path) -> str:
+    """In lower case, and with both parts of .copc.laz."""
+    return copc.SUFFIX if path.name.lower().endswith(copc.SUFFIX) else path.suffix.lower()
+
+
+def writer_of(path: Path) -> Writer:
+    if (writer := format_of(path).write) is None:
+        raise ValueError(f"cannot write {path}: {path.suffix} files are only read; write .laz")
+    return writer
+
+
 def write(path: str | os.PathLike[str], cloud: PointCloud, *, overwrite: bool = False) -> None:
     """Saves the cloud in the format that the suffix names. The file appears only when whole."""
     path = Path(path)
-    format_of(path)
+    writer_of(path)
     labels = path.with_suffix(".label") if path.suffix.lower() == ".bin" else None
     for target in filter(None, (path, labels)):
         if target.exists() and not overwrite:
@@ -57,7 +72,9 @@ def write(path: str | os.PathLike[str], cloud: PointCloud, *, overwrite: bool = 
 def encode(stream: BinaryIO, path: Path, cloud: PointCloud) -> None:
     for name in cloud.attributes:
         fields.check_name(name)
-    format_of(path).write(stream, path.suffix.lower(), cloud)
+    if suffix_of(path) not in (".pcd", ".npy", ".npz"):  # Elsewhere, packed colours mean nothing.
+        cloud = PointCloud(cloud.points, colours.separated(cloud.attributes), cloud.crs)
+    writer_of(path)(stream, suffix_of(path), cloud)
 
 
 @contextmanager

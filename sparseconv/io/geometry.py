@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import fields
+from . import colours, fields
 from .cloud import PointCloud, checked, native
 
 _VECTORS = {"colors": fields.COLOURS, "normals": fields.NORMALS}
@@ -30,15 +30,13 @@ def to_open3d(cloud: PointCloud) -> Any:
     cloud = checked(cloud)
     columns = {name: fields.numeric(name, values) for name, values in cloud.attributes.items()}
     fields.check_distinct(["positions", *columns])
-    pcl_normals = ("normal_x", "normal_y", "normal_z")
-    for vector, parts in (*_VECTORS.items(), ("normals", pcl_normals)):
+    for vector, parts in (*_VECTORS.items(), ("normals", fields.PCL_NORMALS)):
         if vector not in columns and (found := fields.find_all(columns, parts)):
             columns[vector] = np.stack([columns.pop(name) for name in found], axis=1)
-    packed = columns.get("rgb", columns.get("rgba"))
     if "colors" in columns:
         columns["colors"] = _colours(columns["colors"])
-    elif packed is not None and packed.ndim == 1 and packed.itemsize == 4:  # PCL's 0xAARRGGBB
-        columns["colors"] = (packed.view(np.uint32)[:, None] >> [16, 8, 0]).astype(np.uint8)
+    elif packed := colours.packed_field(columns):
+        columns["colors"] = np.stack([*colours.unpacked(columns[packed]).values()], axis=1)
     geometry = open3d.t.geometry.PointCloud()
     for name, values in ({"positions": cloud.points} | columns).items():
         geometry.point[name] = open3d.core.Tensor(

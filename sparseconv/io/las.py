@@ -1,20 +1,24 @@
-"""LAS, LAZ and COPC files, through laspy."""
+"""Reading LAS, LAZ and COPC files through laspy, and copying them with new columns."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import crs, fields, laz
+from . import copc, crs, extra_bytes, fields, las_output, laz
 from .cloud import PointCloud
-from .extra_bytes import add_fields, extra_field, join_records
+from .las_fields import assign, bytes_of, holds
 from .las_parts import read_parts
+from .las_upgrade import upgraded
 from .reader import Editor, cut_short, rows_of, spans
+from .records import Records
 
-_MINOR_VERSION_AT, _POINTS_START_AT, _RECORD_COUNT_AT = 25, 96, 100
+_SAMPLES = 64  # points that a header's bounds are tried on
+_POINTS_START_AT, _RECORD_COUNT_AT = 96, 100
 _RECORD_HEADER, _LATE_RECORD_HEADER = 54, struct.Struct("<20xQ32x")
 
 
@@ -36,14 +40,15 @@ class LasReader(Editor):
                 raise cut_short(before, "bytes")
             stream.seek(0)
             self._header = laspy.LasHeader.read_from(stream)
-            join_records(self._header)
             self.count = self._header.point_count
             self._check(stream)
-            parts = read_parts(stream, crs.RECORDS)
+            self.bounds = self._true_bounds(stream)
+            parts = read_parts(stream, (*crs.RECORDS, *copc.RECORDS, extra_bytes.RECORD))
+        extra_bytes.join_records(self._header, parts)
+        self._tree = copc.tree_of(parts, [chunk.points for chunk in self._chunks], self.count)
         system, self.notices = crs.from_records(parts, self._header.global_encoding.wkt)
         empty = _cloud(laspy.ScaleAwarePointRecord.zeros(0, header=self._header))
         self.empty = PointCloud(empty.points, empty.attributes, system)
-        self.bounds = np.array([self._header.mins, self._header.maxs])
 
     def _check(self, stream: BinaryIO) -> None:
         """laspy would trust any count, and return a cut file's points as if they were all."""
@@ -57,9 +62,10 @@ class LasReader(Editor):
         if self.count and not header.scales.all():
             raise ValueError("one of its scales is zero, which would put all points in one plane")
         room = spare // header.point_format.size
-        self._is_parallel = False
+        self._is_parallel, self._chunks = False, []
         if header.are_points_compressed and self.count:
-            counts = laz.checked_chunks(stream, header, self.size)
+            self._chunks = laz.checked_chunks(stream, header, self.size)
+            counts = [chunk.points for chunk in self._chunks]
             room = sum(counts)
             # Threads need room for as many points as a chunk claims, and one thread does not.
             self._is_parallel = len(counts) > 1 and max(counts) * header.point_format.size < 2**27
@@ -72,161 +78,125 @@ class LasReader(Editor):
             if end > self.size:
                 raise cut_short(header.number_of_evlrs, "extended records")
 
+    def _true_bounds(self, stream: BinaryIO) -> NDArray[np.float64] | None:
+        """The header's, unless they miss one of a few points that need no decoding."""
+        header = self._header
+        rows = range(0, self.count, self.count // _SAMPLES + 1)
+        starts = [header.offset_to_point_data + row * header.point_format.size for row in rows]
+        if self._chunks:
+            starts = [chunk.start for chunk in self._chunks if chunk.points]
+        bounds, stored = np.array([header.mins, header.maxs]), []
+        for start in starts[:: len(starts) // _SAMPLES + 1]:
+            stream.seek(start)
+            stored.append(struct.unpack("<3i", stream.read(12)))
+        if not stored or not np.isfinite(bounds).all():
+            return None
+        points = np.array(stored) * header.scales + header.offsets
+        slack = 0.01 * (bounds[1] - bounds[0]) + 2 * np.abs(header.scales)
+        return bounds if _is_within(points, bounds, slack) else None
+
     def chunks(self) -> Iterator[PointCloud]:
-        # LAZ has no checksum, and damage decodes as points far away. Many headers have bounds
-        # that are a little stale, or none.
-        low, high = self._header.mins, self._header.maxs
-        slack = 100 * (high - low).max() + 1000
-        is_checked = self._header.are_points_compressed and (high > low).any()
-        for _, points in self._points():
+        # Damage decodes as points far away, but those may also be sound, under a wrong header.
+        claimed = np.array([self._header.mins, self._header.maxs])
+        slack = 100 * (claimed[1] - claimed[0]).max() + 1000
+        is_trusted = not self._chunks
+        for _, points in self._points(spans(self.count)):
             cloud = _cloud(points)
-            ends = np.array([(axis.min(), axis.max()) for axis in cloud.points.T])
-            if is_checked and ((ends[:, 0] < low - slack) | (ends[:, 1] > high + slack)).any():
-                raise ValueError("it is damaged, with points far outside the bounds in its header")
+            if not is_trusted and not _is_within(cloud.points, claimed, slack):
+                self._check_chunks()
+                is_trusted = True
             yield cloud
 
-    def _points(self) -> Iterator[tuple[slice, Any]]:
+    def _check_chunks(self) -> None:
+        with self._opened(in_parallel=False) as reader:
+            for chunk in self._chunks:
+                count = min(chunk.points, self.count - reader.points_read)
+                batches = (reader.read_points(r.stop - r.start).array for r in spans(count))
+                if count and chunk.length and not laz.has_length(chunk, self._header, batches):
+                    raise ValueError(f"its chunk at byte {chunk.start:,} is damaged")
+
+    def _opened(self, in_parallel: bool) -> Any:
         import laspy
 
-        backend = laz.coder(self._is_parallel)
-        with laspy.open(self.path, read_evlrs=False, laz_backend=backend) as reader:
-            join_records(reader.header)
-            for rows in spans(self.count):
-                yield rows, reader.read_points(rows.stop - rows.start)
+        return laspy.open(self.path, read_evlrs=False, laz_backend=laz.decoder(in_parallel))
+
+    def _points(self, row_spans: Iterable[slice]) -> Iterator[tuple[slice, Any]]:
+        """laspy's records, for spans that follow one another from the first row."""
+        import laspy
+
+        header = self._header
+        layout = header.point_format, header.scales, header.offsets
+        with self._opened(self._is_parallel) as reader:
+            for rows in row_spans:
+                records = reader.read_points(rows.stop - rows.start).array
+                yield rows, laspy.ScaleAwarePointRecord(records.view(layout[0].dtype()), *layout)
 
     def check_column(self, name: str, values: NDArray[Any]) -> None:
-        if self._header.global_encoding.waveform_data_packets_internal:
-            raise ValueError("it holds waveforms, which would be lost in writing it")
         if name not in self.empty.attributes:
-            extra_field(name, values)
-        elif not _holds(dimension := self._header.point_format.dimension_by_name(name), values):
+            extra_bytes.extra_field(name, values)
+        elif not holds(dimension := self._header.point_format.dimension_by_name(name), values):
             raise ValueError(
                 f"field {name!r} of its point format holds codes up to {np.max(dimension.max):g}, "
                 f"not {values.max()}"
             )
 
-    def rewrite(self, stream: BinaryIO, suffix: str, columns: fields.Columns) -> None:
-        """A COPC file loses its index and becomes plain."""
-        import laspy
+    def check_suffix(self, suffix: str) -> None:
+        if self._header.global_encoding.waveform_data_packets_internal:
+            raise ValueError("it holds waveforms, which would be lost in writing it")
+        if self._gives_copc(suffix):
+            copc.import_copclib()
+            if self._header.point_format.has_waveform_packet:
+                raise ValueError("its points refer to waveforms, which COPC cannot; write .laz")
+            if not self._tree:
+                copc.check_memory(self.count, self._header.point_format.size)
 
+    def _gives_copc(self, suffix: str) -> bool:
+        """Some COPC files are named as plain LAZ, and their copies of that name stay COPC."""
+        is_unmarked = self._tree is not None and not self.path.name.lower().endswith(copc.SUFFIX)
+        return suffix == copc.SUFFIX or (suffix == ".laz" and is_unmarked)
+
+    def rewrite(self, stream: BinaryIO, suffix: str, columns: fields.Columns) -> None:
         header = self._header.copy()
         with self.path.open("rb") as original:
-            header.read_evlrs(original)
+            parts = read_parts(original)
         if added := {n: v for n, v in columns.items() if n not in self.empty.attributes}:
-            add_fields(header, added)
-        _keep_records(header)
-        minor = header.version.minor
-        if minor == 0:  # laspy writes no LAS 1.0, but 1.1 has the same layout.
-            header.version = laspy.header.Version(1, 1)
-        # "ignore" lets through header text that is not ASCII, byte for byte.
-        options = {"closefd": False, "encoding_errors": "ignore"}
-        with laspy.LasWriter(stream, header, suffix == ".laz", laz.coder(), **options) as writer:
-            for rows, old in self._points():
-                points = laspy.ScaleAwarePointRecord.zeros(len(old), header=header)
-                _bytes(points)[:, : old.array.itemsize] = _bytes(old)
-                for name, values in rows_of(columns, rows).items():
-                    if name in self.empty.attributes:
-                        self.check_column(name, values)
-                    _assign(points, name, values)
-                writer.write_points(points)
-            if header.evlrs:
-                writer.write_evlrs(header.evlrs)
-        stream.seek(_MINOR_VERSION_AT)
-        stream.write(bytes([minor]))
+            extra_bytes.add_fields(header, added)
+        extra_bytes.describe(header, parts)
+        if self._gives_copc(suffix) and self._tree:
+            edges = [0, *accumulate(self._tree.counts)]
+            nodes = self._edited(header, columns, map(slice, edges, edges[1:]))
+            copc.write(stream, parts, self._tree.cube, zip(self._tree.keys, nodes, strict=True))
+            return
+        batches = self._edited(header, columns, spans(self.count))
+        if suffix == copc.SUFFIX:
+            records = np.concatenate([np.empty(0, header.point_format.dtype()), *batches])
+            parts, records = upgraded(header, parts, records, self.empty.crs)
+            copc.write_unsorted(stream, parts, records)
+        else:
+            las_output.write(stream, suffix, parts, batches)
+
+    def _edited(
+        self, header: Any, columns: fields.Columns, row_spans: Iterable[slice]
+    ) -> Iterator[Records]:
+        """The points in the layout of `header`, which may have more fields, with `columns` set."""
+        import laspy
+
+        for rows, old in self._points(row_spans):
+            points = laspy.ScaleAwarePointRecord.zeros(len(old), header=header)
+            bytes_of(points)[:, : old.array.itemsize] = bytes_of(old)
+            for name, values in rows_of(columns, rows).items():
+                if name in self.empty.attributes:
+                    self.check_column(name, values)
+                assign(points, name, values)
+            yield points.array
 
 
-def write(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
-    import laspy
-
-    columns = {name: fields.numeric(name, values) for name, values in cloud.attributes.items()}
-    labels = [columns[name] for name in fields.label_fields(columns) if columns[name].ndim == 1]
-    if labels and not fields.find(columns, "classification") and fields.holds("u1", labels[0]):
-        columns["classification"] = labels[0]  # Viewers look only there.
-    colours = bool(fields.find_all(columns, fields.COLOURS))
-    point_format = 6 + colours + (colours and "nir" in columns)
-    header = laspy.LasHeader(point_format=point_format, version="1.4")
-    header.global_encoding.wkt = True
-    header.offsets, header.scales = map(np.array, _grid(cloud))
-    if cloud.crs:
-        header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr(crs.to_wkt(cloud.crs)))
-
-    standard = {}
-    for dimension in list(header.point_format.dimensions)[3:]:
-        name = fields.find(columns, dimension.name)
-        if name and _holds(dimension, columns[name]):
-            standard[dimension.name] = columns.pop(name)
-        elif name and dimension.name == "classification":
-            raise ValueError(f"LAS classes are whole numbers from 0 to 255, but {name!r} is not")
-        elif name and name == dimension.name:
-            fields.check_distinct([*columns, f"original_{name}"])
-            columns[f"original_{name}"] = columns.pop(name)
-    vectors = [name for name, values in columns.items() if values.shape[1:] in ((2,), (3,))]
-    extra = fields.flattened(columns, keep=vectors)
-    header.add_extra_dims([extra_field(name, values) for name, values in extra.items()])
-
-    points = laspy.ScaleAwarePointRecord.zeros(len(cloud.points), header=header)
-    points.X, points.Y, points.Z = np.rint((cloud.points - header.offsets) / header.scales).T
-    for name, values in (standard | extra).items():
-        _assign(points, name, values)
-    with laspy.LasWriter(stream, header, suffix == ".laz", laz.coder(), closefd=False) as writer:
-        writer.write_points(points)
+def _is_within(points: NDArray[np.float64], bounds: NDArray[np.float64], slack: Any) -> bool:
+    ends = np.array([(axis.min(), axis.max()) for axis in points.T]).T
+    return bool(((ends[0] >= bounds[0] - slack) & (ends[1] <= bounds[1] + slack)).all())
 
 
 def _cloud(points: Any) -> PointCloud:
     names = [name for name in points.point_format.dimension_names if name not in ("X", "Y", "Z")]
     xyz = np.stack([np.asarray(points[axis]) for axis in fields.AXES], axis=1)
     return PointCloud(xyz, {name: np.array(points[name]) for name in names})
-
-
-def _grid(cloud: PointCloud) -> tuple[list[float], list[float]]:
-    """The offset and the scale of each axis. Degrees need a far finer step than heights do."""
-    if not np.isfinite(cloud.points).all():
-        raise ValueError("LAS cannot hold NaN or infinite points; leave them out, or write .ply")
-    plan, heights = cloud.points[:, :2], cloud.points[:, 2:]
-    (plan_offsets, plan_step), (height_offsets, height_step) = _steps(plan), _steps(heights)
-    return [*plan_offsets, *height_offsets], [plan_step, plan_step, height_step]
-
-
-def _steps(values: NDArray[np.float64]) -> tuple[NDArray[np.float64], float]:
-    """Offsets, and the coarsest decimal step that loses nothing, or else the finest that fits."""
-    offsets = np.rint((values.min(0) + values.max(0)) / 2) if len(values) else values.sum(0)
-    local = values - offsets
-    reach, noise = np.abs(local).max(initial=0), 4 * np.spacing(np.abs(values).max(initial=0))
-    steps = [step for digits in range(2, 10) if reach / (step := 10.0**-digits) < 2**31 - 1]
-    if not steps:
-        raise ValueError(f"LAS cannot hold points that are {2 * reach:g} apart")
-    exact = (s for s in steps if (np.abs(np.rint(local / s) * s - local) <= noise).all())
-    return offsets, next(exact, steps[-1])
-
-
-def _holds(dimension: Any, values: NDArray[Any]) -> bool:
-    if values.ndim != 1 or dimension.num_elements != 1:
-        return False
-    if dimension.is_scaled:
-        values = np.rint((values - dimension.offsets) / dimension.scales)
-    if dimension.dtype is None:  # A few bits of a byte.
-        return fields.holds(np.uint8, values) and values.max(initial=0) <= dimension.max
-    return fields.holds(dimension.dtype, values)
-
-
-def _assign(points: Any, name: str, values: NDArray[Any]) -> None:
-    is_bits = points.point_format.dimension_by_name(name).dtype is None
-    if len(values):
-        points[name] = values.astype(np.uint8) if is_bits else values
-
-
-def _bytes(points: Any) -> NDArray[np.uint8]:
-    return points.array.view(np.uint8).reshape(len(points), -1)
-
-
-def _keep_records(header: Any) -> None:
-    """Readies a header's records to be written as they were, less those of the compression."""
-    import laspy
-
-    for records in (header.vlrs, header.evlrs or []):
-        # As plain bytes, or laspy would reset the ranges that extra fields declare.
-        records[:] = [
-            laspy.VLR(r.user_id, r.record_id, r.description, r.record_data_bytes())
-            for r in records
-            if r.user_id not in ("copc", "laszip encoded")
-        ]

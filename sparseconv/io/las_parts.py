@@ -1,27 +1,38 @@
 """The parts of a LAS file around its points, as plain bytes.
 
-laspy tidies what it understands, such as dates and class names, so a faithful copy is made of these.
+laspy tidies what it understands, such as dates and class names. A faithful copy is made of these.
 """
 
+import io
 import struct
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 Kind = tuple[bytes, int]  # who defined a record, and their number for it
 
 # The place and layout of the header's fields that are read or changed here.
 _FIELDS = {
+    "source": (4, "<H"),
+    "encoding": (6, "<H"),
+    "project": (8, "16s"),
     "minor_version": (25, "<B"),
+    "creation": (26, "68s"),  # the system, the software and the date
     "header_size": (94, "<H"),
     "points_start": (96, "<I"),
     "record_count": (100, "<I"),
     "point_format": (104, "<B"),
     "point_size": (105, "<H"),
+    "scales": (131, "<3d"),
+    "offsets": (155, "<3d"),
     "bounds": (179, "<6d"),  # the most x, the least x, and so on
     "late_start": (235, "<Q"),  # from LAS 1.4, as is the next
     "late_count": (243, "<I"),
 }
+COMPRESSED = 0x80  # a bit of the point format
 _HEAD, _LATE_HEAD = struct.Struct("<H16sHH32s"), struct.Struct("<H16sHQ32s")
 
 
@@ -57,7 +68,7 @@ class Parts:
         values = struct.unpack_from(layout, self.header, at)
         return values if len(values) > 1 else values[0]
 
-    def set(self, field: str, *values: float) -> None:
+    def set(self, field: str, *values: float | bytes) -> None:
         at, layout = _FIELDS[field]
         struct.pack_into(layout, self.header, at, *values)
 
@@ -69,6 +80,32 @@ class Parts:
         for records in (self.records, self.late_records):
             records[:] = [record for record in records if record.kind not in kinds]
 
+    def point_layout(self) -> tuple[int, int]:
+        """The point format, and how many extra bytes follow its standard fields."""
+        import laspy
+
+        point_format = self.get("point_format") & 0x3F
+        return point_format, self.get("point_size") - laspy.PointFormat(point_format).size
+
+    def coordinates(self, records: NDArray[np.void]) -> NDArray[np.float64]:
+        points = np.stack([records[axis] for axis in "XYZ"], axis=1, dtype=np.float64)
+        points *= self.get("scales")
+        points += self.get("offsets")
+        return points
+
+    def corners(self, records: NDArray[np.void]) -> NDArray[np.float64]:
+        """Two opposite corners [2, 3] of the box around some points."""
+        ends = np.array([(records[axis].min(), records[axis].max()) for axis in "XYZ"]).T
+        return ends * self.get("scales") + self.get("offsets")
+
+    def mend_bounds(self, corners: list[NDArray[np.float64]]) -> None:
+        """Sets the bounds around all those corners, unless they are right to within a step."""
+        if corners:
+            true = np.stack([np.max(corners, (0, 1)), np.min(corners, (0, 1))], axis=1)
+            errors = np.abs(true - np.reshape(self.get("bounds"), (3, 2))).max(1)
+            if not (errors <= np.abs(self.get("scales"))).all():
+                self.set("bounds", *true.flat)
+
     def write_start(self, stream: BinaryIO) -> None:
         """Writes, or writes again, all that comes before the points."""
         rest = b"".join(record.encoded() for record in self.records) + self.gap
@@ -78,7 +115,7 @@ class Parts:
         stream.write(self.header + rest)
 
     def finish(self, stream: BinaryIO) -> None:
-        """Writes the late records after the points, and then the start, which says where they are."""
+        """Writes the late records after the points, then the start, which says where they are."""
         end = stream.seek(0, 2)
         stream.writelines(record.encoded(is_late=True) for record in self.late_records)
         if self.get("minor_version") >= 4:
@@ -102,6 +139,13 @@ def read_parts(stream: BinaryIO, late_kinds: Collection[Kind] | None = None) -> 
         stream.seek(parts.get("late_start"))
         parts.late_records += _records(stream, _LATE_HEAD, parts.get("late_count"), late_kinds)
     return parts
+
+
+def parts_of(header: Any, points: Any) -> Parts:
+    """Of a new file, from laspy's header and all its points."""
+    header.update(points)
+    header.write_to(stream := io.BytesIO())
+    return read_parts(stream)
 
 
 def _records(

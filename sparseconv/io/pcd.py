@@ -1,21 +1,30 @@
-"""PCD files, with pypcd4 for their headers and compression."""
+"""PCD files, with pypcd4 for their compression."""
 
 import io
 import struct
 from collections.abc import Iterator
 from math import prod
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from .. import checks
-from . import crs, fields
+from . import colours, crs, fields
 from .cloud import PointCloud, to_columns
-from .reader import cut_short, spans
+from .reader import cut_short, rows_of, spans
 from .records import PADDING, RecordReader, Records, header_lines, packed, record_type, unpacked
 
 _LZF_RATIO = 88  # At best, three bytes stand for 264.
+_LAYOUT = ("FIELDS", "SIZE", "TYPE", "COUNT")
+_NUMBER_TYPES = {"f2", "f4", "f8", *(kind + size for kind in "iu" for size in "1248")}
+
+
+class _Field(NamedTuple):
+    name: str
+    size: int  # of a value, in bytes
+    kind: str  # F, I or U
+    values: int  # for each point
 
 
 class PcdReader(RecordReader):
@@ -27,25 +36,25 @@ class PcdReader(RecordReader):
             lines = header_lines(stream, b"DATA")
             start, sizes = stream.tell(), stream.read(8)
         self._comments = [line for line in lines if line.startswith(b"#")]
-        self._header = header = _parse(lines)
-        layout = zip(header.fields, header.type, header.size, header.count, strict=True)
-        types = []
-        for place, (name, kind, size, count) in enumerate(layout):
-            name = f"{PADDING}{place}" if name.startswith("#") else name  # pypcd4's name for "_"
-            types.append((name, f"<{kind.lower()}{size}", (count,) if count > 1 else ()))
-        self.locate(np.dtype(types), header.points, start, header.data == "ascii")
+        self._fields, self._entries = _parse(lines)
+        encoding, count = self._entries["DATA"], int(self._entries["POINTS"])
+        self._is_compressed = "compressed" in encoding
+        stored, expanded = struct.unpack("<II", sizes.ljust(8))
+        if self._is_compressed and expanded < count * _record_type(self._fields, False).itemsize:
+            # PCL compresses no padding, whatever the header lists.
+            self._fields = [field for field in self._fields if field.name != "_"]
+        is_text = encoding == "ascii"
+        self.locate(_record_type(self._fields, is_text), count, start, is_text)
         self.read_comments(line.removeprefix(b"#") for line in self._comments)
-        self._is_compressed = "compressed" in header.data.value
-        if self.count == 0 and header.width * header.height:
+        if count == 0 and int(self._entries["WIDTH"]) * int(self._entries["HEIGHT"]):
             raise ValueError("its header counts no points, but gives a width and a height")
         if not self._is_compressed:
             self.check_size()
-        elif self.count:
-            stored, expanded = struct.unpack("<II", sizes.ljust(8))
+        elif count:
             self._stored = 8 + stored
             fits = start + self._stored <= self.size and expanded <= _LZF_RATIO * stored
-            if not fits or expanded != self.count * self.dtype.itemsize:
-                raise cut_short(self.count)
+            if not fits or expanded != count * self.dtype.itemsize:
+                raise cut_short(count)
             checks.fits_in_memory("its points", 2 * expanded, "save it as binary, not compressed")
 
     def records(self) -> Iterator[tuple[slice, Records]]:
@@ -58,8 +67,8 @@ class PcdReader(RecordReader):
         from pypcd4 import pypcd4
 
         # As one field of bytes, since pypcd4 may read the file's own header another way.
-        size = self.count * self.dtype.itemsize
-        header = _header(np.dtype([("byte", "u1")]), size, "binary_compressed", width=size)
+        entries = _entries(self.count * self.dtype.itemsize, "binary_compressed")
+        header = _header([_Field("byte", 1, "U", 1)], entries)
         stored = np.fromfile(self.path, np.uint8, self._stored, offset=self.start)
         stream: Any = io.BytesIO(header + stored.data)
         try:
@@ -75,35 +84,80 @@ class PcdReader(RecordReader):
     def rewrite(self, stream: BinaryIO, suffix: str, columns: fields.Columns) -> None:
         added = _storable(self.added(columns))
         dtype = record_type(unpacked(np.empty(0, self.dtype)) | added)
-        shape = {name: getattr(self._header, name) for name in ("width", "height", "viewpoint")}
-        stream.writelines(self._comments)
-        stream.write(_header(dtype, self.count, "ascii" if self.is_text else "binary", **shape))
+        entries = self._entries | {"DATA": "ascii" if self.is_text else "binary"}
+        stream.writelines([*self._comments, _header(self._fields + _fields_of(added), entries)])
         self.write_body(stream, columns, dtype)
 
 
 def write(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
-    columns = _storable(to_columns(cloud))
-    dtype = record_type(columns).newbyteorder("<")
+    """Binary with float32 coordinates, as readers expect, or text if that would move the points.
+
+    Open3D's usual reader takes binary float64 for zeros, but reads every digit of text.
+    """
+    columns = colours.in_one_field(to_columns(cloud))
+    columns = fields.renamed(columns, fields.NORMALS, fields.PCL_NORMALS)
+    is_binary = fits_float32(cloud)
+    if is_binary:
+        singles = [*fields.AXES, *fields.find_all(columns, fields.PCL_NORMALS)]
+        columns |= {name: columns[name].astype(np.float32) for name in singles}
+    elif name := colours.packed_field(columns):  # As a float, a colour may be NaN.
+        columns[name] = columns[name].view(np.uint32)
+    columns, count = _storable(columns), len(cloud.points)
     stream.writelines(b"# %s\n" % comment for comment in crs.to_comments(cloud.crs))
-    stream.write(_header(dtype, len(cloud.points), "binary", width=len(cloud.points)))
-    stream.write(packed(columns, dtype).tobytes())
+    stream.write(_header(_fields_of(columns), _entries(count, "binary" if is_binary else "ascii")))
+    if is_binary:
+        stream.write(packed(columns, record_type(columns).newbyteorder("<")).tobytes())
+        return
+    for rows in spans(count):
+        cells = (map(str, v.tolist()) for v in fields.flattened(rows_of(columns, rows)).values())
+        stream.writelines(f"{' '.join(line)}\n".encode() for line in zip(*cells, strict=True))
 
 
-def _parse(lines: list[bytes]) -> Any:
-    from pypcd4 import pypcd4
+def fits_float32(cloud: PointCloud) -> bool:
+    """Whether it moves no point by over 0.0001, nor in plan by over a millionth of the width.
 
-    entries = [line.decode("utf-8-sig", errors="replace").strip() for line in lines]
-    entries = [entry for entry in entries if entry and not entry.startswith(("#", "VERSION"))]
-    words = {key: values for key, *values in map(str.split, entries)}
-    if missing := [
-        key for key in ("FIELDS", "SIZE", "TYPE", "WIDTH", "POINTS") if key not in words
-    ]:
-        raise ValueError(f"its header has no {missing[0]} line")
-    ones = " ".join(["COUNT", *"1" * len(words["FIELDS"])])  # The default, which pypcd4 lacks.
-    header = pypcd4.MetaData.parse_header([ones, *entries])
-    if not len(header.fields) == len(header.size) == len(header.type) == len(header.count):
+    The second keeps degrees exact, even if the cloud does not say that it is in degrees.
+    """
+    points = cloud.points[np.isfinite(cloud.points).all(1)]
+    if len(points) == 0:
+        return True
+    with np.errstate(over="ignore"):
+        errors = np.abs(points.astype(np.float32) - points).max(0)
+    width = 0 if cloud.crs and cloud.crs.is_geographic else np.ptp(points[:, :2], axis=0).max()
+    return bool(errors.max() <= 1e-4 and errors[:2].max() <= 1e-6 * width)
+
+
+def _parse(lines: list[bytes]) -> tuple[list[_Field], dict[str, str]]:
+    """The fields, and the header's other entries."""
+    texts = (line.decode("utf-8-sig", errors="replace").split() for line in lines)
+    words = {text[0]: text[1:] for text in texts if text[1:]}
+    for key in ("FIELDS", "SIZE", "TYPE", "WIDTH", "POINTS", "DATA"):
+        if key not in words:
+            raise ValueError(f"its header has no {key} line")
+    words.setdefault("COUNT", ["1"] * len(words["FIELDS"]))
+    if len({len(words[key]) for key in _LAYOUT}) > 1:
         raise ValueError("its FIELDS, SIZE, TYPE and COUNT lines do not match")
-    return header
+    for key in ("SIZE", "COUNT", "WIDTH", "HEIGHT", "POINTS"):
+        if not all(word.isdecimal() for word in words.get(key, ())):
+            raise ValueError(f"its {key} line has more than whole numbers")
+    entries = {key: " ".join(words.get(key, [usual])) for key, usual in _entries(0, "").items()}
+    if entries["DATA"] not in ("ascii", "binary", "binary_compressed", "binaryscompressed"):
+        raise ValueError(f"its DATA, {entries['DATA'][:40]!r}, is no encoding of PCD")
+    layout = zip(*(words[key] for key in _LAYOUT), strict=True)
+    found = [_Field(name, int(size), kind, int(count)) for name, size, kind, count in layout]
+    return [field for field in found if field.values], entries
+
+
+def _record_type(layout: list[_Field], is_text: bool) -> np.dtype[np.void]:
+    """Bytes that are not numbers of a known type are passed over, as padding is."""
+    names, types = fields.made_distinct([field.name for field in layout]), []
+    for name, field in zip(names, layout, strict=True):
+        kind, count = f"{field.kind.lower()}{field.size}", field.values
+        if field.name == "_" or kind not in _NUMBER_TYPES:
+            name = PADDING + name
+            kind, count = ("S1", count) if is_text else ("u1", count * field.size)
+        types.append((name, f"<{kind}", (count,) if count != 1 else ()))
+    return np.dtype(types)
 
 
 def _storable(columns: fields.Columns) -> dict[str, Any]:
@@ -111,15 +165,20 @@ def _storable(columns: fields.Columns) -> dict[str, Any]:
     return {word: fields.numeric(name, values) for word, (name, values) in pairs}
 
 
-def _header(dtype: np.dtype[np.void], count: int, encoding: str, **shape: Any) -> bytes:
-    from pypcd4 import pypcd4
+def _fields_of(columns: fields.Columns) -> list[_Field]:
+    return [
+        _Field(name, values.itemsize, values.dtype.kind.upper(), prod(values.shape[1:]))
+        for name, values in columns.items()
+    ]
 
-    columns = unpacked(np.empty(0, dtype))
-    layout: dict[str, Any] = {
-        "fields": ["_" if name.startswith(PADDING) else name for name in columns],
-        "size": [values.itemsize for values in columns.values()],
-        "type": [values.dtype.kind.upper() for values in columns.values()],
-        "count": [prod(values.shape[1:]) for values in columns.values()],
-    }
-    header = pypcd4.MetaData(points=count, data=pypcd4.Encoding(encoding), **layout, **shape)
-    return header.compose_header().encode()
+
+def _entries(count: int, encoding: str) -> dict[str, str]:
+    """What follows the fields in a header, for points that form no grid."""
+    shape = {"WIDTH": str(count), "HEIGHT": "1", "VIEWPOINT": "0 0 0 1 0 0 0"}
+    return shape | {"POINTS": str(count), "DATA": encoding}
+
+
+def _header(layout: list[_Field], entries: dict[str, str]) -> bytes:
+    lists = (" ".join(map(str, values)) for values in zip(*layout, strict=True))
+    lines = {"VERSION": "0.7"} | dict(zip(_LAYOUT, lists, strict=True)) | entries
+    return "".join(f"{key} {text}\n" for key, text in lines.items()).encode()

@@ -1,45 +1,19 @@
-"""PLY files. Their vertices are the points; faces and other elements are carried along."""
+"""PLY files. Their vertices are the points; faces and lists are carried along in a copy."""
 
 import shutil
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import crs, fields
+from . import colours, crs, fields
 from .cloud import PointCloud, to_columns
-from .reader import cut_short
-from .records import RecordReader, header_lines, packed, record_type, unpacked
-
-_NAMES = {
-    "int8": "char",
-    "uint8": "uchar",
-    "int16": "short",
-    "uint16": "ushort",
-    "int32": "int",
-    "uint32": "uint",
-    "float32": "float",
-    "float64": "double",
-}
-_TYPES = {spelling: name for name in _NAMES for spelling in (name, _NAMES[name])}
-_TYPES |= {"int64": "int64", "uint64": "uint64"}  # Not in the standard, but written by some.
-_ORDERS: dict[str, Literal["=", "<", ">"]] = {
-    "ascii": "=",
-    "binary_little_endian": "<",
-    "binary_big_endian": ">",
-}
-
-
-@dataclass
-class _Element:
-    name: str
-    count: int
-    last_line: int  # of its part of the header
-    properties: list[tuple[str, np.dtype[Any]]] = field(default_factory=list)
-    lists: dict[str, np.dtype[Any]] = field(default_factory=dict)  # the type of each one's length
+from .ply_header import NAMES, ORDERS, Element, parse
+from .reader import cut_short, rows_of, spans
+from .records import RecordReader, cloud_of, header_lines, packed, record_type, unpacked
 
 
 class PlyReader(RecordReader):
@@ -50,15 +24,17 @@ class PlyReader(RecordReader):
         with path.open("rb") as stream:
             self._header = header_lines(stream, b"end_header")
             self._body = stream.tell()
-            encoding, elements = _parse(self._header)
-            self._order, self.is_text = _ORDERS[encoding], encoding == "ascii"
+            encoding, elements = parse(self._header)
+            self._order, self.is_text = ORDERS[encoding], encoding == "ascii"
             place = [element.name for element in elements].index("vertex")
             self._vertex, self._later = elements[place], elements[place + 1 :]
-            if self._vertex.lists:
-                raise ValueError(f"its vertices have lists, {list(self._vertex.lists)}")
             for element in elements[:place]:
                 self._skip(stream, element)
-            dtype = np.dtype(self._vertex.properties)
+            properties = self._vertex.properties
+            places = [n for n, each in enumerate(properties) if each.length_type is None]
+            names = fields.made_distinct([properties[place].name for place in places])
+            self._places = dict(zip(names, places, strict=True))  # of the fields that are no lists
+            dtype = np.dtype([(name, properties[n].dtype) for name, n in self._places.items()])
             self.locate(dtype, self._vertex.count, stream.tell(), self.is_text)
             comments = (line for line in self._header if line.startswith(b"comment"))
             self.read_comments(line.removeprefix(b"comment") for line in comments)
@@ -66,6 +42,9 @@ class PlyReader(RecordReader):
             if not self.is_text:
                 self._skip(stream, self._vertex)
                 self.check_rest(stream)
+
+    def chunks(self) -> Iterator[PointCloud]:
+        return self._chunks_without_lists() if self._vertex.has_lists else super().chunks()
 
     def check_rest(self, stream: BinaryIO) -> None:
         for element in self._later:
@@ -80,29 +59,85 @@ class PlyReader(RecordReader):
         with self.path.open("rb") as original:
             original.seek(self._body)
             stream.write(original.read(self.start - self._body))
-            self.write_body(stream, columns, dtype)
+            write_body = self._write_with_lists if self._vertex.has_lists else self.write_body
+            write_body(stream, columns, dtype)
             self._skip(original, self._vertex)
             shutil.copyfileobj(original, stream)
 
-    def _skip(self, stream: BinaryIO, element: _Element) -> None:
+    def _chunks_without_lists(self) -> Iterator[PointCloud]:
+        gap = b" " if self.is_text else b""
+        for _, table in self._tables():
+            rows = [gap.join(cells[place] for place in self._places.values()) for cells in table]
+            if self.is_text:
+                yield cloud_of(self.parsed(rows))
+            else:
+                yield cloud_of(unpacked(np.frombuffer(b"".join(rows), self.dtype)))
+
+    def _write_with_lists(
+        self, stream: BinaryIO, columns: fields.Columns, dtype: np.dtype[Any]
+    ) -> None:
+        names = [*self._places, *self.added(columns)]
+        gap, end = (b" ", b"\n") if self.is_text else (b"", b"")
+        for rows, table in self._tables():
+            for name, column in rows_of(columns, rows).items():
+                values = fields.fitted(name, column, dtype[names.index(name)])
+                new = values.astype(bytes) if self.is_text else values.view(f"V{values.itemsize}")
+                for cells, cell in zip(table, new.tolist(), strict=True):
+                    if name in self._places:
+                        cells[self._places[name]] = cell
+                    else:
+                        cells.append(cell)
+            stream.writelines(gap.join(cells) + end for cells in table)
+
+    def _tables(self) -> Iterator[tuple[slice, list[list[bytes]]]]:
+        """Each vertex as a cell for each property, since lists give vertices different sizes."""
+        if self.is_text:
+            for rows, lines in self.lines():
+                yield rows, [self._text_cells(line) for line in lines]
+            return
+        with self.path.open("rb") as stream:
+            stream.seek(self.start)
+            for rows in spans(self.count):
+                count = rows.stop - rows.start
+                yield rows, [self._binary_cells(stream, self._vertex) for _ in range(count)]
+
+    def _text_cells(self, line: bytes) -> list[bytes]:
+        words, cells, at = line.split(), [], 0
+        for each in self._vertex.properties:
+            is_list = each.length_type is not None and at < len(words) and words[at].isdigit()
+            size = 1 + int(words[at]) if is_list else 1
+            cells.append(b" ".join(words[at : at + size]))
+            at += size
+        if at != len(words):
+            text = line.decode(errors="replace").strip()[:60]
+            raise ValueError(f"its vertex {text!r} does not have the properties in its header")
+        return cells
+
+    def _binary_cells(self, stream: BinaryIO, element: Element) -> list[bytes]:
+        cells = []
+        for _, dtype, length_type in element.properties:
+            head, size = b"", dtype.itemsize
+            if length_type is not None:
+                head = stream.read(length_type.itemsize)
+                length = int.from_bytes(head, "big" if self._order == ">" else "little")
+                size = length_type.itemsize + length * dtype.itemsize
+            if size > self.size or len(cell := head + stream.read(size - len(head))) < size:
+                raise cut_short(element.count, f"{element.name} rows")
+            cells.append(cell)
+        return cells
+
+    def _skip(self, stream: BinaryIO, element: Element) -> None:
         rows, start = 0, stream.tell()
         if element.properties and element.count > self.size:
             raise cut_short(element.count, f"{element.name} rows")
         if self.is_text:
             rows = sum(1 for _ in islice(filter(bytes.strip, stream), element.count))
-        while not self.is_text and rows < element.count and stream.tell() <= self.size:
-            for name, dtype in element.properties:
-                length = 1
-                if name in element.lists:
-                    raw = stream.read(size := element.lists[name].itemsize)
-                    if len(raw) < size:
-                        raise cut_short(element.count, f"{element.name} rows")
-                    length = int.from_bytes(raw, "big" if self._order == ">" else "little")
-                stream.seek(min(length * dtype.itemsize, self.size), 1)
+        while not self.is_text and rows < element.count:
+            self._binary_cells(stream, element)
             rows += 1
             if rows == 1:  # There is no need to walk rows of one size, such as triangles.
                 end = start + (stream.tell() - start) * element.count
-                if not element.lists or end == self.size:
+                if not element.has_lists or end == self.size:
                     rows = element.count
                     stream.seek(min(end, self.size + 1))
         if rows < element.count or stream.tell() > self.size:
@@ -110,7 +145,8 @@ class PlyReader(RecordReader):
 
 
 def write(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
-    columns = _storable(fields.flattened(to_columns(cloud)))
+    columns = fields.renamed(to_columns(cloud), fields.PCL_NORMALS, fields.NORMALS)
+    columns = _storable(fields.flattened(colours.in_eight_bits(columns)))
     stream.write(b"ply\nformat binary_little_endian 1.0\n")
     stream.writelines(b"comment %s\n" % comment for comment in crs.to_comments(cloud.crs))
     stream.write(b"element vertex %d\n" % len(cloud.points))
@@ -118,44 +154,15 @@ def write(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
     stream.write(packed(columns, record_type(columns).newbyteorder("<")).tobytes())
 
 
-def _parse(header: list[bytes]) -> tuple[str, list[_Element]]:
-    encoding, elements = "", list[_Element]()
-
-    def dtype(name: str) -> np.dtype[Any]:
-        return np.dtype(_TYPES[name]).newbyteorder(_ORDERS[encoding])
-
-    for number, line in enumerate(header):
-        match line.decode("utf-8-sig", errors="replace").split():
-            case [] | ["ply" | "comment" | "obj_info" | "end_header", *_]:
-                continue
-            case ["format", encoding, _] if encoding in _ORDERS:
-                continue
-            case ["element", name, count] if encoding and count.isdecimal():
-                elements.append(_Element(name, int(count), number))
-            case ["property", kind, name] if elements and kind in _TYPES:
-                elements[-1].properties.append((name, dtype(kind)))
-            case ["property", "list", length, kind, name] if elements and {length, kind} <= {
-                *_TYPES
-            }:
-                elements[-1].properties.append((name, dtype(kind)))
-                elements[-1].lists[name] = dtype(length)
-            case words:
-                raise ValueError(f"line {number + 1}, {' '.join(words)[:60]!r}, is not PLY")
-        elements[-1].last_line = number
-    if not any(element.name == "vertex" for element in elements):
-        raise ValueError("it has no vertex element")
-    return encoding, elements
-
-
 def _storable(columns: fields.Columns) -> dict[str, NDArray[Any]]:
     storable = {}
     for word, (name, values) in zip(fields.words(columns), columns.items(), strict=True):
         values = fields.numeric(name, values)
-        if values.dtype.name not in _NAMES:  # PLY has no 64-bit integers.
+        if values.dtype.name not in NAMES:  # PLY has no 64-bit integers.
             values = fields.fitted(name, values, "i4" if fields.holds("i4", values) else "f8")
         storable[word] = values
     return storable
 
 
 def _property_lines(columns: fields.Columns) -> list[bytes]:
-    return [f"property {_NAMES[v.dtype.name]} {name}\n".encode() for name, v in columns.items()]
+    return [f"property {NAMES[v.dtype.name]} {name}\n".encode() for name, v in columns.items()]

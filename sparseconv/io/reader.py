@@ -19,7 +19,9 @@ class Reader(ABC):
 
     kind: str  # what a bad file is not
     empty: PointCloud  # the file's fields, their types and its coordinate system, without points
-    bounds: NDArray[np.float64] | None = None  # [2, 3]: the corners that the header claims
+    bounds: NDArray[np.float64] | None = (
+        None  # [2, 3]: the header's corners, unless seen to be wrong
+    )
     notices: Sequence[str] = ()  # what had to be guessed, each as "its columns were taken as ..."
     count: int | None = None  # of points, if the header tells
 
@@ -38,6 +40,9 @@ class Editor(Reader):
     @abstractmethod
     def rewrite(self, stream: BinaryIO, suffix: str, columns: fields.Columns) -> None:
         """The file again, with `columns` in place of the fields so named, or after the last."""
+
+    def check_suffix(self, suffix: str) -> None:
+        """Raises if `rewrite` could not write such a file, whatever the columns."""
 
     def check_column(self, name: str, values: NDArray[Any]) -> None:
         """Raises if `rewrite` could not store such values."""

@@ -15,6 +15,7 @@ from .reader import Editor, cut_short, rows_of, spans
 
 Records = NDArray[np.void]  # a structured array [N]
 PADDING = " "  # starts the name of a field that holds nothing
+_FILLER = b" \t\r\n\0\x1a"  # what may follow the last point
 
 
 class RecordReader(Editor):
@@ -23,7 +24,7 @@ class RecordReader(Editor):
     def locate(self, dtype: np.dtype[np.void], count: int, start: int, is_text: bool) -> None:
         """Notes where the records are, from what the header says."""
         self.dtype, self.count, self.start, self.is_text = dtype, count, start, is_text
-        self.empty = _cloud(unpacked(np.empty(0, dtype)))
+        self.empty = cloud_of(unpacked(np.empty(0, dtype)))
 
     def read_comments(self, comments: Iterable[bytes]) -> None:
         """Takes the coordinate system from them, once the records are located."""
@@ -38,8 +39,8 @@ class RecordReader(Editor):
 
     def chunks(self) -> Iterator[PointCloud]:
         if self.is_text:
-            return (_cloud(self._parsed(lines)) for _, lines in self._lines())
-        return (_cloud(unpacked(records)) for _, records in self.records())
+            return (cloud_of(self.parsed(lines)) for _, lines in self.lines())
+        return (cloud_of(unpacked(records)) for _, records in self.records())
 
     def records(self) -> Iterator[tuple[slice, Records]]:
         for rows in spans(self.count):
@@ -47,7 +48,7 @@ class RecordReader(Editor):
 
     def check_rest(self, stream: BinaryIO) -> None:
         """Of what follows the last line of points."""
-        if any(line.strip() for line in stream):
+        if any(line.strip(_FILLER) for line in stream):
             raise ValueError(f"it has more than the {self.count:,} points that its header counts")
 
     def added(self, columns: fields.Columns) -> dict[str, NDArray[Any]]:
@@ -65,7 +66,7 @@ class RecordReader(Editor):
                 stream.write(packed(values, dtype).tobytes())
             return
         firsts = np.cumsum([0, *(prod(dtype[place].shape) for place in range(len(names)))]).tolist()
-        for rows, lines in self._lines():
+        for rows, lines in self.lines():
             table = [line.split() + [b""] * len(added) for line in lines]
             for name, column in rows_of(columns, rows).items():
                 texts = fields.fitted(name, column, dtype[places[name]]).astype(bytes).tolist()
@@ -73,7 +74,7 @@ class RecordReader(Editor):
                     cells[firsts[places[name]]] = text
             stream.writelines(b" ".join(cells) + b"\n" for cells in table)
 
-    def _lines(self) -> Iterator[tuple[slice, list[bytes]]]:
+    def lines(self) -> Iterator[tuple[slice, list[bytes]]]:
         with self.path.open("rb") as stream:
             stream.seek(self.start)
             for rows in spans(self.count):
@@ -83,11 +84,14 @@ class RecordReader(Editor):
                 yield rows, lines
             self.check_rest(stream)
 
-    def _parsed(self, lines: list[bytes]) -> fields.Columns:
+    def parsed(self, lines: list[bytes]) -> fields.Columns:
         types = {name: self.dtype[name] for name in self.dtype.names or ()}
         axes = fields.find_all(types, fields.AXES)
         wide = [(name, np.float64 if name in axes else dtype) for name, dtype in types.items()]
-        columns = unpacked(np.loadtxt(lines, wide, comments=None, ndmin=1))
+        try:
+            columns = unpacked(np.loadtxt(lines, wide, comments=None, ndmin=1))
+        except ValueError:
+            columns = _loosely_parsed(lines, np.dtype(wide))
         for axis in axes:  # Survey coordinates are often printed in full but declared as float32.
             exact = columns[axis]
             declared = exact.astype(np.result_type(types[axis], np.float32))
@@ -97,7 +101,18 @@ class RecordReader(Editor):
         return columns
 
 
-def _cloud(columns: fields.Columns) -> PointCloud:
+def _loosely_parsed(lines: list[bytes], declared: np.dtype[np.void]) -> dict[str, NDArray[Any]]:
+    """For whole numbers that are printed as 3.0, or are not what the header says, such as nan."""
+    types = {name: declared[name] for name in declared.names or ()}
+    whole = [name for name, dtype in types.items() if dtype.base.kind in "iu"]
+    loose = [(n, ("f8", dtype.shape) if n in whole else dtype) for n, dtype in types.items()]
+    columns = unpacked(np.loadtxt(lines, loose, comments=None, ndmin=1))
+    exact = [name for name in whole if fields.holds(types[name].base, columns[name])]
+    return columns | {name: columns[name].astype(types[name].base) for name in exact}
+
+
+def cloud_of(columns: fields.Columns) -> PointCloud:
+    """Without the padding."""
     return from_columns({n: v for n, v in columns.items() if not n.startswith(PADDING)})
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from .. import checks
 from . import fields, kitti
 from .cloud import PointCloud, concatenated
-from .formats import encode, explained, format_of, write, writing
+from .e57 import E57Reader
+from .formats import encode, explained, format_of, suffix_of, write, writer_of, writing
 from .las import LasReader
 from .reader import Editor, Reader, rows_of, spans
 
@@ -36,7 +37,8 @@ def open_cloud(path: Path, columns: Sequence[str] | None = None) -> "Source":
 
 def output_name(path: Path) -> str:
     """What a file's labelled copy is called."""
-    return f"{path.stem}.label" if path.suffix.lower() == ".bin" else path.name
+    other = {".bin": ".label", ".e57": ".laz"}.get(path.suffix.lower())
+    return path.stem + other if other else path.name
 
 
 class Source:
@@ -57,14 +59,19 @@ class Source:
         empty, count = self._reader.empty, self._reader.count or 0
         size = sum(v.itemsize * int(np.prod(v.shape[1:])) for v in empty.attributes.values()) + 24
         checks.fits_in_memory(f"the {count:,} points of {self.path}", count * size, "split it")
-        return concatenated(list(self.chunks()) or [empty])
+        chunks, seen = [], 0
+        for chunk in self.chunks():  # Some files do not tell their count beforehand.
+            chunks.append(chunk)
+            seen += len(chunk.points)
+            checks.fits_in_memory(f"{seen:,} points of {self.path}", seen * size, "split it")
+        return concatenated(chunks or [empty])
 
     def label_field(self, name: str | None) -> str:
         """The field that predictions go in, which the file may not have yet."""
         with explained(str(self.path)):
             if name is not None:
                 return fields.find(self.fields, name) or name
-            if isinstance(self._reader, LasReader):
+            if isinstance(self._reader, LasReader | E57Reader):
                 return "classification"
             found = fields.label_fields(self.fields) or ["label"]
             if len(found) > 1:
@@ -75,12 +82,13 @@ class Source:
         """Raises if `rewrite` could not write columns whose hardest values are these, one each."""
         is_labels = target.suffix.lower() == ".label"
         if not is_labels:
-            format_of(target)
+            writer_of(target)
         editor = self._editor(target)
         first = None if is_labels or editor else next(self.chunks(), self._reader.empty)
         with explained(f"cannot write {target} from {self.path}"):
             extremes = self._spelt(extremes)
             if editor:
+                editor.check_suffix(suffix_of(target))
                 for name, value in extremes.items():
                     editor.check_column(name, value)
             if is_labels or target.suffix.lower() == ".bin":
@@ -96,11 +104,11 @@ class Source:
 
     def rewrite(self, target: Path, columns: fields.Columns) -> None:
         """Writes the file again as `target`, with `columns` replaced or added."""
-        suffix, editor = target.suffix.lower(), self._editor(target)
+        suffix, editor = suffix_of(target), self._editor(target)
         with explained(f"cannot write {target} from {self.path}"):
             columns = self._spelt(columns)
             counts = {len(values) for values in columns.values()}
-            if len(counts) != 1 or self._reader.count not in (None, *counts):
+            if len(counts) > 1 or (counts and self._reader.count not in (None, *counts)):
                 raise ValueError(f"the columns have {sorted(counts)} rows, not one for each point")
             if suffix == ".label":
                 codes = next(values for values in columns.values() if values.dtype.kind in "iu")
@@ -109,6 +117,7 @@ class Source:
                         kitti.write_labels(stream, {"label": codes[rows]})
                 return
             if editor:
+                editor.check_suffix(suffix)
                 for name, values in columns.items():
                     editor.check_column(name, values[:0])
                 with writing(target) as stream:

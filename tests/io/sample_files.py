@@ -9,7 +9,7 @@ import sparseconv as sc
 from sparseconv.io import files
 
 COUNT = 40
-SUFFIXES = [suffix for suffix in files.SUFFIXES if suffix != ".bin"]
+SUFFIXES = [suffix for suffix in files.SUFFIXES if suffix not in (".bin", ".e57")]
 CODES = (np.arange(COUNT) % 5 + 2).astype(np.uint16)
 CONFIDENCE = np.linspace(0, 1, COUNT, dtype=np.float32)
 

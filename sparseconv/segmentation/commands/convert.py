@@ -1,8 +1,14 @@
 """`sparseconv convert`."""
 
+from collections import Counter
 from pathlib import Path
 
-from ...io import read, write
+from ...io import conversion
+from ...io.crs import named
+from ...io.files import SUFFIXES
+from ...io.formats import WRITTEN_SUFFIXES, suffix_of, writer_of
+from ...io.source import open_cloud
+from . import console
 
 
 def convert(
@@ -15,5 +21,60 @@ def convert(
     recursive: bool,
     overwrite: bool,
 ) -> int:
-    write(out, read(inputs[0], columns=columns), overwrite=overwrite)
-    return 0
+    """Returns how many files failed. One that fails does not stop the others."""
+    system = None if crs is None else named(crs)
+    jobs, failures = _jobs(inputs, out, to, recursive), 0
+    originals = {_identity(source) for source in jobs if source.exists()}
+    claims = Counter(str(target).casefold() for target in jobs.values())
+    for source, target in jobs.items():
+        try:
+            if target.exists() and (target.samefile(source) or not overwrite) and target != out:
+                why = "is that file" if target.samefile(source) else "already exists"
+                console.say(f"Skipping {source}: {target} {why}")
+                continue
+            if target.exists() and _identity(target) in originals:
+                raise ValueError(f"cannot write {target} from {source}: it is one of the inputs")
+            if target.exists() and not overwrite:
+                raise FileExistsError(f"{target} already exists; --overwrite replaces it")
+            if claims[str(target).casefold()] > 1:
+                raise ValueError(f"{source} and another input would both be written as {target}")
+            file = open_cloud(source, columns)
+            for notice in file.notices:
+                console.notify(notice)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            for notice in conversion.convert(file, target, system, drop, overwrite):
+                console.notify(notice)
+            console.say(f"Wrote {target}")
+        except (OSError, ValueError) as error:
+            console.complain(error)
+            failures += 1
+    if failures and len(jobs) > 1:
+        console.say(f"{failures} of {len(jobs)} files could not be converted")
+    return failures
+
+
+def _jobs(inputs: list[Path], out: Path, to: str | None, recursive: bool) -> dict[Path, Path]:
+    """Each source's target."""
+    suffix = None if to is None else f".{to.lower().removeprefix('.')}"
+    if suffix and suffix not in WRITTEN_SUFFIXES:
+        raise ValueError(f"--to must be one of {', '.join(WRITTEN_SUFFIXES)}, but is {to!r}")
+    is_file = out.suffix.lower() in SUFFIXES and not out.is_dir()
+    sources = console.clouds_in(inputs, recursive, None if is_file else out)
+    console.check_writable(out.parent if is_file else out)
+    if is_file:
+        writer_of(out)
+        if len(inputs) > 1 or inputs[0].is_dir():
+            raise ValueError(f"--out {out} must be a folder, since the input is not one file")
+        if suffix not in (None, suffix_of(out)):
+            raise ValueError(f"--to {to} and --out {out} name different formats")
+        return dict.fromkeys(sources, out)
+    if suffix is None:
+        raise ValueError(f"--out {out} names no format; name a file such as out.laz, or add --to")
+    stems = {s: name.name[: len(name.name) - len(suffix_of(name))] for s, name in sources.items()}
+    return {s: out / name.parent / (stems[s] + suffix) for s, name in sources.items()}
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    """The same for every name of a file, links included."""
+    status = path.stat()
+    return status.st_dev, status.st_ino

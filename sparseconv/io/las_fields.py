@@ -1,0 +1,39 @@
+"""Putting values in the fields of laspy's point records."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import fields
+
+_SCAN_ANGLE_STEP = 0.006  # degrees
+
+
+def holds(dimension: Any, values: NDArray[Any]) -> bool:
+    """Whether a field, as laspy describes it, can store the values."""
+    if values.ndim != 1 or dimension.num_elements != 1:
+        return False
+    if dimension.is_scaled:
+        values = np.rint((values - dimension.offsets) / dimension.scales)
+    if dimension.dtype is None:  # A few bits of a byte.
+        return fields.holds(np.uint8, values) and values.max(initial=0) <= dimension.max
+    return fields.holds(dimension.dtype, values)
+
+
+def assign(points: Any, name: str, values: NDArray[Any]) -> None:
+    """Sets a field to a value for each point, or to one for all."""
+    is_bits = points.point_format.dimension_by_name(name).dtype is None
+    if len(points):
+        values = np.broadcast_to(values, (len(points), *values.shape[1:]))
+        points[name] = values.astype(np.uint8) if is_bits else values
+
+
+def scan_angles(degrees: NDArray[Any]) -> NDArray[np.int16]:
+    """The `scan_angle` of point formats from 6 on, for the `scan_angle_rank` of earlier ones."""
+    return np.rint(degrees / _SCAN_ANGLE_STEP).astype(np.int16)
+
+
+def bytes_of(points: Any) -> NDArray[np.uint8]:
+    """A view [N, size of a point]."""
+    return points.array.view(np.uint8).reshape(len(points), points.array.itemsize)
