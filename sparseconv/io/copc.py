@@ -71,7 +71,7 @@ def check_memory(count: int, point_size: int) -> None:
 def write_unsorted(stream: BinaryIO, parts: Parts, records: Records) -> None:
     """Sorts the records into a new octree."""
     points = parts.coordinates(records)
-    cube = octree.cube_around(points, margin=min(np.abs(parts.get("scales"))))
+    cube = octree.cube_around(points)
     write(stream, parts, cube, ((key, records[rows]) for key, rows in octree.split(points, cube)))
 
 
@@ -120,7 +120,7 @@ def _compress(path: Path, parts: Parts, nodes: Iterable[tuple[Key, Records]]) ->
         copclib.FileReader(str(path)).GetAllNodes()
     except RuntimeError:
         raise OSError(f"{path.parent} has no room for a copy of the points; set TMPDIR") from None
-    parts.mend_bounds(corners)
+    parts.mend_bounds(corners, steps=0)
     return [min(times, default=0), max(times, default=0)]
 
 

@@ -29,5 +29,5 @@ def write(stream: BinaryIO, suffix: str, parts: Parts, batches: Iterable[Records
         corners.append(parts.corners(records))
     if compressor:
         compressor.done()
-    parts.mend_bounds(corners)
+    parts.mend_bounds(corners, steps=1)
     parts.finish(stream)

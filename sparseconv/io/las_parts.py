@@ -98,12 +98,12 @@ class Parts:
         ends = np.array([(records[axis].min(), records[axis].max()) for axis in "XYZ"]).T
         return ends * self.get("scales") + self.get("offsets")
 
-    def mend_bounds(self, corners: list[NDArray[np.float64]]) -> None:
-        """Sets the bounds around all those corners, unless they are right to within a step."""
+    def mend_bounds(self, corners: list[NDArray[np.float64]], steps: int) -> None:
+        """Sets the bounds around all those corners, unless they are right to so many steps."""
         if corners:
             true = np.stack([np.max(corners, (0, 1)), np.min(corners, (0, 1))], axis=1)
             errors = np.abs(true - np.reshape(self.get("bounds"), (3, 2))).max(1)
-            if not (errors <= np.abs(self.get("scales"))).all():
+            if not (errors <= steps * np.abs(self.get("scales"))).all():
                 self.set("bounds", *true.flat)
 
     def write_start(self, stream: BinaryIO) -> None:

@@ -30,10 +30,11 @@ class Cube(NamedTuple):
     spacing: float  # between the points that it holds itself
 
 
-def cube_around(points: NDArray[np.float64], margin: float) -> Cube:
+def cube_around(points: NDArray[np.float64]) -> Cube:
+    """From their lowest corner, since some readers take the root from the header's bounds."""
     low, high = (points.min(0), points.max(0)) if len(points) else np.zeros((2, 3))
-    half_side = float((high - low).max() / 2 + margin)
-    x, y, z = low - margin + half_side
+    half_side = float((high - low).max() / 2) or 1.0
+    x, y, z = low + half_side
     return Cube(x, y, z, half_side, 2 * half_side / _CELLS)
 
 

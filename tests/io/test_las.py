@@ -1,6 +1,7 @@
 """LAS and LAZ files, checked with laspy."""
 
 import multiprocessing
+import struct
 
 import laspy
 import numpy as np
@@ -115,3 +116,63 @@ def test_a_forked_worker_reads_and_writes_laz_after_its_parent_has(tmp_path):
     worker.kill()
     assert worker.exitcode == 0
     assert np.allclose(laspy.read(tmp_path / "b.laz").xyz, points)
+
+
+@pytest.mark.parametrize("suffix", [".las", ".laz"])
+def test_a_copy_keeps_what_laspy_would_tidy(tmp_path, suffix):
+    las = laspy.create(point_format=1, file_version="1.4")
+    las.x, las.y, las.z = np.eye(3)
+    las.vlrs.append(laspy.VLR("LASF_Spec", 99, "classes", b"\3veg_0.5-2m".ljust(256 * 16, b"\0")))
+    las.write(path := tmp_path / f"a{suffix}")
+    with_bytes(path, 375 + 18, [0])  # Only now is it a table of class names.
+    with_bytes(path, 90, bytes(4))  # the creation date
+    with_bytes(path, 107, struct.pack("<6I", 3, 2, 1, 0, 0, 0))  # the legacy counts
+    open_cloud(path).rewrite(target := tmp_path / f"b{suffix}", {"classification": CODES[:3]})
+    end = 375 + 54 + 256 * 16
+    assert target.read_bytes()[:end] == path.read_bytes()[:end]
+    assert list(laspy.read(target).classification) == [2, 3, 4]
+
+
+@pytest.mark.parametrize("suffix", [".las", ".laz"])
+@pytest.mark.parametrize("point_format", [1, 6])
+@pytest.mark.parametrize("claimed", [(1, 0) * 3, (0,) * 6, (np.nan,) * 6, (-1e9, 1e9) * 3])
+def test_wrong_bounds_are_passed_over_and_mended(tmp_path, suffix, point_format, claimed):
+    path = las_survey(tmp_path / f"a{suffix}", point_format)
+    points = laspy.read(path).xyz
+    np.testing.assert_array_equal(open_cloud(path).bounds, [points.min(0), points.max(0)])
+    source = open_cloud(with_bytes(path, 179, struct.pack("<6d", *claimed)))
+    assert source.bounds is None
+    np.testing.assert_array_equal(source.cloud().points, points)
+    source.rewrite(target := tmp_path / "b.laz", {"classification": CODES})
+    header = laspy.read(target).header
+    np.testing.assert_array_equal([header.mins, header.maxs], [points.min(0), points.max(0)])
+
+
+@pytest.mark.parametrize("point_format", [1, 6])
+def test_a_far_point_is_told_from_damage(tmp_path, monkeypatch, point_format):
+    monkeypatch.undo()
+    las, path = laspy.create(point_format=point_format), tmp_path / "a.laz"
+    las.x, las.y, las.z = np.random.default_rng(0).random((3, 60_000))
+    las.X[55_000] = 2**30
+    las.write(path)
+    whole = with_bytes(path, 179, struct.pack("<6d", *(1, 0) * 3)).read_bytes()
+    np.testing.assert_array_equal(sc.io.read(path).points, las.xyz)
+    for at in (2000, 30_000, 60_000):
+        path.write_bytes(whole)
+        refused(with_bytes(path, at, bytes(range(50))), "is not a whole")
+
+
+def test_extra_fields_that_are_described_after_the_points(tmp_path):
+    path, target = tmp_path / "a.las", tmp_path / "b.las"
+    header = laspy.LasHeader(point_format=6)
+    header.add_extra_dim(laspy.ExtraBytesParams("deviation", "u2"))
+    points = laspy.ScaleAwarePointRecord.zeros(COUNT, header=header)
+    points["deviation"] = CODES
+    late = laspy.VLR("LASF_Spec", 4, "", header.vlrs.pop().record_data_bytes())
+    with laspy.open(path, "w", header=header) as writer:
+        writer.write_points(points)
+        writer.write_evlrs(VLRList([late]))
+    open_cloud(path).rewrite(target, {"confidence": CONFIDENCE})
+    after = laspy.read(target)
+    assert np.array_equal(after.deviation, CODES) and np.array_equal(after.confidence, CONFIDENCE)
+    assert not after.evlrs

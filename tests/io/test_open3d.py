@@ -8,6 +8,7 @@ import pytest
 
 import sparseconv as sc
 from sparseconv.io.geometry import import_open3d
+from sparseconv.io.source import open_cloud
 
 POINTS = np.array([[700000.001, 6600000.002, 3], [np.nan, 5, 6]])
 COLUMNS = {"red": [255, 0], "green": [0, 51], "blue": [0, 0], "label": [2, 6]}
@@ -47,6 +48,36 @@ def test_open3d_reads_what_is_written(open3d, tmp_path):
     point = open3d.t.io.read_point_cloud(str(tmp_path / "a.ply")).point
     np.testing.assert_array_equal(point.positions.numpy(), POINTS)
     assert point.label.numpy().tolist() == [[2], [6]]
+
+
+@pytest.mark.parametrize("suffix", [".ply", ".pcd"])
+@pytest.mark.parametrize("origin", [(0, 0, 0), (7e5, 6.6e6, 100)])
+@pytest.mark.parametrize("stored", ["8 bits", "16 bits", "8 in 16", "fractions", "packed"])
+def test_open3d_shows_the_positions_and_colours(open3d, tmp_path, suffix, origin, stored):
+    random = np.random.default_rng(0)
+    points, colours = random.random((50, 3)) * 40 + origin, random.integers(0, 256, (3, 50))
+    forms = {
+        "8 bits": colours.astype("u1"),
+        "16 bits": colours.astype("u2") * 257,
+        "8 in 16": colours.astype("u2"),
+        "fractions": colours / 255,
+    }
+    columns = {"rgb": ([65536, 256, 1] @ colours + 0xFF000000).astype("u4").view("f4")}
+    if stored in forms:
+        columns = dict(zip(["red", "green", "blue"], forms[stored], strict=True))
+    columns |= {"label": np.arange(50), "nx": np.ones(50), "ny": np.zeros(50), "nz": np.zeros(50)}
+    sc.io.write(
+        path := tmp_path / f"a{suffix}", sc.io.PointCloud(points, columns, "EPSG:2154+5720")
+    )
+    open_cloud(path).rewrite(copy := tmp_path / f"b{suffix}", {"confidence": np.ones(50, "f4")})
+    for file in map(str, (path, copy)):
+        shown = open3d.io.read_point_cloud(file)
+        np.testing.assert_allclose(shown.points, points, rtol=0, atol=4e-6)
+        np.testing.assert_allclose(shown.colors, colours.T / 255)
+        np.testing.assert_array_equal(shown.normals, [[1, 0, 0]] * 50)
+        tensors = open3d.t.io.read_point_cloud(file).point
+        np.testing.assert_allclose(tensors.positions.numpy(), points, rtol=0, atol=4e-6)
+        np.testing.assert_array_equal(tensors.colors.numpy(), colours.T)
 
 
 def test_what_to_install(monkeypatch, tmp_path):

@@ -50,3 +50,38 @@ def test_ply_keeps_its_comments_and_faces(tmp_path):
         assert target.read_bytes() == after
         path.write_bytes(before[:-6])
         refused(path, "2 face rows")
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "binary_little_endian", "binary_big_endian"])
+def test_lists_on_vertices_are_passed_over_and_kept(tmp_path, encoding):
+    def content(codes, sure=()):
+        properties = ["float x", "list uchar short seen_by", "float y", "float z", "uchar class"]
+        properties += ["list int uchar more", *["ushort sure"] * bool(sure)]
+        header = f"ply\nformat {encoding} 1.0\nelement vertex 20\n"
+        header += "".join(f"property {text}\n" for text in properties)
+        body = b""
+        for n, code in enumerate(codes):
+            row = [n, n % 3, *range(n % 3), 2, 3, code, 1, 9, *sure[n : n + 1]]
+            layout = f"{'>' if 'big' in encoding else '<'}fB{n % 3}hffBiB{'H' * bool(sure)}"
+            text = f"{' '.join(map(str, row))}\n".encode()
+            body += text if encoding == "ascii" else struct.pack(layout, *row)
+        return f"{header}end_header\n".encode() + body
+
+    path, target = tmp_path / "a.ply", tmp_path / "b.ply"
+    path.write_bytes(content([1] * 20))
+    cloud = sc.io.read(path)
+    assert cloud.points.tolist() == [[n, 2, 3] for n in range(20)]
+    assert list(cloud.attributes) == ["class"]
+    open_cloud(path).rewrite(target, {"class": CODES[:20], "sure": np.arange(20, dtype="u2")})
+    assert target.read_bytes() == content(CODES[:20].tolist(), range(20))
+    path.write_bytes(content([1] * 20)[:-3])
+    refused(path, "vertex")
+
+
+def test_repeated_names_loose_numbers_and_padding(tmp_path):
+    properties = "".join(f"property uchar {name}\n" for name in "xyzaa")
+    for encoding, body in ("ascii", b"1 2 3 4.0 5\n\x1a"), ("binary_big_endian", b"\1\2\3\4\5\0\0"):
+        header = f"ply\nformat {encoding} 1.0\nelement vertex 1\n{properties}end_header\n"
+        (path := tmp_path / "a.ply").write_bytes(header.encode() + body)
+        found = sc.io.read(path).attributes
+        assert {n: (*v, v.dtype) for n, v in found.items()} == {"a": (4, "u1"), "a_2": (5, "u1")}
