@@ -153,10 +153,8 @@ def _columns(file: Any, number: int, scan: _Scan) -> Iterator[dict[str, NDArray[
     if scan.points == 0:
         return
     library, size = _library(), next(spans(scan.points)).stop
-    arrays, buffers = (
-        {name: np.empty(size) for name in scan.types},
-        library.VectorSourceDestBuffer(),
-    )
+    arrays = {name: np.empty(size) for name in scan.types}
+    buffers = library.VectorSourceDestBuffer()
     for name, array in arrays.items():
         buffers.append(library.SourceDestBuffer(file, name, array, size, True, True))
     reader, seen = file.root()["data3D"][number]["points"].reader(buffers), 0

@@ -58,9 +58,9 @@ def parse(header: list[bytes]) -> tuple[str, list[Element]]:
                 elements.append(Element(name, int(count), number))
             case ["property", kind, name] if elements and kind in _TYPES:
                 elements[-1].properties.append(Property(name, dtype(kind)))
-            case ["property", "list", length, kind, name] if elements and {length, kind} <= {
-                *_TYPES
-            }:
+            case ["property", "list", length, kind, name] if (
+                elements and length in _TYPES and kind in _TYPES
+            ):
                 elements[-1].properties.append(Property(name, dtype(kind), dtype(length)))
             case words:
                 raise ValueError(f"line {number + 1}, {' '.join(words)[:60]!r}, is not PLY")

@@ -19,9 +19,7 @@ class Reader(ABC):
 
     kind: str  # what a bad file is not
     empty: PointCloud  # the file's fields, their types and its coordinate system, without points
-    bounds: NDArray[np.float64] | None = (
-        None  # [2, 3]: the header's corners, unless seen to be wrong
-    )
+    bounds: NDArray[np.float64] | None = None  # [2, 3]: the header's corners, unless seen wrong
     notices: Sequence[str] = ()  # what had to be guessed, each as "its columns were taken as ..."
     count: int | None = None  # of points, if the header tells
 

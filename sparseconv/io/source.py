@@ -56,15 +56,18 @@ class Source:
                 yield PointCloud(chunk.points, chunk.attributes, self.empty.crs)
 
     def cloud(self) -> PointCloud:
-        empty, count = self._reader.empty, self._reader.count or 0
-        size = sum(v.itemsize * int(np.prod(v.shape[1:])) for v in empty.attributes.values()) + 24
-        checks.fits_in_memory(f"the {count:,} points of {self.path}", count * size, "split it")
+        self._check_memory(self._reader.count or 0)
         chunks, seen = [], 0
         for chunk in self.chunks():  # Some files do not tell their count beforehand.
             chunks.append(chunk)
             seen += len(chunk.points)
-            checks.fits_in_memory(f"{seen:,} points of {self.path}", seen * size, "split it")
-        return concatenated(chunks or [empty])
+            self._check_memory(seen)
+        return concatenated(chunks or [self.empty])
+
+    def _check_memory(self, count: int) -> None:
+        columns = [self.empty.points, *self.empty.attributes.values()]
+        size = sum(values.itemsize * int(np.prod(values.shape[1:])) for values in columns)
+        checks.fits_in_memory(f"{count:,} points of {self.path}", count * size, "split it")
 
     def label_field(self, name: str | None) -> str:
         """The field that predictions go in, which the file may not have yet."""
@@ -84,7 +87,10 @@ class Source:
         if not is_labels:
             writer_of(target)
         editor = self._editor(target)
-        first = None if is_labels or editor else next(self.chunks(), self._reader.empty)
+        first = None
+        if not is_labels and not editor:  # The output will be made from the whole cloud.
+            self._check_memory(self._reader.count or 0)
+            first = next(self.chunks(), self.empty)
         with explained(f"cannot write {target} from {self.path}"):
             extremes = self._spelt(extremes)
             if editor:

@@ -14,12 +14,14 @@ from pathlib import Path
 import laspy
 import lazrs
 import numpy as np
+import pye57
 import pypcd4
 from laspy.vlrs.vlrlist import VLRList
+from pyproj import CRS
 
 import sparseconv as sc
 from sparseconv.compat import kaldi
-from sparseconv.io.files import SUFFIXES
+from sparseconv.io.formats import WRITTEN_SUFFIXES
 from sparseconv.io.source import open_cloud, output_name
 from sparseconv.segmentation import folder as model_folder
 from sparseconv.segmentation.settings import Settings
@@ -80,6 +82,7 @@ def las_file(point_format, compress, cloud):
     header = laspy.LasHeader(point_format=point_format)
     header.add_extra_dim(laspy.ExtraBytesParams("height", "i2", scales=[0.1], offsets=[0]))
     header.vlrs.append(laspy.VLR("survey", 7, "a record", b"kept"))
+    header.add_crs(CRS(2154))  # as GeoTIFF keys before point format 6
     las, stream = laspy.LasData(header), io.BytesIO()
     las.x, las.y, las.z = cloud.points.T
     if point_format >= 6:
@@ -109,10 +112,14 @@ def in_chunks(content, size):
 def cloud_files(folder):
     random = np.random.default_rng(0)
     columns = {"intensity": random.integers(0, 99, 30), "label": np.arange(30, dtype="u1") % 3}
-    cloud = sc.io.PointCloud(random.integers(0, 9999, (30, 3)) / 100, columns)
-    for suffix in SUFFIXES:
+    cloud = sc.io.PointCloud(random.integers(0, 9999, (30, 3)) / 100, columns, "EPSG:2154+5720")
+    for suffix in WRITTEN_SUFFIXES:
         sc.io.write(path := folder / f"valid{suffix}", cloud)
         yield suffix, path.read_bytes()
+    with pye57.E57(str(path := folder / "valid.e57"), "w") as scans:
+        axes = zip(("cartesianX", "cartesianY", "cartesianZ"), cloud.points.T.copy(), strict=True)
+        scans.write_scan_raw(dict(axes))
+    yield ".e57", path.read_bytes()
     for point_format in (0, 3, 5, 8, 10):
         yield ".las", las_file(point_format, False, cloud)
         yield ".laz", (content := las_file(point_format, True, cloud))
@@ -124,6 +131,10 @@ def cloud_files(folder):
     yield ".ply", (MESH.format("ascii") + "1 9\n1 2 3 4\n5 6 7 8\n1 0\n2 0 1\n").encode()
     body = struct.pack(">Bf3fb3fb2i3i", 1, 9, *range(8), 1, 0, 2, 0, 1)
     yield ".ply", MESH.format("binary_big_endian").encode() + body
+    with_lists = MESH.replace("float z\n", "float z\nproperty list uchar char seen_by\n")
+    yield ".ply", (with_lists.format("ascii") + "0\n1 2 3 2 9 9 4\n5 6 7 0 8\n0\n0\n").encode()
+    body = struct.pack(">B3f4b3f2b2i", 0, 1, 2, 3, 2, 9, 9, 4, 5, 6, 7, 0, 8, 0, 0)
+    yield ".ply", with_lists.format("binary_big_endian").encode() + body
     np.save(path := folder / "valid.npy", np.asfortranarray(cloud.points, ">f4"))
     yield ".npy", path.read_bytes()
     np.savez(path := folder / "valid.npz", xyz=cloud.points, note=np.array(["a"] * 30), epsg=2154)

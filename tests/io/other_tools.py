@@ -23,7 +23,8 @@ def read_with_pdal(path, **options):
     writer = {"type": "writers.text", "filename": str(table), "precision": 10}
     stages = json.dumps([{"filename": str(path), **options}, writer])
     command = [program, "pipeline", "--stdin", "--metadata", report]
-    done = subprocess.run(command, input=stages, text=True, capture_output=True)
+    offline = os.environ | {"PROJ_NETWORK": "OFF"}  # It might else download datum grids.
+    done = subprocess.run(command, input=stages, text=True, capture_output=True, env=offline)
     assert (done.returncode, done.stderr) == (0, "")
     header, *lines = table.read_text().splitlines()
     names = header.replace('"', "").replace("_", "").lower().split(",")

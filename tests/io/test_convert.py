@@ -50,11 +50,8 @@ def test_las_gets_returns_intensities_and_angles_in_its_own_terms(convert, tmp_p
     las = laspy.read("b.las")
     assert list(las.return_number) == list(las.number_of_returns) == [1, 1, 1]
     assert list(las.header.number_of_points_by_return[:2]) == [3, 0]
-    assert las.intensity.tolist() == [0, 13107, 65535] and las.scan_angle.tolist() == [
-        -500,
-        0,
-        5000,
-    ]
+    assert las.intensity.tolist() == [0, 13107, 65535]
+    assert las.scan_angle.tolist() == [-500, 0, 5000]
     assert las.original_Intensity.tolist() == [0, 0.2, 1]
     assert las.header.global_encoding.gps_time_type == laspy.header.GpsTimeType.STANDARD
 
@@ -119,3 +116,14 @@ def test_no_input_or_finished_output_is_lost(convert, tmp_path, arguments, messa
     before = contents(tmp_path)
     status, text = convert(arguments)
     assert status == 1 and message in text and contents(tmp_path) == before
+
+
+def test_the_labels_of_a_kitti_scan_are_not_lost(convert, tmp_path):
+    (tmp_path / "velodyne").mkdir(), (tmp_path / "labels").mkdir()
+    np.ones((3, 4), "<f4").tofile("velodyne/a.bin")
+    np.ones(3, "<u4").tofile("labels/a.label")
+    saved(tmp_path / "a.ply", sc.io.PointCloud(np.eye(3), {}))
+    before = contents(tmp_path)
+    assert "--overwrite replaces it" in convert("a.ply --out labels/a.bin")[1]
+    status, text = convert("velodyne --to bin --out labels --drop label,instance --overwrite")
+    assert status == 1 and "one of the inputs" in text and contents(tmp_path) == before

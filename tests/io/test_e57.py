@@ -9,6 +9,7 @@ from pye57 import E57, libe57
 from sample_files import refused, saved
 
 import sparseconv as sc
+from sparseconv import checks
 from sparseconv.io.source import open_cloud, output_name
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
@@ -81,6 +82,14 @@ def test_the_labelled_copy_is_laz(path):
     las = laspy.read(path.with_name("site.laz"))
     np.testing.assert_allclose(las.xyz, EXPECTED, rtol=0, atol=1e-7)
     assert np.array_equal(las.classification, codes) and las.intensity[20] == 32768
+
+
+def test_a_copy_too_large_for_memory_is_refused_beforehand(tmp_path, monkeypatch):
+    with E57(str(path := tmp_path / "a.e57"), "w") as e57:
+        add_scan(e57, {f"cartesian{axis}": STEPS for axis in "XYZ"})
+    monkeypatch.setattr(checks, "_TRIVIAL_BYTES", 0)
+    monkeypatch.setattr(checks, "_memory", lambda: 1000)
+    refused(path, "split it", lambda path: open_cloud(path).check_output(tmp_path / "a.laz", {}))
 
 
 def test_refusals(path, monkeypatch):

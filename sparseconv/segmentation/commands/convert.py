@@ -3,7 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
-from ...io import conversion
+from ...io import conversion, kitti
 from ...io.crs import named
 from ...io.files import SUFFIXES
 from ...io.formats import WRITTEN_SUFFIXES, suffix_of, writer_of
@@ -24,7 +24,7 @@ def convert(
     """Returns how many files failed. One that fails does not stop the others."""
     system = None if crs is None else named(crs)
     jobs, failures = _jobs(inputs, out, to, recursive), 0
-    originals = {_identity(source) for source in jobs if source.exists()}
+    originals = {_identity(file) for source in jobs for file in _files_read(source)}
     claims = Counter(str(target).casefold() for target in jobs.values())
     for source, target in jobs.items():
         try:
@@ -32,10 +32,11 @@ def convert(
                 why = "is that file" if target.samefile(source) else "already exists"
                 console.say(f"Skipping {source}: {target} {why}")
                 continue
-            if target.exists() and _identity(target) in originals:
-                raise ValueError(f"cannot write {target} from {source}: it is one of the inputs")
-            if target.exists() and not overwrite:
-                raise FileExistsError(f"{target} already exists; --overwrite replaces it")
+            for old in _files_replaced(target):
+                if _identity(old) in originals:
+                    raise ValueError(f"cannot write {old} from {source}: it is one of the inputs")
+                if not overwrite:
+                    raise FileExistsError(f"{old} already exists; --overwrite replaces it")
             if claims[str(target).casefold()] > 1:
                 raise ValueError(f"{source} and another input would both be written as {target}")
             file = open_cloud(source, columns)
@@ -72,6 +73,17 @@ def _jobs(inputs: list[Path], out: Path, to: str | None, recursive: bool) -> dic
         raise ValueError(f"--out {out} names no format; name a file such as out.laz, or add --to")
     stems = {s: name.name[: len(name.name) - len(suffix_of(name))] for s, name in sources.items()}
     return {s: out / name.parent / (stems[s] + suffix) for s, name in sources.items()}
+
+
+def _files_read(source: Path) -> list[Path]:
+    """A KITTI scan's labels are an input too."""
+    labels = kitti.label_paths(source) if suffix_of(source) == ".bin" else ()
+    return [file for file in (source, *labels) if file.exists()]
+
+
+def _files_replaced(target: Path) -> list[Path]:
+    labels = [target.with_suffix(".label")] if suffix_of(target) == ".bin" else []
+    return [file for file in (target, *labels) if file.exists()]
 
 
 def _identity(path: Path) -> tuple[int, int]:
