@@ -133,8 +133,9 @@ def read_parts(stream: BinaryIO, late_kinds: Collection[Kind] | None = None) -> 
     stream.seek(0)
     parts = Parts(bytearray(stream.read(_FIELDS["points_start"][0])), [], b"", [])
     parts.header += stream.read(parts.get("header_size") - len(parts.header))
-    parts.records += _records(stream, _HEAD, parts.get("record_count"), None)
-    parts.gap = stream.read(max(0, parts.get("points_start") - stream.tell()))
+    before_points = io.BytesIO(stream.read(max(0, parts.get("points_start") - stream.tell())))
+    parts.records += _records(before_points, _HEAD, parts.get("record_count"), None)
+    parts.gap = before_points.read()
     if parts.get("minor_version") >= 4 and parts.get("late_count"):
         stream.seek(parts.get("late_start"))
         parts.late_records += _records(stream, _LATE_HEAD, parts.get("late_count"), late_kinds)
@@ -152,7 +153,10 @@ def _records(
     stream: BinaryIO, head: struct.Struct, count: int, kinds: Collection[Kind] | None
 ) -> Iterable[Record]:
     for _ in range(count):
-        reserved, user, number, size, description = head.unpack(stream.read(head.size))
+        if len(raw := stream.read(head.size)) < head.size:  # Some headers count too many.
+            stream.seek(-len(raw), 1)
+            return
+        reserved, user, number, size, description = head.unpack(raw)
         record = Record(user, number, b"", description, reserved)
         if kinds is None or record.kind in kinds:
             yield record._replace(data=stream.read(size))

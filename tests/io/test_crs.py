@@ -1,8 +1,6 @@
 """Coordinate systems, and the units that they give each axis."""
 
 import struct
-import subprocess
-import sys
 
 import laspy
 import numpy as np
@@ -123,8 +121,3 @@ def test_real_systems(data):
     }.items():
         source = open_cloud(data / name)
         assert units(source.empty.crs) == expected and not source.notices
-
-
-def test_importing_needs_no_file_library():
-    code = "import sys, sparseconv; print({'laspy', 'pyproj', 'pye57'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -62,7 +62,8 @@ def path(tmp_path):
     return tmp_path / "site.e57"
 
 
-EXPECTED = np.array([*((-1, x, 102) for x in STEPS), (0, 2, 0), (12**0.5, 0, 2)]) + (7e5, 6.6e6, 0)
+EXPECTED = np.array([*((-1, x, 102) for x in STEPS), (0, 2, 0), (12**0.5, 0, 2)])
+EXPECTED += (7e5, 6.6e6, 0)
 
 
 def test_scans_are_put_in_place(path):

@@ -71,6 +71,14 @@ def test_las_that_cannot_come_back_whole(tmp_path):
     refused(path, "extended records", check)
 
 
+def test_a_header_that_counts_too_many_records(tmp_path):
+    before = laspy.read(path := las_survey(tmp_path / "a.las", 1))
+    source = open_cloud(with_bytes(path, 100, [5]))
+    source.rewrite(target := tmp_path / "b.las", {"classification": CODES})
+    after = laspy.read(target)
+    assert np.array_equal(after.xyz, before.xyz) and len(after.vlrs) == len(before.vlrs)
+
+
 def with_a_record_for_each_field(path, repeated, spare):
     """Three extra fields, and some bytes that nothing describes."""
     header = laspy.LasHeader(point_format=6)

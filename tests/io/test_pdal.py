@@ -47,7 +47,7 @@ def assert_both_read(path, points, columns, crs, **options):
 )
 def test_new_files(tmp_path, kind, crs, bands):
     points = survey().points / [1e5, 1e6, 1] if crs == "EPSG:4326" else survey().points
-    columns = survey().attributes | {band: CODES * 999 for band in bands.split()}
+    columns = survey().attributes | dict.fromkeys(bands.split(), CODES * 999)
     columns |= {"confidence": CONFIDENCE}
     path = saved(tmp_path / f"a{kind}", sc.io.PointCloud(points, columns, CRS(crs)))
     returns = {"return_number": np.ones(COUNT), "number_of_returns": np.ones(COUNT)}

@@ -10,7 +10,8 @@ import sparseconv as sc
 
 
 def test_importing_needs_no_file_library():
-    code = "import sparseconv, sys; print({'laspy', 'pypcd4', 'open3d'} & set(sys.modules))"
+    libraries = {"copclib", "laspy", "open3d", "pye57", "pypcd4", "pyproj"}
+    code = f"import sparseconv, sys; print({libraries} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code]).strip() == b"set()"
 
 
