@@ -56,9 +56,9 @@ def parse(header: list[bytes]) -> tuple[str, list[Element]]:
                 continue
             case ["element", name, count] if encoding and count.isdecimal():
                 elements.append(Element(name, int(count), number))
-            case ["property", kind, name] if elements and kind in _TYPES:
-                elements[-1].properties.append(Property(name, dtype(kind)))
-            case ["property", "list", length, kind, name] if (
+            case ["property", kind, *words] if elements and words and kind in _TYPES:
+                elements[-1].properties.append(Property(" ".join(words), dtype(kind)))
+            case ["property", "list", length, kind, name, *_] if (
                 elements and length in _TYPES and kind in _TYPES
             ):
                 elements[-1].properties.append(Property(name, dtype(kind), dtype(length)))

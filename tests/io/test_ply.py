@@ -85,3 +85,11 @@ def test_repeated_names_loose_numbers_and_padding(tmp_path):
         (path := tmp_path / "a.ply").write_bytes(header.encode() + body)
         found = sc.io.read(path).attributes
         assert {n: (*v, v.dtype) for n, v in found.items()} == {"a": (4, "u1"), "a_2": (5, "u1")}
+
+
+def test_names_with_spaces(tmp_path):
+    properties = ["float x", "float y", "float z", "uchar Return Number", "list uchar int seen by"]
+    header = "ply\nformat ascii 1.0\nelement vertex 1\n"
+    header += "".join(f"property {text}\n" for text in properties)
+    (path := tmp_path / "a.ply").write_text(f"{header}end_header\n1 2 3 4 1 9\n")
+    assert sc.io.read(path).field("return_number").tolist() == [4]
