@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ...io import conversion, kitti
 from ...io.crs import named
-from ...io.files import SUFFIXES
+from ...io.files import SUFFIXES, identity
 from ...io.formats import WRITTEN_SUFFIXES, suffix_of, writer_of
 from ...io.source import open_cloud
 from . import console
@@ -24,7 +24,7 @@ def convert(
     """Returns how many files failed. One that fails does not stop the others."""
     system = None if crs is None else named(crs)
     jobs, failures = _jobs(inputs, out, to, recursive), 0
-    originals = {_identity(file) for source in jobs for file in _files_read(source)}
+    originals = {identity(file) for source in jobs for file in _files_read(source)}
     claims = Counter(str(target).casefold() for target in jobs.values())
     for source, target in jobs.items():
         try:
@@ -33,7 +33,7 @@ def convert(
                 console.say(f"Skipping {source}: {target} {why}")
                 continue
             for old in _files_replaced(target):
-                if _identity(old) in originals:
+                if identity(old) in originals:
                     raise ValueError(f"cannot write {old} from {source}: it is one of the inputs")
                 if not overwrite:
                     raise FileExistsError(f"{old} already exists; --overwrite replaces it")
@@ -84,9 +84,3 @@ def _files_read(source: Path) -> list[Path]:
 def _files_replaced(target: Path) -> list[Path]:
     labels = [target.with_suffix(".label")] if suffix_of(target) == ".bin" else []
     return [file for file in (target, *labels) if file.exists()]
-
-
-def _identity(path: Path) -> tuple[int, int]:
-    """The same for every name of a file, links included."""
-    status = path.stat()
-    return status.st_dev, status.st_ino
