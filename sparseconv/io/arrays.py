@@ -12,10 +12,10 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from .. import checks
-from . import fields
+from . import fields, naming
 from .cloud import PointCloud, from_columns, to_columns
 from .reader import Editor, cut_short, rows_of, spans
-from .records import RecordReader, Records, packed, record_type, unpacked
+from .records import PADDING, RecordReader, Records, packed, record_type, unpacked
 
 _POINTS = ("points", "xyz", "coords", "coord", "positions", "pos")
 _DEFLATE_RATIO = 1032  # at best
@@ -30,17 +30,23 @@ class NpyReader(RecordReader):
             _check_header(stream, self.size)
         array = npy.open_memmap(path, "r")
         self._is_table = array.dtype.names is None
-        self.locate(record_type(_columns(array)), len(array), array.offset, is_text=False)
+        self._names, self.notices = _names(array, columns)
+        dtype = record_type(_columns(array, self._names))
+        self.locate(dtype, len(array), array.offset, is_text=False)
 
     def records(self) -> Iterator[tuple[slice, Records]]:
         for rows in spans(self.count):  # Mapped anew each time, so that pages read do not add up.
-            yield rows, packed(_columns(npy.open_memmap(self.path, "r")[rows]), self.dtype)
+            array = npy.open_memmap(self.path, "r")[rows]
+            yield rows, packed(_columns(array, self._names), self.dtype)
 
     def rewrite(self, stream: BinaryIO, suffix: str, columns: fields.Columns) -> None:
-        dtype = record_type(unpacked(np.empty(0, self.dtype)) | self.added(columns))
+        old, added = unpacked(np.empty(0, self.dtype)), self.added(columns)
+        names = [name.removeprefix(PADDING) for name in (*old, *added)]
+        fields.check_distinct(names)
+        dtype = record_type(dict(zip(names, (old | added).values(), strict=True)))
         shape: tuple[int, ...] = (self.count,)
         stored: np.dtype[Any] = dtype
-        if self._is_table and dtype == self.dtype:  # The same bytes, under a table's header.
+        if self._is_table and not added:  # The same bytes, under a table's header.
             shape, stored = (self.count, len(dtype.descr)), dtype[0]
         header = {"descr": npy.dtype_to_descr(stored), "fortran_order": False, "shape": shape}
         npy.write_array_header_1_0(stream, header)
@@ -60,6 +66,10 @@ class NpzReader(Editor):
         if not tables and not axes:
             raise ValueError(f"it has no array 'points', nor x, y and z, among {list(arrays)}")
         self._table = tables[0] if tables else None
+        if self._table:
+            self._names, self.notices = _names(arrays[self._table], columns)
+        elif columns is not None:
+            raise ValueError("its x, y and z are separate arrays, so it has no columns to name")
         self.count = len(arrays[(tables or axes)[0]])
         self.empty = from_columns(rows_of(self._columns(arrays), slice(0)))
 
@@ -81,7 +91,8 @@ class NpzReader(Editor):
 
     def _columns(self, arrays: fields.Columns) -> fields.Columns:
         """Views of the table's columns, and of the other arrays that have a row per point."""
-        inner = _columns(arrays[self._table]) if self._table else {}
+        inner = _columns(arrays[self._table], self._names) if self._table else {}
+        inner = {name: values for name, values in inner.items() if not name.startswith(PADDING)}
         outer = [n for n, v in arrays.items() if v.shape[:1] == (self.count,) and n != self._table]
         fields.check_distinct([*inner, *outer])
         return inner | {name: arrays[name] for name in outer}
@@ -141,12 +152,31 @@ def _check_header(stream: IO[bytes], size: int) -> None:
         raise cut_short(prod(shape), "values")
 
 
-def _columns(array: NDArray[Any]) -> dict[str, NDArray[Any]]:
-    """Views of a structured array's fields, or of a table's columns."""
+def _names(array: NDArray[Any], columns: Sequence[str] | None) -> tuple[list[str], list[str]]:
+    """A name for each field or column, empty if it is skipped, and a notice if they are a guess."""
+    given = None if columns is None else naming.checked(columns)
     if array.dtype.names and array.ndim == 1:
-        return unpacked(array)
+        own = list(array.dtype.names)
+        if given is None:
+            return own, []
+        # The labelled copy of a table is structured, and is read with the table's names.
+        if len(given) >= len(own) or not naming.agree(given, own):
+            raise ValueError(f"it names its own fields, {own}, so it takes no --columns")
+        return naming.for_table(given, len(own), own), []
     is_table = array.ndim == 2 and array.dtype.kind in "iuf"
-    if not is_table or not 3 <= array.shape[1] <= max(len(array), 16):  # [3, N] is not points.
+    widest = max(len(array), 16, len(given or ())) if is_table else 0  # [3, N] is not points.
+    if not is_table or not 3 <= array.shape[1] <= widest:
         found = f"{array.dtype.name} {list(array.shape)}"
         raise ValueError(f"its array is {found}, not numbers [N, 3 or more] with a row per point")
-    return dict(zip(fields.numbered(array.shape[1]), array.T, strict=True))
+    if given is not None:
+        return naming.for_table(given, array.shape[1]), []
+    naming.check_starts_with_x(array[: naming.SAMPLE_ROWS])
+    names = fields.numbered(array.shape[1])
+    return names, naming.notices(names)
+
+
+def _columns(array: NDArray[Any], names: list[str]) -> dict[str, NDArray[Any]]:
+    """Views of a structured array's fields, or of a table's columns. A skipped one is padding."""
+    views = unpacked(array).values() if array.dtype.names else array.T
+    padded = (name or f"{PADDING}column_{number}" for number, name in enumerate(names, 1))
+    return dict(zip(padded, views, strict=True))

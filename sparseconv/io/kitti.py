@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
 
-from . import fields
+from . import fields, naming
 from .cloud import PointCloud, from_columns
 from .reader import Reader, spans
 from .records import read_records, unpacked
 
-_POINT = np.dtype([(name, "<f4") for name in (*fields.AXES, "intensity")])
+_KITTI = [*fields.AXES, "intensity"]
+_NUSCENES = [*_KITTI, "ring"]  # in files named *.pcd.bin
+_WIDTHS = range(3, 12)  # the numbers a point that other data sets have
 _LABEL = np.dtype([("label", "<u2"), ("instance", "<u2")])  # the low 16 bits, then the high
 
 
@@ -28,17 +29,36 @@ class KittiReader(Reader):
 
     def __init__(self, path: Path, columns: Sequence[str] | None = None) -> None:
         super().__init__(path)
-        self.count, spare = divmod(self.size, _POINT.itemsize)
-        if spare or path.name.endswith(".pcd.bin"):  # nuScenes has five numbers a point.
-            raise ValueError("it is not rows of four float32 numbers: x, y, z and intensity")
+        usual = _NUSCENES if path.name.lower().endswith(".pcd.bin") else _KITTI
+        self._names = usual if columns is None else naming.checked(columns)
+        width = len(self._names)
+        self.count, spare = divmod(self.size, 4 * width)
         self._labels = next((place for place in label_paths(path) if place.exists()), None)
-        if self._labels and self._labels.stat().st_size != self.count * _LABEL.itemsize:
-            labels = self._labels.stat().st_size // _LABEL.itemsize
-            raise ValueError(f"it has {self.count:,} points, but {self._labels} has {labels:,}")
+        labels = self._labels.stat().st_size / _LABEL.itemsize if self._labels else None
+
+        seen = width if labels == self.count else _apparent_width(path, width)
+        if seen and seen % width:
+            raise ValueError(
+                f"it seems to have {seen} float32 numbers a point, not the {width} of "
+                f"{','.join(name or '_' for name in self._names)}; name each with --columns"
+            )
+        if seen and seen != width:  # Two lasers that fire in turn look like one longer row.
+            self.notices = [
+                f"it was read as {width} numbers a point, but may have {seen}; --columns names them"
+            ]
+        elif columns is None and (seen is None or usual is _NUSCENES):
+            self.notices = naming.notices(usual)
+        if spare:
+            raise ValueError(
+                f"its {self.size:,} bytes are not rows of {width} float32 numbers; "
+                "if it is not cut short, name each number of a point with --columns"
+            )
+        if labels not in (None, self.count):
+            raise ValueError(f"it has {self.count:,} points, but {self._labels} has {labels:,.0f}")
         self.empty = self._cloud(slice(0, 0))
         # There is no header to check, but other bytes make absurdly large or small numbers.
         with np.errstate(invalid="ignore"):
-            sizes = np.abs(self._cloud(slice(0, min(self.count, 1000))).points)
+            sizes = np.abs(self._cloud(slice(0, min(self.count, naming.SAMPLE_ROWS))).points)
         sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
         if len(sizes) and not 1e-3 < sizes.max() < 1e8:
             raise ValueError("its bytes are not float32 coordinates")
@@ -47,11 +67,45 @@ class KittiReader(Reader):
         return map(self._cloud, spans(self.count))
 
     def _cloud(self, rows: slice) -> PointCloud:
-        columns: dict[str, NDArray[Any]] = {}
-        for path, dtype in (self.path, _POINT), (self._labels, _LABEL):
-            if path:
-                columns |= unpacked(read_records(path, dtype, rows))
+        point = np.dtype([("numbers", "<f4", len(self._names))])
+        table = read_records(self.path, point, rows)["numbers"]
+        columns = {name: values for name, values in zip(self._names, table.T, strict=True) if name}
+        if self._labels:
+            labels = unpacked(read_records(self._labels, _LABEL, rows))
+            if both := sorted(columns.keys() & labels.keys()):
+                raise ValueError(f"{self._labels} gives its {both[0]}, so name that column _")
+            columns |= labels
         return from_columns(columns)
+
+
+def _apparent_width(path: Path, expected: int) -> int | None:
+    """The float32 numbers a point, as their values show it, or None if they leave it open.
+
+    In rows of the true width each column has a range of its own, such as heights or colours. In
+    rows of another width each column is a mix of those, and so is much like the next.
+    """
+    count = path.stat().st_size // 4
+    widths = [width for width in _WIDTHS if count % width == 0]
+    if count == 0 or not widths:
+        return None
+    places = np.unique(np.add.outer(np.arange(8) * count // 8, np.arange(500)) % count)
+    values = np.memmap(path, "<f4", "r", shape=count)[places]
+    # Ranks [2, places], of values and of sizes, so that no column outweighs the others.
+    ranks = np.array([np.searchsorted(np.sort(v), v) for v in (values, np.abs(values))], float)
+    ranks -= ranks.mean(axis=1, keepdims=True)
+
+    def explained(width: int) -> float:
+        """The share of the ranks' variance that lies between the columns, from 0 to 1."""
+        columns = places % width
+        sums = np.array([np.bincount(columns, row) for row in ranks])
+        return (sums**2 / np.bincount(columns)).sum() / max((ranks**2).sum(), 1)
+
+    shares = {width: explained(width) for width in widths}
+    best, usual, by_chance = max(shares.values()), explained(expected), 30 / len(places)
+    if best - by_chance >= min(usual + 0.1, 2 * usual + 0.02):
+        return min(width for width in widths if shares[width] > 0.9 * best)  # Multiples suit too.
+    rivals = [share for width, share in shares.items() if width % expected]
+    return expected if all(usual > share + by_chance for share in rivals) else None
 
 
 def write_scan(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:

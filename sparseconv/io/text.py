@@ -1,272 +1,173 @@
 """XYZ, PTS, TXT and CSV files: a line of text a point."""
 
-import io
-import re
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import fields, reader
+from . import fields, naming, reader
+from .cells import Column, quoted, spelt
 from .cloud import PointCloud, concatenated, from_columns, to_columns
-from .layout import BLANK, COMMENT, PTS_COLUMNS, Layout, find_layout, header_of, is_count, split
-from .reader import Editor, cut_short, rows_of
+from .layout import find_layout, header_cells
+from .lines import BLANK, BOM, COMMENT, completed, edited, split
+from .reader import Editor
 
-_SAMPLE_LINES, _LONGEST_LINE = 1000, 100_000
-_PLAIN = re.compile(r' *-?\d[^"]*$')
-_MISSING = {"", "na", "n/a", "#n/a", "null", "none"}
-_MEASURES = ("intensity", *fields.COLOURS, *fields.NORMALS)  # never text, as a note may be
-_ENCODING: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape", "newline": ""}
-
-Row = tuple[int, str, list[str] | None]  # a line's number and text, and its cells if a point
+_BLOCK_LINES, _LONGEST_LINE = 2000, 100_000
+_MEASURES = ("intensity", *fields.COLOURS, *fields.NORMALS)  # never numbers mixed with text
+_ENCODING: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape"}
+_SWAP_MARKS = str.maketrans(",.", ".,")
 
 
 class TextReader(Editor):
+    """Opening reads the whole file once, since its last line can change a column's type."""
+
     kind = "a whole table of points"
+    count: int
 
     def __init__(self, path: Path, columns: Sequence[str] | None = None) -> None:
         super().__init__(path)
-        self._longest: dict[str, int] = {}  # cell so far, in each column of text
+        with path.open(newline="", **_ENCODING) as stream:
+            lines = [*islice(iter(lambda: stream.readline(_LONGEST_LINE), ""), naming.SAMPLE_ROWS)]
+        lines[0] = lines[0].removeprefix(BOM)
+        given = None if columns is None else naming.checked(columns)
         self._is_pts = path.suffix.lower() == ".pts"
-        with path.open(**_ENCODING) as stream:
-            lines = list(islice(iter(lambda: stream.readline(_LONGEST_LINE), ""), _SAMPLE_LINES))
-        lines[0] = lines[0].removeprefix("\ufeff")
-        if self._is_pts and "".join(lines).strip() == "0":
-            self._layout = Layout(" ", ".", [*fields.AXES], [*fields.AXES], None, len(lines))
-        else:
-            self._layout = find_layout(lines, self._is_pts)
-        if (claimed := sum(map(self._count_in, lines[: self._layout.start]))) * 5 > self.size:
-            raise cut_short(claimed)
-        self.empty = self._cloud([])
-        self._cloud([row for row in islice(self._rows(), _SAMPLE_LINES + 1) if row[2]])
+        self._layout = layout = find_layout(lines, self._is_pts, given)
+        self._columns = {
+            n: Column(n, float if n in layout.axes else int) for n in layout.names if n
+        }
+        is_guess = given is None and layout.header is None
+        self.count = 0
+        for block in self._blocks():
+            self.count += len(block[layout.axes[0]])
+            for name, column in self._columns.items():
+                is_measure = column.has_numbers and fields.plain(name) in _MEASURES
+                if column.flaw and (is_measure or name in layout.axes):
+                    raise ValueError(column.flaw + "; --columns names its columns" * is_guess)
+        self.empty = self._cloud({n: np.empty(0, c.kind) for n, c in self._columns.items()})
+        guesses = naming.notices(list(self._columns)) if is_guess else []
+        mixed = (c for c in self._columns.values() if c.flaw and c.has_numbers)
+        self.notices = [*guesses, *(f"its {c.name} was taken as text: {c.flaw}" for c in mixed)]
 
     def chunks(self) -> Iterator[PointCloud]:
-        points = (row for row in self._rows() if row[2])
-        batches = map(self._cloud, iter(lambda: list(islice(points, _batch_rows())), []))
-        while parts := list(islice(batches, reader.CHUNK_POINTS // _batch_rows())):
+        blocks = map(self._cloud, self._blocks())
+        while parts := list(islice(blocks, max(1, reader.CHUNK_POINTS // _BLOCK_LINES))):
             yield concatenated(parts)
+
+    def _cloud(self, block: fields.Columns) -> PointCloud:
+        # NumPy's strings each take the room of the longest, so a huge cell leaves them objects.
+        longest = {c.name: c.longest for c in self._columns.values() if c.kind is object}
+        if sum(longest.values()) * self.count <= 2**24 + 64 * self.size:
+            block = {**block, **{n: block[n].astype(f"U{size}") for n, size in longest.items()}}
+        return from_columns(block, self._layout.axes)
+
+    def _lines(self) -> Iterator[tuple[int, str, bool]]:
+        """Each line's number from 0, its text, and whether it is a point."""
+        delimiter, _, names, axes, _, start = self._layout
+        claimed = found = 0
+        with self.path.open(newline="", **_ENCODING) as stream:
+            for number, line in (lines := enumerate(stream)):
+                text = line.strip(BLANK)
+                is_point = number >= start and text != ""
+                if self._is_pts and text.isdecimal():  # the number of points in the next scan
+                    claimed, is_point = claimed + int(text), False
+                elif is_point and text[0] in "#/" and COMMENT.match(line):  # or an id such as #12
+                    needed = 4 if line.count('"') % 2 else len(names)  # Its row may go on.
+                    is_point = names[0] not in axes and len(split(line, delimiter)) >= needed
+                if is_point and '"' in line and line.count('"') % 2:
+                    line = completed(line, number, lines, delimiter)
+                found += is_point
+                yield number, line, is_point
+        if claimed and claimed != found:
+            raise ValueError(f"it counts {claimed:,} points, but has {found:,}")
+
+    def _blocks(self) -> Iterator[fields.Columns]:
+        """The columns of each block of points, in the types that they have needed so far."""
+        names, decimal = self._layout.names, self._layout.decimal
+        points = ((n, line.removeprefix(BOM)) for n, line, is_point in self._lines() if is_point)
+        while block := dict(islice(points, min(_BLOCK_LINES, reader.CHUNK_POINTS))):
+            table = dict(
+                zip(names, self._parsed([*block.values()]) or self._split(block), strict=True)
+            )
+            yield {n: c.read(table[n], [*block], decimal) for n, c in self._columns.items()}
+
+    def _parsed(self, lines: list[str]) -> list[NDArray[Any]] | None:
+        """The columns, by NumPy's fast parser, unless a cell does not suit its column's type."""
+        delimiter, decimal, names = self._layout[:3]
+        columns, text = map(self._columns.get, names), "\0".join(lines)
+        kinds = [c.kind if c and not c.has_gaps else object for c in columns]
+        if not text.isascii():  # Its parser of integers reads out of bounds on other characters.
+            kinds = [object if kind is int else kind for kind in kinds]
+        if ' "' in text and delimiter != " ":  # It misses a quote that follows a space.
+            return None
+        if decimal == ",":  # It knows only the decimal point.
+            lines = text.translate(_SWAP_MARKS).split("\0", len(lines) - 1)
+            delimiter = delimiter.translate(_SWAP_MARKS)
+        dtype, separator = [("", kind) for kind in kinds], None if delimiter == " " else delimiter
+        with suppress(ValueError, Warning), warnings.catch_warnings():
+            warnings.filterwarnings("error", "loadtxt")  # An old NumPy takes 1.5 for the integer 1.
+            table = np.loadtxt(lines, dtype, None, separator, quotechar='"', ndmin=1)
+            parsed = [table[name] for name in table.dtype.names or ()]
+            for cells in parsed:
+                if decimal == "," and cells.dtype == object:
+                    cells[:] = [cell.translate(_SWAP_MARKS) for cell in cells]
+            return parsed if len(table) == len(lines) else None
+        return None
+
+    def _split(self, lines: dict[int, str]) -> list[NDArray[Any]]:
+        """The columns, as text."""
+        rows = [split(line, self._layout.delimiter) for line in lines.values()]
+        for number, cells in zip(lines, rows, strict=True):
+            if len(cells) != (width := len(self._layout.names)):
+                raise ValueError(f"line {number + 1} has {len(cells)} columns, not {width}")
+        return list(np.array(rows, object).T)
 
     def check_column(self, name: str, values: NDArray[Any]) -> None:
         """Text holds any number."""
 
     def rewrite(self, stream: BinaryIO, suffix: str, columns: fields.Columns) -> None:
-        layout = self._layout
-        added = [name for name in columns if name not in layout.names]
-        places = [(layout.names + added).index(name) for name in columns]
-        count = len(next(iter(columns.values())))
-        texts = _cells(columns, count, layout.delimiter, layout.decimal)
-        with _text(stream) as output:
-            for number, line, cells in self._rows():
-                if added and number == layout.header:
-                    line = _longer_header(line, len(layout.names), added)
-                if added and number == layout.start and layout.header is None:
-                    mark = "\ufeff" * line.startswith("\ufeff")
-                    ending = _parts(line := line.removeprefix(mark))[1] or "\n"
-                    output.write(mark + _header(layout.names + added, layout.delimiter) + ending)
-                if cells:
-                    if (new := next(texts, None)) is None:
-                        raise ValueError(f"it has more points than the {count:,} rows given")
-                    line = _edited(
-                        line, cells, dict(zip(places, new, strict=True)), layout.delimiter
-                    )
-                output.write(line)
-        if next(texts, None):
-            raise ValueError(f"it has fewer points than the {count:,} rows given")
-
-    def _count_in(self, line: str) -> int:
-        """A PTS file has a line with the number of points before each scan."""
-        return int(line.strip(BLANK)) if self._is_pts and is_count(line) else 0
-
-    def _rows(self) -> Iterator[Row]:
-        layout, claimed, found = self._layout, 0, 0
-        delimiter, width, start = layout.delimiter, len(layout.names), layout.start
-        separator = None if delimiter == " " else delimiter
-        starts_with_note = layout.names[0] not in layout.axes  # such as "#12"
-        with self.path.open(**_ENCODING) as stream:
-            lines = enumerate(stream)
-            for number, line in lines:
-                cells = line.split(separator)
-                if number >= start and len(cells) == width and _PLAIN.match(line):
-                    found += 1  # Nearly every line is this plain, and needs no closer look.
-                    yield number, line, cells
-                    continue
-                text = line.removeprefix("\ufeff")
-                cells = text.split(separator)
-                is_comment = COMMENT.match(text) and not (starts_with_note and len(cells) >= width)
-                count = self._count_in(text) if len(cells) < 3 else 0
-                if count or is_comment or number < start or not text.strip(BLANK):
-                    claimed += count
-                    yield number, line, None
-                    continue
-                if '"' in text:
-                    taken = [line]
-                    first = text if separator else text.strip()
-                    cells = split(chain([first], _noted(lines, taken)), delimiter)
-                    line = "".join(taken)
-                    if len(taken) > 1 and line.count('"') % 2:
-                        raise ValueError(f"line {number + 1} opens a quote that is never closed")
-                if len(cells) != width:
-                    raise ValueError(f"line {number + 1} has {len(cells)} columns, not {width}")
-                found += 1
-                yield number, line, cells
-        if claimed and claimed != found:
-            raise ValueError(f"it counts {claimed:,} points, but has {found:,}")
-
-    def _cloud(self, rows: list[Row]) -> PointCloud:
-        layout, columns = self._layout, {}
-        table = list(chain.from_iterable(cells or () for _, _, cells in rows))
-        for place, name in enumerate(layout.names):
-            cells = table[place :: len(layout.names)]
-            try:
-                columns[name] = _numbers(cells, layout.decimal, name in layout.axes)
-            except ValueError:
-                if name in layout.axes or fields.plain(name) in _MEASURES:
-                    raise _bad_cell(name, cells, rows, layout.decimal) from None
-                self._longest[name] = max(self._longest.get(name, 0), *map(len, cells))
-                self._check_padding(len(cells))
-                columns[name] = np.array([cell.strip() for cell in cells])
-        columns.pop("", None)
-        if rows:
-            self._check_padding(rows[-1][0] + 1)
-        return from_columns(columns, layout.axes)
-
-    def _check_padding(self, lines: int) -> None:
-        """NumPy gives every cell of a text column the room of its longest."""
-        if sum(self._longest.values()) * lines > 2**24 + 64 * self.size:
-            name = max(self._longest, key=self._longest.__getitem__)
-            raise ValueError(
-                f"column {name!r} has a cell of {self._longest[name]:,} characters, too long for "
-                "so many rows; shorten it, or leave the column out"
-            )
+        delimiter, decimal, names, _, header, start = self._layout
+        added = [name for name in columns if name not in names]
+        places = [(names + added).index(name) for name in columns]
+        new_cells = spelt(columns, delimiter, decimal)
+        for number, line, is_point in self._lines():
+            body = line.removeprefix(BOM).rstrip("\r\n")
+            before = BOM if line.startswith(BOM) else ""
+            ending = line[len(before) + len(body) :]
+            if added and number == header:
+                body = _longer_header(body, delimiter, len(names), added)
+            elif added and number == start and header is None:
+                before += _header(names + added, delimiter) + (ending or "\n")
+            if is_point:
+                new = dict(zip(places, next(new_cells), strict=True))
+                body = edited(body, delimiter, len(names), new)
+            stream.write((before + body + ending).encode(**_ENCODING))
 
 
 def write(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
-    columns, count = fields.flattened(to_columns(cloud)), len(cloud.points)
-    if count == 0 and suffix != ".pts":
+    columns, points = fields.flattened(to_columns(cloud)), len(cloud.points)
+    if points == 0 and suffix != ".pts":
         raise ValueError("a table without points could not be told from a cut one")
     delimiter, others = "," if suffix == ".csv" else " ", tuple(columns)[3:]
-    is_standard = others in {".pts": PTS_COLUMNS.values(), ".xyz": [()]}.get(suffix, [])
-    with _text(stream) as output:
-        if suffix == ".pts":
-            output.write(f"{count}\n")
-        if count and not is_standard:
-            output.write(_header(list(columns), delimiter) + "\n")
-        rows = _cells(columns, count, delimiter, ".")
-        output.writelines(delimiter.join(row) + "\n" for row in rows)
+    is_standard = others in {".pts": naming.PTS_COLUMNS.values(), ".xyz": [()]}.get(suffix, [])
+    top = [str(points)] if suffix == ".pts" else []
+    if points and not is_standard:
+        top.append(_header(columns, delimiter))
+    lines = chain(top, map(delimiter.join, spelt(columns, delimiter, ".")))
+    stream.writelines(f"{line}\n".encode(**_ENCODING) for line in lines)
 
 
-def _noted(lines: Iterator[tuple[int, str]], taken: list[str]) -> Iterator[str]:
-    for _, line in lines:
-        taken.append(line)
-        yield line
-
-
-def _batch_rows() -> int:
-    """Few enough that their cells, each a Python object, stay in the cache."""
-    return min(250, reader.CHUNK_POINTS)
-
-
-def _numbers(cells: list[str], decimal: str, is_axis: bool) -> NDArray[Any]:
-    if decimal == ",":  # A point would mark thousands, so it is made to fail.
-        cells = [cell.replace(".", "?").replace(",", ".") for cell in cells]
-    if "_" in "".join(cells):  # Python takes 1_2 for a number.
-        raise ValueError
-    if not is_axis:
-        with suppress(ValueError, OverflowError):
-            return np.fromiter(map(int, cells), np.int64)
-    with suppress(ValueError):
-        return np.fromiter(map(float, cells), np.float64)
-    tidy = (cell.strip().replace("\u2212", "-") for cell in cells)
-    return np.array(["nan" if cell.lower() in _MISSING else cell for cell in tidy], np.float64)
-
-
-def _bad_cell(name: str, cells: list[str], rows: list[Row], decimal: str) -> ValueError:
-    for cell, (number, _, _) in zip(cells, rows, strict=True):
-        try:
-            _numbers([cell], decimal, is_axis=True)
-        except ValueError:
-            return ValueError(
-                f"line {number + 1} has {cell.strip()[:40]!r} for {name}, "
-                f"which is not a plain number such as 1234{decimal}5"
-            )
-    raise AssertionError
-
-
-def _cells(
-    columns: fields.Columns, count: int, delimiter: str, decimal: str
-) -> Iterator[Sequence[str]]:
-    """Each row's values, with the fewest digits that read back the same."""
-    for start in range(0, count, _batch_rows()):
-        texts = []
-        for values in rows_of(columns, slice(start, start + _batch_rows())).values():
-            values = values.astype(np.uint8) if values.dtype == bool else values
-            cells, is_text = values.astype(str).tolist(), values.dtype.kind not in "iuf"
-            if is_text:  # A spreadsheet would run these as formulas.
-                cells = [re.sub(r"^(?=\s*[-+=@])", "'", cell) for cell in cells]
-            elif decimal != ".":
-                cells = [cell.replace(".", decimal) for cell in cells]
-            if is_text or decimal == delimiter:
-                cells = [_quoted(cell, delimiter) for cell in cells]
-            texts.append(cells)
-        yield from zip(*texts, strict=True)
-
-
-def _quoted(cell: str, delimiter: str) -> str:
-    is_plain = delimiter not in cell and '"' not in cell and cell.isprintable()
-    return cell if is_plain and (cell or delimiter != " ") else '"' + cell.replace('"', '""') + '"'
-
-
-def _joined(cells: Iterable[str], delimiter: str) -> str:
-    return delimiter.join(_quoted(cell, delimiter) for cell in cells)
-
-
-def _header(names: list[str], delimiter: str) -> str:
+def _header(names: Iterable[str], delimiter: str) -> str:
     # With the mark, programs that expect only numbers in such a file pass over the line.
-    return "# " * (delimiter == " ") + _joined(names, delimiter)
+    return "# " * (delimiter == " ") + delimiter.join(quoted(name, delimiter) for name in names)
 
 
-def _parts(line: str) -> tuple[str, str]:
-    body = line.rstrip("\r\n")
-    return body, line[len(body) :]
-
-
-def _longer_header(line: str, width: int, added: list[str]) -> str:
-    body, ending = _parts(line)
-    delimiter, names = header_of(body.removeprefix("\ufeff")) or (" ", [])
-    named = max(place for place, name in enumerate(names) if name) + 1
-    cells = [""] * (width - named) + added
-    return body.rstrip(delimiter + " ") + delimiter + _joined(cells, delimiter) + ending
-
-
-def _edited(line: str, cells: list[str], new: dict[int, str], delimiter: str) -> str:
-    """The line with the cells at those places replaced or added, and the rest as it was."""
-    body, ending = _parts(line)
-    if min(new) >= len(cells):
-        return delimiter.join([body, *new.values()]) + ending
-    step = 1  # from one cell's piece to the next
-    if '"' in body:
-        pieces = [_quoted(cell, delimiter) for cell in cells]
-    elif delimiter == " ":  # Each cell follows its white space, which keeps columns aligned.
-        pieces, step = re.split(r"([^\s\ufeff]+)", body), 2
-    else:
-        pieces = body.split(delimiter)
-    glue = delimiter if step == 1 else ""
-    for place, text in new.items():
-        if place < len(cells):
-            pieces[step * (place + 1) - 1] = text
-        else:
-            pieces.append(text if glue else f" {text}")
-    return glue.join(pieces) + ending
-
-
-@contextmanager
-def _text(stream: BinaryIO) -> Iterator[TextIO]:
-    output = io.TextIOWrapper(stream, **_ENCODING)
-    try:
-        yield output
-    finally:
-        output.detach()  # which flushes it, and leaves the stream open
+def _longer_header(line: str, delimiter: str, width: int, added: list[str]) -> str:
+    delimiter, names = header_cells(line, delimiter)
+    cells = (quoted(name, delimiter) for name in [""] * (width - len(names)) + added)
+    kept = line.rstrip(delimiter + " ") if len(names) > width else line
+    return delimiter.join([kept, *cells])

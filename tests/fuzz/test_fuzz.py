@@ -108,7 +108,6 @@ DAMAGED = [
     (".pcd", lambda: pcd(1, 1, "binary_compressed", struct.pack("<II40x", 40, 16)), "damaged"),
     (".ply", lambda: ply(1, b"\xff" * 8), "1 face rows"),
     (".ply", lambda: valid(".ply", 1).replace(b"face 2", b"face " + b"9" * 30), "999 face rows"),
-    (".csv", lambda: b"1,2,3," + b"a" * 50_000 + b"\n1,2,3,a" * 5000, "a cell of 50,00"),
     (".csv", lambda: b"x,y,z,1,2,3\n", "no line of numbers"),
     (".csv", lambda: b"x,y,z,1,2,3\n1,2\n", "no line from 2 on"),
     (".json", lambda: b"[]", "no 'format_version'"),

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import sparseconv as sc
+from sparseconv.io import reader
 from sparseconv.io.source import open_cloud
 
 CLEAN = "x,y,z,label\n700000.25,2.5,-3,2\n4,5.5,6.125,6\n"
@@ -43,7 +44,9 @@ def typed(folder, text, name="a.txt"):
         'id,x,y,z,label,note\n#1,700000.25,2.5,-3,2,"a,\nb"\nB2,4,5.5,6.125,6,5" pipe\n',
     ],
 )
-def test_the_same_points_however_saved(tmp_path, text):
+@pytest.mark.parametrize("chunk", [1, 100])  # NumPy parses only blocks that have no header.
+def test_the_same_points_however_saved(tmp_path, monkeypatch, text, chunk):
+    monkeypatch.setattr(reader, "CHUNK_POINTS", chunk)
     source = open_cloud(typed(tmp_path, text))
     columns = {"label": np.array([7, 8]), "sure": np.array([0.5, 1.0])}
     source.rewrite(tmp_path / "b.txt", columns)
@@ -68,7 +71,9 @@ def test_the_same_points_however_saved(tmp_path, text):
         ("lat,lon,alt\n1,2,3\n", "line 1 names no x, y and z"),
         (CLEAN.replace("700000.25", "#DIV/0!"), "line 2 has '#DIV/0!' for x"),
         ("700 100.5\t600 200.5\t3\n", "line 1 has '700 100.5' for x"),
-        ("x,y,z,a,a\n1,2,3,4,5\n", "two fields are named 'a'"),
+        ("x,y,z,x\n1,2,3,4\n", "two fields are named 'x'"),
+        ('x,y,z,note\n1,2,3,"\n4,5,6,"\n', "line 2 opens a quote"),
+        ("x,y,z,intensity\n1,2,3,4\n1,2,3,4O\n", "line 3 has '4O' for intensity"),
         ('x,y,z,note\n1,2,3,"open\n4,5,6,b\n', "line 2 opens a quote"),
     ],
 )
@@ -103,6 +108,8 @@ def test_columns_without_a_header(tmp_path, name, text, names):
             '\ufeffTile 3\r\nX;Y;Z;Id;label;sure\r\n\r\n1,50;2;3;"007";7;0,5\r\n',
         ),
         ("x y z label\n 1.50   2  3  2\n", "x y z label sure\n 1.50   2  3  7 0.5\n"),
+        ('"id",x,y,z,label\n"a,b",1,2,"3",2\n', '"id",x,y,z,label,sure\n"a,b",1,2,"3",7,0.5\n'),
+        ('x y z id label\n1 2 3 "a  b" 2\n', 'x y z id label sure\n1 2 3 "a  b" 7 0.5\n'),
         ("1e0 2 3", "# x y z label sure\n1e0 2 3 7 0.5"),
     ],
 )
@@ -117,3 +124,63 @@ def test_notes_are_written_as_text(tmp_path):
     sc.io.write(tmp_path / "a.csv", sc.io.PointCloud(np.zeros((2, 3)), {"a,b": notes}))
     with (tmp_path / "a.csv").open(newline="") as stream:
         assert [row["a,b"] for row in csv.DictReader(stream)] == ["'=1+1", notes[1]]
+
+
+def with_column(folder, cells, name="note"):
+    lines = (f"{row}.5,2,3,{cell}\n" for row, cell in enumerate(cells))
+    return open_cloud(typed(folder, f"x,y,z,{name}\n" + "".join(lines)))
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize(
+    ("cells", "dtype", "values"),
+    [
+        (["007"] * 300 + ["A12"], "U3", None),
+        (["A"] + ["1.50"] * 40, "U4", None),
+        ([""] * 40 + ["NA", "été"], "U3", None),
+        (["007"] * 40 + [str(2**60 + 1)], "i8", [7] * 40 + [2**60 + 1]),
+        (["7"] * 40 + ["1.5"], "f8", [7] * 40 + [1.5]),
+        (["7", ""] * 20 + ["#N/A"], "f8", [7, np.nan] * 20 + [np.nan]),
+    ],
+)
+def test_a_column_has_one_type_in_every_chunk(tmp_path, cells, dtype, values):
+    source = with_column(tmp_path, cells)
+    parts = [part.field("note") for part in (source.empty, *source.chunks())]
+    assert len(parts) > 3 and {part.dtype for part in parts} == {np.dtype(dtype)}
+    np.testing.assert_array_equal(np.concatenate(parts), values or cells)
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("row", [0, 20, 39])
+@pytest.mark.parametrize("name", ["time", "label"])
+def test_a_damaged_cell_is_reported(tmp_path, row, name):
+    cells = ["1O" if place == row else "10" for place in range(40)]
+    source = with_column(tmp_path, cells, name)
+    (notice,) = source.notices
+    assert f"a.txt: its {name} was taken as text: line {row + 2} has '1O'" in notice
+    assert source.cloud().field(name).tolist() == cells
+    assert not with_column(tmp_path, [""] * row + ["oak"], name).notices
+
+
+def test_other_columns_never_block_a_read(tmp_path):
+    cloud = sc.io.read(typed(tmp_path, "x,y,z,a,a,red\n1,2,3,4,5,yes\n"))
+    found = {name: values.tolist() for name, values in cloud.attributes.items()}
+    assert found == {"a_4": [4], "a_5": [5], "red": ["yes"]}
+    cells = ["a" * 50_000, *"b" * 5000]
+    notes = with_column(tmp_path, cells).cloud().field("note")
+    assert notes.tolist() == cells and notes.nbytes < 10**6
+
+
+@pytest.mark.usefixtures("small_chunks")
+def test_lines_are_counted_across_blocks(tmp_path):
+    """Notes of several lines, comments and blank lines fall at every place in a block."""
+    notes = ["a,\nb" if row % 4 == 0 else f"c.{row}" for row in range(70)]
+    text = "x;y;z;note\n" + "".join(
+        f'{row},5;2;3;"{note}"\n' + "\n# 1;2;3\n" * (row % 23 == 0)
+        for row, note in enumerate(notes)
+    )
+    cloud = sc.io.read(typed(tmp_path, text))
+    assert cloud.field("note").tolist() == notes
+    assert cloud.points[:, 0].tolist() == [row + 0.5 for row in range(70)]
+    with pytest.raises(ValueError, match=f"line {len(text.splitlines()) + 1} has '2.5' for y"):
+        sc.io.read(typed(tmp_path, text + "1;2.5;3;d\n"))
