@@ -154,13 +154,14 @@ def _check_header(stream: IO[bytes], size: int) -> None:
 
 def _names(array: NDArray[Any], columns: Sequence[str] | None) -> tuple[list[str], list[str]]:
     """A name for each field or column, empty if it is skipped, and a notice if they are a guess."""
-    given = None if columns is None else naming.checked(columns)
+    given = naming.checked(columns)
     if array.dtype.names and array.ndim == 1:
         own = list(array.dtype.names)
         if given is None:
             return own, []
         # The labelled copy of a table is structured, and is read with the table's names.
-        if len(given) >= len(own) or not naming.agree(given, own):
+        agrees = all(name in ("", known) for name, known in zip(given, own, strict=False))
+        if len(given) >= len(own) or not agrees:
             raise ValueError(f"it names its own fields, {own}, so it takes no --columns")
         return naming.for_table(given, len(own), own), []
     is_table = array.ndim == 2 and array.dtype.kind in "iuf"
@@ -170,7 +171,6 @@ def _names(array: NDArray[Any], columns: Sequence[str] | None) -> tuple[list[str
         raise ValueError(f"its array is {found}, not numbers [N, 3 or more] with a row per point")
     if given is not None:
         return naming.for_table(given, array.shape[1]), []
-    naming.check_starts_with_x(array[: naming.SAMPLE_ROWS])
     names = fields.numbered(array.shape[1])
     return names, naming.notices(names)
 

@@ -30,7 +30,7 @@ class KittiReader(Reader):
     def __init__(self, path: Path, columns: Sequence[str] | None = None) -> None:
         super().__init__(path)
         usual = _NUSCENES if path.name.lower().endswith(".pcd.bin") else _KITTI
-        self._names = usual if columns is None else naming.checked(columns)
+        self._names = naming.checked(columns) or usual
         width = len(self._names)
         self.count, spare = divmod(self.size, 4 * width)
         self._labels = next((place for place in label_paths(path) if place.exists()), None)
@@ -58,7 +58,7 @@ class KittiReader(Reader):
         self.empty = self._cloud(slice(0, 0))
         # There is no header to check, but other bytes make absurdly large or small numbers.
         with np.errstate(invalid="ignore"):
-            sizes = np.abs(self._cloud(slice(0, min(self.count, naming.SAMPLE_ROWS))).points)
+            sizes = np.abs(self._cloud(slice(0, min(self.count, 1000))).points)
         sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
         if len(sizes) and not 1e-3 < sizes.max() < 1e8:
             raise ValueError("its bytes are not float32 coordinates")

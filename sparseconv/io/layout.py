@@ -4,14 +4,12 @@ import re
 from statistics import mode
 from typing import NamedTuple
 
-import numpy as np
-
 from . import fields, naming
-from .cells import MISSING, NUMBER, value
-from .lines import BLANK, COMMENT, DELIMITERS, is_count, split
+from .cells import NUMBER
+from .lines import BLANK, COMMENT, DELIMITERS, split
 
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-_GROUPED = re.compile(r"(?<=\d)[ \xa0\u202f](?=\d{3}\b)")
+_GROUPING = re.compile(r"(?<=\d)[ \xa0\u202f](?=\d{3}\b)")
 _UNIT = re.compile(r"[(\[].{0,200}[)\]]$")
 _AXES = [fields.AXES, *(("easting", "northing", up) for up in ("z", "elevation", "height"))]
 
@@ -28,38 +26,40 @@ class Layout(NamedTuple):
 
 
 def find_layout(lines: list[str], is_pts: bool, given: list[str] | None) -> Layout:
-    if any("\0" in line for line in lines):
+    """The layout of a file that starts with those lines, and whose columns the user may name."""
+    if "\0" in lines[0]:
         raise ValueError("it is not UTF-8 text; if it is UTF-16, save it as UTF-8")
     if is_pts and "".join(lines).strip() == "0":
-        return Layout(" ", ".", names := given or [*fields.AXES], _axes(names), None, len(lines))
-    used = {n: line for n, line in enumerate(lines) if line.strip(BLANK)}
+        names = given or list(fields.AXES)
+        return Layout(" ", ".", names, _axes(names), None, len(lines))
+    used = {number: line for number, line in enumerate(lines) if line.strip(BLANK)}
     has_ids = given is not None and given[0] not in _axes(given)  # which may look like "#12"
     delimiter, rows = _rows({n: t for n, t in used.items() if has_ids or not COMMENT.match(t)})
     width = mode(len(row) for row in rows.values() if _count_numbers(row) >= 3)
     header, start = _header_and_start(used, rows, delimiter, width)
-    sample = [row for n, row in rows.items() if n >= start and len(row) == width]
+    sample = [row for number, row in rows.items() if number >= start and len(row) == width]
     if not sample:
         raise ValueError(f"no line from {start + 1} on has the {width} columns of those before")
-    filled = [place for place in range(width) if any(row[place] for row in sample)]
+    filled = {place: cells for place, cells in enumerate(zip(*sample, strict=True)) if any(cells)}
 
     # A line with a cell over each column is a header too, though it names no x, y and z.
-    if header is None and (above := [n for n in rows if n < start]):
+    if header is None and (above := [number for number in rows if number < start]):
         titled = {place for place, cell in enumerate(rows[above[-1]]) if cell}
-        header = above[-1] if titled | {0} == {0, *filled} else None  # An index has no name.
+        header = above[-1] if titled | {0} == {0, *filled} else None  # An index has no title.
     own = [] if header is None else header_cells(lines[header], delimiter)[1]
-    fits = len(own) > filled[-1] and not any(own[width:])
+    fits = len(own) > max(filled) and not any(own[width:])
 
     if given is not None:  # Spare delimiters at the end of each line need no names.
-        needed = max(filled[-1] + 1, min(len(given), width))
-        names, header = naming.for_table(given, needed, own[:needed]), header if fits else None
+        names = naming.for_table(given, max(max(filled) + 1, min(len(given), width)), own)
+        header = header if fits else None
     elif header is None:
-        table = [[value(row[place].replace(",", ".")) for place in filled] for row in sample]
-        usual = naming.guessed(np.array(table, float), is_pts, any(map(is_count, lines[:start])))
-        names = [usual.pop(0) if place in filled else "" for place in range(width)]
+        is_counted = any(line.strip(BLANK).isdecimal() for line in lines[:start])
+        guess = iter(naming.guessed(list(filled.values()), is_pts, is_counted))
+        names = [next(guess) if place in filled else "" for place in range(width)]
     elif not _axes(own):
         raise ValueError(
             f"line {header + 1} names no x, y and z among {own}; "
-            "name the columns with --columns, or start the line with # if it is a title"
+            "name them with --columns, or start the line with # if it is a title"
         )
     elif not fits:
         raise ValueError(
@@ -67,7 +67,7 @@ def find_layout(lines: list[str], is_pts: bool, given: list[str] | None) -> Layo
             + ("; decimal commas need another delimiter" if delimiter == "," else "")
         )
     else:
-        names = naming.from_header(own, filled, _axes(own))
+        names = naming.from_header(own, filled.keys(), _axes(own))
     names = (names + [""] * width)[:width]
     return Layout(delimiter, _decimal(sample, names, delimiter), names, _axes(names), header, start)
 
@@ -75,26 +75,23 @@ def find_layout(lines: list[str], is_pts: bool, given: list[str] | None) -> Layo
 def header_cells(line: str, usual: str) -> tuple[str, list[str]]:
     """A header's delimiter and names. The delimiter is `usual` unless another finds x, y and z."""
     line = line[mark.end() :] if (mark := COMMENT.match(line)) else line
-    for delimiter in DELIMITERS:
-        names = _cells(line, delimiter)
-        if delimiter == " ":  # A unit is not a column of its own.
-            names = [name for name in names if not _UNIT.match(name)]
+    for delimiter in DELIMITERS:  # Between spaces, a unit is not a column of its own.
+        names = [n for n in split(line, delimiter) if delimiter != " " or not _UNIT.match(n)]
         if _axes(names):
             return delimiter, names
-    return usual, _cells(line, usual)
+    return usual, split(line, usual)
 
 
 def _rows(lines: dict[int, str]) -> tuple[str, Rows]:
-    """The first delimiter that makes rows of numbers of most lines, and those rows."""
-    # Between tabs or semicolons, 1 234 is one badly written number and not two columns.
-    tables = {
-        d: {n: _cells(_GROUPED.sub("'", t) if d in "\t;" else t, d) for n, t in lines.items()}
-        for d in DELIMITERS
-    }
-    points = {d: sum(_count_numbers(row) >= 3 for row in tables[d].values()) for d in tables}
-    if not any(points.values()):
+    """The first delimiter that makes rows of numbers of most lines, and each line's cells."""
+    tables, points = {}, {}
+    for mark in DELIMITERS:  # Between tabs or semicolons, 1 234 is one badly written number.
+        grouping = "'" if mark in "\t;" else " "
+        tables[mark] = {n: split(_GROUPING.sub(grouping, line), mark) for n, line in lines.items()}
+        points[mark] = sum(_count_numbers(row) >= 3 for row in tables[mark].values())
+    if not (most := max(points.values())):
         raise ValueError("none of its first lines has three numbers, for x, y and z")
-    return next((d, tables[d]) for d in DELIMITERS if 2 * points[d] >= max(points.values()))
+    return next((mark, tables[mark]) for mark in DELIMITERS if 2 * points[mark] >= most)
 
 
 def _header_and_start(
@@ -107,23 +104,19 @@ def _header_and_start(
         if _axes(header_cells(line, delimiter)[1]):
             header = number
         elif header is not None:  # A row of units, or a count of points, may follow it.
-            if _count_numbers(row or _cells(line, delimiter)) and not is_count(line):
+            if _count_numbers(split(line, delimiter)) and not line.strip(BLANK).isdecimal():
                 return header, number
-        # A row that is nearly a point is a bad point, and must not pass for a title.
         elif _count_numbers(row) >= 2 and (len(row) == width or _count_numbers(row[:1])):
-            return None, number
+            return None, number  # Even a damaged point, which must not pass for a title.
     raise ValueError("no line of numbers follows the line that names its columns")
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    return [cell.strip() for cell in split(line, delimiter)]
-
-
 def _count_numbers(cells: list[str]) -> int:
-    return sum(bool(NUMBER.fullmatch(cell)) or cell.lower() in MISSING for cell in cells)
+    return sum(bool(NUMBER.fullmatch(cell)) for cell in cells)
 
 
 def _axes(names: list[str]) -> list[str]:
+    """The three names that mean x, y and z, or nothing."""
     bare = {_UNIT.sub("", name).rstrip(): name for name in names if len(name) < 200}
     found = next(filter(None, (fields.find_all(bare, axes) for axes in _AXES)), [])
     return [bare[name] for name in found]
@@ -133,12 +126,10 @@ def _decimal(sample: list[list[str]], names: list[str], delimiter: str) -> str:
     """The coordinates' decimal mark, or the other columns' if they are whole numbers."""
     for group in _axes(names), filter(None, names):
         cells = (row[place] for place in map(names.index, group) for row in sample)
-        found = list(filter(NUMBER.fullmatch, cells))
-        commas = [number for number in found if "," in number]
-        if sum("." in number for number in found) > len(commas):
-            return "."
-        if commas and delimiter != ";" and all(map(_THOUSANDS.fullmatch, commas)):
-            raise ValueError(f"the comma in {commas[0]} may mark decimals or thousands")
-        if commas:
-            return ","
+        if marked := [c for c in cells if NUMBER.fullmatch(c) and ("," in c or "." in c)]:
+            commas = [number for number in marked if "," in number]
+            is_comma = 2 * len(commas) >= len(marked)
+            if is_comma and delimiter != ";" and all(map(_THOUSANDS.fullmatch, commas)):
+                raise ValueError(f"the comma in {commas[0]} may mark decimals or thousands")
+            return "," if is_comma else "."
     return "."

@@ -1,56 +1,73 @@
-"""The lines of a text file: splitting them into cells, and changing a cell."""
+"""A line of a text file: splitting it into cells, changing some of them, and spelling new ones."""
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-BOM = "\ufeff"
-BLANK = f' \t\r\n,;|"\x1a{BOM}'  # A spreadsheet's empty row keeps its delimiters.
-COMMENT = re.compile(rf"[\s{BOM}]*(#(?!N/A|[A-Z/0]+[!?])|//)+\s*")  # but not Excel's #VALUE!
+import numpy as np
+from numpy.typing import NDArray
+
+from . import fields
+
+BLANK = ' \t\r\n,;|"\x1a\ufeff'  # A spreadsheet's empty row keeps its delimiters.
+COMMENT = re.compile(r"\s*(#(?!N/A|[A-Z/0]+[!?])|//)+\s*")  # but not a spreadsheet's #VALUE!
 DELIMITERS = ("\t", ";", ",", "|", " ")  # A space stands for any run of white space.
+BLOCK_ROWS = 1000  # few enough that their cells, each a Python object, stay in the cache
 
+# For each delimiter, a cell as it is typed, with its quotes.
 _QUOTED = '"(?:[^"]|"")*"'
-_CELL = {d: re.compile(rf"(?<![^{d}])( *{_QUOTED}[^{d}]*|[^{d}]*)") for d in DELIMITERS}
+_CELL = {mark: re.compile(rf"(?<![^{mark}])((?: *{_QUOTED})?[^{mark}]*)") for mark in DELIMITERS}
 _CELL[" "] = re.compile(rf"({_QUOTED}\S*|\S+)")
 
 
 def split(line: str, delimiter: str) -> list[str]:
-    """The line's cells, without their quotes."""
-    if '"' not in line:
-        return line.split(None if delimiter == " " else delimiter)
+    """The line's cells, without their quotes or the space around them."""
     line = " ".join(_CELL[" "].findall(line)) if delimiter == " " else line
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return [cell.strip() for cell in cells]
 
 
 def completed(line: str, number: int, later: Iterator[tuple[int, str]], delimiter: str) -> str:
     """The line, joined to the later ones for as long as a quoted cell goes on."""
-    cells = split(line, delimiter)
-    if len(split(line.rstrip("\r\n") + delimiter + "0", delimiter)) > len(cells):
+    width, taken = len(split(line, delimiter)), [line]
+    if len(split(line.rstrip("\r\n") + delimiter + "0", delimiter)) > width:
         return line  # One more cell can follow, so no quote is open.
-    taken = [line]
     for _, more in later:
         taken.append(more)
         if more.count('"') % 2:
-            break
-    # Two stray quotes, such as ditto marks, must not swallow the points between them.
-    are_points = all(len(split(part, delimiter)) == len(cells) for part in taken)
-    if are_points or "".join(taken).count('"') % 2:
-        raise ValueError(f"line {number + 1} opens a quote that it never closes")
-    return "".join(taken)
+            if all(len(split(part, delimiter)) == width for part in taken):
+                break  # Two stray quotes, such as ditto marks, must not swallow points.
+            return "".join(taken)
+    raise ValueError(f"line {number + 1} opens a quote that it never closes")
 
 
-def is_count(line: str) -> bool:
-    return line.strip(BLANK).isdecimal()
-
-
-def edited(line: str, delimiter: str, width: int, new: dict[int, str]) -> str:
-    """The line with the cells at those places replaced or added, and the rest as it was."""
-    if min(new) >= width:
-        return delimiter.join([line, *new.values()])
-    pieces = _CELL[delimiter].split(line)  # what comes before a cell, the cell, and so on
-    for place, cell in new.items():
-        if place < width:
+def edited(line: str, delimiter: str, places: list[int], cells: Sequence[str]) -> str:
+    """The line with the first `cells` at those places, and the others added at its end."""
+    if places:
+        pieces = _CELL[delimiter].split(line)  # what comes before a cell, the cell, and so on
+        for place, cell in zip(places, cells, strict=False):
             pieces[2 * place + 1] = cell
-        else:
-            pieces += delimiter, cell
-    return "".join(pieces)
+        line = "".join(pieces)
+    return delimiter.join([line, *cells[len(places) :]])
+
+
+def spelt(columns: fields.Columns, delimiter: str, decimal: str) -> Iterator[Sequence[str]]:
+    """Each row's cells, with the fewest digits that read back the same."""
+    for start in range(0, len(next(iter(columns.values()))), BLOCK_ROWS):
+        block = (np.asarray(values[start : start + BLOCK_ROWS]) for values in columns.values())
+        yield from zip(*(_texts(values, delimiter, decimal) for values in block), strict=True)
+
+
+def _texts(values: NDArray[Any], delimiter: str, decimal: str) -> list[str]:
+    texts = (values.astype(np.uint8) if values.dtype == bool else values).astype(str).tolist()
+    if values.dtype.kind not in "biuf":  # A spreadsheet would run these as formulas.
+        return [quoted(re.sub(r"^(?=\s*[-+=@])", "'", text), delimiter) for text in texts]
+    if decimal == "," and values.dtype.kind == "f":
+        return [quoted(text.replace(".", ","), delimiter) for text in texts]
+    return texts
+
+
+def quoted(cell: str, delimiter: str) -> str:
+    is_plain = delimiter not in cell and '"' not in cell and cell.isprintable()
+    return cell if is_plain and (cell or delimiter != " ") else '"' + cell.replace('"', '""') + '"'

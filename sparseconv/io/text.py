@@ -1,8 +1,6 @@
 """XYZ, PTS, TXT and CSV files: a line of text a point."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,19 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import fields, naming, reader
-from .cells import Column, quoted, spelt
+from .cells import SWAP_MARKS, Column, parsed
 from .cloud import PointCloud, concatenated, from_columns, to_columns
 from .layout import find_layout, header_cells
-from .lines import BLANK, BOM, COMMENT, completed, edited, split
-from .reader import Editor
+from .lines import BLANK, BLOCK_ROWS, COMMENT, completed, edited, quoted, spelt, split
 
-_BLOCK_LINES, _LONGEST_LINE = 2000, 100_000
-_MEASURES = ("intensity", *fields.COLOURS, *fields.NORMALS)  # never numbers mixed with text
+_BOM, _SAMPLE_LINES, _LONGEST_LINE = "\ufeff", 1000, 100_000
 _ENCODING: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape"}
-_SWAP_MARKS = str.maketrans(",.", ".,")
 
 
-class TextReader(Editor):
+class TextReader(reader.Editor):
     """Opening reads the whole file once, since its last line can change a column's type."""
 
     kind = "a whole table of points"
@@ -32,120 +27,104 @@ class TextReader(Editor):
     def __init__(self, path: Path, columns: Sequence[str] | None = None) -> None:
         super().__init__(path)
         with path.open(newline="", **_ENCODING) as stream:
-            lines = [*islice(iter(lambda: stream.readline(_LONGEST_LINE), ""), naming.SAMPLE_ROWS)]
-        lines[0] = lines[0].removeprefix(BOM)
-        given = None if columns is None else naming.checked(columns)
-        self._is_pts = path.suffix.lower() == ".pts"
-        self._layout = layout = find_layout(lines, self._is_pts, given)
-        self._columns = {
-            n: Column(n, float if n in layout.axes else int) for n in layout.names if n
-        }
-        is_guess = given is None and layout.header is None
+            lines = [*islice(iter(lambda: stream.readline(_LONGEST_LINE), ""), _SAMPLE_LINES)]
+        self._has_bom, self._is_pts = lines[0].startswith(_BOM), path.suffix.lower() == ".pts"
+        lines[0] = lines[0].removeprefix(_BOM)
+        self._layout = layout = find_layout(lines, self._is_pts, naming.checked(columns))
+        names = [name for name in layout.names if name]
+        self._columns = [Column(name, float if name in layout.axes else int) for name in names]
+        attributes = [column for column in self._columns if column.name not in layout.axes]
+
         self.count = 0
-        for block in self._blocks():
-            self.count += len(block[layout.axes[0]])
-            for name, column in self._columns.items():
-                is_measure = column.has_numbers and fields.plain(name) in _MEASURES
-                if column.flaw and (is_measure or name in layout.axes):
-                    raise ValueError(column.flaw + "; --columns names its columns" * is_guess)
-        self.empty = self._cloud({n: np.empty(0, c.kind) for n, c in self._columns.items()})
-        guesses = naming.notices(list(self._columns)) if is_guess else []
-        mixed = (c for c in self._columns.values() if c.flaw and c.has_numbers)
-        self.notices = [*guesses, *(f"its {c.name} was taken as text: {c.flaw}" for c in mixed)]
+        for block in self._blocks():  # Bad coordinates mostly show in the first block.
+            self._values(block, attributes if self.count else self._columns)
+            self.count += len(block)
+        self.empty = self._cloud({c.name: np.empty(0, c.kind) for c in self._columns})
+        guesses = naming.notices(names) if columns is None and layout.header is None else []
+        mixed = (column for column in attributes if column.flaw and column.has_numbers)
+        self.notices = guesses + [f"its {c.name} was taken as text: {c.flaw}" for c in mixed]
 
     def chunks(self) -> Iterator[PointCloud]:
-        blocks = map(self._cloud, self._blocks())
-        while parts := list(islice(blocks, max(1, reader.CHUNK_POINTS // _BLOCK_LINES))):
+        clouds = (self._cloud(self._values(block, self._columns)) for block in self._blocks())
+        while parts := list(islice(clouds, max(1, reader.CHUNK_POINTS // BLOCK_ROWS))):
             yield concatenated(parts)
-
-    def _cloud(self, block: fields.Columns) -> PointCloud:
-        # NumPy's strings each take the room of the longest, so a huge cell leaves them objects.
-        longest = {c.name: c.longest for c in self._columns.values() if c.kind is object}
-        if sum(longest.values()) * self.count <= 2**24 + 64 * self.size:
-            block = {**block, **{n: block[n].astype(f"U{size}") for n, size in longest.items()}}
-        return from_columns(block, self._layout.axes)
 
     def _lines(self) -> Iterator[tuple[int, str, bool]]:
         """Each line's number from 0, its text, and whether it is a point."""
-        delimiter, _, names, axes, _, start = self._layout
-        claimed = found = 0
+        layout, claimed, found = self._layout, 0, 0
         with self.path.open(newline="", **_ENCODING) as stream:
             for number, line in (lines := enumerate(stream)):
-                text = line.strip(BLANK)
-                is_point = number >= start and text != ""
-                if self._is_pts and text.isdecimal():  # the number of points in the next scan
-                    claimed, is_point = claimed + int(text), False
-                elif is_point and text[0] in "#/" and COMMENT.match(line):  # or an id such as #12
-                    needed = 4 if line.count('"') % 2 else len(names)  # Its row may go on.
-                    is_point = names[0] not in axes and len(split(line, delimiter)) >= needed
+                line, bare = line.removeprefix(_BOM), line.strip(BLANK)
+                is_point = number >= layout.start and bare != ""
+                if self._is_pts and bare.isdecimal():  # the number of points in the next scan
+                    claimed, is_point = claimed + int(bare), False
+                elif is_point and bare[0] in "#/" and COMMENT.match(line):  # or an id such as #12
+                    needed = 4 if line.count('"') % 2 else len(layout.names)  # Its row may go on.
+                    is_row = len(split(line, layout.delimiter)) >= needed
+                    is_point = is_row and layout.names[0] not in layout.axes
                 if is_point and '"' in line and line.count('"') % 2:
-                    line = completed(line, number, lines, delimiter)
+                    line = completed(line, number, lines, layout.delimiter)
                 found += is_point
                 yield number, line, is_point
         if claimed and claimed != found:
             raise ValueError(f"it counts {claimed:,} points, but has {found:,}")
 
-    def _blocks(self) -> Iterator[fields.Columns]:
-        """The columns of each block of points, in the types that they have needed so far."""
-        names, decimal = self._layout.names, self._layout.decimal
-        points = ((n, line.removeprefix(BOM)) for n, line, is_point in self._lines() if is_point)
-        while block := dict(islice(points, min(_BLOCK_LINES, reader.CHUNK_POINTS))):
-            table = dict(
-                zip(names, self._parsed([*block.values()]) or self._split(block), strict=True)
-            )
-            yield {n: c.read(table[n], [*block], decimal) for n, c in self._columns.items()}
+    def _blocks(self) -> Iterator[dict[int, str]]:
+        """The lines of points, by their numbers, a few at a time."""
+        points = ((number, line) for number, line, is_point in self._lines() if is_point)
+        while block := dict(islice(points, min(BLOCK_ROWS, reader.CHUNK_POINTS))):
+            yield block
 
-    def _parsed(self, lines: list[str]) -> list[NDArray[Any]] | None:
-        """The columns, by NumPy's fast parser, unless a cell does not suit its column's type."""
-        delimiter, decimal, names = self._layout[:3]
-        columns, text = map(self._columns.get, names), "\0".join(lines)
-        kinds = [c.kind if c and not c.has_gaps else object for c in columns]
-        if not text.isascii():  # Its parser of integers reads out of bounds on other characters.
-            kinds = [object if kind is int else kind for kind in kinds]
-        if ' "' in text and delimiter != " ":  # It misses a quote that follows a space.
-            return None
-        if decimal == ",":  # It knows only the decimal point.
-            lines = text.translate(_SWAP_MARKS).split("\0", len(lines) - 1)
-            delimiter = delimiter.translate(_SWAP_MARKS)
-        dtype, separator = [("", kind) for kind in kinds], None if delimiter == " " else delimiter
-        with suppress(ValueError, Warning), warnings.catch_warnings():
-            warnings.filterwarnings("error", "loadtxt")  # An old NumPy takes 1.5 for the integer 1.
-            table = np.loadtxt(lines, dtype, None, separator, quotechar='"', ndmin=1)
-            parsed = [table[name] for name in table.dtype.names or ()]
-            for cells in parsed:
-                if decimal == "," and cells.dtype == object:
-                    cells[:] = [cell.translate(_SWAP_MARKS) for cell in cells]
-            return parsed if len(table) == len(lines) else None
-        return None
+    def _values(self, block: dict[int, str], columns: list[Column]) -> dict[str, NDArray[Any]]:
+        """A block's values in those columns, whose types widen to hold them."""
+        if not columns:
+            return {}
+        layout, numbers, lines = self._layout, list(block), list(block.values())
+        delimiter, width = layout.delimiter, len(layout.names)
+        if layout.decimal == ",":  # Joined, they are translated several times faster.
+            lines = "\0".join(lines).translate(SWAP_MARKS).split("\0", len(lines) - 1)
+            delimiter = delimiter.translate(SWAP_MARKS)
+        kinds = {column.name: column.kind for column in columns}  # Others get a single letter.
+        table = parsed(lines, delimiter, [kinds.get(name, "U1") for name in layout.names])
+        if table is None:
+            rows = [split(line, delimiter) for line in lines]
+            for number, row in zip(numbers, rows, strict=True):
+                if len(row) != width:
+                    raise ValueError(f"line {number + 1} has {len(row)} columns, not {width}")
+            table = np.array(rows, object).T
+        cells = dict(zip(layout.names, table, strict=True))
+        values = {c.name: c.read(cells[c.name], numbers, layout.decimal) for c in columns}
+        if flaws := [c.flaw for c in columns if c.flaw and c.name in layout.axes]:
+            raise ValueError(flaws[0])
+        return values
 
-    def _split(self, lines: dict[int, str]) -> list[NDArray[Any]]:
-        """The columns, as text."""
-        rows = [split(line, self._layout.delimiter) for line in lines.values()]
-        for number, cells in zip(lines, rows, strict=True):
-            if len(cells) != (width := len(self._layout.names)):
-                raise ValueError(f"line {number + 1} has {len(cells)} columns, not {width}")
-        return list(np.array(rows, object).T)
+    def _cloud(self, values: dict[str, NDArray[Any]]) -> PointCloud:
+        # NumPy's strings each take the room of the longest, so a huge cell leaves them objects.
+        longest = {c.name: c.longest for c in self._columns if c.kind is object}
+        if sum(longest.values()) * self.count <= 2**24 + 64 * self.size:
+            values |= {name: values[name].astype(f"U{size}") for name, size in longest.items()}
+        return from_columns(values, self._layout.axes)
 
     def check_column(self, name: str, values: NDArray[Any]) -> None:
         """Text holds any number."""
 
     def rewrite(self, stream: BinaryIO, suffix: str, columns: fields.Columns) -> None:
-        delimiter, decimal, names, _, header, start = self._layout
-        added = [name for name in columns if name not in names]
-        places = [(names + added).index(name) for name in columns]
-        new_cells = spelt(columns, delimiter, decimal)
+        layout = self._layout
+        replaced = [name for name in columns if name in layout.names]
+        added = [name for name in columns if name not in layout.names]
+        places = [layout.names.index(name) for name in replaced]
+        rows = spelt({n: columns[n] for n in replaced + added}, layout.delimiter, layout.decimal)
+        stream.write(_BOM.encode() if self._has_bom else b"")
         for number, line, is_point in self._lines():
-            body = line.removeprefix(BOM).rstrip("\r\n")
-            before = BOM if line.startswith(BOM) else ""
-            ending = line[len(before) + len(body) :]
-            if added and number == header:
-                body = _longer_header(body, delimiter, len(names), added)
-            elif added and number == start and header is None:
-                before += _header(names + added, delimiter) + (ending or "\n")
+            body = line.rstrip("\r\n")
+            ending = line[len(body) :]
             if is_point:
-                new = dict(zip(places, next(new_cells), strict=True))
-                body = edited(body, delimiter, len(names), new)
-            stream.write((before + body + ending).encode(**_ENCODING))
+                body = edited(body, layout.delimiter, places, next(rows))
+            if added and number == layout.header:
+                body = _longer_header(body, layout.delimiter, len(layout.names), added)
+            elif added and number == layout.start and layout.header is None:
+                body = _header(layout.names + added, layout.delimiter) + (ending or "\n") + body
+            stream.write((body + ending).encode(**_ENCODING))
 
 
 def write(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:

@@ -63,7 +63,7 @@ def test_a_labelled_copy_is_read_with_the_same_names(tmp_path, name, first, new)
         assert held(sc.io.read(copy))["id" if first == "id" else "column_1"] == [1, 2]
 
 
-@pytest.mark.parametrize("name", ["bare.csv", "other_names.csv", "a.npy", "a.npz", "a.bin"])
+@pytest.mark.parametrize("name", ["bare.csv", "a.npy", "a.npz", "a.bin"])
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
@@ -77,6 +77,11 @@ def test_a_labelled_copy_is_read_with_the_same_names(tmp_path, name, first, new)
 )
 def test_bad_names_are_refused(tmp_path, name, columns, message):
     refused(table_file(tmp_path, name), f"({message})", lambda path: open_cloud(path, columns))
+
+
+def test_a_header_names_the_columns_after_the_given_ones(tmp_path):
+    cloud = sc.io.read(table_file(tmp_path, "other_names.csv"), columns=["_", "y", "x", "z"])
+    assert held(cloud) == {"Desc": [2, 6]}
 
 
 def test_arrays_that_name_their_fields_take_no_names(tmp_path):
@@ -93,9 +98,11 @@ def test_a_skipped_column_may_hold_anything(tmp_path, cell):
     assert cloud.points.tolist() == [[1, 2, 3]] * 2 and not cloud.attributes
 
 
-@pytest.mark.parametrize("name", ["bare.csv", "french.txt", "counted.pts", "a.npy", "a.npz"])
+@pytest.mark.parametrize("name", ["bare.csv", "french.txt", "counted.pts"])
 def test_a_point_number_is_not_x(tmp_path, name):
-    refused(table_file(tmp_path, name), "seems to number the points.*--columns id,x,y,z,_")
+    source = open_cloud(table_file(tmp_path, name))
+    assert np.array_equal(source.cloud().points, TABLE[:, 1:4])
+    assert "taken as id,x,y,z,column_5; --columns" in source.notices[0]
 
 
 def test_a_raster_whose_x_counts_is_read(tmp_path):
@@ -105,7 +112,7 @@ def test_a_raster_whose_x_counts_is_read(tmp_path):
 
 def test_surveyors_files(data):
     first = [496848.91, 5419404.08, 265.4]
-    refused(data / "faults/pnezd.csv", "seems to number the points")
+    assert "taken as id,x,y,z," in open_cloud(data / "faults/pnezd.csv").notices[0]
     cloud = sc.io.read(data / "faults/pnezd.csv", columns=["_", "y", "x", "z", "code"])
     assert cloud.points[0].tolist() == first
     assert cloud.field("code").tolist() == ["GRD", "GRD", "TREE"]
@@ -128,7 +135,7 @@ def test_surveyors_files(data):
         ("a.xyz", "1 2 3 43 120 2\n", "red,green,blue"),
         ("a.csv", "17,2.5,3.5,4.5\n3,2.5,3.5,4.5\n", "column_4"),
         ("a.xyz", "1 2 3\n", None),
-        ("a.xyz", "1 2 3 0 0.6 0.8\n", None),
+        ("a.xyz", "1 2 3 0 0.6 0.8\n", "nx,ny,nz"),
         ("a.csv", "x,y,z,red\n1,2,3,4\n", None),
     ],
 )

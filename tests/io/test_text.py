@@ -44,7 +44,7 @@ def typed(folder, text, name="a.txt"):
         'id,x,y,z,label,note\n#1,700000.25,2.5,-3,2,"a,\nb"\nB2,4,5.5,6.125,6,5" pipe\n',
     ],
 )
-@pytest.mark.parametrize("chunk", [1, 100])  # NumPy parses only blocks that have no header.
+@pytest.mark.parametrize("chunk", [1, 100])
 def test_the_same_points_however_saved(tmp_path, monkeypatch, text, chunk):
     monkeypatch.setattr(reader, "CHUNK_POINTS", chunk)
     source = open_cloud(typed(tmp_path, text))
@@ -73,7 +73,6 @@ def test_the_same_points_however_saved(tmp_path, monkeypatch, text, chunk):
         ("700 100.5\t600 200.5\t3\n", "line 1 has '700 100.5' for x"),
         ("x,y,z,x\n1,2,3,4\n", "two fields are named 'x'"),
         ('x,y,z,note\n1,2,3,"\n4,5,6,"\n', "line 2 opens a quote"),
-        ("x,y,z,intensity\n1,2,3,4\n1,2,3,4O\n", "line 3 has '4O' for intensity"),
         ('x,y,z,note\n1,2,3,"open\n4,5,6,b\n', "line 2 opens a quote"),
     ],
 )
@@ -152,7 +151,7 @@ def test_a_column_has_one_type_in_every_chunk(tmp_path, cells, dtype, values):
 
 @pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("row", [0, 20, 39])
-@pytest.mark.parametrize("name", ["time", "label"])
+@pytest.mark.parametrize("name", ["time", "label", "intensity"])
 def test_a_damaged_cell_is_reported(tmp_path, row, name):
     cells = ["1O" if place == row else "10" for place in range(40)]
     source = with_column(tmp_path, cells, name)
