@@ -1,5 +1,6 @@
 """Turning the cells of a text file into columns of values."""
 
+import csv
 import re
 import warnings
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ class Column:
     name: str
     kind: type  # int, float, or object for text
     has_numbers: bool = False
+    has_gaps: bool = False
     longest: int = 1  # of its cells, once they are text
     flaw: str = ""  # says which cell was the first that is not a number
 
@@ -30,13 +32,16 @@ class Column:
         while self.kind is not object:
             values = as_numbers(cells.tolist(), self.kind) if cells.dtype == object else cells
             if values is not None:
-                self.has_numbers = self.has_numbers or not np.isnan(values).all()
+                gaps = np.isnan(values)
+                self.has_numbers = self.has_numbers or not gaps.all()
+                self.has_gaps = self.has_gaps or bool(gaps.any())
                 return values
             self.kind = float if self.kind is int else object
-        typed = (cell.translate(SWAP_MARKS) for cell in cells) if decimal == "," else cells
-        texts = [cell.strip() for cell in typed]
-        self.has_numbers = self.has_numbers or any(map(NUMBER.fullmatch, set(texts)))
-        self.longest = max(self.longest, *map(len, texts))
+        marks = SWAP_MARKS if decimal == "," else {}
+        typed = {cell: cell.translate(marks).strip() for cell in set(cells)}
+        self.has_numbers = self.has_numbers or any(map(NUMBER.fullmatch, typed.values()))
+        self.longest = max(self.longest, *map(len, typed.values()))
+        texts = [typed[cell] for cell in cells]
         if not self.flaw:
             row = next(row for row, cell in enumerate(cells) if as_numbers([cell]) is None)
             self.flaw = f"line {lines[row] + 1} has {texts[row][:40]!r} for {self.name}, "
@@ -49,21 +54,23 @@ def as_numbers(cells: Sequence[str], kind: type = float) -> NDArray[Any] | None:
     if "_" in "".join(cells):  # Python would take 1_2 for a number.
         return None
     tidy = (cell.strip().lower().replace("\u2212", "-") for cell in cells)
-    for texts in cells, ("nan" if cell in _MISSING else cell for cell in tidy):
+    for texts in [c or "nan" for c in cells], ("nan" if c in _MISSING else c for c in tidy):
         with suppress(ValueError, OverflowError):
             return np.fromiter(map(kind, texts), kind)
     return None
 
 
 def parsed(lines: Sequence[str], delimiter: str, kinds: list[Any]) -> Any:
-    """NumPy's array for each column: of its kind if every cell suits, or else of text.
+    """An array for each column: of its kind if every cell suits, or else of text.
 
-    It is None if NumPy cannot split the lines into that many columns.
+    It is None unless each line splits into that many columns.
     """
     text, separator = "".join(lines), None if delimiter == " " else delimiter
     if separator and ' "' in text:  # NumPy misses a quote that follows a space.
-        return None
-    if not text.isascii():  # Its parser of integers reads out of bounds on other characters.
+        rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
+        is_table = [len(row) for row in rows] == [len(kinds)] * len(lines)
+        return np.array(rows, object).T if is_table else None
+    if not text.isascii() and re.search(r"[^\0-\xff]", text):  # unsafe for its integer parser.
         kinds = [object if kind is int else kind for kind in kinds]
     for attempt in kinds, [object if kind in (int, float) else kind for kind in kinds]:
         dtype = [("", kind) for kind in attempt]

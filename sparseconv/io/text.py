@@ -1,5 +1,6 @@
 """XYZ, PTS, TXT and CSV files: a line of text a point."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -16,6 +17,10 @@ from .lines import BLANK, BLOCK_ROWS, COMMENT, completed, edited, quoted, spelt,
 
 _BOM, _SAMPLE_LINES, _LONGEST_LINE = "\ufeff", 1000, 100_000
 _ENCODING: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape"}
+# A line, marked by a NUL before it, that does not start with two unquoted cells.
+_UNUSUAL = re.compile(r"\0(?! *[-\w.]+[\t ,;|]+[-\w])")
+
+Lines = dict[int, str]  # by their numbers from 0
 
 
 class TextReader(reader.Editor):
@@ -36,55 +41,72 @@ class TextReader(reader.Editor):
         attributes = [column for column in self._columns if column.name not in layout.axes]
 
         self.count = 0
-        for block in self._blocks():  # Bad coordinates mostly show in the first block.
-            self._values(block, attributes if self.count else self._columns)
-            self.count += len(block)
+        for _, points in self._blocks():  # Bad coordinates mostly show in the first block.
+            self._values(points, attributes if self.count else self._columns)
+            self.count += len(points)
         self.empty = self._cloud({c.name: np.empty(0, c.kind) for c in self._columns})
         guesses = naming.notices(names) if columns is None and layout.header is None else []
         mixed = (column for column in attributes if column.flaw and column.has_numbers)
         self.notices = guesses + [f"its {c.name} was taken as text: {c.flaw}" for c in mixed]
 
     def chunks(self) -> Iterator[PointCloud]:
-        clouds = (self._cloud(self._values(block, self._columns)) for block in self._blocks())
+        blocks = (points for _, points in self._blocks() if points)
+        clouds = (self._cloud(self._values(points, self._columns)) for points in blocks)
         while parts := list(islice(clouds, max(1, reader.CHUNK_POINTS // BLOCK_ROWS))):
             yield concatenated(parts)
 
-    def _lines(self) -> Iterator[tuple[int, str, bool]]:
-        """Each line's number from 0, its text, and whether it is a point."""
-        layout, claimed, found = self._layout, 0, 0
+    def _blocks(self) -> Iterator[tuple[Lines, Lines]]:
+        """The file's lines, a few at a time, and those of them that are points."""
+        claimed = found = 0
         with self.path.open(newline="", **_ENCODING) as stream:
-            for number, line in (lines := enumerate(stream)):
-                line, bare = line.removeprefix(_BOM), line.strip(BLANK)
-                is_point = number >= layout.start and bare != ""
-                if self._is_pts and bare.isdecimal():  # the number of points in the next scan
-                    claimed, is_point = claimed + int(bare), False
-                elif is_point and bare[0] in "#/" and COMMENT.match(line):  # or an id such as #12
-                    needed = 4 if line.count('"') % 2 else len(layout.names)  # Its row may go on.
-                    is_row = len(split(line, layout.delimiter)) >= needed
-                    is_point = is_row and layout.names[0] not in layout.axes
-                if is_point and '"' in line and line.count('"') % 2:
-                    line = completed(line, number, lines, layout.delimiter)
-                found += is_point
-                yield number, line, is_point
+            numbered = enumerate(stream)
+            while lines := dict(islice(numbered, min(BLOCK_ROWS, reader.CHUNK_POINTS))):
+                points, text = lines, "\0".join(["", *lines.values()])
+                if min(lines) < self._layout.start or '"' in text or _UNUSUAL.search(text):
+                    lines, points = self._sifted(iter(lines.items()), numbered)
+                    others = (lines[number] for number in lines.keys() - points.keys())
+                    claimed += sum(
+                        int(line.strip(BLANK)) for line in others if self._is_count(line)
+                    )
+                found += len(points)
+                yield lines, points
         if claimed and claimed != found:
             raise ValueError(f"it counts {claimed:,} points, but has {found:,}")
 
-    def _blocks(self) -> Iterator[dict[int, str]]:
-        """The lines of points, by their numbers, a few at a time."""
-        points = ((number, line) for number, line, is_point in self._lines() if is_point)
-        while block := dict(islice(points, min(BLOCK_ROWS, reader.CHUNK_POINTS))):
-            yield block
+    def _is_count(self, line: str) -> bool:
+        """A PTS file has a line with the number of points before each scan."""
+        return self._is_pts and line.strip(BLANK).isdecimal()
 
-    def _values(self, block: dict[int, str], columns: list[Column]) -> dict[str, NDArray[Any]]:
+    def _sifted(
+        self, block: Iterator[tuple[int, str]], later: Iterator[tuple[int, str]]
+    ) -> tuple[Lines, Lines]:
+        """A block's lines, and its points. A quoted cell may go on into the `later` lines."""
+        layout, lines, points = self._layout, {}, {}
+        for number, line in block:
+            lines[number] = line = line.removeprefix(_BOM)
+            if number < layout.start or not line.strip(BLANK) or self._is_count(line):
+                continue
+            is_open = line.count('"') % 2
+            if COMMENT.match(line):  # or a row that starts with an id such as #12
+                is_row = len(split(line, layout.delimiter)) >= (4 if is_open else len(layout.names))
+                if layout.names[0] in layout.axes or not is_row:
+                    continue
+            if is_open:
+                lines[number] = completed(line, number, chain(block, later), layout.delimiter)
+            points[number] = lines[number]
+        return lines, points
+
+    def _values(self, block: Lines, columns: list[Column]) -> dict[str, NDArray[Any]]:
         """A block's values in those columns, whose types widen to hold them."""
-        if not columns:
+        if not block or not columns:
             return {}
         layout, numbers, lines = self._layout, list(block), list(block.values())
         delimiter, width = layout.delimiter, len(layout.names)
         if layout.decimal == ",":  # Joined, they are translated several times faster.
             lines = "\0".join(lines).translate(SWAP_MARKS).split("\0", len(lines) - 1)
             delimiter = delimiter.translate(SWAP_MARKS)
-        kinds = {column.name: column.kind for column in columns}  # Others get a single letter.
+        # NumPy has no missing numbers. Of a column that is not wanted, it keeps one letter.
+        kinds = {column.name: object if column.has_gaps else column.kind for column in columns}
         table = parsed(lines, delimiter, [kinds.get(name, "U1") for name in layout.names])
         if table is None:
             rows = [split(line, delimiter) for line in lines]
@@ -115,16 +137,17 @@ class TextReader(reader.Editor):
         places = [layout.names.index(name) for name in replaced]
         rows = spelt({n: columns[n] for n in replaced + added}, layout.delimiter, layout.decimal)
         stream.write(_BOM.encode() if self._has_bom else b"")
-        for number, line, is_point in self._lines():
-            body = line.rstrip("\r\n")
-            ending = line[len(body) :]
-            if is_point:
-                body = edited(body, layout.delimiter, places, next(rows))
-            if added and number == layout.header:
-                body = _longer_header(body, layout.delimiter, len(layout.names), added)
-            elif added and number == layout.start and layout.header is None:
-                body = _header(layout.names + added, layout.delimiter) + (ending or "\n") + body
-            stream.write((body + ending).encode(**_ENCODING))
+        for lines, points in self._blocks():
+            for number, line in lines.items():
+                body = line.rstrip("\r\n")
+                ending = line[len(body) :]
+                if number in points:
+                    body = edited(body, layout.delimiter, places, next(rows))
+                if added and number == layout.header:
+                    body = _longer_header(body, layout.delimiter, len(layout.names), added)
+                elif added and number == layout.start and layout.header is None:
+                    body = _header(layout.names + added, layout.delimiter) + (ending or "\n") + body
+                stream.write((body + ending).encode(**_ENCODING))
 
 
 def write(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
