@@ -27,15 +27,15 @@ class Layout(NamedTuple):
 
 def find_layout(lines: list[str], is_pts: bool, given: list[str] | None) -> Layout:
     """The layout of a file that starts with those lines, and whose columns the user may name."""
-    if "\0" in lines[0]:
-        raise ValueError("it is not UTF-8 text; if it is UTF-16, save it as UTF-8")
     if is_pts and "".join(lines).strip() == "0":
         names = given or list(fields.AXES)
         return Layout(" ", ".", names, _axes(names), None, len(lines))
     used = {number: line for number, line in enumerate(lines) if line.strip(BLANK)}
     has_ids = given is not None and given[0] not in _axes(given)  # which may look like "#12"
     delimiter, rows = _rows({n: t for n, t in used.items() if has_ids or not COMMENT.match(t)})
-    width = mode(len(row) for row in rows.values() if _count_numbers(row) >= 3)
+    points = [number for number, row in rows.items() if _count_numbers(row) >= 3]
+    whole = [number for number in points if lines[number].count('"') % 2 == 0]  # No cell goes on.
+    width = mode(len(rows[number]) for number in whole or points)
     header, start = _header_and_start(used, rows, delimiter, width)
     sample = [row for number, row in rows.items() if number >= start and len(row) == width]
     if not sample:
@@ -90,6 +90,8 @@ def _rows(lines: dict[int, str]) -> tuple[str, Rows]:
         tables[mark] = {n: split(_GROUPING.sub(grouping, line), mark) for n, line in lines.items()}
         points[mark] = sum(_count_numbers(row) >= 3 for row in tables[mark].values())
     if not (most := max(points.values())):
+        if any("\0" in line for line in lines.values()):
+            raise ValueError("it is not UTF-8 text; if it is UTF-16, save it as UTF-8")
         raise ValueError("none of its first lines has three numbers, for x, y and z")
     return next((mark, tables[mark]) for mark in DELIMITERS if 2 * points[mark] >= most)
 

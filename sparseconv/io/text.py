@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import accumulate, chain, islice, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -103,7 +103,8 @@ class TextReader(reader.Editor):
         layout, numbers, lines = self._layout, list(block), list(block.values())
         delimiter, width = layout.delimiter, len(layout.names)
         if layout.decimal == ",":  # Joined, they are translated several times faster.
-            lines = "\0".join(lines).translate(SWAP_MARKS).split("\0", len(lines) - 1)
+            text, ends = "".join(lines).translate(SWAP_MARKS), accumulate(map(len, lines))
+            lines = [text[start:end] for start, end in pairwise([0, *ends])]
             delimiter = delimiter.translate(SWAP_MARKS)
         # NumPy has no missing numbers. Of a column that is not wanted, it keeps one letter.
         kinds = {column.name: object if column.has_gaps else column.kind for column in columns}

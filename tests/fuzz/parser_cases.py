@@ -20,6 +20,7 @@ from laspy.vlrs.vlrlist import VLRList
 import sparseconv as sc
 from sparseconv.compat import kaldi
 from sparseconv.io.files import SUFFIXES
+from sparseconv.io.formats import FORMATS
 from sparseconv.io.source import open_cloud, output_name
 from sparseconv.segmentation import folder as model_folder
 from sparseconv.segmentation.settings import Settings
@@ -197,7 +198,7 @@ def damaged_inside(content, random):
     return stream.getvalue()
 
 
-def parse(path, rewrites):
+def parse(path, rewrites, columns=None):
     match path.suffix:
         case ".nnet":
             text = kaldi.dumps(kaldi.loads(path.read_bytes()))
@@ -209,13 +210,13 @@ def parse(path, rewrites):
         case ".toml":
             Settings.read(path)
         case _:
-            cloud = sc.io.read(path)
+            cloud = sc.io.read(path, columns=columns)
             count = len(cloud.points)
             assert cloud.points.shape == (count, 3) and cloud.points.dtype == np.float64
             assert all(len(values) == count for values in cloud.attributes.values())
             if rewrites:  # which reads the parts of a file that are not points
                 target = path.with_name(f"new-{output_name(path)}")
-                open_cloud(path).rewrite(target, {"label": np.ones(count, np.uint8)})
+                open_cloud(path, columns).rewrite(target, {"label": np.ones(count, np.uint8)})
 
 
 def check_refusal(error, path):
@@ -244,8 +245,12 @@ def run(random, folder):
         for _ in range(random.choice([1, 1, 1, 2, 3, 6])):
             content = damaged(content, random)
     (path := folder / f"settings{suffix}").write_bytes(content)
+    columns = None
+    if suffix in FORMATS and FORMATS[suffix].takes_columns and random.random() < 0.3:
+        columns = ["x", "y", "z", *random.sample(["_", "-", "label", "note"], random.randrange(5))]
+        random.shuffle(columns)
     try:
-        parse(path, rewrites=random.random() < 0.2)
+        parse(path, random.random() < 0.2, columns)
     except ValueError as error:
         check_refusal(error, path)
         return False
