@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from .. import checks
+from ..notices import notice
 from . import fields, kitti
 from .cloud import PointCloud, concatenated
 from .e57 import E57Reader
@@ -22,7 +23,10 @@ def read(path: str | os.PathLike[str], *, columns: Sequence[str] | None = None) 
     Args:
         columns: a name for each column of text, a `.bin` or a plain array.
     """
-    return open_cloud(Path(path), columns).cloud()
+    source = open_cloud(Path(path), columns)
+    for remark in source.notices:
+        notice(remark)
+    return source.cloud()
 
 
 def open_cloud(path: Path, columns: Sequence[str] | None = None) -> "Source":
@@ -47,7 +51,7 @@ class Source:
         self.path = reader.path
         self.empty, self.bounds = reader.empty, reader.bounds
         self.fields = list(reader.empty.attributes)
-        self.notices = [f"{self.path}: {notice}" for notice in reader.notices]
+        self.notices = [f"{self.path}: {remark}" for remark in reader.notices]
 
     def chunks(self) -> Iterator[PointCloud]:
         """The points in the file's order, a part at a time. An empty cloud has no chunks."""

@@ -8,10 +8,10 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ..notices import notice_once_each
 from .classes import MAX_CLASSES, MAX_CODE, Class, classes_found, noise_codes, to_labels
 from .clouds import Columns, Reading, Records, joined, take
 from .metrics import Scores
-from .notices import notice_once_each
 
 _TOLERANCE = 0.011  # Another tool may round a point to the centimetre.
 _DEGREE = 1e5  # metres, roughly

@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..notices import notice
 from . import augment
 from .census import PART_POINTS, Census
 from .clouds import Cloud, Columns
 from .model import Segmenter, reading_for
-from .notices import notice
 from .scenes import Part, Scene, is_varied
 from .settings import Settings
 

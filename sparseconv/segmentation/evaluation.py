@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 
+from ..notices import notice_once_each
 from .census import BLOCK_VOXELS
 from .classes import to_labels
 from .clouds import Cloud, Columns, Reading, Records, random_part
@@ -10,7 +11,6 @@ from .inference import Labeller, Report, quietly
 from .metrics import Scores
 from .model import Segmenter, reading_for
 from .neighbours import Neighbours
-from .notices import notice_once_each
 
 _HELD_OUT_POINTS, _HELD_OUT_FILES = 500_000, 20
 

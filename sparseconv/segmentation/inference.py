@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from .. import checks
 from ..nn.fusing import fuse
+from ..notices import notice
 from .augment import rotation
 from .classes import UNLABELLED
 from .clouds import Columns, Records, Watcher, take
 from .model import MetricSegmenter, Segmenter, in_voxels, scores_at
 from .noise import noise_among
-from .notices import notice
 from .spool import Spool
 from .tiles import Tile, Tiles
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from ..notices import notice
 from .clouds import Columns, Records, take
 from .inference import reach
 from .model import MetricSegmenter, Segmenter
-from .notices import notice
 from .spool import Spool
 
 Box = NDArray[np.float64]  # [..., 2, 2]: the low and the high corner, in x and y

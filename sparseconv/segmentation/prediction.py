@@ -15,12 +15,12 @@ from ..io import PointCloud, fields
 from ..io.files import destination
 from ..io.kitti import label_paths
 from ..io.source import open_cloud
+from ..notices import notice_once_each
 from .classes import NOISE, UNLABELLED, written_codes
 from .clouds import Cloud, Columns, Records, among
 from .inference import Labeller, Report, quietly
 from .model import Segmenter, reading_for
 from .neighbours import Neighbours
-from .notices import notice_once_each
 from .spool import Spool, zeros_on_disk
 
 CONFIDENCE = "confidence"

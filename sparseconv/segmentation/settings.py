@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ..io.formats import explained
+from ..notices import notice
 from .classes import Class, check_classes
-from .notices import notice
 from .units import parse_units
 
 if sys.version_info >= (3, 11):

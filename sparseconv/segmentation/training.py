@@ -14,6 +14,7 @@ import torch
 from torch import distributed
 
 from ..io.files import replacing
+from ..notices import notice_once_each
 from .census import Census, reading_of
 from .classes import UNLABELLED
 from .clouds import Cloud
@@ -23,7 +24,6 @@ from .folder import blueprint, from_blueprint
 from .losses import training_loss
 from .model import MetricSegmenter
 from .muon import Muon
-from .notices import notice_once_each
 from .settings import LATER, Settings, from_plain
 from .starting import new_model
 

@@ -152,3 +152,9 @@ def test_a_guess_is_reported_for_an_array(tmp_path, save):
     assert "taken as x,y,z,column_4;" in open_cloud(path).notices[0]
     save(path, TABLE[:, 1:4])
     assert not open_cloud(path).notices
+
+
+def test_read_reports_a_guess_and_a_damaged_cell(tmp_path, caplog):
+    (path := tmp_path / "a.xyz").write_text("0.5 0.5 0.5 12\n1.5 1.5 1.5 1O\n")
+    sc.io.read(path)
+    assert "taken as x,y,z,column_4" in caplog.text and "line 2 has '1O'" in caplog.text

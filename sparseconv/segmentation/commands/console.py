@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
 from ...io.files import SUFFIXES, find_clouds, folders_under
+from ...notices import printable
 from ..inference import Report
 from ..metrics import Scores
-from ..notices import printable
 
 
 def place() -> tuple[int, int]:

@@ -9,12 +9,12 @@ from typing import Any
 from ...io import fields
 from ...io.files import SUFFIXES, identity
 from ...io.source import output_name
+from ...notices import notice_once_each
 from ..clouds import Columns
 from ..folder import load
 from ..inference import Labeller
 from ..model import Segmenter
 from ..neighbours import Neighbours
-from ..notices import notice_once_each
 from ..prediction import CONFIDENCE, Job, Options, open_for
 from . import console
 from .console import say

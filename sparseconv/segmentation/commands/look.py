@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from ...io import fields
 from ...io.geometry import import_open3d
 from ...io.source import open_cloud
+from ...notices import notice_once_each, printable
 from ..classes import MAX_CLASSES, MAX_CODE, Class, classes_found, to_labels
 from ..clouds import Columns, Reading
 from ..comparison import Pair
-from ..notices import notice_once_each, printable
 from ..sights import Sight
 from . import console
 from .console import say

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable
 
-_log = logging.getLogger("sparseconv.segmentation")
+_log = logging.getLogger("sparseconv")
 
 
 def printable(text: str) -> str:
