@@ -17,7 +17,7 @@ from .settings import Settings
 _CROP_POINTS = 200_000  # A denser crop is thinned to this.
 _AREA_VOXELS = 128  # the side of an area of one density, and of one slope
 _AREAS = 16  # along each axis, before their pattern repeats
-_UNTHINNED, _UNTILTED = 0.7, 0.6  # the shares of areas that are left as they are
+_UNTHINNED, _UNTILTED = 0.6, 0.6  # the shares of areas that are left as they are
 
 
 class Part:

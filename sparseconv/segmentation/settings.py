@@ -31,7 +31,14 @@ def _setting(
 UNITS = "of files that record none: m, cm, mm, ft, us-ft or degrees, then z's if it differs: m,ft"
 COLUMNS = "a name for each column of text, .bin or plain arrays, such as id,y,x,z"
 # Settings that checkpoints of version 1 lack, each with the value that such runs had.
-LATER: dict[str, Any] = {"sparsest": 1, "slope": 0, "exclude": (), "units": None, "columns": None}
+LATER: dict[str, Any] = {
+    "sparsest": 1,
+    "slope": 0,
+    "frozen_norms": 0,
+    "exclude": (),
+    "units": None,
+    "columns": None,
+}
 _TINY = sys.float_info.min  # as a least value, for "above zero"
 
 
@@ -75,6 +82,7 @@ class Settings:
     mix: int = _setting(2, int, "patches around rare classes to paste into each crop", 0, 100)
     sparsest: float = _setting(0.04, float, "the least share of points to leave an area", 1e-3, 1)
     slope: float = _setting(0.45, float, "the steepest rise over run to add to the terrain", 0, 10)
+    frozen_norms: float = _setting(0.3, float, "the last share of a run, with fixed norms", 0, 0.9)
 
     exclude: Sequence[int] = _setting((), int, "codes of points to hide from the model", many=True)
     units: str | None = _setting(None, str, UNITS)

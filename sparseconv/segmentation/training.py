@@ -136,8 +136,11 @@ class Training:
             warmth = min(1, 0.1 + self.progress / settings.warm_up) if settings.warm_up else 1
             rate = settings.learning_rate * warmth * (1 - self.progress)
             *inputs, labels = (part.to(device) for part in self.crops[len(self.history)])
+            # A few crops' statistics differ from the running ones that prediction uses, so the
+            # run ends on the running ones.
+            network.train(self.progress < 1 - settings.frozen_norms)
             with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
-                scores = network.train()(*inputs)
+                scores = network(*inputs)
             loss = training_loss(scores, labels, weights, settings.lovasz)
             network.zero_grad()
             loss.backward()

@@ -1,5 +1,6 @@
 """Training runs: stopping and resuming, fine-tuning, and several processes."""
 
+import copy
 import itertools
 import os
 import signal
@@ -118,6 +119,20 @@ def test_scoring_held_out_clouds_changes_no_weight_and_survives_a_checkpoint(tmp
     assert_close(second.model.state_dict(), plain.model.state_dict(), rtol=0, atol=0)
     assert [each.step for each in second.validations] == list(range(2, 21, 2))
     assert second.validations[-1].accuracy == segmentation.evaluate(plain.model, others).accuracy
+
+
+@pytest.mark.parametrize(("share", "updates"), [(0, 8), (0.25, 6)])
+def test_a_run_ends_with_its_norms_frozen_and_the_rest_learning(share, updates):
+    settings = Settings(**SMALL, steps=8, frozen_norms=share)
+    training = Training([synthetic.survey(seed=0, side=20)], settings)
+    states = [copy.deepcopy(training.model.state_dict()) for _ in training]
+
+    def last_change(name):
+        pairs = enumerate(itertools.pairwise(states), 2)
+        return max(step for step, (old, new) in pairs if not old[name].equal(new[name]))
+
+    assert {last_change(name) for name in states[0] if "running" in name} == {updates}
+    assert {last_change(name) for name in states[0] if name.endswith("weight")} == {8}
 
 
 def test_a_run_that_diverges_says_so():
