@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -168,6 +169,11 @@ class Surroundings:
         return planes[:, :4].float()
 
 
+def large_empty(rows: int, columns: int, dtype: type[np.floating]) -> Tensor:
+    """NumPy asks the system for huge pages, which are much quicker to fill than torch's."""
+    return torch.from_numpy(np.empty((rows, columns), dtype))
+
+
 def _merged(
     cells: SparseTensor, size: int, reduce: str, dimensions: int = 3
 ) -> tuple[SparseTensor, Tensor]:
@@ -186,10 +192,10 @@ def _highest_nearby(columns: SparseTensor, cell: int) -> Tensor:
 
 def _moments(points: Tensor) -> Tensor:
     """1, x, y, z, xx, yy, zz, xy, yz, zx."""
-    result = points.new_empty(len(points), 10)
+    result = large_empty(len(points), 10, np.float64)
     for block, rows in zip(points.split(BLOCK), result.split(BLOCK), strict=True):
-        x, y, z = axes = block.T.contiguous()
-        rows.copy_(torch.stack([torch.ones_like(x), *axes, *(axes * axes), x * y, y * z, z * x]).T)
+        products = block * block, block * block.roll(-1, 1)
+        torch.cat([block.new_ones(len(block), 1), block, *products], 1, out=rows)
     return result
 
 

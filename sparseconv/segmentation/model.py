@@ -15,7 +15,7 @@ from ..models import UNet
 from ..tensor import SparseTensor
 from .classes import Class, check_classes, noise_codes
 from .clouds import RETURNS, Columns, Reading, Records
-from .features import BLOCK, HEIGHTS, Scales, Surroundings
+from .features import BLOCK, HEIGHTS, Scales, Surroundings, large_empty
 
 CHANNELS = (24, 32, 48, 64)
 ATTRIBUTES = ("intensity", *RETURNS)
@@ -90,7 +90,7 @@ class Segmenter(torch.nn.Module):
             number, total = values[:, -2:].T
             parts += [flag.float() for flag in (total > 1, number < total, number > 1)]
         columns_first = torch.stack(parts) if parts else values.T
-        result = values.new_empty(len(points), self.detail.in_features - 1)
+        result = large_empty(len(points), self.detail.in_features - 1, np.float32)
         blocks = (
             result.split(BLOCK),
             columns_first.T.split(BLOCK),
