@@ -92,7 +92,9 @@ def fitted(name: str, values: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
 def numeric(name: str, values: NDArray[Any]) -> NDArray[Any]:
     """In a type that binary formats have."""
     if values.dtype.kind not in "biuf":
-        raise ValueError(f"field {name!r} is not numbers; leave it out, or write .csv or .npz")
+        raise ValueError(
+            f"field {name!r} is not numbers; leave it out (convert --drop), or write .csv or .npz"
+        )
     widened = {"bool": "uint8", "float16": "float32"}
     return values.astype(widened.get(values.dtype.name, values.dtype.name), copy=False)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from . import fields, naming
 from .cloud import PointCloud, from_columns
+from .degrees import look_like_degrees
 from .reader import Reader, spans
 from .records import read_records, unpacked
 
@@ -119,6 +120,9 @@ def write_scan(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
     scan[:, :3] = cloud.points
     if not np.allclose(scan[:, :3], cloud.points, rtol=0, atol=1e-3, equal_nan=True):
         raise ValueError("float32 would move its points by over 0.001; subtract an origin first")
+    is_degrees = cloud.crs.is_geographic if cloud.crs else look_like_degrees(cloud.points)
+    if is_degrees and not np.allclose(scan[:, :2], cloud.points[:, :2], 0, 1e-8, equal_nan=True):
+        raise ValueError("float32 would move its points, which are in degrees; project them first")
     if intensity:
         scan[:, 3] = fields.fitted(intensity, cloud.attributes[intensity], np.float32)
     stream.write(scan.tobytes())

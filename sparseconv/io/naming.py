@@ -57,7 +57,8 @@ def guessed(columns: list[tuple[str, ...]], is_pts: bool, is_counted: bool) -> l
         first_steps, second_steps = np.diff(table[:, :2], axis=0).T
         lengths = np.linalg.norm(table[:, -3:], axis=1)
     counts_up = (first_steps == 1) & (second_steps != 0)  # In a raster x counts too, but y stays.
-    if is_whole[:4] == [True, False, False, False] and 2 * counts_up.sum() >= len(table):
+    skips = len(table) > 2 and counts_up.any() and (first_steps > 0).all()  # as field books do
+    if is_whole[:4] == [True, False, False, False] and (skips or 2 * counts_up.sum() >= len(table)):
         return ["id", *fields.AXES, *names[4:]]
     # In "intensity, return, class" and its like, what stands in green's place is 1 to 7.
     # A file that counts its points is a true PTS file, whatever its colours.

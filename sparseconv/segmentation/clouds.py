@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ..io import PointCloud, colours, fields
 from ..io.cloud import checked, label_field_of
+from ..io.degrees import look_like_degrees
 from ..io.formats import explained
 from ..io.source import Source, open_cloud
 from . import units
@@ -150,7 +151,7 @@ class Columns:
 
     def _records(self, chunk: PointCloud, frame: units.Frame, watcher: Watcher | None) -> Records:
         is_guess = self._reading.is_metric and not self._is_stated
-        if is_guess and self.rows == 0 and units.look_like_degrees(chunk.points):
+        if is_guess and self.rows == 0 and look_like_degrees(chunk.points):
             raise ValueError("its x and y look like degrees; pass --units degrees, or --units m")
         records, points = np.zeros(len(chunk.points), self.dtype), frame.to_metres(chunk.points)
         records["points"], records["row"] = points, self.rows + np.arange(len(records))

@@ -8,7 +8,9 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ..notices import notice_once_each
+from ..io.formats import format_of
+from ..io.source import open_cloud
+from ..notices import notice, notice_once_each
 from .classes import MAX_CLASSES, MAX_CODE, Class, classes_found, noise_codes, to_labels
 from .clouds import Columns, Reading, Records, joined, take
 from .metrics import Scores
@@ -34,23 +36,34 @@ class Pair:
         exclude: Sequence[int] = (),
         units: str | None = None,
     ) -> None:
+        # `columns` is for whichever of the two can take it. If neither can, opening says so.
+        takers = [path for path in (labelled, reference) if format_of(path).takes_columns]
+        given, truth = (
+            open_cloud(path, columns if path in takers or not takers else None)
+            for path in (labelled, reference)
+        )
         # A labelled file is scored on all that its reference shows, even where it says noise.
-        everything = Reading(columns=columns, noise=(), hides_withheld=False)
-        shown = Reading(units=units, columns=columns, exclude=exclude, noise=noise_codes(classes))
-        self.labelled = Columns(labelled, (), True, label_field, everything)
-        self.reference = Columns(reference, (), True, reference_field, shown)
+        everything = Reading(noise=(), hides_withheld=False)
+        shown = Reading(units=units, exclude=exclude, noise=noise_codes(classes))
+        self.labelled = Columns(given, (), True, label_field, everything)
+        self.reference = Columns(truth, (), True, reference_field, shown)
         is_angles = self.reference.stated.kind == "angles"
         self._tolerance = _TOLERANCE / np.array([_DEGREE if is_angles else 1] * 2 + [1])
 
     def gathered(self, gather: Callable[[Matches], _Result]) -> _Result:
         """What `gather` makes of the points. It is called afresh if their orders differ."""
         try:
-            return gather(self._in_order())
+            result = gather(self._in_order())
         except _Reordered:
-            return gather(self._by_position())
-        finally:
-            self.labelled.drop_sample()
-            self.reference.drop_sample()
+            result = gather(self._by_position())
+        self.labelled.drop_sample()
+        self.reference.drop_sample()
+        if self.reference.rows < self.labelled.rows:
+            notice(
+                f"{self.reference.name} has only {self.reference.rows:,} of the "
+                f"{self.labelled.rows:,} points of {self.labelled.name}; the rest are left out"
+            )
+        return result
 
     def _in_order(self) -> Matches:
         chunks, held = self.labelled.chunks(), np.empty(0, self.labelled.dtype)
@@ -63,6 +76,8 @@ class Pair:
             if (abs(twins["points"] - truth["points"]) > self._tolerance).any():
                 raise _Reordered
             yield truth, twins["code"]
+        for _ in chunks:  # so that its rows are counted
+            pass
 
     def _by_position(self) -> Matches:
         """For points in any order, as in a COPC file. It holds the labelled file whole."""
@@ -76,6 +91,7 @@ class Pair:
         codes = np.concatenate([np.empty(0, np.int32), *(part[1] for part in parts)])
         del parts
         tree = KDTree(points, balanced_tree=False)
+        places, true_codes = [np.empty(0, np.int64)], [codes[:0]]
         for truth in self.reference.chunks():
             gaps, rows = tree.query(truth["points"] / self._tolerance, distance_upper_bound=2)
             if np.isinf(gaps).any():
@@ -84,7 +100,29 @@ class Pair:
                     f"{self.labelled.name} lacks the point ({place}) of {self.reference.name}; "
                     "they must hold the same points, in one coordinate system"
                 )
-            yield truth, codes[rows]
+            places.append(rows)
+            true_codes.append(truth["code"].copy())
+        same = tree.query(points)[1]  # One of the points at each place stands for them all.
+        given = _paired(same[np.concatenate(places)], np.concatenate(true_codes), same, codes)
+        for truth in self.reference.chunks():
+            yield truth, given[: len(truth)]
+            given = given[len(truth) :]
+
+
+def _paired(
+    true_places: NDArray[np.int64],
+    true_codes: NDArray[np.int32],
+    places: NDArray[np.int64],
+    codes: NDArray[np.int32],
+) -> NDArray[np.int32]:
+    """The given code for each true point. Points at one place pair off in order of code."""
+    order, true_order = np.lexsort((codes, places)), np.lexsort((true_codes, true_places))
+    places, true_places = places[order], true_places[true_order]
+    rank = np.arange(len(true_places)) - true_places.searchsorted(true_places)
+    first, last = places.searchsorted(true_places), places.searchsorted(true_places, "right") - 1
+    result = np.empty_like(true_codes)
+    result[true_order] = codes[order[np.minimum(first + rank, last)]]
+    return result
 
 
 class _Reordered(Exception):

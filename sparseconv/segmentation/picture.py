@@ -161,6 +161,7 @@ def _shape(across: NDArray[np.float64], up: NDArray[np.float64]) -> float:
 def _chart(axes: Any, title: str, names: tuple[str, str], *dots: Any) -> Any:
     axes.set(aspect="equal", title=title, xlabel=names[0], ylabel=names[1])
     axes.ticklabel_format(useOffset=False, style="plain")
+    axes.locator_params("x", nbins=4)  # Map coordinates have six or seven digits.
     return _draw(axes, *dots)
 
 

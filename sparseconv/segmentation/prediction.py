@@ -150,6 +150,7 @@ class Job:
         self.file, self.target, self._options = self.columns.source, target, options
         self.field = self.file.label_field(options.label_field)
         self._codes = written_codes(model.classes)
+        self.marked = dict.fromkeys(NOISE, 0)  # the points found to be noise, by its code
         self.chance = CONFIDENCE if options.confidence is True else options.confidence or None
         try:
             self._check_output()
@@ -171,6 +172,8 @@ class Job:
                 )
                 if self.chance:
                     results[self.chance][rows] = part.probabilities
+                for code in self.marked:
+                    self.marked[code] += int(np.count_nonzero(part.noise == code))
             results = results or self._blank_results()
             for piece in kept.pieces():
                 results[self.field][piece["row"]] = piece["code"]

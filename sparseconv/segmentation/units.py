@@ -56,7 +56,10 @@ class Frame:
             return self
         longitude, latitude, _ = self._on_globe(np.median(finite, 0, keepdims=True))
         if not (abs(longitude[0]) <= 360 and abs(latitude[0]) <= 90):
-            raise ValueError("its coordinates cannot be in degrees; give their unit with --units")
+            raise ValueError(
+                "its x and y cannot be longitude and latitude in degrees; give their unit with "
+                "--units, or their order with --columns"
+            )
         return replace(self, zone=int((longitude[0] + 180) % 360 // 6) + 1)
 
     def to_metres(self, points: Points) -> Points:
@@ -119,17 +122,6 @@ def frame_of(crs: "CRS | None", units: str | None) -> Frame:
     else:
         up = 1.0 if kind == "angles" else across
     return Frame(across, up, kind, flat)
-
-
-def look_like_degrees(points: Points) -> bool:
-    """Whether they would be a needle if x and y were lengths, and are a landscape as angles."""
-    points = points[:: len(points) // 4096 + 1]
-    points = points[np.isfinite(points).all(1)]
-    if len(points) < 50:
-        return False
-    low, high = np.percentile(points, [5, 95], axis=0)
-    width, height = (high - low)[:2].max(), (high - low)[2]
-    return bool(abs(high[0]) <= 360 and abs(high[1]) <= 90 and 0 < width < min(height / 200, 1))
 
 
 def _horizontal(crs: "CRS") -> "CRS":

@@ -30,6 +30,8 @@ def test_kitti(tmp_path):
     refused(target, "70000", lambda path: source.check_output(path, highest("label", 70000)))
     far = sc.io.PointCloud(survey().points, {})
     refused(tmp_path / "far.bin", "float32 would move", lambda path: saved(path, far))
+    angles = np.random.default_rng(0).random((99, 3)) * [0.001, 0.001, 9] + [2.3, 48.8, 0]
+    refused(tmp_path / "far.bin", "degrees", lambda path: saved(path, sc.io.PointCloud(angles, {})))
     labels.write_bytes(bytes(8))
     refused(path, "40 points, but .*0.label has 2")
     for content in (b"", bytes(20), b"Not found here.\n" * 4, b"1.5 2.5 3.5 4.5\n" * 4):

@@ -95,6 +95,7 @@ def test_missing_values_keep_their_rows(tmp_path):
         ("a.pts", "1\n1 2 3 4\n1\n5 6 7 8\n", ["intensity"]),
         ("a.xyz", "My scan\n1 2 3 4\n", ["column_4"]),
         ("a.xyz", "1 2 3 0 0.6 -0.8\n", ["nx", "ny", "nz"]),
+        ("a.csv", "1001,5.5,1.2,9.1\n1002,4.5,1.3,9.2\n1005,7.5,1.1,9.3\n", ["id"]),
         ("a.xyz", "1 2 3 0 128 255\n", ["red", "green", "blue"]),
     ],
 )

@@ -63,6 +63,37 @@ def test_a_labelled_copy_scores_as_its_model_does(trained, codes, tmp_path, caps
     assert found[0] == found[1]
 
 
+def test_columns_are_for_the_file_that_has_no_names(codes, tmp_path, capsys):
+    given, truth = tmp_path / "given/a.laz", tmp_path / "truth/a.las"
+    cloud, text = sc.io.read(truth), tmp_path / "a.txt"
+    np.savetxt(text, np.c_[cloud.labels(), cloud.points], fmt="%d %.3f %.3f %.3f")
+    flags = "--columns", "label,x,y,z", "--json"
+    assert run("evaluate", given, "--reference", text, *flags) == 0
+    accuracy = json.loads(capsys.readouterr().out)["accuracy"]
+    assert accuracy == pytest.approx(metrics.accuracy_score(*codes[str(given)]))
+    refuses(capsys, "names its own fields", "evaluate", given, "--reference", truth, *flags)
+
+
+def test_points_at_one_place_pair_off(tmp_path, capsys):
+    cloud, random = synthetic.survey(1, 10), np.random.default_rng(0)
+    count = len(cloud.points)
+    cloud = rows_of(cloud, np.arange(3 * count) % count)
+    cloud.attributes["classification"][count:] = 12
+    sc.io.write(truth := tmp_path / "truth.las", cloud)
+    cloud.attributes["classification"][:100] = 9
+    sc.io.write(given := tmp_path / "given.las", rows_of(cloud, random.permutation(3 * count)))
+    assert run("evaluate", given, "--reference", truth, "--json") == 0
+    assert json.loads(capsys.readouterr().out)["accuracy"] == pytest.approx(1 - 100 / (3 * count))
+
+
+@pytest.mark.parametrize("rows", [slice(500), slice(500, 0, -1)])
+def test_a_reference_of_some_of_the_points_gets_a_notice(codes, tmp_path, caplog, rows):
+    whole = tmp_path / "truth/a.las"
+    sc.io.write(part := tmp_path / "part.las", rows_of(sc.io.read(whole), rows))
+    assert run("evaluate", whole, "--reference", whole) == 0 and "has only" not in caplog.text
+    assert run("evaluate", whole, "--reference", part) == 0 and "has only 500 of" in caplog.text
+
+
 def test_references_that_do_not_match(trained, codes, tmp_path, capsys):
     given, truth = tmp_path / "given", tmp_path / "truth"
     refuses(capsys, "lacks the point", "evaluate", given / "a.laz", "--reference", truth / "b.las")

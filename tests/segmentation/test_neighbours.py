@@ -50,6 +50,23 @@ def test_tiles_together_get_the_labels_of_the_whole(trained, survey, tmp_path):
     assert segmentation.evaluate(model, sorted(survey.iterdir())).accuracy > 0.9999
 
 
+@pytest.mark.parametrize("cut", ["diagonal", "far noise"])
+def test_files_whose_bounds_overlap_lend_if_their_points_do_not(trained, survey, tmp_path, cut):
+    whole, parcels = sc.io.read(tmp_path / "one/whole.laz"), tmp_path / "parcels"
+    x, y, _ = whole.points.T
+    is_first = x < (y if cut == "diagonal" else np.median(x))
+    first = rows_of(whole, is_first)
+    if cut == "far noise":
+        first = rows_of(first, np.r_[np.arange(len(first.points)), 0])
+        first.points[-1] += 300
+        first.attributes["classification"][-1], first.attributes["confidence"][-1] = 7, 0
+    parcels.mkdir()
+    sc.io.write(parcels / "a.laz", first)
+    sc.io.write(parcels / "b.laz", rows_of(whole, ~is_first))
+    assert run("predict", trained, parcels, "--out", tmp_path / "out", "--confidence") == 0
+    assert agreement(parcels, tmp_path / "out") > 0.999
+
+
 def test_tiles_that_are_done_or_another_processs_still_lend(trained, survey, tmp_path, monkeypatch):
     command = "predict", trained, survey, "--out", tmp_path / "out", "--confidence"
     with monkeypatch.context() as patch:

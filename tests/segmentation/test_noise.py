@@ -26,13 +26,27 @@ def test_strays_leave_the_other_labels_alone(trained):
     assert (labels == segmentation.predict(model, cloud)).mean() > 0.999
 
 
-def test_mark_noise_finds_the_strays_and_nothing_else(trained, tmp_path):
+def test_mark_noise_finds_the_strays_and_nothing_else(trained, tmp_path, capsys):
     sc.io.write(source := tmp_path / "a.laz", with_strays(synthetic.survey(4, 40)))
     assert run("predict", trained, source, "--out", tmp_path / "b.laz", "--mark-noise") == 0
     codes = codes_in(tmp_path / "b.laz")
     assert codes[-6:].tolist() == [7, 7, 7, 18, 18, 18] and set(codes[:-6]) == {2, 4, 6}
+    assert "3 points of low noise and 3 of high" in capsys.readouterr().out
     assert run("predict", trained, source, "--out", tmp_path / "c.laz") == 0
     assert set(codes_in(tmp_path / "c.laz")) == {2, 4, 6}
+
+
+def test_a_thin_survey_of_steep_forest_is_not_noise(trained, tmp_path):
+    random = np.random.default_rng(0)
+    x, y = random.uniform(0, 500, (2, 17_000))  # 0.07 points a square metre
+    trees = random.uniform(10, 30, len(x)) * (random.random(len(x)) < 0.9)
+    cloud = rows_of(synthetic.survey(4, 40), np.zeros(len(x), int))
+    cloud = changed(cloud, np.c_[x, y, 0.6 * x + trees])
+    cloud.points[:2, 2] += [-150, 300]
+    sc.io.write(source := tmp_path / "a.laz", cloud)
+    assert run("predict", trained, source, "--out", tmp_path / "b.laz", "--mark-noise") == 0
+    codes = codes_in(tmp_path / "b.laz")
+    assert codes[:2].tolist() == [7, 18] and np.isin(codes, [7, 18]).mean() < 0.001
 
 
 @pytest.mark.parametrize("point_format", [1, 6])

@@ -80,6 +80,16 @@ def test_degrees_that_are_not_recorded_are_refused(trained, tmp_path, capsys):
         refuses(capsys, "a.laz.*--units degrees", *command, source, "--out", tmp_path / "out")
 
 
+@pytest.mark.parametrize(("corner", "relief"), [((43.6, -96.1), 30), ((5.1, 52.3), 1)])
+def test_degrees_with_the_latitude_first_or_of_flat_land_are_refused(
+    trained, tmp_path, capsys, corner, relief
+):
+    cloud, random = scene(), np.random.default_rng(0)
+    points = random.random(cloud.points.shape) * [0.01, 0.01, relief] + [*corner, 0]
+    sc.io.write(source := tmp_path / "a.npz", changed(cloud, points))
+    refuses(capsys, "look like degrees", "predict", trained, source, "--out", tmp_path / "out")
+
+
 def test_a_real_file_in_degrees(trained, data, tmp_path):
     source = data / "faults/degrees.las"
     assert run("predict", trained, source, "--out", tmp_path / "a.las") == 0

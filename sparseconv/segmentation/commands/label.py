@@ -10,6 +10,7 @@ from ...io import fields
 from ...io.files import SUFFIXES, identity
 from ...io.source import output_name
 from ...notices import notice_once_each
+from ..classes import HIGH_NOISE, LOW_NOISE
 from ..clouds import Columns
 from ..folder import load
 from ..inference import Labeller
@@ -65,11 +66,14 @@ def predict(
         borrowers = [places[source] for source in jobs if neighbours]
         with closing(Neighbours(segmenter, list(clouds.values()), borrowers, folder)) as survey:
             for number, (source, job) in enumerate(jobs.items(), 1):
-                lent = survey.lent_to(places[source]) if neighbours else ()
                 try:
+                    lent = survey.lent_to(places[source]) if neighbours else ()
                     with console.reporting(f"{number}/{len(jobs)} {source.name}") as report:
                         count = job.run(labeller, lent, report)
                     say(f"Wrote {count:,} labelled points to {job.target}")
+                    if options.mark_noise:
+                        low, high = job.marked[LOW_NOISE], job.marked[HIGH_NOISE]
+                        say(f"Found {low:,} points of low noise and {high:,} of high noise in it")
                 except (OSError, ValueError) as error:
                     console.complain(error)
                     failures += 1
