@@ -155,11 +155,12 @@ def test_a_released_exported_program_gives_its_scores(states, kind):
     assert_close(dense, states["networks"]["unet"]["scores"])
 
 
-def test_a_released_checkpoint_resumes_and_its_model_predicts():
-    cloud, saved = sc.io.read(RELEASED / "model-1.npz"), torch.load(LATEST / "model-2.pt")
-    training = segmentation.Training([cloud], checkpoint=LATEST / "checkpoint.safetensors")
+@pytest.mark.parametrize("model", [LATEST / "model-2", RELEASED / "metric/model-3"])
+def test_a_released_checkpoint_resumes_and_its_model_predicts(model):
+    cloud, saved = sc.io.read(RELEASED / "model-1.npz"), torch.load(model.with_suffix(".pt"))
+    training = segmentation.Training([cloud], checkpoint=model.with_name("checkpoint.safetensors"))
     assert [step.loss for step in training] == pytest.approx(saved["losses"][-2:], rel=1e-3)
-    labels = segmentation.predict(segmentation.load(LATEST / "model-2"), cloud)
+    labels = segmentation.predict(segmentation.load(model), cloud)
     assert (labels != saved["labels"].numpy()).sum() <= 2  # Near ties.
 
 

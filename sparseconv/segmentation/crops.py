@@ -127,19 +127,18 @@ class Crops:
     ) -> tuple[Tensor, Tensor, Tensor]:
         settings, side = self._settings, self._settings.crop_size
 
-        def cut(power: float, side: float, slack: float) -> tuple[Tensor, ...]:
-            """Its centre's class is picked in proportion to this power of the class's size."""
+        def pick(power: float) -> tuple[Scene, int]:
+            """A scene, and a class in proportion to this power of its size."""
             odds = (counts * counts.sum(0).clip(1) ** (power - 1.0)).ravel()
             index, label = divmod(random.choice(len(odds), p=odds / odds.sum()), counts.shape[1])
-            points, rows = scenes[index].around(label, side, slack, random)
-            return points, *_rows(
-                torch.from_numpy(rows), scenes[index].features, scenes[index].labels
-            )
+            return scenes[index], label
 
-        points, features, labels = cut(0.5, side, 0.25)
+        scene, label = pick(0.5)
+        (points, features, labels), share = scene.crop(label, side, random)
         for _ in range(settings.mix):
             radius = random.uniform(0.1, 0.2) * side
-            square = cut(-1, 2 * radius, 0)
+            scene, label = pick(-1)
+            square = scene.patch(label, 2 * radius, share, random)
             patch, *rest = _rows((square[0][:, :2].norm(dim=1) < radius).nonzero()[:, 0], *square)
             kept, patch = augment.paste(
                 points, augment.turn(patch, random, settings.scale), random, radius

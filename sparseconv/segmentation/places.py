@@ -11,10 +11,8 @@ from .clouds import Columns
 
 Box = NDArray[np.float64]  # [..., 2, 2]: the low and the high corner, in x and y
 
-_CELLS, _POINTS_A_CELL = (
-    32,
-    8,
-)  # A footprint has at most so many cells across, and on average so full.
+_CELLS = 32  # across a footprint, at most
+_POINTS_A_CELL = 8  # on average, at least. With fewer, a footprint would have holes by chance.
 
 
 class Places:

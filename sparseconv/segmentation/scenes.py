@@ -19,6 +19,8 @@ _AREA_VOXELS = 128  # the side of an area of one density, and of one slope
 _AREAS = 16  # along each axis, before their pattern repeats
 _UNTHINNED, _UNTILTED = 0.6, 0.6  # the shares of areas that are left as they are
 
+Cut = tuple[Tensor, Tensor, Tensor]  # points, from the one that was picked; features; labels
+
 
 class Part:
     """A cloud, or as much of it as may be held, with its rows sorted along x for quick cropping."""
@@ -55,26 +57,43 @@ class Scene:
         self.labels, self._shares = torch.from_numpy(labels), shares
         self.points, self.features = model.describe(part.columns, records)
         self._x, self._y = self.points[:, :2].T.contiguous().numpy()
+        self._distinct = [np.flatnonzero(labels == label) for label in range(len(model.classes))]
         # A row is listed once for each point it stands for, so thin areas are cropped as often.
-        rows = np.arange(len(labels)).repeat(np.rint(1 / shares).astype(np.int64))
-        listed = labels[rows]
-        self.rows = [rows[listed == label] for label in range(len(model.classes))]
+        repeats = np.rint(1 / shares).astype(np.int64)
+        self.rows = [rows.repeat(repeats[rows]) for rows in self._distinct]
 
-    def around(
-        self, label: int, side: float, slack: float, random: np.random.Generator
-    ) -> tuple[Tensor, NDArray[np.int64]]:
-        """A square around a random point of a class: its points from that one, and their rows.
-
-        In a thinned area it is larger, to make up for some of the lost points.
-        """
+    def crop(self, label: int, side: float, random: np.random.Generator) -> tuple[Cut, float]:
+        """A square near a random point of a class, and the share of points left there."""
         anchor = random.choice(self.rows[label])
+        return self._cut(anchor, self._square(anchor, side, 0.25, random)), self._shares[anchor]
+
+    def patch(self, label: int, side: float, share: float, random: np.random.Generator) -> Cut:
+        """A square around a random point of a class, to paste in a crop that has that `share`.
+
+        It is thinned to match, or the network would know a rare class by its odd density.
+        """
+        anchor = random.choice(self._distinct[label])
+        rows = self._square(anchor, side, 0, random)
+        if share < (own := self._shares[anchor]):
+            rows = rows[(random.random(len(rows)) < share / own) | (rows == anchor)]
+        return self._cut(anchor, rows)
+
+    def _square(
+        self, anchor: int, side: float, slack: float, random: np.random.Generator
+    ) -> NDArray[np.int64]:
+        """Its rows. In a thinned area it is larger, to make up for some of the lost points."""
         side /= self._shares[anchor] ** 0.25
         x, y = self.points[anchor, :2].numpy() - random.uniform(0.5 - slack, 0.5 + slack, 2) * side
         first, last = self._x.searchsorted([x, x + side])
         rows = first + np.flatnonzero((self._y[first:last] >= y) & (self._y[first:last] < y + side))
         if len(rows) > _CROP_POINTS:
             rows = np.union1d(random.choice(rows, _CROP_POINTS, replace=False), [anchor])
-        return self.points.index_select(0, torch.from_numpy(rows)) - self.points[anchor], rows
+        return rows
+
+    def _cut(self, anchor: int, rows: NDArray[np.int64]) -> Cut:
+        whole = self.points, self.features, self.labels
+        points, features, labels = (each.index_select(0, torch.from_numpy(rows)) for each in whole)
+        return points - self.points[anchor], features, labels
 
 
 def is_varied(settings: Settings) -> bool:
