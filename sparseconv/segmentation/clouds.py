@@ -132,8 +132,8 @@ class Columns:
 
     def chunks(self, watcher: Watcher | None = None) -> Iterator[Records]:
         """Also leaves the number of rows, the lowest corner, and an even sample of the records."""
-        self.rows, self.hidden, self.sample, step = 0, 0, self.sample[:0], 1
-        frame = self.frame
+        self.rows, self.hidden, self.sample = 0, 0, self.sample[:0]
+        frame, parts, step = self.frame, [self.sample], 1
         for chunk in self._chunks():
             with explained(self.name):
                 records = self._records(chunk, frame, watcher)
@@ -141,10 +141,11 @@ class Columns:
             if len(records) == 0:
                 continue
             self.corner = np.minimum(self.corner, [axis.min() for axis in records["points"].T])
-            self.sample = joined(self.sample, records[::step])
-            while len(self.sample) > _SAMPLE:
-                self.sample, step = self.sample[::2], 2 * step
+            parts.append(joined(records[::step]))  # a copy, so that the chunk can be freed
+            while sum(map(len, parts)) > _SAMPLE:
+                parts, step = [joined(*parts)[::2]], 2 * step
             yield records
+        self.sample = joined(*parts)
 
     def drop_sample(self) -> None:
         self.sample = self.sample[:0].copy()
@@ -226,8 +227,8 @@ def take(records: Records, index: NDArray[Any]) -> Records:
     return _opaque(records).take(index).view(records.dtype)
 
 
-def joined(first: Records, second: Records) -> Records:
-    return np.concatenate([_opaque(first), _opaque(second)]).view(first.dtype)
+def joined(*parts: Records) -> Records:
+    return np.concatenate([_opaque(part) for part in parts]).view(parts[0].dtype)
 
 
 def _opaque(records: Records) -> NDArray[np.void]:

@@ -70,7 +70,8 @@ class Segmenter(torch.nn.Module):
 
     def forward(self, points: Tensor, features: Tensor, batch: Tensor | None = None) -> Tensor:
         """Class scores [N, classes], from what `describe` or `Crops` gives."""
-        inputs, voxels, index = _voxelized(points, features, batch)
+        heights, voxels, index = _voxelized(points, features, batch)
+        inputs = ops.join(features, heights)
         return self._score(inputs, voxels.features, self.unet(voxels).features, index)
 
     def _score(self, inputs: Tensor, means: Tensor, context: Tensor, index: Tensor) -> Tensor:
@@ -221,15 +222,17 @@ def ordered(attributes: Sequence[str]) -> list[str]:
 def _voxelized(
     points: Tensor, features: Tensor, batch: Tensor | None
 ) -> tuple[Tensor, SparseTensor, Tensor]:
-    """The features with each point's height in its voxel, their means, and each point's voxel."""
-    height = points[:, 2:] - (points[:, 2:] + 1e-6).floor()
-    inputs = ops.join(features, 2 * height.to(features.dtype) - 1)
-    return inputs, *voxelize(points, inputs, 1.0, batch=batch)
+    """Each point's height in its voxel, the means of features and heights, and each one's voxel."""
+    heights = 2 * (points[:, 2:] - (points[:, 2:] + 1e-6).floor()).to(features.dtype) - 1
+    voxels, index = voxelize(points, features, 1.0, batch=batch)
+    means = ops.join(voxels.features, ops.mean_rows(heights, index, len(voxels.coords)))
+    return heights, voxels.with_features(means), index
 
 
 def scores_at(model: Segmenter, points: Tensor, features: Tensor, rows: Tensor) -> Iterator[Tensor]:
     """Blocks of `model(points, features)[rows]`."""
-    inputs, voxels, index = _voxelized(points, features, None)
+    heights, voxels, index = _voxelized(points, features, None)
     context = voxels.features, model.unet(voxels).features
     for block in rows.split(BLOCK if rows.is_cpu else 64 * BLOCK):
-        yield model._score(inputs.index_select(0, block), *context, index.index_select(0, block))
+        inputs = ops.join(features.index_select(0, block), heights.index_select(0, block))
+        yield model._score(inputs, *context, index.index_select(0, block))

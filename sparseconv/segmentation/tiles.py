@@ -16,9 +16,9 @@ from . import grid
 from .clouds import Records, joined, take
 from .spool import Spool
 
-TILE_POINTS = 1_200_000  # with its margin, at a usual density
+TILE_POINTS = 1_500_000  # with its margin, at a usual density
 # Memory follows a tile's load, which counts its points, its voxels, and its voxels two levels up.
-_VOXEL_LOAD, _COARSE_LOAD, _MOST_LOAD = 1.5, 6, 2.4  # in points; the last is in TILE_POINTS
+_VOXEL_LOAD, _COARSE_LOAD, _MOST_LOAD = 1.5, 6, 2  # in points; the last is in TILE_POINTS
 _THINNED_CELLS = 100  # Once thinned, about this many of the densest cells make a tile.
 _LEAST_RUN = 16  # on average. In a sparser cloud the cells grow, or the runs would fill memory.
 
