@@ -1,0 +1,16 @@
+"""Made-up aerial surveys: a small scene that is quick to learn, and a lidar simulator."""
+
+from .simple import BUILDING, CLASSES, GROUND, VEGETATION, VEHICLE, survey
+from .simulation import COVERS, TERRAINS, simulate
+
+__all__ = [
+    "BUILDING",
+    "CLASSES",
+    "COVERS",
+    "GROUND",
+    "TERRAINS",
+    "VEGETATION",
+    "VEHICLE",
+    "simulate",
+    "survey",
+]

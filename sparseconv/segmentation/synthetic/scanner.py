@@ -1,0 +1,183 @@
+"""A simulated lidar: pulses from a flight line, and the echoes that each one records."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import shapes
+from .shapes import Floats, Table, turned
+from .terrain import Terrain, spread
+from .world import Plot, World
+
+_PAIRS = 2**15  # of a shape and a ray, taken at a time
+
+
+class Echoes(NamedTuple):
+    ray: NDArray[np.int64]
+    z: Floats
+    code: NDArray[Any]
+    gaps: Floats  # the chance that the pulse goes on
+
+
+class Sensor:
+    """One instrument's habits, which all its strips share."""
+
+    def __init__(self, random: np.random.Generator) -> None:
+        self.aspect = spread(random, 0.4, 2.5)  # the gap between scan lines, over that along one
+        self.jitter = random.choice([0.1, 0.4, 1])  # as a share of those gaps
+        self.footprint = spread(random, 0.05, 0.35)  # its radius
+        self.penetration = random.uniform(0.3, 0.85)  # the chance that a pulse goes on from leaves
+        self.dead_zone = spread(random, 0.4, 3)  # An echo this soon after another is missed.
+        self.returns = random.choice([1, 2, 4, 5, 7], p=[0.07, 0.08, 0.3, 0.3, 0.25])
+        self.noise = spread(random, 0.004, 0.06)
+
+
+class Strip:
+    """The pulses that one pass of the aircraft sends at a square, as rays in rows and columns.
+
+    A row is a scan line, and a column an angle from the vertical. So the rays that may meet a
+    shape are a block of them, and no search is needed.
+    """
+
+    def __init__(self, world: World, sensor: Sensor, area: Plot, density: float) -> None:
+        self._world, self._sensor, self._area = world, sensor, area
+        random, terrain = world.random, world.terrain
+        self._heading = random.uniform(0, 2 * math.pi)
+        level = float(terrain.at(area.x, area.y))
+        self._altitude = float(terrain.heights.max()) + max(random.uniform(500, 2000), terrain.side)
+        self._pitch = random.choice([0, 0.25]) * random.uniform(-1, 1)  # forward, run over drop
+        drop, reach = self._altitude - level, 1.5 * area.length + 15
+        self._track = random.uniform(-0.42, 0.42) * drop  # the flight line's offset across
+
+        gaps = np.array([sensor.aspect, 1 / sensor.aspect]) ** 0.5 / math.sqrt(density)
+        self._steps = gaps / [1, drop]
+        self._first = np.array([-reach - self._pitch * drop, (-reach - self._track) / drop])
+        self._shape = (2 * reach / gaps).astype(int) + 1
+        cells = np.indices(self._shape, np.float32).reshape(2, -1)
+        cells += 0.5 + sensor.jitter * (random.random(cells.shape, np.float32) - 0.5)
+        along, slant = cells * self._steps[:, None] + self._first[:, None]
+        lean = np.array(turned(-self._pitch, -slant, self._heading))
+        base = np.array(turned(along, self._track, self._heading)) - lean * self._altitude
+        # Only the rays that land near the square are followed.
+        is_near = (abs(base + lean * level) < area.length * 1.06 + 10).all(0)
+        self._rays = np.where(is_near, is_near.cumsum() - 1, -1)
+        self._lean = lean[:, is_near].astype(np.float32)
+        self._base = (base[:, is_near] + [[area.x], [area.y]]).astype(np.float32)
+
+    def record(self, herbs: Floats) -> tuple[Floats, dict[str, NDArray[Any]]]:
+        """The points in the square, and their codes and return numbers.
+
+        Args:
+            herbs: a raster of the height of grass and ferns.
+        """
+        found = [*self._from_ground(herbs), *self._from_solids(), *self._from_clumps()]
+        echoes = self._heard(Echoes(*map(np.concatenate, zip(*found, strict=True))))
+        counts = np.bincount(echoes.ray)
+        number = np.arange(len(echoes.ray)) - (counts.cumsum() - counts)[echoes.ray] + 1
+        total = counts[echoes.ray]
+        most = self._sensor.returns  # A sensor that has too few keeps the first ones and the last.
+        x, y = self._base[:, echoes.ray] + self._lean[:, echoes.ray] * echoes.z
+        is_inside = np.maximum(abs(x - self._area.x), abs(y - self._area.y)) < self._area.length
+        kept = is_inside & ((number < max(most, 2)) | ((number == total) & (most > 1)))
+        fields = {
+            "classification": echoes.code,
+            "return_number": number.clip(max=most),
+            "number_of_returns": total.clip(max=most),
+        }
+        return np.c_[x, y, echoes.z][kept], {n: v[kept].astype(np.uint8) for n, v in fields.items()}
+
+    def _heard(self, echoes: Echoes) -> Echoes:
+        """In order along each ray: those before it is stopped, and not too soon after another."""
+        order = np.argsort(echoes.ray * 2e4 - echoes.z)
+        ray, z, gaps = echoes.ray[order], echoes.z[order], echoes.gaps[order]
+        stops = self._world.random.random(len(ray)) >= gaps
+        is_first = np.diff(ray, prepend=-1) != 0
+        earlier = stops.cumsum() - stops
+        is_reached = earlier == np.maximum.accumulate(earlier * is_first)
+        is_apart = is_first | (-np.diff(z, prepend=0) > self._sensor.dead_zone)
+        rows = order[is_reached & is_apart & (echoes.code[order] > 0)]
+        return Echoes(*(each[rows] for each in echoes))
+
+    def _from_ground(self, herbs: Floats) -> Iterator[Echoes]:
+        random, terrain = self._world.random, self._world.terrain
+        z, rays = _landing(terrain, self._base, self._lean), np.arange(self._base.shape[1])
+        is_wet = z < terrain.water
+        is_lost = random.random(len(z)) > spread(random, 0.01, 1)  # Water often sends none back.
+        codes = np.where(is_wet, shapes.WATER * ~is_lost, shapes.GROUND)
+        yield Echoes(rays, z.clip(terrain.water), codes, np.zeros(len(z)))
+        x, y = self._base + self._lean * z
+        heights = terrain.at(x, y, herbs) * random.random(len(z))
+        rays = rays[(heights > 0) & ~is_wet & (random.random(len(z)) < random.uniform(0.1, 0.7))]
+        yield self._from_leaves(rays, (z + heights)[rays])
+
+    def _from_solids(self) -> Iterator[Echoes]:
+        table, random = np.concatenate(self._world.solids), self._world.random
+        slack = abs(table["tilt"]) * table["length"]
+        extent = np.hypot(table["length"], table["width"]), table["bottom"] - slack
+        for solid, rays in self._pairs(table, *extent, table["top"] + table["ridge"] + slack):
+            enters, leaves, inset = shapes.through_solids(
+                solid, self._base[:, rays], self._lean[:, rays]
+            )
+            z = enters - solid["softness"] * random.standard_exponential(len(rays))
+            is_split = (inset > 1e-3) & (inset < self._sensor.footprint)  # by a roof's edge
+            gaps = np.maximum(solid["gaps"], 0.7 * (is_split & (enters - leaves < 1)))
+            yield Echoes(*(each[z > leaves] for each in (rays, z, solid["code"], gaps)))
+
+    def _from_clumps(self) -> Iterator[Echoes]:
+        table, random = np.concatenate(self._world.clumps), self._world.random
+        heights = table["z"] - table["half_height"], table["z"] + table["half_height"]
+        for clump, rays in self._pairs(table, table["radius"], *heights):
+            z, leaves = shapes.through_clumps(clump, self._base[:, rays], self._lean[:, rays])
+            spacing = clump["spacing"]
+            for _ in range(3):
+                z = z - spacing * random.standard_exponential(len(z))
+                rays, z, leaves, spacing = (e[z > leaves] for e in (rays, z, leaves, spacing))
+                yield self._from_leaves(rays, z)
+                z = z - self._sensor.dead_zone
+
+    def _from_leaves(self, rays: NDArray[np.int64], z: Floats) -> Echoes:
+        return Echoes(
+            rays, z, np.full(len(z), shapes.PLANT), np.full(len(z), self._sensor.penetration)
+        )
+
+    def _pairs(
+        self, table: Table, radius: Floats, low: Floats, high: Floats
+    ) -> Iterator[tuple[Table, NDArray[np.int64]]]:
+        """Each shape with each ray that may cross the upright cylinder around it."""
+        along, across = turned(table["x"] - self._area.x, table["y"] - self._area.y, -self._heading)
+        corners = [
+            [along + side - self._pitch * drop, (across + side - self._track) / drop]
+            for side in (-radius, radius)
+            for drop in (self._altitude - low, self._altitude - high)
+        ]
+        cells = (np.array(corners) - self._first[:, None]) / self._steps[:, None]
+        first, last = (
+            np.floor(bound).clip(0, self._shape[:, None]).astype(np.int64)
+            for bound in (cells.min(0), cells.max(0) + 1)
+        )
+        sizes = (last - first).prod(0)
+        ends = sizes.cumsum()
+        for start in range(0, int(sizes.sum()), _PAIRS):
+            pairs = np.arange(start, min(start + _PAIRS, ends[-1]))
+            shape = ends.searchsorted(pairs, "right")
+            row, column = np.divmod(pairs - (ends - sizes)[shape], (last - first)[1, shape])
+            rays = self._rays[(first[0, shape] + row) * self._shape[1] + first[1, shape] + column]
+            yield table.take(shape[rays >= 0]), rays[rays >= 0]
+
+
+def _landing(terrain: Terrain, base: Floats, lean: Floats) -> Floats:
+    """The height at which each ray meets the ground: by bisection, then along a chord."""
+
+    def clearance(z: Floats) -> Floats:
+        return z - terrain.at(*(base + lean * z))
+
+    low = np.full(base.shape[1], terrain.heights.min() - 0.01, np.float32)
+    step = float(np.ptp(terrain.heights)) + 0.02
+    while step > 0.25:
+        step /= 2
+        low += np.float32(step) * (clearance(low + step) < 0)
+    under, over = clearance(low), clearance(low + step)
+    return low + step * (under / np.minimum(under - over, -1e-9)).clip(0, 1)
