@@ -25,6 +25,7 @@ from .segmentation.units import parse_units
 _DEFAULT = "(default: %(default)s)"
 _FILES: dict[str, Any] = {"type": Path, "metavar": "FILE_OR_FOLDER"}
 _METAVARS = {int: "N", float: "X", str: "NAME", Class: "NAME=CODE,CODE"}
+_OWN_METAVARS = {"init": "MODEL", "any_of": "[FILES:]CODE=NAME,NAME"}
 
 
 def _codes(text: str) -> list[int]:
@@ -117,13 +118,17 @@ def _add_predict(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", help="the only codes to replace", **_CODES)
     summary = "give isolated low points the code 7, and isolated high ones 18"
     parser.add_argument("--mark-noise", action="store_true", help=summary)
+    summary = "add the field HeightAboveGround, in z's unit"
+    parser.add_argument("--height-above-ground", action="store_true", help=summary)
+    summary = "the metres at which codes 4 and 5 begin (default for aerial: 0.5,2)"
+    parser.add_argument("--vegetation-heights", type=_heights, metavar="X,X", help=summary)
     _add_overwrite(parser, "files")
 
 
 def _add_evaluate(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "%(prog)s DIR FILE_OR_FOLDER ... [options]\n"
-        "       %(prog)s [DIR] FILE_OR_FOLDER ... --reference FILE_OR_FOLDER ... [options]"
+        "%(prog)s MODEL FILE_OR_FOLDER ... [options]\n"
+        "       %(prog)s [MODEL] FILE_OR_FOLDER ... --reference FILE_OR_FOLDER ... [options]"
     )
     _add_model_and_files(parser).required = False  # With --reference, one path may be all.
     parser.add_argument("--json", action="store_true", help="print the scores as JSON")
@@ -140,7 +145,7 @@ def _add_view(parser: argparse.ArgumentParser) -> None:
     summary = "the true labels of the same points: draws truth, prediction and errors"
     parser.add_argument("--reference", type=Path, metavar="FILE", help=summary)
     _add_truth(parser)
-    parser.add_argument("--model", type=Path, metavar="DIR", help="use this model's classes")
+    parser.add_argument("--model", type=Path, metavar="MODEL", help="use this model's classes")
     summary = "the ends of the cross-section (default: along x, through the most errors)"
     parser.add_argument("--section", type=_line, metavar="X,Y,X,Y", help=summary)
     _add_reading(parser)
@@ -188,7 +193,7 @@ def _add_settings(parser: argparse.ArgumentParser, names: list[str], **defaults:
         if kind is Class:
             options = {"action": "append", "metavar": _METAVARS[kind]}
         elif kind is not bool:
-            options = {"type": kind, "metavar": "DIR" if spec.name == "init" else _METAVARS[kind]}
+            options = {"type": kind, "metavar": _OWN_METAVARS.get(spec.name, _METAVARS[kind])}
             options |= {"nargs": "*", "action": "extend"} if spec.metadata["many"] else {}
         options = {"exclude": _CODES, "columns": {"type": _names, "metavar": "NAME,NAME"}}.get(
             spec.name, options
@@ -200,7 +205,8 @@ def _add_settings(parser: argparse.ArgumentParser, names: list[str], **defaults:
 
 def _add_model_and_files(parser: argparse.ArgumentParser) -> argparse.Action:
     """Returns the argument of the files."""
-    parser.add_argument("model", type=Path, metavar="DIR", help="a folder that train wrote")
+    summary = "aerial, which is ready to use, or a folder that train wrote"
+    parser.add_argument("model", type=Path, metavar="MODEL", help=summary)
     inputs = parser.add_argument("inputs", nargs="+", **_FILES)
     summary = f"rotations to average over: slower, and a little better {_DEFAULT}"
     parser.add_argument("--votes", type=_votes, default=1, metavar="N", help=summary)
@@ -247,6 +253,13 @@ def _line(text: str) -> list[float]:
         if len(ends) == 4 and all(map(math.isfinite, ends)) and ends[:2] != ends[2:]:
             return ends
     raise argparse.ArgumentTypeError(f"must be two places, as in 0,50,100,50, but is {text!r}")
+
+
+def _heights(text: str) -> list[float]:
+    with suppress(ValueError):
+        low, high = map(float, _names(text))
+        return [low, high]
+    raise argparse.ArgumentTypeError(f"must be two heights, as in 0.5,2, but is {text!r}")
 
 
 def _positive(text: str) -> float:

@@ -155,7 +155,9 @@ def test_a_released_exported_program_gives_its_scores(states, kind):
     assert_close(dense, states["networks"]["unet"]["scores"])
 
 
-@pytest.mark.parametrize("model", [LATEST / "model-2", RELEASED / "metric/model-3"])
+@pytest.mark.parametrize(
+    "model", [LATEST / "model-2", RELEASED / "metric/model-3", RELEASED / "far/model-4"]
+)
 def test_a_released_checkpoint_resumes_and_its_model_predicts(model):
     cloud, saved = sc.io.read(RELEASED / "model-1.npz"), torch.load(model.with_suffix(".pt"))
     training = segmentation.Training([cloud], checkpoint=model.with_name("checkpoint.safetensors"))

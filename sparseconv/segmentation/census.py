@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from ..io import fields
 from . import grid
-from .classes import MAX_CODE, noise_codes
+from .classes import MAX_CODE
 from .clouds import RETURNS, Cloud, Columns, Reading, Records, random_part
-from .model import ATTRIBUTES
+from .labels import Meaning
+from .model import ATTRIBUTES, MetricSegmenter, Segmenter, reading_as
 from .settings import Settings
 
 PART_POINTS = 2_000_000  # the most that training holds of one file at a time
@@ -35,9 +36,14 @@ class Census:
     ) -> None:
         if not clouds:
             raise ValueError("there is nothing to train on")
-        self.reading = reading or reading_of(settings, is_metric=True)
+        self.reading = reading or reading_of(settings, MetricSegmenter)
         how = True, settings.label_field, self.reading
         opened = [Columns(cloud, attributes or (), *how) for cloud in clouds]
+        for meaning in map(Meaning.parse, settings.any_of):
+            if not any(meaning.covers(each.name) for each in opened):
+                raise ValueError(
+                    f"any_of is for {meaning.pattern}, and no training file is so named"
+                )
         self.is_las = all(each.is_las for each in opened)
         self._given_size = settings.voxel_size and settings.voxel_size * _common_length(opened)
         shared = [n for n in ATTRIBUTES if all(fields.find(each.fields, n) for each in opened)]
@@ -48,6 +54,7 @@ class Census:
         self._densities: list[float] = []
         self._remarks = [remark for each in opened for remark in each.remarks()]
         self.codes: Counter[int] = Counter()
+        self.files: list[tuple[str, Counter[int]]] = []  # each sampled one's name and codes
         self.hidden = 0  # points of the sampled files
         self.sizes: list[int] = []  # each sampled file's points
         self.labelled: list[int] = []  # the sampled clouds
@@ -112,6 +119,7 @@ class Census:
         if max(found) == 1 and fields.find(columns.fields, "classification"):
             self._remarks.append((columns.name, _RAW))
         self.codes.update(found)
+        self.files.append((columns.name, found))
         self.hidden += columns.hidden
         self.sizes.append(columns.rows)
         self._varying |= varying
@@ -127,15 +135,16 @@ class Census:
         return True
 
 
-def reading_of(settings: Settings, is_metric: bool) -> Reading:
-    noise = noise_codes(settings.classes)
-    return Reading(is_metric, settings.units, settings.columns, settings.exclude, noise)
+def reading_of(settings: Settings, kind: type[Segmenter]) -> Reading:
+    return reading_as(kind, settings.classes, settings.units, settings.columns, settings.exclude)
 
 
 def learnable(codes: Iterable[int], settings: Settings, is_las: bool) -> list[int]:
     """Those that are, or would become, a class's. In a LAS file, 0 means never classified."""
     if settings.classes:
-        return [code for code in codes if any(code in known.codes for known in settings.classes)]
+        taken = {code for known in settings.classes for code in known.codes}
+        taken |= {each.code for each in map(Meaning.parse, settings.any_of) if each.names}
+        return [code for code in codes if code in taken]
     return [code for code in codes if is_las <= code <= MAX_CODE and code not in settings.ignore]
 
 

@@ -37,6 +37,7 @@ class Reading:
         columns: names for the columns of files that record none.
         exclude: codes to hide.
         noise: codes to hide if they are in the field `classification`.
+        optional: attributes that are zero in a cloud that lacks them.
     """
 
     is_metric: bool = False
@@ -45,6 +46,7 @@ class Reading:
     exclude: Sequence[int] = ()
     noise: Sequence[int] = NOISE
     hides_withheld: bool = True
+    optional: Sequence[str] = ()
 
 
 class Columns:
@@ -84,7 +86,9 @@ class Columns:
 
         labelled = labelled or bool(self._reading.exclude)
         self._attributes, self._labelled, self._label_field = attributes, labelled, label_field
-        for name in [*attributes, *([label_field] if labelled and label_field else [])]:
+        self._absent = [n for n in self._reading.optional if not fields.find(self.fields, n)]
+        needed = [name for name in attributes if name not in self._absent]
+        for name in [*needed, *([label_field] if labelled and label_field else [])]:
             if not fields.find(self.fields, name):
                 raise ValueError(f"{self.name} lacks the field {name!r}; it has {self.fields}")
         if labelled and not (label_field or fields.label_fields(self.fields)):
@@ -177,7 +181,7 @@ class Columns:
             chunk = PointCloud(chunk.points, chunk.attributes | lacking)
         result = np.empty((len(chunk.points), len(self._attributes)), np.float32)
         for column, name in enumerate(self._attributes):
-            values = chunk.field(name)
+            values = np.zeros(len(result)) if name in self._absent else chunk.field(name)
             if values.dtype.kind not in "biuf" or values.size != len(result):
                 raise ValueError(f"field {name!r} is not one number a point")
             result[:, column] = values.reshape(-1)

@@ -13,7 +13,8 @@ from ..notices import notice
 from . import augment
 from .census import PART_POINTS, Census
 from .clouds import Cloud, Columns
-from .model import Segmenter, reading_for
+from .labels import Labels
+from .model import AerialSegmenter, Segmenter, reading_for
 from .scenes import Part, Scene, is_varied
 from .settings import Settings
 
@@ -26,7 +27,10 @@ _GAIN = 0.25
 
 
 class Batch(NamedTuple):
-    """`model(points, features, samples)` scores the points. A label of -1 is to be ignored."""
+    """`model(points, features, samples)` scores the points. A label of -1 is to be ignored.
+
+    With the setting `any_of`, a label past the classes is a row of `Crops.allowed`.
+    """
 
     points: Tensor
     features: Tensor
@@ -57,9 +61,9 @@ class Crops:
         reading = reading_for(model, settings.units, settings.columns, settings.exclude)
         census = census or Census(clouds, settings, model.attributes, reading)
         self._reading = census.reading
-        self.class_counts = np.array(
-            [sum(census.codes[code] for code in known.codes) for known in model.classes]
-        )
+        self._labels = Labels(model.classes, settings.any_of)
+        self.allowed = torch.from_numpy(self._labels.allowed)  # [labels, classes]
+        self.class_counts = _class_counts(census, self._labels)
         if not self.class_counts.any():
             raise ValueError("no training point has a code of these classes; check --classes")
         usual = np.minimum(census.sizes, PART_POINTS).mean()
@@ -119,7 +123,7 @@ class Crops:
         if part is None:
             inputs = self._model.attributes, True, self._settings.label_field, self._reading
             columns = Columns(self._clouds[index], *inputs)
-            part = Part(self._model, columns, self._limit, [*self._seed, 2, visit])
+            part = Part(self._model, columns, self._labels, self._limit, [*self._seed, 2, visit])
         return Scene(self._model, part, self._settings, [*self._seed, 3, visit])
 
     def _crop(
@@ -134,7 +138,7 @@ class Crops:
             return scenes[index], label
 
         scene, label = pick(0.5)
-        (points, features, labels), share = scene.crop(label, side, random)
+        (points, features, labels), share = scene.crop(label, side, settings.crop_points, random)
         for _ in range(settings.mix):
             radius = random.uniform(0.1, 0.2) * side
             scene, label = pick(-1)
@@ -157,8 +161,18 @@ class Crops:
         points = augment.jitter(points, random, settings.jitter)
         gains = random.uniform(1 - _GAIN, 1 + _GAIN, self._model.scaled)
         self._model.brighten(features, torch.from_numpy(gains).float())
+        if isinstance(self._model, AerialSegmenter):
+            self._model.forget_returns(features, random)
         features += torch.from_numpy(random.normal(0, settings.drift, features.shape[1])).float()
         return points + torch.from_numpy(random.uniform(0, 64, 3)), features, labels
+
+
+def _class_counts(census: Census, labels: Labels) -> NDArray[np.int64]:
+    """Points that may be any of several classes are shared among them."""
+    counts = np.zeros(len(labels.allowed) + 1)  # The last is of those with no label.
+    for name, found in census.files:
+        np.add.at(counts, labels.of(name, np.array(list(found))), list(found.values()))
+    return np.ceil((counts[:-1] / labels.allowed.sum(1)) @ labels.allowed).astype(np.int64)
 
 
 def _rows(rows: Tensor, *tensors: Tensor) -> list[Tensor]:

@@ -5,9 +5,9 @@ from contextlib import closing
 
 from ..notices import notice_once_each
 from .census import BLOCK_VOXELS
-from .classes import to_labels
 from .clouds import Cloud, Columns, Reading, Records, random_part
 from .inference import Labeller, Report, quietly
+from .labels import Labels
 from .metrics import Scores
 from .model import Segmenter, reading_for
 from .neighbours import Neighbours
@@ -41,14 +41,20 @@ def evaluate(
 
 
 def scored(
-    model: Segmenter, opened: Sequence[Columns], votes: int, report: Report, neighbours: bool = True
+    model: Segmenter,
+    opened: Sequence[Columns],
+    votes: int,
+    report: Report,
+    neighbours: bool = True,
+    any_of: Sequence[str] = (),
 ) -> Scores:
+    labels = Labels(model.classes, any_of)
     scores, labeller = Scores(model.classes), Labeller(model, votes)
     with closing(Neighbours(model, opened, range(len(opened)))) as survey:
         for at, cloud in enumerate(opened):
             own = Scores(model.classes)
             for part in labeller.label(cloud, survey.lent_to(at) if neighbours else (), report):
-                own.add(to_labels(model.classes, part.records["code"]), part.labels)
+                own.add(labels.truth(cloud.name, part.records["code"], part.labels), part.labels)
             scores.include(cloud.name if cloud.source else f"cloud {at + 1}", own)
     if not scores.confusion.any():
         raise ValueError("no point to be scored has a code of the model's classes")
@@ -59,9 +65,14 @@ class HeldOut:
     """Labelled clouds that a run does not learn from, and a part of them that is quick to score."""
 
     def __init__(
-        self, model: Segmenter, clouds: Sequence[Cloud], label_field: str | None, reading: Reading
+        self,
+        model: Segmenter,
+        clouds: Sequence[Cloud],
+        label_field: str | None,
+        reading: Reading,
+        any_of: Sequence[str],
     ) -> None:
-        self._model = model
+        self._model, self._labels = model, Labels(model.classes, any_of)
         self.clouds = [Columns(c, model.attributes, True, label_field, reading) for c in clouds]
         limit = _HELD_OUT_POINTS // min(len(clouds), _HELD_OUT_FILES)
         step = -(-len(clouds) // _HELD_OUT_FILES)
@@ -70,7 +81,7 @@ class HeldOut:
             if len(self._parts) < _HELD_OUT_FILES:
                 cloud = self.clouds[at]
                 records = random_part(cloud, limit, BLOCK_VOXELS * model.voxel_size, [0])
-                if (to_labels(model.classes, records["code"]) >= 0).any():
+                if (self._labels.of(cloud.name, records["code"]) >= 0).any():
                     self._parts.append((cloud, records))
                 else:
                     cloud.drop_sample()
@@ -81,5 +92,6 @@ class HeldOut:
         scores, labeller = Scores(self._model.classes), Labeller(self._model)
         for cloud, records in self._parts:
             for part in labeller.label_part(cloud, records):
-                scores.add(to_labels(scores.classes, part.records["code"]), part.labels)
+                truth = self._labels.truth(cloud.name, part.records["code"], part.labels)
+                scores.add(truth, part.labels)
         return scores

@@ -15,15 +15,28 @@ from .. import checks
 from ..io.files import destination, replacing
 from ..io.formats import explained
 from .classes import Class
-from .model import ATTRIBUTES, FirstSegmenter, MetricSegmenter, Segmenter
+from .model import ATTRIBUTES, AerialSegmenter, FirstSegmenter, MetricSegmenter, Segmenter
 
-SETTINGS, WEIGHTS = "settings.json", "weights.safetensors"
+SETTINGS, WEIGHTS, CHECKPOINT = "settings.json", "weights.safetensors", "checkpoint.safetensors"
+READY = {"aerial": Path(__file__).with_name("ready") / "aerial"}  # the models that come with it
 _UNIT = "metre"
-_VERSIONS = {kind.format_version: kind for kind in (FirstSegmenter, Segmenter, MetricSegmenter)}
+_KINDS = FirstSegmenter, Segmenter, MetricSegmenter, AerialSegmenter
+_VERSIONS = {kind.format_version: kind for kind in _KINDS}
 
 
 def holds_model(folder: Path) -> bool:
     return (folder / SETTINGS).exists() or (folder / WEIGHTS).exists()
+
+
+def beside(file: Path, model: str) -> str:
+    """The model that a file names: a path from that file's folder, or a ready model."""
+    folder = file.parent / model
+    return model if model in READY and not _is_users(folder) else str(folder)
+
+
+def _is_users(folder: Path) -> bool:
+    """Whether it has a model or an unfinished run, which a ready model must not stand in for."""
+    return holds_model(folder) or (folder / CHECKPOINT).exists()
 
 
 def save(model: Segmenter, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -37,8 +50,14 @@ def save(model: Segmenter, folder: str | os.PathLike[str], *, overwrite: bool = 
 
 
 def load(folder: str | os.PathLike[str]) -> Segmenter:
-    """A model of any format version, on the CPU and ready to predict."""
-    folder = Path(folder)
+    """A model of any format version, on the CPU and ready to predict.
+
+    Args:
+        folder: or "aerial" for the ready model, unless a folder of that name holds one.
+    """
+    name, folder = os.fspath(folder), Path(folder)
+    if name in READY and not _is_users(folder):
+        folder = READY[name]
     for name in (SETTINGS, WEIGHTS):
         if not (folder / name).is_file():
             raise FileNotFoundError(f"{folder} is not a model folder: it has no {name}")
@@ -48,6 +67,7 @@ def load(folder: str | os.PathLike[str]) -> Segmenter:
         weights = safetensors.torch.load_file(folder / WEIGHTS)
     except safetensors.SafetensorError as error:
         raise ValueError(f"cannot read {folder / WEIGHTS}: {error}") from error
+    weights = {name: w.float() if w.dtype == torch.half else w for name, w in weights.items()}
     if _layout(weights) != _layout(model.state_dict()):
         raise ValueError(f"{folder / WEIGHTS} is not for the network that {SETTINGS} describes")
     if broken := [name for name, values in weights.items() if not values.isfinite().all()]:
@@ -86,7 +106,7 @@ def from_blueprint(plan: Mapping[str, Any]) -> Segmenter:
     if isinstance(size, bool) or (isinstance(size, int) and size > sys.float_info.max):
         raise ValueError(f"the voxel size must be a positive length, but is {size!r}")
     learnt = []
-    if version == MetricSegmenter.format_version:
+    if issubclass(_VERSIONS[version], MetricSegmenter):
         learnt = [_entry(plan, "ranges"), _entry(plan, "density")]
         if _entry(plan, "unit") != _UNIT or not isinstance(learnt[0], Mapping):
             raise ValueError(f"its unit must be {_UNIT!r}, and its ranges a table")

@@ -14,10 +14,12 @@ from numpy.typing import NDArray
 from .. import checks
 from ..nn.fusing import fuse
 from ..notices import notice
+from . import outlook
 from .augment import rotation
 from .classes import UNLABELLED
 from .clouds import Columns, Records, Watcher, take
-from .model import MetricSegmenter, Segmenter, in_voxels, scores_at
+from .ground import heights_over_ground
+from .model import AerialSegmenter, MetricSegmenter, Segmenter, in_voxels, scores_at
 from .noise import noise_among
 from .spool import Spool
 from .tiles import Tile, Tiles
@@ -27,6 +29,7 @@ _FAMILIAR = 6  # A density within this factor of the training files' needs no no
 _PERIOD = 2**16  # in voxels. A shift by this meets every level's grid in the same way.
 
 Report = Callable[[str, int, int | None], None]  # a stage, its points so far, and their total
+IsGround = Callable[[Records, NDArray[np.int64]], NDArray[np.bool_]]  # of records with these labels
 
 
 def quietly(stage: str, done: int, total: int | None) -> None:
@@ -38,6 +41,11 @@ def reach(model: Segmenter) -> float:
     return 3 * max(8, 2 ** (len(model.channels) - 1)) * model.voxel_size
 
 
+def far_reach(model: Segmenter) -> float:
+    """How far the lowest points count, or zero if they do not."""
+    return outlook.REACH * model.voxel_size * isinstance(model, AerialSegmenter)
+
+
 class Labelled(NamedTuple):
     """Some of a cloud's points. One that was marked as noise has no label and no probability."""
 
@@ -45,6 +53,7 @@ class Labelled(NamedTuple):
     labels: NDArray[np.int64]
     probabilities: NDArray[np.float32]
     noise: NDArray[np.uint8]  # its code, or zero
+    heights: NDArray[np.float64] | None  # over the ground, in the records' unit
 
 
 class Labeller:
@@ -53,13 +62,20 @@ class Labeller:
     Args:
         votes: how many rotations of the cloud to average over.
         folder: whose disk holds a cloud while it is labelled.
+        is_ground: if heights are wanted, says which points they are measured from.
     """
 
     def __init__(
-        self, model: Segmenter, votes: int = 1, mark_noise: bool = False, folder: Path | None = None
+        self,
+        model: Segmenter,
+        votes: int = 1,
+        mark_noise: bool = False,
+        folder: Path | None = None,
+        is_ground: IsGround | None = None,
     ) -> None:
         self._votes = checks.integer("votes", votes, 1, MAX_VOTES)
         self._model, self._mark_noise, self._folder = fuse(model), mark_noise, folder
+        self._is_ground = is_ground
 
     def label(
         self,
@@ -94,19 +110,35 @@ class Labeller:
     def _tiles(self, columns: Columns, spool: Spool) -> Tiles:
         model = self._model
         thins = isinstance(model, MetricSegmenter)
-        return Tiles(spool, reach(model), partial(in_voxels, model, columns), thins)
+        return Tiles(
+            spool, reach(model), partial(in_voxels, model, columns), thins, far_reach(model)
+        )
 
     def _labelled(self, columns: Columns, tiles: Tiles) -> Iterator[Labelled]:
         for tile in tiles:
-            labels, probabilities, noise = self._results(columns, tile)
+            # The margin's ground counts for heights, so then that is labelled too.
+            rows = np.arange(len(tile.records)) if self._is_ground else tile.wanted
+            labels, probabilities, noise = self._results(columns, tile, rows)
+            levels = self._ground_levels(columns, tile.records, labels)
             for records, index in tile.members:
-                yield Labelled(records, labels[index], probabilities[index], noise[index])
+                index = tile.wanted[index] if self._is_ground else index
+                heights = None if levels is None else records["points"][:, 2] - levels[index]
+                yield Labelled(records, labels[index], probabilities[index], noise[index], heights)
+
+    def _ground_levels(
+        self, columns: Columns, records: Records, labels: NDArray[np.int64]
+    ) -> NDArray[np.float64] | None:
+        if self._is_ground is None:
+            return None
+        is_ground = torch.from_numpy(self._is_ground(records, labels))
+        heights = heights_over_ground(in_voxels(self._model, columns, records), is_ground)
+        return records["points"][:, 2] - heights.numpy() * self._model.voxel_size
 
     def _results(
-        self, columns: Columns, tile: Tile
+        self, columns: Columns, tile: Tile, rows: NDArray[np.int64]
     ) -> tuple[NDArray[np.int64], NDArray[np.float32], NDArray[np.uint8]]:
-        """The label, the probability and the noise code of each wanted record."""
-        records, rows = tile.records, tile.wanted
+        """The label, the probability and the noise code of these rows of its records."""
+        records = tile.records
         noise = np.zeros(len(rows), np.uint8)
         if self._mark_noise:  # The model does not see what is marked.
             marks = noise_among(in_voxels(self._model, columns, records))
@@ -115,19 +147,19 @@ class Labeller:
             rows = (is_clean.cumsum() - 1)[rows[noise == 0]]
         labels, probabilities = np.full(len(noise), UNLABELLED), np.zeros(len(noise), np.float32)
         if len(rows):
-            best = self._probabilities(columns, records, rows).max(0)
+            best = self._probabilities(columns, records, tile.floor, rows).max(0)
             labels[noise == 0] = best.indices.cpu().numpy()
             probabilities[noise == 0] = best.values.cpu().numpy()
         return labels, probabilities, noise
 
     @torch.inference_mode()
     def _probabilities(
-        self, columns: Columns, records: Records, rows: NDArray[np.int64]
+        self, columns: Columns, records: Records, floor: Records | None, rows: NDArray[np.int64]
     ) -> torch.Tensor:
         """[classes, rows]."""
         model, votes = self._model, self._votes
         device = next(model.parameters()).device
-        points, features = (part.to(device) for part in model.describe(columns, records))
+        points, features = (part.to(device) for part in model.describe(columns, records, floor))
         wanted, total = torch.from_numpy(rows).to(device), torch.zeros((), device=device)
         for vote in range(votes):
             turned = points

@@ -13,6 +13,7 @@ from ..functional import voxelize
 from ..io.fields import plain
 from ..models import UNet
 from ..tensor import SparseTensor
+from . import outlook
 from .classes import Class, check_classes, noise_codes
 from .clouds import RETURNS, Columns, Reading, Records
 from .features import BLOCK, HEIGHTS, Scales, Surroundings, large_empty
@@ -20,6 +21,7 @@ from .features import BLOCK, HEIGHTS, Scales, Surroundings, large_empty
 CHANNELS = (24, 32, 48, 64)
 ATTRIBUTES = ("intensity", *RETURNS)
 _MAX_LEVELS, _HIDDEN = 16, 32
+_NO_RETURNS = 0.3  # the share of crops that an aerial model learns from without them
 _MAX_EXTENT = checks.MAX_COORDINATE / 4
 # The world's grid starts here, in metres, so that no point stored in millimetres is on a border.
 _ORIGIN = -0.0045
@@ -77,8 +79,14 @@ class Segmenter(torch.nn.Module):
     def _score(self, inputs: Tensor, means: Tensor, context: Tensor, index: Tensor) -> Tensor:
         return self.head(self.detail(inputs).add_(ops.take_rows(context, index)))
 
-    def describe(self, columns: Columns, records: Records) -> tuple[Tensor, Tensor]:
-        """Some of a cloud's points, in voxels, and their features."""
+    def describe(
+        self, columns: Columns, records: Records, floor: Records | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Some of a cloud's points, in voxels, and their features.
+
+        Args:
+            floor: the lowest points far around, for a model that looks so far.
+        """
         points = in_voxels(self, columns, records)
         if (extent := float(np.ptp(points.numpy().T.copy(), axis=1).max())) >= _MAX_EXTENT:
             raise ValueError(
@@ -90,6 +98,7 @@ class Segmenter(torch.nn.Module):
         if self._has_returns:
             number, total = values[:, -2:].T
             parts += [flag.float() for flag in (total > 1, number < total, number > 1)]
+        parts += self._outlook(points, None if floor is None else in_voxels(self, columns, floor))
         columns_first = torch.stack(parts) if parts else values.T
         result = large_empty(len(points), self.detail.in_features - 1, np.float32)
         blocks = (
@@ -108,6 +117,9 @@ class Segmenter(torch.nn.Module):
     def _scaled(self, values: Tensor, columns: Columns, near: Surroundings) -> list[Tensor]:
         typical = columns.sample["values"]
         return [self._scale(values[:, at], typical[:, at]) for at in range(self.scaled)]
+
+    def _outlook(self, points: Tensor, floor: Tensor | None) -> list[Tensor]:
+        return []
 
     def _scale(self, values: Tensor, typical: NDArray[np.float32]) -> Tensor:
         """From -2 at zero, or at the lowest values if they are negative, to 1 at bright ones."""
@@ -162,6 +174,25 @@ class MetricSegmenter(Segmenter):
         return parts
 
 
+class AerialSegmenter(MetricSegmenter):
+    """Model format version 4: it is told of the land far around, and can do without returns."""
+
+    format_version = 4
+    _scales = Scales(shapes=(1, 2, 4), planes=(2, 6, 12), ignores_strays=True)
+
+    def _build(self, inputs: int) -> None:
+        super()._build(inputs + outlook.FEATURES)
+
+    def _outlook(self, points: Tensor, floor: Tensor | None) -> list[Tensor]:
+        return outlook.outlook(points, floor)
+
+    def forget_returns(self, features: Tensor, random: np.random.Generator) -> None:
+        """Now and then, in place, as if a file had no return numbers or had one value in all."""
+        if self._has_returns and random.random() < _NO_RETURNS:
+            flags = random.integers(0, 2, 3) * (random.random() < 0.2)
+            features[:, self.scaled : self.scaled + 3] = torch.from_numpy(flags)
+
+
 class FirstSegmenter(Segmenter):
     """The network and the features of model format version 1."""
 
@@ -196,8 +227,20 @@ def reading_for(
     columns: Sequence[str] | None = None,
     exclude: Sequence[int] = (),
 ) -> Reading:
-    noise = noise_codes(model.classes)
-    return Reading(isinstance(model, MetricSegmenter), units, columns, exclude, noise)
+    return reading_as(type(model), model.classes, units, columns, exclude)
+
+
+def reading_as(
+    kind: type[Segmenter],
+    classes: Sequence[Class] | None,
+    units: str | None,
+    columns: Sequence[str] | None,
+    exclude: Sequence[int],
+) -> Reading:
+    """For a model that is yet to be made."""
+    optional = RETURNS if issubclass(kind, AerialSegmenter) else ()
+    is_metric = issubclass(kind, MetricSegmenter)
+    return Reading(is_metric, units, columns, exclude, noise_codes(classes), optional=optional)
 
 
 def _interval(name: str, ends: Sequence[float]) -> list[float]:

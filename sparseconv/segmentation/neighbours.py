@@ -1,15 +1,16 @@
 """Files that adjoin lend each other a margin, so that their seams do not show in the labels."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..notices import notice
+from . import outlook
 from .clouds import Columns, Records, take
-from .inference import reach
-from .model import MetricSegmenter, Segmenter
+from .inference import far_reach, reach
+from .model import MetricSegmenter, Segmenter, in_voxels
 from .places import Places
 from .spool import Spool
 
@@ -37,6 +38,7 @@ class Neighbours:
         self._clouds, self._waiting, self._folder = clouds, set(borrowers), folder
         self._lends = isinstance(model, MetricSegmenter) and len(clouds) > 1
         self._places, self._margin = Places(clouds), _MARGIN * reach(model)
+        self._model, self._far = model, max(self._margin, far_reach(model))
         self._rims: dict[int, tuple[Spool, set[int]]] = {}  # each with those who may yet need it
 
     def lent_to(self, borrower: int) -> Iterator[Records]:
@@ -55,15 +57,15 @@ class Neighbours:
             if lender not in self._rims:
                 self._cut_rim(lender)
             for piece in self._rims[lender][0].pieces():
-                if len(rows := np.flatnonzero(self._is_near(piece, borrower))):
-                    yield take(piece, rows)
+                if len(wanted := self._wanted(lender, piece, [borrower])):
+                    yield wanted
         self._waiting.discard(borrower)
         for lender, (_, borrowers) in list(self._rims.items()):
             if not borrowers & self._waiting:
                 self._rims.pop(lender)[0].close()
 
     def _adjoining(self, index: int) -> list[int]:
-        clouds, near = self._clouds, self._places.near(index, self._margin)
+        clouds, near = self._clouds, self._places.near(index, self._far)
         alike = (at for at in near if clouds[at].frame.meets(clouds[index].frame))
         return [at for at in alike if not self._places.coincide(at, index)]
 
@@ -84,15 +86,25 @@ class Neighbours:
         self._rims[lender] = rim, borrowers
         try:
             for records in cloud.chunks():
-                is_near = np.any([self._is_near(records, each) for each in borrowers], 0)
-                rim.append(take(records, np.flatnonzero(is_near)))
+                rim.append(self._wanted(lender, records, borrowers))
         except ValueError as error:
             notice(f"Labelling without a neighbour's margin: {error}")
             rim.count = 0
         cloud.drop_sample()
 
-    def _is_near(self, records: Records, borrower: int) -> NDArray[np.bool_]:
-        box = self._places.boxes[borrower]
-        (left, bottom), (right, top) = box[0] - self._margin, box[1] + self._margin
-        x, y, _ = records["points"].T
-        return (x >= left) & (x <= right) & (y >= bottom) & (y <= top)
+    def _wanted(self, lender: int, records: Records, borrowers: Collection[int]) -> Records:
+        """Those in the borrowers' margins and, for a model that looks far, the lowest beyond."""
+        is_wanted = self._are_within(self._margin, records, borrowers)
+        if self._far > self._margin:
+            rows, _ = outlook.lowest(in_voxels(self._model, self._clouds[lender], records))
+            is_wanted[rows] |= self._are_within(self._far, take(records, rows), borrowers)
+        return take(records, np.flatnonzero(is_wanted))
+
+    def _are_within(
+        self, gap: float, records: Records, borrowers: Collection[int]
+    ) -> NDArray[np.bool_]:
+        (x, y, _), result = records["points"].T, np.zeros(len(records), bool)
+        for low, high in self._places.boxes[list(borrowers)]:
+            (left, bottom), (right, top) = low - gap, high + gap
+            result |= (x >= left) & (x <= right) & (y >= bottom) & (y <= top)
+        return result

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,9 @@ from ..io.files import destination
 from ..io.kitti import label_paths
 from ..io.source import open_cloud
 from ..notices import notice_once_each
-from .classes import NOISE, UNLABELLED, written_codes
-from .clouds import Cloud, Columns, Records, among
+from .classes import NOISE, UNLABELLED
+from .clouds import Cloud, Columns, Records
+from .coding import Coding, Options
 from .inference import Labeller, Report, quietly
 from .model import Segmenter, reading_for
 from .neighbours import Neighbours
@@ -25,6 +25,7 @@ from .spool import Spool, zeros_on_disk
 
 CONFIDENCE = "confidence"
 _SECOND_CONFIDENCE = "class_confidence"  # for a file whose own field holds whole numbers
+HEIGHT = "HeightAboveGround"  # as PDAL names it
 _KEPT = np.dtype([("row", "i8"), ("code", "i8")])
 
 
@@ -73,6 +74,8 @@ def predict_file(
     only: Sequence[int] | None = None,
     mark_noise: bool = False,
     neighbours: Iterable[str | os.PathLike[str]] = (),
+    height_above_ground: bool = False,
+    vegetation_heights: Sequence[float] | None = None,
 ) -> int:
     """Writes `source` again as `target`, with each point's class code. Returns the points' count.
 
@@ -87,45 +90,46 @@ def predict_file(
         only: the only codes to replace.
         mark_noise: give isolated low points the code 7, and isolated high ones 18.
         neighbours: other files of the survey. Those that adjoin `source` lend it a margin.
+        height_above_ground: also write that, in z's unit, as the field `HeightAboveGround`.
+        vegetation_heights: where codes 4 and 5 begin, in metres, for a class that has 3, 4 and 5.
+            The aerial model, and those made from it, take 0.5 and 2 by default.
     """
     target = destination(target)
     if target.exists() and not overwrite:
         raise FileExistsError(f"{target} already exists; pass overwrite=True to replace it")
     chance = probability_field or confidence
-    options = Options(label_field, chance, units, columns, exclude, keep, only, mark_noise)
-    job = Job(model, Path(source), target, options)
+    options = Options(
+        label_field,
+        chance,
+        units,
+        columns,
+        exclude,
+        keep,
+        only,
+        mark_noise,
+        height_above_ground,
+        vegetation_heights,
+    )
+    coding = Coding(model, options)
+    job = Job(model, Path(source), target, coding)
     others = [open_for(model, Path(path), options) for path in neighbours]
     notice_once_each(job.columns.remarks())
-    labeller = Labeller(model, votes, mark_noise, target.parent)
+    labeller = labeller_for(model, votes, coding, target.parent)
     with closing(Neighbours(model, [job.columns, *others], [0], target.parent)) as survey:
         return job.run(labeller, survey.lent_to(0), report)
 
 
-@dataclass(frozen=True)
-class Options:
-    """Those of `predict_file`. `confidence` may name its field."""
-
-    label_field: str | None
-    confidence: bool | str
-    units: str | None
-    columns: Sequence[str] | None
-    exclude: Sequence[int]
-    keep: Sequence[int]
-    only: Sequence[int] | None
-    mark_noise: bool
-
-    def __post_init__(self) -> None:
-        if both := {*self.keep, *self.exclude}.intersection(self.only or ()):
-            raise ValueError(f"code {min(both)} is both to be relabelled and to be left alone")
+def labeller_for(model: Segmenter, votes: int, coding: Coding, folder: Path) -> Labeller:
+    is_ground = coding.is_ground if coding.needs_heights else None
+    return Labeller(model, votes, coding.options.mark_noise, folder, is_ground)
 
 
 def open_for(model: Segmenter, path: Path, options: Options) -> Columns:
     """A file that is to be labelled, or to lend a margin."""
     source = open_cloud(path, options.columns)
     reading = reading_for(model, options.units, options.columns, options.exclude)
-    needs_codes = bool(options.keep) or options.only is not None
     field = _field_of_codes(source.fields, source.label_field(options.label_field))
-    return Columns(source, model.attributes, needs_codes, field, reading)
+    return Columns(source, model.attributes, options.keeps_some, field, reading)
 
 
 def _field_of_codes(names: list[str], written: str) -> str | None:
@@ -137,7 +141,8 @@ def _field_of_codes(names: list[str], written: str) -> str | None:
 class Job:
     """A file and its labelled copy. Making one raises for what would fail after the work."""
 
-    def __init__(self, model: Segmenter, source: Path, target: Path, options: Options) -> None:
+    def __init__(self, model: Segmenter, source: Path, target: Path, coding: Coding) -> None:
+        self._coding, options = coding, coding.options
         if target.exists() and target.samefile(source):
             raise ValueError(f"{target} is the input itself; give the output another name")
         is_kitti = source.suffix.lower() == ".bin"
@@ -149,7 +154,7 @@ class Job:
         assert self.columns.source is not None
         self.file, self.target, self._options = self.columns.source, target, options
         self.field = self.file.label_field(options.label_field)
-        self._codes = written_codes(model.classes)
+        self.height = HEIGHT if options.height_above_ground else None
         self.marked = dict.fromkeys(NOISE, 0)  # the points found to be noise, by its code
         self.chance = CONFIDENCE if options.confidence is True else options.confidence or None
         try:
@@ -163,16 +168,18 @@ class Job:
     def run(self, labeller: Labeller, lent: Iterable[Records], report: Report) -> int:
         self.target.parent.mkdir(parents=True, exist_ok=True)
         results: dict[str, NDArray[Any]] = {}
-        self._dtype = self._codes.dtype  # It widens if a code that is kept needs that.
+        self._dtype = self._coding.codes.dtype  # It widens if a code that is kept needs that.
         with closing(Spool(_KEPT, self.target.parent)) as kept:
             for part in labeller.label(self.columns, lent, report, partial(self._note_kept, kept)):
                 results, rows = results or self._blank_results(), part.records["row"]
-                results[self.field][rows] = np.where(
-                    part.noise, part.noise, self._codes[part.labels]
-                )
+                results[self.field][rows] = self._coding.codes_of(part)
+                if self.height:
+                    results[self.height][rows] = (
+                        self._coding.heights_of(part) / self.columns.frame.up
+                    )
                 if self.chance:
                     results[self.chance][rows] = part.probabilities
-                for code in self.marked:
+                for code in self.marked if self._options.mark_noise else ():
                     self.marked[code] += int(np.count_nonzero(part.noise == code))
             results = results or self._blank_results()
             for piece in kept.pieces():
@@ -188,20 +195,19 @@ class Job:
             raise ValueError(
                 f"the classes and their probabilities cannot both go in {self.field!r}"
             )
-        highest = self._codes.max(keepdims=True).clip(max(NOISE) * self._options.mark_noise)
-        chance = {self.chance: np.array([0.5], np.float32)} if self.chance else {}
-        self.file.check_output(self.target, {self.field: highest} | chance)
+        if self.height and fields.find([self.field, self.chance or ""], self.height):
+            raise ValueError(f"the heights go in {self.height!r}, so nothing else can")
+        highest = self._coding.codes.max(keepdims=True).clip(max(NOISE) * self._options.mark_noise)
+        others = {name: np.array([0.5], np.float32) for name in (self.chance, self.height) if name}
+        self.file.check_output(self.target, {self.field: highest} | others)
 
     def _note_kept(self, kept: Spool, chunk: PointCloud, hidden: NDArray[np.bool_]) -> None:
         """Adds the rows of a chunk whose codes are to stay, and those codes."""
-        keep, only = self._options.keep, self._options.only
         field = _field_of_codes(self.file.fields, self.field)
-        if field is None or not (keep or only is not None or hidden.any()):
+        if field is None or not (self._options.keeps_some or hidden.any()):
             return
         codes = chunk.labels(field)
-        stays = hidden | among(codes, keep)
-        if only is not None:
-            stays |= ~among(codes, only)
+        stays = hidden | self._options.stay(codes)
         if stays.any():
             entries = np.empty(stays.sum(), _KEPT)
             entries["row"], entries["code"] = (
@@ -213,6 +219,10 @@ class Job:
                 self._dtype = np.dtype(np.int64)
 
     def _blank_results(self) -> dict[str, NDArray[Any]]:
-        types = {self.field: self._dtype} | ({self.chance: np.dtype("f4")} if self.chance else {})
+        types = {self.field: self._dtype}
+        types |= {name: np.dtype("f4") for name in (self.chance, self.height) if name}
         rows, folder = self.columns.rows, self.target.parent
-        return {name: zeros_on_disk(rows, dtype, folder) for name, dtype in types.items()}
+        results = {name: zeros_on_disk(rows, dtype, folder) for name, dtype in types.items()}
+        if self.height:
+            results[self.height][:] = np.nan  # Hidden points have none.
+        return results

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from . import grid
 from .census import BLOCK_VOXELS
-from .classes import to_labels
 from .clouds import Columns, random_part, take
+from .labels import Labels
 from .model import MetricSegmenter, Segmenter, in_voxels
 from .settings import Settings
 
 _CROP_POINTS = 200_000  # A denser crop is thinned to this.
+_WIDEST = 4  # the most that a thin crop is widened by
 _AREA_VOXELS = 128  # the side of an area of one density, and of one slope
 _AREAS = 16  # along each axis, before their pattern repeats
 _UNTHINNED, _UNTILTED = 0.6, 0.6  # the shares of areas that are left as they are
@@ -25,7 +26,9 @@ Cut = tuple[Tensor, Tensor, Tensor]  # points, from the one that was picked; fea
 class Part:
     """A cloud, or as much of it as may be held, with its rows sorted along x for quick cropping."""
 
-    def __init__(self, model: Segmenter, columns: Columns, limit: int, seed: list[int]) -> None:
+    def __init__(
+        self, model: Segmenter, columns: Columns, labels: Labels, limit: int, seed: list[int]
+    ) -> None:
         records = random_part(columns, limit, BLOCK_VOXELS * model.voxel_size, seed)
         self.is_whole = len(records) < limit
         if isinstance(model, MetricSegmenter) and len(records):  # As prediction does.
@@ -33,7 +36,8 @@ class Part:
             records = take(records, grid.thinned(places)[0])
         self.columns = columns
         self.records = take(records, records["points"][:, 0].argsort(kind="stable"))
-        self.labels = to_labels(model.classes, self.records["code"])
+        self.labels = labels.of(columns.name, self.records["code"])
+        self.label_count = len(labels.allowed)
 
 
 class Scene:
@@ -57,15 +61,24 @@ class Scene:
         self.labels, self._shares = torch.from_numpy(labels), shares
         self.points, self.features = model.describe(part.columns, records)
         self._x, self._y = self.points[:, :2].T.contiguous().numpy()
-        self._distinct = [np.flatnonzero(labels == label) for label in range(len(model.classes))]
+        self._distinct = [np.flatnonzero(labels == label) for label in range(part.label_count)]
         # A row is listed once for each point it stands for, so thin areas are cropped as often.
         repeats = np.rint(1 / shares).astype(np.int64)
         self.rows = [rows.repeat(repeats[rows]) for rows in self._distinct]
 
-    def crop(self, label: int, side: float, random: np.random.Generator) -> tuple[Cut, float]:
-        """A square near a random point of a class, and the share of points left there."""
+    def crop(
+        self, label: int, side: float, least: int, random: np.random.Generator
+    ) -> tuple[Cut, float]:
+        """A square near a random point of a class, and the share of points left there.
+
+        It is widened once if it has fewer than `least` points, to hold about that many.
+        """
         anchor = random.choice(self.rows[label])
-        return self._cut(anchor, self._square(anchor, side, 0.25, random)), self._shares[anchor]
+        rows = self._square(anchor, side, 0.25, random)
+        if len(rows) < least:
+            side *= min(math.sqrt(least / max(len(rows), 1)), _WIDEST)
+            rows = self._square(anchor, side, 0.25, random)
+        return self._cut(anchor, rows), self._shares[anchor]
 
     def patch(self, label: int, side: float, share: float, random: np.random.Generator) -> Cut:
         """A square around a random point of a class, to paste in a crop that has that `share`.

@@ -13,6 +13,8 @@ from typing import Any
 from ..io.formats import explained
 from ..notices import notice
 from .classes import Class, check_classes
+from .folder import beside
+from .labels import Meaning
 from .units import parse_units
 
 if sys.version_info >= (3, 11):
@@ -38,6 +40,9 @@ LATER: dict[str, Any] = {
     "exclude": (),
     "units": None,
     "columns": None,
+    "any_of": (),
+    "far_context": None,
+    "crop_points": 0,
 }
 _TINY = sys.float_info.min  # as a least value, for "above zero"
 
@@ -60,7 +65,7 @@ class Settings:
     channels: Sequence[int] | None = _setting(
         None, int, "the U-Net's width at each level (default: 24 32 48 64)", 1, 4096, many=True
     )
-    init: str | None = _setting(None, str, "a model folder to fine-tune")
+    init: str | None = _setting(None, str, "a model to fine-tune: aerial, or a folder")
 
     minutes: float = _setting(10, float, "how long to train", _TINY)
     steps: int | None = _setting(None, int, "or how many steps, repeatably", 1)
@@ -88,6 +93,14 @@ class Settings:
     units: str | None = _setting(None, str, UNITS)
     columns: Sequence[str] | None = _setting(None, str, COLUMNS, many=True)
 
+    any_of: Sequence[str] = _setting(
+        (), str, "a code that may be any of some classes: 1=vegetation,building,other", many=True
+    )
+    far_context: bool | None = _setting(
+        None, bool, "tell the model of the land for 240 voxels around, as the aerial model is"
+    )
+    crop_points: int = _setting(0, int, "widen a crop that has fewer points than this", 0, 200_000)
+
     def __post_init__(self) -> None:
         for spec in dataclasses.fields(self):
             value = getattr(self, spec.name)
@@ -103,6 +116,9 @@ class Settings:
                 _check(spec, item)
         if self.units is not None:
             parse_units(self.units)
+        for meaning in map(Meaning.parse, self.any_of):
+            if meaning.code in (*self.ignore, *self.exclude):
+                raise ValueError(f"code {meaning.code} is both in any_of and ignored or excluded")
         if self.classes is not None:
             check_classes(self.classes)
             taken = {code for known in self.classes for code in known.codes}
@@ -139,7 +155,7 @@ def read_values(path: Path) -> dict[str, Any]:
         if "minutes" in values and "steps" in values:
             raise ValueError("it gives both minutes and steps; keep one")
         Settings(**values)
-    return values | ({"init": str(path.parent / values["init"])} if "init" in values else {})
+    return values | ({"init": beside(path, values["init"])} if "init" in values else {})
 
 
 def from_plain(plain: Mapping[str, Any], from_user: bool = True) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from .census import Census, learnable, reading_of
 from .classes import MAX_CLASSES, Class, classes_found
 from .clouds import Cloud, Columns, Reading
 from .folder import load
-from .model import CHANNELS, MetricSegmenter, Segmenter, ordered
+from .model import CHANNELS, AerialSegmenter, MetricSegmenter, Segmenter, ordered
 from .settings import Settings
 
 
@@ -23,8 +23,11 @@ def new_model(clouds: Sequence[Cloud], settings: Settings) -> tuple[Segmenter, C
         settings = _continued(settings, start)
     elif clouds and settings.attributes:
         settings = _with_colours_apart(settings, clouds[0])
-    is_metric = start is None or isinstance(start, MetricSegmenter)
-    census = Census(clouds, settings, settings.attributes, reading_of(settings, is_metric))
+    if settings.any_of and settings.classes is None:
+        raise ValueError("any_of names classes, so give them with --classes or --init")
+    kind = AerialSegmenter if settings.far_context else MetricSegmenter
+    reading = reading_of(settings, kind if start is None else type(start))
+    census = Census(clouds, settings, settings.attributes, reading)
     codes = learnable(census.codes, settings, census.is_las)
     if settings.classes is None and not 2 <= len(codes) <= MAX_CLASSES:
         found = f"only code {codes[0]}" if len(codes) == 1 else f"{len(codes)} codes"
@@ -45,7 +48,7 @@ def new_model(clouds: Sequence[Cloud], settings: Settings) -> tuple[Segmenter, C
             return _inheriting(start, classes, census), census
         attributes = census.attributes if settings.attributes is None else settings.attributes
         shape = census.voxel_size, settings.channels or CHANNELS, attributes
-        return MetricSegmenter(classes, *shape, census.ranges, census.density), census
+        return kind(classes, *shape, census.ranges, census.density), census
 
 
 def _with_colours_apart(settings: Settings, cloud: Cloud) -> Settings:
@@ -60,6 +63,7 @@ def _with_colours_apart(settings: Settings, cloud: Cloud) -> Settings:
 def _continued(settings: Settings, start: Segmenter) -> Settings:
     """With what fine-tuning keeps of a model."""
     fixed = {name: getattr(start, name) for name in ("channels", "attributes")}
+    fixed["far_context"] = isinstance(start, AerialSegmenter)
     for name, value in fixed.items():
         given = getattr(settings, name)
         given = ordered(given) if name == "attributes" and given is not None else given

@@ -1,9 +1,11 @@
 """A cloud of any size, sorted into square cells on disk and handed back in overlapping tiles.
 
 A run is some records of one cell that lie together on disk. A tile is a set of runs: its own, and
-those of the cells around them, which are its margin.
+those of the cells around them, which are its margin. For a model that looks far, the lowest points
+are kept in runs of their own, and a tile has those from much farther around.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -12,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from . import grid
+from . import grid, outlook
 from .clouds import Records, joined, take
 from .spool import Spool
 
@@ -32,6 +34,7 @@ class Tile(NamedTuple):
     records: Records  # what the model sees: the margin too, and only one of points that crowd
     wanted: Rows  # those of the records whose labels are needed
     members: Iterable[tuple[Records, Rows]]  # its own points, with their positions in `wanted`
+    floor: Records | None = None  # the lowest points far around
 
 
 class Tiles:
@@ -42,24 +45,38 @@ class Tiles:
         margin: how far a tile's context reaches.
         in_voxels: gives records' points on the model's grid.
         thins: whether to thin crowded points in every tile, or only in one that would not fit.
+        far: how far a tile's floor reaches, if it is to have one.
     """
 
     def __init__(
-        self, spool: Spool, margin: float, in_voxels: Callable[[Records], Tensor], thins: bool
+        self,
+        spool: Spool,
+        margin: float,
+        in_voxels: Callable[[Records], Tensor],
+        thins: bool,
+        far: float = 0,
     ) -> None:
         self._spool, self._side, self._in_voxels, self._thins = spool, margin, in_voxels, thins
-        self._runs = [np.empty(0, _RUN)]
+        self._runs, self._floor_runs = [np.empty(0, _RUN)], [np.empty(0, _RUN)]
+        self._far = far
         self.count = 0  # of the records that are to be labelled
 
     def add(self, records: Records, own: bool = True) -> None:
         """Records that are not the cloud's own serve only as margin."""
+        self._runs.append(self._stored(records, own))
+        self.count += own * len(records)
+        if self._far:
+            self._floor_runs.append(self._stored(self._lowest(records), own))
+
+    def _stored(self, records: Records, own: bool) -> Records:
+        """Puts them on disk, and returns their runs."""
         while True:
             cells = np.floor(records["points"][:, :2] / self._side).clip(-(2**52), 2**52)
             order, starts = _grouped(cells.astype(np.int64))
             if len(starts) <= max(len(records) / _LEAST_RUN, 2**13):
                 break
             self._side *= 2
-            for runs in self._runs:
+            for runs in (*self._runs, *self._floor_runs):
                 runs["cell"] //= 2
         runs = np.zeros(len(starts), _RUN)
         runs["cell"], runs["own"] = cells[order[starts]], own
@@ -67,9 +84,8 @@ class Tiles:
             self._spool.count + starts,
             np.diff(starts, append=len(order)),
         )
-        self._runs.append(runs)
         self._spool.append(take(records, order))
-        self.count += own * len(records)
+        return runs
 
     def density(self) -> float | None:
         """Points to a unit of area, unless there are too few to tell."""
@@ -98,7 +114,7 @@ class Tiles:
                 while tile is None and not can_split:
                     (tile, _), grain = self._read(runs, grain), 2 * grain
                 if tile is not None:
-                    yield tile
+                    yield tile._replace(floor=self._floor(runs)) if self._far else tile
                     continue
                 limit = weight / excess
             pending += [
@@ -128,6 +144,18 @@ class Tiles:
         is_wanted[index] = True
         member = take(piece, np.flatnonzero(own)), (is_wanted.cumsum() - 1)[index]
         return Tile(kept, np.flatnonzero(is_wanted), [member]), excess
+
+    def _floor(self, runs: Records) -> Records:
+        """The lowest points within sight of these runs."""
+        floor, kept = np.concatenate(self._floor_runs), np.empty(0, self._spool.dtype)
+        reach = math.ceil(self._far / self._side)
+        low, high = runs["cell"].min(0) - reach, runs["cell"].max(0) + reach
+        for piece in self._pieces(floor[((floor["cell"] >= low) & (floor["cell"] <= high)).all(1)]):
+            kept = self._lowest(joined(kept, piece))
+        return kept
+
+    def _lowest(self, records: Records) -> Records:
+        return take(records, outlook.lowest(self._in_voxels(records))[0])
 
     def _matched(
         self, runs: Records, kept: Records, grain: float

@@ -22,7 +22,6 @@ from .crops import Crops
 from .evaluation import HeldOut
 from .folder import blueprint, from_blueprint
 from .losses import training_loss
-from .model import MetricSegmenter
 from .muon import Muon
 from .settings import LATER, Settings, from_plain
 from .starting import new_model
@@ -84,7 +83,7 @@ class Training:
             self.validations, self._version = saved.validations(), saved.record["version"]
             classes = self.model.classes if self.settings.init else self.settings.classes
             counted = dataclasses.replace(self.settings, classes=classes)
-            reading = reading_of(counted, isinstance(self.model, MetricSegmenter))
+            reading = reading_of(counted, type(self.model))
             if self._version == 1:
                 reading = dataclasses.replace(reading, noise=(), hides_withheld=False)
             self.census = Census(clouds, counted, self.model.attributes, reading)
@@ -95,7 +94,7 @@ class Training:
         rank = distributed.get_rank() if self._together else 0
         self.crops = Crops(self.model, clouds, self.settings, rank=rank, census=self.census)
         self.model.to(self._device)
-        how = self.settings.label_field, self.census.reading
+        how = self.settings.label_field, self.census.reading, self.settings.any_of
         self.held_out = HeldOut(self.model, held_out, *how) if held_out else None
         if rank == 0:
             others = self.held_out.clouds if self.held_out else []
@@ -130,6 +129,7 @@ class Training:
             mixed = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
         share = torch.from_numpy(self.crops.class_counts / self.crops.class_counts.sum())
         weights = (share + 0.02).pow(-settings.class_weighting).to(device, torch.float32)
+        allowed = self.crops.allowed.to(device)
 
         start = time.monotonic() - (self.history[-1].seconds if self.history else 0)
         while self.progress < 1:
@@ -141,10 +141,12 @@ class Training:
             network.train(self.progress < 1 - settings.frozen_norms)
             with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
                 scores = network(*inputs)
-            loss = training_loss(scores, labels, weights, settings.lovasz)
+            loss = training_loss(scores, labels, allowed, weights, settings.lovasz)
             network.zero_grad()
             loss.backward()
-            right = (scores.argmax(1) == labels).sum() / (labels != UNLABELLED).sum().clamp(min=1)
+            is_known = labels != UNLABELLED
+            is_right = allowed[labels, scores.argmax(1)] & is_known
+            right = is_right.sum() / is_known.sum().clamp(min=1)
             seconds, value, accuracy = self._averaged(time.monotonic() - start, loss, right)
             if not math.isfinite(value):
                 raise ValueError(f"the loss became {value}; use a lower learning rate")

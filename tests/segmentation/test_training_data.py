@@ -23,6 +23,7 @@ from sparseconv.segmentation import (
     synthetic,
 )
 from sparseconv.segmentation.clouds import Columns, random_part
+from sparseconv.segmentation.labels import Labels
 from sparseconv.segmentation.scenes import Part, Scene
 
 
@@ -108,11 +109,14 @@ def test_scenes_vary_in_density_and_in_slope():
     points = np.random.default_rng(0).uniform(0, 1, (40_000, 3)) * [200, 200, 0]
     cloud = sc.io.PointCloud(points, {"label": np.full(len(points), 2)})
     model, counts, slopes = Segmenter(synthetic.CLASSES, 0.5, attributes=[]), [], []
-    part, random = Part(model, Columns(cloud, (), True), 10**6, [0]), np.random.default_rng(0)
+    part, random = (
+        Part(model, Columns(cloud, (), True), Labels(model.classes), 10**6, [0]),
+        np.random.default_rng(0),
+    )
     for seed in range(12):
         scene = Scene(model, part, Settings(), [seed])
         for _ in range(20):
-            crop = scene.crop(0, 40, random)[0][0].numpy()
+            crop = scene.crop(0, 40, 0, random)[0][0].numpy()
             counts.append(len(crop) / np.ptp(crop[:, :2], axis=0).prod())
             slopes.append(np.hypot(*np.linalg.lstsq(crop[:, :2], crop[:, 2], rcond=None)[0]))
     assert min(counts) < np.median(counts) / 5 and min(slopes) < 0.01 and 0.3 < max(slopes) < 0.5
@@ -122,7 +126,7 @@ def test_a_patch_is_thinned_to_its_crops_density():
     points = np.random.default_rng(0).uniform(0, 1, (20_000, 3)) * [30, 30, 0]
     cloud = sc.io.PointCloud(points, {"label": np.full(len(points), 2)})
     model = Segmenter(synthetic.CLASSES, 0.5, attributes=[])
-    part = Part(model, Columns(cloud, (), True), 10**6, [0])
+    part = Part(model, Columns(cloud, (), True), Labels(model.classes), 10**6, [0])
     scene = Scene(model, part, Settings(sparsest=1), [0])
     whole, thin = (scene.patch(0, 200, share, np.random.default_rng(0))[0] for share in (1, 0.2))
     assert len(whole) == 20_000 and 3700 < len(thin) < 4300

@@ -12,11 +12,11 @@ from ...io.source import output_name
 from ...notices import notice_once_each
 from ..classes import HIGH_NOISE, LOW_NOISE
 from ..clouds import Columns
+from ..coding import Coding, Options
 from ..folder import load
-from ..inference import Labeller
 from ..model import Segmenter
 from ..neighbours import Neighbours
-from ..prediction import CONFIDENCE, Job, Options, open_for
+from ..prediction import CONFIDENCE, Job, labeller_for, open_for
 from . import console
 from .console import say
 
@@ -37,6 +37,7 @@ def predict(
     """Returns how many files failed. One that fails does not stop the others."""
     segmenter = load(model).to(console.chosen_device(device))
     options = Options(confidence=probability_field or confidence, **flags)
+    coding = Coding(segmenter, options)
     targets = _targets(inputs, out, recursive)
     share, originals = _share(list(targets)), set(map(identity, targets))
     jobs: dict[Path, Job] = {}
@@ -49,7 +50,7 @@ def predict(
                 continue
             if target.exists() and identity(target) in originals - {identity(source)}:
                 raise ValueError(f"cannot write {target} from {source}: it is one of the inputs")
-            jobs[source] = Job(segmenter, source, target, options)
+            jobs[source] = Job(segmenter, source, target, coding)
             _announce_fields(jobs[source], options)
         except (OSError, ValueError) as error:
             console.complain(error)
@@ -62,7 +63,7 @@ def predict(
         clouds = dict(_opened(segmenter, list(targets) if neighbours else [], jobs, options))
         places = {source: at for at, source in enumerate(clouds)}
         folder = targets[next(iter(jobs))].parent
-        labeller = Labeller(segmenter, votes, options.mark_noise, folder)
+        labeller = labeller_for(segmenter, votes, coding, folder)
         borrowers = [places[source] for source in jobs if neighbours]
         with closing(Neighbours(segmenter, list(clouds.values()), borrowers, folder)) as survey:
             for number, (source, job) in enumerate(jobs.items(), 1):
@@ -126,6 +127,8 @@ def _announce_fields(job: Job, options: Options) -> None:
     source, present = job.file.path, job.file.fields
     if options.label_field and job.field not in present:
         say(f"{source} has no field {job.field!r}, so that is added")
+    if job.height and fields.find(present, job.height):
+        say(f"{source} has a {job.height} field, and its copy gets new values in it")
     if job.chance and fields.find(present, job.chance):
         say(f"{source} has a {job.chance} field, and its copy gets new values in it")
     elif job.chance not in (None, options.confidence, CONFIDENCE):

@@ -8,7 +8,7 @@ from typing import Any
 from .. import evaluation
 from ..classes import Class, check_classes
 from ..comparison import Pair, compare
-from ..folder import holds_model, load
+from ..folder import READY, holds_model, load
 from ..metrics import Scores
 from ..settings import read_values
 from . import console
@@ -78,7 +78,8 @@ def _against_references(
     **reading: Any,
 ) -> Scores:
     """The first path may be a model, which then only gives the classes."""
-    model = first if holds_model(first) else None
+    is_ready = str(first) in READY and not first.exists()
+    model = first if is_ready or holds_model(first) else None
     if model and not others:
         raise ValueError(f"{model} is a model; name the labelled files to compare after it")
     known = named_classes(classes, config, model)

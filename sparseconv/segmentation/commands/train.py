@@ -14,11 +14,10 @@ import torch
 from torch import distributed
 
 from ...io.files import locked, replacing
-from .. import synthetic
 from ..classes import Class, to_labels
 from ..clouds import Columns
 from ..evaluation import scored
-from ..folder import holds_model, save
+from ..folder import CHECKPOINT, holds_model, save
 from ..metrics import Scores
 from ..model import MetricSegmenter
 from ..prediction import predict
@@ -27,12 +26,7 @@ from ..training import Checkpoint, Step, Training
 from . import console
 from .console import say
 
-CHECKPOINT, LOG, CURVES, SCORES = (
-    "checkpoint.safetensors",
-    "metrics.csv",
-    "curves.png",
-    "scores.json",
-)
+LOG, CURVES, SCORES = "metrics.csv", "curves.png", "scores.json"
 _LOCK = ".lock"
 _SCORED_POINTS = 5_000_000  # of the training files, when there are no others to score
 
@@ -87,7 +81,8 @@ def train(
 
 
 def demo(out: Path, **duration: Any) -> None:
-    from ..picture import save_comparison  # matplotlib takes a second to import.
+    from .. import synthetic  # SciPy and matplotlib take a second to import.
+    from ..picture import save_comparison
 
     console.check_picture(out)
     say("This demo's data is synthetic: generated hills, houses, trees and cars, not a real scan.")
@@ -250,7 +245,7 @@ def _finish(run: Training, inputs: list[Path], out: Path) -> None:
         clouds = [Columns(inputs[at], *how) for at in chosen]
         title = f"{len(clouds)} training file(s) (no --val)"
     with console.reporting("Scoring") as report:
-        scores = scored(run.model, clouds, 1, report)
+        scores = scored(run.model, clouds, 1, report, any_of=run.settings.any_of)
     say(f"Scores on {title}:")
     console.show(scores)
     if run.held_out:

@@ -1,0 +1,84 @@
+"""Heights above the ground, and the vegetation codes that they decide."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.interpolate import LinearNDInterpolator
+from surveys import changed, refuses, run, write_survey
+
+import sparseconv as sc
+from sparseconv import segmentation
+from sparseconv.segmentation import Class, Segmenter
+from sparseconv.segmentation.ground import heights_over_ground
+
+
+def heights(points, is_ground):
+    return heights_over_ground(torch.from_numpy(points), torch.from_numpy(is_ground)).numpy()
+
+
+@pytest.mark.parametrize("slope", [0, 0.2, 1.5])
+def test_a_slope_goes_on_under_a_large_roof(slope):
+    places = np.random.default_rng(0).uniform(0, 200, (40_000, 2))
+    raised = 7.0 * (abs(places - 100).max(1) < 40)
+    points = np.c_[places + 8e6, 3000 + slope * places[:, 0] + raised]
+    assert abs(heights(points, raised == 0) - raised).max() < 0.02
+
+
+def test_without_ground_there_is_no_height():
+    points = np.array([[0, 0, 1.0], [3, 0, 5], [1e5, 0, 9]])
+    found = heights(points, np.array([True, False, False]))
+    assert found[:2] == pytest.approx([0, 4], abs=1e-3) and np.isnan(found[2])
+
+
+@pytest.mark.parametrize("name", ["us_forest.laz", "thin_country.laz", "hexbin.las"])
+def test_real_heights_are_those_over_a_triangulation(data, name):
+    cloud = sc.io.read(data / "sites/train" / name)
+    points, is_ground = cloud.points - cloud.points.mean(0), cloud.labels() == 2
+    surface = LinearNDInterpolator(points[is_ground, :2], points[is_ground, 2])
+    others = points[~is_ground]
+    ours = heights(points / 0.75, is_ground)[~is_ground] * 0.75
+    errors = abs(ours - (others[:, 2] - surface(others[:, :2])))
+    assert np.nanmedian(errors) < 0.1 and np.nanquantile(errors, 0.9) < 0.5
+
+
+def with_heights(model, source, *flags):
+    out = source.with_name("out")
+    assert run("predict", model, source, "--out", out, "--height-above-ground", *flags) == 0
+    return sc.io.read(out / source.name)
+
+
+def test_any_model_with_a_ground_class_gives_heights_in_the_unit_of_z(trained, tmp_path):
+    metres = with_heights(trained, write_survey(tmp_path / "metres.laz", 5))
+    points, is_ground = metres.points - metres.points.min(0), metres.labels() == 2
+    surface = LinearNDInterpolator(points[is_ground, :2], points[is_ground, 2])
+    found = metres.field("HeightAboveGround")
+    assert not found[is_ground].any() and found.max() > 5
+    assert np.nanmedian(abs(found - points[:, 2] + surface(points[:, :2]))[~is_ground]) < 0.1
+
+    sc.io.write(tmp_path / "feet.ply", changed(metres, metres.points / [1, 1, 0.3048]))
+    feet = with_heights(trained, tmp_path / "feet.ply", "--units", "m,ft")
+    assert np.quantile(abs(feet.field("HeightAboveGround") * 0.3048 - found), 0.99) < 0.01
+
+
+def test_kept_ground_is_measured_from_and_hidden_points_have_no_height(trained, tmp_path):
+    x, y = np.mgrid[0:20:0.5, 0:20:0.5].reshape(2, -1)
+    points = np.r_[np.c_[x, y, 0 * x], np.c_[x, y, 0 * x + 3], [[5, 5, -20]]]
+    codes = np.r_[np.full(len(x), 6), np.full(len(x), 2), 7].astype(np.uint8)
+    cloud = sc.io.PointCloud(points, {"classification": codes})
+    sc.io.write(tmp_path / "a.laz", cloud)
+    found = with_heights(trained, tmp_path / "a.laz", "--keep", "2,6").field("HeightAboveGround")
+    assert np.allclose(found[:-1], points[:-1, 2] - 3, atol=1e-3) and np.isnan(found[-1])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--height-above-ground"], "heights need a class named ground"),
+        (["--vegetation-heights", "1,3"], "one class must have the codes 3, 4 and 5"),
+        (["--vegetation-heights", "3,1"], "the lower first"),
+    ],
+)
+def test_what_a_model_cannot_give_is_refused(tmp_path, capsys, flags, message):
+    segmentation.save(Segmenter([Class("a", (1,)), Class("b", (6,))], 1), tmp_path / "model")
+    source = write_survey(tmp_path / "a.laz", 5)
+    refuses(capsys, message, "predict", tmp_path / "model", source, "--out", tmp_path / "o", *flags)
