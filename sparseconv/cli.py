@@ -134,6 +134,9 @@ def _add_evaluate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the scores as JSON")
     summary = "the true labels of the same points, in files of the same names; no model is run"
     parser.add_argument("--reference", nargs="+", action="extend", help=summary, **_FILES)
+    summary = "a code that may be any of some classes, as in train; repeat for each"
+    meaning = _OWN_METAVARS["any_of"]
+    parser.add_argument("--any-of", action="append", default=[], metavar=meaning, help=summary)
     _add_truth(parser)
 
 

@@ -42,7 +42,8 @@ class Census:
         for meaning in map(Meaning.parse, settings.any_of):
             if not any(meaning.covers(each.name) for each in opened):
                 raise ValueError(
-                    f"any_of is for {meaning.pattern}, and no training file is so named"
+                    f"any_of is for {meaning.pattern}, and no training file is so named; "
+                    "folders are no part of a name"
                 )
         self.is_las = all(each.is_las for each in opened)
         self._given_size = settings.voxel_size and settings.voxel_size * _common_length(opened)

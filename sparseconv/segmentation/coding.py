@@ -73,6 +73,11 @@ class Coding:
             names = ", ".join(known.name for known in classes)
             raise ValueError(f"heights need a class named ground or of code 2; there are {names}")
         name, self._ground_codes = classes[self._ground]
+        if hidden := {*options.exclude}.intersection(self._ground_codes):
+            notice(
+                f"Heights will be wrong if the excluded code {min(hidden)} is the ground; "
+                "--keep leaves it alone and measures from it"
+            )
         if name.casefold() != "ground":
             notice(f"Heights are measured from the class {name}, as its code is {GROUND}")
 

@@ -80,7 +80,10 @@ class Pair:
             pass
 
     def _by_position(self) -> Matches:
-        """For points in any order, as in a COPC file. It holds the labelled file whole."""
+        """For points in any order, as in a COPC file.
+
+        It holds the labelled file whole, and a row and a code for each point of the reference.
+        """
         from scipy.spatial import KDTree
 
         parts = [

@@ -1,5 +1,6 @@
 """Scoring a model on labelled clouds."""
 
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 
@@ -26,6 +27,7 @@ def evaluate(
     columns: Sequence[str] | None = None,
     exclude: Sequence[int] = (),
     neighbours: bool = True,
+    any_of: Sequence[str] = (),
 ) -> Scores:
     """Scores the model on every point that is not hidden and whose code is in one of its classes.
 
@@ -33,11 +35,12 @@ def evaluate(
 
     Args:
         neighbours: whether clouds that adjoin lend each other a margin.
+        any_of: codes that may be any of several classes, as in the training setting.
     """
     reading = reading_for(model, units, columns, exclude)
     opened = [Columns(cloud, model.attributes, True, label_field, reading) for cloud in clouds]
     notice_once_each(remark for each in opened for remark in each.remarks())
-    return scored(model, opened, votes, report, neighbours)
+    return scored(model, opened, votes, report, neighbours, any_of)
 
 
 def scored(
@@ -54,9 +57,9 @@ def scored(
         for at, cloud in enumerate(opened):
             own = Scores(model.classes)
             for part in labeller.label(cloud, survey.lent_to(at) if neighbours else (), report):
-                own.add(labels.truth(cloud.name, part.records["code"], part.labels), part.labels)
+                labels.score(own, cloud.name, part.records["code"], part.labels)
             scores.include(cloud.name if cloud.source else f"cloud {at + 1}", own)
-    if not scores.confusion.any():
+    if math.isnan(scores.accuracy):
         raise ValueError("no point to be scored has a code of the model's classes")
     return scores
 
@@ -92,6 +95,5 @@ class HeldOut:
         scores, labeller = Scores(self._model.classes), Labeller(self._model)
         for cloud, records in self._parts:
             for part in labeller.label_part(cloud, records):
-                truth = self._labels.truth(cloud.name, part.records["code"], part.labels)
-                scores.add(truth, part.labels)
+                self._labels.score(scores, cloud.name, part.records["code"], part.labels)
         return scores

@@ -68,7 +68,7 @@ class Surroundings:
         is_positive = (values > 0) & (values < torch.inf)
         terms = torch.stack([values.where(is_positive, 1).log_(), is_positive.float()], 1)
         sums = ops.sum_rows(terms, self._index, len(self._corners)).double()
-        cells, index = merged(self._voxels.with_features(sums), _BRIGHTNESS_CELL, "sum", 2)
+        cells, index = _merged(self._voxels.with_features(sums), _BRIGHTNESS_CELL, "sum", 2)
         logs, counts = sum_pool(cells, 3, 1, 1, target=cells).features.T
         return values / self.per_point((logs / counts).exp().float().index_select(0, index))
 
@@ -113,7 +113,7 @@ class Surroundings:
     def _columns(self) -> tuple[SparseTensor, Tensor]:
         """The highest z and -z in each column of voxels, and each voxel's column."""
         counted = self._voxels.features.masked_fill(self._strays, -_FAR)
-        return merged(self._voxels.with_features(counted), 1, "max", dimensions=2)
+        return _merged(self._voxels.with_features(counted), 1, "max", dimensions=2)
 
     def _blocks(self) -> Iterator[tuple[Tensor, Tensor]]:
         return zip(self._points.split(BLOCK), self._index.split(BLOCK), strict=True)
@@ -124,11 +124,11 @@ class Surroundings:
         For a flat patch the adjugate of the covariance is near a multiple of the normal's outer
         product, and unlike an eigenvector it changes smoothly.
         """
-        sums = ops.sum_rows(moments(self._points), self._index, len(self._corners))
+        sums = ops.sum_rows(_moments(self._points), self._index, len(self._corners))
         voxels = self._voxels.with_features(sums)
         for cell in self._scales.shapes:
             cells, index = (
-                merged(voxels, cell, "sum") if cell > 1 else (voxels, torch.arange(len(sums)))
+                _merged(voxels, cell, "sum") if cell > 1 else (voxels, torch.arange(len(sums)))
             )
             count, mean, (xx, yy, zz, xy, yz, zx) = _around(cells)
             xx, yy, zz = (variance + 1e-4 * cell**2 for variance in (xx, yy, zz))
@@ -154,9 +154,9 @@ class Surroundings:
             rows = ops.argmax_rows(depth, parent, len(cells.coords))[:, 0]
             lowest, strays = lowest.index_select(0, rows), strays.index_select(0, rows)
             index = parent.index_select(0, index)
-            terms = moments(lowest)
-            terms[strays[:, 0]] /= _FAR  # They count only where there is nothing else.
-            _, mean, (xx, yy, _, xy, yz, zx) = _around(cells.with_features(terms))
+            moments = _moments(lowest)
+            moments[strays[:, 0]] /= _FAR  # They count only where there is nothing else.
+            _, mean, (xx, yy, _, xy, yz, zx) = _around(cells.with_features(moments))
             xx, yy = xx + 0.02 * cell**2, yy + 0.02 * cell**2
             upward = torch.stack([xy * yz - yy * zx, xy * zx - xx * yz, xx * yy - xy * xy])
             yield mean, upward / upward[2] * 12, index
@@ -174,10 +174,9 @@ def large_empty(rows: int, columns: int, dtype: type[np.floating]) -> Tensor:
     return torch.from_numpy(np.empty((rows, columns), dtype))
 
 
-def merged(
+def _merged(
     cells: SparseTensor, size: int, reduce: str, dimensions: int = 3
 ) -> tuple[SparseTensor, Tensor]:
-    """Cells that are `size` times as wide, and each given cell's position among them."""
     places = cells.coords[:, 1 : 1 + dimensions].double()
     return voxelize(places, cells.features, size, reduce=reduce)
 
@@ -191,7 +190,7 @@ def _highest_nearby(columns: SparseTensor, cell: int) -> Tensor:
     return highest
 
 
-def moments(points: Tensor) -> Tensor:
+def _moments(points: Tensor) -> Tensor:
     """1, x, y, z, xx, yy, zz, xy, yz, zx."""
     result = large_empty(len(points), 10, np.float64)
     for block, rows in zip(points.split(BLOCK), result.split(BLOCK), strict=True):

@@ -28,6 +28,11 @@ def holds_model(folder: Path) -> bool:
     return (folder / SETTINGS).exists() or (folder / WEIGHTS).exists()
 
 
+def is_ready(model: str | os.PathLike[str]) -> bool:
+    """Whether it means a model that comes with the package."""
+    return os.fspath(model) in READY and not _is_users(Path(model))
+
+
 def beside(file: Path, model: str) -> str:
     """The model that a file names: a path from that file's folder, or a ready model."""
     folder = file.parent / model
@@ -55,9 +60,7 @@ def load(folder: str | os.PathLike[str]) -> Segmenter:
     Args:
         folder: or "aerial" for the ready model, unless a folder of that name holds one.
     """
-    name, folder = os.fspath(folder), Path(folder)
-    if name in READY and not _is_users(folder):
-        folder = READY[name]
+    folder = READY[os.fspath(folder)] if is_ready(folder) else Path(folder)
     for name in (SETTINGS, WEIGHTS):
         if not (folder / name).is_file():
             raise FileNotFoundError(f"{folder} is not a model folder: it has no {name}")

@@ -1,43 +1,57 @@
 """The surface through the points that are ground, to measure heights from."""
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
-from .. import ops
-from ..functional import sum_pool, voxelize
-from .features import merged, moments
+from ..functional import voxelize
 
-_LEVELS = 9  # of cells, each twice as wide as the last
-_COARSER = 0.02  # what the next level's plane counts for, in points
+_CELL = 2  # The ground in a square of this side is one corner of the surface.
+_FARTHEST = 512
+_SLIVER = 0.25  # the sine of a triangle's widest angle, under which it is too flat to trust
+
+Floats = NDArray[np.float64]
 
 
-def heights_over_ground(points: Tensor, is_ground: Tensor) -> Tensor:
-    """For float64 points in voxels. It is NaN where there is no ground for hundreds of voxels.
+def heights_over_ground(points: Tensor, is_ground: Tensor) -> Floats:
+    """For float64 points in voxels. The ground's own are zero, and those far from any are NaN.
 
-    Each column of voxels has the best plane through the ground in it and around it. Where there is
-    little or none, the plane of a cell twice as wide fills in, and so on.
+    The surface is the ground's Delaunay triangulation. Beyond its rim, and in the slivers along
+    the rim, it has the level of the nearest ground.
     """
-    middle = points[:: len(points) // 1024 + 1].median(0).values
-    points = points - middle.div(2**_LEVELS).round() * 2**_LEVELS  # So that squares stay exact.
-    cells, column = voxelize(points[:, :2], points[:, 2:], 1, reduce="first")
-    rows = is_ground.nonzero()[:, 0]
-    terms = moments(points.index_select(0, rows))
-    cells = cells.with_features(ops.sum_rows(terms, column[rows], len(cells.coords)))
+    from scipy.spatial import KDTree
 
-    levels = []  # each cell's sums with those around it, and its cell at the next level
-    for _ in range(_LEVELS):
-        sums = sum_pool(cells, 3, 1, 1, target=cells).features
-        cells, parent = merged(cells, 2, "sum", dimensions=2)
-        levels.append((sums, parent))
-    means = torch.zeros_like(cells.features)
-    for sums, parent in reversed(levels):
-        sums = sums + _COARSER * means[parent]
-        means = sums / sums[:, :1].clamp(min=1e-9)
+    heights, rows = np.zeros(len(points)), np.flatnonzero(~is_ground.numpy())
+    if len(rows) in (0, len(points)):
+        return heights if len(rows) == 0 else heights + np.nan
+    ground = points[is_ground]
+    middle = ground[:: len(ground) // 1024 + 1].median(0).values.div(_CELL).floor() * _CELL
+    ground, others = ground - middle, points.numpy()[rows] - middle.numpy()
+    corners = voxelize(ground[:, :2], ground, _CELL)[0].features.numpy()
 
-    present, x, y, z, xx, yy, _, xy, yz, zx = means.T
-    xx, yy, xy = xx - x * x + 1e-6, yy - y * y + 1e-6, xy - x * y
-    yz, zx, determinant = yz - y * z, zx - z * x, xx * yy - xy * xy
-    along_x, along_y = (yy * zx - xy * yz) / determinant, (xx * yz - xy * zx) / determinant
-    level = (z - along_x * x - along_y * y).masked_fill_(present == 0, torch.nan)
-    along_x, along_y, level = (each.index_select(0, column) for each in (along_x, along_y, level))
-    return points[:, 2] - level.addcmul_(along_x, points[:, 0]).addcmul_(along_y, points[:, 1])
+    levels = _triangulated(corners, others[:, :2])
+    if len(beyond := np.flatnonzero(np.isnan(levels))):
+        tree = KDTree(corners[:, :2], balanced_tree=False, compact_nodes=False)
+        _, nearest = tree.query(others[beyond, :2], distance_upper_bound=_FARTHEST)
+        levels[beyond] = np.append(corners[:, 2], np.nan)[nearest]
+    heights[rows] = others[:, 2] - levels
+    return heights
+
+
+def _triangulated(corners: Floats, places: Floats) -> Floats:
+    """The surface's level at each place, or NaN if that is in no sound triangle."""
+    from scipy.spatial import Delaunay, QhullError
+
+    try:
+        mesh = Delaunay(corners[:, :2])
+    except QhullError:  # The ground is a line, or less.
+        return np.full(len(places), np.nan)
+    first, second, third = (corners[index] for index in mesh.simplices.T)
+    sides = np.stack([second - first, third - second, first - third])
+    normal = np.cross(sides[0], sides[1])
+    short, middling, long = np.sort(np.hypot(sides[..., 0], sides[..., 1]), 0)
+    is_obtuse = long**2 > short**2 + middling**2
+    normal[is_obtuse & (abs(normal[:, 2]) <= _SLIVER * short * middling), 2] = np.nan
+    planes = np.c_[-normal[:, :2], (normal * first).sum(1)] / normal[:, 2:]
+    a, b, level = np.vstack([planes, np.full(3, np.nan)]).take(mesh.find_simplex(places), 0).T
+    return a * places[:, 0] + b * places[:, 1] + level

@@ -132,7 +132,7 @@ class Labeller:
             return None
         is_ground = torch.from_numpy(self._is_ground(records, labels))
         heights = heights_over_ground(in_voxels(self._model, columns, records), is_ground)
-        return records["points"][:, 2] - heights.numpy() * self._model.voxel_size
+        return records["points"][:, 2] - heights * self._model.voxel_size
 
     def _results(
         self, columns: Columns, tile: Tile, rows: NDArray[np.int64]

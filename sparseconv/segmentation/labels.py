@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .classes import MAX_CODE, UNLABELLED, Class, to_labels
+from .metrics import Scores
 
 
 class Meaning(NamedTuple):
@@ -61,12 +62,11 @@ class Labels:
                 labels[codes == meaning.code] = label
         return labels
 
-    def truth(
-        self, file: str, codes: NDArray[Any], predicted: NDArray[np.int64]
-    ) -> NDArray[np.int64]:
-        """Classes to score against. Of a set, that is the predicted one, or else its first."""
+    def score(
+        self, scores: Scores, file: str, codes: NDArray[Any], predicted: NDArray[np.int64]
+    ) -> None:
+        """Adds some of a file's points."""
         labels = self.of(file, codes)
-        chosen = np.where(
-            self.allowed[labels, predicted], predicted, self.allowed.argmax(1)[labels]
-        )
-        return np.where(labels == UNLABELLED, UNLABELLED, chosen)
+        is_set = labels >= len(self._classes)
+        scores.add(np.where(is_set, UNLABELLED, labels), predicted)
+        scores.add_loose(predicted[is_set], self.allowed[labels[is_set], predicted[is_set]])

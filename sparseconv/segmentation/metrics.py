@@ -18,6 +18,8 @@ class Scores:
         self.classes = classes
         self.confusion = np.zeros((len(classes), len(classes)), np.int64)
         self.missed = np.zeros(len(classes), np.int64)  # of each true class, given no class
+        # Points whose true class is only known to be in a set, by their predicted class.
+        self._within, self._outside = np.zeros((2, len(classes)), np.int64)
         self.files: dict[str, Scores] = {}
 
     def add(
@@ -36,11 +38,21 @@ class Scores:
         self.missed += table[:, 0]
         self.confusion += table[:, 1:]
 
+    def add_loose(self, predicted: NDArray[np.int64], is_within: NDArray[np.bool_]) -> None:
+        """Points that may be any of several classes, and whether each was given one of those.
+
+        They count for accuracy, and against a class that is wrongly given, but for no class.
+        """
+        self._within += np.bincount(predicted[is_within], minlength=len(self.classes))
+        self._outside += np.bincount(predicted[~is_within], minlength=len(self.classes))
+
     def include(self, name: str, file: "Scores") -> None:
         """Adds a file's points, and keeps its own scores in `files`."""
         self.files[name] = file
         self.missed += file.missed
         self.confusion += file.confusion
+        self._within += file._within
+        self._outside += file._outside
 
     @property
     def points(self) -> NDArray[np.int64]:
@@ -50,7 +62,7 @@ class Scores:
     @property
     def precision(self) -> NDArray[np.float64]:
         """Per class. NaN for one that is never predicted."""
-        return self._hits_over(self.confusion.sum(0))
+        return self._hits_over(self._given)
 
     @property
     def recall(self) -> NDArray[np.float64]:
@@ -60,7 +72,7 @@ class Scores:
     @property
     def iou(self) -> NDArray[np.float64]:
         """Per class. NaN for one neither present nor predicted."""
-        return self._hits_over(self.confusion.sum(0) + self.points - self.confusion.diagonal())
+        return self._hits_over(self._given + self.points - self.confusion.diagonal())
 
     @property
     def mean_iou(self) -> float:
@@ -69,10 +81,11 @@ class Scores:
 
     @property
     def accuracy(self) -> float:
-        return float(self.confusion.trace() / self.points.sum()) if self.points.any() else np.nan
+        right = self.confusion.trace() + self._within.sum()
+        return float(right / self._total) if self._total else np.nan
 
     def summary(self) -> str:
-        total, absent = self.points.sum(), self._names(self.points == 0)
+        total, absent = self._total, self._names(self.points == 0)
         line = f"mIoU {self.mean_iou:.3f}, accuracy {self.accuracy:.3f}, over {total:,} points"
         if absent:
             covered = f"{len(self.classes) - len(absent)} of {len(self.classes)} classes"
@@ -89,7 +102,7 @@ class Scores:
             "mean_iou": _plain(self.mean_iou),
             "mean_covers": self._names(self.points > 0),
             "accuracy": _plain(self.accuracy),
-            "points": int(self.points.sum()),
+            "points": self._total,
             **{
                 key: dict(zip(names, map(_plain, row), strict=True))
                 for key, row in per_class.items()
@@ -118,6 +131,15 @@ class Scores:
             cells = ("-" if np.isnan(share) else f"{share:.3f}" for share in shares)
             table.add_row(Text(known.name), ",".join(map(str, known.codes)), f"{count:,}", *cells)
         return table
+
+    @property
+    def _given(self) -> NDArray[np.int64]:
+        """The points that were given each class, and that are known to be right or wrong."""
+        return self.confusion.sum(0) + self._outside
+
+    @property
+    def _total(self) -> int:
+        return int(self.points.sum() + self._within.sum() + self._outside.sum())
 
     def _hits_over(self, totals: NDArray[np.int64]) -> NDArray[np.float64]:
         return np.where(totals > 0, self.confusion.diagonal() / totals.clip(1), np.nan)

@@ -14,7 +14,7 @@ from ..io import PointCloud, fields
 from ..io.files import destination
 from ..io.kitti import label_paths
 from ..io.source import open_cloud
-from ..notices import notice_once_each
+from ..notices import notice, notice_once_each
 from .classes import NOISE, UNLABELLED
 from .clouds import Cloud, Columns, Records
 from .coding import Coding, Options
@@ -92,7 +92,7 @@ def predict_file(
         neighbours: other files of the survey. Those that adjoin `source` lend it a margin.
         height_above_ground: also write that, in z's unit, as the field `HeightAboveGround`.
         vegetation_heights: where codes 4 and 5 begin, in metres, for a class that has 3, 4 and 5.
-            The aerial model, and those made from it, take 0.5 and 2 by default.
+            A model with far context, as the aerial one, takes 0.5 and 2 by default.
     """
     target = destination(target)
     if target.exists() and not overwrite:
@@ -168,15 +168,16 @@ class Job:
     def run(self, labeller: Labeller, lent: Iterable[Records], report: Report) -> int:
         self.target.parent.mkdir(parents=True, exist_ok=True)
         results: dict[str, NDArray[Any]] = {}
+        groundless = 0
         self._dtype = self._coding.codes.dtype  # It widens if a code that is kept needs that.
         with closing(Spool(_KEPT, self.target.parent)) as kept:
             for part in labeller.label(self.columns, lent, report, partial(self._note_kept, kept)):
                 results, rows = results or self._blank_results(), part.records["row"]
                 results[self.field][rows] = self._coding.codes_of(part)
                 if self.height:
-                    results[self.height][rows] = (
-                        self._coding.heights_of(part) / self.columns.frame.up
-                    )
+                    heights = self._coding.heights_of(part)
+                    results[self.height][rows] = heights / self.columns.frame.up
+                    groundless += int(np.isnan(heights).sum())
                 if self.chance:
                     results[self.chance][rows] = part.probabilities
                 for code in self.marked if self._options.mark_noise else ():
@@ -186,6 +187,8 @@ class Job:
                 results[self.field][piece["row"]] = piece["code"]
                 if self.chance:
                     results[self.chance][piece["row"]] = 0
+        if groundless:
+            notice(f"{self.file.path}: {groundless:,} points have no ground near, and no height")
         report("writing", 0, None)
         self.file.rewrite(self.target, results)
         return self.columns.rows
@@ -198,8 +201,17 @@ class Job:
         if self.height and fields.find([self.field, self.chance or ""], self.height):
             raise ValueError(f"the heights go in {self.height!r}, so nothing else can")
         highest = self._coding.codes.max(keepdims=True).clip(max(NOISE) * self._options.mark_noise)
-        others = {name: np.array([0.5], np.float32) for name in (self.chance, self.height) if name}
-        self.file.check_output(self.target, {self.field: highest} | others)
+        samples = {self.field: highest}
+        samples |= {self.chance: np.array([0.5], np.float32)} if self.chance else {}
+        self.file.check_output(self.target, samples)
+        if self.height:
+            try:
+                no_height = np.array([np.nan], np.float32)
+                self.file.check_output(self.target, samples | {self.height: no_height})
+            except ValueError as error:
+                raise ValueError(
+                    f"{error}; heights need a field of floats, or a new one"
+                ) from error
 
     def _note_kept(self, kept: Spool, chunk: PointCloud, hidden: NDArray[np.bool_]) -> None:
         """Adds the rows of a chunk whose codes are to stay, and those codes."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ..io import fields
+from ..notices import notice
 from .census import Census, learnable, reading_of
 from .classes import MAX_CLASSES, Class, classes_found
 from .clouds import Cloud, Columns, Reading
@@ -75,6 +76,13 @@ def _continued(settings: Settings, start: Segmenter) -> Settings:
         for name, codes in start.classes
         if (kept := tuple(code for code in codes if code not in dropped))
     ]
+    written = {name: codes[0] for name, codes in start.classes}
+    for name, (code, *_) in () if settings.classes else inherited:
+        if code != written[name]:
+            notice(
+                f"Without its code {written[name]}, the class {name} will be written as {code}; "
+                "--classes can name others"
+            )
     return dataclasses.replace(settings, **fixed, classes=settings.classes or inherited)
 
 

@@ -29,9 +29,11 @@ def test_a_meaning_holds_in_the_files_that_it_names():
     assert allowed_for(labels, "c", codes) == [[0], [2], [0, 2], [1]]
 
 
-def test_any_class_of_a_set_scores_as_right():
-    labels, predicted = Labels(CLASSES, ["1=tree,roof"]), np.array([0, 1, 2, 1, 1])
-    assert labels.truth("a", np.array([1, 1, 1, 2, 7]), predicted).tolist() == [1, 1, 2, 0, -1]
+def test_a_set_scores_against_the_classes_outside_it_and_for_none():
+    scores, predicted = segmentation.Scores(CLASSES), np.array([0, 1, 2, 1, 0, 0, 1])
+    Labels(CLASSES, ["1=tree,roof"]).score(scores, "a", np.array([1, 1, 1, 2, 2, 2, 7]), predicted)
+    assert (scores.accuracy, scores.mean_iou, scores.precision[0]) == (4 / 6, 2 / 4, 2 / 3)
+    assert "over 6 points; the mean covers 1 of 3 classes" in scores.summary()
 
 
 def test_the_loss_is_of_the_sets_whole_probability():
@@ -68,7 +70,10 @@ def test_the_command_trains_and_scores_with_sets(tmp_path, capsys):
     sc.io.write(tmp_path / "a.laz", ground_only(1))
     flags = *FLAGS, "--any-of", "1=tree,roof", "--steps", 2, "--crops", 1
     assert run("train", tmp_path / "a.laz", *flags, "--out", tmp_path / "model") == 0
-    assert f"over {len(ground_only(1).points):,} points" in capsys.readouterr().out
+    summary = capsys.readouterr().out.splitlines()[-1]
+    assert f"over {len(ground_only(1).points):,} points; the mean covers 1 of 3" in summary
+    assert run("evaluate", tmp_path / "model", tmp_path / "a.laz", "--any-of", "1=tree,roof") == 0
+    assert summary in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -8,14 +8,14 @@ from typing import Any
 from .. import evaluation
 from ..classes import Class, check_classes
 from ..comparison import Pair, compare
-from ..folder import READY, holds_model, load
+from ..folder import holds_model, is_ready, load
 from ..metrics import Scores
 from ..settings import read_values
 from . import console
 from .console import say
 
 # The options that only one of the two uses has, each with its value when it is not given.
-_FOR_MODELS = {"votes": 1, "device": None, "units": None, "neighbours": True}
+_FOR_MODELS = {"votes": 1, "device": None, "units": None, "neighbours": True, "any_of": []}
 _FOR_REFERENCES = {"classes": None, "config": None, "reference_field": None}
 
 
@@ -78,8 +78,9 @@ def _against_references(
     **reading: Any,
 ) -> Scores:
     """The first path may be a model, which then only gives the classes."""
-    is_ready = str(first) in READY and not first.exists()
-    model = first if is_ready or holds_model(first) else None
+    # A folder named as a ready model is the labelled files, if no others are given.
+    is_named = is_ready(first) and bool(others or not first.exists())
+    model = first if is_named or holds_model(first) else None
     if model and not others:
         raise ValueError(f"{model} is a model; name the labelled files to compare after it")
     known = named_classes(classes, config, model)
