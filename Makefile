@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := $(wildcard csrc/*/*)
 FORMATTED := $(NATIVE) $(wildcard tests/backends/*/*.h tests/backends/*/*.cpp benchmarks/*.cpp)
 
-.PHONY: demo test test-nan test-slow test-arm test-huge test-install sanitize fuzz lint format bench bench-steadiness bench-surveys gpu-check gpu-tune in-place clean
+.PHONY: demo test test-nan test-slow test-arm test-huge test-install sanitize fuzz lint format bench bench-steadiness bench-surveys aerial bench-aerial gpu-check gpu-tune in-place clean
 
 demo: .venv/built
 	$(BIN)/sparseconv demo
@@ -93,6 +93,13 @@ bench-steadiness: .venv/built
 
 bench-surveys: .venv/built
 	$(BIN)/python benchmarks/surveys.py
+
+# The second scores the models that the first leaves in build/aerial, if they are there.
+aerial: .venv/built
+	$(BIN)/python recipes/aerial/build.py
+
+bench-aerial: .venv/built
+	$(BIN)/python benchmarks/aerial.py $(if $(wildcard build/aerial/whole),--work build/aerial)
 
 # These two use $(PYTHON) as it is, and download nothing.
 gpu-check gpu-tune: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))

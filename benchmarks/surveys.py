@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import deliveries
@@ -79,14 +80,15 @@ def seams(model: Path, sources: list[Path], folder: Path) -> None:
     show("Cut into four files", f"{np.concatenate(same).mean():.3%} of labels agree")
 
 
-def speed(builds: dict[str, Path], models: Path, folder: Path, kind: str, count: int) -> None:
+def speed(labellers: Mapping[str, Sequence[Path]], folder: Path, kind: str, count: int) -> None:
+    """Each labeller is a build's Python and a model."""
     source, target = folder / f"{kind}.laz", folder / "labelled.laz"
     # Written by another process, as a child's peak memory starts from its parent's.
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         pool.apply(deliveries.LARGE[kind], (source, count))
     count = laspy.open(source).header.point_count
-    for build, python in builds.items():
-        labelling = command(python, "predict", models / f"{build}-0", source, "--out", target)
+    for build, (python, model) in labellers.items():
+        labelling = command(python, "predict", model, source, "--out", target)
         start = time.perf_counter()
         _, status, usage = os.wait4(subprocess.Popen(labelling, stdout=subprocess.DEVNULL).pid, 0)
         seconds = time.perf_counter() - start
@@ -129,8 +131,10 @@ def main() -> None:
         if options.seeds:
             accuracy(builds, models, options.seeds)
         for kind in deliveries.LARGE:
+            timed = builds if kind == "town" else ours
+            labellers = {build: (python, models / f"{build}-0") for build, python in timed.items()}
             for millions in getattr(options, kind):
-                speed(builds if kind == "town" else ours, models, folder, kind, int(millions * 1e6))
+                speed(labellers, folder, kind, int(millions * 1e6))
         sources = sorted((options.tiles or data("lidar/test")).glob("*.la[sz]"))
         model = segmentation.load(models / "this-0")
         losses(model, sources, folder)

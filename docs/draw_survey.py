@@ -1,17 +1,19 @@
-"""Draws the README's picture: python docs/draw_survey.py MODEL_FOLDER LABELLED_TILE"""
+"""Draws the README's picture: python docs/draw_survey.py $SPARSECONV_DATA/sites/check/delft.laz"""
 
 import sys
 from pathlib import Path
 
+import numpy as np
+
 import sparseconv as sc
 from sparseconv import segmentation
-from sparseconv.segmentation.classes import to_labels
 from sparseconv.segmentation.picture import save_comparison
 
-model, cloud = segmentation.load(sys.argv[1]), sc.io.read(sys.argv[2])
+model, cloud = segmentation.load("aerial"), sc.io.read(sys.argv[1])
 panels = {
-    "IGN's labels": to_labels(model.classes, cloud.labels()),
-    "Prediction": segmentation.predict(model, cloud),
+    "As it comes": np.full(len(cloud.points), -1),
+    "sparseconv predict aerial": segmentation.predict(model, cloud),
 }
 path, names = Path(__file__).with_name("survey.png"), [known.name for known in model.classes]
-save_comparison(path, "A tile that the model has not seen", cloud.points, panels, names)
+turned = cloud.points[:, [1, 0, 2]] * [1, -1, 1]  # so that its long side lies across
+save_comparison(path, "Delft, which the model never saw", turned, panels, names)

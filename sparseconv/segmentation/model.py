@@ -100,6 +100,7 @@ class Segmenter(torch.nn.Module):
             parts += [flag.float() for flag in (total > 1, number < total, number > 1)]
         parts += self._outlook(points, None if floor is None else in_voxels(self, columns, floor))
         columns_first = torch.stack(parts) if parts else values.T
+        del parts  # A tile's memory is at its peak here.
         result = large_empty(len(points), self.detail.in_features - 1, np.float32)
         blocks = (
             result.split(BLOCK),

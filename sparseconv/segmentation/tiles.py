@@ -19,6 +19,7 @@ from .clouds import Records, joined, take
 from .spool import Spool
 
 TILE_POINTS = 1_500_000  # with its margin, at a usual density
+_FAR_SHARE = 0.8  # of that, for a model that looks far: it has more features a point
 # Memory follows a tile's load, which counts its points, its voxels, and its voxels two levels up.
 _VOXEL_LOAD, _COARSE_LOAD, _MOST_LOAD = 1.5, 6, 2  # in points; the last is in TILE_POINTS
 _THINNED_CELLS = 100  # Once thinned, about this many of the densest cells make a tile.
@@ -100,7 +101,8 @@ class Tiles:
         if self._thins:
             totals, cell = _cell_totals(runs)
             runs["weight"] *= np.minimum(1, TILE_POINTS / _THINNED_CELLS / totals)[cell]
-        pending = [(_with_margin(runs, runs["own"]), float(TILE_POINTS))]
+        limit = TILE_POINTS * (_FAR_SHARE if self._far else 1.0)
+        pending = [(_with_margin(runs, runs["own"]), limit)]
         while pending:
             runs, limit = pending.pop()
             weight, extent = (

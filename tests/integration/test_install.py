@@ -44,6 +44,9 @@ def test_the_installed_package_runs_the_demo(tmp_path, venv, source):
     run(tmp_path, venv / "bin/pip", "install", "--constraint", ROOT / "constraints.txt", package)
     assert "mIoU" in run(tmp_path, venv / "bin/sparseconv", "demo", "--steps", "5")
     assert (tmp_path / "sparseconv-demo.png").exists()
+    labelling = "predict", "aerial", ROOT / "tests/released/model-1.npz", "--out", "labelled"
+    run(tmp_path, venv / "bin/sparseconv", *labelling)
+    assert (tmp_path / "labelled/model-1.npz").exists()
     (cuda,) = venv.glob("lib/*/site-packages/sparseconv/backends/cuda")
     assert all(
         (cuda / n).is_file() for n in ("tiles.json", "csrc/cuda/sites.cu", "csrc/grid/voxel.h")

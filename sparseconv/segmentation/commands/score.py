@@ -15,7 +15,13 @@ from . import console
 from .console import say
 
 # The options that only one of the two uses has, each with its value when it is not given.
-_FOR_MODELS = {"votes": 1, "device": None, "units": None, "neighbours": True, "any_of": []}
+_FOR_MODELS: dict[str, Any] = {
+    "votes": 1,
+    "device": None,
+    "units": None,
+    "neighbours": True,
+    "any_of": [],
+}
 _FOR_REFERENCES = {"classes": None, "config": None, "reference_field": None}
 
 

@@ -17,9 +17,9 @@ from ...io.files import locked, replacing
 from ..classes import Class, to_labels
 from ..clouds import Columns
 from ..evaluation import scored
-from ..folder import CHECKPOINT, holds_model, save
+from ..folder import CHECKPOINT, holds_model, load, save
 from ..metrics import Scores
-from ..model import MetricSegmenter
+from ..model import AerialSegmenter, MetricSegmenter
 from ..prediction import predict
 from ..settings import Settings, merged, read_values
 from ..training import Checkpoint, Step, Training
@@ -28,6 +28,8 @@ from .console import say
 
 LOG, CURVES, SCORES = "metrics.csv", "curves.png", "scores.json"
 _LOCK = ".lock"
+# The defaults for fine-tuning the aerial model. At the usual ones, one tile wipes out what it knew.
+_GENTLY: dict[str, Any] = {"learning_rate": 0.001, "frozen_norms": 0.9}
 _SCORED_POINTS = 5_000_000  # of the training files, when there are no others to score
 
 
@@ -62,6 +64,8 @@ def train(
             val = val or [Path(name) for name in notes.get("val", [])]
         elif not overwrite:
             _check_unused(out)
+        if not checkpoint and settings.init and isinstance(load(settings.init), AerialSegmenter):
+            settings = Settings(**_GENTLY | given)
         inputs, val = _training_and_held_out(inputs, val, out, recursive)
         files = {"inputs": inputs, "val": val}
         notes = {key: [str(path.absolute()) for path in paths] for key, paths in files.items()}
