@@ -53,7 +53,7 @@ def test_real_heights_are_those_over_a_triangulation(data, name):
     others = points[~is_ground]
     ours = heights(points / 0.75, is_ground)[~is_ground] * 0.75
     errors = abs(ours - (others[:, 2] - surface(others[:, :2])))
-    assert np.nanmedian(errors) < 0.15 and np.nanquantile(errors, 0.9) < 0.5
+    assert np.nanmedian(errors) < 0.15 and np.nanquantile(errors, 0.9) < 0.75  # a voxel
 
 
 def with_heights(model, source, *flags):
