@@ -1,157 +1,211 @@
-"""MinkUNet18 on a GPU beside its peers, with fresh rulebooks, and the time to a first result.
+"""MinkUNet18 in float16 on a GPU beside its peers, with fresh rulebooks.
 
-Every side gets the same weights, torch's norms, the same precision and one rulebook per level.
+Every side gets the same weights and one rulebook per level. In inference ours is fused, and a
+peer's has its norms and ReLUs folded into its convolutions. Training is under autocast. A side is
+timed only if its scores and gradients are those of our plain-torch reference in float32.
 """
 
 import argparse
-import contextlib
+import copy
 import importlib
 import importlib.util
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import product
-from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
-from measure import cloud, median_seconds, relative_error
-from spconv_unet import CLASSES, Ours, SpconvUNet
-from torch import Tensor
+import triton
+from measure import cloud, median_seconds
+from spconv_unet import CLASSES, Normed, Ours, SpconvUNet, bounds
 
+import sparseconv as sc
 from sparseconv import backends
+from sparseconv.selfcheck.network import Results, compare_results
 
-PEERS = {"spconv-triton": "spconv_triton", "spconv": "spconv"}
-TOLERANCE = 3e-2  # Of the outputs' norm, after fifty layers with ten bits of mantissa.
-FIRST_RESULT = """
-import time; start = time.perf_counter()
-import torch, measure, spconv_unet
-coords = measure.cloud("indoor").cuda()
-with torch.no_grad():
-    spconv_unet.Ours().cuda().half().eval()(coords.new_ones(len(coords), 4).half(), coords).cpu()
-print(time.perf_counter() - start)
-"""
+CLOUDS = ["aerial", "sweep", "indoor", "dense"]  # A peer keeps the tiles that suit its first.
+PEERS = {"spconv": "cumm.tensorview", "spconv_triton": "spconv_triton.compat"}  # and their ReLU's
+MODES = "inference", "training"
+LIMITS = 3e-2, 0.5  # for scores and gradients, after fifty layers with ten bits of mantissa
+LOSS_SCALE = 2**12  # Or float16 gradients would be zeros, which run faster.
+# Which of spconv-triton's 37 and 21 tile shapes it tries. It compiles each for every layer.
+PEER_TILES = (1, 6, 7, 10, 16), (1, 5, 8, 9)
 
 
-class Case:
-    """One batch, in one precision, and a network from each side."""
-
-    def __init__(self, name: str, samples: int, half: bool, device: str) -> None:
-        torch.manual_seed(0)
-        ours = Ours()
-        self.models: dict[str, torch.nn.Module] = {"sparseconv": ours}
-        for peer, package in PEERS.items():
-            if has_gpu_kernels(package):
-                importlib.import_module(f"{package}.constants").SPCONV_ALLOW_TF32 = True
-                layers = importlib.import_module(f"{package}.pytorch")
-                self.models[peer] = SpconvUNet(ours.unet, layers, samples)
-        self.models["reference"] = ours
-        # Cast whole, since the peers' autocast leaves inference in float32.
-        dtype = torch.float16 if half else torch.float32
-        for model in self.models.values():
-            model.to(device, dtype)
-        one = cloud(name)
-        self.coords = torch.cat([one + one.new_tensor([n, 0, 0, 0]) for n in range(samples)])
-        self.coords = self.coords.to(device)
-        self.features = torch.randn(len(self.coords), 4, device=device).to(dtype)
-        self.labels = torch.randint(CLASSES, (len(self.coords),), device=device)
-
-    @torch.no_grad()
-    def infer(self, model: torch.nn.Module) -> Tensor:
-        return model.eval()(self.features, self.coords).float()
-
-    def train(self, model: torch.nn.Module) -> Tensor:
-        model.train().zero_grad()
-        scores = model(self.features, self.coords).float()
-        loss = torch.nn.functional.cross_entropy(scores, self.labels)
-        (loss * 2**14).backward()  # Or float16 gradients would be zeros, which run faster.
-        return scores.detach()
-
-    def run(self, step: Callable[[torch.nn.Module], Tensor], side: str) -> Tensor:
-        plain = mock.patch.object(backends, "for_device", lambda _: backends.reference)
-        with plain if side == "reference" else contextlib.nullcontext():
-            result = step(self.models[side])
-        result[:1].cpu()  # Waits for the device.
-        return result
-
-    def cell(self, step: Callable[[torch.nn.Module], Tensor], repeats: int) -> str:
-        """Only the sides that give our values are timed."""
-        ours, notes, sides = self.run(step, "sparseconv"), [], ["sparseconv"]
-        for side in list(self.models)[1:]:
-            try:
-                error = relative_error(self.run(step, side), ours)
-            except Exception as failure:  # One side's failure should not hide the others' times.
-                notes.append(f"{side} failed with {type(failure).__name__}")
-                continue
-            if error <= TOLERANCE:
-                sides.append(side)
-            elif side == "reference":
-                raise SystemExit(f"our outputs differ from the reference's by {error:.1e}")
-            else:
-                notes.append(f"{side} differs by {error:.1e}")
-        if len(sides) == 1:
-            return ", ".join(["not checked, so not timed", *notes])
-        quick = [side for side in sides if side != "reference"]
-        times = median_seconds([partial(self.run, step, side) for side in quick], repeats)
-        times += median_seconds([partial(self.run, step, side) for side in sides[len(quick) :]], 1)
-        best, rival = min(zip(times[1:], sides[1:], strict=True))
-        parts = [f"{side} {1e3 * time:.1f}" for side, time in zip(sides, times, strict=True)]
-        return ", ".join([f"**{best / times[0]:.2f}x** {rival}", *parts, *notes])
+class Batch:
+    def __init__(self, coords: torch.Tensor, samples: int, device: str) -> None:
+        coords = torch.cat([coords + coords.new_tensor([n, 0, 0, 0]) for n in range(samples)])
+        features = torch.randn(len(coords), 4, generator=torch.Generator().manual_seed(0))
+        self.coords, self.features = coords.to(device), features.to(device)
+        self.halves, self.labels = self.features.half(), self.features.argmax(1) % CLASSES
+        self.samples, self.shape = samples, bounds(coords)
 
 
-def shorten_peer_tuning() -> None:
-    """spconv-triton would compile about 2,800 kernels here, which takes over half an hour."""
+class Side:
+    """One library's network, for training and folded for inference."""
+
+    def __init__(self, name: str, ours: Ours, batch: Batch) -> None:
+        self.name, self.batch, self.is_half = name, batch, name != "reference"
+        device = batch.coords.device
+        if name in PEERS:
+            layers = importlib.import_module(f"{name}.pytorch")
+            self.model: Any = SpconvUNet(ours.unet, layers, batch.samples).to(device)
+            self.folded: Any = copy.deepcopy(self.model).eval()
+            home = importlib.import_module(PEERS[name])
+            for layer in [each for each in self.folded.modules() if isinstance(each, Normed)]:
+                layer.fold(getattr(home, "tv", home).gemm.Activation.ReLU)
+        else:
+            self.model = copy.deepcopy(ours).to(device)
+            self.folded = sc.fuse(self.model)
+        self.folded.to(torch.half if self.is_half else torch.float)
+
+    def inference(self) -> Results:
+        with torch.no_grad():
+            features = self.batch.halves if self.is_half else self.batch.features
+            return Results(self._scores(self.folded, features), [])
+
+    def training(self) -> Results:
+        self.model.zero_grad()
+        with torch.autocast(self.batch.coords.device.type, torch.half, enabled=self.is_half):
+            scores = self._scores(self.model, self.batch.features)
+        loss = torch.nn.functional.cross_entropy(scores.float(), self.batch.labels)
+        (loss * LOSS_SCALE).backward()
+        return Results(scores.detach(), [])
+
+    def results(self, mode: str) -> Results:
+        """The scores and, in training, the gradients."""
+        scores = getattr(self, mode)().scores
+        grads = [each.grad for each in self.model.parameters()] if mode == "training" else []
+        if self.name in PEERS and grads:
+            grads = self.model.gradients_as_ours()
+        return Results(scores, grads)
+
+    def finish(self, mode: str) -> None:
+        getattr(self, mode)()
+        torch.cuda.synchronize()
+
+    def _scores(self, model: torch.nn.Module, features: torch.Tensor) -> torch.Tensor:
+        return model(features, self.batch.coords, *[self.batch.shape] * (self.name in PEERS))
+
+
+def calibrated(batch: Batch) -> Ours:
+    """With this batch's statistics. With a new norm's, the deep layers would hardly matter."""
+    torch.manual_seed(0)
+    model = Ours(partial(sc.nn.BatchNorm, momentum=1.0)).to(batch.coords.device)
+    with torch.no_grad(), on_reference():
+        model(batch.features, batch.coords)
+    return model
+
+
+def on_reference() -> Any:
+    return mock.patch.object(backends, "for_device", lambda _: backends.reference)
+
+
+def faults(side: Side, mode: str, expected: Results) -> list[str]:
+    outcomes = list(compare_results(f"{side.name} {mode}", side.results(mode), expected, LIMITS))
+    print(*outcomes, sep="\n", file=sys.stderr)
+    return [f"{each.name} differ by {each.error:.1e}" for each in outcomes if not each.passed]
+
+
+def cell(sides: list[Side], mode: str, expected: Results, repeats: int) -> str:
+    if wrong := faults(sides[0], mode, expected):
+        raise SystemExit(wrong[0])
+    timed, notes = sides[:1], []
+    for side in sides[1:]:
+        try:
+            wrong = faults(side, mode, expected)
+        except Exception as failure:  # One peer's failure should not hide the other's time.
+            wrong = [f"{side.name} failed with {failure!r:.80}"]
+        timed, notes = timed + [side] * (not wrong), notes + wrong
+    times = median_seconds([partial(side.finish, mode) for side in timed], repeats)
+    parts = [f"{side.name} {1e3 * time:.2f}" for side, time in zip(timed, times, strict=True)]
+    ratio = [f"**{min(times[1:]) / times[0]:.2f}x**"] if times[1:] else []
+    return ", ".join([*ratio, *parts, *notes])
+
+
+def installed_peers() -> list[str]:
+    found = [name for name in PEERS if importlib.util.find_spec(name)]
+    if "spconv" in found and importlib.import_module("spconv.cppconstants").CPU_ONLY_BUILD:
+        found.remove("spconv")
+    return found
+
+
+def limit_peer_tiles(which: slice) -> None:
+    """spconv-triton would else compile about 2,800 kernels, which takes over half an hour."""
     gemm = importlib.import_module("spconv_triton.pytorch._impl.gemm")
-    for kernel in (gemm._gather_gemm_kernel, gemm._dweight_masked_kernel):
-        kernel.configs = kernel.configs[:5:4]  # A middling tile, and a larger one.
-    print("spconv-triton tries two tile shapes, not all: quote a ratio only from --full-tuning.")
+    kernels = gemm._gather_gemm_kernel, gemm._dweight_masked_kernel
+    for kernel, tiles in zip(kernels, PEER_TILES, strict=True):
+        kernel.configs = [kernel.configs[place] for place in tiles[which] or tiles[:1]]
+        kernel.do_bench = partial(triton.testing.do_bench, warmup=1, rep=4)
 
 
-def has_gpu_kernels(package: str) -> bool:
-    if not importlib.util.find_spec(package):
-        return False
-    return package != "spconv" or not importlib.import_module("spconv.cppconstants").CPU_ONLY_BUILD
+def first_call(side: str, mode: str, name: str, tile: str = "0") -> None:
+    """It compiles into Triton's cache on disk, so that several processes can share that work."""
+    if side == "spconv_triton":
+        limit_peer_tiles(slice(int(tile), int(tile) + 1))
+    Side(side, Ours(sc.nn.BatchNorm), Batch(cloud(name), 1, "cuda")).finish(mode)
 
 
-def seconds_to_first_result() -> float:
-    with tempfile.TemporaryDirectory() as empty:
-        caches = dict.fromkeys(("XDG_CACHE_HOME", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"), empty)
-        script = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})" + FIRST_RESULT
-        return float(
-            subprocess.check_output([sys.executable, "-c", script], env=os.environ | caches)
-        )
+def seconds_in_new_process(job: list[str], **variables: str) -> float:
+    start = time.perf_counter()
+    command = [sys.executable, __file__, "--first-call", *job]
+    subprocess.run(command, env=os.environ | variables, check=False)
+    return time.perf_counter() - start
+
+
+def compile_side_by_side(clouds: list[str], peers: list[str]) -> None:
+    jobs = [["sparseconv", mode, name] for mode in MODES for name in clouds]
+    for tile in range(len(PEER_TILES[0]) * ("spconv_triton" in peers)):
+        jobs += [["spconv_triton", mode, clouds[0], str(tile)] for mode in MODES]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(seconds_in_new_process, sorted(jobs, key=lambda job: job[1], reverse=True)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    # spconv-triton keeps the tiles that suit its first cloud, so that is one of middling size.
-    parser.add_argument("clouds", nargs="*", default=["aerial", "sweep", "indoor", "dense"])
-    parser.add_argument("--samples", type=int, nargs="+", default=[1, 8])
-    parser.add_argument("--repeats", type=int, default=9)
-    parser.add_argument("--full-tuning", action="store_true", help="let the peer tune in full")
+    parser.add_argument("clouds", nargs="*", default=CLOUDS)
+    parser.add_argument("--samples", type=int, nargs="+", default=[1])
+    parser.add_argument("--repeats", type=int, default=21)
+    parser.add_argument("--full-tuning", action="store_true", help="let spconv-triton try all")
+    parser.add_argument("--cold", action="store_true", help="only time a start with empty caches")
+    parser.add_argument("--first-call", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.first_call:
+        return first_call(*options.first_call)
+    if options.cold:
+        with tempfile.TemporaryDirectory() as empty:
+            caches = dict.fromkeys(("XDG_CACHE_HOME", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"), empty)
+            for state in ("empty", "filled"):
+                seconds = seconds_in_new_process(["sparseconv", "inference", "indoor"], **caches)
+                print(
+                    f"From starting Python to a first result, with caches {state}: {seconds:.0f} s"
+                )
+        return
 
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    print(f"First result from empty caches: {seconds_to_first_result():.1f} s\n")
-    for peer, package in PEERS.items():
-        if not has_gpu_kernels(package):
-            print(f"{peer} is not installed for a GPU, and is left out.")
-    if has_gpu_kernels("spconv_triton") and not options.full_tuning:
-        shorten_peer_tuning()
-    print("A cell is our speed over the fastest other side's, and then milliseconds.\n")
-    print("| Type | Cloud | Samples | Inference | Training step |\n|---|---|---|---|---|")
-    for kind, name, samples in product(("float16", "TF32"), options.clouds, options.samples):
-        case, cells = Case(name, samples, kind == "float16", "cuda"), []
-        for step in (case.infer, case.train):
-            try:
-                cells.append(case.cell(step, options.repeats))
-            except torch.OutOfMemoryError:
-                cells.append("out of memory")
-        print(f"| {kind} | `{name}` | {samples} | {' | '.join(cells)} |", flush=True)
+    peers = installed_peers()
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
+    print(f"Peers: {', '.join(peers) or 'none is installed for a GPU'}")
+    compile_side_by_side(options.clouds, peers)
+    if "spconv_triton" in peers and not options.full_tuning:
+        limit_peer_tiles(slice(None))
+    print("A cell is our speed over the faster peer's, and then milliseconds.\n")
+    print("| Cloud | Samples | Fused inference | Training step |\n|---|---|---|---|")
+    for samples in options.samples:
+        for name in options.clouds:
+            batch = Batch(cloud(name), samples, "cuda")
+            ours = calibrated(batch)
+            with on_reference():
+                expected = [Side("reference", ours, batch).results(mode) for mode in MODES]
+            sides = [Side(side, ours, batch) for side in ("sparseconv", *peers)]
+            cells = [
+                cell(sides, *pair, options.repeats) for pair in zip(MODES, expected, strict=True)
+            ]
+            print(f"| `{name}` | {samples} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,103 +1,148 @@
-"""Times tile shapes on this GPU, and writes the fastest into the tile table.
+"""Times tile shapes on this GPU, and writes the fastest into its architecture's table.
 
-It starts from the table and changes one number at a time, since each shape must be compiled.
+Compiling takes far longer than timing, so every processor first compiles a share of the shapes.
 """
 
 import argparse
+import functools
+import itertools
 import json
 import math
+import multiprocessing
+import os
 from collections.abc import Callable, Iterator
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import triton
 from measure import cloud, require_close
 from torch import Tensor
 
-import sparseconv as sc
 from sparseconv.backends import cuda
-from sparseconv.backends.cuda import convolution, programs, tiles
-from sparseconv.cache import TableCache
-from sparseconv.derived import rulebook_between
+from sparseconv.backends.cuda import convolution, device, outer_products, tiles
+from sparseconv.backends.cuda.tiles import Tile
+from sparseconv.cache import Cache, TableCache
 from sparseconv.window import submanifold_window
 
-CONSUMER_SHARED_MEMORY = 99 * 1024
-CHOICES = {
-    "rows": (16, 32, 64, 128),
-    "outputs": (32, 64, 128),
-    "inputs": (16, 32, 64, 128),
-    "warps": (4, 8),
-    "stages": (3, 5, 7),
-}
-GAIN = 0.97  # What a shape must beat the best so far by, so that noise changes nothing.
+KERNELS = "multiply", "multiply few", "gradient"
+# The levels of a U-Net on `dense` that each is timed on: 381, 175, 58, 16, 4 and 1 thousand rows.
+LEVELS = {"multiply": (1, 2), "multiply few": (3, 4, 5), "gradient": (1, 3)}
 
 
-def workload(key: str, tables: list[Tensor]) -> list[Callable[[], Tensor]]:
-    """The layers that an entry serves, on each rulebook."""
-    kernel, arithmetic, width = key.split()
+@functools.cache
+def table_at(level: int) -> tuple[Tensor, TableCache]:
+    coords = cuda.parents(cloud("dense").cuda(), [2**level] * 3, None)
+    window = [1] * 3, submanifold_window(3, 3, 1).offsets
+    return cuda.neighbours(coords, cuda.hash_grid(coords)[0], coords, *window), TableCache()
+
+
+@functools.lru_cache(maxsize=8)
+def operands(level: int, channels: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    shapes = (table_at(level)[0].shape[1], channels), (1, channels, channels, 27)
+    features, weight = (torch.randn(shape, dtype=dtype, device="cuda") / 8 for shape in shapes)
+    return features, weight
+
+
+def calls(key: str, tile: Tile | None) -> Iterator[Callable[[], Tensor]]:
+    """The layers that an entry serves, with this tile in it or else with the table's."""
+    kernel, arithmetic, width = key.rsplit(" ", 2)
     torch.backends.cuda.matmul.fp32_precision = "tf32" if arithmetic == "tf32" else "ieee"
-    options = {"dtype": torch.half if arithmetic == "half" else torch.float, "device": "cuda"}
-    calls = []
-    for channels in (128, 256) if width == "128" else (int(width),):
-        for table in tables:
-            x = torch.randn(table.shape[1], channels, **options)
-            weight = torch.randn(1, channels, channels, len(table), **options)
-            calls.append(
-                partial(cuda.gather_multiply, x, weight, None, table, False, TableCache())
-                if kernel == "multiply"
-                else partial(cuda.weight_gradient, x, x / 16, table, 1, None, TableCache())
-            )
-    return calls
+    if tile is not None:
+        keys = [key] if kernel == "gradient" else [f"{k} {arithmetic} {width}" for k in KERNELS[:2]]
+        tiles.TABLES[device.describe(0).architecture] = dict.fromkeys(keys, tile)
+    tiles.choose.cache_clear(), convolution._plans.cache_clear()
+    for level in LEVELS[kernel]:
+        table, cache = table_at(level)
+        x, weight = operands(level, int(width), torch.half if arithmetic == "half" else torch.float)
+        if kernel == "gradient":
+            yield functools.partial(cuda.weight_gradient, x, x, table, 1, None, True, cache)
+        else:
+            epilogue = x, 0.0, None, cache, Cache()
+            yield functools.partial(cuda.fused_multiply, x, weight, None, table, False, *epilogue)
 
 
-def variations(tile: tiles.Tile, field: str, width: int) -> Iterator[tiles.Tile]:
-    for value in CHOICES[field]:
-        if value != getattr(tile, field) and (field not in ("outputs", "inputs") or value <= width):
-            yield tile._replace(**{field: value})
-
-
-def cost(calls: list[Callable[[], Tensor]], expected: list[Tensor]) -> float:
-    """The geometric mean of the times. Infinite if a kernel spills or outgrows small cards."""
-    compiled = []
-
-    def recording(function: triton.JITFunction, count: int, *given: object, **named: int) -> None:
-        compiled.append(function[count,](*given, **named))
-
-    convolution.run = recording
-    try:
-        for call, values in zip(calls, expected, strict=True):
-            require_close("two tile shapes' results", call().float(), values.float(), 1e-2)
-    except triton.OutOfResources:
-        return math.inf
-    finally:
-        convolution.run = programs.run
-    if any(k.n_spills or k.metadata.shared > CONSUMER_SHARED_MEMORY for k in compiled):
-        return math.inf
-    times = [
-        triton.testing.do_bench(call, warmup=2, rep=10, return_mode="median") for call in calls
+def candidates(key: str) -> list[Tile]:
+    kernel, arithmetic, text = key.rsplit(" ", 2)
+    width, depths = int(text), (32, 64, 128) if arithmetic == "half" else (32, 64)
+    if kernel == "gradient":
+        side = min(triton.next_power_of_2(width), 128)
+        sizes = [(pairs, side, side) for pairs in depths]
+    else:
+        outputs = {width, min(width, 128), min(width, 64) if kernel != "multiply" else width}
+        inputs = [depth for depth in depths if width % depth == 0]
+        sizes = list(
+            itertools.product((64, 128), sorted(outputs - {64} if width == 96 else outputs), inputs)
+        )
+    shapes = [
+        Tile(*size, warps, stages) for size in sizes for warps in (4, 8) for stages in (3, 5, 7)
     ]
-    return math.prod(times) ** (1 / len(times))
+    return [tile for tile in shapes if is_sensible(tile, kernel == "gradient")]
+
+
+def is_sensible(tile: Tile, is_gradient: bool) -> bool:
+    """Whether a thread has enough sums to keep busy, and no more than its registers hold."""
+    sums = tile.outputs * (tile.inputs if is_gradient else tile.rows) // (32 * tile.warps)
+    return sums <= 128 and (tile.warps == 4 or sums >= 32)
+
+
+def is_usable(key: str, tile: Tile) -> bool:
+    """Compiles it, into Triton's cache on disk. It must fit, and spill no register."""
+    kernel = outer_products._outer_products if key.startswith("gradient") else convolution._multiply
+    kernel.jit.device_caches.clear(), kernel._launchers.clear()
+    try:
+        for call in calls(key, tile):
+            call()
+    except triton.OutOfResources:
+        return False
+    return not any(each.n_spills for each in kernel.jit.device_caches[0][0].values())
+
+
+def microseconds(call: Callable[[], Tensor], repeats: int = 5) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(1_500_000)  # The host queues the calls meanwhile, so its time is not counted.
+    start.record()
+    for _ in range(repeats):
+        call()
+    end.record()
+    end.synchronize()
+    return 1e3 * start.elapsed_time(end) / repeats
+
+
+def fastest(key: str, usable: list[Tile]) -> Tile:
+    """By the geometric mean of its times."""
+    expected, times = [call().float() for call in calls(key, usable[0])], {}
+    for tile in usable:
+        times[tile] = []
+        for call, values in zip(calls(key, tile), expected, strict=True):
+            require_close(f"two tiles' results for {key}", call().float(), values, 1e-2)
+            times[tile].append(round(min(microseconds(call) for _ in range(2)), 1))
+    ranked = sorted(times, key=lambda tile: math.prod(times[tile]))
+    print(key, *(f"  {list(tile)}: {times[tile]} µs" for tile in ranked[:6]), sep="\n", flush=True)
+    return ranked[0]
+
+
+def write(tables: dict[str, dict[str, Tile]]) -> None:
+    def lines(table: dict[str, Tile]) -> str:
+        return ",\n".join(f'    "{key}": {json.dumps(tile)}' for key, tile in table.items())
+
+    parts = [f'  "{name}": {{\n{lines(table)}\n  }}' for name, table in tables.items()]
+    tiles.PATH.write_text("{\n" + ",\n".join(parts) + "\n}\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="tune only the entries with all of these words")
     words = set(parser.parse_args().words)
-    sites = [sc.Metadata(cloud(name).cuda()) for name in ("sweep", "aerial", "dense")]
-    tables = [rulebook_between(each, submanifold_window(3, 3, 1), each).table for each in sites]
-    for key in [key for key in tiles.TABLE if words <= set(key.split())]:
-        calls, best = workload(key, tables), tiles.TABLE[key]
-        expected = [call() for call in calls]
-        lowest = before = cost(calls, expected)
-        for field in CHOICES:
-            for tile in list(variations(best, field, int(key.split()[-1]))):
-                tiles.TABLE[key] = tile
-                if (time := cost(calls, expected)) < GAIN * lowest:
-                    best, lowest = tile, time
-        tiles.TABLE[key] = best
-        print(f"{key}: {before:.3f} ms to {lowest:.3f} ms, {best}", flush=True)
-        lines = [f'  "{name}": {json.dumps(tile)}' for name, tile in tiles.TABLE.items()]
-        tiles.PATH.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    keys = [f"{k} {a} {w}" for a in ("half", "tf32") for k in KERNELS for w in tiles.WIDTHS]
+    keys = [key for key in keys if words <= set(key.split())]
+    jobs = [(key, tile) for key in keys for tile in candidates(key)]
+    with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn")) as pool:
+        usable = list(itertools.compress(jobs, pool.map(is_usable, *zip(*jobs, strict=True))))
+    tables = {name: dict(table) for name, table in tiles.TABLES.items()}
+    own = tables.setdefault(device.describe(0).architecture, {})
+    for key in keys:
+        own[key] = fastest(key, [tile for other, tile in usable if other == key])
+        write(tables)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,11 @@ class Ours(torch.nn.Module):
         return self.unet(sc.SparseTensor(features, coords)).features
 
 
+def bounds(coords: Tensor) -> list[int]:
+    """Whole cells of the coarsest level, or spconv would drop the border's sites."""
+    return ((coords[:, 1:].amax(0) // 16 + 1) * 16).tolist()
+
+
 class Normed(torch.nn.Module):
     """A peer's convolution with the weight of ours, then a norm and perhaps a ReLU."""
 
@@ -42,6 +47,7 @@ class Normed(torch.nn.Module):
         self.conv = kind(*sizes, bias=False, indice_key=key, **window)
         self.norm, self.relu = torch.nn.BatchNorm1d(ours.out_channels), relu
         self.norm.load_state_dict(norm.state_dict())
+        self.shape, self.transposed = ours.weight.shape, ours.transposed
         weight = ours.weight.transpose(0, 1) if ours.transposed else ours.weight
         if ours.kernel_size == (1, 1, 1):  # spconv reads it as [in, out], whatever its shape.
             weight = weight.flatten(1).T.reshape(self.conv.weight.shape)
@@ -49,8 +55,29 @@ class Normed(torch.nn.Module):
             weight = weight.movedim(1, -1)
         self.conv.weight.data.copy_(weight)
 
+    def gradients_as_ours(self) -> list[Tensor]:
+        grad = self.conv.weight.grad
+        if self.conv.conv1x1:
+            grad = grad.reshape(self.shape[1], self.shape[0]).T.reshape(self.shape)
+        else:
+            grad = grad.movedim(-1, 0 if self.transposed else 1)
+        return [grad, self.norm.weight.grad, self.norm.bias.grad]
+
+    def fold(self, relu: Any) -> None:
+        """For inference, moves the norm and the ReLU into the convolution, as spconv advises."""
+        norm, self.norm = self.norm, None
+        scale = norm.weight.data * (norm.running_var + norm.eps).rsqrt()
+        weight, is_pointwise = self.conv.weight.data, self.conv.conv1x1
+        filters = weight.view(-1, len(scale)).T if is_pointwise else weight.view(len(scale), -1)
+        filters *= scale[:, None]
+        self.conv.bias = torch.nn.Parameter(norm.bias.data - norm.running_mean * scale)
+        if self.relu:
+            self.conv.act_type = relu
+
     def forward(self, x: Any) -> Any:
         y = self.conv(x)
+        if self.norm is None:
+            return y
         features = self.norm(y.features)
         return y.replace_feature(features.relu_() if self.relu else features)
 
@@ -90,10 +117,15 @@ class SpconvUNet(torch.nn.Module):
         self.head = torch.nn.Linear(ours.head.in_features, ours.head.out_features)
         self.head.load_state_dict(ours.head.state_dict())
 
-    def forward(self, features: Tensor, coords: Tensor) -> Tensor:
-        cell = 2 ** len(self.down)  # Whole coarse cells, or spconv would drop the border's sites.
-        shape = ((coords[:, 1:].amax(0) // cell + 1) * cell).tolist()
-        x = self.stem(self.tensor(features, coords, shape, self.samples))
+    def gradients_as_ours(self) -> list[Tensor]:
+        """In the order and the layout of our network's parameters."""
+        ups = [part for stage in zip(self.up, self.up_blocks, strict=True) for part in stage]
+        layers = [each for part in (self.stem, self.down, *ups) for each in part.modules()]
+        grads = [g for each in layers if isinstance(each, Normed) for g in each.gradients_as_ours()]
+        return [*grads, self.head.weight.grad, self.head.bias.grad]
+
+    def forward(self, features: Tensor, coords: Tensor, shape: list[int] | None = None) -> Tensor:
+        x = self.stem(self.tensor(features, coords, shape or bounds(coords), self.samples))
         skips = []
         for stage in self.down:
             skips.append(x)
@@ -103,3 +135,23 @@ class SpconvUNet(torch.nn.Module):
             x = x.replace_feature(torch.cat([x.features, skips.pop().features], 1))
             x = blocks(x)
         return self.head(x.features)
+
+
+def in_containers(model: SpconvUNet) -> SpconvUNet:
+    """Rewrites the drop-in's model with spconv's containers, within which layers can merge."""
+    spconv = sc.compat.spconv
+
+    def rewritten(module: torch.nn.Module) -> torch.nn.Module:
+        for name, child in module.named_children():
+            setattr(module, name, rewritten(child))
+        if isinstance(module, Normed):
+            relu = [torch.nn.ReLU()] * module.relu
+            return spconv.SparseSequential(module.conv, module.norm, *relu)
+        if isinstance(module, Block):
+            body = spconv.SparseSequential(module.first, module.second)
+            table = spconv.ConcatTable().add(body).add(module.shortcut)
+            return spconv.SparseSequential(table, spconv.AddTable(), torch.nn.ReLU())
+        return spconv.Identity() if isinstance(module, torch.nn.Identity) else module
+
+    rewritten(model)
+    return model

@@ -13,9 +13,14 @@ from .torch_private import edit_count
 
 
 class Cache:
-    """Results that hold for as long as one tensor does not change. A copy of it is empty."""
+    """Results that hold for as long as one tensor does not change. A copy of it is empty.
 
-    def __init__(self) -> None:
+    Attributes:
+        is_fixed: whether that tensor can never change, so that a CUDA graph may rely on a result.
+    """
+
+    def __init__(self, is_fixed: bool = False) -> None:
+        self.is_fixed = is_fixed
         self._results: dict[Hashable, Any] = {}
 
     def get(self, key: Hashable, make: Callable[..., Any], *arguments: Any) -> Any:
@@ -25,7 +30,7 @@ class Cache:
         return self._results[key]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()
+        return type(self), (self.is_fixed,)
 
 
 class TableCache(Cache):
@@ -36,8 +41,10 @@ class TableCache(Cache):
         sites_cache: the cache of those coordinates, which all tables onto them share.
     """
 
-    def __init__(self, sites: Tensor | None = None, sites_cache: Cache | None = None) -> None:
-        super().__init__()
+    def __init__(
+        self, is_fixed: bool = False, sites: Tensor | None = None, sites_cache: Cache | None = None
+    ) -> None:
+        super().__init__(is_fixed)
         self.sites, self.sites_cache = sites, sites_cache or Cache()
 
 
@@ -47,8 +54,8 @@ def cache_in_graph(table: Tensor, sites: Tensor | None = None) -> TableCache:
     A graph passes only tensors between operators, so there the table carries the cache itself.
     """
     if table.is_inference():  # It counts no edits, so a change to it could not be seen.
-        return TableCache(sites)
+        return TableCache(False, sites)
     state, carried = (edit_count(table), table.data_ptr()), vars(table).get("sparseconv_cache")
     if carried is None or carried[0] != state:
-        carried = vars(table)["sparseconv_cache"] = state, TableCache(sites)
+        carried = vars(table)["sparseconv_cache"] = state, TableCache(False, sites)
     return carried[1]

@@ -2,18 +2,20 @@
 
 import argparse
 import dataclasses
+import itertools
 import math
 import platform
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from . import __version__
+from . import __version__, selfcheck
 from .backends import cpu
 from .io.files import destination
 from .segmentation import Class, Settings, samples
@@ -86,6 +88,7 @@ def _parser() -> argparse.ArgumentParser:
         "--out", type=Path, default="sparseconv-demo.png", metavar="PNG", help=_DEFAULT
     )
 
+    _add_device(command(_check, "compare a device's results with the reference, and time it"))
     command(_info, "print versions, SIMD level, threads and devices")
     return parser
 
@@ -280,18 +283,36 @@ def _votes(text: str) -> int:
     )
 
 
+def _check(device: str | None) -> bool:
+    """Prints a report, and returns whether anything was wrong."""
+    chosen, start, wrong = console.chosen_device(device), time.perf_counter(), 0
+    _info()
+    print(f"\nOn {chosen}, each result's difference from the reference's, and its limit:")
+    checks = selfcheck.check_kernels, selfcheck.check_network
+    lines = (check(chosen, selfcheck.rolling_ground()) for check in checks)
+    for line in itertools.chain.from_iterable(lines):
+        print(line, flush=True)
+        wrong += isinstance(line, selfcheck.Outcome) and not line.passed
+    verdict = f"{wrong} wrong: do not rely on this device" if wrong else "All right"
+    print(f"\n{verdict}. This took {time.perf_counter() - start:.0f} s.")
+    return wrong > 0
+
+
 def _info() -> None:
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     devices = [f"cuda:{index} ({name})" for index, name in enumerate(gpus)]
+    packages = ["torch", "numpy", "laspy"]
+    if gpus:
+        packages += [name for name in ("triton", "cuda-bindings") if any(distributions(name=name))]
     if torch.backends.mps.is_available():
         devices.append("mps (plain-torch reference)")
     rows = {
         "sparseconv": __version__,
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
-        **{package: version(package) for package in ("torch", "numpy", "laspy")},
+        **{package: version(package) for package in packages},
         "SIMD": f"{cpu.SIMD} (this processor runs {', '.join(cpu.SIMD_LEVELS)})",
         "threads": f"{torch.get_num_threads()} ({'OpenMP' if cpu.OPENMP else 'no OpenMP'})",
         "devices": ", ".join(["cpu", *devices]),
     }
     for name, value in rows.items():
-        print(f"{name:<12}{value}")
+        print(f"{name:<{max(12, 1 + len(name))}}{value}")

@@ -3,6 +3,7 @@
 Each is made once and kept in the caches of the `Metadata` that it came from.
 """
 
+import contextlib
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from . import checks, ops
+from .backends import placement
 from .metadata import (
     Metadata,
     caches_of,
@@ -20,9 +22,12 @@ from .metadata import (
     trusted_metadata,
 )
 from .rulebook import Rulebook
+from .torch_private import is_ordinary_call
 from .window import Offsets, Shape, Window
 
 _MAX_BOUND = 2**31 - 1  # The kernels take bounds as int32.
+_LEVELS = 4  # that a GPU finds at once, as most networks go so deep
+_MAX_LISTED = 2**26  # rows for all those levels. So many take far longer than a wait does.
 
 
 def hash_grid_of(sites: Metadata) -> Tensor:
@@ -77,11 +82,31 @@ def output_sites(sites: Metadata, window: Window | Offsets, rule: str) -> Metada
     if shape is not None:
         checks.integers("this layer's output spatial_shape", shape, len(shape), 1, _MAX_BOUND)
     if rule == "parent":
-        coords = ops.parents(sites.coords, window.stride, shape)
+        coords, *further = _levels_below(sites, window, shape)
     else:
-        coords = ops.reach(sites.coords, window.stride, window.offsets, False, shape)
+        coords, further = ops.reach(sites.coords, window.stride, window.offsets, False, shape), []
     stride = scaled_stride(sites, window.stride, (1,) * sites.dimensions)
-    return _keep(sites, origin, trusted_metadata(coords, sites.batch_size, shape, stride))
+    output = trusted_metadata(coords, sites.batch_size, shape, stride)
+    if further:
+        caches_of(output).levels_ahead[window] = further
+    return _keep(sites, origin, output)
+
+
+def _levels_below(sites: Metadata, window: Window | Offsets, shape: Shape | None) -> list[Tensor]:
+    """The parents' coordinates and, on a GPU, those that the same window would give next.
+
+    Finding new sites waits for a GPU, and a network that strides once mostly does so again.
+    """
+    coords = sites.coords
+    if not is_ordinary_call(coords) or placement.on_host(coords) or max(window.stride) == 1:
+        return [ops.parents(coords, window.stride, shape)]
+    if found := caches_of(sites).levels_ahead.pop(window, None):
+        return found
+    shapes: list[Any] = [shape]
+    with contextlib.suppress(ValueError):  # The bounds have shrunk to nothing.
+        while len(shapes) < _LEVELS and len(coords) * (len(shapes) + 1) <= _MAX_LISTED:
+            shapes.append(shapes[-1] and window.output_shape(shapes[-1]))
+    return ops.ancestors(coords, window.stride, shapes)
 
 
 def transposed_sites(sites: Metadata, window: Window, shape: Shape | None) -> Metadata:

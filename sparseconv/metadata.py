@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from . import checks, ops
+from .backends import placement
 from .cache import Cache, TableCache
 from .checks import Array, PerAxis
 from .rulebook import Rulebook
@@ -23,6 +24,7 @@ from .window import Offsets, Shape, Window
 
 Ratios = tuple[tuple[int, int], ...]  # Per axis, in lowest terms. `Fraction` does not compile.
 _LARGEST = 2**1024  # Of bounds and strides, which layers multiply.
+_REMEDY = "enlarge that or leave it out"  # For a site outside `spatial_shape`.
 
 
 class Caches:
@@ -37,6 +39,9 @@ class Caches:
         self.derived: dict[tuple[Any, ...], Metadata] = {}  # by `Member.origin`
         self.rulebooks: list[tuple[Window | Offsets, weakref.ref[Metadata], Rulebook]] = []
         self.row_order = Cache()
+        self.samples = Cache(is_fixed=True)  # of the rows' sample indices
+        # The coordinates of the next levels down, if they were found along with these.
+        self.levels_ahead: dict[Window | Offsets, list[Tensor]] = {}
 
 
 class Metadata:
@@ -56,8 +61,10 @@ class Metadata:
     def __init__(
         self, coords: Array, *, batch_size: int | None = None, spatial_shape: PerAxis | None = None
     ) -> None:
-        self._adopt(*checked_sites(coords, batch_size, spatial_shape))
-        self._caches.grid = lasting(ops.hash_grid(self._coords, True))
+        coords, batch_size, shape = _checked_arguments(coords, batch_size, spatial_shape)
+        coords, needed, grid, _ = ops.indexed_coords(coords, batch_size, shape, _REMEDY, True)
+        self._adopt(coords, _batch_size(batch_size, needed), shape)
+        self._caches.grid = lasting(grid)
 
     @property
     def coords(self) -> Tensor:
@@ -87,7 +94,9 @@ class Metadata:
         """Rulebooks come along from the CPU, where loaders build them, but are not sent back."""
         if self.coords.new_empty(0).to(device).device == self.coords.device:
             return self
-        if not self.coords.is_cpu:  # Always waited for, since the host reads sites at once.
+        if not placement.on_host(
+            self.coords
+        ):  # Always waited for, since the host reads sites at once.
             return on_same_grid(self, self.coords.to(device))
         return self._mapped(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
@@ -192,8 +201,9 @@ def new_rulebook(table: Tensor, reverse: Tensor | None, output: Metadata) -> Rul
     if torch.compiler.is_compiling():
         return Rulebook(table, reverse)
     # One tap reads each input row at most once, so no other order of work could reuse one.
-    cache = TableCache(output.coords if table.shape[0] > 1 else None, output._caches.row_order)
-    return Rulebook(table, reverse, False, cache, None if reverse is None else TableCache())
+    sites = output.coords if table.shape[0] > 1 else None
+    cache = TableCache(True, sites, output._caches.row_order)
+    return Rulebook(table, reverse, False, cache, None if reverse is None else TableCache(True))
 
 
 def summary(sites: Metadata) -> str:
@@ -212,6 +222,21 @@ def checked_sites(
     coords: Array, batch_size: int | None, spatial_shape: PerAxis | None
 ) -> tuple[Tensor, int, Shape | None]:
     """A user's arguments, checked for all but duplicates, with `coords` as a private copy."""
+    coords, batch_size, shape = _checked_arguments(coords, batch_size, spatial_shape)
+    coords, needed = ops.checked_coords(coords, batch_size, shape, _REMEDY)
+    return coords, _batch_size(batch_size, needed), shape
+
+
+def _batch_size(given: int | None, needed: Tensor) -> Any:
+    if given is not None:
+        return given
+    return needed if torch.jit.is_tracing() else needed.item()  # A trace would fix a number.
+
+
+def _checked_arguments(
+    coords: Array, batch_size: int | None, spatial_shape: PerAxis | None
+) -> tuple[Tensor, int | None, Shape | None]:
+    """The checks that read no coordinate's value."""
     coords = checks.tensor("coords", coords, "N", "1 + D")
     checks.integral("coords", coords, "to put points on a grid, use sparseconv.voxelize")
     dimensions = coords.shape[1] - 1
@@ -226,9 +251,6 @@ def checked_sites(
     if spatial_shape is not None:
         name = "spatial_shape, for the columns of coords after the sample index,"
         shape = checks.integers(name, spatial_shape, dimensions, 1, checks.MAX_COORDINATE + 1)
-    coords, needed = ops.checked_coords(coords, batch_size, shape, "enlarge that or leave it out")
-    if batch_size is None:  # `torch.jit.trace` would fix a number, and follows a tensor.
-        batch_size = needed if torch.jit.is_tracing() else needed.item()
     return coords, batch_size, shape
 
 

@@ -71,6 +71,11 @@ def in_func_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_any_autocast_on() -> bool:
+    """Whether autocast is on for some kind of device. It is quicker than asking about one."""
+    return torch._C._is_any_autocast_enabled()
+
+
 def is_profiling() -> bool:
     return torch.autograd._profiler_enabled()
 

@@ -13,60 +13,93 @@ using namespace sparseconv;
 constexpr int D = SC_DIMENSIONS;
 using Grid = HashGrid<D>;
 
-// A list of sites is as long as it could need to be, so that the host need not wait for a count.
-// Unused rows have this for their sample, and the grid leaves them out.
-constexpr i32 kPadding = -kMaxRows - 1;
-
-// What the host reads back, in one copy.
-struct Status {
-  i32 sites;     // distinct sites
-  i32 failures;  // points or sites beyond the range of coordinates
-};
-
 SC_SITE i64 item() { return i64{blockIdx.x} * blockDim.x + threadIdx.x; }
 
-// The four phases that build a grid. `places` holds each row's brick, and then its place in `rows`.
+// The four phases that build a grid. `places` holds each row's brick.
+// The last half of the grid's last word is spare, and counts the distinct sites.
+
+SC_SITE i32* site_count(const Grid& grid) { return grid.slots + 2 * i64{grid.size} + 1; }
 
 SC_KERNEL clear_grid(i64 items, i64* words) {
-  if (item() < items) Grid(nullptr, items - 1, words).clear(item());
+  const Grid grid(nullptr, items - 1, words);
+  if (item() < items) grid.clear(item());
+  if (item() == items - 1) *site_count(grid) = 0;
 }
 
 SC_KERNEL insert_rows(i64 rows, const i32* coords, i64* words, i32* places) {
-  const i64 row = item();
-  if (row >= rows) return;
-  places[row] = coords[row * (1 + D)] == kPadding ? kNoRow : Grid(coords, rows, words).insert(row);
+  if (item() < rows) places[item()] = Grid(coords, rows, words).insert(item());
 }
 
 // Bricks may lie in `rows` in any order, so a counter serves in place of a prefix sum.
-SC_KERNEL reserve_bricks(i64 rows, i64* words, Status* status) {
+SC_KERNEL reserve_bricks(i64 rows, i64* words) {
   const i64 row = item();
   if (row >= rows) return;
   const Grid grid(nullptr, rows, words);
   const int count = count_bits(grid.cells[row]);
-  grid.starts[row] = count ? atomicAdd(&status->sites, count) : 0;
+  grid.starts[row] = count ? atomicAdd(site_count(grid), count) : 0;
 }
 
-SC_KERNEL place_rows(i64 rows, const i32* coords, i64* words, i32* places) {
-  const i64 row = item();
-  if (row >= rows || places[row] == kNoRow) return;
-  places[row] = Grid(coords, rows, words).place(row, places[row]);
+SC_KERNEL place_rows(i64 rows, const i32* coords, i64* words, const i32* places) {
+  if (item() < rows) Grid(coords, rows, words).place(item(), places[item()]);
 }
 
-// Numbering sites in the order first met: mark each one's lowest row, sum the marks, read the sums.
+// Numbering the sites of some lists, each of `rows` rows, in the order first met: find each site's
+// lowest row, mark those rows, sum the marks, and read the sums.
 
-SC_KERNEL mark_first_rows(i64 rows, i64* words, const i32* places, i32* marks) {
+// A list is as long as it could need to be, so that the host need not wait for a count. Its unused
+// rows have this for their sample.
+constexpr i32 kPadding = -kMaxRows - 1;
+
+SC_SITE bool same_site(const i32* first, const i32* second) {
+  i32 difference = 0;
+  for (int axis = 0; axis <= D; ++axis) difference |= first[axis] ^ second[axis];
+  return difference == 0;
+}
+
+// `slots` is [lists, 2 * rows], and full of kNoRow. A slot's rows all have one site, so whichever
+// it holds at any moment will do to compare with. `places` gets each row's slot.
+SC_KERNEL claim_slots(i64 items, const i32* lists, i64 rows, i32* slots, u32* places) {
+  if (item() >= items) return;
+  const i32* site = lists + item() * (1 + D);
+  if (site[0] == kPadding) return;
+  const u32 size = 2 * rows;
+  i32* own = slots + item() / rows * size;
+  for (u32 slot = home_slot<D>(site, size);; slot = slot + 1 == size ? 0 : slot + 1) {
+    i32 holder = peek(own + slot);
+    if (holder == kNoRow) holder = compare_and_swap(own + slot, kNoRow, item());
+    if (holder != kNoRow && !same_site(site, lists + i64{holder} * (1 + D))) continue;
+    if (item() < holder) atomic_min(own + slot, item());
+    places[item()] = slot;
+    return;
+  }
+}
+
+// Replaces each row's place by the lowest row on its site, and marks the rows that are their own.
+SC_KERNEL mark_first_rows(i64 items, const i32* lists, i64 rows, const i32* slots, i32* places,
+                          i32* marks) {
+  if (item() >= items) return;
+  const i32* own = slots + item() / rows * 2 * rows;
+  const bool is_used = lists[item() * (1 + D)] != kPadding;
+  places[item()] = is_used ? own[static_cast<u32>(places[item()])] : kNoRow;
+  marks[item()] = places[item()] == item();
+}
+
+// For one list with no padding: each site's lowest row, and each row's site.
+SC_KERNEL number_sites(i64 rows, const i32* lowest, const i32* sums, i64* first, i64* inverse) {
   const i64 row = item();
   if (row >= rows) return;
-  marks[row] = places[row] != kNoRow && Grid(nullptr, rows, words).rows[places[row]] == row;
+  inverse[row] = sums[lowest[row]] - 1;
+  if (lowest[row] == row) first[sums[row] - 1] = row;
 }
 
-SC_KERNEL number_sites(i64 rows, i64* words, const i32* places, const i32* sums, i64* first,
-                       i64* inverse) {
-  const i64 row = item();
-  if (row >= rows || places[row] == kNoRow) return;
-  const i32 lowest = Grid(nullptr, rows, words).rows[places[row]];
-  inverse[row] = sums[lowest] - 1;
-  if (lowest == row) first[sums[row] - 1] = row;
+// The distinct sites of the list that begins at row `start`, after lists that had `before` in all.
+SC_KERNEL copy_sites(i64 rows, const i32* lists, const i32* lowest, const i32* sums, i64 start,
+                     i64 before, i32* sites) {
+  const i64 row = start + item();
+  if (item() >= rows || lowest[row] != row) return;
+  for (int axis = 0; axis <= D; ++axis) {
+    sites[(sums[row] - 1 - before) * (1 + D) + axis] = lists[row * (1 + D) + axis];
+  }
 }
 
 // An item is an entry of the table, so a warp's writes are adjacent and none is made twice.
@@ -93,7 +126,7 @@ SC_KERNEL reverse_table(i64 entries, const i32* table, i64 columns, i32* reverse
 
 // Each row gets `room` rows of `list`. `window` is the stride, the shape and the divided offsets.
 SC_KERNEL list_reached(i64 rows, const i32* coords, const i32* window, i64 taps, i64 transposed,
-                       i64 bounded, i32* list, i64 room, Status* status) {
+                       i64 bounded, i32* list, i64 room, i32* failures) {
   const i64 row = item();
   if (row >= rows) return;
   const Division* offsets = reinterpret_cast<const Division*>(window + 2 * D);
@@ -106,29 +139,35 @@ SC_KERNEL list_reached(i64 rows, const i32* coords, const i32* window, i64 taps,
   i32* site = list + row * room * (1 + D);
   const i32* end = site + room * (1 + D);
   for_each_reached(reach, own, [&](const i64* position) {
-    if (!write_site<D>(own[0], position, site)) atomicMax(&status->failures, 1);
+    if (!write_site<D>(own[0], position, site)) atomicMax(failures, 1);
     site += 1 + D;
   });
   for (; site != end; site += 1 + D) site[0] = kPadding;
 }
 
-// `window` is the stride and the shape.
-SC_KERNEL list_parents(i64 rows, const i32* coords, const i32* window, i64 bounded, i32* list) {
-  const i64 row = item();
-  if (row >= rows) return;
-  const i32* own = coords + row * (1 + D);
-  i32* site = list + row * (1 + D);
+// A list for each level: every row's parent, then its parent's parent, and so on. A level's sites
+// are first met in the same order here as among the level before's. `window` is the stride, and
+// then each level's shape.
+SC_KERNEL list_ancestors(i64 items, const i32* coords, i64 rows, const i32* window, i64 bounded,
+                         i32* lists) {
+  if (item() >= items) return;
+  const i32* own = coords + item() % rows * (1 + D);
+  i32* site = lists + item() * (1 + D);
   site[0] = own[0];
   for (int axis = 0; axis < D; ++axis) {
-    site[1 + axis] = floor_divide(own[1 + axis], window[axis]).quotient;
-    if (bounded && site[1 + axis] >= window[D + axis]) site[0] = kPadding;
+    i32 position = own[1 + axis];
+    for (i64 level = 0; level <= item() / rows; ++level) {
+      position = floor_divide(position, window[axis]).quotient;
+      if (bounded && position >= window[(1 + level) * D + axis]) site[0] = kPadding;
+    }
+    site[1 + axis] = position;
   }
 }
 
 // `lattice` is the origin and then the voxel size.
 template <class T>
 SC_SITE void quantize(i64 rows, const T* points, const double* lattice, i32* coords,
-                      Status* status) {
+                      i32* failures) {
   const i64 row = item();
   if (row >= rows) return;
   i32* site = coords + row * (1 + D);
@@ -137,15 +176,15 @@ SC_SITE void quantize(i64 rows, const T* points, const double* lattice, i32* coo
   for (int axis = 0; axis < D; ++axis) {
     valid &= voxel_of(points[row * D + axis], lattice[axis], lattice[D + axis], site + 1 + axis);
   }
-  if (!valid) atomicAdd(&status->failures, 1);
+  if (!valid) atomicAdd(failures, 1);
 }
 
 SC_KERNEL quantize_float(i64 rows, const float* points, const double* lattice, i32* coords,
-                         Status* status) {
-  quantize(rows, points, lattice, coords, status);
+                         i32* failures) {
+  quantize(rows, points, lattice, coords, failures);
 }
 
 SC_KERNEL quantize_double(i64 rows, const double* points, const double* lattice, i32* coords,
-                          Status* status) {
-  quantize(rows, points, lattice, coords, status);
+                          i32* failures) {
+  quantize(rows, points, lattice, coords, failures);
 }

@@ -42,6 +42,16 @@ SC_SITE Location<D> locate(const Integer* site) {
   return location;
 }
 
+// Where the search for a sample and a position begins, in a table of so many slots.
+// The fold between the multiplications keeps lattices and lines from forming runs of slots.
+template <int D, class Integer>
+SC_SITE u32 home_slot(const Integer* key, u32 slots) {
+  u64 hash = 0;
+  for (int axis = 0; axis <= D; ++axis) hash = (hash + key[axis]) * 0x9e3779b97f4a7c15;
+  hash = (hash ^ hash >> 32) * 0xd6e8feb86659fd93;
+  return static_cast<u32>((hash >> 32) * slots >> 32);
+}
+
 // The number of 64-bit words that the grid of `size` rows takes.
 SC_SITE constexpr i64 grid_words(i64 size) { return 3 * size + 1; }
 
@@ -129,13 +139,7 @@ struct HashGrid {
     return difference == 0;
   }
 
-  // The fold between the multiplications keeps lattices and lines from forming runs of slots.
-  SC_SITE u32 home(const i64* brick) const {
-    u64 hash = 0;
-    for (int axis = 0; axis <= D; ++axis) hash = (hash + brick[axis]) * 0x9e3779b97f4a7c15;
-    hash = (hash ^ hash >> 32) * 0xd6e8feb86659fd93;
-    return static_cast<u32>((hash >> 32) * (2 * u64{size} + 1) >> 32);
-  }
+  SC_SITE u32 home(const i64* brick) const { return home_slot<D>(brick, 2 * size + 1); }
 
   SC_SITE u32 next(u32 slot) const { return slot == 2 * size ? 0 : slot + 1; }
 };

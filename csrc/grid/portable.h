@@ -24,6 +24,9 @@ SC_SITE T peek(const T* at) {
 }
 SC_SITE i32 compare_and_swap(i32* at, i32 old, i32 value) { return atomicCAS(at, old, value); }
 SC_SITE void atomic_or(u64* at, u64 bits) { atomicOr(at, bits); }
+SC_SITE void atomic_min(i32* at, i32 value) {
+  if (value < peek(at)) atomicMin(at, value);
+}
 SC_SITE int count_bits(u64 bits) { return __popcll(bits); }
 #else
 using i32 = std::int32_t;
@@ -49,8 +52,6 @@ SC_SITE int count_bits(u64 bits) {
   return __builtin_popcountll(bits);
 #endif
 }
-#endif
-
 SC_SITE void atomic_min(i32* at, i32 value) {
   for (i32 seen = peek(at); value < seen;) {
     const i32 found = compare_and_swap(at, seen, value);
@@ -58,6 +59,7 @@ SC_SITE void atomic_min(i32* at, i32 value) {
     seen = found;
   }
 }
+#endif
 
 constexpr i64 kMaxCoordinate = i64{1} << 30;
 constexpr i32 kMaxRows = 0x7fffffff;

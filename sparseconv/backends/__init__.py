@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import importlib.util
 import warnings
 from types import ModuleType
 
@@ -10,19 +11,21 @@ import torch
 from . import cpu, reference
 
 
+@functools.cache
 def for_device(device: torch.device) -> ModuleType:
-    return cpu if device == cpu.DEVICE else _for_type(device.type)  # The first is quicker to ask.
+    return _for_type(device.type)
 
 
 @functools.cache
 def _for_type(device_type: str) -> ModuleType:
     if device_type == "cpu":
         return cpu
-    if device_type == "cuda" and torch.version.hip is None:  # torch calls AMD's GPUs cuda too.
+    # torch calls AMD's GPUs cuda too.
+    if device_type == "cuda" and (not torch.version.hip or importlib.util.find_spec("triton")):
         return importlib.import_module(".cuda", __name__)
     warnings.warn(
         f"sparseconv has no kernels for this {device_type} device and will use its plain-torch "
         "reference there, which is slow",
-        stacklevel=2,
+        stacklevel=3,
     )
     return reference

@@ -13,7 +13,7 @@ from .. import checks
 from ..cache import Cache, TableCache
 from . import reference
 from .locality import in_working_order
-from .reference import FixedNorm
+from .reference import FixedNorm, Running
 
 try:
     from . import _native
@@ -35,6 +35,11 @@ DEVICE = torch.device("cpu")
 _POOLED = *_WIDE, torch.int32, torch.int64
 
 
+ancestors, ready_weight = reference.ancestors, reference.ready_weight
+moments, pool_moments = reference.moments, reference.pool_moments
+norm_sums, norm_input_gradient = reference.norm_sums, reference.norm_input_gradient
+
+
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """`like.new_empty`. A large tensor gets memory that is reused, and so cannot be resized."""
     dtype = dtype or like.dtype
@@ -53,6 +58,11 @@ def join(first: Tensor, second: Tensor) -> Tensor:
 def hash_grid(coords: Tensor) -> tuple[Tensor, int]:
     grid = empty(coords, 3 * len(coords) + 1, dtype=torch.int64)
     return grid, _call(_native.hash_grid, coords.contiguous(), grid)
+
+
+def extent(coords: Tensor) -> Tensor:
+    """Column by column, which torch does several times sooner than all at once."""
+    return torch.stack([end for column in coords.T for end in column.aminmax()]).view(-1, 2).T
 
 
 def distinct(coords: Tensor) -> tuple[Tensor, Tensor]:
@@ -132,9 +142,11 @@ def fused_multiply(
         return reference.finished(output, residual, slope)
 
     if weight_cache is None or is_depthwise:
-        filters, packed = _wide(weight), False
+        filters, packed = _wide(reference.rounded(weight, features)), False
     else:
-        filters, packed = weight_cache.get(SIMD, _pack, weight)
+        filters, packed = weight_cache.get(SIMD, _pack, weight, features)
+    bias = None if bias is None else reference.rounded(bias, features)
+    norm = norm and norm.summed_as(features)
     rows = _rows(features)
     output = empty(rows, table.shape[1], groups * outputs)
     statistics = _NO_NORM if norm is None else (*map(Tensor.contiguous, norm[:4]), norm.eps)
@@ -150,6 +162,7 @@ def weight_gradient(
     table: Tensor,
     groups: int,
     layout: list[int] | None = None,
+    wide: bool = False,
     cache: TableCache | None = None,
 ) -> Tensor:
     checks.integer("groups", groups)
@@ -158,18 +171,26 @@ def weight_gradient(
     result = reference.laid_out(functools.partial(empty, rows), shape, layout)
     rules = in_working_order(table, result, cache)
     _call(_native.weight_gradient, rows, _rows(grad), *rules, result, SIMD)
-    return result.to(features.dtype)
+    return result if wide else result.to(features.dtype)
 
 
 def batch_norm(
-    features: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None, relu: bool
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+    residual: Tensor | None,
+    relu: bool,
+    running: Running | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if features.dtype != weight.dtype:  # torch's kernel reads half types without a copy.
-        return reference.batch_norm(features, weight, bias, eps, residual, relu)
+        return reference.batch_norm(features, weight, bias, eps, residual, relu, running)
     features = features.contiguous()
     mean, variance = empty(weight, len(weight)), empty(weight, len(weight))
     _call(_native.moments, features, mean, variance, SIMD)
-    return normalize(features, mean, variance, weight, bias, eps, residual, relu), mean, variance
+    output = normalize(features, mean, variance, weight, bias, eps, residual, relu)
+    reference.track(running, mean, variance, len(features))
+    return output, mean, variance
 
 
 def normalize(
@@ -182,9 +203,10 @@ def normalize(
     residual: Tensor | None,
     relu: bool,
 ) -> Tensor:
-    if features.dtype != weight.dtype:
-        return reference.normalize(features, mean, variance, weight, bias, eps, residual, relu)
-    output, operands = empty(features, *features.shape), (features, mean, variance, weight, bias)
+    norm = FixedNorm(mean, variance, weight, bias, eps).summed_as(features)
+    if features.dtype != norm.weight.dtype:
+        return reference.normalize(features, *norm, residual, relu)
+    output, operands = empty(features, *features.shape), (features, *norm[:4])
     _call(_native.normalize, *map(_rows, operands), eps, relu, _optional(residual), output, SIMD)
     return output
 
@@ -263,14 +285,16 @@ def blend(features: Tensor, shares: Tensor, table: Tensor, adjoint: bool, count:
     return output.to(features.dtype)
 
 
-def sum_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
+def sum_rows(features: Tensor, index: Tensor, count: int, cache: Cache | None = None) -> Tensor:
     rows = _rows(features)
     sums = empty(rows, count, rows.shape[1])
     _call(_native.sum_rows, rows, index.contiguous(), sums, False)
     return sums.to(features.dtype)
 
 
-def mean_rows(features: Tensor, index: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def mean_rows(
+    features: Tensor, index: Tensor, count: int, cache: Cache | None = None
+) -> tuple[Tensor, Tensor]:
     rows = _rows(features)
     means, sizes = empty(rows, count, rows.shape[1]), empty(rows, count, 1)
     _call(_native.sum_rows, rows, index.contiguous(), means, sizes)
@@ -283,9 +307,9 @@ def argmax_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
     return winners
 
 
-def _pack(weight: Tensor) -> tuple[Any, Any]:
+def _pack(weight: Tensor, features: Tensor) -> tuple[Any, Any]:
     """The weight in a type that the kernels take, and its values in the order that they read."""
-    weight = _wide(weight)
+    weight = _wide(reference.rounded(weight, features))
     packed = empty(weight, _call(_native.packed_size, weight, SIMD))
     _call(_native.pack, weight, packed, SIMD)
     return weight, packed

@@ -1,27 +1,29 @@
 """The primitives in plain torch: the definition of each, for any device.
 
 Coordinates are int32 [N, 1 + D]. `stride` is [D] and `offsets` is a flat [taps, D]. A backend
-may keep what it works out from a table in `cache`, and from a weight in `weight_cache`.
+may keep what it works out from a table or an index in `cache`, and from a weight in `weight_cache`.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..cache import Cache, TableCache
 from ..checks import MAX_COORDINATE, SITE_OUT_OF_RANGE, widened
+from .reference_norms import FixedNorm as FixedNorm
+from .reference_norms import Running as Running
+from .reference_norms import batch_norm as batch_norm
+from .reference_norms import batch_norm_gradient as batch_norm_gradient
+from .reference_norms import finished as finished
+from .reference_norms import moments as moments
+from .reference_norms import norm_input_gradient as norm_input_gradient
+from .reference_norms import norm_sums as norm_sums
+from .reference_norms import normalize as normalize
+from .reference_norms import pool_moments as pool_moments
+from .reference_norms import track as track
 
-
-class FixedNorm(NamedTuple):
-    """A batch norm by given statistics, which comes to a scale and a shift for each channel."""
-
-    mean: Tensor
-    variance: Tensor
-    weight: Tensor
-    bias: Tensor
-    eps: float
+HALF_TYPES = torch.float16, torch.bfloat16
 
 
 def hash_grid(coords: Tensor) -> tuple[Tensor, int]:
@@ -30,6 +32,11 @@ def hash_grid(coords: Tensor) -> tuple[Tensor, int]:
     What the index holds is each backend's own affair. This one searches by sorting and needs none.
     """
     return coords.new_zeros(3 * len(coords) + 1, dtype=torch.int64), len(distinct(coords)[0])
+
+
+def extent(coords: Tensor) -> Tensor:
+    """[2, 1 + D]: each column's least value and its greatest. There must be a row."""
+    return torch.stack(coords.aminmax(dim=0))
 
 
 def distinct(coords: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,6 +82,14 @@ def parents(coords: Tensor, stride: list[int], shape: list[int] | None) -> Tenso
     return sites[distinct(sites)[0]]
 
 
+def ancestors(coords: Tensor, stride: list[int], shapes: list[list[int] | None]) -> list[Tensor]:
+    """The `parents`, theirs, and so on: a level for each of `shapes`."""
+    levels = [coords]
+    for shape in shapes:
+        levels.append(parents(levels[-1], stride, shape))
+    return levels[1:]
+
+
 def list_parents(coords: Tensor, stride: list[int], shape: list[int] | None) -> Tensor:
     if all(step & (step - 1) == 0 for step in stride):  # Several times quicker.
         sites = coords >> coords.new_tensor([0, *(step.bit_length() - 1 for step in stride)])
@@ -100,6 +115,16 @@ def quantize(points: Tensor, origin: list[float], size: list[float]) -> tuple[Te
     return coords, int((~valid.all(1)).sum())
 
 
+def rounded(values: Tensor, features: Tensor) -> Tensor:
+    """A weight or a bias as it meets these features: in their type, if that is a half type."""
+    return values.to(features.dtype) if features.dtype in HALF_TYPES else values
+
+
+def ready_weight(weight: Tensor, features: Tensor) -> Tensor:
+    """The `rounded` weight, laid out so that neither it nor its transpose need be copied again."""
+    return rounded(weight, features)
+
+
 def gather_multiply(
     features: Tensor,
     weight: Tensor,
@@ -110,9 +135,11 @@ def gather_multiply(
 ) -> Tensor:
     """`output[row] = bias + sum over taps of weight[..., tap] @ features[table[tap, row]]`.
 
-    `weight` is [groups, outputs, inputs, taps], with its channels counted per group.
+    `weight` is [groups, outputs, inputs, taps], with its channels counted per group. It and the
+    bias are first `rounded`, so autocast need not copy them.
     """
     groups, outputs, inputs, _ = weight.shape
+    weight, bias = rounded(weight, features), None if bias is None else rounded(bias, features)
     grouped = widened(features).unflatten(1, (groups, inputs))
     filters = widened(weight.flip(3) if mirrored else weight)
     output = grouped.new_zeros(table.shape[1], groups, outputs)
@@ -141,25 +168,19 @@ def fused_multiply(
     return finished(output, residual, slope)
 
 
-def finished(output: Tensor, residual: Tensor | None, slope: float | None) -> Tensor:
-    """The sum and the activation, in place."""
-    output = output if residual is None else output.add_(residual)
-    if slope is None:
-        return output
-    return torch.nn.functional.leaky_relu_(output, slope) if slope else output.relu_()
-
-
 def weight_gradient(
     features: Tensor,
     grad: Tensor,
     table: Tensor,
     groups: int,
     layout: list[int] | None = None,
+    wide: bool = False,
     cache: TableCache | None = None,
 ) -> Tensor:
     """[groups, outputs, inputs, taps]: sums of `outer(grad[row], features[table[tap, row]])`.
 
-    `layout` is the order of those axes in memory, outermost first.
+    `layout` is the order of those axes in memory, outermost first. If `wide`, the sums are not
+    rounded to a half type.
     """
     inputs, outputs = (widened(side).unflatten(1, (groups, -1)) for side in (features, grad))
     taps = [
@@ -167,7 +188,7 @@ def weight_gradient(
         for sources in table
     ]
     result = torch.stack(taps, 3)
-    return laid_out(features.new_empty, result.shape, layout).copy_(result)
+    return laid_out((result if wide else features).new_empty, result.shape, layout).copy_(result)
 
 
 def laid_out(
@@ -251,19 +272,19 @@ def blend(features: Tensor, shares: Tensor, table: Tensor, adjoint: bool, count:
     return sum_rows(parts, targets, count).to(features.dtype)
 
 
-def sum_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
+def sum_rows(features: Tensor, index: Tensor, count: int, cache: Cache | None = None) -> Tensor:
     """[count, C]: the sum of the rows that have each index. An index of -1 is left out."""
     sums = widened(features.new_zeros(count + 1, features.shape[1]))
     return sums.index_put_((index,), widened(features), accumulate=True)[:count].to(features.dtype)
 
 
 def mean_rows(
-    features: Tensor, index: Tensor, count: int, add: Callable[..., Tensor] = sum_rows
+    features: Tensor, index: Tensor, count: int, cache: Cache | None = None
 ) -> tuple[Tensor, Tensor]:
     """`sum_rows` divided by how many rows each sum has or else by one, and those [count, 1]."""
     wide = widened(features)
-    sizes = add(wide.new_ones(len(wide), 1), index, count).clamp(min=1)
-    return (add(wide, index, count) / sizes).to(features.dtype), sizes
+    sizes = sum_rows(wide.new_ones(len(wide), 1), index, count).clamp(min=1)
+    return (sum_rows(wide, index, count) / sizes).to(features.dtype), sizes
 
 
 def argmax_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
@@ -277,87 +298,9 @@ def argmax_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
     return winners.scatter_reduce_(0, spread, candidates, "amin", include_self=False)
 
 
-def batch_norm(
-    features: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None, relu: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`normalize` by the features' own mean and biased variance, and those two."""
-    _check_norm(features, [weight, bias], [residual])
-    rows, (mean, variance) = len(features), (weight.new_zeros(weight.shape) for _ in range(2))
-    if rows < 2:  # torch's kernel refuses these.
-        output, mean = (
-            features.new_empty(features.shape).copy_(bias),
-            features.sum(0).to(mean.dtype),
-        )
-    else:
-        operands = features.contiguous(), weight, bias, mean, variance
-        output = torch.native_batch_norm(*operands, True, 1.0, eps)[0]
-        variance *= (rows - 1) / rows
-    return finished(output, residual, 0 if relu else None), mean, variance
-
-
-def normalize(
-    features: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    eps: float,
-    residual: Tensor | None,
-    relu: bool,
-) -> Tensor:
-    """`(features - mean) / sqrt(variance + eps) * weight + bias + residual`, and perhaps a ReLU."""
-    _check_norm(features, [mean, variance, weight, bias], [residual])
-    if features.numel() == 0:
-        return features.new_empty(features.shape)
-    operands = (each.contiguous() for each in (features, weight, bias, mean, variance))
-    output = torch.ops.aten.native_batch_norm(*operands, False, 0.0, eps)[0]
-    return finished(output, residual, 0 if relu else None)
-
-
-def batch_norm_gradient(
-    features: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    eps: float,
-    output: Tensor | None,
-    grad: Tensor,
-    relu: bool,
-    masked: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of the features, weight and bias, and if `masked`, that before the ReLU.
-
-    `output` is needed only if there was both a residual and a ReLU.
-    """
-    _check_norm(features, [mean, variance, weight, bias], [output, grad])
-    if relu:
-        if output is None:
-            output = normalize(features, mean, variance, weight, bias, eps, None, False)
-        grad = torch.ops.aten.threshold_backward(grad.contiguous(), output, 0)
-    before_relu = grad if masked else grad.new_empty(0)
-    if len(features) < 2:
-        zeros = features.new_zeros(features.shape), weight.new_zeros(weight.shape)
-        return *zeros, grad.sum(0).to(weight.dtype), before_relu
-    operands = (each.contiguous() for each in (grad, features, weight))  # torch ignores strides.
-    statistics = None, None, mean, (variance + eps).rsqrt()
-    grads = torch.ops.aten.native_batch_norm_backward(*operands, *statistics, True, eps, [True] * 3)
-    return grads[0], grads[1], grads[2], before_relu
-
-
 def join(first: Tensor, second: Tensor) -> Tensor:
     """Two matrices of one type, side by side."""
     return torch.cat([first, second], 1)
-
-
-def _check_norm(features: Tensor, vectors: list[Tensor], matrices: list[Tensor | None]) -> None:
-    """torch's kernels trust these shapes, and read out of bounds or divide by zero if wrong."""
-    shape = features.shape
-    if len(shape) != 2 or shape[1] == 0:
-        raise ValueError(f"features must be [N, C] with C above 0, but has shape {list(shape)}")
-    for wanted, operands in (shape[1:], vectors), (shape, matrices):
-        if any(each is not None and each.shape != wanted for each in operands):
-            raise ValueError(f"an operand of the norm has the wrong shape: it needs {list(wanted)}")
 
 
 def _or_zero(values: Tensor, rows: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from ..metadata import Metadata
 from ..ops.registry import autocast
 from ..rulebook import Rulebook
 from ..tensor import SparseTensor, check_sparse, trusted_tensor
-from .product import Product, as_filters, matched_operands, parameter
+from .product import Product, as_filters, matched_operands, uncast_parameter
 from .windowed import (
     Target,
     conv_rules,
@@ -125,7 +125,7 @@ def _operands(
     """The features, the weight as [groups, outputs, inputs, taps], and the bias: all checked."""
     check_sparse("the input", x)
     features = autocast(x.features)
-    filters = as_filters(parameter("weight", weight, features), groups, transposed)
+    filters = as_filters(uncast_parameter("weight", weight, features), groups, transposed)
     return matched_operands(features, filters, bias)
 
 

@@ -1,14 +1,15 @@
 """Normalisation over the active sites."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import checks, ops
-from ..backends.reference import FixedNorm
-from ..ops.registry import is_eager, needs_derivative
+from ..backends.reference import FixedNorm, Running
+from ..metadata import caches_of
+from ..ops.registry import needs_derivative
 from ..tensor import SparseTensor, check_sparse
 from ..torch_private import is_ordinary_call
 from .product import check_channels
@@ -44,20 +45,24 @@ def group_norm(
     """As torch's: each sample's groups of channels, each over that sample's active sites."""
     check_sparse("the input", x)
     checks.floating("features", x.features)
-    weight, bias = _affine(x.features, weight, bias)
+    weight, bias = affine(x.features, weight, bias)
     if len(weight) % checks.integer("num_groups", num_groups):
         raise ValueError(f"num_groups={num_groups} must divide the {len(weight)} channels")
     eps = checks.number("eps", eps, 0)
     samples, width = x.coords[:, 0].long(), len(weight) // num_groups
+    cache = caches_of(x.metadata).samples
 
     def group_means(values: Tensor) -> Tensor:  # [N, C] to [B, C]
-        means = ops.mean_rows(values, samples, x.batch_size).unflatten(1, (num_groups, width))
+        means = ops.mean_rows(values, samples, x.batch_size, cache).unflatten(
+            1, (num_groups, width)
+        )
         return means.mean(2).repeat_interleave(width, 1)
 
     centred = x.features.to(weight.dtype)
-    centred = centred - ops.take_rows(group_means(centred), samples)
+    centred = centred - ops.take_rows(group_means(centred), samples, cache=cache)
     scale = weight * (group_means(centred.square()) + eps).rsqrt()
-    return x.with_features(torch.addcmul(bias, centred, ops.take_rows(scale, samples)).to(x.dtype))
+    scale = ops.take_rows(scale, samples, cache=cache)
+    return x.with_features(torch.addcmul(bias, centred, scale).to(x.dtype))
 
 
 def instance_norm(
@@ -96,9 +101,9 @@ class Norm(NamedTuple):
     bias: Tensor | None
     eps: float
     by_batch: bool  # whether it uses the batch's own statistics
-    # If it does, this counts a batch of so many rows, and gives its share in the running ones.
-    count_batch: Callable[[int | Tensor], float | Tensor] | None
+    momentum: float | None  # If it does, their share in the running ones. None averages all.
     activation: Activation | None = None  # if the same layer applies one
+    batches: Tensor | None = None  # the count of those that the running statistics have taken in
 
     def suits(self, shape: Sequence[int], like: Tensor) -> bool:
         """Whether any such layer takes features of this shape, and the type and device of `like`.
@@ -118,17 +123,21 @@ class Norm(NamedTuple):
         tensors = self.running_mean, self.running_var, self.weight, self.bias
         return not (self.by_batch or needs_derivative(*tensors))
 
-    def fixed(self, like: Tensor) -> FixedNorm:
-        """That scale and shift, for features of the type and device of `like`."""
-        wide = torch.float64 if like.dtype == torch.float64 else torch.float32
+    def fixed(self) -> FixedNorm:
+        """That scale and shift."""
         mean, variance, weight, bias = self.running_mean, self.running_var, self.weight, self.bias
         if mean is None or variance is None:
             raise ValueError("running_mean and running_var are needed unless training=True")
         weight = torch.ones_like(mean) if weight is None else weight
         bias = torch.zeros_like(mean) if bias is None else bias
-        if not mean.dtype == variance.dtype == weight.dtype == bias.dtype == wide:
-            mean, variance, weight, bias = (v.to(wide) for v in (mean, variance, weight, bias))
         return FixedNorm(mean, variance, weight, bias, checks.number("eps", self.eps, 0))
+
+    def running(self) -> Running | None:
+        """What a batch's statistics are to go into, if anything."""
+        if self.running_mean is None and self.running_var is None and self.batches is None:
+            return None
+        momentum = None if self.momentum is None else checks.number("momentum", self.momentum)
+        return Running(self.running_mean, self.running_var, self.batches, momentum)
 
     def apply(
         self, features: Tensor, residual: Tensor | None = None, activation: Activation | None = None
@@ -144,16 +153,15 @@ class Norm(NamedTuple):
         relu = activation is not None and activation.slope == 0  # The kernels apply only that.
         recipe = None
         if self.by_batch:
-            weight, bias = _affine(features, self.weight, self.bias)
-            eps, rows = checks.number("eps", self.eps, 0), row_count(features)
-            momentum = 0.0 if self.count_batch is None else self.count_batch(rows)
-            output, mean, variance = ops.batch_norm(features, weight, bias, eps, residual, relu)
-            update_running(self.running_mean, self.running_var, mean, variance, rows, momentum)
+            weight, bias = affine(features, self.weight, self.bias)
+            eps = checks.number("eps", self.eps, 0)
+            operands = features, weight, bias, eps, residual, relu
+            output, mean, variance = ops.batch_norm(*operands, self.running())
             if residual is None and ops.Recipe.can_stand_in_for(output):
                 recipe = ops.Recipe(features, weight, bias, mean, variance, eps, relu)
         else:
             _check_per_channel(features, weight=self.weight, bias=self.bias)
-            output = _by_running(features, self.fixed(features), residual, relu)
+            output = _by_running(features, self.fixed(), residual, relu)
         return (output, recipe) if activation is None or relu else (activation.apply(output), None)
 
 
@@ -169,48 +177,21 @@ def normalize_rows(
 ) -> Tensor:
     """`batch_norm` on an [N, C] matrix."""
     tensors = running_mean, running_var, weight, bias
-    return Norm(features.shape[1], *tensors, eps, training, lambda _: momentum).apply(features)[0]
+    return Norm(features.shape[1], *tensors, eps, training, momentum).apply(features)[0]
 
 
 def _by_running(features: Tensor, norm: FixedNorm, residual: Tensor | None, relu: bool) -> Tensor:
     tensors = features, residual, norm.mean, norm.variance, norm.weight, norm.bias
     if is_ordinary_call(*tensors) and not needs_derivative(*tensors):
         return ops.normalize(features, *norm, residual, relu)
+    norm = norm.summed_as(features)
     scale = norm.weight * (norm.variance + norm.eps).rsqrt()
     output = torch.addcmul(norm.bias - norm.mean * scale, features, scale).to(features.dtype)
     output = output if residual is None else output + residual
     return output.relu() if relu else output
 
 
-def row_count(features: Tensor) -> int | Tensor:
-    """A tensor while a graph is traced, since that must not branch on it."""
-    rows = features.shape[0]
-    return rows if is_eager(features) else features.new_full((), rows, dtype=torch.int64)
-
-
-def update_running(
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    mean: Tensor,
-    variance: Tensor,
-    rows: int | Tensor,
-    momentum: float | Tensor,
-) -> None:
-    """Moves both towards a batch's mean and biased variance, if it has more than one row."""
-    if isinstance(rows, int) and rows < 2:
-        return
-    count = rows if isinstance(rows, int) else rows.to(variance.dtype).clamp(min=2)
-    for running, current in (running_mean, mean), (running_var, variance * (count / (count - 1))):
-        if running is None:
-            continue
-        if isinstance(rows, int) and running.dtype == current.dtype:
-            running.lerp_(current, momentum)
-        else:
-            moved = running.to(current.dtype).lerp(current, momentum)
-            running.copy_(moved if isinstance(rows, int) else moved.where(rows > 1, running))
-
-
-def _affine(features: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+def affine(features: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """Both in at least float32, with ones and zeros for what is not given."""
     _check_per_channel(features, weight=weight, bias=bias)
     channels, wide = features.shape[1], torch.promote_types(features.dtype, torch.float32)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import checks, ops
 from ..checks import Array, PerAxis, widened
+from ..metadata import caches_of
 from ..rulebook import Rulebook
 from ..tensor import SparseTensor, check_sparse
 from ..window import Window, make_window
@@ -94,13 +95,13 @@ def unpool(
 def global_sum_pool(x: SparseTensor) -> Tensor:
     """[batch_size, C]: each sample's sum."""
     samples = _pooled_samples(x)
-    return ops.sum_rows(x.features, samples, x.batch_size)
+    return ops.sum_rows(x.features, samples, x.batch_size, cache=caches_of(x.metadata).samples)
 
 
 def global_avg_pool(x: SparseTensor) -> Tensor:
     """[batch_size, C]: each sample's mean over its active sites, or zero."""
     samples = _pooled_samples(x)
-    return ops.mean_rows(x.features, samples, x.batch_size)
+    return ops.mean_rows(x.features, samples, x.batch_size, caches_of(x.metadata).samples)
 
 
 def global_max_pool(x: SparseTensor) -> Tensor:
@@ -170,4 +171,4 @@ def _broadcast(x: SparseTensor, values: Array) -> Tensor:
             f"values must be [{x.batch_size}, {x.features.shape[1]}], a row per sample, "
             f"but has shape {list(values.shape)}"
         )
-    return ops.take_rows(values, samples)
+    return ops.take_rows(values, samples, cache=caches_of(x.metadata).samples)

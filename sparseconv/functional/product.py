@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import checks, ops
 from ..backends.reference import FixedNorm
 from ..cache import Cache
-from ..ops.registry import autocast, needs_derivative
+from ..ops.registry import autocast, autocast_type, needs_derivative
 from ..rulebook import Rulebook
 from ..torch_private import is_ordinary_call
 
@@ -76,7 +76,7 @@ def matched_operands(
     groups, outputs, inputs, _ = filters.shape
     check_channels(features, groups * inputs)
     if bias is not None:
-        bias = parameter("bias", bias, features)
+        bias = uncast_parameter("bias", bias, features)
         if bias.shape != (groups * outputs,):
             raise ValueError(
                 f"bias must have shape [{groups * outputs}], one value per output "
@@ -90,13 +90,18 @@ def matched_operands(
 
 def parameter(name: str, value: Tensor, features: Tensor) -> Tensor:
     """A weight or bias after autocast, checked against the features that it will meet."""
+    return autocast(uncast_parameter(name, value, features))
+
+
+def uncast_parameter(name: str, value: Tensor, features: Tensor) -> Tensor:
+    """As `parameter`, for a `Product`, whose kernel does autocast's rounding."""
     checks.floating("features", features)
-    value = autocast(checks.tensor(name, value))
+    value = checks.tensor(name, value)
     checks.same_device(name, value, "the input", features)
-    if value.dtype != features.dtype:
+    if (dtype := autocast_type(value)) != features.dtype:
         raise TypeError(
-            f"{name} is {value.dtype} but the features are {features.dtype}; "
-            f"convert one, as with x.to({value.dtype})"
+            f"{name} is {dtype} but the features are {features.dtype}; "
+            f"convert one, as with x.to({dtype})"
         )
     return value
 

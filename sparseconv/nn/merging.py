@@ -217,7 +217,7 @@ class _Runner:
         library, recipe = LIBRARIES[self.kind], None
         is_final = (norm is None or norm.is_fixed()) and not needs_derivative(residual)
         if product is not None and is_final:
-            fixed = None if norm is None else norm.fixed(product.features)
+            fixed = None if norm is None else norm.fixed()
             slope = None if activation is None else activation.slope
             features = product.with_epilogue(fixed, residual, slope)
         elif norm is not None:

@@ -1,6 +1,5 @@
 """Normalisation layers."""
 
-import functools
 from typing import Any
 
 import torch
@@ -29,23 +28,13 @@ class BatchNorm(OnFeatures, torch.nn.BatchNorm1d):
 
 def as_norm(layer: Any) -> Norm:
     """What a batch norm with torch's attributes computes, in its present mode."""
-    is_tracking = layer.training and layer.track_running_stats
-    mean = variance = None
-    if is_tracking or not layer.training:
+    training, mean, variance, batches = layer.training, None, None, None
+    if not training or layer.track_running_stats:
         mean, variance = registered(layer, "running_mean"), registered(layer, "running_var")
-    count = functools.partial(count_batch, layer) if is_tracking else None
+        batches = registered(layer, "num_batches_tracked") if training else None
     tensors = mean, variance, registered(layer, "weight"), registered(layer, "bias")
-    return Norm(layer.num_features, *tensors, layer.eps, layer.training or mean is None, count)
-
-
-def count_batch(norm: Any, rows: int | Tensor) -> float | Tensor:
-    """Counts a batch of more than one row, and gives its weight in the running statistics."""
-    count = norm.num_batches_tracked
-    if count is not None:
-        count.add_(rows > 1)
-        if norm.momentum is None:  # A plain average of all the batches so far.
-            return 1 / count.clamp(min=1).double()
-    return 0.0 if norm.momentum is None else checks.number("momentum", norm.momentum)
+    settings = layer.eps, training or mean is None, layer.momentum
+    return Norm(layer.num_features, *tensors, *settings, None, batches)
 
 
 declare([BatchNorm], as_norm, takes=(SparseTensor, Tensor))

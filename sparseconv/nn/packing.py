@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..cache import Cache
-from ..functional.product import Product, matched_operands, parameter
-from ..ops.registry import autocast
+from ..functional.product import Product, matched_operands, uncast_parameter
+from ..ops.registry import autocast, autocast_type
 from ..torch_private import UpgradesState, edit_count, is_call_watched, is_ordinary_call
 
 
@@ -51,7 +51,7 @@ class Packable(UpgradesState):
         features, packing = autocast(features), self._packing
         packed = None if packing is None else self._packed_weight(packing, weight, features)
         if packed is None:
-            filters = self._as_filters(parameter("weight", weight, features))
+            filters = self._as_filters(uncast_parameter("weight", weight, features))
             return *matched_operands(features, filters, bias), None if packing is None else Cache()
         return *matched_operands(features, packed.filters, bias), packed.cache
 
@@ -69,7 +69,7 @@ class Packable(UpgradesState):
             return None
         with torch.inference_mode(False):
             memory = weight.detach()  # A view of the parameter would keep torch from swapping it.
-            filters = self._as_filters(parameter("weight", memory, features))
+            filters = self._as_filters(uncast_parameter("weight", memory, features))
             packed = _Packed(weight, memory, _state(weight, features), filters, Cache())
         packing.packed = packed
         return packed
@@ -82,10 +82,9 @@ class Packable(UpgradesState):
 
 def _state(weight: Tensor, features: Tensor) -> tuple[Any, ...]:
     """All that a packed weight depends on."""
-    dtype = features.dtype
-    is_cast = weight.dtype != dtype and torch.is_autocast_enabled(weight.device.type)
+    types = weight.dtype, autocast_type(weight), features.dtype
     memory = weight.data_ptr(), weight.shape, weight.stride()
-    return edit_count(weight), memory, weight.requires_grad, dtype, features.device, is_cast
+    return edit_count(weight), memory, weight.requires_grad, types, features.device
 
 
 def finished(work: Product | Tensor) -> Tensor:

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, distributed
 
 from .. import checks
-from ..functional.norm import Norm, normalize_rows, update_running
-from ..functional.product import check_channels
+from ..functional.norm import Norm
+from ..functional.shared_norm import normalize_together
 from ..tensor import SparseTensor
 from ..torch_private import BatchNormBase, BatchNormOfAnyRank, children_by_name
 from .module import Device
-from .norm import BatchNorm, as_norm, count_batch
+from .norm import BatchNorm, as_norm
 from .roles import declare
 
 
@@ -133,38 +133,5 @@ declare([SyncBatchNorm, _ConvertedBatchNorm], as_norm_unless_shared, takes=(Spar
 declare([torch.nn.SyncBatchNorm, _Dense, _Dense1d], as_norm_unless_shared, takes=(Tensor,))
 
 
-def _normalize_together(norm: Any, features: Tensor) -> Tensor:
-    features = checks.tensor("the input", features, "N", "C")
-    check_channels(features, norm.num_features)
-    checks.floating("features", features)
-    mean, variance, rows = _pooled_moments(checks.widened(features), norm.process_group)
-    if norm.track_running_stats:
-        moments = mean.detach(), variance.detach()
-        update_running(norm.running_mean, norm.running_var, *moments, rows, count_batch(norm, rows))
-    return normalize_rows(features, mean, variance, norm.weight, norm.bias, False, 0.0, norm.eps)
-
-
-def _pooled_moments(features: Tensor, group: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean, the biased variance and the number of all processes' rows, in one exchange."""
-    count = features.new_full(features.shape[1:], features.shape[0])
-    centre = features.sum(0) / count.clamp(min=1)
-    own = torch.stack([(features - centre).square().sum(0) / count.clamp(min=1), centre, count])
-    rank, size = distributed.get_rank(group), distributed.get_world_size(group)
-    spread = torch.nn.functional.pad(own[None], (0, 0, 0, 0, rank, size - rank - 1))
-    variances, means, counts = _SumOverProcesses.apply(spread, group).unbind(1)
-    rows = counts[:, 0].detach().sum()
-    shares = counts.detach() / rows.clamp(min=1)
-    mean = (shares * means).sum(0)
-    return mean, (shares * (variances + (means - mean).square())).sum(0), rows
-
-
-class _SumOverProcesses(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, group: Any) -> Tensor:
-        ctx.group, total = group, values.clone(memory_format=torch.contiguous_format)
-        distributed.all_reduce(total, group=group)
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _SumOverProcesses.apply(grad, ctx.group), None
+def _normalize_together(layer: Any, features: Tensor) -> Tensor:
+    return normalize_together(as_norm(layer), features, layer.process_group)

@@ -20,9 +20,11 @@ from .rows import (
     take_rows_or_zero,
 )
 from .sites import (
+    ancestors,
     checked_coords,
     distinct,
     hash_grid,
+    indexed_coords,
     matching_rows,
     neighbours,
     own_rows,
@@ -34,6 +36,7 @@ from .sites import (
 
 __all__ = [
     "Recipe",
+    "ancestors",
     "argmax_rows",
     "batch_norm",
     "blend",
@@ -43,6 +46,7 @@ __all__ = [
     "gather_max",
     "gather_multiply",
     "hash_grid",
+    "indexed_coords",
     "join",
     "local_multiply",
     "matching_rows",

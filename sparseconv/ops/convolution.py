@@ -3,13 +3,15 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import backends
 from ..backends.reference import FixedNorm
 from ..cache import Cache, TableCache, cache_in_graph
+from ..checks import widened
 from ..rulebook import Rulebook
-from ..torch_private import is_ordinary_call
+from ..torch_private import has_saved_tensor_hooks, is_ordinary_call
 from .norm import Recipe
 from .registry import differentiable, operator
 
@@ -23,10 +25,23 @@ def gather_multiply(
 ) -> Tensor:
     """[N, groups * inputs] and [groups, outputs, inputs, taps] give [M, groups * outputs].
 
-    Given the `recipe` of `features`, the backward pass keeps that in their place.
+    Given the `recipe` of `features`, the backward pass keeps that in their place. For features
+    of a half type, the weight and the bias may be of another type, and are rounded to theirs.
     """
     operands = features, weight, bias, *rulebook.tables()
-    return _gather_multiply(*operands, rulebook=rulebook, recipe=recipe)
+    ready = _ready_for_both_passes(weight, features)
+    return _gather_multiply(*operands, rulebook=rulebook, recipe=recipe, ready=ready)
+
+
+def _ready_for_both_passes(weight: Tensor, features: Tensor) -> Tensor | None:
+    """The weight as the kernel reads it, if the input's gradient will need it again.
+
+    Hooks on saved tensors are there to save memory, so under them it is made twice.
+    """
+    is_needed = features.requires_grad and torch.is_grad_enabled() and is_ordinary_call(weight)
+    if not is_needed or has_saved_tensor_hooks():
+        return None
+    return backends.for_device(features.device).ready_weight(weight.detach(), features)
 
 
 def fused_multiply(
@@ -60,8 +75,10 @@ def _multiply_save(
     output: Tensor,
     rulebook: Rulebook | None = None,
     recipe: Recipe | None = None,
+    ready: Tensor | None = None,
 ) -> None:
-    features, weight, _, table, reverse, ctx.mirrored = inputs
+    features, weight, bias, table, reverse, ctx.mirrored = inputs
+    ctx.ready, ctx.bias_type = ready, None if bias is None else bias.dtype
     ctx.caches = () if rulebook is None else (rulebook.cache, rulebook.reverse_cache)
     ctx.recipe_settings = None
     if not weight.requires_grad:  # As in pooling. Only the weight's gradient needs the input.
@@ -88,17 +105,19 @@ def _layout(weight: Tensor) -> list[int] | None:
 def _multiply_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     weight, table, reverse, *kept = ctx.saved_tensors
     rulebook, needs = Rulebook(table, reverse, ctx.mirrored, *ctx.caches), ctx.needs_input_grad
-    ctx.caches = ()  # A loss that the user keeps would else keep them.
+    ready = weight if ctx.ready is None or torch.is_grad_enabled() else ctx.ready
+    ctx.caches, ctx.ready = (), None  # A loss that the user keeps would else keep them.
     grad, grad_weight = grad.contiguous(), None
     if needs[1]:
         settings = ctx.recipe_settings
         features = kept[0] if settings is None else Recipe(*kept, *settings).follow()
         operands = features, grad, weight.shape[0], table, reverse, _layout(weight)
-        grad_weight = _weight_gradient(*operands, cache=rulebook.cache)
+        grad_weight = _weight_gradient(*operands, weight.dtype != grad.dtype, cache=rulebook.cache)
         del features, operands  # Before the next matrix is allocated.
         grad_weight = grad_weight.flip(3) if ctx.mirrored else grad_weight
-    grad_features = _input_gradient(grad, weight, rulebook) if needs[0] else None
-    return grad_features, grad_weight, grad.sum(0) if needs[2] else None, None, None, None
+    grad_features = _input_gradient(grad, ready, rulebook) if needs[0] else None
+    grad_bias = grad.sum(0, dtype=ctx.bias_type) if needs[2] else None
+    return grad_features, grad_weight, grad_bias, None, None, None
 
 
 @differentiable(_multiply_shape, _multiply_save, _multiply_backward)
@@ -112,8 +131,10 @@ def _gather_multiply(
     *,
     rulebook: Rulebook | None = None,  # for its caches
     recipe: Recipe | None = None,  # for the derivative
+    ready: Tensor | None = None,  # the weight's values, as the kernel reads them
 ) -> Tensor:
     cache = (rulebook and rulebook.cache) or cache_in_graph(table)
+    weight = weight if ready is None else ready
     backend = backends.for_device(features.device)
     return backend.gather_multiply(features, weight, bias, table, mirrored, cache)
 
@@ -147,15 +168,22 @@ def _fused_multiply(
 
 
 def _outer_shape(
-    features: Tensor, grad: Tensor, groups: int, table: Tensor, _: Any, layout: Any = None
+    features: Tensor,
+    grad: Tensor,
+    groups: int,
+    table: Tensor,
+    _: Any,
+    layout: Any = None,
+    wide: bool = False,
 ) -> Tensor:
     outputs, inputs = grad.shape[1] // groups, features.shape[1] // groups
     shape = groups, outputs, inputs, table.shape[0]
-    return backends.reference.laid_out(features.new_empty, shape, layout)
+    like = widened(features) if wide else features
+    return backends.reference.laid_out(like.new_empty, shape, layout)
 
 
 def _outer_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor, cache: Any = None) -> None:
-    features, grad, _, table, reverse, _ = inputs
+    features, grad, _, table, reverse, *_ = inputs
     ctx.save_for_backward(features, grad, table, reverse)
 
 
@@ -164,7 +192,7 @@ def _outer_backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
     rulebook, needs = Rulebook(table, reverse), ctx.needs_input_grad
     grad_features = _input_gradient(grad, weight, rulebook) if needs[0] else None
     grad_grad = gather_multiply(features, weight, None, rulebook) if needs[1] else None
-    return grad_features, grad_grad, None, None, None, None
+    return grad_features, grad_grad, *[None] * (len(needs) - 2)
 
 
 @differentiable(_outer_shape, _outer_save, _outer_backward)
@@ -175,8 +203,9 @@ def _weight_gradient(
     table: Tensor,
     reverse: Tensor | None,  # for the derivative
     layout: list[int] | None = None,
+    wide: bool = False,  # whether to leave the sums in float32
     *,
     cache: TableCache | None = None,
 ) -> Tensor:
     backend, cache = backends.for_device(features.device), cache or cache_in_graph(table)
-    return backend.weight_gradient(features, grad, table, groups, layout, cache)
+    return backend.weight_gradient(features, grad, table, groups, layout, wide, cache)

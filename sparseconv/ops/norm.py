@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from .. import backends
+from ..backends import placement
+from ..backends.reference import Running, track
 from ..torch_private import has_saved_tensor_hooks, is_ordinary_call
-from .registry import differentiable, operator
+from .registry import differentiable, is_eager, operator
 
 
 def _per_channel(like: Tensor, weight: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
@@ -57,12 +59,14 @@ def _batch_norm_gradient(
     return backend.batch_norm_gradient(features, *statistics, output, grad, relu, masked)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+def _save(
+    ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...], running: Any = None
+) -> None:
     features, weight, bias, ctx.eps, residual, ctx.relu = inputs
     ctx.adds = residual is not None
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    kept = output[0] if ctx.relu and (ctx.adds or not _is_cheap_to_repeat(features)) else None
+    kept = output[0] if ctx.relu and ctx.adds else None
     ctx.save_for_backward(features, weight, bias, *output[1:], kept)
 
 
@@ -93,6 +97,20 @@ def _backward(ctx: Any, grad: Tensor | None, _mean: None, _variance: None) -> tu
 
 
 @differentiable(_per_channel, _save, _backward)
+def _batch_norm(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+    residual: Tensor | None = None,
+    relu: bool = False,
+    *,
+    running: Running | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    backend = backends.for_device(features.device) if len(features) > 1 else backends.reference
+    return backend.batch_norm(features, weight, bias, eps, residual, relu, running)
+
+
 def batch_norm(
     features: Tensor,
     weight: Tensor,
@@ -100,15 +118,23 @@ def batch_norm(
     eps: float,
     residual: Tensor | None = None,
     relu: bool = False,
+    running: Running | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, and the features' mean and biased variance, which carry no gradient."""
-    backend = backends.for_device(features.device) if len(features) > 1 else backends.reference
-    return backend.batch_norm(features, weight, bias, eps, residual, relu)
+    """The result, and the features' mean and biased variance, which carry no gradient.
+
+    `running` takes those in: within the kernel or, since an operator changes nothing, after it.
+    """
+    operands = features, weight, bias, eps, residual, relu
+    if running is None or is_eager(features, weight, bias, residual, *running[:3]):
+        return _batch_norm(*operands, running=running)
+    output, mean, variance = _batch_norm(*operands)
+    track(running, mean, variance, features.new_full((), features.shape[0], dtype=torch.int64))
+    return output, mean, variance
 
 
 def _is_cheap_to_repeat(features: Tensor) -> bool:
-    """Whether a norm of these is one pass. On a GPU it is launches, which the host waits on."""
-    return features.is_cpu and features.dtype in (torch.float32, torch.float64)
+    """Whether a norm of these is just a pass over them. For a GPU it is more work for the host."""
+    return placement.on_host(features) and features.dtype in (torch.float32, torch.float64)
 
 
 class Recipe(NamedTuple):

@@ -16,7 +16,13 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from ..torch_private import in_forward_mode, in_func_transform, is_ordinary_call, is_profiling
+from ..torch_private import (
+    in_forward_mode,
+    in_func_transform,
+    is_any_autocast_on,
+    is_ordinary_call,
+    is_profiling,
+)
 
 Operator = Callable[..., Any]
 
@@ -101,11 +107,18 @@ def unknown_size() -> int:
 
 def autocast(values: Tensor) -> Tensor:
     """`values` as torch's own convolutions would take them under the current autocast."""
-    device = "cpu" if values.is_cpu else values.device.type
-    if values.is_meta or not torch.is_autocast_enabled(device):
-        return values
-    eligible = values.is_floating_point() and values.dtype != torch.float64
-    return values.to(torch.get_autocast_dtype(device)) if eligible else values
+    dtype = autocast_type(values)
+    return values if dtype == values.dtype else values.to(dtype)
+
+
+def autocast_type(values: Tensor) -> torch.dtype:
+    """The type that `autocast` gives."""
+    dtype = values.dtype
+    if not (is_any_autocast_on() and dtype.is_floating_point) or dtype == torch.float64:
+        return dtype
+    device = values.device.type
+    is_on = not values.is_meta and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_on else dtype
 
 
 def is_eager(*tensors: Tensor | None) -> bool:
@@ -132,7 +145,11 @@ def _define(function: Operator, shapes: Operator, has_derivative: bool = False) 
 
     in_schema = [each for each in signature.parameters.values() if each.kind != each.KEYWORD_ONLY]
     vars(kernel)["__signature__"] = signature.replace(parameters=in_schema)
-    torch.library.custom_op(f"sparseconv::{name}", kernel, mutates_args=()).register_fake(shapes)
+    # An operator may wait for a GPU, or keep memory between calls. The compiler's CUDA graphs
+    # allow neither, so they must leave it out.
+    tags = [torch.Tag.cudagraph_unsafe]
+    defined = torch.library.custom_op(f"sparseconv::{name}", kernel, mutates_args=(), tags=tags)
+    defined.register_fake(shapes)
     return f"sparseconv::{name}", getattr(torch.ops.sparseconv, name).default
 
 

@@ -1,4 +1,7 @@
-"""Operators over rows that share an index. Summing them and copying to them are adjoint."""
+"""Operators over rows that share an index. Summing them and copying to them are adjoint.
+
+A `cache` is the index's, for an index that serves many calls.
+"""
 
 from typing import Any
 
@@ -6,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import backends, checks
+from ..cache import Cache
 from ..checks import widened
 from .registry import differentiable, operator
 
@@ -21,8 +25,8 @@ def max_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
     return torch.nn.functional.pad(features, (0, 0, 1, 0)).gather(0, winners + 1)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.rows = inputs[0].shape[0]
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor, cache: Cache | None = None) -> None:
+    ctx.rows, ctx.cache = inputs[0].shape[0], cache
     ctx.save_for_backward(inputs[1])
 
 
@@ -35,7 +39,7 @@ def _sum_some_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
 
 
 def _take_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-    return sum_some_rows(grad, ctx.saved_tensors[0].long(), ctx.rows), None
+    return sum_some_rows(grad, ctx.saved_tensors[0].long(), ctx.rows, cache=ctx.cache), None
 
 
 def _matrix(features: Tensor) -> Tensor:
@@ -47,26 +51,30 @@ def _sums_shape(features: Tensor, index: Tensor, count: int) -> Tensor:
 
 
 @differentiable(_sums_shape, _save, _sum_backward)
-def sum_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
-    return backends.for_device(features.device).sum_rows(features, index, count)
+def sum_rows(features: Tensor, index: Tensor, count: int, *, cache: Cache | None = None) -> Tensor:
+    return backends.for_device(features.device).sum_rows(features, index, count, cache)
 
 
 @differentiable(_sums_shape, _save, _sum_some_backward)
-def sum_some_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
+def sum_some_rows(
+    features: Tensor, index: Tensor, count: int, *, cache: Cache | None = None
+) -> Tensor:
     """As `sum_rows`, leaving out the rows whose index is -1. Its derivative costs a copy more."""
-    return backends.for_device(features.device).sum_rows(features, index, count)
+    return backends.for_device(features.device).sum_rows(features, index, count, cache)
 
 
-def mean_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
+def mean_rows(features: Tensor, index: Tensor, count: int, cache: Cache | None = None) -> Tensor:
     """[count, C]: the mean of the rows that have each index, or zero."""
-    return _mean_rows(features, index, count)[0]
+    return _mean_rows(features, index, count, cache=cache)[0]
 
 
 def _means_shapes(features: Tensor, index: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return _sums_shape(features, index, count), widened(features.new_empty(count, 1))
 
 
-def _mean_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _mean_save(
+    ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor], cache: Any = None
+) -> None:
     ctx.mark_non_differentiable(output[1])
     ctx.save_for_backward(inputs[1], output[1])
 
@@ -77,12 +85,14 @@ def _mean_backward(ctx: Any, grad: Tensor, _: Any) -> tuple[Tensor, None, None]:
 
 
 @differentiable(_means_shapes, _mean_save, _mean_backward)
-def _mean_rows(features: Tensor, index: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    return backends.for_device(features.device).mean_rows(features, index, count)
+def _mean_rows(
+    features: Tensor, index: Tensor, count: int, *, cache: Cache | None = None
+) -> tuple[Tensor, Tensor]:
+    return backends.for_device(features.device).mean_rows(features, index, count, cache)
 
 
 @differentiable(lambda rows, at: rows.new_empty(at.shape[0], rows.shape[1]), _save, _take_backward)
-def take_rows(features: Tensor, index: Tensor) -> Tensor:
+def take_rows(features: Tensor, index: Tensor, *, cache: Cache | None = None) -> Tensor:
     """`features[index]`, with a derivative that needs no floating-point atomics."""
     return _matrix(features).index_select(0, index)
 

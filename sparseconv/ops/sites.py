@@ -7,12 +7,13 @@ import functools
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from .. import backends, checks
+from ..backends import placement
 from ..cache import cache_in_graph
 from ..checks import MAX_COORDINATE
 from .registry import operator, unknown_size
@@ -22,10 +23,15 @@ _ON_HOST: dict[str, Any] = {"dtype": torch.int64, "device": "cpu"}
 
 
 def _cacheable(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Runs a function outside inference mode."""
+    """Runs a function outside inference mode, and never in a CUDA graph's capture."""
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
+        if placement.is_capturing(arguments[0]):
+            raise RuntimeError(
+                "sites and rulebooks cannot be built while a CUDA graph is captured; call the "
+                "model on this very tensor first, and capture a second call"
+            )
         if not torch.is_inference_mode_enabled():
             return function(*arguments)
         with torch.inference_mode(False):
@@ -46,25 +52,71 @@ def _copy_and_count(coords: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return coords.new_empty(coords.shape, dtype=torch.int32), torch.zeros((), **_ON_HOST)
 
 
+def _grid_shape(coords: Tensor, *_: object) -> Tensor:
+    return _indices(coords, 3 * coords.shape[0] + 1)
+
+
 @operator(_copy_and_count)
 @_cacheable
 def checked_coords(
     coords: Tensor, batch_size: int | None, shape: list[int] | None, remedy: str
 ) -> tuple[Tensor, Tensor]:
     """An int32 copy of coordinates of any integer type, and the batch size that they need."""
+    exact = _comparable(coords)
+    ends = backends.for_device(coords.device).extent(exact).flatten().tolist() if len(exact) else []
+    return _int32_copy(exact), _checked_ends(coords, ends, batch_size, shape, remedy)
+
+
+@operator(lambda c, *_: (*_copy_and_count(c), _grid_shape(c), torch.zeros((), **_ON_HOST)))
+@_cacheable
+def indexed_coords(
+    coords: Tensor, batch_size: int | None, shape: list[int] | None, remedy: str, check: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`checked_coords`, their `hash_grid` and their number of sites, with one wait for a GPU."""
+    backend, exact = backends.for_device(coords.device), _comparable(coords)
+    copy = _int32_copy(exact)
+    grid, count = backend.hash_grid(copy)
+    found = [backend.extent(exact).flatten()] if len(exact) else []
+    *ends, count = torch.cat([*found, torch.as_tensor(count, device=copy.device)[None]]).tolist()
+    needed = _checked_ends(coords, ends, batch_size, shape, remedy)
+    if check and count != len(copy):
+        _refuse_duplicates(copy)
+    return copy, needed, grid, torch.tensor(int(count), **_ON_HOST)
+
+
+@operator(_grid_shape)
+@_cacheable
+def hash_grid(coords: Tensor, check: bool = True) -> Tensor:
+    """The index that `neighbours` searches. To `check` for duplicates waits for a GPU."""
+    grid, count = backends.for_device(coords.device).hash_grid(coords)
+    if check and int(count) != len(coords):
+        _refuse_duplicates(coords)
+    return grid
+
+
+def _comparable(coords: Tensor) -> Tensor:
+    """torch compares few unsigned types, and float64 is exact within the limits."""
+    return coords if coords.dtype in (torch.int32, torch.int64) else coords.double()
+
+
+def _int32_copy(coords: Tensor) -> Tensor:
+    return coords.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
+
+
+def _checked_ends(
+    coords: Tensor, ends: list[Any], batch_size: int | None, shape: list[int] | None, remedy: str
+) -> Tensor:
+    """The batch size that coordinates need, if their flat `extent` is within the limits."""
     limits = [(0, (MAX_COORDINATE if batch_size is None else batch_size) - 1)]
     limits += [(-MAX_COORDINATE, MAX_COORDINATE)] * (coords.shape[1] - 1)
     if shape is not None:
         limits[1:] = [(0, min(size - 1, MAX_COORDINATE)) for size in shape]
-    # torch compares few unsigned types, and float64 is exact within the limits.
-    exact = coords if coords.dtype in (torch.int32, torch.int64) else coords.double()
-    ends = [end for column in exact.T for end in column.aminmax()] if len(coords) else []
-    ranges = torch.stack(ends).view(-1, 2).tolist() if ends else []  # One wait for a GPU.
-
-    for axis, ((low, high), (least, most)) in enumerate(zip(ranges, limits, strict=False)):
+    lows, highs = ends[: coords.shape[1]], ends[coords.shape[1] :]
+    for axis, (low, high, (least, most)) in enumerate(zip(lows, highs, limits, strict=False)):
         if least <= low and high <= most:
             continue
-        row = int(exact[:, axis].argmin() if low < least else exact[:, axis].argmax())
+        column = _comparable(coords)[:, axis]
+        row = int(column.argmin() if low < least else column.argmax())
         if axis == 0:
             problem = f"has a sample index outside 0 to {most}; that column comes first"
             problem += "" if batch_size is None else f", and batch_size is {batch_size}"
@@ -73,26 +125,17 @@ def checked_coords(
         else:
             problem = "lies beyond the limit of 2^30 either way; move the sites nearer to zero"
         raise ValueError(f"row {row} of coords, {coords[row].tolist()}, {problem}")
-
-    copy = exact.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
-    return copy, torch.tensor(int(ranges[0][1]) + 1 if ranges else 1, **_ON_HOST)
+    return torch.tensor(int(highs[0]) + 1 if highs else 1, **_ON_HOST)
 
 
-@operator(lambda coords, *_: _indices(coords, 3 * coords.shape[0] + 1))
-@_cacheable
-def hash_grid(coords: Tensor, check: bool = True) -> Tensor:
-    """The index that `neighbours` searches. To `check` for duplicates waits for a GPU."""
-    backend = backends.for_device(coords.device)
-    grid, count = backend.hash_grid(coords)
-    if check and int(count) != len(coords):
-        first, inverse = backend.distinct(coords)
-        row = int((first[inverse] != torch.arange(len(coords), device=coords.device)).nonzero()[0])
-        raise ValueError(
-            f"coords has {len(coords) - len(first)} duplicate row(s): rows "
-            f"{int(first[inverse[row]])} and {row} are both {coords[row].tolist()}; merge them "
-            "with reduce='mean', 'sum', 'max' or 'first'"
-        )
-    return grid
+def _refuse_duplicates(coords: Tensor) -> NoReturn:
+    first, inverse = backends.for_device(coords.device).distinct(coords)
+    row = int((first[inverse] != torch.arange(len(coords), device=coords.device)).nonzero()[0])
+    raise ValueError(
+        f"coords has {len(coords) - len(first)} duplicate row(s): rows "
+        f"{int(first[inverse[row]])} and {row} are both {coords[row].tolist()}; merge them "
+        "with reduce='mean', 'sum', 'max' or 'first'"
+    )
 
 
 @operator(lambda coords: (_indices(coords, unknown_size()), _indices(coords, coords.shape[0])))
@@ -155,6 +198,12 @@ def reach(
 @_cacheable
 def parents(coords: Tensor, stride: list[int], shape: list[int] | None) -> Tensor:
     return backends.for_device(coords.device).parents(coords, stride, shape)
+
+
+@_cacheable
+def ancestors(coords: Tensor, stride: list[int], shapes: list[list[int] | None]) -> list[Tensor]:
+    """`parents` for several levels, with one wait for a GPU. It is only for an ordinary call."""
+    return backends.for_device(coords.device).ancestors(coords, stride, shapes)
 
 
 @operator(lambda coords, grid, queries: _indices(coords, queries.shape[0]))

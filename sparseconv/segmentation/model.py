@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .. import checks, nn, ops
+from ..backends import placement
 from ..functional import voxelize
 from ..io.fields import plain
 from ..models import UNet
@@ -277,6 +278,6 @@ def scores_at(model: Segmenter, points: Tensor, features: Tensor, rows: Tensor) 
     """Blocks of `model(points, features)[rows]`."""
     heights, voxels, index = _voxelized(points, features, None)
     context = voxels.features, model.unet(voxels).features
-    for block in rows.split(BLOCK if rows.is_cpu else 64 * BLOCK):
+    for block in rows.split(BLOCK if placement.on_host(rows) else 64 * BLOCK):
         inputs = ops.join(features.index_select(0, block), heights.index_select(0, block))
         yield model._score(inputs, *context, index.index_select(0, block))

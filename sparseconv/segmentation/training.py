@@ -1,11 +1,13 @@
 """A training run, which can stop after any step and go on from there."""
 
 import dataclasses
+import itertools
 import json
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,12 +15,13 @@ import safetensors.torch
 import torch
 from torch import distributed
 
+from ..backends import placement
 from ..io.files import replacing
 from ..notices import notice_once_each
 from .census import Census, reading_of
 from .classes import UNLABELLED
 from .clouds import Cloud
-from .crops import Crops
+from .crops import Batch, Crops
 from .evaluation import HeldOut
 from .folder import blueprint, from_blueprint
 from .losses import training_loss
@@ -132,10 +135,11 @@ class Training:
         allowed = self.crops.allowed.to(device)
 
         start = time.monotonic() - (self.history[-1].seconds if self.history else 0)
+        batches = self._batches(ahead=not placement.on_host(weights))
         while self.progress < 1:
             warmth = min(1, 0.1 + self.progress / settings.warm_up) if settings.warm_up else 1
             rate = settings.learning_rate * warmth * (1 - self.progress)
-            *inputs, labels = (part.to(device) for part in self.crops[len(self.history)])
+            *inputs, labels = (part.to(device) for part in next(batches))
             # A few crops' statistics differ from the running ones that prediction uses, so the
             # run ends on the running ones.
             network.train(self.progress < 1 - settings.frozen_norms)
@@ -162,7 +166,18 @@ class Training:
                 )
                 start += time.monotonic() - paused
             yield self.history[-1]
+        batches.close()
         self.model.eval()
+
+    def _batches(self, ahead: bool) -> Generator[Batch, None, None]:
+        """Each step's batch. If `ahead`, a thread cuts the next while a GPU trains on this one."""
+        steps = itertools.count(len(self.history))
+        if not ahead:
+            yield from map(self.crops.__getitem__, steps)
+        with ThreadPoolExecutor(1) as pool:
+            coming = (pool.submit(self.crops.__getitem__, step) for step in steps)
+            for current, _ in itertools.pairwise(coming):
+                yield current.result()
 
     def save_checkpoint(self, path: str | os.PathLike[str], **notes: Any) -> None:
         """Writes the state after the last step, whole or not at all. `notes` are kept as JSON."""

@@ -20,7 +20,7 @@ def test_a_norm_with_its_sum_and_activation(every_kernel, rows, channels, adds, 
     ours, theirs = ([torch.ones(channels).double() for _ in range(2)] for _ in range(2))
     activation = None if slope is None else Activation(slope)
     for training in (True, False):
-        norm = Norm(channels, *ours, weight, bias, 1e-3, training, lambda _: 0.3)
+        norm = Norm(channels, *ours, weight, bias, 1e-3, training, 0.3)
         actual, _ = norm.apply(x, residual if adds else None, activation)
         expected = F.batch_norm(x, *theirs, weight, bias, training, 0.3, 1e-3) + residual * adds
         expected = expected if slope is None else F.leaky_relu(expected, slope)

@@ -1,4 +1,4 @@
-"""The primitives on an NVIDIA GPU: CUDA C++ for coordinates, and Triton for features.
+"""The primitives on a GPU: Triton for features and, on NVIDIA's, CUDA C++ for coordinates.
 
 Nothing here waits for the device but `sites`, where a result's size depends on the data.
 """
@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...cache import Cache, TableCache
 from .. import reference
-from ..reference import FixedNorm
 
 try:
-    from . import channelwise, convolution, driver, local, rows
-    from .sites import distinct, hash_grid, neighbours, parents, quantize, reach, reverse
+    from . import channelwise, convolution, local, norm, outer_products, rows
+
+    if torch.version.hip:
+        _coordinates: Any = reference
+    else:
+        from . import sites as _coordinates
 except ModuleNotFoundError as error:
     raise ImportError(
         f"sparseconv's GPU kernels need Triton and cuda-bindings, and {error.name} is missing. "
@@ -24,79 +26,47 @@ except ModuleNotFoundError as error:
         f"`pip install triton 'cuda-bindings=={(torch.version.cuda or '13').split('.')[0]}.*'`"
     ) from error
 
-__all__ = ["distinct", "hash_grid", "neighbours", "parents", "quantize", "reach", "reverse"]
-
 
 def _unless_double(primitive: Callable[..., Any]) -> Callable[..., Any]:
     """The kernels sum in float32, so float64 takes the reference."""
     exact = getattr(reference, primitive.__name__)
 
     @functools.wraps(primitive)
-    def call(features: Tensor, *arguments: Any) -> Any:
-        return (exact if features.dtype == torch.float64 else primitive)(features, *arguments)
+    def call(first: Tensor, *arguments: Any) -> Any:
+        return (exact if first.dtype == torch.float64 else primitive)(first, *arguments)
 
     return call
 
 
-def fused_multiply(
-    features: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    table: Tensor,
-    mirrored: bool,
-    residual: Tensor | None,
-    slope: float | None,
-    norm: FixedNorm | None = None,
-    cache: TableCache | None = None,
-    weight_cache: Cache | None = None,
-) -> Tensor:
-    if features.dtype == torch.float64:
-        operands = features, weight, bias, table, mirrored, residual, slope, norm
-        return reference.fused_multiply(*operands)
-    if weight_cache is not None:  # A copy for each stream, as with a schedule.
-        stream = driver.current_stream(weight.device)
-        weight = weight_cache.get(stream, _inputs_innermost, weight)
-    output = convolution.gather_multiply(features, weight, bias, table, mirrored, cache, norm)
-    return reference.finished(output, residual, slope)
-
-
-def weight_gradient(
-    features: Tensor,
-    grad: Tensor,
-    table: Tensor,
-    groups: int,
-    layout: list[int] | None = None,
-    cache: TableCache | None = None,
-) -> Tensor:
-    if features.dtype == torch.float64:
-        return reference.weight_gradient(features, grad, table, groups, layout)
-    result = convolution.weight_gradient(features, grad, table, groups, cache)
-    return (
-        reference.laid_out(result.new_empty, result.shape, layout).copy_(result)
-        if layout
-        else result
-    )
-
-
-def _inputs_innermost(weight: Tensor) -> Tensor:
-    """The same values, laid out so that `gather_multiply` need not copy them."""
-    return (
-        weight.permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format).permute(0, 2, 3, 1)
-    )
-
+ancestors = _coordinates.ancestors
+distinct = _coordinates.distinct
+hash_grid = _coordinates.hash_grid
+neighbours = _coordinates.neighbours
+parents = _coordinates.parents
+quantize = _coordinates.quantize
+reach = _coordinates.reach
+reverse = _coordinates.reverse
 
 # torch's own kernels.
+extent = reference.extent
 join = reference.join
-batch_norm = reference.batch_norm
-normalize = reference.normalize
-batch_norm_gradient = reference.batch_norm_gradient
 
+ready_weight = _unless_double(convolution.ready_weight)
 gather_multiply = _unless_double(convolution.gather_multiply)
+fused_multiply = _unless_double(convolution.fused_multiply)
+weight_gradient = _unless_double(outer_products.weight_gradient)
+batch_norm = _unless_double(norm.batch_norm)
+normalize = _unless_double(norm.normalize)
+batch_norm_gradient = _unless_double(norm.batch_norm_gradient)
+moments = _unless_double(norm.moments)
+pool_moments = _unless_double(norm.pool_moments)
+norm_sums = _unless_double(norm.norm_sums)
+norm_input_gradient = _unless_double(norm.norm_input_gradient)
 local_multiply = _unless_double(local.local_multiply)
 local_gradient = _unless_double(local.local_gradient)
 gather_max = _unless_double(channelwise.gather_max)
 gather_won = _unless_double(channelwise.gather_won)
 blend = _unless_double(channelwise.blend)
 sum_rows = _unless_double(rows.sum_rows)
-mean_rows = functools.partial(reference.mean_rows, add=sum_rows)
+mean_rows = _unless_double(rows.mean_rows)
 argmax_rows = _unless_double(rows.argmax_rows)

@@ -1,5 +1,6 @@
 """Kernels that keep channels apart: depthwise convolution, pooling and interpolation."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,33 +8,39 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import reference
+from . import device
 from . import rows as by_index
-from . import tiles
-from .operands import features_and_table, plain
-from .programs import block_for, blocks, gather, kernel, put, run, span, vector_for
+from .operands import checked, features_and_table, plain
+from .programs import Kernel, block_for, blocks, gather, put, span, vector_for
 
 _ELEMENTS = 1024  # of a program's block of rows by channels
+_PROGRAMS = 16  # for each processor
 
 
 def depthwise_multiply(
     features: Tensor, weight: Tensor, bias: Tensor | None, table: Tensor, mirrored: bool
 ) -> Tensor:
-    factors = weight[:, 0, 0].T
+    weight = reference.rounded(weight, features)
+    factors = checked("weight", weight, features, features.dtype, *weight.shape)[:, 0, 0].T
+    bias = None if bias is None else reference.rounded(bias, features)
     factors = (factors.flip(0) if mirrored else factors).contiguous()
     output = features.new_empty(table.shape[1], features.shape[1])
-    _walk(_weighted_sum, features, table, output, factors, bias, BY_ROW=False)
+    _walk(_weighted_sum, features, table, output, factors, bias, flags=[False])
     return output
 
 
 def depthwise_gradient(features: Tensor, grad: Tensor, table: Tensor) -> Tensor:
+    """In float32."""
     (taps, rows), channels = table.shape, features.shape[1]
     vector, height, width = _block(channels)
     programs = taps * blocks(channels, width)
-    pieces = min(4 * tiles.PROGRAMS // max(programs, 1), rows // (4 * height)) or 1
+    wanted = _PROGRAMS * device.describe(features.get_device()).processors
+    pieces = min(wanted // max(programs, 1), rows // (4 * height)) or 1
     partial = features.new_empty(pieces, channels, taps, dtype=torch.float32)
     sizes = len(features), rows, taps, channels // vector, pieces, vector, height, width
-    run(_products, programs * pieces, features, grad, table, partial, *sizes)
-    return partial.sum(0).to(features.dtype).view(channels, 1, 1, taps)
+    _products.run(programs * pieces, features, grad, table, partial, *sizes)
+    return partial.sum(0).view(channels, 1, 1, taps)
 
 
 def blend(features: Tensor, shares: Tensor, table: Tensor, adjoint: bool, count: int) -> Tensor:
@@ -41,10 +48,10 @@ def blend(features: Tensor, shares: Tensor, table: Tensor, adjoint: bool, count:
     shares = plain("shares", shares.float(), features, None, *table.shape)
     if adjoint:
         features = plain("features", features, features, None, table.shape[1], None)
-        return by_index.share_out(features, table.flatten(), shares, count)
+        return by_index.share_out(features, by_index.segments_of(table.flatten(), count), shares)
     table = plain("table", table, features, None, None, count)
     output = features.new_empty(count, features.shape[1])
-    _walk(_weighted_sum, features, table, output, shares, None, BY_ROW=True)
+    _walk(_weighted_sum, features, table, output, shares, None, flags=[True])
     return output
 
 
@@ -70,13 +77,15 @@ def _block(channels: int) -> tuple[int, int, int]:
     return vector_for(channels), _ELEMENTS // width, width
 
 
-def _walk(function: Any, features: Tensor, table: Tensor, *tensors: Any, **options: bool) -> None:
+def _walk(
+    kernel: Kernel, features: Tensor, table: Tensor, *tensors: Any, flags: Sequence[bool] = ()
+) -> None:
     """Launches a kernel whose programs each take a block of the output through every tap."""
     (taps, rows), channels = table.shape, features.shape[1]
     vector, height, width = _block(channels)
     programs = blocks(rows, height) * blocks(channels, width)
     sizes = len(features), rows, taps, channels // vector, vector, height, width
-    run(function, programs, features, table, *tensors, *sizes, **options)
+    kernel.run(programs, features, table, *tensors, *sizes, *flags)
 
 
 @triton.jit
@@ -93,7 +102,7 @@ def _sources(
     return tl.where(source < input_rows, source, -1)
 
 
-@kernel
+@Kernel
 def _weighted_sum(
     features: tl.tensor,
     table: tl.tensor,
@@ -125,7 +134,7 @@ def _weighted_sum(
     put(output, row, channel, rows, channels, total)
 
 
-@kernel
+@Kernel
 def _maximum(
     features: tl.tensor,
     table: tl.tensor,
@@ -152,7 +161,7 @@ def _maximum(
     put(winners, row, channel, rows, channels, winner)
 
 
-@kernel
+@Kernel
 def _sum_won(
     features: tl.tensor,
     table: tl.tensor,
@@ -177,7 +186,7 @@ def _sum_won(
     put(output, row, channel, rows, channels, total)
 
 
-@kernel
+@Kernel
 def _products(
     features: tl.tensor,
     grad: tl.tensor,

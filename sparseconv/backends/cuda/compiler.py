@@ -14,16 +14,26 @@ SOURCES = Path(__file__).with_name("csrc")
 MAIN = SOURCES / "cuda" / "sites.cu"
 
 
-def image(architecture: int, dimensions: int) -> bytes:
-    """Machine code for, say, architecture 90. For a GPU newer than NVRTC, PTX for its driver."""
+def image(architecture: int, dimensions: int, driver: tuple[int, int]) -> bytes:
+    """Machine code for, say, architecture 90. For a GPU newer than NVRTC, PTX for its driver.
+
+    `driver` is the latest CUDA that the driver runs. It takes machine code from any NVRTC up to the
+    same major version, and PTX only from one that is no later than itself.
+    """
     version = _version()
     known = [
         number for number in _checked(nvrtc.nvrtcGetSupportedArchs()) if number <= architecture
     ]
     if not known:
         raise RuntimeError(
-            f"NVRTC {version} cannot compile for this GPU, sm_{architecture}; "
+            f"NVRTC {version[0]}.{version[1]} cannot compile for this GPU, sm_{architecture}; "
             "install a build of PyTorch for an older CUDA"
+        )
+    if version[0] > driver[0] or (architecture not in known and version > driver):
+        raise RuntimeError(
+            f"NVRTC is for CUDA {version[0]}.{version[1]}, but the GPU's driver runs only up to "
+            f"{driver[0]}.{driver[1]}; update the driver, or run "
+            f"`pip install 'cuda-bindings[all]=={driver[0]}.*'`"
         )
     target = f"sm_{architecture}" if architecture in known else f"compute_{max(known)}"
     options = ["--std=c++17", f"--gpu-architecture={target}", f"-DSC_DIMENSIONS={dimensions}"]
@@ -65,7 +75,7 @@ def _compile(options: list[str], machine_code: bool) -> bytes:
         _checked(nvrtc.nvrtcDestroyProgram(program))
 
 
-def _version() -> str:
+def _version() -> tuple[int, int]:
     try:
         status, major, minor = nvrtc.nvrtcVersion()
     except RuntimeError as error:  # The first call loads the library.
@@ -74,7 +84,7 @@ def _version() -> str:
             "sparseconv's GPU kernels need NVRTC, which PyTorch's CUDA build for Linux brings: "
             f"install that, or run `pip install nvidia-cuda-nvrtc{suffix}`"
         ) from error
-    return _checked((status, f"{major}.{minor}"))
+    return _checked((status, (major, minor)))
 
 
 def _cache_folder() -> Path:

@@ -1,21 +1,53 @@
 """Convolution as an implicit matrix product on tensor cores: rows are gathered as they are used."""
 
+import functools
+from typing import Any, NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...cache import TableCache
+from ...cache import Cache, TableCache
 from .. import reference
 from ..reference import FixedNorm
-from . import channelwise, schedules, tiles
-from .operands import checked, features_and_table, plain, require
-from .programs import blocks, kernel, put, run, span, vector_for
+from . import channelwise, device, norm, schedules, tiles
+from .operands import features_and_table, floats, require
+from .programs import Kernel, Options, blocks, gather_group, is_last, per_channel, shared, span
 
-_STEPS_PER_SPLIT = 32  # were every tap active. Fewer would not repay a sum's trip to memory.
+_PROGRAMS = 2  # for each processor. With fewer, a layer splits its sums to make more.
+_STEPS_PER_SPLIT = 8  # were every tap active. Fewer would not repay a sum's trip to memory.
 _MAX_SPLITS = 8
-_ENTRIES_PER_PIECE = 2048  # of the table, likewise
-_SUM_BLOCK = 2048
+_NO_NORM = None, None, None, None, 0.0
+
+
+class _Plan(NamedTuple):
+    """How to launch a layer with one shape of tile."""
+
+    height: int  # of a tile
+    width: int
+    across: int  # programs for each tile of rows
+    wanted: int  # programs, to fill the GPU
+    most_splits: int
+    constants: tuple[Any, ...]
+    options: Options
+
+
+class _Filters(NamedTuple):
+    """A weight as the kernel reads it, and the plans for a layer of many rows and of few."""
+
+    values: Tensor
+    for_many: _Plan
+    for_few: _Plan
+
+
+def ready_weight(weight: Tensor, features: Tensor) -> Tensor:
+    """One copy casts it and puts the inputs side by side, as tensor cores want them."""
+    groups, outputs, inputs, taps = weight.shape
+    if outputs == inputs == 1 or (weight.dtype == features.dtype and _is_by_tap(weight)):
+        return reference.rounded(weight, features)
+    steps = taps * outputs * inputs, inputs, 1, outputs * inputs
+    return features.new_empty_strided((groups, outputs, inputs, taps), steps).copy_(weight)
 
 
 def gather_multiply(
@@ -25,244 +57,248 @@ def gather_multiply(
     table: Tensor,
     mirrored: bool,
     cache: TableCache | None = None,
-    norm: FixedNorm | None = None,
+) -> Tensor:
+    return fused_multiply(features, weight, bias, table, mirrored, None, None, None, cache)
+
+
+def fused_multiply(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    table: Tensor,
+    mirrored: bool,
+    residual: Tensor | None,
+    slope: float | None,
+    fixed: FixedNorm | None = None,
+    cache: TableCache | None = None,
+    weight_cache: Cache | None = None,
 ) -> Tensor:
     features, table = features_and_table(features, table)
-    (taps, rows), dtype = table.shape, features.dtype
-    weight = checked("weight", weight, features, dtype, None, None, None, taps)
-    groups, outputs, inputs, _ = weight.shape
-    require(weight.numel() > 0 and features.shape[1] == groups * inputs, "weight does not fit")
-    if bias is not None:
-        bias = plain("bias", bias, features, dtype, groups * outputs)
+    (taps, rows), (input_rows, channels) = table.shape, features.shape
+    groups, outputs, inputs, weight_taps = weight.shape
+    require(channels == groups * inputs and weight_taps == taps, "weight has the wrong shape")
+    width, (*vectors, eps) = groups * outputs, fixed or _NO_NORM
+    if bias is not None or fixed is not None:
+        bias, *vectors = floats("the bias or the norm", features, (width,), bias, *vectors)
+    if residual is not None:
+        (residual,) = floats("residual", features, (rows, width), residual)
     if outputs == inputs == 1:
         output = channelwise.depthwise_multiply(features, weight, bias, table, mirrored)
-        return output if norm is None else reference.normalize(output, *norm, None, False)
-    vectors: list[Tensor | None] = [None] * 4
-    if norm is not None:
-        vectors = [plain("norm", v, features, torch.float32, groups * outputs) for v in norm[:4]]
+        output = output if fixed is None else norm.normalize(output, *fixed, None, False)
+        return reference.finished(output, residual, slope)
 
-    arithmetic, vector = tiles.arithmetic(dtype), vector_for(outputs, inputs)
-    tile = tiles.choose("multiply", arithmetic, outputs, inputs)
-    programs = blocks(rows, tile.rows) * groups * blocks(outputs, tile.outputs)
-    steps = taps * blocks(inputs, tile.inputs)
-    splits = min(tiles.PROGRAMS // max(programs, 1), steps // _STEPS_PER_SPLIT, _MAX_SPLITS) or 1
-    if splits == 1:
-        output = features.new_empty(rows, groups * outputs)
-    else:
-        output = features.new_empty(splits, rows, groups * outputs, dtype=torch.float32)
-    filters = weight.permute(0, 3, 1, 2).contiguous()  # Tensor cores want the inputs adjacent.
-    run(
-        _multiply,
+    arithmetic = tiles.arithmetic(features.dtype)
+    found = device.kept(weight_cache, arithmetic, features, _filters, weight, features, arithmetic)
+    filters, plan, for_few = found
+    if blocks(rows, plan.height) * plan.across < plan.wanted:
+        plan = for_few
+    programs = blocks(rows, plan.height) * plan.across
+    splits = min(plan.wanted // (programs or 1), plan.most_splits) or 1
+    partial = counters = None
+    if splits > 1:
+        size = programs * splits * plan.height * plan.width
+        partial = features.new_empty(size, dtype=torch.float32)
+        counters = device.counters(features, programs)
+    output = features.new_empty(rows, width)
+    _multiply.run(
         programs * splits,
-        features,
-        *(filters, bias, *vectors, 0.0 if norm is None else norm.eps),
-        *(output, *schedules.tiles(table, tile.rows, cache)),
-        *(len(features), rows, taps, int(mirrored), groups, outputs // vector, inputs // vector),
-        *(splits, vector, tile.rows, tile.outputs, tile.inputs, arithmetic == "tf32"),
-        **tiles.options(tile, arithmetic),
+        *(features, filters, bias, *vectors, residual, output, partial, counters),
+        *schedules.tiles(table, input_rows, plan.height, cache),
+        *(eps, 1.0 if slope is None else slope, input_rows, rows, int(mirrored), splits),
+        *plan.constants,
+        options=plan.options,
     )
-    return output if splits == 1 else output.sum(0).to(dtype)
+    return output
 
 
-def weight_gradient(
-    features: Tensor, grad: Tensor, table: Tensor, groups: int, cache: TableCache | None = None
-) -> Tensor:
-    features, table = features_and_table(features, table)
-    taps, rows = table.shape
-    grad = plain("grad", grad, features, features.dtype, rows, None)
-    widths = grad.shape[1], features.shape[1]
-    divides = min(groups, *widths) > 0 and widths[0] % groups == widths[1] % groups == 0
-    require(divides, "groups does not divide the channels")
-    outputs, inputs = widths[0] // groups, widths[1] // groups
-    if outputs == inputs == 1:
-        return channelwise.depthwise_gradient(features, grad, table)
-
-    arithmetic, vector = tiles.arithmetic(features.dtype), vector_for(outputs, inputs)
-    tile = tiles.choose("gradient", arithmetic, outputs, inputs)
-    programs = groups * blocks(outputs, tile.outputs) * blocks(inputs, tile.inputs)
-    pieces = min(tiles.PROGRAMS // programs, table.numel() // _ENTRIES_PER_PIECE) or 1
-    pairs, elements = schedules.pairs(table, cache), groups * outputs * inputs
-    partial = features.new_empty(pieces + taps, elements, dtype=torch.float32)
-    run(
-        _outer_products,
-        programs * len(partial),
-        *(features, grad, partial, *pairs),
-        *(len(features), rows, taps, groups, outputs // vector, inputs // vector, pieces),
-        *(vector, tile.rows, tile.outputs, tile.inputs, arithmetic == "tf32"),
-        **tiles.options(tile, arithmetic),
-    )
-    result = features.new_empty(groups, outputs, inputs, taps)
-    height = 16 if pieces > 4 * taps else 1  # how many of a tap's sums are read at once
-    arguments = partial, pairs.bounds, result, elements, taps, pieces, height, _SUM_BLOCK // height
-    run(_sum_slots, taps * blocks(elements, _SUM_BLOCK // height), *arguments)
-    return result
+def _filters(weight: Tensor, features: Tensor, arithmetic: str) -> _Filters:
+    """In a half type, tensor cores read a transpose as quickly: that is the input gradient's."""
+    fits = weight.get_device() == features.get_device() and weight.is_floating_point()
+    require(fits and weight.numel() > 0, "weight has the wrong type, shape or device")
+    is_half = arithmetic == "half" and weight.dtype == features.dtype
+    transposed = is_half and not _is_by_tap(weight) and _is_by_tap(weight.transpose(1, 2))
+    values = weight if transposed else ready_weight(weight, features)
+    gpu = device.describe(features.get_device())
+    return _Filters(values, *_plans(gpu, arithmetic, weight.shape, transposed))
 
 
-@triton.jit
-def _group_rows(
-    matrix: tl.tensor,
-    row: tl.tensor,
-    rows: tl.tensor,
-    group: tl.tensor,
-    groups: tl.tensor,
-    channel: tl.tensor,
-    channels: tl.tensor,
-) -> tl.tensor:
-    """`matrix[row, group][:, channel]` of [rows, groups, channels], with zero outside it."""
-    inside = ((row >= 0) & (row < rows))[:, None] & (channel < channels)[None, :]
-    start = (row.to(tl.int64) * groups + group) * channels
-    return tl.load(matrix + start[:, None] + channel[None, :], inside, 0.0)
+def _is_by_tap(weight: Tensor) -> bool:
+    """Whether it lies in memory as [groups, taps, outputs, inputs]."""
+    return weight.permute(0, 3, 1, 2).is_contiguous()
 
 
-@kernel
+@functools.cache
+def _plans(
+    gpu: device.Gpu, arithmetic: str, shape: torch.Size, transposed: bool
+) -> tuple[_Plan, _Plan]:
+    groups, outputs, inputs, taps = shape
+
+    def plan(kernel: str) -> _Plan:
+        tile, options, is_tf32 = tiles.choose(gpu, kernel, arithmetic, outputs, inputs)
+        columns = 1 << tile.outputs.bit_length() - 1
+        sizes = tile.rows, columns, tile.outputs - columns, tile.inputs
+        return _Plan(
+            height=tile.rows,
+            width=tile.outputs,
+            across=groups * blocks(outputs, tile.outputs),
+            wanted=_PROGRAMS * gpu.processors,
+            most_splits=min(taps * blocks(inputs, tile.inputs) // _STEPS_PER_SPLIT, _MAX_SPLITS),
+            constants=(*shape, transposed, *sizes, is_tf32),
+            options=options,
+        )
+
+    return plan("multiply"), plan("multiply few")
+
+
+@Kernel
 def _multiply(
     features: tl.tensor,
-    filters: tl.tensor,  # [groups, taps, outputs, inputs]
+    filters: tl.tensor,  # [groups, taps, outputs, inputs], with the last two swapped if TRANSPOSED
     bias: tl.tensor,
-    mean: tl.tensor,  # This and the next four are a `FixedNorm`, if there is one.
+    mean: tl.tensor,  # This and the next three, with `eps`, are a `FixedNorm`.
     variance: tl.tensor,
     norm_weight: tl.tensor,
     norm_bias: tl.tensor,
-    eps: tl.float32,
-    output: tl.tensor,  # [splits, rows, groups, outputs]
-    order: tl.tensor,
+    residual: tl.tensor,
+    output: tl.tensor,
+    partial: tl.tensor,  # [programs, ROWS, COLUMNS + TAIL], if the sums are split
+    counters: tl.tensor,
+    order: tl.tensor,  # This and the next three are `schedules.Tiles`.
     sources: tl.tensor,
     tile_taps: tl.tensor,
     counts: tl.tensor,
+    eps: tl.float32,
+    slope: tl.float32,
     input_rows: tl.int32,
     rows: tl.int32,
-    taps: tl.int32,
     mirrored: tl.int32,
-    groups: tl.int32,
-    output_vectors: tl.int32,
-    input_vectors: tl.int32,
     splits: tl.int32,
-    VECTOR: tl.constexpr,
-    ROWS: tl.constexpr,
+    GROUPS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    TAPS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TAIL: tl.constexpr,
+    DEPTH: tl.constexpr,
     TF32: tl.constexpr,
 ) -> None:
     """A program owns a tile's rows by a block of outputs, or one split of their sum.
 
-    A step is one of the tile's taps by a block of inputs. One loop over both keeps loads in flight.
+    Triton's sizes are powers of two, so a block is `COLUMNS` and then a `TAIL`: 96 is 64 and 32.
+    A step is one of the tile's taps by `DEPTH` inputs. One loop over both keeps loads in flight.
     """
-    outputs, inputs = output_vectors * VECTOR, input_vectors * VECTOR
-    output_blocks, input_blocks = tl.cdiv(outputs, OUTPUTS), tl.cdiv(inputs, INPUTS)
+    WIDTH: tl.constexpr = COLUMNS + TAIL
+    ACROSS: tl.constexpr = (OUTPUTS + WIDTH - 1) // WIDTH
+    STEPS: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH  # for each tap
+    PRECISION: tl.constexpr = "tf32" if TF32 else "ieee"
     # Programs that gather the same rows are adjacent, and so find them in the cache.
-    rest = tl.program_id(0)
-    column, rest = rest % output_blocks * OUTPUTS + tl.arange(0, OUTPUTS), rest // output_blocks
-    group, rest = rest % groups, rest // groups
-    split, tile = rest % splits, (rest // splits).to(tl.int64)
+    split, block = tl.program_id(0) % splits, tl.program_id(0) // splits
+    start, group = block % ACROSS * WIDTH, block // ACROSS % GROUPS
+    tile = (block // ACROSS // GROUPS).to(tl.int64)
+    place, column = span(tile, ROWS), start + tl.arange(0, COLUMNS)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    if TAIL:
+        tail_column = start + COLUMNS + tl.arange(0, TAIL)
+        tail = tl.zeros((ROWS, TAIL), tl.float32)
 
-    steps = tl.load(counts + tile) * input_blocks
+    steps = TAPS * STEPS if order is None else tl.load(counts + tile) * STEPS
     share = tl.cdiv(steps, splits)
-    total = tl.zeros((ROWS, OUTPUTS), tl.float32)
     for step in range(split * share, tl.minimum(steps, (split + 1) * share)):
-        slot = tile * taps + step // input_blocks
-        channel = step % input_blocks * INPUTS + tl.arange(0, INPUTS)
-        source, tap = tl.load(sources + span(slot, ROWS)), tl.load(tile_taps + slot)
-        tap = tl.where(mirrored != 0, taps - 1 - tap, tap)
-        values = _group_rows(features, source, input_rows, group, groups, channel, inputs)
-        start = ((group.to(tl.int64) * taps + tap) * outputs + column) * inputs
-        inside = (channel < inputs)[:, None] & (column < outputs)[None, :]
-        weights = tl.load(filters + start[None, :] + channel[:, None], inside, 0.0)
-        total = tl.dot(values, weights, total, "tf32" if TF32 else "ieee")
+        slot, channel = tl.cast(step // STEPS, tl.int64), step % STEPS * DEPTH + tl.arange(0, DEPTH)
+        if order is None:
+            source, tap = tl.load(sources + slot * rows + place, place < rows, -1), slot
+        else:
+            slot += tile * TAPS
+            source, tap = tl.load(sources + span(slot, ROWS)), tl.load(tile_taps + slot)
+        tap = tl.where(mirrored != 0, TAPS - 1 - tap, tap)
+        matrix = filters + (group.to(tl.int64) * TAPS + tap) * OUTPUTS * INPUTS
+        values = gather_group(features, source, input_rows, group, channel, GROUPS, INPUTS)
+        weights = _weights(matrix, channel, column, OUTPUTS, INPUTS, TRANSPOSED)
+        total = tl.dot(values, weights, total, PRECISION)
+        if TAIL:
+            tail_weights = _weights(matrix, channel, tail_column, OUTPUTS, INPUTS, TRANSPOSED)
+            tail = tl.dot(values, tail_weights, tail, PRECISION)
 
-    if bias is not None:
-        shift = tl.load(bias + group * outputs + column, (column < outputs) & (split == 0), 0.0)
-        total += shift.to(tl.float32)[None, :]
-    if mean is not None:  # Every split is scaled, and the first alone is shifted.
-        own, is_output = group * outputs + column, column < outputs
-        deviation = tl.sqrt(tl.load(variance + own, is_output, 1.0) + eps)
-        scale = tl.load(norm_weight + own, is_output, 0.0) / deviation
-        centre = tl.load(mean + own, is_output & (split == 0), 0.0)
-        level = tl.load(norm_bias + own, is_output & (split == 0), 0.0)
-        total = total * scale[None, :] + (level - centre * scale)[None, :]
-    place = span(tile, ROWS)
-    row = split.to(tl.int64) * rows + tl.load(order + place, place < rows, 0)
-    at = output + ((row * groups + group) * outputs)[:, None] + column[None, :]
-    inside = (place < rows)[:, None] & (column < outputs)[None, :]
-    tl.store(at, total.to(output.dtype.element_ty), inside)
+    is_row = place < rows
+    if partial is not None:
+        parts = partial + span(block * splits, ROWS)[:, None] * WIDTH - start
+        tl.store(parts + split * ROWS * WIDTH + column[None, :], total)
+        if TAIL:
+            tl.store(parts + split * ROWS * WIDTH + tail_column[None, :], tail)
+        finishes = is_last(counters + block, splits)
+        is_row, count = is_row & finishes, tl.where(finishes, splits, 0)
+        total = _added(parts + column[None, :], count, ROWS * WIDTH)
+        if TAIL:
+            tail = _added(parts + tail_column[None, :], count, ROWS * WIDTH)
+
+    row = place if order is None else tl.load(order + place, is_row, 0)
+    # fmt: off
+    _finish(total, row, is_row, group, column, bias, mean, variance, norm_weight, norm_bias,
+            residual, output, eps, slope, GROUPS, OUTPUTS)
+    if TAIL:
+        _finish(tail, row, is_row, group, tail_column, bias, mean, variance, norm_weight, norm_bias,
+                residual, output, eps, slope, GROUPS, OUTPUTS)
+    # fmt: on
 
 
 @triton.jit
-def _piece_size(bounds: tl.tensor, taps: tl.tensor, pieces: tl.tensor) -> tl.tensor:
-    return tl.load(bounds + taps) // pieces + 1
-
-
-@kernel
-def _outer_products(
-    features: tl.tensor,
-    grad: tl.tensor,
-    partial: tl.tensor,  # [pieces + taps, groups, outputs, inputs]
-    sources: tl.tensor,
-    targets: tl.tensor,
-    bounds: tl.tensor,
-    input_rows: tl.int32,
-    rows: tl.int32,
-    taps: tl.int32,
-    groups: tl.int32,
-    output_vectors: tl.int32,
-    input_vectors: tl.int32,
-    pieces: tl.int32,
-    VECTOR: tl.constexpr,
-    PAIRS: tl.constexpr,
+def _weights(
+    matrix: tl.tensor,
+    channel: tl.tensor,
+    column: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    TF32: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    """[channels, columns] of one tap's filter, with zero outside it."""
+    if TRANSPOSED:
+        at = matrix + channel.to(tl.int64)[:, None] * OUTPUTS + column[None, :]
+    else:
+        at = matrix + column.to(tl.int64)[None, :] * INPUTS + channel[:, None]
+    return tl.load(at, (channel < INPUTS)[:, None] & (column < OUTPUTS)[None, :], 0.0)
+
+
+@triton.jit
+def _added(first: tl.tensor, count: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
+    """The sum of `count` blocks, in order."""
+    total = tl.zeros(first.shape, tl.float32)
+    for part in range(count):
+        total += shared(first + part * STEP, part < count)
+    return total
+
+
+@triton.jit
+def _finish(
+    total: tl.tensor,
+    row: tl.tensor,
+    is_row: tl.tensor,
+    group: tl.tensor,
+    column: tl.tensor,
+    bias: tl.tensor,
+    mean: tl.tensor,
+    variance: tl.tensor,
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    residual: tl.tensor,
+    output: tl.tensor,
+    eps: tl.tensor,
+    slope: tl.tensor,
+    GROUPS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
 ) -> None:
-    """The list of pairs is cut into equal pieces, however unequal the taps are.
-
-    What a piece has of a tap is summed in slot `piece + tap`. Both numbers only rise along the
-    list, so no slot is wanted twice, and the host knows their count without knowing the pairs'.
-    """
-    outputs, inputs = output_vectors * VECTOR, input_vectors * VECTOR
-    output_blocks, input_blocks = tl.cdiv(outputs, OUTPUTS), tl.cdiv(inputs, INPUTS)
-    rest = tl.program_id(0)
-    channel, rest = rest % input_blocks * INPUTS + tl.arange(0, INPUTS), rest // input_blocks
-    column, rest = rest % output_blocks * OUTPUTS + tl.arange(0, OUTPUTS), rest // output_blocks
-    group, slot = rest % groups, (rest // groups).to(tl.int64)
-
-    size, tap = _piece_size(bounds, taps, pieces), -1
-    for block in range(tl.cdiv(taps, 32)):
-        some = span(block, 32)
-        first_slot = tl.load(bounds + some, some < taps, 0) // size + some
-        tap += tl.sum(((some < taps) & (first_slot <= slot)).to(tl.int32), 0)
-    start = tl.maximum((slot - tap) * size, tl.load(bounds + tap))
-    count = (tl.minimum((slot - tap + 1) * size, tl.load(bounds + tap + 1)) - start).to(tl.int32)
-
-    total = tl.zeros((OUTPUTS, INPUTS), tl.float32)
-    for first in range(0, count, PAIRS):
-        pair = first + tl.arange(0, PAIRS)
-        source = tl.load(sources + start + pair, pair < count, -1)
-        target = tl.load(targets + start + pair, pair < count, -1)
-        values = _group_rows(features, source, input_rows, group, groups, channel, inputs)
-        grads = _group_rows(grad, target, rows, group, groups, column, outputs)
-        total = tl.dot(tl.trans(grads), values, total, "tf32" if TF32 else "ieee")
-    matrix = partial + (slot * groups + group) * outputs * inputs
-    put(matrix, column, channel, outputs, inputs, total)
-
-
-@kernel
-def _sum_slots(
-    partial: tl.tensor,
-    bounds: tl.tensor,
-    result: tl.tensor,  # [elements, taps]
-    elements: tl.int64,
-    taps: tl.int32,
-    pieces: tl.int32,
-    SLOTS: tl.constexpr,
-    ELEMENTS: tl.constexpr,
-) -> None:
-    """Adds each tap's slots, in a fixed order."""
-    tap, element = tl.program_id(0) % taps, span(tl.program_id(0) // taps, ELEMENTS)
-    size = _piece_size(bounds, taps, pieces)
-    first, end = tl.load(bounds + tap) // size + tap, tl.load(bounds + tap + 1) // size + tap + 1
-    total = tl.zeros((SLOTS, ELEMENTS), tl.float32)
-    for block in range(tl.cdiv(end - first, SLOTS).to(tl.int32)):
-        slot = first + span(block, SLOTS)[:, None]
-        inside = (slot < end) & (element < elements)[None, :]
-        total += tl.load(partial + slot * elements + element[None, :], inside, 0.0)
-    total_of_tap = tl.sum(total, 0).to(result.dtype.element_ty)
-    tl.store(result + element * taps + tap, total_of_tap, element < elements)
+    """The epilogue: stores a block of sums, after whatever is given of the steps that follow."""
+    own, is_own = group * OUTPUTS + column, column < OUTPUTS
+    if bias is not None:
+        total += per_channel(bias, own, is_own).to(output.dtype.element_ty).to(tl.float32)
+    if mean is not None:
+        deviation = tl.sqrt_rn(per_channel(variance, own, is_own) + eps)
+        scale = per_channel(norm_weight, own, is_own) / deviation
+        shift = per_channel(norm_bias, own, is_own) - per_channel(mean, own, is_own) * scale
+        total = total * scale + shift
+    at, inside = row[:, None] * (GROUPS * OUTPUTS) + own[None, :], is_row[:, None] & is_own[None, :]
+    if residual is not None:
+        total += tl.load(residual + at, inside, 0.0).to(tl.float32)
+    total = tl.where(total < 0, tl.where(slope == 0, 0.0, total * slope), total)
+    tl.store(output + at, total.to(output.dtype.element_ty), inside)

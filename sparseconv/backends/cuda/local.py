@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .operands import checked, features_and_table, plain, require
-from .programs import block_for, blocks, gather, kernel, put, run, span
-from .rows import segments
+from .programs import Kernel, block_for, blocks, gather, put, span
+from .rows import segments_of
 
 _ELEMENTS = 2048  # of a program's block of rows by outputs by columns
 _COLUMNS = 32
@@ -32,8 +32,7 @@ def local_multiply(
     positions = plain("positions", positions, features, torch.int64, length)
     count, outputs = weight.shape[:2]
     output, (height, width) = features.new_empty(rows, outputs), _block(outputs)
-    run(
-        _multiply,
+    _multiply.run(
         blocks(rows, height) * blocks(outputs, width),
         *(features, weight, table, positions, output),
         *weight.stride(),
@@ -51,12 +50,11 @@ def local_gradient(
     grad = plain("grad", grad, features, features.dtype, rows, None)
     require(0 < inputs * taps < 2**31 - _COLUMNS, "weight has no columns, or too many")
     positions = plain("positions", positions, features, torch.int64, rows)
-    outputs = grad.shape[1]
+    outputs, segments = grad.shape[1], segments_of(positions, count)
     result, (height, width) = features.new_empty(count, outputs, inputs, taps), _block(outputs)
-    run(
-        _gradient,
+    _gradient.run(
         count * blocks(outputs, width) * blocks(inputs * taps, _COLUMNS),
-        *(features, grad, table, *segments(positions, count), result),
+        *(features, grad, table, segments.order, segments.bounds, result),
         *(input_rows, rows, taps, outputs, inputs, height, width, _COLUMNS),
     )
     return result
@@ -67,7 +65,7 @@ def _block(outputs: int) -> tuple[int, int]:
     return _ELEMENTS // (width * _COLUMNS), width
 
 
-@kernel
+@Kernel
 def _multiply(
     features: tl.tensor,
     weight: tl.tensor,
@@ -114,7 +112,7 @@ def _multiply(
     put(output, row, own, rows, outputs, tl.sum(total, 2))
 
 
-@kernel
+@Kernel
 def _gradient(
     features: tl.tensor,
     grad: tl.tensor,

@@ -1,11 +1,13 @@
 """What a kernel relies on, checked before it is handed a pointer."""
 
+from typing import Any, NoReturn
+
 import torch
 from torch import Tensor
 
 from ... import checks
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_FLOATS = torch.float16, torch.bfloat16, torch.float32
 
 
 def require(holds: bool, complaint: str) -> None:
@@ -18,15 +20,14 @@ def checked(
 ) -> Tensor:
     """`value`, if it is on the device of `like` with this type and shape. None allows any."""
     sizes = value.shape
-    fits = len(sizes) == len(shape) and dtype in (None, value.dtype) and value.device == like.device
+    if len(sizes) != len(shape) or value.get_device() != like.get_device():
+        _refuse(name, value)
+    if dtype is not None and value.dtype != dtype:
+        _refuse(name, value)
     for size, wanted in zip(sizes, shape, strict=False):
-        fits = fits and (size <= checks.MAX_ROWS if wanted is None else size == wanted)
-    if not fits:
-        raise ValueError(
-            f"{name} has the wrong type, shape or device: {value.dtype} {list(sizes)} on "
-            f"{value.device}"
-        )
-    return value.resolve_neg()
+        if size != wanted and (wanted is not None or size > checks.MAX_ROWS):
+            _refuse(name, value)
+    return value
 
 
 def plain(
@@ -36,11 +37,33 @@ def plain(
     return checked(name, value, like, dtype, *shape).contiguous()
 
 
+def floats(name: str, like: Tensor, shape: tuple[int, ...], *values: Tensor | None) -> list[Any]:
+    """`plain` for several of one shape, each of any floating-point type or None."""
+    index, results = like.get_device(), []
+    for value in values:
+        if value is not None:
+            if value.shape != shape or value.get_device() != index or not value.is_floating_point():
+                _refuse(name, value)
+            value = value.contiguous()
+        results.append(value)
+    return results
+
+
 def features_and_table(features: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-    table = plain("table", table, features, torch.int32, None, None)
-    return plain_features(features), table
+    fits = table.ndim == 2 and table.dtype == torch.int32 and max(table.shape) <= checks.MAX_ROWS
+    if not fits or table.get_device() != features.get_device():
+        _refuse("table", table)
+    return plain_features(features), table.contiguous()
 
 
 def plain_features(features: Tensor) -> Tensor:
-    require(features.dtype in _FLOATS, "features must be floating-point")
-    return plain("features", features, features, None, None, None)
+    if features.ndim != 2 or features.dtype not in _FLOATS or max(features.shape) > checks.MAX_ROWS:
+        _refuse("features", features)
+    return features.contiguous()
+
+
+def _refuse(name: str, value: Tensor) -> NoReturn:
+    raise ValueError(
+        f"{name} has the wrong type, shape or device: {value.dtype} {list(value.shape)} on "
+        f"{value.device}"
+    )

@@ -5,32 +5,78 @@ multiplied into an address is made int64 first, and a row read from a table is c
 number of rows. Sums are float32, and no kernel uses a floating-point atomic.
 """
 
+import functools
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
+
+from . import device
 
 
-def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit`, compiled once for all sizes: it would else specialise on 1 and on 16s."""
-    annotations = function.__annotations__.items()
-    sizes = [name for name, kind in annotations if kind is tl.int32 or kind is tl.int64]
-    return triton.jit(function, do_not_specialize=sizes)
+class Options(NamedTuple):
+    """How Triton is to compile a kernel."""
+
+    warps: int = 4
+    stages: int | None = None  # of a loop's pipeline
+    registers: int | None = None  # at most, for a thread
+
+    def for_triton(self) -> dict[str, Any]:
+        named = {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
+        given = {name: value for name, value in named.items() if value is not None}
+        return {**given, "enable_fp_fusion": True}  # Its default is changing, and it warns of that.
 
 
-def run(function: Any, programs: int, first: Tensor, *arguments: Any, **options: Any) -> None:
-    """Launches on the current stream of the device of `first`, which Triton would not look at."""
-    if programs == 0:
-        return
-    options["enable_fp_fusion"] = True  # Triton's default is changing, and it warns of that.
-    if first.is_cuda and first.device.index != torch.cuda.current_device():
-        with torch.cuda.device(first.device):
-            function[programs,](first, *arguments, **options)
-    else:
-        function[programs,](first, *arguments, **options)
+_USUAL = Options()
+
+
+class Kernel:
+    """A Triton kernel, whose parameters are pointers, then numbers, then constants.
+
+    A pointer is given as a tensor or as None, and the first is a tensor. It is compiled once for
+    all numbers, where Triton would specialise on 1 and on multiples of 16.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        kinds = {name: kind for name, kind in function.__annotations__.items() if name != "return"}
+        sizes = [name for name, kind in kinds.items() if kind is tl.int32 or kind is tl.int64]
+        self.name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
+        self.jit = triton.jit(function, do_not_specialize=sizes)
+        self._pointers = sum(kind is tl.tensor for kind in kinds.values())
+        self._variables = sum(kind is not tl.constexpr for kind in kinds.values())
+        self._launchers: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+
+    def run(self, programs: int, *arguments: Any, options: Options = _USUAL) -> None:
+        """Launches on the current stream of the first argument's device.
+
+        Triton's dispatch takes longer than many kernels do, so it serves only a variant's first
+        launch. Later ones go straight to the launcher that it compiled.
+        """
+        if programs == 0:
+            return
+        tensors, index = arguments[: self._pointers], arguments[0].get_device()
+        if not device.is_current(index):  # Triton looks at torch's current device alone.
+            with torch.cuda.device(index):
+                return self.run(programs, *arguments, options=options)
+
+        addresses = [0 if each is None else each.data_ptr() for each in tensors]
+        types = [None if each is None else each.dtype for each in tensors]
+        variant = index, options, arguments[self._variables :], *types
+        # Triton has other variants for unaligned memory and, on AMD's GPUs, for over 2 GiB of it.
+        is_usual = not (functools.reduce(operator.or_, addresses) % 16 or torch.version.hip)
+        if is_usual and (known := self._launchers.get(variant)):
+            launch, *handles = known
+            stream, rest = device.current_stream(index), arguments[self._pointers :]
+            launch(programs, 1, 1, stream, *handles, *addresses, *rest)
+            return
+        compiled = self.jit[programs,](*arguments, **options.for_triton())
+        if is_usual and compiled is not None:  # Triton's interpreter compiles nothing.
+            no_hooks = None, None, None
+            handles = [compiled.function, compiled.packed_metadata, *no_hooks]
+            self._launchers[variant] = compiled.run, *handles
 
 
 def blocks(size: int, block: int) -> int:
@@ -42,9 +88,9 @@ def block_for(size: int, least: int, most: int) -> int:
     return max(least, min(most, 1 << (size - 1).bit_length()))
 
 
-def vector_for(*channels: int) -> int:
+def vector_for(channels: int) -> int:
     """A kernel is told a width in vectors of this many channels, so that it can load 16 bytes."""
-    return 1 if any(count % 8 for count in channels) else 8
+    return 1 if channels % 8 else 8
 
 
 @triton.jit
@@ -63,6 +109,22 @@ def gather(
 
 
 @triton.jit
+def gather_group(
+    matrix: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    group: tl.tensor,
+    channel: tl.tensor,
+    GROUPS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> tl.tensor:
+    """`matrix[row, group][:, channel]` of [rows, GROUPS, CHANNELS], with zero outside it."""
+    inside = ((row >= 0) & (row < rows))[:, None] & (channel < CHANNELS)[None, :]
+    start = (row.to(tl.int64) * GROUPS + group) * CHANNELS
+    return tl.load(matrix + start[:, None] + channel[None, :], inside, 0.0)
+
+
+@triton.jit
 def put(
     matrix: tl.tensor,
     row: tl.tensor,
@@ -75,3 +137,28 @@ def put(
     inside = (row < rows)[:, None] & (column < columns)[None, :]
     at = matrix + row.to(tl.int64)[:, None] * columns + column[None, :]
     tl.store(at, values.to(matrix.dtype.element_ty), inside)
+
+
+@triton.jit
+def per_channel(vector: tl.tensor, channel: tl.tensor, is_channel: tl.tensor) -> tl.tensor:
+    """float32 [1, channels], with ones past the last channel."""
+    return tl.load(vector + channel, is_channel, 1.0).to(tl.float32)[None, :]
+
+
+@triton.jit
+def is_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """Whether this is the last of the programs that share one of `device.counters` to get here.
+
+    If so it can read all that they have stored, with `shared`. Adding their parts in a fixed order
+    then gives the same bits whichever came last, and needs no second launch.
+    """
+    tl.debug_barrier()  # One thread counts for all, so their stores must come first.
+    last = tl.atomic_add(counter, 1, sem="acq_rel") == programs - 1
+    tl.store(counter, 0, last)
+    return last
+
+
+@triton.jit
+def shared(at: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Loads what other programs of this launch stored, past this processor's own cache."""
+    return tl.load(at, inside, 0.0, cache_modifier=".cg")

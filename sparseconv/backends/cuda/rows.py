@@ -1,43 +1,73 @@
 """Reductions over the rows that share an index. A sum sorts them, and so needs no atomics."""
 
+from typing import NamedTuple
+
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import tiles
+from ...cache import Cache
+from . import device
 from .operands import plain, plain_features
-from .programs import block_for, blocks, gather, kernel, put, run, span
+from .programs import Kernel, block_for, blocks, gather, is_last, put, shared, span
 
 _ELEMENTS = 1024  # of a program's block
-_SHORT, _LONG = 8, 1024  # rows per index: up to which they go one by one, and of a piece
+_SHORT = 8  # rows per index, up to which they go one by one
+_LONG = 256  # rows of one index, past which several programs share them
 _LEAST = -(2**63)
 
 
-def sum_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
+class Segments(NamedTuple):
+    """Entries in order of their index."""
+
+    index: Tensor
+    order: Tensor
+    bounds: Tensor  # [count + 1]: where each index begins
+
+
+def sum_rows(features: Tensor, index: Tensor, count: int, cache: Cache | None = None) -> Tensor:
     features = plain_features(features)
-    index = plain("index", index, features, torch.int64, len(features))
-    return share_out(features, index, None, count)
+    return share_out(features, _segments_of_rows(features, index, count, cache), None)
 
 
-def share_out(features: Tensor, index: Tensor, shares: Tensor | None, count: int) -> Tensor:
-    """[count, C]: adds row `i % len(features)`, times `shares[i]`, to row `index[i]`."""
-    channels, usual = features.shape[1], len(index) // max(count, 1)
+def mean_rows(
+    features: Tensor, index: Tensor, count: int, cache: Cache | None = None
+) -> tuple[Tensor, Tensor]:
+    features = plain_features(features)
+    segments = _segments_of_rows(features, index, count, cache)
+    sizes = segments.bounds.diff().clamp_(min=1).float()[:, None]
+    return share_out(features, segments, None, torch.float32).div_(sizes).to(features.dtype), sizes
+
+
+def share_out(
+    features: Tensor, segments: Segments, shares: Tensor | None, dtype: torch.dtype | None = None
+) -> Tensor:
+    """[count, C]: adds row `i % len(features)`, times `shares[i]`, to entry i's index."""
+    (rows, channels), entries, count = features.shape, len(segments.index), len(segments.bounds) - 1
     width = block_for(channels, 4, 32)
-    indices, step = (_ELEMENTS // width, 1) if usual <= _SHORT else (1, _ELEMENTS // width)
-    programs = blocks(count, indices) * blocks(channels, width)
-    pieces = min(tiles.PROGRAMS // max(programs, 1), usual // _LONG) or 1
-    partial = features.new_empty(pieces, count, channels, dtype=torch.float32)
-    order, bounds = segments(index, count)
-    sizes = len(features), count, channels, pieces, indices, step, width
-    run(_sum_segments, programs * pieces, features, shares, order, bounds, partial, *sizes)
-    return (partial[0] if pieces == 1 else partial.sum(0)).to(features.dtype)
+    height, across = _ELEMENTS // width, blocks(channels, width)
+    indices, step = (height, 1) if entries <= _SHORT * count else (1, height)
+    sums = features.new_empty(count, channels, dtype=dtype)
+    operands, sizes = (features, shares, *segments, sums), (rows, count, channels, _LONG)
+    _sum_short.run(blocks(count, indices) * across, *operands, *sizes, indices, step, width)
+    if entries > _LONG:
+        pieces = blocks(entries, _LONG)
+        partial = features.new_empty(pieces, channels, dtype=torch.float32)
+        counters = device.counters(features, pieces * across)
+        _sum_long.run(pieces * across, *operands, partial, counters, *sizes, height, width)
+    return sums
 
 
-def segments(index: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The rows in order of index, and where each index up to `count` begins among them."""
+def segments_of(index: Tensor, count: int) -> Segments:
     ordered, order = index.sort(stable=True)
     wanted = torch.arange(count + 1, dtype=index.dtype, device=index.device)
-    return order, torch.searchsorted(ordered, wanted)
+    return Segments(ordered, order, torch.searchsorted(ordered, wanted))
+
+
+def _segments_of_rows(features: Tensor, index: Tensor, count: int, cache: Cache | None) -> Segments:
+    index = plain("index", index, features, torch.int64, len(features))
+    return device.kept(cache, count, index, segments_of, index, count)
 
 
 def argmax_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
@@ -46,49 +76,112 @@ def argmax_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
     index = plain("index", index, features, torch.int64, rows)
     keys, width = index.new_full((count, channels), _LEAST), block_for(channels, 4, 32)
     programs = blocks(rows, _ELEMENTS // width) * blocks(channels, width)
-    run(_highest, programs, features, index, keys, rows, count, channels, _ELEMENTS // width, width)
+    _highest.run(programs, features, index, keys, rows, count, channels, _ELEMENTS // width, width)
     return (~keys & 0xFFFFFFFF).masked_fill_(keys == _LEAST, -1)
 
 
-@kernel
-def _sum_segments(
+@triton.jit
+def _entries(
     features: tl.tensor,
     shares: tl.tensor,
     order: tl.tensor,
+    place: tl.tensor,
+    end: tl.tensor,
+    channel: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
+) -> tl.tensor:
+    """What the entries at these places add, and zero from `end` on."""
+    entry = tl.load(order + place, place < end, -1)
+    row = entry if shares is None else tl.where(place < end, entry % rows, -1)
+    values = gather(features, row, channel, rows, channels).to(tl.float32)
+    if shares is not None:
+        values *= tl.load(shares + entry, place < end, 0.0)[:, None]
+    return values
+
+
+@Kernel
+def _sum_short(
+    features: tl.tensor,
+    shares: tl.tensor,
+    ordered: tl.tensor,  # This and the next two are `Segments`.
+    order: tl.tensor,
     bounds: tl.tensor,
-    partial: tl.tensor,  # [pieces, count, channels]
+    sums: tl.tensor,
     rows: tl.int32,
     count: tl.int32,
     channels: tl.int32,
-    pieces: tl.int32,
+    LONG: tl.constexpr,
     INDICES: tl.constexpr,
     STEP: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    """A program takes `STEP` rows at a time of each of `INDICES` indices. One of the two is 1."""
-    across, rest = tl.cdiv(channels, CHANNELS), tl.program_id(0)
-    channel, rest = span(rest % across, CHANNELS), rest // across
-    piece, block = rest % pieces, rest // pieces
+    """A program takes `STEP` rows at a time of each of `INDICES` indices. One of the two is 1.
+
+    An index with over `LONG` rows is left to `_sum_long`.
+    """
+    across = tl.cdiv(channels, CHANNELS)
+    channel, block = span(tl.program_id(0) % across, CHANNELS), tl.program_id(0) // across
     lane = tl.arange(0, INDICES * STEP)
     index = block.to(tl.int64) * INDICES + lane // STEP
     begin = tl.load(bounds + index, index < count, 0)
     end = tl.load(bounds + index + 1, index < count, 0)
+    end = tl.where(end - begin > LONG, begin, end)
     total = tl.zeros((INDICES * STEP, CHANNELS), tl.float32)
-    for step in range(piece, tl.cdiv(tl.max(end - begin, 0), STEP).to(tl.int32), pieces):
-        place = begin + tl.cast(step, tl.int64) * STEP + lane % STEP
-        entry = tl.load(order + place, place < end, -1)
-        row = entry if shares is None else tl.where(place < end, entry % rows, -1)
-        values = gather(features, row, channel, rows, channels).to(tl.float32)
-        if shares is not None:
-            values *= tl.load(shares + entry, place < end, 0.0)[:, None]
-        total += values
+    for first in range(0, tl.max(end - begin, 0).to(tl.int32), STEP):
+        place = begin + first + lane % STEP
+        total += _entries(features, shares, order, place, end, channel, rows, channels)
     if STEP > 1:
         total = tl.sum(total, 0)[None, :]
-    sums = partial + piece.to(tl.int64) * count * channels
     put(sums, span(block, INDICES), channel, count, channels, total)
 
 
-@kernel
+@Kernel
+def _sum_long(
+    features: tl.tensor,
+    shares: tl.tensor,
+    ordered: tl.tensor,
+    order: tl.tensor,
+    bounds: tl.tensor,
+    sums: tl.tensor,
+    partial: tl.tensor,  # [pieces, channels]
+    counters: tl.tensor,
+    rows: tl.int32,
+    count: tl.int32,
+    channels: tl.int32,
+    LONG: tl.constexpr,
+    STEP: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    """The entries are cut into pieces of `LONG`, so a longer index has the start of one at least.
+
+    A program sums what its piece has of such an index. The first also takes what comes before.
+    """
+    across = tl.cdiv(channels, CHANNELS)
+    block, piece = tl.program_id(0) % across, (tl.program_id(0) // across).to(tl.int64)
+    channel, index = span(block, CHANNELS), tl.load(ordered + piece * LONG)
+    exists = (index >= 0) & (index < count)
+    begin, end = tl.load(bounds + index, exists, 0), tl.load(bounds + index + 1, exists, 0)
+    if end - begin > LONG:
+        first, beyond = tl.cdiv(begin, LONG), tl.cdiv(end, LONG)
+        start, stop = tl.where(piece == first, begin, piece * LONG), (piece + 1) * LONG
+        stop, total = tl.minimum(stop, end), tl.zeros((STEP, CHANNELS), tl.float32)
+        for step in range(tl.cdiv(stop - start, STEP).to(tl.int32)):
+            place = start + span(step, STEP)
+            total += _entries(features, shares, order, place, stop, channel, rows, channels)
+        tl.store(partial + piece * channels + channel, tl.sum(total, 0), channel < channels)
+
+        if is_last(counters + first * across + block, beyond - first):
+            whole = tl.zeros((STEP, CHANNELS), tl.float32)
+            for step in range(tl.cdiv(beyond - first, STEP).to(tl.int32)):
+                part = first + span(step, STEP)[:, None]
+                inside = (part < beyond) & (channel < channels)[None, :]
+                whole += shared(partial + part * channels + channel[None, :], inside)
+            result = tl.sum(whole, 0).to(sums.dtype.element_ty)
+            tl.store(sums + index * channels + channel, result, channel < channels)
+
+
+@Kernel
 def _highest(
     features: tl.tensor,
     index: tl.tensor,

@@ -1,7 +1,7 @@
 """A neighbour table, rearranged for the matrix kernels. No size here depends on the data.
 
 A schedule is built on its first use and kept in the table's cache, so that the layers and passes
-that share a rulebook share its schedules.
+that share a rulebook share its schedules. A table that would not repay one is read as it is.
 """
 
 from typing import NamedTuple
@@ -11,78 +11,107 @@ import triton.language as tl
 from torch import Tensor
 
 from ...cache import Cache
-from . import driver
-from .programs import blocks, kernel, run, span
+from .device import kept
+from .programs import Kernel, blocks, span
 
-_KEY_ROWS, _PAIR_ROWS = 128, 1024
+_FEW_ROWS = 4096  # Sorted, these would still fill most taps of each tile.
+_FEW_TAPS = 8
+_KEY_ROWS, _GROUPED_ROWS, _PAIR_ROWS = 128, 2048, 1024
 
 
 class Tiles(NamedTuple):
-    """Output rows in tiles of similar taps. A tile has a slot for each tap that it uses."""
+    """Output rows in tiles of similar taps. A tile has a slot for each tap that it uses.
 
-    order: Tensor  # [rows]
+    If `sources` is the table itself, the rest is None.
+    """
+
+    order: Tensor | None  # [rows]
     sources: Tensor  # [tiles, slots, height]: the input rows
-    taps: Tensor  # [tiles, slots]
-    counts: Tensor  # [tiles]: the slots in use
+    taps: Tensor | None  # [tiles, slots]
+    counts: Tensor | None  # [tiles]: the slots in use
 
 
 class Pairs(NamedTuple):
-    """The active entries of a table, by tap and then by output row."""
+    """The active entries of a table, by tap and then by output row.
+
+    If `sources` is the table itself, the rest is None.
+    """
 
     sources: Tensor
-    targets: Tensor
-    bounds: Tensor  # int64 [taps + 1]: where each tap's pairs begin, and their total
+    targets: Tensor | None
+    bounds: Tensor | None  # int64 [taps + 1]: where each tap's pairs begin, and their total
 
 
-def tiles(table: Tensor, height: int, cache: Cache | None = None) -> Tiles:
-    cache, stream = cache or Cache(), _stream(table)
-    order = cache.get(("order", stream), _make_order, table)
-    return cache.get(("tiles", height, stream), _make_tiles, table, order, height)
+def tiles(table: Tensor, input_rows: int, height: int, cache: Cache | None = None) -> Tiles:
+    if _is_read_whole(table, input_rows):
+        return Tiles(None, table, None, None)
+    return kept(cache, ("tiles", height), table, _make_tiles, table, height, cache)
 
 
-def pairs(table: Tensor, cache: Cache | None = None) -> Pairs:
-    return (cache or Cache()).get(("pairs", _stream(table)), _make_pairs, table)
+def pairs(table: Tensor, input_rows: int, cache: Cache | None = None) -> Pairs:
+    if _is_read_whole(table, input_rows):
+        return Pairs(table, None, None)
+    return kept(cache, "pairs", table, _make_pairs, table)
 
 
-def _stream(table: Tensor) -> int:
-    """Part of each key: kernels trust a schedule, so none reads one that another stream writes."""
-    return driver.current_stream(table.device)
+def _is_read_whole(table: Tensor, input_rows: int) -> bool:
+    """A table of few taps is mostly empty only on the way up, to more rows than it reads."""
+    taps, rows = table.shape
+    return rows <= _FEW_ROWS or taps == 1 or (taps <= _FEW_TAPS and rows <= input_rows)
 
 
 def _make_order(table: Tensor) -> Tensor:
     taps, rows = table.shape
-    if taps == 1:
-        return torch.arange(rows, device=table.device)
+    if taps <= _FEW_TAPS:
+        order = table.new_empty(rows, dtype=torch.int64)
+        _group_rows.run(blocks(rows, _GROUPED_ROWS), table, order, rows, taps, _GROUPED_ROWS)
+        return order
     keys = table.new_empty(rows)
-    run(_gray_keys, blocks(rows, _KEY_ROWS), table, keys, rows, taps, _KEY_ROWS)
+    _gray_keys.run(blocks(rows, _KEY_ROWS), table, keys, rows, taps, _KEY_ROWS)
     return keys.argsort(stable=True)
 
 
-def _make_tiles(table: Tensor, order: Tensor, height: int) -> Tiles:
+def _make_tiles(table: Tensor, height: int, cache: Cache | None) -> Tiles:
     taps, rows = table.shape
-    count = blocks(rows, height)
+    count, order = blocks(rows, height), kept(cache, "order", table, _make_order, table)
     shapes = (count, taps, height), (count, taps), (count,)
     result = Tiles(order, *(table.new_empty(shape) for shape in shapes))
-    run(_fill_tiles, count, table, *result, rows, taps, height)
+    _fill_tiles.run(count, table, *result, rows, taps, height)
     return result
 
 
 def _make_pairs(table: Tensor) -> Pairs:
     taps, rows = table.shape
     counts = table.new_empty(taps * blocks(rows, _PAIR_ROWS), dtype=torch.int64)
-    run(_count_pairs, len(counts), table, counts, rows, _PAIR_ROWS)
-    result = Pairs(torch.empty_like(table), torch.empty_like(table), counts.new_zeros(taps + 1))
-    run(_list_pairs, len(counts), table, counts.cumsum(0), *result, rows, _PAIR_ROWS)
+    _count_pairs.run(len(counts), table, counts, rows, _PAIR_ROWS)
+    result = Pairs(torch.empty_like(table), torch.empty_like(table), counts.new_empty(taps + 1))
+    _list_pairs.run(len(counts), table, counts.cumsum(0), *result, rows, _PAIR_ROWS)
     return result
 
 
-@kernel
+@Kernel
+def _group_rows(
+    table: tl.tensor, order: tl.tensor, rows: tl.int32, taps: tl.int32, ROWS: tl.constexpr
+) -> None:
+    """Orders each block of rows by their first active tap: on the way up, their only one."""
+    row, placed = span(tl.program_id(0), ROWS), tl.program_id(0).to(tl.int64) * ROWS
+    waits = row < rows
+    for tap in range(taps + 1):  # The last pass takes the rows that have none.
+        source = tl.load(table + tl.cast(tap, tl.int64) * rows + row, waits & (tap < taps), 0)
+        takes = waits & (source >= 0)
+        tl.store(order + placed + tl.cumsum(takes.to(tl.int32), 0) - 1, row, takes)
+        placed += tl.sum(takes.to(tl.int32), 0)
+        waits &= source < 0
+
+
+@Kernel
 def _gray_keys(
     table: tl.tensor, keys: tl.tensor, rows: tl.int32, taps: tl.int32, ROWS: tl.constexpr
 ) -> None:
     """The rank of each row's mask of taps in Gray order, where neighbours differ in one tap.
 
-    Past 32 taps, a bit stands for a run of them.
+    Past 32 taps, a bit stands for a run of them. A tile is most alike in the highest bits, so in a
+    cube of 27 those go to the taps that are least often active: the corners, and then the edges.
     """
     row, bit, run_length = span(tl.program_id(0), ROWS), tl.arange(0, 32), tl.cdiv(taps, 32)
     active = tl.zeros((32, ROWS), tl.uint32)
@@ -92,13 +121,16 @@ def _gray_keys(
             table + tap * rows + row[None, :], (tap < taps) & (row < rows)[None, :], -1
         )
         active |= (source >= 0).to(tl.uint32)
-    key = tl.sum(active << bit.to(tl.uint32)[:, None], 0)
+    off_centre = (bit // 9 != 1).to(tl.int32) + (bit // 3 % 3 != 1) + (bit % 3 != 1)
+    rarity = tl.where(taps == 27, off_centre * 32, 0) + bit
+    significance = tl.sum((rarity[None, :] < rarity[:, None]).to(tl.uint32), 1)
+    key = tl.sum(active << significance[:, None], 0)
     for level in tl.static_range(5):
         key ^= key >> (1 << level)
     tl.store(keys + row, key.to(tl.int32, bitcast=True), row < rows)
 
 
-@kernel
+@Kernel
 def _fill_tiles(
     table: tl.tensor,
     order: tl.tensor,
@@ -127,7 +159,7 @@ def _fill_tiles(
     tl.store(counts + tile, count)
 
 
-@kernel
+@Kernel
 def _count_pairs(table: tl.tensor, counts: tl.tensor, rows: tl.int32, ROWS: tl.constexpr) -> None:
     program, per_tap = tl.program_id(0).to(tl.int64), tl.cdiv(rows.to(tl.int64), ROWS)
     row = span(program % per_tap, ROWS)
@@ -135,7 +167,7 @@ def _count_pairs(table: tl.tensor, counts: tl.tensor, rows: tl.int32, ROWS: tl.c
     tl.store(counts + program, tl.sum((source >= 0).to(tl.int64), 0))
 
 
-@kernel
+@Kernel
 def _list_pairs(
     table: tl.tensor,
     ends: tl.tensor,
@@ -153,3 +185,4 @@ def _list_pairs(
     tl.store(sources + pair, source, source >= 0)
     tl.store(targets + pair, row.to(tl.int32), source >= 0)
     tl.store(bounds + tap + 1, end, program % per_tap == per_tap - 1)
+    tl.store(bounds, 0, program == 0)

@@ -1,6 +1,8 @@
 """The coordinate primitives, on the kernels of csrc/cuda. Each waits once at most."""
 
+import itertools
 from collections import Counter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,14 +12,32 @@ from .driver import constants, launch
 from .operands import plain, require
 
 
+class _Numbered(NamedTuple):
+    """Lists of sites, end to end, with each list's sites numbered in the order first met."""
+
+    lowest: Tensor  # for each row, the lowest on its site
+    sums: Tensor  # for each row, how many sites have been met up to it
+    totals: list[int]  # those sums at the end of each list
+
+
 def hash_grid(coords: Tensor) -> tuple[Tensor, Tensor]:
     """The count stays on the device, so only a caller that reads it waits."""
-    coords, status = _sites(coords), _new_status(coords)
-    return _build(coords, status)[0], status[0]
+    coords = _sites(coords)
+    rows, dimensions = coords.shape[0], coords.shape[1] - 1
+    grid, places = coords.new_empty(3 * rows + 1, dtype=torch.int64), coords.new_empty(rows)
+    launch("clear_grid", dimensions, rows + 1, grid)
+    launch("insert_rows", dimensions, rows, coords, grid, places)
+    launch("reserve_bricks", dimensions, rows, grid)
+    launch("place_rows", dimensions, rows, coords, grid, places)
+    return grid, grid.view(torch.int32)[-1]
 
 
 def distinct(coords: Tensor) -> tuple[Tensor, Tensor]:
-    return _number(_sites(coords), _new_status(coords))
+    coords = _sites(coords)
+    lowest, sums, (count,) = _number(coords[None])
+    first, inverse = (coords.new_empty(size, dtype=torch.int64) for size in (count, len(coords)))
+    launch("number_sites", coords.shape[1] - 1, len(coords), lowest, sums, first, inverse)
+    return first, inverse
 
 
 def neighbours(
@@ -27,7 +47,7 @@ def neighbours(
     grid = plain("grid", grid, coords, torch.int64, 3 * rows + 1)
     require(queries.device == coords.device, "queries is on another device")
     table = coords.new_empty(len(offsets) // len(stride), len(queries))
-    window = constants([*stride, *offsets], torch.int32, coords.device)
+    window = constants([*stride, *offsets], torch.int32, coords)
     arguments = coords, rows, grid, queries, len(queries), window, table
     launch("find_neighbours", len(stride), table.numel(), *arguments)
     return table
@@ -47,18 +67,25 @@ def reach(
             f"this layer may link {len(coords) * room} pairs of sites, and the limit is 2^31 - 1; "
             "use a smaller kernel, fewer sites or target="
         )
-    listed, status = coords.new_empty(len(coords) * room, 1 + dimensions), _new_status(coords)
-    window = _window(coords, stride, shape, [part for pair in divided for part in pair])
-    arguments = coords, window, len(taps), transposed, shape is not None, listed, room, status
+    lists, failures = coords.new_empty(1, len(coords) * room, 1 + dimensions), coords.new_zeros(1)
+    window = _window(coords, stride, [shape], [part for pair in divided for part in pair])
+    arguments = coords, window, len(taps), transposed, shape is not None, lists, room, failures
     launch("list_reached", dimensions, len(coords), *arguments)
-    return listed.index_select(0, _number(listed, status)[0])
+    return _distinct_sites(lists, failures)[0]
 
 
 def parents(coords: Tensor, stride: list[int], shape: list[int] | None) -> Tensor:
-    coords = _sites(coords, stride)
-    listed, window = torch.empty_like(coords), _window(coords, stride, shape, [])
-    launch("list_parents", len(stride), len(coords), coords, window, shape is not None, listed)
-    return listed.index_select(0, _number(listed, _new_status(coords))[0])
+    return ancestors(coords, stride, [shape])[0]
+
+
+def ancestors(coords: Tensor, stride: list[int], shapes: list[list[int] | None]) -> list[Tensor]:
+    """Every level comes straight from `coords`, so all take one wait."""
+    coords, levels = _sites(coords, stride), len(shapes)
+    require(levels * len(coords) <= checks.MAX_ROWS, "too many sites for so many levels")
+    lists, window = coords.new_empty(levels, *coords.shape), _window(coords, stride, shapes, [])
+    arguments = coords, len(coords), window, shapes[0] is not None, lists
+    launch("list_ancestors", len(stride), levels * len(coords), *arguments)
+    return _distinct_sites(lists)
 
 
 def reverse(table: Tensor, rows: int) -> Tensor:
@@ -74,36 +101,37 @@ def quantize(points: Tensor, origin: list[float], size: list[float]) -> tuple[Te
     wide = points.dtype == torch.float64
     points = plain("points", points if wide else points.float(), points, None, None, len(size))
     coords = points.new_empty(len(points), 1 + len(size), dtype=torch.int32)
-    lattice, status = constants([*origin, *size], torch.float64, points.device), _new_status(coords)
+    lattice, failures = constants([*origin, *size], torch.float64, points), coords.new_zeros(1)
     name = "quantize_double" if wide else "quantize_float"
-    launch(name, len(size), len(points), points, lattice, coords, status)
-    return coords, status.tolist()[1]
+    launch(name, len(size), len(points), points, lattice, coords, failures)
+    return coords, int(failures)
 
 
-def _build(coords: Tensor, status: Tensor) -> tuple[Tensor, Tensor]:
-    """The grid, and each row's place in it."""
-    rows, dimensions = len(coords), coords.shape[1] - 1
-    grid, places = coords.new_empty(3 * rows + 1, dtype=torch.int64), coords.new_empty(rows)
-    launch("clear_grid", dimensions, rows + 1, grid)
-    launch("insert_rows", dimensions, rows, coords, grid, places)
-    launch("reserve_bricks", dimensions, rows, grid, status)
-    launch("place_rows", dimensions, rows, coords, grid, places)
-    return grid, places
-
-
-def _number(coords: Tensor, status: Tensor) -> tuple[Tensor, Tensor]:
-    """`distinct`, over a list that may hold padding."""
-    rows, dimensions = len(coords), coords.shape[1] - 1
-    grid, places = _build(coords, status)
-    marks = torch.empty_like(places)
-    launch("mark_first_rows", dimensions, rows, grid, places, marks)
+def _number(lists: Tensor, failures: Tensor | None = None) -> _Numbered:
+    """`lists` is [lists, rows, 1 + D]. `failures` counts the sites in it that are out of range."""
+    count, rows, columns = lists.shape
+    slots = lists.new_full((count, 2 * rows), -1)
+    lowest, marks = lists.new_empty(count * rows), lists.new_empty(count * rows)
+    launch("claim_slots", columns - 1, count * rows, lists, rows, slots, lowest)
+    launch("mark_first_rows", columns - 1, count * rows, lists, rows, slots, lowest, marks)
     sums = marks.cumsum(0, dtype=torch.int32)
-    count, failures = status.tolist()
-    if failures:
+    if rows == 0:
+        return _Numbered(lowest, sums, [0] * count)
+    ends = sums[rows - 1 :: rows]
+    read = (ends if failures is None else torch.cat([ends, failures])).tolist()
+    if any(read[count:]):
         raise ValueError(checks.SITE_OUT_OF_RANGE)
-    first, inverse = grid.new_empty(count), grid.new_empty(rows)
-    launch("number_sites", dimensions, rows, grid, places, sums, first, inverse)
-    return first, inverse
+    return _Numbered(lowest, sums, read[:count])
+
+
+def _distinct_sites(lists: Tensor, failures: Tensor | None = None) -> list[Tensor]:
+    (_, rows, columns), results = lists.shape, []
+    lowest, sums, totals = _number(lists, failures)
+    for place, (before, total) in enumerate(itertools.pairwise([0, *totals])):
+        sites = lists.new_empty(total - before, columns)
+        launch("copy_sites", columns - 1, rows, lists, lowest, sums, place * rows, before, sites)
+        results.append(sites)
+    return results
 
 
 def _sites(
@@ -119,10 +147,9 @@ def _sites(
     return coords
 
 
-def _window(like: Tensor, stride: list[int], shape: list[int] | None, rest: list[int]) -> Tensor:
-    require(shape is None or len(shape) == len(stride), "shape needs one value per axis")
-    return constants([*stride, *(shape or stride), *rest], torch.int32, like.device)
-
-
-def _new_status(like: Tensor) -> Tensor:
-    return like.new_zeros(2, dtype=torch.int32)
+def _window(
+    like: Tensor, stride: list[int], shapes: list[list[int] | None], rest: list[int]
+) -> Tensor:
+    bounds = [size for shape in shapes for size in shape or stride]
+    require(len(bounds) == len(shapes) * len(stride), "shape needs one value per axis")
+    return constants([*stride, *bounds, *rest], torch.int32, like)

@@ -1,4 +1,4 @@
-"""The tile shapes of the matrix kernels. `make gpu-tune` rewrites the table in tiles.json.
+"""The tile shapes of the matrix kernels. `make gpu-tune` writes a GPU's own into tiles.json.
 
 Nothing is tuned at run time, so a first call is quick and every process gives the same bits.
 """
@@ -6,14 +6,15 @@ Nothing is tuned at run time, so a first call is quick and every process gives t
 import functools
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from .programs import block_for, vector_for
+from .device import Gpu
+from .programs import Options, block_for
 
 PATH = Path(__file__).with_suffix(".json")
-PROGRAMS = 512  # Enough to fill a large GPU. Smaller layers are split until they have so many.
+WIDTHS = 32, 64, 96, 128, 256
 
 
 class Tile(NamedTuple):
@@ -24,8 +25,12 @@ class Tile(NamedTuple):
     stages: int
 
 
-# By "<kernel> <arithmetic> <width>", for layers up to that many channels wide and the last beyond.
-TABLE = {key: Tile(*tile) for key, tile in json.loads(PATH.read_text()).items()}
+# By architecture, and then by "<kernel> <arithmetic> <width>". An entry serves the layers up to
+# that many channels wide, and the widest serves those beyond. "any" has what another lacks.
+TABLES: dict[str, dict[str, Tile]] = {
+    architecture: {key: Tile(*tile) for key, tile in table.items()}
+    for architecture, table in json.loads(PATH.read_text()).items()
+}
 
 
 def arithmetic(dtype: torch.dtype) -> str:
@@ -34,24 +39,44 @@ def arithmetic(dtype: torch.dtype) -> str:
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
 
 
-def choose(kernel: str, arithmetic: str, outputs: int, inputs: int) -> Tile:
-    width = block_for(outputs if kernel == "multiply" else max(outputs, inputs), 32, 128)
-    # Channels that must be loaded one by one take many registers, as do plain float32 products.
-    most = 256 if vector_for(outputs, inputs) > 1 else 32 if arithmetic == "ieee" else 64
-    tile = TABLE[f"{kernel} {arithmetic} {width}"]
-    return _trimmed(tile, kernel == "multiply", outputs, inputs, most)
-
-
-def options(tile: Tile, arithmetic: str) -> dict[str, Any]:
-    """Triton's. Given no limit, the assembler spills plain float32 tiles to fit in more."""
-    limit = 255 if arithmetic == "ieee" else None
-    return {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": limit}
-
-
 @functools.cache
-def _trimmed(tile: Tile, steps_over_inputs: bool, outputs: int, inputs: int, most: int) -> Tile:
+def choose(
+    gpu: Gpu, kernel: str, arithmetic: str, outputs: int, inputs: int
+) -> tuple[Tile, Options, bool]:
+    """The tile of a layer, how to compile it, and whether it multiplies in TF32.
+
+    `kernel` is "multiply", "multiply few" for too few rows to fill the GPU, or "gradient".
+    """
+    is_amd = gpu.architecture.startswith("gfx")
+    # Before Ampere, Triton uses no tensor core. Few of AMD's GPUs have TF32.
+    if (is_amd and arithmetic == "tf32") or (not is_amd and int(gpu.architecture[3:]) < 80):
+        arithmetic = "ieee"
+    width = max(outputs, inputs) if kernel == "gradient" else outputs
+    tile = _entry(gpu.architecture, kernel, arithmetic, width)
+    is_ragged = outputs % 8 or inputs % 8
+    if is_ragged:  # Channels that are loaded one by one take many registers.
+        tile = _entry("any", kernel, arithmetic, 32 if arithmetic == "ieee" else min(width, 64))
+    tile = _trimmed(tile, kernel != "gradient", outputs, inputs)
+    if is_amd:  # A deeper pipeline would not fit in 64 KB.
+        return tile, Options(tile.warps, 2), False
+    # Given no limit, the assembler spills these to fit in more programs.
+    registers = 255 if arithmetic != "half" or is_ragged else None
+    return tile, Options(tile.warps, tile.stages, registers), arithmetic == "tf32"
+
+
+def _entry(architecture: str, kernel: str, arithmetic: str, width: int) -> Tile:
+    table = TABLES["any"] | TABLES.get(architecture, {})
+    for name in (kernel, kernel.removesuffix(" few")):
+        widths = [each for each in WIDTHS if f"{name} {arithmetic} {each}" in table]
+        if widths:
+            break
+    width = min((each for each in widths if each >= width), default=widths[-1])
+    return table[f"{name} {arithmetic} {width}"]
+
+
+def _trimmed(tile: Tile, steps_over_inputs: bool, outputs: int, inputs: int) -> Tile:
     """No wider than the layer, down to the 16 that a tensor core needs."""
-    across = block_for(inputs, 16, min(tile.inputs, most))
-    if steps_over_inputs and across > 32 and 0 < inputs % across <= across // 2:
-        across //= 2  # 96 inputs are three steps of 32, not two of 64.
-    return tile._replace(outputs=block_for(outputs, 16, min(tile.outputs, most)), inputs=across)
+    depth = block_for(inputs, 16, tile.inputs)
+    while steps_over_inputs and depth > 32 and 0 < inputs % depth <= depth // 2:
+        depth //= 2  # 96 inputs are three steps of 32, not two of 64.
+    return tile._replace(outputs=block_for(outputs, 16, tile.outputs), inputs=depth)

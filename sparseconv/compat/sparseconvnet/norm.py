@@ -52,7 +52,7 @@ class BatchNormalization(UpgradesState, Layer):
         weight, bias = (self.weight, self.bias) if self.affine else (None, None)
         tensors, share = (self.running_mean, self.running_var, weight, bias), 1 - self.momentum
         leak = None if self.leakiness == 1 else Activation(float(self.leakiness), inplace=True)
-        return Norm(self.nPlanes, *tensors, self.eps, self.training, lambda _: share, leak)
+        return Norm(self.nPlanes, *tensors, self.eps, self.training, share, leak)
 
     def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:
         for old, new in _OLD_KEYS.items():

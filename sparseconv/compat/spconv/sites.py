@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ... import checks, ops
-from ...derived import is_distinct
-from ...metadata import Metadata, on_same_grid, trusted_metadata
+from ...backends import placement
+from ...metadata import Metadata, caches_of, lasting, on_same_grid, trusted_metadata
 from ...tensor import SparseTensor
 from ...torch_private import edit_count
 from ...window import Shape, Window
@@ -34,9 +34,11 @@ class Sites:
     @classmethod
     def of(cls, indices: Tensor, batch_size: int, shape: Shape) -> "Sites":
         checks.integral("indices", indices, "convert it with .int()")
-        coords, _ = ops.checked_coords(indices, batch_size, shape, "enlarge that or drop the row")
+        remedy = "enlarge that or drop the row"
+        coords, _, grid, count = ops.indexed_coords(indices, batch_size, shape, remedy, False)
         sites = cls(trusted_metadata(coords, batch_size, shape))
-        if torch.compiler.is_compiling() or not is_distinct(sites.metadata):
+        caches_of(sites.metadata).grid = lasting(grid)
+        if torch.compiler.is_compiling() or int(count) < len(coords):
             first, inverse = ops.distinct(coords)
             if len(first) < len(coords):
                 sites.first, sites.inverse = first, inverse
@@ -56,7 +58,7 @@ class Sites:
         if grid != (batch_size, shape, indices.device):
             return False
         # Comparing values finds every edit, even one made through NumPy, but waits for a GPU.
-        seen = None if indices.is_cpu else self._seen
+        seen = None if placement.on_host(indices) else self._seen
         if seen and seen[0] is indices and seen[1] == edit_count(indices):
             return True
         if not torch.equal(indices, self.coords):

@@ -4,7 +4,6 @@ It prints a JSON line per compiled kernel. It is a program because a process can
 Triton or compile it.
 """
 
-import importlib
 import json
 import re
 import subprocess
@@ -17,68 +16,80 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from sparseconv.backends import cuda
-from sparseconv.backends.reference import FixedNorm
+from sparseconv.backends.cuda import device, programs, tiles
+from sparseconv.backends.reference import FixedNorm, Running
 
-MODULES = [getattr(cuda, name) for name in ("channelwise", "convolution", "local", "rows")]
-MODULES.append(importlib.import_module("sparseconv.backends.cuda.schedules"))
+MANY, FEW = 40_000, 9  # rows
 
 
 def compile_only(architecture):
-    """Makes every launch compile its kernel and stop there. Returns the set that collects them."""
+    """Makes every launch compile its kernel and stop there. Returns what collects them."""
+    is_amd, compiled = architecture.startswith("gfx"), {}
+    target = ("hip", architecture, 64) if is_amd else ("cuda", int(architecture[3:]), 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0,
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+            get_current_stream=lambda index: 0,
+            get_current_target=lambda: GPUTarget(*target),
         )
     )
-    compiled, cuda.driver.current_stream = {}, lambda device: 0
 
-    def run(function, programs, *arguments, **options):
-        kernel = function.warmup(*arguments, grid=(1,), enable_fp_fusion=True, **options)
-        name = f"{function.fn.__module__.rpartition('.')[2]}.{function.fn.__name__}"
-        compiled[kernel.hash] = name, arguments[0], kernel
+    def run(kernel, count, *arguments, options=programs._USUAL):
+        binary = kernel.jit.warmup(*arguments, grid=(1,), **options.for_triton())
+        compiled[binary.hash] = kernel.name, arguments[0], binary
 
-    for module in MODULES:
-        module.run = run
+    programs.Kernel.run = run
+    device.current_stream = lambda index: 0
+    device.describe = lambda index: device.Gpu(architecture, 132)
     return compiled
 
 
 def describe(name, first, kernel):
+    code = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
+    products = r"\b(wgmma(?=\.mma_async)|tcgen05(?=\.mma)|mma(?=\.sync)|v_mfma)"
+    return {
+        "name": name,
+        "constants": [str(value) for value in kernel.src.constants.values() if value is not None],
+        "dtype": str(first.dtype),
+        "ragged": first.shape[-1] % 8 != 0,
+        "tf32": "inputPrecision = tf32" in kernel.asm["ttir"],
+        "spilled": spilled_bytes(kernel),
+        "shared": kernel.metadata.shared,
+        "tensor cores": sorted(set(re.findall(products, code))),
+        "async copies": "cp.async" in code,
+        "float atomics": bool(re.search(r"\b(atom|red)\.\S*\.b?f\d\d|atomic_\w+_b?f\d\d", code)),
+    }
+
+
+def spilled_bytes(kernel):
+    if "amdgcn" in kernel.asm:
+        return int(re.search(r"\.private_segment_fixed_size: (\d+)", kernel.asm["amdgcn"])[1])
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
         usage = subprocess.check_output(command, text=True)
-    used = {key: int(value) for key, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
-    ptx = kernel.asm["ptx"]
-    return {
-        "name": name,
-        "dtype": str(first.dtype),
-        "ragged": first.shape[-1] % 8 != 0,
-        "tf32": "inputPrecision = tf32" in kernel.asm["ttir"],
-        "registers": used["REG"],
-        "spilled": used["STACK"] + used["LOCAL"],
-        "shared": kernel.metadata.shared,
-        "tensor cores": sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", ptx))),
-        "async copies": "cp.async" in ptx,
-        "float atomics": bool(re.search(r"\b(atom|red)\.\S*\.b?f\d\d", ptx)),
-    }
+    return sum(map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", usage)))
 
 
-def matrix_kernels(dtype, outputs, inputs, taps=2, bias=False):
-    table, features = torch.zeros(taps, 9, dtype=torch.int32), torch.zeros(9, inputs, dtype=dtype)
-    weight = features.new_zeros(1, outputs, inputs, taps)
-    cuda.gather_multiply(features, weight, weight[0, :, 0, 0] if bias else None, table, False)
-    if outputs == 128:
-        norm = FixedNorm(*torch.ones(4, outputs), 0.1)
-        cuda.fused_multiply(features, weight, None, table, False, None, None, norm)
-    cuda.weight_gradient(features, features.new_zeros(9, outputs), table, 1)
+def matrix_kernels(dtype, outputs, inputs, rows, taps=27):
+    """With the whole epilogue, which takes the most registers, and the gradients."""
+    table = torch.empty(taps, rows, dtype=torch.int32)
+    features, grad = (
+        torch.empty(FEW, inputs, dtype=dtype),
+        torch.empty(rows, outputs, dtype=dtype),
+    )
+    weight, norm = torch.zeros(1, outputs, inputs, taps), FixedNorm(*torch.ones(4, outputs), 0.1)
+    weight = cuda.ready_weight(weight, features)
+    cuda.fused_multiply(features, weight, norm.bias, table, False, grad, 0.0, norm)
+    cuda.weight_gradient(features, grad, table, 1)
+    if dtype != torch.float32:
+        cuda.gather_multiply(grad, weight.transpose(1, 2), None, table, True)
 
 
 def other_kernels(dtype, channels):
-    table, x = torch.zeros(2, 90, dtype=torch.int32), torch.zeros(90, channels, dtype=dtype)
-    index, filters = torch.zeros(90, dtype=torch.int64), x.new_zeros(1, channels, channels, 2)
+    table, x = torch.zeros(2, 900, dtype=torch.int32), torch.zeros(900, channels, dtype=dtype)
+    index, filters = torch.zeros(900, dtype=torch.int64), x.new_zeros(1, channels, channels, 2)
     cuda.gather_multiply(x, x.new_zeros(channels, 1, 1, 2), x[0], table, False)
     cuda.weight_gradient(x, x, table, channels)
     cuda.gather_won(x, cuda.gather_max(x, table)[1], table)
@@ -86,24 +97,34 @@ def other_kernels(dtype, channels):
     cuda.sum_rows(x, index, 1)
     cuda.argmax_rows(x, index, 1)
     for flag in (False, True):
-        cuda.blend(x, table.float(), table, flag, 90)
+        cuda.blend(x, table.float(), table, flag, 900)
         cuda.local_multiply(x, filters, table, False, index, index, flag)
+    vector = torch.ones(channels)
+    running = Running(vector, vector, index[0], 0.1)
+    cuda.batch_norm(x, vector, vector, 0.1, x, True, running)
+    cuda.batch_norm_gradient(x, *[vector] * 4, 0.1, x, x, True, True)
+    cuda.pool_moments(torch.ones(2, 3, channels), running)
 
 
 def main(architecture):
     compiled = compile_only(architecture)
     for dtype, precision in ((torch.half, "ieee"), (torch.float, "tf32"), (torch.float, "ieee")):
         torch.backends.cuda.matmul.fp32_precision = precision
-        for width in (32, 64, 128):
-            matrix_kernels(dtype, width, width)
-    matrix_kernels(torch.bfloat16, 128, 128, taps=27, bias=True)  # Its sum is split.
-    matrix_kernels(torch.float16, 32, 4)
-    matrix_kernels(torch.float16, 127, 127)
-    matrix_kernels(torch.float32, 127, 127)
-    other_kernels(*{80: (torch.float32, 5)}.get(architecture, (torch.bfloat16, 64)))
+        gpu, arithmetic, seen = device.describe(0), tiles.arithmetic(dtype), []
+        for width in tiles.WIDTHS:
+            for rows, kernel in ((MANY, "multiply"), (FEW, "multiply few")):
+                kernels = kernel, "gradient"
+                used = rows, [tiles.choose(gpu, name, arithmetic, width, width) for name in kernels]
+                if used not in seen:
+                    seen.append(used)
+                    matrix_kernels(dtype, width, width, rows)
+    matrix_kernels(torch.bfloat16, 32, 4, MANY, taps=8)
+    matrix_kernels(torch.float16, 127, 127, FEW)
+    matrix_kernels(torch.float32, 127, 127, FEW)
+    other_kernels(*{"sm_80": (torch.float32, 5)}.get(architecture, (torch.bfloat16, 64)))
     for entry in compiled.values():
         print(json.dumps(describe(*entry)))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(sys.argv[1])

@@ -6,9 +6,8 @@ import warnings
 
 import pytest
 import torch
-from emulator import Emulator
-
-from sparseconv import backends
+from counting import Tally
+from emulator import Emulator, take_gpu_branches
 
 if sys.platform != "linux":
     collect_ignore_glob = ["test_*.py"]  # Triton and NVRTC are not built for it.
@@ -39,7 +38,7 @@ class Gpu:
         with pytest.MonkeyPatch.context() as patch:
             poison_new_memory(patch)
             if self.device.type == "cpu":
-                patch.setattr(backends, "for_device", lambda device: self.backend)
+                take_gpu_branches(patch)
             yield
 
     def __call__(self, function, *arguments):
@@ -60,29 +59,9 @@ class Gpu:
                     torch.cuda.set_sync_debug_mode("default")
             waits += [w for w in caught if "called a synchronizing" in str(w.message)]
             return
-        with pytest.MonkeyPatch.context() as patch:
-            for name in WAITING:
-                patch.setattr(torch.Tensor, name, recorded(waits, name), raising=False)
+        with Tally() as tally:
             yield waits
-
-
-# What makes the host wait for a CUDA tensor. `new_tensor` copies from pageable memory.
-WAITING = "__bool__ __int__ __float__ __index__ item tolist nonzero unique bincount new_tensor"
-WAITING = [*WAITING.split(), "__getitem__", "__setitem__"]
-
-
-def recorded(waits, name):
-    method = getattr(torch.Tensor, name)
-
-    def call(self, *arguments, **options):
-        index = arguments[0] if arguments else None
-        parts = index if isinstance(index, tuple) else (index,)
-        masked = any(isinstance(part, torch.Tensor) and part.dtype == torch.bool for part in parts)
-        if masked or not name.endswith("item__"):
-            waits.append(name)
-        return method(self, *arguments, **options)
-
-    return call
+        waits += tally.waits.elements()
 
 
 def poison_new_memory(patch):
@@ -94,6 +73,7 @@ def poison_new_memory(patch):
         return call
 
     patch.setattr(torch.Tensor, "new_empty", poisoned(torch.Tensor.new_empty))
+    patch.setattr(torch.Tensor, "new_empty_strided", poisoned(torch.Tensor.new_empty_strided))
     patch.setattr(torch, "empty_like", poisoned(torch.empty_like))
 
 
@@ -109,6 +89,26 @@ def gpu(request, monkeypatch):
         return Gpu(request.param)
     request.getfixturevalue("emulator").install(monkeypatch)
     return Gpu("cpu")
+
+
+@pytest.fixture
+def emulated(emulator, monkeypatch):
+    """The whole test runs on the emulator."""
+    emulator.install(monkeypatch)
+    with Gpu("cpu").active():
+        yield
+
+
+@pytest.fixture
+def large_paths(monkeypatch):
+    """Makes tables of a few hundred rows take the paths of large ones, on a GPU that they fill."""
+    from sparseconv.backends.cuda import convolution, schedules
+
+    monkeypatch.setattr(schedules, "_FEW_ROWS", 0)
+    monkeypatch.setattr(convolution, "_PROGRAMS", 0)
+    convolution._plans.cache_clear()
+    yield
+    convolution._plans.cache_clear()
 
 
 @pytest.fixture

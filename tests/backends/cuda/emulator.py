@@ -35,6 +35,11 @@ def kernel_names():
     return re.findall(r"^SC_KERNEL (\w+)", compiler.MAIN.read_text(), re.MULTILINE)
 
 
+def triton_kernel_names():
+    for path in sorted((HERE.parents[2] / "sparseconv" / "backends" / "cuda").glob("*.py")):
+        yield from (f"{path.stem}.{n}" for n in re.findall(r"@Kernel\ndef (\w+)", path.read_text()))
+
+
 class Emulator:
     def __init__(self, folder):
         assert os.environ.get("TRITON_INTERPRET") == "1"
@@ -57,7 +62,7 @@ class Emulator:
         assert self.driver.context_depth() == 1, "cuda.bindings had already found a real driver"
         driver.cuCtxPopCurrent()
 
-    def _host_image(self, architecture, dimensions):
+    def _host_image(self, architecture, dimensions, driver):
         from sparseconv.backends.cuda import compiler
 
         lines = [f'#include "{path}"' for path in (HERE / "host_kernels.h", compiler.MAIN)]
@@ -67,14 +72,24 @@ class Emulator:
         return os.fsencode(library) + b"\0"
 
     def install(self, patch):
-        from sparseconv.backends.cuda import compiler, driver
+        from sparseconv.backends.cuda import compiler, device
 
         patch.setattr(compiler, "image", self.host_image)
-        patch.setattr(driver, "identify", lambda device: (0, 90))
-        patch.setattr(driver, "current_stream", lambda device: STREAM)
+        patch.setattr(device, "describe", lambda index: device.Gpu("sm_90", 132))
+        patch.setattr(device, "current_stream", lambda index: STREAM)
+        patch.setattr(device, "is_current", lambda index: True)
         mend_interpreter(patch)
         hasten_interpreter(patch)
         check_accesses(patch)
+
+
+def take_gpu_branches(patch):
+    """Makes the code above the backends treat CPU tensors as it would a GPU's."""
+    from sparseconv import backends
+    from sparseconv.backends import cuda, placement
+
+    patch.setattr(backends, "for_device", lambda device: cuda)
+    patch.setattr(placement, "on_host", lambda tensor: False)
 
 
 def mend_interpreter(patch):

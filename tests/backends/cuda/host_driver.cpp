@@ -34,16 +34,18 @@ struct Function {
 };
 
 bool initialized;
-char primary_contexts[8];
+char primary_contexts[8];  // The first is for device -1, the number that torch gives the CPU.
 thread_local std::vector<void*> contexts;
 
 Result init(unsigned flags) { return (initialized = flags == 0) ? kSuccess : kInvalidValue; }
+
+Result get_version(int* version) { return *version = 13000, kSuccess; }
 
 Result get_device(int* device, int ordinal) {
   return *device = ordinal, initialized ? kSuccess : kNotInitialized;
 }
 
-Result retain(void** context, int device) { return *context = primary_contexts + device, kSuccess; }
+Result retain(void** context, int device) { return *context = primary_contexts + 1 + device, kSuccess; }
 
 Result push(void* context) { return contexts.push_back(context), kSuccess; }
 
@@ -105,6 +107,7 @@ Result launch(Function* function, unsigned blocks, unsigned grid_y, unsigned gri
 extern "C" Result cuGetProcAddress_v2(const char* name, void** address, int, unsigned long, int*) {
   static const std::map<std::string, void*> functions = {
       {"cuInit", (void*)init},
+      {"cuDriverGetVersion", (void*)get_version},
       {"cuDeviceGet", (void*)get_device},
       {"cuDevicePrimaryCtxRetain", (void*)retain},
       {"cuCtxPushCurrent", (void*)push},

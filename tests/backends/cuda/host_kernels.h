@@ -21,6 +21,9 @@ inline int atomicCAS(int* at, int old, int value) {
 inline void atomicOr(unsigned long long* at, unsigned long long bits) {
   __sync_fetch_and_or(at, bits);
 }
+inline void atomicMin(int* at, int value) {
+  for (int seen = atomicAdd(at, 0); seen > value;) seen = atomicCAS(at, seen, value);
+}
 inline void atomicMax(int* at, int value) {
   for (int seen = atomicAdd(at, 0); seen < value;) seen = atomicCAS(at, seen, value);
 }

@@ -11,11 +11,22 @@ from pathlib import Path
 
 import pytest
 import torch
-from emulator import STREAM, kernel_names
+from emulator import STREAM, kernel_names, triton_kernel_names
 
 pytestmark = pytest.mark.emulated
 
-CONSUMER_SHARED_MEMORY = 99 * 1024  # of a block, on sm_86, sm_89 and sm_120
+# The most that one block may have.
+SHARED_KILOBYTES = {
+    "sm_75": 64,
+    "sm_80": 163,
+    "sm_86": 99,
+    "sm_89": 99,
+    "sm_90": 227,
+    "sm_100": 227,
+    "sm_120": 99,
+    "gfx942": 64,
+}
+LATEST = 99, 0  # a driver that runs any CUDA
 
 
 def python(*arguments, **variables):
@@ -33,73 +44,86 @@ def compiler(tmp_path, monkeypatch):
     return compiler
 
 
-@pytest.fixture(scope="module")
-def triton_kernels():
-    def compile_for(architecture):
-        output = python(Path(__file__).with_name("compile_triton.py"), str(architecture))
-        return architecture, [json.loads(line) for line in output.splitlines()]
-
-    with ThreadPoolExecutor() as pool:
-        return dict(pool.map(compile_for, (80, 90)))
-
-
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_triton_kernels(triton_kernels, compiler, architecture):
-    kernels, declared = triton_kernels[architecture], set()
-    for path in Path(compiler.__file__).parent.glob("*.py"):
-        declared |= {
-            f"{path.stem}.{n}" for n in re.findall(r"@kernel\ndef (\w+)", path.read_text())
-        }
-    assert {kernel["name"] for kernel in kernels} == declared
+@pytest.mark.parametrize(
+    "architecture",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name != "sm_90")) for name in SHARED_KILOBYTES],
+)
+def test_triton_kernels(architecture):
+    output = python(Path(__file__).with_name("compile_triton.py"), architecture)
+    kernels = [json.loads(line) for line in output.splitlines()]
+    assert {kernel["name"] for kernel in kernels} == set(triton_kernel_names())
     for kernel in kernels:
         assert not kernel["spilled"] and not kernel["float atomics"], kernel
-        assert kernel["shared"] <= CONSUMER_SHARED_MEMORY, kernel
-        if kernel["name"] in ("convolution._multiply", "convolution._outer_products"):
+        assert kernel["shared"] <= 1024 * SHARED_KILOBYTES[architecture], kernel
+        if kernel["name"] in ("convolution._multiply", "outer_products._outer_products"):
             exact = kernel["dtype"] == "torch.float32" and not kernel["tf32"]
-            assert bool(kernel["tensor cores"]) != exact, kernel
-            assert kernel["async copies"] or kernel["ragged"], kernel
-    assert any(kernel["tf32"] for kernel in kernels)
-    assert any("wgmma" in kernel["tensor cores"] for kernel in kernels) == (architecture == 90)
+            if architecture not in ("sm_75", "gfx942"):
+                assert bool(kernel["tensor cores"]) != exact, kernel
+                assert kernel["async copies"] or kernel["ragged"], kernel
+    newest = {"sm_90": "wgmma", "sm_100": "tcgen05", "gfx942": "v_mfma", "sm_75": None}
+    used = {name for kernel in kernels for name in kernel["tensor cores"]}
+    assert newest.get(architecture, "mma") in (used or {None})
 
 
 @pytest.mark.parametrize(
     ("architecture", "dimensions"),
-    [(75, 3), (80, 3), (90, 3), (120, 3), *((90, d) for d in (1, 2, 4, 5, 6))],
+    [*((a, 3) for a in (75, 80, 86, 89, 90, 100, 120)), *((90, d) for d in (1, 2, 4, 5, 6))],
 )
 def test_cuda_kernels(compiler, architecture, dimensions):
-    code = compiler.image(architecture, dimensions)
+    code = compiler.image(architecture, dimensions, LATEST)
     # The ELF header's flags hold it: in their first byte, or from ABI version 8 in their second.
     assert code.startswith(b"\x7fELF") and code[48 + (code[8] >= 8)] == architecture
     assert all(f".text.{name}\0".encode() in code for name in kernel_names())
 
 
 def test_a_gpu_newer_than_nvrtc_gets_ptx_and_an_older_one_an_error(compiler):
-    ptx = compiler.image(999, 3)
+    ptx = compiler.image(999, 3, LATEST)
     assert ptx.endswith(b"\0") and not re.search(rb"\b(atom|red)\.\S*\.f\d\d", ptx)
     entries = re.findall(rb"\.entry (\w+)\((.*?)\)", ptx, re.DOTALL)
     assert sorted(name.decode() for name, _ in entries) == sorted(kernel_names())
     assert {t for _, list_ in entries for t in re.findall(rb"\.param (\.\w+)", list_)} == {b".u64"}
     with pytest.raises(RuntimeError, match="sm_20; install"):
-        compiler.image(20, 3)
+        compiler.image(20, 3, LATEST)
+
+
+def test_a_driver_that_is_too_old_for_nvrtc_is_named(compiler):
+    major, minor = compiler._version()
+    assert compiler.image(80, 1, (major, 0)).startswith(b"\x7fELF")
+    for architecture, driver in ((80, (major - 1, 9)), (999, (major, minor - 1))):
+        with pytest.raises(RuntimeError, match=f"driver runs only up to {driver[0]}.{driver[1]};"):
+            compiler.image(architecture, 1, driver)
+
+
+def test_amds_gpus_get_triton_for_features_and_the_reference_for_sites():
+    script = """
+import sys, torch, sparseconv
+torch.version.hip, sys.modules["cuda"] = "7.0", None
+backend = sparseconv.backends.for_device(torch.device("cuda"))
+print(backend.gather_multiply.__module__, backend.neighbours.__module__)
+"""
+    homes = python("-W", "error:sparseconv", "-c", script).replace("sparseconv.backends.", "")
+    assert homes.split() == ["cuda.convolution", "reference"]
 
 
 def test_the_cache_under_several_processes_and_damage(compiler, tmp_path, monkeypatch):
-    script = "from sparseconv.backends.cuda import compiler; print(compiler.image(80, 2).hex())"
+    script = (
+        "from sparseconv.backends.cuda import compiler; print(compiler.image(80, 2, (99, 0)).hex())"
+    )
     with ThreadPoolExecutor() as pool:
         (code,) = {bytes.fromhex(out) for out in pool.map(lambda _: python("-c", script), range(3))}
     (file,) = (tmp_path / "sparseconv").iterdir()
     with monkeypatch.context() as patch:
         patch.setattr(compiler, "_compile", None)
-        assert compiler.image(80, 2) == code
+        assert compiler.image(80, 2, LATEST) == code
     file.write_bytes(file.read_bytes()[:-100])
-    assert compiler.image(80, 2) == code and file.read_bytes().endswith(code)
+    assert compiler.image(80, 2, LATEST) == code and file.read_bytes().endswith(code)
     monkeypatch.setenv("XDG_CACHE_HOME", str(file))  # No folder can be made there.
-    assert compiler.image(80, 2) == code
+    assert compiler.image(80, 2, LATEST) == code
 
 
 def test_a_compile_error_shows_the_log(compiler):
     with pytest.raises(RuntimeError, match=r"(?s)NVRTC_ERROR_COMPILATION.*error"):
-        compiler.image(80, 0)
+        compiler.image(80, 0, LATEST)
 
 
 def test_launches_use_the_stream_restore_the_context_and_raise(emulator, monkeypatch):

@@ -68,3 +68,69 @@ def test_running_out_of_memory_leaves_it_usable(gpu, problem):
     del features, coords, weight
     assert torch.cuda.memory_allocated() <= held + 2**16  # A few constants stay.
     assert_close(gpu(step, *problem), expected, rtol=0, atol=0)
+
+
+@torch.no_grad()
+def test_fused_inference_in_cuda_graphs(gpu, problem):
+    model, features, coords = (part.to(gpu.device) for part in problem)
+    model, x = sc.fuse(model).half(), sc.SparseTensor(features.half(), coords)
+    model(x)
+    graphs, outputs = [torch.cuda.CUDAGraph() for _ in range(2)], []
+    for graph in graphs:
+        with torch.cuda.graph(graph):
+            outputs.append(model(x).features)
+    for graph, output in reversed(list(zip(graphs, outputs, strict=True))):  # The second alone.
+        x.features.normal_()
+        model.stem[0].weight.mul_(1.5)
+        expected = model(x).features
+        graph.replay()
+        assert torch.equal(output, expected)
+
+
+def test_a_graph_may_not_build_rulebooks(gpu, problem):
+    model, features, coords = (part.to(gpu.device) for part in problem)
+    x = sc.SparseTensor(features, coords)
+    with pytest.raises(RuntimeError, match="captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        features.add(1)  # torch warns of an empty graph.
+        model(x)
+    assert torch.equal(model(x).features, model(sc.SparseTensor(features, coords)).features)
+
+
+@torch.no_grad()
+def test_compiling_to_reduce_overhead(gpu, problem):
+    model = sc.nn.Sequential(
+        sc.nn.SubmanifoldConv3d(4, 32, 3), sc.nn.Tanh(), sc.nn.Conv3d(32, 32, 2, 2)
+    )
+    model, (features, coords) = model.to(gpu.device), (part.to(gpu.device) for part in problem[1:])
+
+    def scores(features, coords):
+        return model(sc.SparseTensor(features, coords, batch_size=2)).features
+
+    compiled = torch.compile(scores, mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):
+        coords = coords[torch.randperm(len(coords), device=gpu.device)]
+        assert_close(compiled(features, coords), scores(features, coords), rtol=1e-4, atol=1e-4)
+
+
+def test_sums_that_programs_share_repeat_under_load(gpu):
+    """Whichever program comes last adds the parts, so a missing barrier would show as a change."""
+    coords = random_coords(3000, (20, 20, 10)).to(gpu.device)
+    model = sc.nn.ResidualBlock(256, 256, device=gpu.device)
+    inputs, busy = torch.randn(2, 3000, 256, device=gpu.device), torch.cuda.Stream(gpu.device)
+    with torch.autocast(gpu.device.type, torch.float16):
+        expected = [step(model, features, coords) for features in inputs]
+        for turn in range(100):  # Stale parts would be the other input's.
+            with torch.cuda.stream(busy):
+                inputs.cumsum(1)
+            assert_close(step(model, inputs[turn % 2], coords), expected[turn % 2], rtol=0, atol=0)
+
+
+def test_unaligned_features_after_aligned_ones(gpu):
+    layer = sc.nn.ResidualBlock(32, 32, device=gpu.device)
+    coords, memory = (
+        random_coords(500, (9, 9, 9)).to(gpu.device),
+        torch.randn(16_001).to(gpu.device),
+    )
+    shifted = memory[1:].view(500, 32)
+    expected = step(layer, shifted.clone(), coords)
+    assert_close(step(layer, shifted, coords), expected, rtol=1e-4, atol=1e-5)

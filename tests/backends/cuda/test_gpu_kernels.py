@@ -8,7 +8,7 @@ from sparseconv.backends import reference
 from sparseconv.cache import Cache, TableCache, cache_in_graph
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-ENTRIES = [(a, width) for a in ("half", "tf32", "ieee") for width in (32, 64, 128)]
+ENTRIES = [(a, width) for a in ("half", "tf32", "ieee") for width in (32, 64, 96, 128, 256)]
 
 
 def random_table(taps, rows, input_rows, density=0.4):
@@ -49,20 +49,23 @@ def check_convolution(gpu, table, input_rows, groups, outputs, inputs, dtype, **
     check(gpu, "weight_gradient", features, grad, table, groups, **options)
 
 
+@pytest.fixture(params=["few rows", "many rows"])
+def either_path(request):
+    if request.param == "many rows":
+        request.getfixturevalue("large_paths")
+
+
 @pytest.mark.parametrize(("arithmetic", "width"), ENTRIES)
 @pytest.mark.parametrize("ragged", [False, True])
 def test_every_entry_of_the_tile_table(
-    gpu, float32_precision, monkeypatch, arithmetic, width, ragged
+    gpu, float32_precision, either_path, arithmetic, width, ragged
 ):
     from sparseconv.backends.cuda import tiles
 
-    kernels = ("multiply", "gradient")
-    assert set(tiles.TABLE) == {f"{kernel} {a} {w}" for kernel in kernels for a, w in ENTRIES}
-    entries = [f"{kernel} {arithmetic} {width}" for kernel in kernels]
-    monkeypatch.setattr(tiles, "TABLE", {key: tiles.TABLE[key] for key in entries})  # No other.
+    assert {width for _, width in ENTRIES} == set(tiles.WIDTHS)
     float32_precision("tf32" if arithmetic == "tf32" else "ieee")
     dtype = torch.float16 if arithmetic == "half" else torch.float32
-    channels = (width - 3, width - 1) if ragged else (width, width)
+    channels = (width - 3, 61) if ragged else (width, min(width, 128))
     epsilon = 4e-3 if arithmetic == "tf32" else None
     check_convolution(gpu, random_table(3, 150, 70), 70, 1, *channels, dtype, epsilon=epsilon)
 
@@ -80,23 +83,56 @@ def test_any_channel_count(gpu, dtype, groups, outputs, inputs):
 @pytest.mark.parametrize("groups", [1, 4])
 @pytest.mark.parametrize(
     ("taps", "rows", "input_rows"),
-    [(1, 1, 1), (8, 0, 5), (8, 5, 0), (8, 0, 0), (1, 10_300, 30), (8, 1100, 900), (70, 65, 9)],
+    [(1, 1, 1), (8, 0, 5), (8, 5, 0), (8, 0, 0), (1, 10_300, 30), (8, 2100, 900), (70, 65, 9)],
 )
-def test_any_table(gpu, groups, taps, rows, input_rows):
+def test_any_table(gpu, either_path, groups, taps, rows, input_rows):
     table = random_table(taps, rows, input_rows, 0.8 if taps == 1 else 0.15)
     check_convolution(gpu, table, input_rows, groups, 4 // groups, 4 // groups, torch.float32)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
-def test_few_rows_and_many_channels_split_the_sum(gpu, monkeypatch, dtype):
-    from sparseconv.backends.cuda import convolution
+@pytest.mark.parametrize("outputs", [9, 96])
+def test_few_rows_and_many_channels_split_the_sum(gpu, monkeypatch, dtype, outputs):
+    from sparseconv.backends.cuda import device
 
-    outputs, run = [], convolution.run
-    monkeypatch.setattr(convolution, "run", lambda *a, **k: outputs.append(a[10]) or run(*a, **k))
-    features, weight = torch.randn(9, 200).to(dtype), torch.randn(1, 9, 200, 27).to(dtype)
-    bias, table = torch.randn(9).to(dtype), random_table(27, 20, 9, 0.1)
-    check(gpu, "gather_multiply", features, weight, bias, table, True)
-    assert outputs[0].shape[1:] == (20, 9) and len(outputs[0]) > 2
+    asked, counters = [], device.counters
+    monkeypatch.setattr(device, "counters", lambda *a: asked.append(counters(*a)) or asked[-1])
+    features, weight = torch.randn(9, 200).to(dtype), torch.randn(1, outputs, 200, 27).to(dtype)
+    bias, table = torch.randn(outputs).to(dtype), random_table(27, 70, 9, 0.1)
+    for mirrored in (True, False):
+        check(gpu, "gather_multiply", features, weight, bias, table, mirrored)
+    assert asked[0] is asked[1] and not asked[0].any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("shape", [(2, 24, 40, 3), (1, 96, 32, 1), (6, 1, 1, 3)])
+def test_a_wide_weight_is_rounded_and_gets_a_wide_gradient(gpu, dtype, shape):
+    groups, outputs, inputs, taps = shape
+    features, grad = (torch.randn(9, groups * width).to(dtype) for width in (inputs, outputs))
+    weight, bias, table = (
+        torch.randn(shape),
+        torch.randn(groups * outputs),
+        random_table(taps, 9, 9),
+    )
+
+    def forward_and_back(features, grad, weight, bias, table):
+        back = gpu.backend.ready_weight(weight, features).transpose(1, 2)
+        multiply = gpu.backend.gather_multiply
+        return multiply(features, weight, bias, table, False), multiply(
+            grad, back, None, table, True
+        )
+
+    bias = bias.bfloat16().float() if dtype == torch.bfloat16 else bias  # The emulator truncates.
+    results = gpu(forward_and_back, features, grad, weight, bias, table)
+    weight, bias = weight.to(dtype), bias.to(dtype)
+    assert_close(
+        results, gpu(forward_and_back, features, grad, weight, bias, table), rtol=0, atol=0
+    )
+    expected = reference.gather_multiply(grad, weight.transpose(1, 2), None, table, True)
+    assert_close(results[1], expected, rtol=0, atol=32 * torch.finfo(dtype).eps)
+    wide = gpu(gpu.backend.weight_gradient, features, grad, table, groups, [0, 3, 2, 1], True)
+    assert_close(wide, reference.weight_gradient(features.float(), grad.float(), table, groups))
+    assert wide.permute(0, 3, 2, 1).is_contiguous()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -119,27 +155,35 @@ def test_a_norm_a_sum_and_an_activation_after_the_product(gpu, dtype, shape):
     assert_close(actual.double(), expected, rtol=0, atol=tolerance)
 
 
-def test_a_tile_visits_only_its_own_taps(gpu):
+def test_a_relu_gives_zero_for_minus_infinity_and_keeps_nan(gpu):
+    features, table = torch.tensor([[-torch.inf], [torch.nan]]), torch.tensor([[0, 1]]).int()
+    operands = features, torch.ones(1, 2, 1, 1), None, table, False, None, 0.0
+    result = gpu(gpu.backend.fused_multiply, *operands)
+    assert result[0].tolist() == [0, 0] and result[1].isnan().all()
+
+
+@pytest.mark.parametrize(("taps", "each"), [(27, 3), (8, 1)])
+def test_a_tile_visits_only_its_own_taps(gpu, large_paths, taps, each):
     from sparseconv.backends.cuda import schedules
 
-    kinds = torch.randperm(256) % 4  # Four masks of three taps each, interleaved.
-    table = torch.where(torch.arange(27)[:, None] // 3 == 2 * kinds, 0, -1).int()
-    assert gpu(schedules.tiles, table, 64)[-1].tolist() == [3] * 4
+    kinds = torch.randperm(256) % 4  # Four masks, interleaved.
+    table = torch.where(torch.arange(taps)[:, None] // each == 2 * kinds, 0, -1).int()
+    assert gpu(schedules.tiles, table, 1, 64)[-1].tolist() == [each] * 4
 
 
-def test_a_schedule_is_kept_in_its_tables_cache(gpu):
+def test_a_schedule_is_kept_in_its_tables_cache(gpu, large_paths):
     from sparseconv.backends.cuda import schedules
 
-    table, cache = random_table(4, 9, 9).to(gpu.device), TableCache()
-    assert schedules.pairs(table, cache) is schedules.pairs(table, cache)
-    first = schedules.pairs(table, cache_in_graph(table))
-    assert schedules.pairs(table, cache_in_graph(table)) is first
+    table, cache = random_table(4, 9, 5).to(gpu.device), TableCache()
+    assert schedules.pairs(table, 5, cache) is schedules.pairs(table, 5, cache)
+    first = schedules.pairs(table, 5, cache_in_graph(table))
+    assert schedules.pairs(table, 5, cache_in_graph(table)) is first
     table.fill_(0)
-    assert schedules.pairs(table, cache_in_graph(table)).bounds.tolist() == [0, 9, 18, 27, 36]
+    assert schedules.pairs(table, 5, cache_in_graph(table)).bounds.tolist() == [0, 9, 18, 27, 36]
 
 
 @pytest.mark.parametrize("groups", [1, 6])
-def test_a_nan_reaches_only_what_reads_it(gpu, groups):
+def test_a_nan_reaches_only_what_reads_it(gpu, either_path, groups):
     features, grad, table = torch.randn(9, 6), torch.randn(12, 6), random_table(5, 12, 9)
     features[table.max(), 0] = grad[3, 5] = torch.nan
     weight = torch.randn(groups, 6 // groups, 6 // groups, 5)
@@ -162,7 +206,8 @@ def test_pooling_and_interpolation(gpu, dtype, rows, input_rows, channels):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("rows", "count", "channels"), [(300, 270, 3), (200, 5, 40), (4200, 2, 1), (0, 3, 2), (0, 0, 2)]
+    ("rows", "count", "channels"),
+    [(300, 270, 3), (200, 5, 40), (4200, 2, 1), (1300, 6, 40), (0, 3, 2), (0, 0, 2)],
 )
 def test_rows_that_share_an_index(gpu, dtype, rows, count, channels):
     index = torch.randint(max(count - 1, 1), (rows,))  # The last has no rows.
@@ -172,6 +217,17 @@ def test_rows_that_share_an_index(gpu, dtype, rows, count, channels):
     values = torch.tensor([-torch.inf, -2.5, -1, -0.0, 0.0, 1e-3, torch.nan, -torch.nan])
     features = values[torch.randint(8, (rows, channels)).minimum(index[:, None] % 8)]
     check(gpu, "argmax_rows", features.to(dtype), index, count)
+
+
+@pytest.mark.parametrize("full", [255, 256, 257, 512, 9000])
+def test_one_overfull_index_among_many(gpu, full):
+    index = torch.cat([torch.arange(2000), torch.full((full - 1,), 256)])
+    features = torch.randn(len(index), 33)
+    check(gpu, "sum_rows", features, index[torch.randperm(len(index))], 2000)
+    assert_close(
+        gpu(gpu.backend.mean_rows, features, index, 2001),
+        list(reference.mean_rows(features, index, 2001)),
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -208,7 +264,7 @@ def test_offsets_beyond_two_billion(gpu):
 
 
 @pytest.mark.parametrize("groups", [1, 4])
-def test_rows_that_do_not_exist_count_as_inactive(gpu, groups):
+def test_rows_that_do_not_exist_count_as_inactive(gpu, either_path, groups):
     features, grad, table = torch.randn(5, 4), torch.randn(9, 4), random_table(3, 9, 5)
     wild = table.where(table >= 0, torch.tensor([5, 2**31 - 1, -(2**31)]).int()[:, None])
     weight = torch.randn(groups, 4 // groups, 4 // groups, 3)

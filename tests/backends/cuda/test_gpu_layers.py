@@ -5,11 +5,14 @@ import copy
 import pytest
 import torch
 from catalogue import CHANNELS, LAYERS, SAMPLES, SIDE, SIMPLE
+from counting import Tally
 from module_trees import LIBRARIES, WIDTH, Plain, disturbed
 from oracle import random_coords
 from torch.testing import assert_close
 
 import sparseconv as sc
+from sparseconv.derived import rulebook_between
+from sparseconv.window import submanifold_window
 
 
 def forward_and_backward(layer, features, coords):
@@ -97,7 +100,7 @@ WAITS = {
     "average pooling": (lambda: sc.nn.AvgPool2d(2, count_inactive=False), 1),
     "two strides down and up": (
         lambda: sc.models.UNet(4, 4, stem_channels=4, down_channels=[4, 4], dimensions=2),
-        2,
+        1,
     ),
 }
 
@@ -120,3 +123,77 @@ def test_the_host_waits_once_for_new_sites_and_never_else(gpu, name):
 def test_duplicates_are_refused(gpu):
     with pytest.raises(ValueError, match="rows 0 and 2"):
         gpu(sc.SparseTensor, torch.ones(3, 1), torch.tensor([[0, 1, 1], [0, 2, 1], [0, 1, 1]]))
+
+
+@pytest.mark.parametrize("shape", [None, (70, 45), (9, 5)])
+def test_levels_that_were_found_ahead_are_the_cpus(gpu, shape):
+    def levels(coords):
+        x, found = sc.SparseTensor(coords[:, :1].float(), coords, spatial_shape=shape), []
+        while len(found) < 6 and min(x.spatial_shape or [2]) > 1:
+            found += [sc.functional.max_pool(x, (2, 1)).coords] * (len(found) == 1)  # A side road.
+            found.append((x := sc.functional.max_pool(x, 2)).coords)
+        return found
+
+    coords = random_coords(40, shape or (99, 99), 2) - torch.tensor([0, 30, 0]) * (shape is None)
+    assert_close(gpu(levels, coords), levels(coords))
+
+
+def test_a_norm_and_a_relu_may_be_followed_by_an_edit_in_place(gpu):
+    def gradient(model, features, coords):
+        y = model(sc.SparseTensor(features.requires_grad_(), coords)).features
+        y += 1
+        return torch.autograd.grad(y.square().sum(), features)
+
+    problem = sc.nn.Sequential(sc.nn.BatchNorm(3), sc.nn.ReLU()), torch.randn(9, 3)
+    coords = random_coords(9, (5, 5))
+    assert_close(gpu(gradient, *copy.deepcopy(problem), coords), gradient(*problem, coords))
+
+
+@pytest.mark.emulated
+def test_norms_by_sample_sort_once_for_their_sites(emulated):
+    model = sc.nn.Sequential(sc.nn.GroupNorm(2, 4), sc.nn.InstanceNorm(4), sc.nn.GlobalAvgPool())
+    x = sc.SparseTensor(torch.randn(20, 4, requires_grad=True), random_coords(20, (8, 8), 2))
+    with Tally() as tally:
+        model(x).sum().backward()
+    assert tally.calls["sort"] == 1
+
+
+@pytest.mark.emulated
+@torch.no_grad()
+def test_a_fused_layer_under_autocast_casts_its_weight_once_for_each_stream(emulated, monkeypatch):
+    from sparseconv.backends.cuda import device
+
+    layer = sc.fuse(sc.nn.SubmanifoldConv2d(4, 4, 3))
+    x, copies = sc.SparseTensor(torch.randn(9, 4).half(), random_coords(9, (5, 5))), []
+    layer(x.to(torch.float32))
+    for stream in (1, 1, 2, 1):
+        monkeypatch.setattr(device, "current_stream", lambda index, stream=stream: stream)
+        with torch.autocast("cpu", torch.float16), Tally() as tally:
+            layer(x)
+        copies.append(tally.calls["copy_"] + tally.calls["_to_copy"])
+    assert copies == [1, 0, 1, 0]
+
+
+@pytest.mark.emulated
+@torch.no_grad()
+def test_nothing_that_a_capture_makes_is_kept(emulated, large_paths, monkeypatch):
+    """A capture launches nothing, so whatever it allocates is left unwritten."""
+    from sparseconv.backends import placement
+
+    layer, features = sc.fuse(sc.nn.SubmanifoldConv2d(4, 4, 3)), torch.randn(20, 4)
+    x = sc.SparseTensor(features, random_coords(20, (5, 4)))
+
+    def captured():
+        with monkeypatch.context() as patch, Tally(runs_triton=False) as tally:
+            patch.setattr(placement, "is_capturing", lambda tensor: True)
+            layer(x)
+        return set(+tally.calls) - {"fill_"}  # The tests fill new memory.
+
+    with pytest.raises(RuntimeError, match="call the model on this very tensor first"):
+        captured()
+    rulebook_between(x.metadata, submanifold_window(2, 3, 1), x.metadata)  # It has no schedule.
+    assert "schedules._fill_tiles" in captured() & captured()
+    assert_close(
+        layer(x).features, copy.deepcopy(layer)(sc.SparseTensor(features, x.coords)).features
+    )
+    assert captured() == {"copy_", "convolution._multiply"}  # A weight may change, and sites not.

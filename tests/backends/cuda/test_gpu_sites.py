@@ -24,6 +24,9 @@ def everything(backend, repeated, stride, offsets):
     results.append(backend.reverse(results[-2], len(coords)))
     for shape in (None, [3] * len(stride)):
         results.append(backend.parents(coords, stride, shape))
+        results.append(
+            backend.ancestors(coords, stride, [shape and [n] * len(stride) for n in (9, 3, 2)])
+        )
         results += [backend.reach(coords, stride, offsets, up, shape) for up in (False, True)]
     return results
 

@@ -1,0 +1,74 @@
+"""`sparseconv check`: whether a device gives the reference's results, and how soon."""
+
+import copy
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..models import UNet
+from ..nn.fusing import fuse
+from ..tensor import SparseTensor
+from .cases import Case, Cloud, Outcome, compare
+from .network import Results, compare_results, milliseconds, training_step
+
+__all__ = ["Outcome", "check_kernels", "check_network", "rolling_ground", "usual_cases"]
+
+_CPU = torch.device("cpu")
+_LIMITS = 1e-4, 5e-2  # of a network's scores and gradients
+_SIDE = 150  # of the ground that is checked, in sites
+
+
+def rolling_ground(side: int = _SIDE) -> Tensor:
+    """int32 [side * side, 4]: a surface of sites, as a scan is."""
+    x, y = torch.cartesian_prod(torch.arange(side), torch.arange(side)).T
+    height = (6 * (x / 5).sin() * (y / 7).cos()).floor().long()
+    return torch.stack([torch.zeros_like(x), x, y, height], 1).int()
+
+
+def usual_cases(coords: Tensor) -> Iterator[Case]:
+    """Every kernel, in as few variants as cover them, since a GPU must compile each."""
+    cloud = Cloud(coords)
+    yield from cloud.sites()
+    yield from cloud.convolutions(torch.float16, 96, 96)
+    yield from Cloud(cloud.coarse[:300]).convolutions(torch.bfloat16, 128, 128)
+    yield from cloud.convolutions(torch.float32, 32, 32, "up")
+    yield from cloud.norms(torch.float16, 32)
+    yield from cloud.channelwise(torch.float32, 8)
+
+
+def check_kernels(device: torch.device, coords: Tensor) -> Iterator[Outcome | str]:
+    """Each case's outcome or, if it raised an error, a line that says so."""
+    for case in usual_cases(coords):
+        try:
+            yield compare(case, device, _CPU)
+        except Exception as error:  # The report should show every case, whatever one does.
+            yield Outcome(case.name, math.inf, 0)
+            yield f"      {type(error).__name__}: {error}"
+
+
+def check_network(device: torch.device, coords: Tensor) -> Iterator[Outcome | str]:
+    """A small U-Net in float32 beside the CPU in float64, and then a line with its times."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        model, features = UNet(32, 32, down_channels=[32]), torch.randn(len(coords), 32)
+    exact = copy.deepcopy(model).double()
+    expected = training_step(exact, features.double(), coords)
+    with torch.no_grad():
+        inferred = exact.eval()(SparseTensor(features.double(), coords)).features
+    model, features, sites = model.to(device), features.to(device), coords.to(device)
+    yield from compare_results(
+        "U-Net, training", training_step(model, features, sites), expected, _LIMITS
+    )
+    fused = fuse(model)
+
+    def infer() -> Tensor:
+        return fused(SparseTensor(features, sites)).features
+
+    yield from compare_results("U-Net, fused", Results(infer(), []), Results(inferred, []), _LIMITS)
+    step = milliseconds(lambda: training_step(model, features, sites).gradients[0])
+    yield (
+        f"That U-Net on {len(coords):,} new sites: {milliseconds(infer):.1f} ms fused, "
+        f"and {step:.1f} ms a training step"
+    )

@@ -1,0 +1,86 @@
+"""Counts what the host would ask of a GPU, while the GPU backend runs on CPU tensors.
+
+A *call* is a launch of one of our kernels, or a torch operator that would launch any. Views and
+allocations are free. A *wait* is whatever makes the host read from the device.
+"""
+
+import contextlib
+from collections import Counter
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+from sparseconv import torch_private
+
+FREE = "empty empty_like empty_strided new_empty new_empty_strided _unsafe_view set_ lift_fresh"
+WAITING = "_local_scalar_dense nonzero equal bincount masked_select _unique2 unique_dim"
+
+
+class Tally(TorchDispatchMode):
+    """Within it, `calls` and `waits` count by name.
+
+    Args:
+        runs_triton: without it Triton's kernels are only counted, and features are not computed.
+    """
+
+    def __init__(self, runs_triton=True):
+        super().__init__()
+        self.calls, self.waits, self._runs_triton = Counter(), Counter(), runs_triton
+        self._on_host = WeakIdKeyDictionary()  # what `torch.tensor` made, and what follows from it
+
+    def __enter__(self):
+        from sparseconv.backends.cuda import programs, sites
+
+        self._patches = contextlib.ExitStack()
+        patch = self._patches.enter_context(pytest.MonkeyPatch.context())
+        run, launch, tolist = programs.Kernel.run, sites.launch, torch.Tensor.tolist
+
+        def counted_run(kernel, count, *arguments, **options):
+            self.calls[kernel.name] += count > 0
+            if self._runs_triton:
+                with _disable_current_modes():  # The interpreter copies tensors with torch.
+                    run(kernel, count, *arguments, **options)
+
+        def counted_launch(name, dimensions, items, *arguments):
+            self.calls[f"sites.{name}"] += items > 0
+            launch(name, dimensions, items, *arguments)
+
+        def counted_tolist(tensor):
+            if tensor not in self._on_host:
+                self.calls["contiguous"] += not tensor.is_contiguous()
+                self.waits["tolist"] += 1
+            return tolist(tensor)
+
+        patch.setattr(programs.Kernel, "run", counted_run)
+        patch.setattr(sites, "launch", counted_launch)
+        patch.setattr(torch.Tensor, "tolist", counted_tolist, raising=False)
+        # The library must take this mode for none, or it would go its way for tracers.
+        own_keys = torch_private._key_bits("Python", "PythonTLSSnapshot")
+        allowed = torch_private._UNUSUAL_IN_THREAD & ~own_keys
+        patch.setattr(torch_private, "_UNUSUAL_IN_THREAD", allowed)
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self._patches.close()
+        return super().__exit__(*error)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        name, result = op.overloadpacket.__name__, op(*args, **(kwargs or {}))
+        given, made = (
+            [each for each in tree_leaves(values) if isinstance(each, torch.Tensor)]
+            for values in ((args, kwargs), result)
+        )
+        if name == "lift_fresh" or (given and all(each in self._on_host for each in given)):
+            self._on_host.update(dict.fromkeys(made))
+        elif name in WAITING.split() or (name.startswith("index") and has_mask(given[1:])):
+            self.waits[name] += 1
+        elif made and not (op.is_view or name in FREE.split()):
+            self.calls[name] += 1
+        return result
+
+
+def has_mask(indices):
+    return any(index.dtype == torch.bool for index in indices)
