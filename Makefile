@@ -3,9 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := $(wildcard csrc/*/*)
-FORMATTED := $(NATIVE) $(wildcard tests/backends/*/*.h tests/backends/*/*.cpp benchmarks/*.cpp)
+FORMATTED := $(NATIVE) $(wildcard tests/backends/*/*.h tests/backends/*/*.cpp benchmarks/*.c benchmarks/*.cpp)
 
-.PHONY: demo test test-nan test-slow test-arm test-huge test-install sanitize fuzz lint format bench bench-steadiness bench-surveys aerial bench-aerial gpu-check gpu-tune in-place clean
+.PHONY: demo test test-nan test-slow test-arm test-huge test-install sanitize fuzz lint format bench bench-steadiness bench-surveys aerial bench-aerial gpu-counts gpu-check gpu-tune in-place clean
 
 demo: .venv/built
 	$(BIN)/sparseconv demo
@@ -101,17 +101,15 @@ aerial: .venv/built
 bench-aerial: .venv/built
 	$(BIN)/python benchmarks/aerial.py $(if $(wildcard build/aerial/whole),--work build/aerial)
 
+gpu-counts: .venv/dev
+	PYTHONPATH=tests/backends/cuda $(BIN)/python benchmarks/gpu_counts.py
+
 # These two use $(PYTHON) as it is, and download nothing.
 gpu-check gpu-tune: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
-ON_GPU := $(PYTHON) -m pytest -q --device cuda -m "not emulated" -p no:cacheprovider
+RESULTS := build/gpu-check
 
 gpu-check: in-place
-	$(ON_GPU) tests/backends/cuda $$($(PYTHON) -c 'import xdist; print("-n 8")' 2>/dev/null)
-	if command -v compute-sanitizer; then \
-	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
-	    $(ON_GPU) tests/backends/cuda/test_gpu_sites.py -k "not usual_windows"; \
-	else echo "compute-sanitizer is not installed, and was not run"; fi
-	$(PYTHON) benchmarks/gpu.py $(OPTIONS)
+	$(PYTHON) benchmarks/gpu_check.py $(STAGES) --results $(RESULTS)
 
 gpu-tune: in-place
 	$(PYTHON) benchmarks/gpu_tiles.py $(ENTRIES)

@@ -25,9 +25,11 @@ class Cache:
 
     def get(self, key: Hashable, make: Callable[..., Any], *arguments: Any) -> Any:
         """`make(*arguments)`, worked out once for each key."""
-        if key not in self._results:
-            self._results[key] = make(*arguments)
-        return self._results[key]
+        try:
+            return self._results[key]
+        except KeyError:
+            pass  # `make` runs outside this handler, or its errors would be chained to this one.
+        return self._results.setdefault(key, make(*arguments))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.is_fixed,)

@@ -194,7 +194,10 @@ def _by_running(features: Tensor, norm: FixedNorm, residual: Tensor | None, relu
 def affine(features: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """Both in at least float32, with ones and zeros for what is not given."""
     _check_per_channel(features, weight=weight, bias=bias)
-    channels, wide = features.shape[1], torch.promote_types(features.dtype, torch.float32)
+    channels = features.shape[1]
+    wide = torch.float64 if features.dtype == torch.float64 else torch.float32
+    if weight is not None and bias is not None and weight.dtype == bias.dtype == wide:
+        return weight, bias
     return (
         features.new_ones(channels, dtype=wide) if weight is None else weight.to(wide),
         features.new_zeros(channels, dtype=wide) if bias is None else bias.to(wide),
@@ -202,7 +205,9 @@ def affine(features: Tensor, weight: Tensor | None, bias: Tensor | None) -> tupl
 
 
 def _check_per_channel(features: Tensor, **named: Tensor | None) -> None:
+    shape, device = (features.shape[1],), features.device
     for name, value in named.items():
-        if value is not None:
+        is_usual = isinstance(value, Tensor) and value.shape == shape and value.device == device
+        if value is not None and not (is_usual and value.layout == torch.strided):
             check_channels(features, checks.tensor(name, value, "C").shape[0])
             checks.same_device(name, value, "the input", features)

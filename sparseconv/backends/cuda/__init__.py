@@ -52,8 +52,8 @@ extent = reference.extent
 join = reference.join
 
 ready_weight = _unless_double(convolution.ready_weight)
-gather_multiply = _unless_double(convolution.gather_multiply)
-fused_multiply = _unless_double(convolution.fused_multiply)
+gather_multiply = convolution.gather_multiply
+fused_multiply = convolution.fused_multiply
 weight_gradient = _unless_double(outer_products.weight_gradient)
 batch_norm = _unless_double(norm.batch_norm)
 normalize = _unless_double(norm.normalize)

@@ -1,6 +1,7 @@
 """Convolution as an implicit matrix product on tensor cores: rows are gathered as they are used."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...cache import Cache, TableCache
+from ...checks import MAX_ROWS
 from .. import reference
 from ..reference import FixedNorm
 from . import channelwise, device, norm, schedules, tiles
@@ -18,14 +20,15 @@ from .programs import Kernel, Options, blocks, gather_group, is_last, per_channe
 _PROGRAMS = 2  # for each processor. With fewer, a layer splits its sums to make more.
 _STEPS_PER_SPLIT = 8  # were every tap active. Fewer would not repay a sum's trip to memory.
 _MAX_SPLITS = 8
-_NO_NORM = None, None, None, None, 0.0
+_NO_VECTORS: Sequence[Tensor | None] = (None,) * 5  # for the bias and a norm
+_NO_SCRATCH: Sequence[Tensor | None] = None, None
 
 
 class _Plan(NamedTuple):
     """How to launch a layer with one shape of tile."""
 
     height: int  # of a tile
-    width: int
+    area: int
     across: int  # programs for each tile of rows
     wanted: int  # programs, to fill the GPU
     most_splits: int
@@ -33,21 +36,83 @@ class _Plan(NamedTuple):
     options: Options
 
 
-class _Filters(NamedTuple):
-    """A weight as the kernel reads it, and the plans for a layer of many rows and of few."""
+class _Layer:
+    """All about a layer's launches that does not depend on its sites. A fused layer keeps it."""
 
-    values: Tensor
-    for_many: _Plan
-    for_few: _Plan
+    def __init__(self, weight: Tensor, features: Tensor, arithmetic: str) -> None:
+        shape, self._device = weight.shape, features.get_device()
+        fits = weight.get_device() == self._device and weight.is_floating_point()
+        require(fits and 0 not in shape, "weight has the wrong type, shape or device")
+        # In a half type, tensor cores read a transpose as quickly: that is the input gradient's.
+        is_half = arithmetic == "half" and weight.dtype == features.dtype
+        transposed = is_half and _layout(shape, weight.stride()) == "transposed"
+        self._filters = weight if transposed else ready_weight(weight, features)
+        self._plans = _plans(device.describe(self._device), arithmetic, shape, transposed)
+        groups, outputs, inputs, taps = shape
+        self._width = groups * outputs
+        self._takes = groups * inputs, taps, features.dtype, torch.int32, self._device, self._device
+
+    def multiply(
+        self,
+        features: Tensor,
+        bias: Tensor | None,
+        table: Tensor,
+        mirrored: bool,
+        residual: Tensor | None,
+        slope: float | None,
+        fixed: FixedNorm | None,
+        cache: TableCache | None,
+    ) -> Tensor:
+        (input_rows, channels), (taps, rows), width = features.shape, table.shape, self._width
+        given = (
+            channels,
+            taps,
+            features.dtype,
+            table.dtype,
+            features.get_device(),
+            table.get_device(),
+        )
+        if given != self._takes or input_rows > MAX_ROWS or rows > MAX_ROWS:
+            features_and_table(features, table)
+            raise ValueError("weight has the wrong shape for these features and this table")
+        vectors, eps = _NO_VECTORS, 0.0
+        if fixed is not None:
+            vectors, eps = floats("a vector", features, (width,), bias, *fixed[:4]), fixed.eps
+        elif bias is not None:
+            vectors = floats("bias", features, (width,), bias, *_NO_VECTORS[1:])
+        if residual is not None:
+            (residual,) = floats("residual", features, (rows, width), residual)
+
+        for height, area, across, wanted, most_splits, constants, options in self._plans:  # noqa: B007
+            programs = -(-rows // height) * across
+            if programs >= wanted:
+                break
+        splits = min(wanted // (programs or 1), most_splits) or 1
+        scratch = _NO_SCRATCH
+        if splits > 1:
+            scratch = device.scratch(features, programs * splits * area, programs)
+        output = features.new_empty(rows, width)
+        tiled = schedules.tiles(table.contiguous(), input_rows, height, cache)
+        # fmt: off
+        _multiply.run(
+            programs * splits,
+            features.contiguous(), self._filters, *vectors, residual, output, *scratch, *tiled,
+            eps, 1.0 if slope is None else slope, input_rows, rows, int(mirrored), splits,
+            *constants, options=options,
+        )
+        # fmt: on
+        return output
 
 
 def ready_weight(weight: Tensor, features: Tensor) -> Tensor:
     """One copy casts it and puts the inputs side by side, as tensor cores want them."""
-    groups, outputs, inputs, taps = weight.shape
-    if outputs == inputs == 1 or (weight.dtype == features.dtype and _is_by_tap(weight)):
+    _, outputs, inputs, taps = shape = weight.shape
+    if outputs == inputs == 1:
         return reference.rounded(weight, features)
+    if weight.dtype == features.dtype and _layout(shape, weight.stride()) == "by tap":
+        return weight
     steps = taps * outputs * inputs, inputs, 1, outputs * inputs
-    return features.new_empty_strided((groups, outputs, inputs, taps), steps).copy_(weight)
+    return features.new_empty_strided(shape, steps).copy_(weight)
 
 
 def gather_multiply(
@@ -73,64 +138,34 @@ def fused_multiply(
     cache: TableCache | None = None,
     weight_cache: Cache | None = None,
 ) -> Tensor:
-    features, table = features_and_table(features, table)
-    (taps, rows), (input_rows, channels) = table.shape, features.shape
-    groups, outputs, inputs, weight_taps = weight.shape
-    require(channels == groups * inputs and weight_taps == taps, "weight has the wrong shape")
-    width, (*vectors, eps) = groups * outputs, fixed or _NO_NORM
-    if bias is not None or fixed is not None:
-        bias, *vectors = floats("the bias or the norm", features, (width,), bias, *vectors)
-    if residual is not None:
-        (residual,) = floats("residual", features, (rows, width), residual)
+    kind, (_, outputs, inputs, _) = tiles.arithmetic(features.dtype), weight.shape
+    if kind == "double":
+        operands = features, weight, bias, table, mirrored, residual, slope, fixed
+        return reference.fused_multiply(*operands)
     if outputs == inputs == 1:
         output = channelwise.depthwise_multiply(features, weight, bias, table, mirrored)
         output = output if fixed is None else norm.normalize(output, *fixed, None, False)
         return reference.finished(output, residual, slope)
-
-    arithmetic = tiles.arithmetic(features.dtype)
-    found = device.kept(weight_cache, arithmetic, features, _filters, weight, features, arithmetic)
-    filters, plan, for_few = found
-    if blocks(rows, plan.height) * plan.across < plan.wanted:
-        plan = for_few
-    programs = blocks(rows, plan.height) * plan.across
-    splits = min(plan.wanted // (programs or 1), plan.most_splits) or 1
-    partial = counters = None
-    if splits > 1:
-        size = programs * splits * plan.height * plan.width
-        partial = features.new_empty(size, dtype=torch.float32)
-        counters = device.counters(features, programs)
-    output = features.new_empty(rows, width)
-    _multiply.run(
-        programs * splits,
-        *(features, filters, bias, *vectors, residual, output, partial, counters),
-        *schedules.tiles(table, input_rows, plan.height, cache),
-        *(eps, 1.0 if slope is None else slope, input_rows, rows, int(mirrored), splits),
-        *plan.constants,
-        options=plan.options,
-    )
-    return output
+    layer = device.kept(weight_cache, kind, features, _Layer, weight, features, kind)
+    return layer.multiply(features, bias, table, mirrored, residual, slope, fixed, cache)
 
 
-def _filters(weight: Tensor, features: Tensor, arithmetic: str) -> _Filters:
-    """In a half type, tensor cores read a transpose as quickly: that is the input gradient's."""
-    fits = weight.get_device() == features.get_device() and weight.is_floating_point()
-    require(fits and weight.numel() > 0, "weight has the wrong type, shape or device")
-    is_half = arithmetic == "half" and weight.dtype == features.dtype
-    transposed = is_half and not _is_by_tap(weight) and _is_by_tap(weight.transpose(1, 2))
-    values = weight if transposed else ready_weight(weight, features)
-    gpu = device.describe(features.get_device())
-    return _Filters(values, *_plans(gpu, arithmetic, weight.shape, transposed))
-
-
-def _is_by_tap(weight: Tensor) -> bool:
-    """Whether it lies in memory as [groups, taps, outputs, inputs]."""
-    return weight.permute(0, 3, 1, 2).is_contiguous()
+@functools.cache
+def _layout(shape: torch.Size, strides: tuple[int, ...]) -> str | None:
+    """Whether a weight lies as [groups, taps, outputs, inputs], or with the last two swapped."""
+    _, outputs, inputs, taps = shape
+    for name, inner in ("by tap", (inputs, 1)), ("transposed", (1, outputs)):
+        wanted = taps * outputs * inputs, *inner, outputs * inputs
+        if all(size == 1 or a == b for size, a, b in zip(shape, strides, wanted, strict=True)):
+            return name
+    return None
 
 
 @functools.cache
 def _plans(
     gpu: device.Gpu, arithmetic: str, shape: torch.Size, transposed: bool
 ) -> tuple[_Plan, _Plan]:
+    """For a layer with enough rows to fill the GPU, and for one with fewer."""
     groups, outputs, inputs, taps = shape
 
     def plan(kernel: str) -> _Plan:
@@ -139,7 +174,7 @@ def _plans(
         sizes = tile.rows, columns, tile.outputs - columns, tile.inputs
         return _Plan(
             height=tile.rows,
-            width=tile.outputs,
+            area=tile.rows * tile.outputs,
             across=groups * blocks(outputs, tile.outputs),
             wanted=_PROGRAMS * gpu.processors,
             most_splits=min(taps * blocks(inputs, tile.inputs) // _STEPS_PER_SPLIT, _MAX_SPLITS),

@@ -11,8 +11,9 @@ from ...cache import Cache
 from ...torch_private import current_cuda_stream
 from .. import placement
 
-_LEAST_COUNTERS = 4096
-_COUNTERS = Cache()
+_USUAL_FLOATS, _USUAL_COUNTERS = 2**22, 2**14
+_SCRATCH = Cache()
+_HAS_ONE = torch.cuda.device_count() == 1
 
 
 class Gpu(NamedTuple):
@@ -29,12 +30,11 @@ def describe(index: int) -> Gpu:
     return Gpu(name, found.multi_processor_count)
 
 
-def current_stream(index: int) -> int:
-    return current_cuda_stream(index)
+current_stream = current_cuda_stream
 
 
 def is_current(index: int) -> bool:
-    return _count() == 1 or index == torch.cuda.current_device()
+    return _HAS_ONE or index == torch.cuda.current_device()
 
 
 def kept(
@@ -55,16 +55,16 @@ def kept(
     return by_stream[stream]
 
 
-def counters(like: Tensor, count: int) -> Tensor:
-    """At least so many int32 zeros, for `programs.is_last`, which leaves them zero again."""
-    size = max(_LEAST_COUNTERS, 1 << count.bit_length())
-    return kept(_COUNTERS, (like.get_device(), size), like, _zeros, like, size)
+def scratch(like: Tensor, floats: int, counters: int) -> tuple[Tensor, Tensor]:
+    """Room for one launch's partial sums, and int32 zeros, which `programs.is_last` restores.
+
+    A stream's launches run one by one, so they share the same, unless one needs more than is usual.
+    """
+    if floats > _USUAL_FLOATS or counters > _USUAL_COUNTERS:
+        return _new_scratch(like, floats, counters)
+    usual = _USUAL_FLOATS, _USUAL_COUNTERS
+    return kept(_SCRATCH, like.get_device(), like, _new_scratch, like, *usual)
 
 
-def _zeros(like: Tensor, size: int) -> Tensor:
-    return like.new_zeros(size, dtype=torch.int32)
-
-
-@functools.cache
-def _count() -> int:
-    return torch.cuda.device_count()
+def _new_scratch(like: Tensor, floats: int, counters: int) -> tuple[Tensor, Tensor]:
+    return like.new_empty(floats, dtype=torch.float32), like.new_zeros(counters, dtype=torch.int32)

@@ -129,7 +129,8 @@ def _operands(features: Tensor, norm: FixedNorm, *matrices: Tensor | None) -> li
 
 
 def _new_vectors(features: Tensor, count: int) -> list[Tensor]:
-    return [features.new_empty(features.shape[1], dtype=torch.float32) for _ in range(count)]
+    channels = features.shape[1]
+    return [features.new_empty(channels, dtype=torch.float32) for _ in range(count)]
 
 
 def _as_arguments(running: Running | None, like: Tensor) -> tuple[Any, ...]:
@@ -165,9 +166,9 @@ def _pieces(features: Tensor, sums: int) -> tuple[int, tuple[Tensor, Tensor], tu
     """For a kernel that makes so many sums over the rows: its programs, scratch and sizes."""
     rows, channels = features.shape
     pieces, across = min(blocks(rows, _ROWS), _PIECES) or 1, blocks(channels, _CHANNELS)
-    partial = features.new_empty(pieces * sums * channels, dtype=torch.float32)
+    scratch = device.scratch(features, pieces * sums * channels, across)
     sizes = rows, pieces, channels, _PIECES, _ROWS, _CHANNELS
-    return pieces * across, (partial, device.counters(features, across)), sizes
+    return pieces * across, scratch, sizes
 
 
 def _for_each_block(kernel: Kernel, features: Tensor, *arguments: Any, relu: bool) -> None:

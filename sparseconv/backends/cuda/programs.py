@@ -5,8 +5,7 @@ multiplied into an address is made int64 first, and a row read from a table is c
 number of rows. Sums are float32, and no kernel uses a floating-point atomic.
 """
 
-import functools
-import operator
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -47,7 +46,7 @@ class Kernel:
         self.jit = triton.jit(function, do_not_specialize=sizes)
         self._pointers = sum(kind is tl.tensor for kind in kinds.values())
         self._variables = sum(kind is not tl.constexpr for kind in kinds.values())
-        self._launchers: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        self._launchers: dict[tuple[Any, ...] | None, tuple[Any, ...]] = {}
 
     def run(self, programs: int, *arguments: Any, options: Options = _USUAL) -> None:
         """Launches on the current stream of the first argument's device.
@@ -57,26 +56,32 @@ class Kernel:
         """
         if programs == 0:
             return
-        tensors, index = arguments[: self._pointers], arguments[0].get_device()
-        if not device.is_current(index):  # Triton looks at torch's current device alone.
-            with torch.cuda.device(index):
-                return self.run(programs, *arguments, options=options)
-
-        addresses = [0 if each is None else each.data_ptr() for each in tensors]
-        types = [None if each is None else each.dtype for each in tensors]
-        variant = index, options, arguments[self._variables :], *types
+        index, addresses, bits = arguments[0].get_device(), [], 0
+        variant = [index, options, *arguments[self._variables :]]
+        for tensor in arguments[: self._pointers]:
+            if tensor is None:
+                addresses.append(0)
+                variant.append(None)
+            else:
+                address = tensor.data_ptr()
+                addresses.append(address)
+                variant.append(tensor.dtype)
+                bits |= address
         # Triton has other variants for unaligned memory and, on AMD's GPUs, for over 2 GiB of it.
-        is_usual = not (functools.reduce(operator.or_, addresses) % 16 or torch.version.hip)
-        if is_usual and (known := self._launchers.get(variant)):
-            launch, *handles = known
-            stream, rest = device.current_stream(index), arguments[self._pointers :]
-            launch(programs, 1, 1, stream, *handles, *addresses, *rest)
+        key = None if bits % 16 or torch.version.hip else tuple(variant)
+        launcher = self._launchers.get(key)
+        if launcher is not None and device.is_current(index):
+            (launch, function, metadata), stream = launcher, device.current_stream(index)
+            addresses += arguments[self._pointers :]
+            launch(
+                programs, 1, 1, stream, function, metadata, None, None, None, *addresses
+            )  # No hooks.
             return
-        compiled = self.jit[programs,](*arguments, **options.for_triton())
-        if is_usual and compiled is not None:  # Triton's interpreter compiles nothing.
-            no_hooks = None, None, None
-            handles = [compiled.function, compiled.packed_metadata, *no_hooks]
-            self._launchers[variant] = compiled.run, *handles
+        # Triton launches on torch's current device, whatever its arguments' is.
+        with contextlib.nullcontext() if device.is_current(index) else torch.cuda.device(index):
+            compiled = self.jit[programs,](*arguments, **options.for_triton())
+        if key is not None and compiled is not None:  # Triton's interpreter compiles nothing.
+            self._launchers[key] = compiled.run, compiled.function, compiled.packed_metadata
 
 
 def blocks(size: int, block: int) -> int:
@@ -147,7 +152,7 @@ def per_channel(vector: tl.tensor, channel: tl.tensor, is_channel: tl.tensor) ->
 
 @triton.jit
 def is_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
-    """Whether this is the last of the programs that share one of `device.counters` to get here.
+    """Whether this is the last to get here of the programs that share a counter of `scratch`.
 
     If so it can read all that they have stored, with `shared`. Adding their parts in a fixed order
     then gives the same bits whichever came last, and needs no second launch.

@@ -53,9 +53,8 @@ def share_out(
     _sum_short.run(blocks(count, indices) * across, *operands, *sizes, indices, step, width)
     if entries > _LONG:
         pieces = blocks(entries, _LONG)
-        partial = features.new_empty(pieces, channels, dtype=torch.float32)
-        counters = device.counters(features, pieces * across)
-        _sum_long.run(pieces * across, *operands, partial, counters, *sizes, height, width)
+        scratch = device.scratch(features, pieces * channels, pieces * across)
+        _sum_long.run(pieces * across, *operands, *scratch, *sizes, height, width)
     return sums
 
 

@@ -43,9 +43,7 @@ class Pairs(NamedTuple):
 
 
 def tiles(table: Tensor, input_rows: int, height: int, cache: Cache | None = None) -> Tiles:
-    if _is_read_whole(table, input_rows):
-        return Tiles(None, table, None, None)
-    return kept(cache, ("tiles", height), table, _make_tiles, table, height, cache)
+    return kept(cache, (height, input_rows), table, _make_tiles, table, input_rows, height, cache)
 
 
 def pairs(table: Tensor, input_rows: int, cache: Cache | None = None) -> Pairs:
@@ -71,7 +69,9 @@ def _make_order(table: Tensor) -> Tensor:
     return keys.argsort(stable=True)
 
 
-def _make_tiles(table: Tensor, height: int, cache: Cache | None) -> Tiles:
+def _make_tiles(table: Tensor, input_rows: int, height: int, cache: Cache | None) -> Tiles:
+    if _is_read_whole(table, input_rows):
+        return Tiles(None, table.detach(), None, None)  # The table may itself hold this cache.
     taps, rows = table.shape
     count, order = blocks(rows, height), kept(cache, "order", table, _make_order, table)
     shapes = (count, taps, height), (count, taps), (count,)

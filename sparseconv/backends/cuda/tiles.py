@@ -14,6 +14,7 @@ from .device import Gpu
 from .programs import Options, block_for
 
 PATH = Path(__file__).with_suffix(".json")
+_KINDS = {torch.float16: "half", torch.bfloat16: "half", torch.float64: "double"}
 WIDTHS = 32, 64, 96, 128, 256
 
 
@@ -34,8 +35,10 @@ TABLES: dict[str, dict[str, Tile]] = {
 
 
 def arithmetic(dtype: torch.dtype) -> str:
-    if dtype != torch.float32:
-        return "half"
+    if dtype is not torch.float32:
+        if dtype not in _KINDS:
+            raise ValueError(f"features must be floating-point, but is {dtype}")
+        return _KINDS[dtype]
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
 
 

@@ -95,13 +95,13 @@ def test_any_table(gpu, either_path, groups, taps, rows, input_rows):
 def test_few_rows_and_many_channels_split_the_sum(gpu, monkeypatch, dtype, outputs):
     from sparseconv.backends.cuda import device
 
-    asked, counters = [], device.counters
-    monkeypatch.setattr(device, "counters", lambda *a: asked.append(counters(*a)) or asked[-1])
+    asked, scratch = [], device.scratch
+    monkeypatch.setattr(device, "scratch", lambda *a: asked.append(scratch(*a)) or asked[-1])
     features, weight = torch.randn(9, 200).to(dtype), torch.randn(1, outputs, 200, 27).to(dtype)
     bias, table = torch.randn(outputs).to(dtype), random_table(27, 70, 9, 0.1)
     for mirrored in (True, False):
         check(gpu, "gather_multiply", features, weight, bias, table, mirrored)
-    assert asked[0] is asked[1] and not asked[0].any()
+    assert asked[0] is asked[1] and not asked[0][1].any()
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
