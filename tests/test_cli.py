@@ -361,6 +361,20 @@ def test_info(capsys):
     assert re.search(f"(?s){sc.__version__}.*torch.*SIMD.*threads.*devices +cpu", printed)
 
 
+def test_check_passes_and_reports_values_gradients_and_times(capsys):
+    assert run("check", "--device", "cpu") == 0
+    printed = capsys.readouterr().out
+    assert re.search("(?s)torch.*ok .*weight gradient.*ok .*U-Net.* ms .*All right", printed)
+
+
+@pytest.mark.parametrize("fault", [lambda result: result * 1.01, lambda result: result[99]])
+def test_check_fails_on_a_wrong_kernel_or_an_error(capsys, monkeypatch, fault):
+    right = sc.backends.cpu.gather_won
+    monkeypatch.setattr(sc.backends.cpu, "gather_won", lambda *given: fault(right(*given))[:, :])
+    assert run("check", "--device", "cpu") == 1
+    assert re.search("(?s)WRONG[^\n]*max pooling: gradient.*\n1 wrong", capsys.readouterr().out)
+
+
 def test_real_files_come_back_whole(trained, data, tmp_path):
     sources = [*data.glob("formats/*.la[sz]"), *data.glob("lidar/test/*.laz")]
     assert sources

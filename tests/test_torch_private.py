@@ -88,6 +88,7 @@ def test_no_call_is_ordinary_with_an_unusual_tensor():
         (private.in_forward_mode, under(forward_ad.dual_level)),
         (private.in_forward_mode, lambda f, x: torch.func.jvp(f, (x,), (x,))),
         (private.in_func_transform, lambda f, x: torch.func.grad(f)(x)),
+        (private.is_any_autocast_on, under(lambda: torch.autocast("cpu"))),
         (private.is_profiling, under(torch.profiler.profile)),
         (private.has_saved_tensor_hooks, under(torch.autograd.graph.save_on_cpu)),
     ],

@@ -35,7 +35,7 @@ DEVICE = torch.device("cpu")
 _POOLED = *_WIDE, torch.int32, torch.int64
 
 
-ancestors, ready_weight = reference.ancestors, reference.ready_weight
+ready_weight = reference.ready_weight
 moments, pool_moments = reference.moments, reference.pool_moments
 norm_sums, norm_input_gradient = reference.norm_sums, reference.norm_input_gradient
 
@@ -97,6 +97,10 @@ def parents(coords: Tensor, stride: list[int], shape: list[int] | None) -> Tenso
     checks.integers("stride", stride, coords.shape[1] - 1)
     sites = reference.list_parents(coords, stride, shape)
     return sites.index_select(0, distinct(sites)[0])
+
+
+def ancestors(coords: Tensor, stride: list[int], shapes: list[list[int] | None]) -> list[Tensor]:
+    return reference.ancestors(coords, stride, shapes, parents)
 
 
 def reverse(table: Tensor, rows: int) -> Tensor:

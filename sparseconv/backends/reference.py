@@ -82,11 +82,16 @@ def parents(coords: Tensor, stride: list[int], shape: list[int] | None) -> Tenso
     return sites[distinct(sites)[0]]
 
 
-def ancestors(coords: Tensor, stride: list[int], shapes: list[list[int] | None]) -> list[Tensor]:
+def ancestors(
+    coords: Tensor,
+    stride: list[int],
+    shapes: list[list[int] | None],
+    find: Callable[..., Tensor] = parents,
+) -> list[Tensor]:
     """The `parents`, theirs, and so on: a level for each of `shapes`."""
     levels = [coords]
     for shape in shapes:
-        levels.append(parents(levels[-1], stride, shape))
+        levels.append(find(levels[-1], stride, shape))
     return levels[1:]
 
 

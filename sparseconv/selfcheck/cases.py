@@ -108,7 +108,7 @@ class Cloud:
         features = self._values(dtype, back.shape[1], inputs)
         weight = self._values(dtype, 1, outputs, inputs, len(table)) / math.sqrt(4 * inputs)
         bias, grad = self._values(dtype, outputs), self._values(dtype, rows, outputs)
-        operands = features, weight, bias, table, grad, *self._statistics(outputs)
+        operands: tuple[Any, ...] = features, weight, bias, table, grad, *self._statistics(outputs)
         yield Case(name, _fused, operands)
         operands = grad, weight, back, kind == "cube"
         yield Case(f"{name}: input gradient", _input_gradient, operands, True)
@@ -178,9 +178,10 @@ def _fused(
     bias: Tensor,
     table: Tensor,
     residual: Tensor,
-    *statistics: Any,
+    *vectors: Tensor,
 ) -> Tensor:
-    epilogue = residual, 0.25, FixedNorm._make([*statistics, _EPS])
+    mean, variance, scale, shift = vectors
+    epilogue = residual, 0.25, FixedNorm(mean, variance, scale, shift, _EPS)
     caches = TableCache(), Cache()
     return backend.fused_multiply(features, weight, bias, table, False, *epilogue, *caches)
 

@@ -26,6 +26,7 @@ OPERATORS = {
     "gather_multiply": "features weight bias table reverse flag",
     "gather_won": "features winners table",
     "hash_grid": "distinct_coords flag",
+    "indexed_coords": "distinct_coords batch_size nothing text flag",
     "join": "features like",
     "local_gradient": "features grad table reverse input_positions output_positions positions",
     "local_multiply": "features filters table reverse flag input_positions output_positions flag",

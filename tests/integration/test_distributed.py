@@ -62,6 +62,13 @@ def unsynchronised():
     return net
 
 
+def second_derivative(norm, x):
+    features = x.features.clone().requires_grad_()
+    loss = norm.double()(x.with_features(features)).features.sin().sum()
+    (first,) = torch.autograd.grad(loss, features, create_graph=True)
+    return torch.autograd.grad(first.square().sum(), features)[0]
+
+
 def join(rank, folder):
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=120)
@@ -78,6 +85,7 @@ def train(rank, folder):
     results.append(step(converted, clouds(SPLITS[0])[rank])[0])
     dense = sc.nn.SyncBatchNorm.convert_sync_batchnorm(torch.nn.BatchNorm2d(3))
     results.append((dense(images()[rank]), isinstance(dense, torch.nn.BatchNorm2d)))
+    results.append(second_derivative(sc.nn.SyncBatchNorm(2), clouds(SPLITS[0])[rank]))
     torch.save(results, folder / f"{rank}.pt")
     distributed.destroy_process_group()
 
@@ -116,6 +124,11 @@ def test_a_dense_norm_is_synchronised_and_keeps_its_class_and_layout(ranks):
         y, is_still_2d = ranks[rank][3]
         assert_close(y, expected[rank], check_stride=True)
         assert is_still_2d
+
+
+def test_a_synchronised_norm_has_a_second_derivative(ranks):
+    expected = second_derivative(sc.nn.BatchNorm(2), sc.batch(clouds(SPLITS[0])))
+    assert_close(torch.cat([ranks[0][4], ranks[1][4]]), expected)
 
 
 def train_compiled(rank, folder):

@@ -40,7 +40,7 @@ def layer_by_layer(model, x):
 def packs(monkeypatch):
     """The weights that the CPU backend has packed to keep."""
     weights, pack = [], cpu._pack
-    monkeypatch.setattr(cpu, "_pack", lambda weight: weights.append(weight.shape) or pack(weight))
+    monkeypatch.setattr(cpu, "_pack", lambda *given: weights.append(given[0].shape) or pack(*given))
     return weights
 
 
@@ -272,8 +272,8 @@ def test_the_edits_that_a_fused_model_sees(packs):
 def test_packed_weights_die_with_their_layer(monkeypatch):
     kept, pack = [], cpu._pack
 
-    def watched(weight):
-        kept.append(weakref.ref((packed := pack(weight))[1]))
+    def watched(*given):
+        kept.append(weakref.ref((packed := pack(*given))[1]))
         return packed
 
     fused = sc.fuse(torch.nn.Sequential(nn.ResidualBlock(4, 4).double()))

@@ -61,3 +61,9 @@ def test_opcheck(calls, name, all_flags):
             getattr(torch.ops.sparseconv, name), [*map(leaf, arguments)]
         )
         assert set(results.values()) == {"SUCCESS"}
+
+
+def test_the_compilers_cuda_graphs_leave_out_every_operator():
+    for name in OPERATORS:
+        operator = getattr(torch.ops.sparseconv, name.split("::")[1]).default
+        assert torch.Tag.cudagraph_unsafe in operator.tags

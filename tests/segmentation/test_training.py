@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -15,7 +16,8 @@ from surveys import CLASSES, refuses, run, write_survey
 from torch.testing import assert_close
 
 from sparseconv import segmentation
-from sparseconv.segmentation import Class, Settings, Training, synthetic
+from sparseconv.backends import placement
+from sparseconv.segmentation import Class, Crops, Settings, Training, synthetic
 from sparseconv.segmentation.training import Checkpoint
 
 SMALL = {"channels": [4, 8], "crop_size": 16, "crops": 2}
@@ -193,3 +195,20 @@ def test_weights_that_are_not_numbers_are_refused_on_loading(tmp_path):
     segmentation.save(model, tmp_path)
     with pytest.raises(ValueError, match=r"damaged: unet\.stem\.0\.weight holds NaN"):
         segmentation.load(tmp_path)
+
+
+def test_for_a_gpu_another_thread_cuts_the_same_crops_a_step_ahead(tmp_path, monkeypatch):
+    def losses():
+        return [step.loss for step in Training([source], settings)]
+
+    source, settings = write_survey(tmp_path / "a.laz", 1), Settings(steps=4, **SMALL)
+    expected, cut, asked = losses(), Crops.__getitem__, []
+
+    def watched(crops, step):
+        asked.append((step, threading.current_thread() is threading.main_thread()))
+        return cut(crops, step)
+
+    monkeypatch.setattr(Crops, "__getitem__", watched)
+    monkeypatch.setattr(placement, "on_host", lambda tensor: False)
+    assert losses() == pytest.approx(expected, rel=1e-4)
+    assert asked == [(step, False) for step in range(5)]

@@ -21,7 +21,7 @@ _LEAST = -(2**63)
 class Segments(NamedTuple):
     """Entries in order of their index."""
 
-    index: Tensor
+    ordered: Tensor  # the indices
     order: Tensor
     bounds: Tensor  # [count + 1]: where each index begins
 
@@ -44,7 +44,7 @@ def share_out(
     features: Tensor, segments: Segments, shares: Tensor | None, dtype: torch.dtype | None = None
 ) -> Tensor:
     """[count, C]: adds row `i % len(features)`, times `shares[i]`, to entry i's index."""
-    (rows, channels), entries, count = features.shape, len(segments.index), len(segments.bounds) - 1
+    (rows, channels), entries, count = features.shape, len(segments.order), len(segments.bounds) - 1
     width = block_for(channels, 4, 32)
     height, across = _ELEMENTS // width, blocks(channels, width)
     indices, step = (height, 1) if entries <= _SHORT * count else (1, height)

@@ -45,7 +45,9 @@ Result get_device(int* device, int ordinal) {
   return *device = ordinal, initialized ? kSuccess : kNotInitialized;
 }
 
-Result retain(void** context, int device) { return *context = primary_contexts + 1 + device, kSuccess; }
+Result retain(void** context, int device) {
+  return *context = primary_contexts + 1 + device, kSuccess;
+}
 
 Result push(void* context) { return contexts.push_back(context), kSuccess; }
 

@@ -1,6 +1,8 @@
 """Whole layers and networks on the GPU backend."""
 
 import copy
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +14,8 @@ from torch.testing import assert_close
 
 import sparseconv as sc
 from sparseconv.derived import rulebook_between
+from sparseconv.functional.shared_norm import normalize_together
+from sparseconv.nn.norm import as_norm
 from sparseconv.window import submanifold_window
 
 
@@ -197,3 +201,34 @@ def test_nothing_that_a_capture_makes_is_kept(emulated, large_paths, monkeypatch
         layer(x).features, copy.deepcopy(layer)(sc.SparseTensor(features, x.coords)).features
     )
     assert captured() == {"copy_", "convolution._multiply"}  # A weight may change, and sites not.
+
+
+def test_only_the_backends_ask_where_a_tensor_is():
+    """Or the emulator, whose tensors are on the CPU, would not take the branches of a GPU."""
+    home = Path(sc.__file__).parent
+    others = [path for path in home.rglob("*.py") if home / "backends" not in path.parents]
+    asking = re.compile(r"\.is_(cpu|cuda)\b|\.device\.type (==|!=|in) ")
+    assert [path.name for path in others if asking.search(path.read_text())] == []
+
+
+@pytest.mark.emulated
+def test_a_synchronised_norm_takes_few_calls_and_gives_a_plain_norms_results(emulated, tmp_path):
+    def results(normalize, layer):
+        output = normalize(layer)
+        return (
+            output,
+            torch.autograd.grad(output, [features, layer.weight], grad),
+            layer.running_var,
+        )
+
+    features, grad = torch.randn(50, 3, requires_grad=True), torch.randn(50, 3)
+    expected = results(lambda layer: layer(features), torch.nn.BatchNorm1d(3))
+    layer = sc.nn.SyncBatchNorm(3)
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", None, 1, 0)
+    try:
+        with Tally() as tally:
+            ours = results(lambda layer: normalize_together(as_norm(layer), features, None), layer)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_close(ours, expected)
+    assert tally.calls.total() - tally.calls["fill_"] <= 12  # The tests fill new memory.
