@@ -141,8 +141,8 @@ class Cloud:
         operands = features, self._values(torch.float32, 27, rows), table
         yield Case("interpolation", _primitive("blend"), (*operands, False, rows))
         yield Case("interpolation: gradient", _primitive("blend"), (*operands, True, rows), True)
-        index = (torch.arange(rows) - rows // 2).clamp(min=0) % count * (torch.arange(rows) % 2)
-        yield Case("means by index", _primitive("mean_rows"), (features, index, count))
+        index = (torch.arange(rows) - (rows - 16)).clamp(min=0) % count  # Nearly all are zero.
+        yield Case("means by index", _primitive("mean_rows"), (features + 3, index, count))
         yield Case("maxima by index", _primitive("argmax_rows"), (features, index, count))
         operands = features[:, :4], self._values(dtype, count, 4, 4, 27), table, False, index, index
         yield Case("local convolution", _primitive("local_multiply"), (*operands, False))

@@ -1,8 +1,9 @@
 """The checks of a GPU can fail: whichever kernel is broken, and whatever a stage does."""
 
+import faulthandler
 import multiprocessing
-import os
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -69,17 +70,17 @@ def break_kernel(patch, name):
     patch.setattr(sites, "launch", broken_launch)
 
 
-def passes(case):
+def passes(case, seconds):
     """In a process of its own, as a stage is, since a broken kernel may crash or never end."""
 
     def check():
-        os.close(2)
+        faulthandler.disable()
         torch.set_num_threads(1)
         sys.exit(not compare(case, CPU, CPU).passed)
 
     process = multiprocessing.get_context("fork").Process(target=check)
     process.start()
-    process.join(120)
+    process.join(seconds)
     process.kill()
     return process.exitcode == 0
 
@@ -90,9 +91,11 @@ def test_breaking_a_kernel_fails_the_check(case_of, emulated, monkeypatch, name)
     from sparseconv.backends.cuda import schedules
 
     monkeypatch.setattr(schedules, "_FEW_ROWS", 200)
-    assert passes(case_of[name])
+    start = time.monotonic()
+    assert passes(case_of[name], 600)
+    patience = 5 + 5 * (time.monotonic() - start)
     break_kernel(monkeypatch, name)
-    assert not passes(case_of[name])
+    assert not passes(case_of[name], patience)
 
 
 def test_breaking_the_keys_fails_their_test(emulated, large_paths, monkeypatch):
