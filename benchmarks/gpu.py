@@ -21,7 +21,7 @@ from unittest import mock
 
 import torch
 import triton
-from measure import cloud, median_seconds
+from measure import cloud, gpu_processes, median_seconds
 from spconv_unet import CLASSES, Normed, Ours, SpconvUNet, bounds
 
 import sparseconv as sc
@@ -154,7 +154,7 @@ def first_call(side: str, mode: str, name: str, tile: str = "0") -> None:
 def seconds_in_new_process(job: list[str], **variables: str) -> float:
     start = time.perf_counter()
     command = [sys.executable, __file__, "--first-call", *job]
-    subprocess.run(command, env=os.environ | variables, check=False)
+    subprocess.run(command, env=os.environ | variables, check=job[0] not in PEERS)
     return time.perf_counter() - start
 
 
@@ -162,7 +162,7 @@ def compile_side_by_side(clouds: list[str], peers: list[str]) -> None:
     jobs = [["sparseconv", mode, name] for mode in MODES for name in clouds]
     for tile in range(len(PEER_TILES[0]) * ("spconv_triton" in peers)):
         jobs += [["spconv_triton", mode, clouds[0], str(tile)] for mode in MODES]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(gpu_processes()) as pool:
         list(pool.map(seconds_in_new_process, sorted(jobs, key=lambda job: job[1], reverse=True)))
 
 

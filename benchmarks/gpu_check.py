@@ -41,10 +41,10 @@ def stages() -> dict[str, list[list[str]]]:
 
 def run_stage(commands: list[list[str]], log: Path, seconds: float) -> bool:
     """Whether all its commands passed. Each runs even if the one before it failed."""
-    passed, deadline = True, time.monotonic() + seconds
+    passed = True
     with log.open("w", buffering=1) as file:
         for command in commands:
-            status = run_command(command, file, max(deadline - time.monotonic(), 1))
+            status = run_command(command, file, seconds)
             print(f"{' '.join(command)}: status {status}", file=file)
             passed &= status == 0
     return passed
@@ -87,13 +87,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stages", nargs="*", help=f"of {', '.join(known)} (default: all)")
     parser.add_argument("--results", type=Path, default="build/gpu-check", help="a folder")
-    parser.add_argument("--seconds", type=float, default=600, help="the limit for each stage")
+    parser.add_argument("--seconds", type=float, default=600, help="the limit for each command")
     options = parser.parse_args()
     if unknown := set(options.stages) - set(known):
         parser.error(f"there is no stage {unknown.pop()}")
+    usual = list(known)
     if not shutil.which(SANITIZER[0]):
-        print(f"{SANITIZER[0]} is not installed, so the stage of memory cannot pass")
-    chosen = {name: known[name] for name in options.stages or known}
+        print(f"{SANITIZER[0]} is not installed, so memory is checked only if it is named")
+        usual.remove("memory")
+    chosen = {name: known[name] for name in options.stages or usual}
     sys.exit(not run_all(chosen, options.results, options.seconds))
 
 

@@ -14,8 +14,10 @@ import sys
 import tempfile
 import timeit
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 
@@ -45,8 +47,13 @@ def cases() -> dict[str, Callable[[], object]]:
     layer = sc.nn.SubmanifoldConv3d(64, 64, 3, bias=False, dtype=torch.half)
     layer(x)  # The CPU builds the rulebook.
     pretend_to_have_a_gpu()
-    fused = sc.fuse(layer)
-    return {"A fused convolution": lambda: fused(x)}
+    fused, backend = sc.fuse(layer), sc.backends.for_device(x.device)
+    with mock.patch.object(backend, "fused_multiply", wraps=backend.fused_multiply) as watched:
+        fused(x)
+    return {
+        "A fused convolution": partial(fused, x),
+        "Its call of the backend": partial(backend.fused_multiply, *watched.call_args.args),
+    }
 
 
 @torch.no_grad()

@@ -9,13 +9,12 @@ import itertools
 import json
 import math
 import multiprocessing
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import triton
-from measure import cloud, require_close
+from measure import cloud, gpu_processes, require_close
 from torch import Tensor
 
 from sparseconv.backends import cuda
@@ -88,7 +87,7 @@ def is_sensible(tile: Tile, is_gradient: bool) -> bool:
 def is_usable(key: str, tile: Tile) -> bool:
     """Compiles it, into Triton's cache on disk. It must fit, and spill no register."""
     kernel = outer_products._outer_products if key.startswith("gradient") else convolution._multiply
-    kernel.jit.device_caches.clear(), kernel._launchers.clear()
+    kernel.jit.device_caches.clear(), kernel._compiled.clear()
     try:
         for call in calls(key, tile):
             call()
@@ -136,13 +135,14 @@ def main() -> None:
     keys = [f"{k} {a} {w}" for a in ("half", "tf32") for k in KERNELS for w in tiles.WIDTHS]
     keys = [key for key in keys if words <= set(key.split())]
     jobs = [(key, tile) for key in keys for tile in candidates(key)]
-    with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(gpu_processes(), multiprocessing.get_context("spawn")) as pool:
         usable = list(itertools.compress(jobs, pool.map(is_usable, *zip(*jobs, strict=True))))
     tables = {name: dict(table) for name, table in tiles.TABLES.items()}
     own = tables.setdefault(device.describe(0).architecture, {})
     for key in keys:
-        own[key] = fastest(key, [tile for other, tile in usable if other == key])
-        write(tables)
+        if shapes := [tile for other, tile in usable if other == key]:
+            own[key] = fastest(key, shapes)
+            write(tables)
 
 
 if __name__ == "__main__":

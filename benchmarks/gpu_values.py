@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
-from measure import cloud
+from measure import cloud, gpu_processes
 
 from sparseconv.selfcheck.cases import Case, Cloud, compare
 
@@ -59,9 +59,7 @@ def main() -> None:
     parser.add_argument("--gradients", action="store_true", help="and not the forward passes")
     options = parser.parse_args()
     jobs = [job for job in itertools.product(TYPES, PARTS) if job != ("tf32", "others")]
-    # Each process needs up to 4 GB of the GPU's memory.
-    processes = min(torch.cuda.mem_get_info()[0] // 2**32 or 1, multiprocessing.cpu_count())
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(gpu_processes(), multiprocessing.get_context("spawn")) as pool:
         counts = [pool.submit(count_wrong, options.cloud, options.gradients, *job) for job in jobs]
     if wrong := sum(count.result() for count in counts):
         sys.exit(f"{wrong} wrong")

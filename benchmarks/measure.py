@@ -79,6 +79,11 @@ def multiply_adds() -> tuple[Callable[[], object], float]:
     return (lambda: function(torch.get_num_threads())), function(torch.get_num_threads())
 
 
+def gpu_processes() -> int:
+    """How many may share the GPU: one for each core at hand and each 4 GB that is free."""
+    return min(len(os.sched_getaffinity(0)), torch.cuda.mem_get_info()[0] // 2**32) or 1
+
+
 def machine() -> str:
     models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return (

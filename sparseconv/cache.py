@@ -56,8 +56,8 @@ def cache_in_graph(table: Tensor, sites: Tensor | None = None) -> TableCache:
     A graph passes only tensors between operators, so there the table carries the cache itself.
     """
     if table.is_inference():  # It counts no edits, so a change to it could not be seen.
-        return TableCache(False, sites)
+        return TableCache(sites=sites)
     state, carried = (edit_count(table), table.data_ptr()), vars(table).get("sparseconv_cache")
     if carried is None or carried[0] != state:
-        carried = vars(table)["sparseconv_cache"] = state, TableCache(False, sites)
+        carried = vars(table)["sparseconv_cache"] = state, TableCache(sites=sites)
     return carried[1]

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import itertools
 import math
 import platform
 import sys
@@ -288,9 +287,7 @@ def _check(device: str | None) -> bool:
     chosen, start, wrong = console.chosen_device(device), time.perf_counter(), 0
     _info()
     print(f"\nOn {chosen}, each result's difference from the reference's, and its limit:")
-    checks = selfcheck.check_kernels, selfcheck.check_network
-    lines = (check(chosen, selfcheck.rolling_ground()) for check in checks)
-    for line in itertools.chain.from_iterable(lines):
+    for line in selfcheck.report(chosen):
         print(line, flush=True)
         wrong += isinstance(line, selfcheck.Outcome) and not line.passed
     verdict = f"{wrong} wrong: do not rely on this device" if wrong else "All right"

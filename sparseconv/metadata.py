@@ -94,9 +94,8 @@ class Metadata:
         """Rulebooks come along from the CPU, where loaders build them, but are not sent back."""
         if self.coords.new_empty(0).to(device).device == self.coords.device:
             return self
-        if not placement.on_host(
-            self.coords
-        ):  # Always waited for, since the host reads sites at once.
+        # Always waited for, since the host reads sites at once.
+        if not placement.on_host(self.coords):
             return on_same_grid(self, self.coords.to(device))
         return self._mapped(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
@@ -202,8 +201,9 @@ def new_rulebook(table: Tensor, reverse: Tensor | None, output: Metadata) -> Rul
         return Rulebook(table, reverse)
     # One tap reads each input row at most once, so no other order of work could reuse one.
     sites = output.coords if table.shape[0] > 1 else None
-    cache = TableCache(True, sites, output._caches.row_order)
-    return Rulebook(table, reverse, False, cache, None if reverse is None else TableCache(True))
+    cache = TableCache(is_fixed=True, sites=sites, sites_cache=output._caches.row_order)
+    reverse_cache = None if reverse is None else TableCache(is_fixed=True)
+    return Rulebook(table, reverse, False, cache, reverse_cache)
 
 
 def summary(sites: Metadata) -> str:

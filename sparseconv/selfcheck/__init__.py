@@ -10,13 +10,14 @@ from torch import Tensor
 from ..models import UNet
 from ..nn.fusing import fuse
 from ..tensor import SparseTensor
-from .cases import Case, Cloud, Outcome, compare
+from .cases import Case, Cloud, Outcome, allows_tf32, compare
 from .network import Results, compare_results, milliseconds, training_step
 
-__all__ = ["Outcome", "check_kernels", "check_network", "rolling_ground", "usual_cases"]
+__all__ = ["Outcome", "report", "rolling_ground", "usual_cases"]
 
 _CPU = torch.device("cpu")
 _LIMITS = 1e-4, 5e-2  # of a network's scores and gradients
+_TF32_LIMITS = 1e-2, 0.3
 _SIDE = 150  # of the ground that is checked, in sites
 
 
@@ -38,35 +39,47 @@ def usual_cases(coords: Tensor) -> Iterator[Case]:
     yield from cloud.channelwise(torch.float32, 8)
 
 
-def check_kernels(device: torch.device, coords: Tensor) -> Iterator[Outcome | str]:
-    """Each case's outcome or, if it raised an error, a line that says so."""
+def report(device: torch.device) -> Iterator[Outcome | str]:
+    """The outcome of every case and of a network, and lines of remarks among them."""
+    coords = rolling_ground()
     for case in usual_cases(coords):
-        try:
-            yield compare(case, device, _CPU)
-        except Exception as error:  # The report should show every case, whatever one does.
-            yield Outcome(case.name, math.inf, 0)
-            yield f"      {type(error).__name__}: {error}"
+        yield from _despite_errors(case.name, _check_case(device, case))
+    yield from _despite_errors("U-Net", _check_network(device, coords))
 
 
-def check_network(device: torch.device, coords: Tensor) -> Iterator[Outcome | str]:
+def _despite_errors(name: str, lines: Iterator[Outcome | str]) -> Iterator[Outcome | str]:
+    """The report should show every case, whatever one does."""
+    try:
+        yield from lines
+    except Exception as error:
+        yield Outcome(name, math.inf, 0)
+        yield f"      {type(error).__name__}: {error}"
+
+
+def _check_case(device: torch.device, case: Case) -> Iterator[Outcome]:
+    yield compare(case, device, _CPU)
+
+
+def _check_network(device: torch.device, coords: Tensor) -> Iterator[Outcome | str]:
     """A small U-Net in float32 beside the CPU in float64, and then a line with its times."""
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
         model, features = UNet(32, 32, down_channels=[32]), torch.randn(len(coords), 32)
+    limits = _TF32_LIMITS if allows_tf32() else _LIMITS
     exact = copy.deepcopy(model).double()
     expected = training_step(exact, features.double(), coords)
     with torch.no_grad():
         inferred = exact.eval()(SparseTensor(features.double(), coords)).features
     model, features, sites = model.to(device), features.to(device), coords.to(device)
     yield from compare_results(
-        "U-Net, training", training_step(model, features, sites), expected, _LIMITS
+        "U-Net, training", training_step(model, features, sites), expected, limits
     )
     fused = fuse(model)
 
     def infer() -> Tensor:
         return fused(SparseTensor(features, sites)).features
 
-    yield from compare_results("U-Net, fused", Results(infer(), []), Results(inferred, []), _LIMITS)
+    yield from compare_results("U-Net, fused", Results(infer(), []), Results(inferred, []), limits)
     step = milliseconds(lambda: training_step(model, features, sites).gradients[0])
     yield (
         f"That U-Net on {len(coords):,} new sites: {milliseconds(infer):.1f} ms fused, "

@@ -52,9 +52,13 @@ def compare(case: Case, device: torch.device, judge: torch.device) -> Outcome:
     dtype = case.arguments[0].dtype
     if not dtype.is_floating_point:
         return Outcome(case.name, error, 0)
-    is_tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    is_tf32 = dtype == torch.float32 and allows_tf32()
     name = f"{case.name}, {'TF32' if is_tf32 else str(dtype).removeprefix('torch.')}"
     return Outcome(name, error, _TF32 if is_tf32 else max(2 * torch.finfo(dtype).eps, _SUMS))
+
+
+def allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def _copy(value: Any, device: torch.device, dtype: torch.dtype | None) -> Any:

@@ -50,7 +50,7 @@ class _Layer:
         self._plans = _plans(device.describe(self._device), arithmetic, shape, transposed)
         groups, outputs, inputs, taps = shape
         self._width = groups * outputs
-        self._takes = groups * inputs, taps, features.dtype, torch.int32, self._device, self._device
+        self._channels, self._taps, self._dtype = groups * inputs, taps, features.dtype
 
     def multiply(
         self,
@@ -64,16 +64,13 @@ class _Layer:
         cache: TableCache | None,
     ) -> Tensor:
         (input_rows, channels), (taps, rows), width = features.shape, table.shape, self._width
-        given = (
-            channels,
-            taps,
-            features.dtype,
-            table.dtype,
-            features.get_device(),
-            table.get_device(),
-        )
-        if given != self._takes or input_rows > MAX_ROWS or rows > MAX_ROWS:
-            features_and_table(features, table)
+        if not (
+            (channels == self._channels and features.dtype is self._dtype)
+            and (taps == self._taps and table.dtype is torch.int32)
+            and features.get_device() == table.get_device() == self._device
+            and input_rows <= MAX_ROWS >= rows
+        ):
+            features_and_table(features, table)  # It names the fault, if that is in one of them.
             raise ValueError("weight has the wrong shape for these features and this table")
         vectors, eps = _NO_VECTORS, 0.0
         if fixed is not None:
@@ -83,10 +80,12 @@ class _Layer:
         if residual is not None:
             (residual,) = floats("residual", features, (rows, width), residual)
 
-        for height, area, across, wanted, most_splits, constants, options in self._plans:  # noqa: B007
-            programs = -(-rows // height) * across
-            if programs >= wanted:
-                break
+        for_many, for_few = self._plans
+        is_many = blocks(rows, for_many.height) * for_many.across >= for_many.wanted
+        height, area, across, wanted, most_splits, constants, options = (
+            for_many if is_many else for_few
+        )
+        programs = blocks(rows, height) * across
         splits = min(wanted // (programs or 1), most_splits) or 1
         scratch = _NO_SCRATCH
         if splits > 1:

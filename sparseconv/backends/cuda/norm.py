@@ -19,7 +19,7 @@ from .programs import Kernel, Options, blocks, gather, is_last, per_channel, put
 _CHANNELS, _ROWS = 32, 128  # of a program's block
 _PIECES = 256  # at most, into which a sum over the rows is cut
 _OPTIONS = Options(warps=8)
-_UNTRACKED = None, None, None, 0.0
+_NOT_IN_KERNEL = None, None, None, 0.0
 
 
 def batch_norm(
@@ -35,7 +35,7 @@ def batch_norm(
     mean, variance = _new_vectors(features, 2)
     in_kernel = _as_arguments(running, features)
     _find_moments(features, None, mean, variance, in_kernel)
-    if in_kernel is _UNTRACKED:
+    if in_kernel is _NOT_IN_KERNEL:
         reference.track(running, mean, variance, len(features))
     return normalize(features, mean, variance, weight, bias, eps, residual, relu), mean, variance
 
@@ -44,7 +44,7 @@ def moments(features: Tensor) -> Tensor:
     features = _matrix(features)
     result = features.new_empty(3, features.shape[1], dtype=torch.float32)
     count, mean, variance = result
-    _find_moments(features, count, mean, variance, _UNTRACKED)
+    _find_moments(features, count, mean, variance, _NOT_IN_KERNEL)
     return result
 
 
@@ -54,7 +54,7 @@ def pool_moments(parts: Tensor, running: Running | None) -> Tensor:
     in_kernel, across = _as_arguments(running, result), blocks(channels, _CHANNELS)
     sizes = len(parts), channels, _PIECES, _CHANNELS
     _pool_parts.run(across, parts, *result, *in_kernel, *sizes, options=_OPTIONS)
-    if in_kernel is _UNTRACKED:
+    if in_kernel is _NOT_IN_KERNEL:
         reference.track(running, result[1], result[2], result[0, 0])
     return result
 
@@ -134,14 +134,14 @@ def _new_vectors(features: Tensor, count: int) -> list[Tensor]:
 
 
 def _as_arguments(running: Running | None, like: Tensor) -> tuple[Any, ...]:
-    """`running` for a kernel to update, or `_UNTRACKED` if it is of a kind that torch must."""
+    """`running` for a kernel to update, or `_NOT_IN_KERNEL` if it is of a kind that torch must."""
     if running is None or running.momentum is None:
-        return _UNTRACKED
+        return _NOT_IN_KERNEL
     mean, variance, batches, momentum = running
     if mean is None or variance is None or not (mean.is_contiguous() and variance.is_contiguous()):
-        return _UNTRACKED
+        return _NOT_IN_KERNEL
     if batches is not None and (batches.ndim or batches.get_device() != like.get_device()):
-        return _UNTRACKED
+        return _NOT_IN_KERNEL
     floats("a running statistic", like, (like.shape[1],), mean, variance)
     torch.autograd.graph.increment_version((mean, variance))
     return mean, variance, batches, momentum

@@ -30,6 +30,7 @@ class Options(NamedTuple):
 
 
 _USUAL = Options()
+_NO_HOOKS = None, None, None  # what they would be told, and those for before and after a launch
 
 
 class Kernel:
@@ -46,7 +47,7 @@ class Kernel:
         self.jit = triton.jit(function, do_not_specialize=sizes)
         self._pointers = sum(kind is tl.tensor for kind in kinds.values())
         self._variables = sum(kind is not tl.constexpr for kind in kinds.values())
-        self._launchers: dict[tuple[Any, ...] | None, tuple[Any, ...]] = {}
+        self._compiled: dict[tuple[Any, ...] | None, Any] = {}
 
     def run(self, programs: int, *arguments: Any, options: Options = _USUAL) -> None:
         """Launches on the current stream of the first argument's device.
@@ -69,19 +70,17 @@ class Kernel:
                 bits |= address
         # Triton has other variants for unaligned memory and, on AMD's GPUs, for over 2 GiB of it.
         key = None if bits % 16 or torch.version.hip else tuple(variant)
-        launcher = self._launchers.get(key)
-        if launcher is not None and device.is_current(index):
-            (launch, function, metadata), stream = launcher, device.current_stream(index)
+        known = self._compiled.get(key)
+        if known is not None and device.is_current(index):
+            handles = device.current_stream(index), known.function, known.packed_metadata
             addresses += arguments[self._pointers :]
-            launch(
-                programs, 1, 1, stream, function, metadata, None, None, None, *addresses
-            )  # No hooks.
+            known.run(programs, 1, 1, *handles, *_NO_HOOKS, *addresses)
             return
         # Triton launches on torch's current device, whatever its arguments' is.
         with contextlib.nullcontext() if device.is_current(index) else torch.cuda.device(index):
             compiled = self.jit[programs,](*arguments, **options.for_triton())
         if key is not None and compiled is not None:  # Triton's interpreter compiles nothing.
-            self._launchers[key] = compiled.run, compiled.function, compiled.packed_metadata
+            self._compiled[key] = compiled
 
 
 def blocks(size: int, block: int) -> int:

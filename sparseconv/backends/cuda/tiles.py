@@ -35,6 +35,7 @@ TABLES: dict[str, dict[str, Tile]] = {
 
 
 def arithmetic(dtype: torch.dtype) -> str:
+    """How a type is multiplied: "half", "tf32" or "ieee", or "double", which has no kernel."""
     if dtype is not torch.float32:
         if dtype not in _KINDS:
             raise ValueError(f"features must be floating-point, but is {dtype}")
