@@ -3,9 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := $(wildcard csrc/*/*)
-FORMATTED := $(NATIVE) $(wildcard tests/backends/*/*.h tests/backends/*/*.cpp benchmarks/*.c benchmarks/*.cpp)
+FORMATTED := $(NATIVE) $(wildcard tests/backends/*/*.h tests/backends/*/*.cpp tests/backends/*/*.c benchmarks/*.cpp)
 
-.PHONY: demo test test-nan test-slow test-arm test-huge test-install sanitize fuzz lint format bench bench-steadiness bench-surveys aerial bench-aerial gpu-counts gpu-check gpu-tune in-place clean
+.PHONY: demo test test-nan test-slow test-arm test-huge test-install sanitize fuzz lint format bench bench-steadiness bench-surveys aerial bench-aerial gpu-counts gpu-host gpu-check gpu-tune in-place clean
 
 demo: .venv/built
 	$(BIN)/sparseconv demo
@@ -103,6 +103,10 @@ bench-aerial: .venv/built
 
 gpu-counts: .venv/dev
 	PYTHONPATH=tests/backends/cuda $(BIN)/python benchmarks/gpu_counts.py
+
+# BESIDE names a Python that has another build.
+gpu-host: .venv/dev
+	PYTHONPATH=tests/backends/cuda $(BIN)/python benchmarks/gpu_host.py $(BESIDE)
 
 # These two use $(PYTHON) as it is, and download nothing.
 gpu-check gpu-tune: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))

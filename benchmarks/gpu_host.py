@@ -2,10 +2,10 @@
 
 The GPU backend runs on CPU tensors, through Triton's real compiler and launcher, on a driver that
 does nothing. So no values are computed, and a real launch's few microseconds are not counted.
+Run it with `make gpu-host`.
 """
 
 import argparse
-import ctypes
 import json
 import os
 import statistics
@@ -15,30 +15,12 @@ import tempfile
 import timeit
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from idle_gpu import build_driver, pretend_to_have_a_gpu
 
 import sparseconv as sc
-
-
-def pretend_to_have_a_gpu() -> None:
-    """It replaces only torch's functions and `for_device`, which every build has."""
-    ctypes.CDLL(str(Path(os.environ["TRITON_LIBCUDA_PATH"], "libcuda.so.1")), ctypes.RTLD_GLOBAL)
-    card = SimpleNamespace(major=9, minor=0, multi_processor_count=132)
-    torch.cuda.get_device_properties = lambda index: card
-    torch.cuda.get_device_capability = lambda index: (9, 0)
-    torch.cuda.current_device, torch.cuda.device_count = lambda: 0, lambda: 1
-    torch._C._cuda_getCurrentRawStream = lambda index: 0
-    import triton
-    from triton.backends.nvidia.driver import CudaDriver
-
-    from sparseconv.backends import cuda
-
-    triton.runtime.driver.set_active(CudaDriver())
-    sc.backends.for_device = lambda device: cuda
 
 
 def cases() -> dict[str, Callable[[], object]]:
@@ -70,10 +52,7 @@ def main() -> None:
     parser.add_argument("python", nargs="?", help="a Python that has the other build, and Triton")
     other = parser.parse_args().python
     with tempfile.TemporaryDirectory() as folder:
-        source, driver = Path(__file__).with_name("idle_driver.c"), f"{folder}/libcuda.so.1"
-        flags = "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"
-        subprocess.run(["cc", *flags, source, "-o", driver], check=True)
-        environment = os.environ | {"TRITON_LIBCUDA_PATH": folder, "SPARSECONV_SERVE": "1"}
+        environment = build_driver(folder) | {"SPARSECONV_SERVE": "1"}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         builds = [
             subprocess.Popen([python, __file__], env=environment, **pipes)

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from emulator import STREAM, kernel_names, triton_kernel_names
+from idle_gpu import build_driver
 
 pytestmark = pytest.mark.emulated
 
@@ -74,6 +75,14 @@ def test_cuda_kernels(compiler, architecture, dimensions):
     # The ELF header's flags hold it: in their first byte, or from ABI version 8 in their second.
     assert code.startswith(b"\x7fELF") and code[48 + (code[8] >= 8)] == architecture
     assert all(f".text.{name}\0".encode() in code for name in kernel_names())
+
+
+def test_a_direct_launch_is_what_tritons_dispatch_would_make(tmp_path):
+    output = python(Path(__file__).with_name("record_launches.py"), **build_driver(tmp_path))
+    records = [json.loads(line) for line in output.splitlines()]
+    assert [each["is_direct"] for each in records] == [True] * 11 + [False]  # That is unaligned.
+    for first, second, dispatched in (each["launches"] for each in records):
+        assert first == second == dispatched
 
 
 def test_a_gpu_newer_than_nvrtc_gets_ptx_and_an_older_one_an_error(compiler):

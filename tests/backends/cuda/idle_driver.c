@@ -1,4 +1,4 @@
-// A CUDA driver that does nothing, so that Triton's real launcher can be timed without a GPU.
+// A CUDA driver that does nothing, so that Triton's real launcher can run without a GPU.
 #include <stdint.h>
 
 #define SUCCEEDS(name) \
@@ -7,10 +7,12 @@
 #define GIVES(name, type, value) \
   int name(type* result) { return *result = value, 0; }
 
+static intptr_t functions;
+
 GIVES(cuCtxGetCurrent, intptr_t, 1)
 GIVES(cuDevicePrimaryCtxRetain, intptr_t, 1)
 GIVES(cuModuleLoadData, intptr_t, 1)
-GIVES(cuModuleGetFunction, intptr_t, 1)
+GIVES(cuModuleGetFunction, intptr_t, ++functions)
 GIVES(cuDeviceGet, int, 0)
 GIVES(cuCtxGetDevice, int, 0)
 GIVES(cuDriverGetVersion, int, 13000)
@@ -22,10 +24,17 @@ SUCCEEDS(cuCtxSetLimit)
 SUCCEEDS(cuFuncSetAttribute)
 SUCCEEDS(cuFuncSetCacheConfig)
 SUCCEEDS(cuGetErrorString)
-SUCCEEDS(cuLaunchKernelEx)
 SUCCEEDS(cuModuleUnload)
 SUCCEEDS(cuStreamIsCapturing)
 
 int cuPointerGetAttribute(intptr_t* result, int attribute, intptr_t address) {
   return *result = address, 0;
+}
+
+// A test may set this, to see each launch.
+void (*on_launch)(void* config, void* function, void** parameters);
+
+int cuLaunchKernelEx(void* config, void* function, void** parameters) {
+  if (on_launch) on_launch(config, function, parameters);
+  return 0;
 }
