@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import reference
 
 try:
-    from . import channelwise, convolution, local, norm, outer_products, rows
+    from . import channelwise, convolution, local, norm, outer_products, rows, statistics
 
     if torch.version.hip:
         _coordinates: Any = reference
@@ -58,8 +58,8 @@ weight_gradient = _unless_double(outer_products.weight_gradient)
 batch_norm = _unless_double(norm.batch_norm)
 normalize = _unless_double(norm.normalize)
 batch_norm_gradient = _unless_double(norm.batch_norm_gradient)
-moments = _unless_double(norm.moments)
-pool_moments = _unless_double(norm.pool_moments)
+moments = _unless_double(statistics.moments)
+pool_moments = _unless_double(statistics.pool_moments)
 norm_sums = _unless_double(norm.norm_sums)
 norm_input_gradient = _unless_double(norm.norm_input_gradient)
 local_multiply = _unless_double(local.local_multiply)
