@@ -11,7 +11,7 @@ from ..backends.reference import FixedNorm
 from ..cache import Cache, TableCache, cache_in_graph
 from ..checks import widened
 from ..rulebook import Rulebook
-from ..torch_private import has_saved_tensor_hooks, is_ordinary_call, is_profiling
+from ..torch_private import has_saved_tensor_hooks, is_ordinary_call
 from .norm import Recipe
 from .registry import differentiable, operator
 
@@ -55,21 +55,10 @@ def fused_multiply(
     weight_cache: Cache | None,
 ) -> Tensor:
     """`gather_multiply`, then a norm, a sum and an activation if given. It has no derivative."""
-    table, _, mirrored, cache, _ = rulebook
-    if (
-        is_ordinary_call(features, weight, bias, table, residual, *(norm or ()))
-        and not is_profiling()
-    ):
-        # What the operator would do. A small layer takes less time than the way through it.
-        multiply, cache = (
-            backends.for_device(features.device).fused_multiply,
-            cache or cache_in_graph(table),
-        )
-        return multiply(
-            features, weight, bias, table, mirrored, residual, slope, norm, cache, weight_cache
-        )
-    operands = features, weight, bias, table, mirrored, residual, slope
-    return _fused_multiply(*operands, *(norm or ()), cache=cache, weight_cache=weight_cache)
+    operands = features, weight, bias, rulebook.table, rulebook.mirrored, residual, slope
+    return _fused_multiply(
+        *operands, *(norm or ()), cache=rulebook.cache, weight_cache=weight_cache
+    )
 
 
 def _input_gradient(grad: Tensor, weight: Tensor, rulebook: Rulebook) -> Tensor:

@@ -174,6 +174,7 @@ class Training:
         steps = itertools.count(len(self.history))
         if not ahead:
             yield from map(self.crops.__getitem__, steps)
+            return
         with ThreadPoolExecutor(1) as pool:
             coming = (pool.submit(self.crops.__getitem__, step) for step in steps)
             for current, _ in itertools.pairwise(coming):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..checks import widened
 from ..tensor import SparseTensor
 from .cases import Outcome
 
@@ -41,7 +42,7 @@ def compare_results(
 
 
 def relative_error(ours: Tensor, expected: Tensor) -> float:
-    exact = expected.to(torch.promote_types(expected.dtype, torch.float32))
+    exact = widened(expected)
     error = (ours.to(exact.device).to(exact.dtype) - exact).norm() / exact.norm()
     return float(error.nan_to_num(torch.inf, torch.inf))
 
