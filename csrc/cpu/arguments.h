@@ -16,6 +16,12 @@
 #include "norm.h"
 #include "sites.h"
 
+template <>
+struct nanobind::detail::dtype_traits<sparseconv::BFloat16> {
+  static constexpr dlpack::dtype value{static_cast<std::uint8_t>(dlpack::dtype_code::Bfloat), 16, 1};
+  static constexpr auto name = const_name("bfloat16");
+};
+
 namespace sparseconv {
 
 namespace nb = nanobind;
@@ -213,11 +219,42 @@ auto with_float(const Array& array, Body body) {
   return array.dtype() == nb::dtype<double>() ? body(0.0) : body(0.0f);
 }
 
+// As `with_float`, for a kernel that also takes rows of bfloat16.
+template <class Operand, class Body>
+auto with_stored(const Operand& array, Body body) {
+  if (array.dtype() == nb::dtype<BFloat16>()) return body(BFloat16{});
+  return array.dtype() == nb::dtype<double>() ? body(0.0) : body(0.0f);
+}
+
 inline const SimdLevel& simd_named(const std::string& name) {
-  for (const SimdLevel* level : simd_levels()) {
-    if (name == level->name) return *level;
+  for (const SimdLevel& level : simd_levels()) {
+    if (name == level.name) return level;
   }
+  if (name == stand_in_level().name) return stand_in_level();
   throw std::invalid_argument("this processor cannot run the SIMD level " + name);
+}
+
+// Calls `body` with a zero of the type that rows are stored in, and the kernels for them.
+// `arithmetic` names that type, or is "as bfloat16" or "as int8" for float32 rows that are rounded.
+template <class Body>
+auto with_arithmetic(const std::string& arithmetic, const std::string& simd, Body body) {
+  const SimdLevel& level = simd_named(simd);
+  if (arithmetic == "float64") return body(0.0, level.float64);
+  if (arithmetic == "bfloat16") return body(BFloat16{}, level.bfloat16);
+  const Multiply<float>* multiply = arithmetic == "float32"       ? &level.float32
+                                    : arithmetic == "as bfloat16" ? level.as_bfloat16
+                                    : arithmetic == "as int8"     ? level.as_int8
+                                                                  : nullptr;
+  require(multiply, "arithmetic", "is not one that this SIMD level has");
+  return body(0.0f, level.float32.with(*multiply));
+}
+
+// The words of a row that has so many groups of so many channels.
+inline i64 checked_words(i64 groups, i64 channels, Format format) {
+  require(groups > 0 && groups <= kMaxRows && channels > 0 && channels <= kMaxRows, "channels", "are not from 1 to 2^31 - 1");
+  require(!has_bytes(format) || (channels >= kMinByteChannels && channels <= kMaxByteChannels),
+          "channels", "are too few or too many for int8");
+  return groups * row_words(channels, format);
 }
 
 }  // namespace sparseconv

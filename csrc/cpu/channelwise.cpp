@@ -47,7 +47,7 @@ void depthwise_multiply(Matrix<const T> input, Weight<const T> weight, bool mirr
   if (output.rows == 0) return;
   const i64 channels = weight.groups;
   const Buffer<T> factors(weight.taps * channels);
-  transpose(weight.data, weight.group_stride, weight.tap_stride, channels, weight.taps,
+  kernels.transpose(weight.data, weight.group_stride, weight.tap_stride, channels, weight.taps,
             factors.data(), channels);
   for_each_tile(
       table, input.rows, output, kernels, threads,

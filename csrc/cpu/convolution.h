@@ -13,26 +13,39 @@ struct Table : Matrix<const i32> {
   const i32* order;
 };
 
-// The numbers that `pack` writes for a weight.
-template <class T>
-i64 packed_size(Weight<const T> weight, const Kernels<T>& kernels);
+// The words that `pack` writes for a weight.
+template <class S>
+i64 packed_size(Weight<const Sum<S>> weight, const Kernels<S>& kernels);
 
-// Lays a weight out in the order in which `gather_multiply` reads it.
-template <class T>
-void pack(Weight<const T> weight, T* packed, const Kernels<T>& kernels, int threads);
+// Lays a weight out in the order in which `gather_multiply` reads it, and in the kernels' format.
+// For bytes it must hold whole numbers from -127 to 127.
+template <class S>
+void pack(Weight<const Sum<S>> weight, Sum<S>* packed, const Kernels<S>& kernels, int threads);
+
+// Each row's groups of channels as `row_words` words each. `gains` is [channels], or null.
+template <class S>
+void encode(Matrix<const S> input, i64 groups, const Sum<S>* gains, Matrix<Sum<S>> words,
+            const Kernels<S>& kernels, int threads);
+
+// Where `gather_multiply` puts its result: as numbers and, unless `words` is null, as `encode` with
+// one group would give them, which spares the next layer a pass over the numbers.
+template <class S>
+struct Output : Matrix<S> {
+  Sum<S>* words = nullptr;
+};
 
 // output[row] = epilogue(the sum over taps of weight[:, :, :, tap] @ input[table[tap][row]]), with
-// the weight's taps in reverse order if `mirrored`. If `packed` is null, the weight is packed anew.
-// The bits of the result depend on neither `threads` nor the table's order.
-template <class T>
+// the weight's taps in reverse order if `mirrored`. The input is words. If `packed` is null, the
+// weight is packed anew. The bits of the result depend on neither `threads` nor the table's order.
+template <class S, class T>
 void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* packed, bool mirrored,
-                     Epilogue<T> epilogue, Table table, Matrix<T> output, const Kernels<T>& kernels,
+                     Epilogue<S> epilogue, Table table, Output<S> output, const Kernels<S>& kernels,
                      int threads);
 
 // result[:, :, :, tap] = the sum over rows of outer(grad[row], input[table[tap][row]]).
 // `result` has no gaps or overlaps, and its taps, its outputs or its inputs are innermost.
-template <class T>
-void weight_gradient(Matrix<const T> input, Matrix<const T> grad, Table table, Weight<T> result,
-                     const Kernels<T>& kernels, int threads);
+template <class S, class T>
+void weight_gradient(Matrix<const S> input, Matrix<const S> grad, Table table, Weight<T> result,
+                     const Kernels<S>& kernels, int threads);
 
 }  // namespace sparseconv

@@ -5,137 +5,107 @@
 #include <utility>
 
 #include "convolution.h"
-#include "tiling.h"
+#include "packing.h"
 
 namespace sparseconv {
 namespace {
 
-constexpr i64 kMaxDepth = 256;         // input channels summed in registers at a time
+constexpr i64 kMaxDepth = 256;         // words of a row summed in registers at a time
 constexpr i64 kTileBytes = 384 << 10;  // a tile's sums and the inputs they read: in an L2 cache
 constexpr i64 kMaxTileChannels = 96, kMaxTileRows = 1024;
 constexpr i64 kFullTileRows = 512;  // With fewer, a wide layer waits for its weights.
 constexpr i64 kMinTileRows = 32;
-constexpr i64 kPackedInputs = 16;            // packed at a time: a cache line of them
+constexpr i64 kStoredRows = 1024;
 constexpr i64 kCachedWeightBytes = 1 << 20;  // Up to this, fetching ahead costs more than it saves.
+constexpr i64 kStripBytes = 512 << 10;  // a strip that is packed as it is needed: in an L2 cache
 
-// One panel of one group's output channels.
-struct Strip {
-  i64 first_input, first_output;  // counted over all groups
-  i64 outputs;
-  i64 width;   // `outputs`, rounded up to whole vectors
-  i64 offset;  // of its packed weights, within one tap's
+// How the output is cut into tiles.
+struct Tiling {
+  i64 strips, across;  // in each tile, and the tiles across the output
+  i64 rows;
 };
 
 template <class T>
-i64 packed_tap_size(Weight<const T> weight, Panels panels) {
-  return odd_lines<T>(weight.groups * weight.inputs * panels.padded);
+Tiling tiling(const Packing<T>& packing, i64 tile_channels, i64 input_words, i64 rows, int threads) {
+  const i64 all = packing.strips.size(), strips = even_part(all, tile_channels / packing.panels.step);
+  const i64 across = divide_up(all, strips);
+  const i64 fitting = std::clamp<i64>(kTileBytes / sizeof(T) / (strips * packing.panels.step + input_words),
+                                      kFullTileRows, kMaxTileRows);
+  // The same number of tiles for each thread, unless that leaves them very short.
+  const i64 even = round_up(divide_up(rows, fitting), divide_up(threads, across));
+  return {strips, across, std::max(divide_up(rows, even), kMinTileRows)};
 }
-
-// A packed weight is [taps][strips][inputs][strip width].
-template <class T>
-struct Packing {
-  std::vector<Strip> strips;
-  i64 tap_stride;
-
-  Packing(Weight<const T> weight, Panels panels) : tap_stride(packed_tap_size(weight, panels)) {
-    for (i64 group = 0; group < weight.groups; ++group) {
-      for (i64 first = 0; first < panels.padded; first += panels.step) {
-        strips.push_back({group * weight.inputs, group * weight.outputs + first,
-                          std::min(panels.step, weight.outputs - first), panels.width(first),
-                          (group * panels.padded + first) * weight.inputs});
-      }
-    }
-  }
-};
 
 }  // namespace
 
-template <class T>
-i64 packed_size(Weight<const T> weight, const Kernels<T>& kernels) {
-  return weight.taps * packed_tap_size(weight, Panels(weight.outputs, kernels));
-}
-
-template <class T>
-void pack(Weight<const T> weight, T* packed, const Kernels<T>& kernels, int threads) {
-  const Panels panels(weight.outputs, kernels);
-  const Packing<T> packing(weight, panels);
-  const i64 stride = packing.tap_stride, blocks = divide_up(weight.inputs, kPackedInputs);
-  const i64 grain = divide_up(32 << 10, weight.taps * panels.step * kPackedInputs);
-  parallel_for(packing.strips.size() * blocks, grain, threads, [&](i64 begin, i64 end, int) {
-    for (i64 index = begin; index < end; ++index) {
-      const Strip& strip = packing.strips[index / blocks];
-      const i64 first = index % blocks * kPackedInputs;
-      const i64 inputs = std::min(kPackedInputs, weight.inputs - first);
-      const T* from =
-          weight.at(strip.first_input / weight.inputs, strip.first_output % weight.outputs, first);
-      T* to = packed + strip.offset + first * strip.width;
-      for (i64 tap = 0; tap < weight.taps && strip.outputs < strip.width; ++tap) {
-        std::fill_n(to + tap * stride, inputs * strip.width, T{0});
-      }
-      // Either way the weight is read along its innermost axis.
-      const bool by_taps = weight.tap_stride == 1 && weight.taps > 1;
-      for (i64 input = 0; by_taps && input < inputs; ++input) {
-        transpose(from + input * weight.input_stride, weight.output_stride, 1, strip.outputs,
-                  weight.taps, to + input * strip.width, stride);
-      }
-      for (i64 tap = 0; !by_taps && tap < weight.taps; ++tap) {
-        transpose(from + tap * weight.tap_stride, weight.output_stride, weight.input_stride,
-                  strip.outputs, inputs, to + tap * stride, strip.width);
+template <class S>
+void encode(Matrix<const S> input, i64 groups, const Sum<S>* gains, Matrix<Sum<S>> words,
+            const Kernels<S>& kernels, int threads) {
+  const i64 channels = input.columns / groups, step = words.columns / groups;
+  parallel_for(input.rows, divide_up(1 << 16, input.columns), threads, [&](i64 begin, i64 end, int) {
+    for (i64 row = begin; row < end; ++row) {
+      for (i64 group = 0; group < groups; ++group) {
+        kernels.encode_row(input[row] + group * channels, channels, offset(gains, group * channels),
+                           words[row] + group * step);
       }
     }
   });
 }
 
-template <class T>
+template <class S, class T>
 void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* packed, bool mirrored,
-                     Epilogue<T> epilogue, Table table, Matrix<T> output, const Kernels<T>& kernels,
+                     Epilogue<S> epilogue, Table table, Output<S> output, const Kernels<S>& kernels,
                      int threads) {
   if (output.rows == 0) return;
-  const Buffer<T> fresh(packed ? 0 : packed_size(weight, kernels));
-  if (!packed) pack(weight, fresh.data(), kernels, threads), packed = fresh.data();
-  const Panels panels(weight.outputs, kernels);
-  const Packing<T> packing(weight, panels);
-  const auto panel = [&](i64 tap, const Strip& strip) {
-    return packed + (mirrored ? weight.taps - 1 - tap : tap) * packing.tap_stride + strip.offset;
-  };
-  const i64 strips = packing.strips.size();
+  const Format format = kernels.format;
+  const i64 depth = depth_of(weight.inputs, format), group_words = row_words(weight.inputs, format);
+  const i64 depth_step = has_bytes(format) ? depth : even_part(depth, kMaxDepth);
 
-  const i64 depth_step = even_part(weight.inputs, kMaxDepth);
-  const i64 tile_strips = even_part(strips, kMaxTileChannels / panels.step);
-  const i64 across = divide_up(strips, tile_strips);
-  const i64 sums_stride = tile_strips * panels.step;
-  const i64 fitting = std::clamp<i64>(kTileBytes / sizeof(T) / (sums_stride + weight.inputs),
-                                      kFullTileRows, kMaxTileRows);
-  // The same number of tiles for each thread, unless that leaves them very short.
-  const i64 even = round_up(divide_up(output.rows, fitting), divide_up(threads, across));
-  const i64 tile_rows = std::max(divide_up(output.rows, even), kMinTileRows);
+  // If one tile can have all the rows, each weight is used by one task. That task then packs its
+  // own narrow strip, which never leaves its cache.
+  const i64 fitting_vectors = kStripBytes / sizeof(T) / kernels.lanes / depth / weight.taps;
+  const bool packs_late = !packed && !output.words && output.rows <= kFullTileRows && fitting_vectors > 0 &&
+                          weight.groups * weight.outputs >= 2 * threads * kernels.lanes;
+  const Packing<T> packing(weight, format, packs_late ? Panels(weight.outputs, kernels.lanes, std::min<i64>(fitting_vectors, 2)) : Panels(weight.outputs, kernels));
+  const i64 strips = packing.strips.size(), step = packing.panels.step;
+  const i64 tap_stride = packs_late ? odd_lines<T>(packing.words * step) : packing.tap_stride;
+  const i64 weights_size = weight.taps * tap_stride;
+  const Buffer<T> fresh(packed ? 0 : packs_late ? threads * weights_size : weights_size);
+  if (!packed && !packs_late) pack(weight, fresh.data(), kernels, threads), packed = fresh.data();
 
-  const i64 sums_size = odd_lines<T>(tile_rows * sums_stride);
+  const Tiling tiles = packs_late ? Tiling{1, strips, output.rows}
+                                  : tiling(packing, output.words ? strips * step : kMaxTileChannels, depth, output.rows, threads);
+  const i64 sums_stride = tiles.strips * step, sums_size = odd_lines<T>(tiles.rows * sums_stride);
   const Buffer<T> all_sums(threads * sums_size);
   std::vector<char> zeroed(threads);  // Once is enough: storing a tile leaves its sums at zero.
 
   const auto compute_tile = [&](i64 tile, i64, int worker) {
     T* const sums = &all_sums[worker * sums_size];
     if (!std::exchange(zeroed[worker], true)) std::fill_n(sums, sums_size, T{0});
-    const i64 top = tile / across * tile_rows, rows = std::min(tile_rows, output.rows - top);
-    const i64 left = tile % across * tile_strips, count = std::min(tile_strips, strips - left);
+    const i64 top = tile / tiles.across * tiles.rows, rows = std::min(tiles.rows, output.rows - top);
+    const i64 left = tile % tiles.across * tiles.strips, count = std::min(tiles.strips, strips - left);
     const Strip* const strip = &packing.strips[left];
     const Strip& last = strip[count - 1];
-    const i64 tile_weights = last.offset + last.width * weight.inputs - strip->offset;
+    const T* const weights = packs_late ? &fresh[worker * weights_size] : packed + strip->offset;
+    if (packs_late) pack_strip(weight, *strip, &fresh[worker * weights_size], tap_stride, kernels);
+    const auto panel = [&](i64 tap, const Strip& own) {
+      return weights + (mirrored ? weight.taps - 1 - tap : tap) * tap_stride + own.offset - strip->offset;
+    };
+    const i64 tile_weights = last.offset + last.width * packing.words - strip->offset;
     // Small weights stay in a core's cache, but only once its first tiles have brought them there.
-    const bool weights_are_far =
-        tile_weights * weight.taps * sizeof(T) > kCachedWeightBytes || tile < threads * across;
+    const bool weights_are_far = !packs_late &&
+        (tile_weights * weight.taps * sizeof(T) > kCachedWeightBytes || tile < threads * tiles.across);
 
     Pairs now(rows), next(rows);
     Lookahead lookahead;
     const auto multiply = [&] {
       for (i64 s = 0; s < count && now.count; ++s) {
-        for (i64 done = 0; done < weight.inputs; done += depth_step) {
+        const T* const words = input.data + strip[s].group * group_words + row_header(format);
+        for (i64 done = 0; done < depth; done += depth_step) {
           kernels.pair_product(
-              {input.data + strip[s].first_input + done, input.columns, now.sources.data(),
-               now.targets.data(), now.count, panel(now.tap, strip[s]) + done * strip[s].width,
-               std::min(depth_step, weight.inputs - done), strip[s].width, sums + s * panels.step,
-               sums_stride},
+              {words + done, input.columns, now.sources.data(), now.targets.data(), now.count,
+               panel(now.tap, strip[s]) + (panel_header(format) + done) * strip[s].width,
+               std::min(depth_step, depth - done), strip[s].width, sums + s * step, sums_stride},
               lookahead);
         }
       }
@@ -156,23 +126,29 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* pac
 
     std::iota(now.targets.begin(), now.targets.begin() + rows, top);
     const i32* const places = table.order ? table.order + top : now.targets.data();
-    for (i64 s = 0; s < count; ++s) {
-      const i64 channel = strip[s].first_output;
-      const Epilogue<T> own{offset(epilogue.bias, channel), offset(epilogue.residual, channel),
-                            epilogue.slope, offset(epilogue.scale, channel)};
-      kernels.store_rows({sums + s * panels.step, sums_stride, places, rows, strip[s].outputs, own,
-                          output.data + channel, output.columns});
+    for (i64 first = 0; first < rows; first += kStoredRows) {
+      const i64 stored = std::min(kStoredRows, rows - first);
+      for (i64 s = 0; s < count; ++s) {
+        const i64 channel = strip[s].group * weight.outputs + strip[s].first_output;
+        const Epilogue<S> own{offset(epilogue.bias, channel), offset(epilogue.residual, channel),
+                              epilogue.slope, offset(epilogue.scale, channel)};
+        kernels.store_rows({sums + first * sums_stride + s * step, sums_stride, places + first, stored, strip[s].outputs, own,
+                            output.data + channel, output.columns});
+      }
+      for (i64 at = first; output.words && at < first + stored; ++at) {
+        kernels.encode_row(output[places[at]], output.columns, nullptr,
+                           output.words + places[at] * row_words(output.columns, format));
+      }
     }
   };
-  parallel_for(divide_up(output.rows, tile_rows) * across, 1, threads, compute_tile);
+  parallel_for(divide_up(output.rows, tiles.rows) * tiles.across, 1, threads, compute_tile);
 }
 
-#define SC_INSTANTIATE(T)                                                                      \
-  template i64 packed_size(Weight<const T>, const Kernels<T>&);                                \
-  template void pack(Weight<const T>, T*, const Kernels<T>&, int);                             \
-  template void gather_multiply(Matrix<const T>, Weight<const T>, const T*, bool, Epilogue<T>, \
-                                Table, Matrix<T>, const Kernels<T>&, int);
-SC_INSTANTIATE(float)
-SC_INSTANTIATE(double)
+#define SC_INSTANTIATE(S, T) \
+  template void encode(Matrix<const S>, i64, const T*, Matrix<T>, const Kernels<S>&, int); \
+  template void gather_multiply(Matrix<const T>, Weight<const T>, const T*, bool, Epilogue<S>, Table, Output<S>, const Kernels<S>&, int);
+SC_INSTANTIATE(float, float)
+SC_INSTANTIATE(double, double)
+SC_INSTANTIATE(BFloat16, float)
 
 }  // namespace sparseconv

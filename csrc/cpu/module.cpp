@@ -11,10 +11,11 @@ namespace {
 
 using Unlocked = nb::gil_scoped_release;
 
-// An uninitialised array for DLPack, which is floating-point or else signed.
+// An uninitialised array for DLPack, which is floating-point or else signed. Floats of two bytes
+// are bfloat16.
 nb::ndarray<> allocate(const std::vector<std::size_t>& shape, bool floating,
                        std::uint8_t item_size) {
-  require(item_size == 4 || item_size == 8, "item_size", "is neither 4 nor 8");
+  require(item_size == 2 || item_size == 4 || item_size == 8, "item_size", "is not 2, 4 or 8");
   std::size_t bytes = item_size;
   for (const std::size_t size : shape) {
     require(size > 0, "shape", "is empty");
@@ -22,7 +23,8 @@ nb::ndarray<> allocate(const std::vector<std::size_t>& shape, bool floating,
   }
   Block* const block = new Block(bytes);
   const nb::capsule owner(block, [](void* held) noexcept { delete static_cast<Block*>(held); });
-  const auto code = floating ? nb::dlpack::dtype_code::Float : nb::dlpack::dtype_code::Int;
+  using Code = nb::dlpack::dtype_code;
+  const Code code = !floating ? Code::Int : item_size == 2 ? Code::Bfloat : Code::Float;
   const nb::dlpack::dtype type{static_cast<std::uint8_t>(code),
                                static_cast<std::uint8_t>(8 * item_size), 1};
   return nb::ndarray<>(block->data(), shape.size(), shape.data(), owner, nullptr, type);
@@ -93,51 +95,84 @@ void bind_sites(nb::module_& module) {
 }
 
 void bind_convolution(nb::module_& module) {
-  define(module, "packed_size", [](Array weight, const std::string& simd, int) {
-    return with_float(weight, [&](auto zero) {
-      return packed_size(weight_view<const decltype(zero)>(weight), simd_named(simd).on(zero));
+  using Name = const std::string&;
+
+  define(module, "instruction", [](Name arithmetic, Name simd, int) -> std::string {
+    const SimdLevel& level = simd_named(simd);
+    if (arithmetic == "as bfloat16" && !level.as_bfloat16) return "";
+    if (arithmetic == "as int8" && !level.as_int8) return "";
+    return with_arithmetic(arithmetic, simd, [](auto, const auto& kernels) { return kernels.instruction; });
+  });
+
+  define(module, "row_words", [](i64 groups, i64 channels, Name arithmetic, Name simd, int) {
+    return with_arithmetic(arithmetic, simd, [&](auto, const auto& kernels) {
+      return checked_words(groups, channels, kernels.format);
     });
   });
 
-  define(module, "pack", [](Array weight, Result packed, const std::string& simd, int threads) {
+  define(module, "encode", [](Array features, i64 groups, Optional gains, Result words, Name arithmetic, Name simd, int threads) {
     const Unlocked unlocked;
-    with_float(weight, [&](auto zero) {
-      using T = decltype(zero);
+    with_arithmetic(arithmetic, simd, [&](auto zero, const auto& kernels) {
+      using S = decltype(zero);
+      const auto input = matrix<const S>("features", features);
+      require(groups > 0 && input.columns % groups == 0, "groups", "does not divide the channels");
+      const i64 width = checked_words(groups, input.columns / groups, kernels.format);
+      encode(input, groups, optional<const Sum<S>>("gains", gains, {input.columns}),
+             matrix<Sum<S>>("words", words, input.rows, width), kernels, threads);
+    });
+  });
+
+  define(module, "packed_size", [](Array weight, Name arithmetic, Name simd, int) {
+    return with_arithmetic(arithmetic, simd, [&](auto zero, const auto& kernels) {
+      return packed_size(weight_view<const Sum<decltype(zero)>>(weight), kernels);
+    });
+  });
+
+  define(module, "pack", [](Array weight, Result packed, Name arithmetic, Name simd, int threads) {
+    const Unlocked unlocked;
+    with_arithmetic(arithmetic, simd, [&](auto zero, const auto& kernels) {
+      using T = Sum<decltype(zero)>;
       const auto filters = weight_view<const T>(weight);
-      const auto& kernels = simd_named(simd).on(zero);
       pack(filters, elements<T>("packed", packed, {packed_size(filters, kernels)}), kernels,
            threads);
     });
   });
 
   define(module, "gather_multiply",
-         [](Array features, Array weight, Optional packed, Optional bias, Optional mean,
+         [](Array words, Array weight, Optional packed, Optional weight_scales, Optional bias, Optional mean,
             Optional variance, Optional norm_weight, Optional norm_bias, double eps,
             Optional residual, double slope, Array table, Optional order, bool mirrored,
-            Result output, const std::string& simd, int threads) {
+            Result output, OptionalResult output_words, Name arithmetic, Name simd, int threads) {
            const Unlocked unlocked;
-           with_float(features, [&](auto zero) {
-             using T = decltype(zero);
+           with_arithmetic(arithmetic, simd, [&](auto zero, const auto& kernels) {
+             using S = decltype(zero);
+             using T = Sum<S>;
              const auto filters = weight_view<const T>(weight);
-             const auto& kernels = simd_named(simd).on(zero);
              const i64 outputs = filters.groups * filters.outputs;
              const auto rules = table_view(table, order, filters.taps);
-             const auto input =
-                 matrix<const T>("features", features, kAny, filters.groups * filters.inputs);
-             const auto result = matrix<T>("output", output, rules.columns, outputs);
-             Epilogue<T> epilogue{optional<const T>("bias", bias, {outputs}),
-                                  optional<const T>("residual", residual, {rules.columns, outputs}),
-                                  static_cast<T>(slope)};
+             const i64 width = checked_words(filters.groups, filters.inputs, kernels.format);
+             const auto input = matrix<const T>("features", words, kAny, width);
+             Output<S> result{matrix<S>("output", output, rules.columns, outputs)};
+             if (output_words.index()) {
+               const i64 next_width = checked_words(1, outputs, kernels.format);
+               result.words = optional<T>("output_words", output_words, {result.rows, next_width});
+             }
+             Epilogue<S> epilogue{optional<const T>("bias", bias, {outputs}),
+                                  optional<const S>("residual", residual, {rules.columns, outputs}),
+                                  static_cast<T>(slope),
+                                  optional<const T>("weight_scales", weight_scales, {outputs})};
              ScaleAndShift<T> folded;
              if (mean.index()) {
                const auto vectors = all_given({&mean, &variance, &norm_weight, &norm_bias});
-               folded = fold(norm_view<T>(vectors, outputs, eps, false), epilogue.bias, outputs);
+               folded = fold(norm_view<T>(vectors, outputs, eps, false), epilogue.scale, epilogue.bias, outputs);
                epilogue.scale = folded.scale.data(), epilogue.bias = folded.shift.data();
              }
-             const bool only_bias = !epilogue.scale && !epilogue.residual && slope == 1;
-             if (filters.is_depthwise() && !rules.order && only_bias) {
-               return depthwise_multiply(input, filters, mirrored, epilogue.bias, rules, result,
-                                         kernels, threads);
+             if constexpr (std::is_same_v<S, T>) {
+               const bool only_bias = !epilogue.scale && !epilogue.residual && slope == 1;
+               const bool is_plain = kernels.format == Format::kExact && !result.words && !rules.order;
+               if (filters.is_depthwise() && is_plain && only_bias) {
+                 return depthwise_multiply<T>(input, filters, mirrored, epilogue.bias, rules, result, kernels, threads);
+               }
              }
              gather_multiply(input, filters,
                              optional<const T>("packed", packed, {packed_size(filters, kernels)}),
@@ -146,20 +181,21 @@ void bind_convolution(nb::module_& module) {
          });
 
   define(module, "weight_gradient",
-         [](Array features, Array grad, Array table, Optional order, Result result,
-            const std::string& simd, int threads) {
+         [](Array features, Array grad, Array table, Optional order, Result result, Name simd, int threads) {
            const Unlocked unlocked;
-           with_float(features, [&](auto zero) {
-             using T = decltype(zero);
-             const auto filters = gradient_view<T>(result);
+           with_stored(features, [&](auto zero) {
+             using S = decltype(zero);
+             const auto filters = gradient_view<Sum<S>>(result);
              const auto& kernels = simd_named(simd).on(zero);
              const auto rules = table_view(table, order, filters.taps);
              const auto input =
-                 matrix<const T>("features", features, kAny, filters.groups * filters.inputs);
+                 matrix<const S>("features", features, kAny, filters.groups * filters.inputs);
              const auto grads =
-                 matrix<const T>("grad", grad, rules.columns, filters.groups * filters.outputs);
-             if (filters.is_depthwise() && !rules.order) {
-               return depthwise_gradient(input, grads, rules, filters, kernels, threads);
+                 matrix<const S>("grad", grad, rules.columns, filters.groups * filters.outputs);
+             if constexpr (std::is_same_v<S, Sum<S>>) {
+               if (filters.is_depthwise() && !rules.order) {
+                 return depthwise_gradient(input, grads, rules, filters, kernels, threads);
+               }
              }
              weight_gradient(input, grads, rules, filters, kernels, threads);
            });
@@ -204,9 +240,10 @@ void bind_norm(nb::module_& module) {
   define(module, "moments",
          [](Array features, Result mean, Result variance, const std::string& simd, int threads) {
            const Unlocked unlocked;
-           with_float(features, [&](auto zero) {
-             using T = decltype(zero);
-             const auto input = matrix<const T>("features", features);
+           with_stored(features, [&](auto zero) {
+             using S = decltype(zero);
+using T = Sum<S>;
+             const auto input = matrix<const S>("features", features);
              require(input.rows > 0 && input.columns > 0, "features", "is empty");
              moments(input, elements<T>("mean", mean, {input.columns}),
                      elements<T>("variance", variance, {input.columns}), simd_named(simd).on(zero),
@@ -218,13 +255,14 @@ void bind_norm(nb::module_& module) {
          [](Array features, Array mean, Array variance, Array weight, Array bias, double eps,
             bool relu, Optional residual, Result output, const std::string& simd, int threads) {
            const Unlocked unlocked;
-           with_float(features, [&](auto zero) {
-             using T = decltype(zero);
-             const auto input = matrix<const T>("features", features);
+           with_stored(features, [&](auto zero) {
+             using S = decltype(zero);
+using T = Sum<S>;
+             const auto input = matrix<const S>("features", features);
              normalize(input,
                        norm_view<T>({&mean, &variance, &weight, &bias}, input.columns, eps, relu),
-                       optional<const T>("residual", residual, {input.rows, input.columns}),
-                       elements<T>("output", output, {input.rows, input.columns}),
+                       optional<const S>("residual", residual, {input.rows, input.columns}),
+                       elements<S>("output", output, {input.rows, input.columns}),
                        simd_named(simd).on(zero), threads);
            });
          });
@@ -235,17 +273,18 @@ void bind_norm(nb::module_& module) {
          bool relu, Optional output, Array grad, Result grad_features, OptionalResult grad_residual,
          Result grad_weight, Result grad_bias, const std::string& simd, int threads) {
         const Unlocked unlocked;
-        with_float(features, [&](auto zero) {
-          using T = decltype(zero);
-          const auto input = matrix<const T>("features", features);
+        with_stored(features, [&](auto zero) {
+          using S = decltype(zero);
+using T = Sum<S>;
+          const auto input = matrix<const S>("features", features);
           const std::initializer_list<i64> shape = {input.rows, input.columns};
           require(output.index() || !grad_residual.index(), "output",
                   "is needed for grad_residual");
           normalize_gradient(
               input, norm_view<T>({&mean, &variance, &weight, &bias}, input.columns, eps, relu),
-              optional<const T>("output", output, shape), elements<const T>("grad", grad, shape),
-              elements<T>("grad_features", grad_features, shape),
-              optional<T>("grad_residual", grad_residual, shape),
+              optional<const S>("output", output, shape), elements<const S>("grad", grad, shape),
+              elements<S>("grad_features", grad_features, shape),
+              optional<S>("grad_residual", grad_residual, shape),
               elements<T>("grad_weight", grad_weight, {input.columns}),
               elements<T>("grad_bias", grad_bias, {input.columns}), simd_named(simd).on(zero),
               threads);
@@ -324,7 +363,7 @@ void bind_reductions(nb::module_& module) {
 
 NB_MODULE(_native, module) {
   std::vector<std::string> levels;
-  for (const auto* level : sparseconv::simd_levels()) levels.push_back(level->name);
+  for (const auto& level : sparseconv::simd_levels()) levels.push_back(level.name);
   module.attr("simd_levels") = nanobind::cast(levels);
 #ifdef _OPENMP
   module.attr("openmp") = true;

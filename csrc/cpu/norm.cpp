@@ -6,7 +6,7 @@
 namespace sparseconv {
 namespace {
 
-constexpr i64 kBlockLines = 64;  // summed in the input's type, before going on in float64
+constexpr i64 kBlockLines = 64;  // summed as `T`, before going on in float64
 constexpr i64 kMaxTasks = 256;
 
 // A matrix seen as lines of several rows each, so that narrow rows still fill whole vectors.
@@ -14,9 +14,10 @@ template <class T>
 struct Lines {
   i64 size, channels, width;
 
-  explicit Lines(Matrix<const T> matrix)
+  template <class S>
+  explicit Lines(Matrix<const S> matrix)
       : size(matrix.rows * matrix.columns), channels(matrix.columns) {
-    const i64 whole_vectors = std::lcm<i64>(channels, kCacheLine / sizeof(T));
+    const i64 whole_vectors = std::lcm<i64>(channels, kCacheLine / sizeof(S));
     width = channels >= 256 ? channels : round_up(128, whole_vectors);
   }
 
@@ -70,7 +71,8 @@ class Coefficients {
 
   double inverse_deviation(i64 c) const { return 1 / std::sqrt(norm_.variance[c] + norm_.eps); }
 
-  NormBlock<T> block(const T* input, i64 count) const {
+  template <class S>
+  NormBlock<S> block(const S* input, i64 count) const {
     return {input, count, i64(mean_.size()), &mean_[0], &scale_[0], &bias_[0], norm_.relu};
   }
 
@@ -81,8 +83,8 @@ class Coefficients {
 
 }  // namespace
 
-template <class T>
-void moments(Matrix<const T> input, T* mean, T* variance, const Kernels<T>& kernels, int threads) {
+template <class S, class T>
+void moments(Matrix<const S> input, T* mean, T* variance, const Kernels<S>& kernels, int threads) {
   // Squares are taken about a rough mean, so that a large one does not cancel the variance away.
   const Lines<T> lines(input);
   const i64 step = divide_up(input.rows, 32), count = divide_up(input.rows, step);
@@ -101,9 +103,9 @@ void moments(Matrix<const T> input, T* mean, T* variance, const Kernels<T>& kern
   }
 }
 
-template <class T>
-void normalize(Matrix<const T> input, Normalisation<T> norm, const T* residual, T* output,
-               const Kernels<T>& kernels, int threads) {
+template <class S, class T>
+void normalize(Matrix<const S> input, Normalisation<T> norm, const S* residual, S* output,
+               const Kernels<S>& kernels, int threads) {
   const Lines<T> lines(input);
   const Coefficients<T> coefficients(lines, norm);
   parallel_for(lines.size, lines.grain(), threads, [&](i64 at, i64 end, int) {
@@ -112,15 +114,15 @@ void normalize(Matrix<const T> input, Normalisation<T> norm, const T* residual, 
   });
 }
 
-template <class T>
-void normalize_gradient(Matrix<const T> input, Normalisation<T> norm, const T* output,
-                        const T* grad, T* grad_input, T* grad_residual, T* grad_weight,
-                        T* grad_bias, const Kernels<T>& kernels, int threads) {
+template <class S, class T>
+void normalize_gradient(Matrix<const S> input, Normalisation<T> norm, const S* output,
+                        const S* grad, S* grad_input, S* grad_residual, T* grad_weight,
+                        T* grad_bias, const Kernels<S>& kernels, int threads) {
   const Lines<T> lines(input);
   const Coefficients<T> coefficients(lines, norm);
   // The input alone says what a ReLU zeroed, unless a residual was added: then `output` says it,
   // and the first pass leaves the masked gradient for the second.
-  T* const kept = grad_residual ? grad_residual : grad_input;
+  S* const kept = grad_residual ? grad_residual : grad_input;
   const auto sums = lines.sums(threads, [&](i64 at, i64 size, T* first, T* second) {
     kernels.norm.sum_gradient(coefficients.block(input.data + at, size), offset(output, at),
                               grad + at, kept + at, first, second);
@@ -143,13 +145,12 @@ void normalize_gradient(Matrix<const T> input, Normalisation<T> norm, const T* o
   });
 }
 
-#define SC_INSTANTIATE(T)                                                                         \
-  template void moments(Matrix<const T>, T*, T*, const Kernels<T>&, int);                         \
-  template void normalize(Matrix<const T>, Normalisation<T>, const T*, T*, const Kernels<T>&,     \
-                          int);                                                                   \
-  template void normalize_gradient(Matrix<const T>, Normalisation<T>, const T*, const T*, T*, T*, \
-                                   T*, T*, const Kernels<T>&, int);
-SC_INSTANTIATE(float)
-SC_INSTANTIATE(double)
+#define SC_INSTANTIATE(S, T) \
+  template void moments(Matrix<const S>, T*, T*, const Kernels<S>&, int); \
+  template void normalize(Matrix<const S>, Normalisation<T>, const S*, S*, const Kernels<S>&, int); \
+  template void normalize_gradient(Matrix<const S>, Normalisation<T>, const S*, const S*, S*, S*, T*, T*, const Kernels<S>&, int);
+SC_INSTANTIATE(float, float)
+SC_INSTANTIATE(double, double)
+SC_INSTANTIATE(BFloat16, float)
 
 }  // namespace sparseconv

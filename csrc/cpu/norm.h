@@ -20,33 +20,34 @@ struct Normalisation {
 };
 
 // The mean and biased variance of each column.
-template <class T>
-void moments(Matrix<const T> input, T* mean, T* variance, const Kernels<T>& kernels, int threads);
+template <class S, class T>
+void moments(Matrix<const S> input, T* mean, T* variance, const Kernels<S>& kernels, int threads);
 
 // `residual` may be null.
-template <class T>
-void normalize(Matrix<const T> input, Normalisation<T> norm, const T* residual, T* output,
-               const Kernels<T>& kernels, int threads);
+template <class S, class T>
+void normalize(Matrix<const S> input, Normalisation<T> norm, const S* residual, S* output,
+               const Kernels<S>& kernels, int threads);
 
 // The gradients, where the statistics are the input's own. The ReLU's mask comes from `output` or,
 // if that is null, from the input. `grad_residual` may be null, and needs `output`.
-template <class T>
-void normalize_gradient(Matrix<const T> input, Normalisation<T> norm, const T* output,
-                        const T* grad, T* grad_input, T* grad_residual, T* grad_weight,
-                        T* grad_bias, const Kernels<T>& kernels, int threads);
+template <class S, class T>
+void normalize_gradient(Matrix<const S> input, Normalisation<T> norm, const S* output,
+                        const S* grad, S* grad_input, S* grad_residual, T* grad_weight,
+                        T* grad_bias, const Kernels<S>& kernels, int threads);
 
 template <class T>
 struct ScaleAndShift {
   std::vector<T> scale, shift;
 };
 
-// Adding `bias`, which may be null, and then normalising, as one multiply and add per channel.
+// Multiplying by `factor`, adding `bias` and then normalising, as one multiply and add per channel.
+// Either may be null.
 template <class T>
-ScaleAndShift<T> fold(Normalisation<T> norm, const T* bias, i64 channels) {
+ScaleAndShift<T> fold(Normalisation<T> norm, const T* factor, const T* bias, i64 channels) {
   ScaleAndShift<T> folded{std::vector<T>(channels), std::vector<T>(channels)};
   for (i64 c = 0; c < channels; ++c) {
     const double scale = norm.weight[c] / std::sqrt(norm.variance[c] + norm.eps);
-    folded.scale[c] = scale;
+    folded.scale[c] = factor ? scale * factor[c] : scale;
     folded.shift[c] = ((bias ? bias[c] : 0.0) - norm.mean[c]) * scale + norm.bias[c];
   }
   return folded;

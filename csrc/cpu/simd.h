@@ -1,14 +1,17 @@
 // The register-blocked kernels of one instruction set, and the choice between sets.
 //
 // A panel is a strip of a matrix, a few vectors wide, stored row after row without gaps.
+// `S` is the type that rows are stored in, and `T` that of sums and of words: see words.h.
 #pragma once
 
-#include <string>
+#include <utility>
 #include <vector>
 
+#include "bfloat16.h"
 #include "matrix.h"
 #include "memory.h"
 #include "parallel.h"
+#include "words.h"
 
 namespace sparseconv {
 
@@ -38,6 +41,7 @@ class Lookahead {
 };
 
 // For each pair p: sums[targets[p]] += input[sources[p]][0:depth] @ panel. Targets are distinct.
+// The input and the panel are words, each after the header that its format has.
 template <class T>
 struct PairProduct {
   const T* input;
@@ -66,10 +70,11 @@ struct OuterProduct {
 };
 
 // packed[p][0:width] = matrix[rows[p]][first:first + width], copied in whole vectors. What lies
-// past the end of a row comes along, and only ever reaches sums that are thrown away.
-template <class T>
+// past the end of a row comes along, and only ever reaches sums that are thrown away. In a format
+// of pairs, a word of `packed` holds one channel of two rows.
+template <class S, class T = Sum<S>>
 struct RowGather {
-  Matrix<const T> matrix;
+  Matrix<const S> matrix;
   const i32* rows;
   i64 count;
   i64 first, width;
@@ -79,24 +84,24 @@ struct RowGather {
 
 // What becomes of a finished sum: it is multiplied by `scale`, `bias` and `residual` are added, and
 // what is then negative is multiplied by `slope`. Each of the pointers may be null.
-template <class T>
+template <class S, class T = Sum<S>>
 struct Epilogue {
   const T* bias;
-  const T* residual;  // laid out as the output is
+  const S* residual;  // laid out as the output is
   T slope;
   const T* scale = nullptr;
 };
 
 // output[places[r]][0:width] = epilogue(sums[r][0:width]), and the sums go back to zero.
-template <class T>
+template <class S, class T = Sum<S>>
 struct RowStore {
   T* sums;
   i64 sums_stride;
   const i32* places;
   i64 count;
   i64 width;
-  Epilogue<T> epilogue;
-  T* output;
+  Epilogue<S> epilogue;
+  S* output;
   i64 output_stride;
 };
 
@@ -128,59 +133,89 @@ struct RowKernels {
 };
 
 // `count` numbers in lines of `width`, and lines of what normalises them.
-template <class T>
+template <class S, class T = Sum<S>>
 struct NormBlock {
-  const T* input;
+  const S* input;
   i64 count, width;
   const T *mean, *scale = nullptr, *bias = nullptr;
   bool relu = false;
 };
 
-template <class T>
+template <class S, class T = Sum<S>>
 struct NormKernels {
-  void (*add_moments)(NormBlock<T>, T* sums, T* squares);  // of input - mean
-  void (*apply)(NormBlock<T>, const T* residual, T* output);
+  void (*add_moments)(NormBlock<S>, T* sums, T* squares);  // of input - mean
+  void (*apply)(NormBlock<S>, const S* residual, S* output);
   // Both take the gradient as zero where the ReLU gave zero. This sums it and its product with
   // input - mean. Given the `output`, it asks that where, and writes what is left to `kept`.
-  void (*sum_gradient)(NormBlock<T>, const T* output, const T* grad, T* kept, T* sums, T* products);
+  void (*sum_gradient)(NormBlock<S>, const S* output, const S* grad, S* kept, T* sums, T* products);
   // result = (grad - level - (input - mean) * slope) * scale
-  void (*finish_gradient)(NormBlock<T>, const T* level, const T* slope, const T* grad, T* result);
+  void (*finish_gradient)(NormBlock<S>, const T* level, const T* slope, const S* grad, S* result);
 };
 
-template <class T>
-struct Kernels {
-  int lanes;        // numbers in a vector
+// One way to multiply rows that are stored as `S`, by one instruction.
+template <class S, class T = Sum<S>>
+struct Multiply {
+  const char* instruction;
+  Format format;
+  int lanes;        // words in a vector
   int max_vectors;  // vectors across the widest panel
   void (*pair_product)(const PairProduct<T>&, Lookahead&);
   void (*outer_product)(const OuterProduct<T>&, Lookahead&);
-  void (*gather_rows)(const RowGather<T>&);
-  void (*store_rows)(const RowStore<T>&);
-  Compact* compact;
-  RowKernels<T> rows;
-  NormKernels<T> norm;
+  void (*gather_rows)(const RowGather<S>&);
+  // A row as words. For bytes, each channel is first multiplied by its gain, if there are any.
+  void (*encode_row)(const S* row, i64 channels, const T* gains, T* words);
+  // [inputs, width] weights as [words, width].
+  void (*encode_panel)(const T* weights, i64 inputs, i64 width, T* words);
 };
 
+template <class S, class T = Sum<S>>
+struct Kernels : Multiply<S> {
+  void (*store_rows)(const RowStore<S>&);
+  // to[c * to_stride + r] = from[r * from_stride + c * step]. torch keeps a weight's taps innermost
+  // and the kernels want its outputs there, so every weight passes through here.
+  void (*transpose)(const T* from, i64 from_stride, i64 step, i64 rows, i64 columns, T* to,
+                    i64 to_stride);
+  Compact* compact;
+  RowKernels<T> rows;
+  NormKernels<S> norm;
+
+  Kernels with(const Multiply<S>& other) const {
+    Kernels changed = *this;
+    static_cast<Multiply<S>&>(changed) = other;
+    return changed;
+  }
+};
+
+// The kernels of one instruction set.
 struct SimdLevel {
   const char* name;
   Kernels<float> float32;
   Kernels<double> float64;
+  Kernels<BFloat16> bfloat16;
+  // Quicker ways to multiply float32 rows, by rounding them. Null if the set has none.
+  const Multiply<float>*as_bfloat16 = nullptr, *as_int8 = nullptr;
 
   const Kernels<float>& on(float) const { return float32; }
   const Kernels<double>& on(double) const { return float64; }
+  const Kernels<BFloat16>& on(BFloat16) const { return bfloat16; }
+};
+
+// An instruction that multiplies pairs of bfloat16, for rows of either type.
+struct PairMultiplies {
+  Multiply<BFloat16> stored;
+  Multiply<float> rounding;
 };
 
 extern const SimdLevel kBaseline, kAvx2, kAvx512;
+extern const Multiply<float> kAvx2Bytes, kAvx2Vnni, kAvx512Bytes, kAvx512Vnni, kNeonDot;
+extern const PairMultiplies kAvx512Bf16, kNeonBf16;
+extern const Multiply<float> kStandInBytes;
+extern const PairMultiplies kStandInPairs;
 
 // The levels that this processor can run, slowest first.
-inline std::vector<const SimdLevel*> simd_levels() {
-  std::vector<const SimdLevel*> levels{&kBaseline};
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    levels.push_back(&kAvx2);
-    if (__builtin_cpu_supports("avx512f")) levels.push_back(&kAvx512);
-  }
-#endif
-  return levels;
-}
+const std::vector<SimdLevel>& simd_levels();
+
+// The baseline, with portable stand-ins for the narrow instructions. It is slow, and is for tests.
+const SimdLevel& stand_in_level();
 
 }  // namespace sparseconv

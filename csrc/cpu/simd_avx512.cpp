@@ -4,11 +4,12 @@
 #include "simd.h"
 
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512f,fma,popcnt"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512vl,fma,popcnt"))), apply_to = function)
 #else
-#pragma GCC target("avx512f,fma,popcnt")
+#pragma GCC target("avx512f,avx512bw,avx512vl,fma,popcnt")
 #endif
 
+#include "simd_instructions.h"
 #include "simd_kernels.h"
 
 namespace sparseconv {
@@ -30,6 +31,9 @@ static i64 compact_by_sixteen(const i32* entries, i64 begin, i64 end, u32 limit,
 }
 
 const SimdLevel kAvx512 = simd_level<64, 32>("avx512", compact_by_sixteen);
+const Multiply<float> kAvx512Bytes = multiply_by<float, 64, 32, BytesInSteps>();
+const Multiply<float> kAvx512Vnni = multiply_by<float, 64, 32, Avx512Vnni>();
+const PairMultiplies kAvx512Bf16 = pair_multiplies<64, 32, Avx512Bf16>();
 
 }  // namespace sparseconv
 

@@ -1,6 +1,7 @@
 // What every processor of the architecture has: NEON on 64-bit Arm, SSE2 on x86-64.
 #include "simd.h"
 
+#include "simd_instructions.h"
 #include "simd_kernels.h"
 
 namespace sparseconv {
@@ -18,8 +19,13 @@ i64 compact_one_by_one(const i32* entries, i64 begin, i64 end, u32 limit, i32* k
 
 #ifdef __aarch64__
 const SimdLevel kBaseline = simd_level<16, 32>("neon");
+const Multiply<float> kNeonDot = multiply_by<float, 16, 32, NeonDot>();
+const PairMultiplies kNeonBf16 = pair_multiplies<16, 32, NeonBf16>();
 #else
 const SimdLevel kBaseline = simd_level<16, 16>("baseline");
 #endif
+
+const Multiply<float> kStandInBytes = multiply_by<float, 16, 16, StandIn<Format::kBytes>>();
+const PairMultiplies kStandInPairs = pair_multiplies<16, 16, StandIn<Format::kPairs>>();
 
 }  // namespace sparseconv

@@ -11,9 +11,11 @@ namespace {
   for (i64 line = 0, n; (n = job.count - line) > 0; line += job.width) \
   SC_INDEPENDENT for (i64 c = 0, at = line, end = n < job.width ? n : job.width; c < end; ++c, ++at)
 
-template <class T>
+template <class S>
 struct NormLoops {
-  static void add_moments(const NormBlock<T> job, T* sums, T* squares) {
+  using T = Sum<S>;
+
+  static void add_moments(const NormBlock<S> job, T* sums, T* squares) {
     SC_EACH_ELEMENT(job) {
       const T centred = job.input[at] - job.mean[c];
       sums[c] += centred, squares[c] += centred * centred;
@@ -21,7 +23,7 @@ struct NormLoops {
   }
 
   template <bool Adds = false>
-  static void apply(const NormBlock<T> job, const T* residual, T* output) {
+  static void apply(const NormBlock<S> job, const S* residual, S* output) {
     if constexpr (!Adds) {
       if (residual) return apply<true>(job, residual, output);
     }
@@ -34,13 +36,13 @@ struct NormLoops {
   }
 
   // The gradient at `at`, or zero where the ReLU gave zero.
-  static T masked(const NormBlock<T>& job, T output, T grad) {
+  static T masked(const NormBlock<S>& job, T output, T grad) {
     const T floor = job.relu ? 0 : __builtin_nan("");  // Nothing is at or below NaN.
     return output <= floor ? 0 : grad;
   }
 
   template <bool Given = false>
-  static void sum_gradient(const NormBlock<T> job, const T* output, const T* grad, T* kept, T* sums,
+  static void sum_gradient(const NormBlock<S> job, const S* output, const S* grad, S* kept, T* sums,
                            T* products) {
     if constexpr (!Given) {
       if (output) return sum_gradient<true>(job, output, grad, kept, sums, products);
@@ -48,14 +50,14 @@ struct NormLoops {
     SC_EACH_ELEMENT(job) {
       const T centred = job.input[at] - job.mean[c];
       const T value =
-          masked(job, Given ? output[at] : centred * job.scale[c] + job.bias[c], grad[at]);
+          masked(job, Given ? T(output[at]) : centred * job.scale[c] + job.bias[c], grad[at]);
       if constexpr (Given) kept[at] = value;
       sums[c] += value, products[c] += value * centred;
     }
   }
 
-  static void finish_gradient(const NormBlock<T> job, const T* level, const T* slope, const T* grad,
-                              T* result) {
+  static void finish_gradient(const NormBlock<S> job, const T* level, const T* slope, const S* grad,
+                              S* result) {
     SC_EACH_ELEMENT(job) {
       const T centred = job.input[at] - job.mean[c];
       const T value = masked(job, centred * job.scale[c] + job.bias[c], grad[at]);
@@ -63,7 +65,7 @@ struct NormLoops {
     }
   }
 
-  static constexpr NormKernels<T> kKernels{add_moments, apply<>, sum_gradient<>, finish_gradient};
+  static constexpr NormKernels<S> kKernels{add_moments, apply<>, sum_gradient<>, finish_gradient};
 };
 
 }  // namespace

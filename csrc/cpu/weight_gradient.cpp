@@ -43,11 +43,11 @@ class RowFetcher {
 };
 
 // Adds up `sums`, [slabs][taps][tap_size] with [groups][inputs][padded] in each, into `result`.
-template <class T>
-void add_slabs(T* sums, i64 slabs, i64 tap_size, i64 padded, Weight<T> result, int threads) {
+template <class S, class T>
+void add_slabs(T* sums, i64 slabs, i64 tap_size, i64 padded, Weight<T> result, const Kernels<S>& kernels, int threads) {
   constexpr i64 kInputs = 16, kOutputs = 16;  // A block that is read and written in whole lines.
   const i64 blocks = divide_up(result.inputs, kInputs);
-  parallel_for(result.groups * blocks, 1, threads, [=](i64 task, i64, int) {
+  parallel_for(result.groups * blocks, 1, threads, [&](i64 task, i64, int) {
     const i64 group = task / blocks, input = task % blocks * kInputs;
     const i64 inputs = std::min(kInputs, result.inputs - input);
     T* const block = sums + (group * result.inputs + input) * padded;
@@ -60,14 +60,14 @@ void add_slabs(T* sums, i64 slabs, i64 tap_size, i64 padded, Weight<T> result, i
       if (result.tap_stride == 1) continue;
       T* const to = result.at(group, 0, input) + tap * result.tap_stride;
       if (result.output_stride == 1) {
-        transpose(total, 1, padded, result.outputs, inputs, to, result.input_stride);
+        kernels.transpose(total, 1, padded, result.outputs, inputs, to, result.input_stride);
       } else {
-        transpose(total, padded, 1, inputs, result.outputs, to, result.output_stride);
+        kernels.transpose(total, padded, 1, inputs, result.outputs, to, result.output_stride);
       }
     }
     for (i64 first = 0; result.tap_stride == 1 && first < result.outputs; first += kOutputs) {
       for (i64 at = 0; at < inputs; ++at) {
-        transpose(block + at * padded + first, tap_size, 1, result.taps,
+        kernels.transpose(block + at * padded + first, tap_size, 1, result.taps,
                   std::min(kOutputs, result.outputs - first), result.at(group, first, input + at),
                   result.output_stride);
       }
@@ -77,9 +77,9 @@ void add_slabs(T* sums, i64 slabs, i64 tap_size, i64 padded, Weight<T> result, i
 
 }  // namespace
 
-template <class T>
-void weight_gradient(Matrix<const T> input, Matrix<const T> grad, Table table, Weight<T> result,
-                     const Kernels<T>& kernels, int threads) {
+template <class S, class T>
+void weight_gradient(Matrix<const S> input, Matrix<const S> grad, Table table, Weight<T> result,
+                     const Kernels<S>& kernels, int threads) {
   const Panels panels(result.outputs, kernels);
   const i64 group_size = result.inputs * panels.padded;
   const i64 tap_size = odd_lines<T>(result.groups * group_size);
@@ -90,7 +90,7 @@ void weight_gradient(Matrix<const T> input, Matrix<const T> grad, Table table, W
   const i64 slab_rows = divide_up(grad.rows, slabs);
   const Buffer<T> all_sums(slabs * result.taps * tap_size);
 
-  const i64 chunk = std::min<i64>(kChunkBytes / sizeof(T) / panels.step, kMaxChunk);
+  const i64 chunk = std::min<i64>(kChunkBytes / sizeof(T) / panels.step * word_channels(kernels.format), kMaxChunk);
   const i64 room = chunk + kScanRows;
   const i64 inputs_stride = odd_lines<T>(result.inputs);
   const i64 dense_size = odd_lines<T>(room * (inputs_stride + panels.step));
@@ -106,7 +106,7 @@ void weight_gradient(Matrix<const T> input, Matrix<const T> grad, Table table, W
     T* const inputs = &all_dense[worker * dense_size];
     T* const panel = inputs + room * inputs_stride;
     Pairs now(room), next(room);
-    RowFetcher<T> input_fetcher(input), grad_fetcher(grad);
+    RowFetcher<S> input_fetcher(input), grad_fetcher(grad);
     Lookahead lookahead;
     // Multiplies one chunk while the next one's rows are fetched.
     const auto advance = [&] {
@@ -124,7 +124,7 @@ void weight_gradient(Matrix<const T> input, Matrix<const T> grad, Table table, W
           kernels.gather_rows({grad, now.targets.data(), now.count, group * result.outputs + first,
                                width, panel, width});
           kernels.outer_product(
-              {inputs, inputs_stride, result.inputs, panel, now.count, width,
+              {inputs, inputs_stride, result.inputs, panel, depth_of(now.count, kernels.format), width,
                sums + now.tap * tap_size + group * group_size + first, panels.padded},
               lookahead);
         }
@@ -149,12 +149,13 @@ void weight_gradient(Matrix<const T> input, Matrix<const T> grad, Table table, W
     advance();
   });
 
-  add_slabs(all_sums.data(), slabs, tap_size, panels.padded, result, threads);
+  add_slabs(all_sums.data(), slabs, tap_size, panels.padded, result, kernels, threads);
 }
 
 template void weight_gradient(Matrix<const float>, Matrix<const float>, Table, Weight<float>,
                               const Kernels<float>&, int);
 template void weight_gradient(Matrix<const double>, Matrix<const double>, Table, Weight<double>,
                               const Kernels<double>&, int);
+template void weight_gradient(Matrix<const BFloat16>, Matrix<const BFloat16>, Table, Weight<float>, const Kernels<BFloat16>&, int);
 
 }  // namespace sparseconv

@@ -1,53 +1,42 @@
 """The primitives on the kernels of csrc/cpu: allocate the results, then hand over the buffers."""
 
 import functools
-import math
 import os
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack, to_dlpack
+from torch.utils.dlpack import to_dlpack
 
 from .. import checks
-from ..cache import Cache, TableCache
-from . import reference
+from ..cache import Cache, RowsCaches, TableCache
+from . import cpu_words, reference
 from .locality import in_working_order
+from .native import DEVICE as DEVICE
+from .native import call, module, stored_rows, wide_rows
+from .native import empty as empty
+from .precision import EXACT
 from .reference import FixedNorm, Running
 
-try:
-    from . import _native
-except ImportError as error:
-    raise ImportError(
-        "sparseconv's native module is missing or does not load. Install the package with "
-        "`pip install .` and import it from outside the checkout, or build in place with "
-        "`pip install -e .`"
-    ) from error
-
-SIMD_LEVELS: list[str] = _native.simd_levels
+SIMD_LEVELS: list[str] = module.simd_levels
 SIMD = os.environ.get("SPARSECONV_SIMD") or SIMD_LEVELS[-1]
-OPENMP: bool = _native.openmp
+OPENMP: bool = module.openmp
 checks.one_of("on this processor, SPARSECONV_SIMD", SIMD, SIMD_LEVELS)
 
-_WIDE = torch.float32, torch.float64
 _NO_NORM = False, False, False, False, 0.0
-DEVICE = torch.device("cpu")
-_POOLED = *_WIDE, torch.int32, torch.int64
 
-
-ready_weight = reference.ready_weight
 moments, pool_moments = reference.moments, reference.pool_moments
 norm_sums, norm_input_gradient = reference.norm_sums, reference.norm_input_gradient
 
 
-def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-    """`like.new_empty`. A large tensor gets memory that is reused, and so cannot be resized."""
-    dtype = dtype or like.dtype
-    size = math.prod(shape) * dtype.itemsize
-    if size < _native.large_bytes or dtype not in _POOLED:
-        return torch.empty(*shape, dtype=dtype, device=DEVICE)
-    checks.fits_in_memory(f"a result of shape {list(shape)}", size, "use fewer sites or channels")
-    return from_dlpack(_native.allocate(shape, dtype.is_floating_point, dtype.itemsize))
+def ready_weight(weight: Tensor, features: Tensor) -> Tensor:
+    """For bfloat16 the weight itself, which the kernel rounds as it packs."""
+    return weight if features.dtype == torch.bfloat16 else reference.rounded(weight, features)
+
+
+def multiplies_sooner(precision: str) -> str:
+    """The name of the instruction that rounding to this precision would use, or "" if none."""
+    return cpu_words.instruction(f"as {precision}", SIMD)
 
 
 def join(first: Tensor, second: Tensor) -> Tensor:
@@ -57,7 +46,7 @@ def join(first: Tensor, second: Tensor) -> Tensor:
 
 def hash_grid(coords: Tensor) -> tuple[Tensor, int]:
     grid = empty(coords, 3 * len(coords) + 1, dtype=torch.int64)
-    return grid, _call(_native.hash_grid, coords.contiguous(), grid)
+    return grid, call(module.hash_grid, coords.contiguous(), grid)
 
 
 def extent(coords: Tensor) -> Tensor:
@@ -67,7 +56,7 @@ def extent(coords: Tensor) -> Tensor:
 
 def distinct(coords: Tensor) -> tuple[Tensor, Tensor]:
     first, inverse = (empty(coords, len(coords), dtype=torch.int64) for _ in range(2))
-    count = _call(_native.distinct, coords.contiguous(), first, inverse)
+    count = call(module.distinct, coords.contiguous(), first, inverse)
     return first[:count] if 2 * count > len(first) else first[:count].clone(), inverse
 
 
@@ -76,7 +65,7 @@ def neighbours(
 ) -> Tensor:
     table = _new_table(coords, len(offsets) // len(stride), len(queries))
     coords, queries = coords.contiguous(), queries.contiguous()
-    _call(_native.neighbours, coords, grid, queries, stride, offsets, table)
+    call(module.neighbours, coords, grid, queries, stride, offsets, table)
     return table
 
 
@@ -89,7 +78,7 @@ def reach(
         checks.links(count, len(stride), coords.device)
         return to_dlpack(sites.resize_(count, coords.shape[1]))
 
-    _call(_native.reach, coords.contiguous(), stride, offsets, transposed, shape or [], allocate)
+    call(module.reach, coords.contiguous(), stride, offsets, transposed, shape or [], allocate)
     return sites.index_select(0, distinct(sites)[0])
 
 
@@ -105,13 +94,13 @@ def ancestors(coords: Tensor, stride: list[int], shapes: list[list[int] | None])
 
 def reverse(table: Tensor, rows: int) -> Tensor:
     result = _new_table(table, len(table), rows)
-    _call(_native.reverse, table.contiguous(), result)
+    call(module.reverse, table.contiguous(), result)
     return result
 
 
 def quantize(points: Tensor, origin: list[float], size: list[float]) -> tuple[Tensor, int]:
     coords = empty(points, len(points), 1 + len(size), dtype=torch.int32)
-    return coords, _call(_native.quantize, _rows(points), origin, size, coords)
+    return coords, call(module.quantize, wide_rows(points), origin, size, coords)
 
 
 def gather_multiply(
@@ -136,6 +125,8 @@ def fused_multiply(
     norm: FixedNorm | None = None,
     cache: TableCache | None = None,
     weight_cache: Cache | None = None,
+    precision: str = EXACT,
+    rows_caches: RowsCaches = (None, None),
 ) -> Tensor:
     groups, outputs, inputs, _ = weight.shape
     is_depthwise = outputs == inputs == 1
@@ -145,18 +136,23 @@ def fused_multiply(
         output = output if norm is None else normalize(output, *norm, None, False)
         return reference.finished(output, residual, slope)
 
+    rows = _matrix_rows(features, is_depthwise)
+    wanted = weight, features, rows.dtype, precision
     if weight_cache is None or is_depthwise:
-        filters, packed = _wide(reference.rounded(weight, features)), False
+        filters = cpu_words.filters_for(*wanted, False, SIMD)
     else:
-        filters, packed = weight_cache.get(SIMD, _pack, weight, features)
-    bias = None if bias is None else reference.rounded(bias, features)
-    norm = norm and norm.summed_as(features)
-    rows = _rows(features)
+        filters = weight_cache.get((SIMD, precision), cpu_words.filters_for, *wanted, True, SIMD)
+    words = cpu_words.words_of(rows, filters, rows_caches[0], SIMD)
     output = empty(rows, table.shape[1], groups * outputs)
+    results = output, cpu_words.words_to_come(output, filters, rows_caches[1], SIMD)
+
+    shift = False if bias is None else wide_rows(reference.rounded(bias, features))
+    norm = norm and norm.summed_as(features)
     statistics = _NO_NORM if norm is None else (*map(Tensor.contiguous, norm[:4]), norm.eps)
-    epilogue = _optional(bias), *statistics, _optional(residual), 1 if slope is None else slope
+    epilogue = shift, *statistics, _optional(residual, rows.dtype), 1 if slope is None else slope
+    factors = words, filters.weight, filters.packed, filters.scales
     rules = *in_working_order(table, weight, cache), mirrored
-    _call(_native.gather_multiply, rows, filters, packed, *epilogue, *rules, output, SIMD)
+    call(module.gather_multiply, *factors, *epilogue, *rules, *results, filters.arithmetic, SIMD)
     return output if rows.dtype == features.dtype else output.to(features.dtype)
 
 
@@ -170,11 +166,12 @@ def weight_gradient(
     cache: TableCache | None = None,
 ) -> Tensor:
     checks.integer("groups", groups)
-    rows = _rows(features)
-    shape = groups, grad.shape[1] // groups, rows.shape[1] // groups, len(table)
-    result = reference.laid_out(functools.partial(empty, rows), shape, layout)
+    shape = groups, grad.shape[1] // groups, features.shape[1] // groups, len(table)
+    rows, grad = (_matrix_rows(each, shape[1] == shape[2] == 1) for each in (features, grad))
+    sums = torch.promote_types(rows.dtype, torch.float32)
+    result = reference.laid_out(functools.partial(empty, rows, dtype=sums), shape, layout)
     rules = in_working_order(table, result, cache)
-    _call(_native.weight_gradient, rows, _rows(grad), *rules, result, SIMD)
+    call(module.weight_gradient, rows, grad, *rules, result, SIMD)
     return result if wide else result.to(features.dtype)
 
 
@@ -187,11 +184,11 @@ def batch_norm(
     relu: bool,
     running: Running | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if features.dtype != weight.dtype:  # torch's kernel reads half types without a copy.
+    if not _has_norm_kernel(features, weight):
         return reference.batch_norm(features, weight, bias, eps, residual, relu, running)
     features = features.contiguous()
     mean, variance = empty(weight, len(weight)), empty(weight, len(weight))
-    _call(_native.moments, features, mean, variance, SIMD)
+    call(module.moments, features, mean, variance, SIMD)
     output = normalize(features, mean, variance, weight, bias, eps, residual, relu)
     reference.track(running, mean, variance, len(features))
     return output, mean, variance
@@ -208,10 +205,11 @@ def normalize(
     relu: bool,
 ) -> Tensor:
     norm = FixedNorm(mean, variance, weight, bias, eps).summed_as(features)
-    if features.dtype != norm.weight.dtype:
+    if not _has_norm_kernel(features, norm.weight):
         return reference.normalize(features, *norm, residual, relu)
     output, operands = empty(features, *features.shape), (features, *norm[:4])
-    _call(_native.normalize, *map(_rows, operands), eps, relu, _optional(residual), output, SIMD)
+    given = *map(stored_rows, operands), eps, relu, _optional(residual, features.dtype)
+    call(module.normalize, *given, output, SIMD)
     return output
 
 
@@ -228,15 +226,15 @@ def batch_norm_gradient(
     masked: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     operands = features, mean, variance, weight, bias
-    if features.dtype != weight.dtype:
+    if not _has_norm_kernel(features, weight):
         return reference.batch_norm_gradient(*operands, eps, output, grad, relu, masked)
-    shapes = features.shape, weight.shape, weight.shape, features.shape if masked else (0,)
-    grad_features, grad_weight, grad_bias, before_relu = (
-        empty(features, *shape) for shape in shapes
-    )
-    given = *map(_rows, operands), eps, relu, _optional(output), _rows(grad)
+    grad_features = empty(features, *features.shape)
+    before_relu = empty(features, *(features.shape if masked else [0]))
+    grad_weight, grad_bias = empty(weight, *weight.shape), empty(weight, *weight.shape)
+    matrices = (_optional(each, features.dtype) for each in (output, grad))
+    given = *map(stored_rows, operands), eps, relu, *matrices
     results = grad_features, masked and before_relu, grad_weight, grad_bias
-    _call(_native.normalize_gradient, *given, *results, SIMD)
+    call(module.normalize_gradient, *given, *results, SIMD)
     return grad_features, grad_weight, grad_bias, before_relu
 
 
@@ -249,95 +247,85 @@ def local_multiply(
     output_positions: Tensor,
     by_input: bool,
 ) -> Tensor:
-    rows = _rows(features)
+    rows = wide_rows(features)
     output = empty(rows, table.shape[1], weight.shape[1])
     positions = input_positions.contiguous(), output_positions.contiguous()
     rules = table.contiguous(), mirrored, *positions, by_input
-    _call(_native.local_multiply, rows, weight.to(rows.dtype), *rules, output, SIMD)
+    call(module.local_multiply, rows, weight.to(rows.dtype), *rules, output, SIMD)
     return output.to(features.dtype)
 
 
 def local_gradient(
     features: Tensor, grad: Tensor, table: Tensor, positions: Tensor, count: int
 ) -> Tensor:
-    rows = _rows(features)
+    rows = wide_rows(features)
     result = empty(rows, count, grad.shape[1], rows.shape[1], len(table))
     rules = table.contiguous(), positions.contiguous()
-    _call(_native.local_gradient, rows, _rows(grad), *rules, result, SIMD)
+    call(module.local_gradient, rows, wide_rows(grad), *rules, result, SIMD)
     return result.to(features.dtype)
 
 
 def gather_max(features: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-    rows, size = _rows(features), (table.shape[1], features.shape[1])
+    rows, size = wide_rows(features), (table.shape[1], features.shape[1])
     output, winners = empty(rows, *size), empty(table, *size)
-    _call(_native.gather_max, rows, table.contiguous(), output, winners, SIMD)
+    call(module.gather_max, rows, table.contiguous(), output, winners, SIMD)
     return output.to(features.dtype), winners
 
 
 def gather_won(features: Tensor, winners: Tensor, table: Tensor) -> Tensor:
-    rows = _rows(features)
+    rows = wide_rows(features)
     output = empty(rows, table.shape[1], rows.shape[1])
-    _call(_native.gather_won, rows, winners.contiguous(), table.contiguous(), output, SIMD)
+    call(module.gather_won, rows, winners.contiguous(), table.contiguous(), output, SIMD)
     return output.to(features.dtype)
 
 
 def blend(features: Tensor, shares: Tensor, table: Tensor, adjoint: bool, count: int) -> Tensor:
-    rows = _rows(features)
+    rows = wide_rows(features)
     output = empty(rows, count, rows.shape[1])
     shares = shares.to(rows.dtype).contiguous()
-    _call(_native.blend, rows, table.contiguous(), shares, adjoint, output, SIMD)
+    call(module.blend, rows, table.contiguous(), shares, adjoint, output, SIMD)
     return output.to(features.dtype)
 
 
 def sum_rows(features: Tensor, index: Tensor, count: int, cache: Cache | None = None) -> Tensor:
-    rows = _rows(features)
+    rows = wide_rows(features)
     sums = empty(rows, count, rows.shape[1])
-    _call(_native.sum_rows, rows, index.contiguous(), sums, False)
+    call(module.sum_rows, rows, index.contiguous(), sums, False)
     return sums.to(features.dtype)
 
 
 def mean_rows(
     features: Tensor, index: Tensor, count: int, cache: Cache | None = None
 ) -> tuple[Tensor, Tensor]:
-    rows = _rows(features)
+    rows = wide_rows(features)
     means, sizes = empty(rows, count, rows.shape[1]), empty(rows, count, 1)
-    _call(_native.sum_rows, rows, index.contiguous(), means, sizes)
+    call(module.sum_rows, rows, index.contiguous(), means, sizes)
     return means.to(features.dtype), sizes
 
 
 def argmax_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
     winners = empty(index, count, features.shape[1])
-    _call(_native.argmax_rows, _rows(features), index.contiguous(), winners)
+    call(module.argmax_rows, wide_rows(features), index.contiguous(), winners)
     return winners
 
 
-def _pack(weight: Tensor, features: Tensor) -> tuple[Any, Any]:
-    """The weight in a type that the kernels take, and its values in the order that they read."""
-    weight = _wide(reference.rounded(weight, features))
-    packed = empty(weight, _call(_native.packed_size, weight, SIMD))
-    _call(_native.pack, weight, packed, SIMD)
-    return weight, packed
+def _optional(values: Tensor | None, dtype: torch.dtype) -> Tensor | bool:
+    """An operand for rows of this type. False stands for none."""
+    if values is None:
+        return False
+    return stored_rows(values) if dtype == torch.bfloat16 else wide_rows(values)
 
 
-def _optional(values: Tensor | None) -> Tensor | bool:
-    return False if values is None else _rows(values)
+def _matrix_rows(values: Tensor, is_depthwise: bool) -> Tensor:
+    return wide_rows(values) if is_depthwise else stored_rows(values)
+
+
+def _has_norm_kernel(features: Tensor, weight: Tensor) -> bool:
+    """If not, torch's kernel reads float16 without a copy."""
+    types = features.dtype, weight.dtype
+    return types[0] == types[1] or types == (torch.bfloat16, torch.float32)
 
 
 def _new_table(like: Tensor, taps: int, rows: int) -> Tensor:
     checks.table(taps, rows, like.device)
     return empty(like, taps, rows)
-
-
-def _wide(values: Tensor) -> Tensor:
-    """float32 in place of a half type."""
-    return values if values.dtype in _WIDE else values.float()
-
-
-def _rows(values: Tensor) -> Tensor:
-    """`_wide`, and contiguous."""
-    return _wide(values).contiguous()
-
-
-def _call(kernel: Any, *arguments: Any) -> Any:
-    buffers = [to_dlpack(item) if isinstance(item, Tensor) else item for item in arguments]
-    return kernel(*buffers, torch.get_num_threads())

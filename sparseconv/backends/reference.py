@@ -1,7 +1,8 @@
 """The primitives in plain torch: the definition of each, for any device.
 
 Coordinates are int32 [N, 1 + D]. `stride` is [D] and `offsets` is a flat [taps, D]. A backend
-may keep what it works out from a table or an index in `cache`, and from a weight in `weight_cache`.
+may keep what it works out from a table or an index in `cache`, from a weight in `weight_cache`,
+and from features in `rows_caches`.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,8 +10,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..cache import Cache, TableCache
+from ..cache import Cache, RowsCaches, TableCache
 from ..checks import MAX_COORDINATE, SITE_OUT_OF_RANGE, widened
+from .precision import EXACT, rounded_operands
 from .reference_norms import FixedNorm as FixedNorm
 from .reference_norms import Running as Running
 from .reference_norms import batch_norm as batch_norm
@@ -166,8 +168,14 @@ def fused_multiply(
     norm: FixedNorm | None = None,
     cache: TableCache | None = None,
     weight_cache: Cache | None = None,
+    precision: str = EXACT,
+    rows_caches: RowsCaches = (None, None),
 ) -> Tensor:
-    """`gather_multiply`, a norm, a residual added, and what is negative multiplied by `slope`."""
+    """`gather_multiply`, a norm, a residual added, and what is negative multiplied by `slope`.
+
+    A backend may multiply more exactly than `precision` asks, where rounding would gain it nothing.
+    """
+    features, weight = rounded_operands(features, weight, precision)
     output = gather_multiply(features, weight, bias, table, mirrored)
     output = output if norm is None else normalize(output, *norm, None, False)
     return finished(output, residual, slope)

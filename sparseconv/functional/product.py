@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from .. import checks, ops
+from ..backends.precision import EXACT
 from ..backends.reference import FixedNorm
-from ..cache import Cache
+from ..cache import Cache, RowsCaches
 from ..ops.registry import autocast, autocast_type, needs_derivative
 from ..rulebook import Rulebook
 from ..torch_private import is_ordinary_call
@@ -21,6 +22,7 @@ class Product(NamedTuple):
     filters: Tensor  # [groups, outputs, inputs, taps]
     bias: Tensor | None
     weight_cache: Cache | None = None  # a fused layer's, in which a backend packs the filters
+    precision: str = EXACT  # a fused layer's, for `with_epilogue`
 
     def result_shape(self) -> tuple[int, int]:
         rows = self.features.shape[0] if self.rulebook is None else self.rulebook.table.shape[1]
@@ -45,15 +47,21 @@ class Product(NamedTuple):
         return ops.gather_multiply(self.features, self.filters, self.bias, self.rulebook, recipe)
 
     def with_epilogue(
-        self, norm: FixedNorm | None, residual: Tensor | None, slope: float | None
+        self,
+        norm: FixedNorm | None,
+        residual: Tensor | None,
+        slope: float | None,
+        rows_caches: RowsCaches = (None, None),
     ) -> Tensor:
         """The result after a norm, a sum and an activation, which the kernel does as it stores."""
-        rulebook, features, filters, bias, weight_cache = self
+        rulebook, features, filters, bias, weight_cache, precision = self
         if rulebook is None:
             rows = torch.arange(features.shape[0], dtype=torch.int32, device=features.device)
             rulebook = Rulebook(rows[None], None)
         epilogue = norm, residual, slope
-        return ops.fused_multiply(features, filters, bias, rulebook, *epilogue, weight_cache)
+        return ops.fused_multiply(
+            features, filters, bias, rulebook, *epilogue, weight_cache, precision, rows_caches
+        )
 
 
 def as_filters(weight: Tensor, groups: int, transposed: bool) -> Tensor:

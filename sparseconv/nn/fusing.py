@@ -9,23 +9,30 @@ from torch import Tensor
 from torch.nn import Module
 
 from .. import checks
+from ..backends import placement
+from ..backends.precision import EXACT, ONLY_ON_CPUS, PRECISIONS, precision_for
 from ..torch_private import children_by_name, uncompiled
 from .merging import outline, run
-from .packing import Packable, packing_of, start_packing
+from .packing import Packable, filters_of, packing_of, start_packing
 from .roles import DECLARATIONS, LIBRARIES, Chain, SameForward, Sum
 
 Model = TypeVar("Model", bound=Module)
 
 
-def fuse(model: Model) -> Model:
+def fuse(model: Model, *, precision: str = "float32") -> Model:
     """A frozen copy of `model` that gives the values of `model.eval()`, sooner.
 
     It has the same modules, classes and `state_dict`. Each convolution, a drop-in's too, packs its
     weight once, and takes in the batch norm, the residual sum and the ReLU or LeakyReLU that
     follow it in a container or a block. `print` shows which. Later changes to `model` do not reach
     the copy, and a compiled model comes back uncompiled.
+
+    Args:
+        precision: "bfloat16", or on a CPU "int8", gives nearly those values sooner still. A float32
+            model's inner convolutions then round their factors to it. Results stay float32.
     """
     checks.instance("model", model, Module, "a torch.nn.Module")
+    checks.one_of("precision", precision, PRECISIONS)
     fused: Any = _copy(uncompiled(model))
     fused.eval()  # A user's own `train` may return nothing.
     for parameter in fused.parameters():
@@ -39,7 +46,30 @@ def fuse(model: Model) -> Model:
             module.forward = SameForward(_merge, _Layers(module, children_by_name(module)))
     for module in fused.modules():
         _note_what_is_folded(module)
+    if precision != EXACT:
+        _lower_precision(
+            [each for each in fused.modules() if isinstance(each, Packable)], precision
+        )
     return fused
+
+
+def _lower_precision(layers: list[Any], precision: str) -> None:
+    """Of several convolutions the stem stays exact, and so does a head of one tap.
+
+    The stem's channels are measurements in any units, and the head's errors meet no later sum.
+    """
+    for place, layer in enumerate(layers):
+        filters, packing = filters_of(layer), packing_of(layer)
+        if filters.dtype != torch.float32:
+            raise TypeError(
+                f"precision {precision!r} is for a float32 model, but a weight is {filters.dtype}; "
+                "convert it with model.float()"
+            )
+        if precision == "int8" and not placement.on_host(filters):
+            raise ValueError(ONLY_ON_CPUS)
+        is_outer = place == 0 or (place == len(layers) - 1 and filters.shape[3] == 1)
+        if packing is not None and not (is_outer and len(layers) > 1):
+            packing.precision = precision_for(precision, filters.shape, filters.dtype)
 
 
 def _is_torchs_sequential(module: Module) -> bool:

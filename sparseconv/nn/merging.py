@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..cache import Cache
 from ..functional.norm import Activation, Norm
 from ..functional.product import Product
 from ..ops import Recipe
@@ -49,10 +50,14 @@ class _Runner:
     """A value on its way through layers, and the step that has been put off on it.
 
     While there is a `product`, `x` is on the output's sites but holds the input's features.
+
+    A backend may keep the features of `x` in a narrower form in `cache`. That is dropped when a
+    layer is called, which might edit them.
     """
 
-    def __init__(self, x: Any) -> None:
-        self.x, self.kind = x, type(x)
+    def __init__(self, x: Any, cache: Cache | None = None) -> None:
+        self.x, self.kind, self.cache = x, type(x), cache
+        self.has_called = False  # whether it, or a branch of it, has called any layer
         self.product: Any = None
         self.norm: Norm | None = None
         self.residual: Tensor | None = None
@@ -121,11 +126,14 @@ class _Runner:
     def _fork(self, role: Branches) -> None:
         """Runs two branches. The first's last step waits for the second, if that is harmless."""
         first, second = self._branch(), self._branch()
-        self.x, self.kind = None, list
+        self.x, self.kind, self.cache = None, list, None
         first.take(role.items[:1], role.row_rule)
         if first.branches or not second._only_reads(role.items[1], role.row_rule, first.norm):
             first._finish()
+        if first.has_called:
+            second.cache = None
         second.take(role.items[1:], role.row_rule)
+        self.has_called |= first.has_called or second.has_called
         self.branches = [first, second]
 
     def _only_reads(self, item: Any, row_rule: RowRule | None, waiting: Norm | None) -> bool:
@@ -148,7 +156,7 @@ class _Runner:
             return False
         if not taker._adds(giver, first):
             return False
-        self.x, self.kind, self.branches = taker.x, taker.kind, []
+        self.x, self.kind, self.cache, self.branches = taker.x, taker.kind, taker.cache, []
         self.product, self.norm, self.residual = taker.product, taker.norm, taker.residual
         return True
 
@@ -158,10 +166,13 @@ class _Runner:
         """Told of each item that has joined a step."""
 
     def _branch(self) -> "_Runner":
-        return _Runner(self.result())
+        self._finish(is_read_on=True)
+        self.cache = self.cache or Cache()
+        return _Runner(self.x, self.cache)
 
     def _call(self, item: Any, on_rows: RowRule | None) -> None:
         x = self.result()
+        self.cache, self.has_called = None, True
         if on_rows is not None:
             self.x = on_rows.apply(item, x)
         elif isinstance(item, Given):
@@ -172,14 +183,17 @@ class _Runner:
 
     def _convolve(self, role: Convolution) -> None:
         """Only this convolution sees the last step's result, so it may keep that step's recipe."""
-        library, recipe = LIBRARIES[self.kind], self._finish()
+        library, recipe = LIBRARIES[self.kind], self._finish(is_read_on=True)
+        given = library.features(self.x)
         work, self.x = role.prepare(self.x)
         if isinstance(work, Product):
+            if work.features is not given:
+                recipe = self.cache = None
             if work.takes_epilogue():
                 self.product = work
                 return
-            work = work.compute(recipe if work.features is library.features(self.x) else None)
-        self.x = library.with_features(self.x, work)
+            work = work.compute(recipe)
+        self.x, self.cache = library.with_features(self.x, work), None
 
     def _rows(self) -> tuple[Any, Any]:
         """The shape of the step's result so far, and a tensor of its type and device."""
@@ -205,8 +219,12 @@ class _Runner:
         self.x, self.residual = library.with_features(first.x, library.features(self.x)), residual
         return True
 
-    def _finish(self) -> Recipe | None:
-        """Does what was put off. If a norm made the result, it may return how."""
+    def _finish(self, is_read_on: bool = False) -> Recipe | None:
+        """Does what was put off. If a norm made the result, it may return how.
+
+        Args:
+            is_read_on: whether a convolution or a fork is next, and so may use the result's cache.
+        """
         if self.branches:
             self.x, self.branches = [each.result() for each in self.branches], []
         product, norm = self.product, self.norm
@@ -215,11 +233,12 @@ class _Runner:
             return None
         self.product = self.norm = self.residual = self.activation = None
         library, recipe = LIBRARIES[self.kind], None
+        input_cache, self.cache = self.cache, Cache() if is_read_on else None
         is_final = (norm is None or norm.is_fixed()) and not needs_derivative(residual)
         if product is not None and is_final:
             fixed = None if norm is None else norm.fixed()
             slope = None if activation is None else activation.slope
-            features = product.with_epilogue(fixed, residual, slope)
+            features = product.with_epilogue(fixed, residual, slope, (input_cache, self.cache))
         elif norm is not None:
             features = library.features(self.x) if product is None else product.compute()
             features, recipe = norm.apply(features, residual, activation)
@@ -272,6 +291,6 @@ class _Outline(_Runner):
         self.residual = torch.empty(0)
         return True
 
-    def _finish(self) -> None:
+    def _finish(self, is_read_on: bool = False) -> None:
         self.product = self.norm = self.residual = self.activation = None
         self.kind, self.branches = self.tensor, []

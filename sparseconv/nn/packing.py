@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..backends.precision import EXACT
 from ..cache import Cache
 from ..functional.product import Product, matched_operands, uncast_parameter
 from ..ops.registry import autocast, autocast_type
@@ -25,7 +26,10 @@ class Packing:
     Attributes:
         folded: the names of the layers that its kernel takes in, for `repr`.
         packed: made by the first call, and again by the first after any change to the weight.
+        precision: what its products' factors are rounded to.
     """
+
+    precision = EXACT  # also in a pickle that has none
 
     def __init__(self) -> None:
         self.folded: list[str] = []
@@ -39,6 +43,7 @@ class Packable(UpgradesState):
     """A convolution layer. Once fused, it keeps its weight in the layout that a kernel reads."""
 
     _packing: Packing | None = None
+    _weight_name = "weight"
 
     def _as_filters(self, weight: Tensor) -> Tensor:
         """A view of the layer's weight as [groups, outputs, inputs, taps]."""
@@ -46,14 +51,17 @@ class Packable(UpgradesState):
 
     def _operands(
         self, features: Tensor, weight: Tensor, bias: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor | None, Cache | None]:
+    ) -> tuple[Tensor, Tensor, Tensor | None, Cache | None, str]:
         """The fields of a `Product` that follow its rulebook."""
         features, packing = autocast(features), self._packing
         packed = None if packing is None else self._packed_weight(packing, weight, features)
         if packed is None:
             filters = self._as_filters(uncast_parameter("weight", weight, features))
-            return *matched_operands(features, filters, bias), None if packing is None else Cache()
-        return *matched_operands(features, packed.filters, bias), packed.cache
+            cache = None if packing is None else Cache()
+        else:
+            filters, cache = packed.filters, packed.cache
+        precision = EXACT if packing is None else packing.precision
+        return *matched_operands(features, filters, bias), cache, precision
 
     def _packed_weight(self, packing: Packing, weight: Tensor, features: Tensor) -> _Packed | None:
         """What is kept of the weight as it now is, or None if nothing can be."""
@@ -77,7 +85,9 @@ class Packable(UpgradesState):
     def __repr__(self) -> str:
         if self._packing is None:
             return super().__repr__()
-        return f"{super().__repr__()} [fused: {', '.join(['packed', *self._packing.folded])}]"
+        precision = self._packing.precision
+        notes = ["packed" if precision == EXACT else precision, *self._packing.folded]
+        return f"{super().__repr__()} [fused: {', '.join(notes)}]"
 
 
 def _state(weight: Tensor, features: Tensor) -> tuple[Any, ...]:
@@ -97,6 +107,11 @@ def start_packing(layer: Packable) -> None:
     has_our_forward = getattr(layer.forward, "__module__", "").startswith("sparseconv.")
     is_safe = has_our_forward and not is_call_watched(layer)
     layer._packing = Packing() if is_safe else None
+
+
+def filters_of(layer: Packable) -> Tensor:
+    """Its weight, as [groups, outputs, inputs, taps]."""
+    return layer._as_filters(getattr(layer, layer._weight_name))
 
 
 def packing_of(layer: torch.nn.Module) -> Packing | None:

@@ -7,13 +7,16 @@ import torch
 from torch import Tensor
 
 from .. import backends
+from ..backends.precision import EXACT
 from ..backends.reference import FixedNorm
-from ..cache import Cache, TableCache, cache_in_graph
+from ..cache import Cache, RowsCaches, TableCache, cache_in_graph
 from ..checks import widened
 from ..rulebook import Rulebook
 from ..torch_private import has_saved_tensor_hooks, is_ordinary_call
 from .norm import Recipe
 from .registry import differentiable, operator
+
+_NO_NORM = None, None, None, None, 0.0
 
 
 def gather_multiply(
@@ -53,12 +56,13 @@ def fused_multiply(
     residual: Tensor | None,
     slope: float | None,
     weight_cache: Cache | None,
+    precision: str,
+    rows_caches: RowsCaches,
 ) -> Tensor:
     """`gather_multiply`, then a norm, a sum and an activation if given. It has no derivative."""
     operands = features, weight, bias, rulebook.table, rulebook.mirrored, residual, slope
-    return _fused_multiply(
-        *operands, *(norm or ()), cache=rulebook.cache, weight_cache=weight_cache
-    )
+    caches = {"cache": rulebook.cache, "weight_cache": weight_cache, "rows_caches": rows_caches}
+    return _fused_multiply(*operands, *(norm or _NO_NORM), precision, **caches)
 
 
 def _input_gradient(grad: Tensor, weight: Tensor, rulebook: Rulebook) -> Tensor:
@@ -153,9 +157,11 @@ def _fused_multiply(
     norm_weight: Tensor | None = None,
     norm_bias: Tensor | None = None,
     eps: float = 0.0,
+    precision: str = EXACT,
     *,
     cache: TableCache | None = None,
     weight_cache: Cache | None = None,
+    rows_caches: RowsCaches = (None, None),
 ) -> Tensor:
     norm = None
     if not (mean is None or variance is None or norm_weight is None or norm_bias is None):
@@ -164,7 +170,8 @@ def _fused_multiply(
         raise ValueError("a norm needs all of mean, variance, norm_weight and norm_bias")
     operands = features, weight, bias, table, mirrored, residual, slope, norm
     backend = backends.for_device(features.device)
-    return backend.fused_multiply(*operands, cache or cache_in_graph(table), weight_cache)
+    cache = cache or cache_in_graph(table)
+    return backend.fused_multiply(*operands, cache, weight_cache, precision, rows_caches)
 
 
 def _outer_shape(

@@ -134,7 +134,7 @@ def batch_norm(
 
 def _is_cheap_to_repeat(features: Tensor) -> bool:
     """Whether a norm of these is just a pass over them. For a GPU it is more work for the host."""
-    return placement.on_host(features) and features.dtype in (torch.float32, torch.float64)
+    return placement.on_host(features) and features.dtype != torch.float16
 
 
 class Recipe(NamedTuple):

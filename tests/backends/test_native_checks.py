@@ -5,7 +5,7 @@ import torch
 from torch.utils.dlpack import to_dlpack
 
 from sparseconv import SparseTensor
-from sparseconv.backends import _native, cpu
+from sparseconv.backends import _native, cpu, native
 
 
 def integers(*shape):
@@ -24,16 +24,16 @@ def test_an_order_names_each_row_once(order):
     rules = integers(1, 3), torch.tensor(order, dtype=torch.int32)
     rows, result = torch.ones(3, 2), torch.ones(1, 2, 2, 1)
     with pytest.raises(ValueError, match="each output row once"):
-        cpu._call(_native.weight_gradient, rows, rows, *rules, result, cpu.SIMD)
+        native.call(_native.weight_gradient, rows, rows, *rules, result, cpu.SIMD)
 
 
 def test_a_result_may_not_lie_over_an_argument():
     grid = torch.zeros(13, dtype=torch.int64)
     coords = grid[-4:].view(torch.int32).view(4, 2)
     with pytest.raises(ValueError, match="shares memory"):
-        cpu._call(_native.hash_grid, coords, grid)
+        native.call(_native.hash_grid, coords, grid)
     with pytest.raises(ValueError, match="shares memory"):
-        cpu._call(_native.reach, coords, [1], [0], False, [], lambda _: to_dlpack(coords))
+        native.call(_native.reach, coords, [1], [0], False, [], lambda _: to_dlpack(coords))
 
 
 def test_memory_that_is_freed_or_askew_is_refused():
@@ -53,9 +53,9 @@ def test_sizes_with_no_memory_behind_them_cost_nothing():
             torch.ones(0, most), weight, None, integers(taps, 0), None, False
         )
         assert output.shape == (0, most)
-    assert cpu._call(_native.packed_size, one.expand(most, 2, 1, 1), cpu.SIMD) >= 2 * most
+    assert native.call(_native.packed_size, one.expand(most, 2, 1, 1), cpu.SIMD) >= 2 * most
     with pytest.raises(ValueError, match=r"over 2\^48"):
-        cpu._call(_native.packed_size, one.expand(most, 1, most, 1), cpu.SIMD)
+        native.call(_native.packed_size, one.expand(most, 1, most, 1), cpu.SIMD)
 
 
 def test_too_many_pairs_are_refused_without_counting_them():

@@ -9,9 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...cache import Cache, TableCache
+from ...cache import Cache, RowsCaches, TableCache
 from ...checks import MAX_ROWS
 from .. import reference
+from ..precision import EXACT, ONLY_ON_CPUS, precision_for
 from ..reference import FixedNorm
 from . import channelwise, device, norm, schedules, tiles
 from .operands import features_and_table, floats, require
@@ -62,6 +63,7 @@ class _Layer:
         slope: float | None,
         fixed: FixedNorm | None,
         cache: TableCache | None,
+        result_type: torch.dtype,
     ) -> Tensor:
         (input_rows, channels), (taps, rows), width = features.shape, table.shape, self._width
         if not (
@@ -90,7 +92,7 @@ class _Layer:
         scratch = _NO_SCRATCH
         if splits > 1:
             scratch = device.scratch(features, programs * splits * area, programs)
-        output = features.new_empty(rows, width)
+        output = features.new_empty(rows, width, dtype=result_type)
         tiled = schedules.tiles(table.contiguous(), input_rows, height, cache)
         # fmt: off
         _multiply.run(
@@ -136,7 +138,14 @@ def fused_multiply(
     fixed: FixedNorm | None = None,
     cache: TableCache | None = None,
     weight_cache: Cache | None = None,
+    precision: str = EXACT,
+    rows_caches: RowsCaches = (None, None),
 ) -> Tensor:
+    dtype = features.dtype
+    if precision != EXACT:
+        require(precision != "int8", ONLY_ON_CPUS)
+        if precision_for(precision, weight.shape, dtype) != EXACT:
+            features = features.bfloat16()
     kind, (_, outputs, inputs, _) = tiles.arithmetic(features.dtype), weight.shape
     if kind == "double":
         operands = features, weight, bias, table, mirrored, residual, slope, fixed
@@ -146,7 +155,7 @@ def fused_multiply(
         output = output if fixed is None else norm.normalize(output, *fixed, None, False)
         return reference.finished(output, residual, slope)
     layer = device.kept(weight_cache, kind, features, _Layer, weight, features, kind)
-    return layer.multiply(features, bias, table, mirrored, residual, slope, fixed, cache)
+    return layer.multiply(features, bias, table, mirrored, residual, slope, fixed, cache, dtype)
 
 
 @functools.cache

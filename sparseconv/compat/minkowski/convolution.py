@@ -21,6 +21,7 @@ from .tensors import SparseTensor, to_native
 class _Weighted(Packable, Windowed):
     in_channels: int
     out_channels: int
+    _weight_name = "kernel"
 
     def reset_parameters(self, is_transpose: bool = False) -> None:
         channels = self.out_channels if is_transpose else self.in_channels

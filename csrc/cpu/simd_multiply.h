@@ -1,0 +1,165 @@
+// The one source of the register-blocked loop, for every multiply instruction. Included as
+// simd_vectors.h is.
+//
+// An `Instruction` is a class with these members:
+//   kName, kFormat
+//   kSpare                    the registers that it needs besides sums and weights
+//   add(sums, weights, word)  `sums`, plus the products of each word of `weights` with `*word`
+// Vectors are typed as floats whatever their bits stand for.
+#pragma once
+
+#include "simd_words.h"
+
+namespace sparseconv {
+namespace {
+
+struct MultiplyAdd {
+  static constexpr const char* kName = "float32";
+  static constexpr Format kFormat = Format::kExact;
+  static constexpr int kSpare = 2;
+
+  template <class V, class T>
+  static SC_INLINE V add(V sums, V weights, const T* word) {
+    return sums + weights * *word;
+  }
+};
+
+// A word's bits in every lane.
+template <class V>
+SC_INLINE V repeated(const float* word) {
+  using Words = Vector<u32, sizeof(V) / sizeof(u32)>;
+  return V(Words{} + *reinterpret_cast<const u32*>(word));
+}
+
+template <class T, int Lanes, int Registers, class Instruction>
+struct Blocks {
+  using Numbers = Vector<T, Lanes>;
+  static constexpr int kMaxVectors = Registers / 8;
+  static constexpr bool kHasBytes = has_bytes(Instruction::kFormat);
+
+  // A block of sums takes the registers that a panel row and the instruction leave: 6 x 2 of 16,
+  // and 6 x 4 or 8 x 3 of 32. More than eight rows would run out of address registers.
+  template <int Vectors>
+  static constexpr int kRows = std::min(8, (Registers - Vectors - Instruction::kSpare) / Vectors);
+
+  template <int Rows, int Vectors>
+  static SC_INLINE void multiply_step(const T* const* rows, i64 at, const T* weights,
+                                      Numbers (&block)[Rows][Vectors]) {
+    SC_UNROLL for (int r = 0; r < Rows; ++r) {
+      SC_UNROLL for (int v = 0; v < Vectors; ++v) {
+        block[r][v] = Instruction::add(block[r][v], load<Lanes>(weights + v * Lanes), rows[r] + at);
+      }
+    }
+  }
+
+  // sums[r] += sum over d of rows[r][d * step] * panel[d]. Any headers lie just before those.
+  template <int Rows, int Vectors>
+  static SC_INLINE void multiply_block(const T* const* rows, i64 step, const T* panel, i64 depth,
+                                       T* const* sums, Lookahead& lookahead) {
+    constexpr i64 kWidth = Vectors * Lanes;
+    Numbers block[Rows][Vectors] = {};
+    if constexpr (kHasBytes) {
+      SC_UNROLL for (int r = 0; r < Rows; ++r) {
+        const T* start = panel + ((__builtin_bit_cast(u32, rows[r][-1]) >> 31) - i64{2}) * kWidth;
+        SC_UNROLL for (int v = 0; v < Vectors; ++v) block[r][v] = load<Lanes>(start + v * Lanes);
+      }
+    }
+
+    const void* const* line = lookahead.next;
+    const i64 fetching = std::min<i64>(depth, lookahead.end - line);
+    i64 at = 0;
+#pragma GCC unroll 2
+    for (; at != fetching * step; at += step, panel += kWidth) {
+      __builtin_prefetch(*line++, 0, 2);
+      multiply_step(rows, at, panel, block);
+    }
+#pragma GCC unroll 2
+    for (; at != depth * step; at += step, panel += kWidth) multiply_step(rows, at, panel, block);
+    lookahead.next = line;
+
+    SC_UNROLL for (int r = 0; r < Rows; ++r) {
+      T* const to = sums[r];
+      const T scale = kHasBytes ? __builtin_fabsf(rows[r][-1]) : 1;
+      SC_UNROLL for (int v = 0; v < Vectors; ++v) {
+        Numbers part = block[r][v];
+        if constexpr (kHasBytes) {
+          part = __builtin_convertvector(Vector<i32, Lanes>(part), Numbers) * scale;
+        }
+        store<Lanes>(to + v * Lanes, load<Lanes>(to + v * Lanes) + part);
+      }
+    }
+  }
+
+  // Whole blocks of `Rows` pairs from `first` on, then the rest as one shorter block.
+  template <int Rows, int Vectors>
+  static void pair_blocks(const PairProduct<T>& job, i64 first, Lookahead& lookahead) {
+    for (; first + Rows <= job.pairs; first += Rows) {
+      const T* rows[Rows];
+      T* sums[Rows];
+      SC_UNROLL for (int r = 0; r < Rows; ++r) {
+        rows[r] = job.input + job.sources[first + r] * job.input_stride;
+        sums[r] = job.sums + job.targets[first + r] * job.sums_stride;
+      }
+      multiply_block<Rows, Vectors>(rows, 1, job.panel, job.depth, sums, lookahead);
+    }
+    if constexpr (Rows > 1) {
+      if (first < job.pairs) pair_blocks<Rows - 1, Vectors>(job, first, lookahead);
+    }
+  }
+
+  template <int Vectors = kMaxVectors>
+  static void pair_product(const PairProduct<T>& job, Lookahead& lookahead) {
+    if constexpr (Vectors > 1) {
+      if (job.width < Vectors * Lanes) return pair_product<Vectors - 1>(job, lookahead);
+    }
+    pair_blocks<kRows<Vectors>, Vectors>(job, 0, lookahead);
+  }
+
+  // Whole blocks of `Rows` channels from `first` on, then the rest in smaller blocks.
+  template <int Rows, int Vectors>
+  static SC_INLINE void outer_blocks(const OuterProduct<T>& job, i64 first, Lookahead& lookahead) {
+    for (; first + Rows <= job.channels; first += Rows) {
+      const T* rows[Rows];
+      T* sums[Rows];
+      SC_UNROLL for (int r = 0; r < Rows; ++r) {
+        rows[r] = job.input + first + r;
+        sums[r] = job.sums + (first + r) * job.sums_stride;
+      }
+      multiply_block<Rows, Vectors>(rows, job.input_stride, job.panel, job.depth, sums, lookahead);
+    }
+    if constexpr (Rows > 1) outer_blocks<(Rows > 4 ? 4 : Rows / 2), Vectors>(job, first, lookahead);
+  }
+
+  template <int Vectors = kMaxVectors>
+  static void outer_product(const OuterProduct<T>& job, Lookahead& lookahead) {
+    if constexpr (Vectors > 1) {
+      if (job.width < Vectors * Lanes) return outer_product<Vectors - 1>(job, lookahead);
+    }
+    outer_blocks<kRows<Vectors>, Vectors>(job, 0, lookahead);
+  }
+};
+
+// An instruction's `Multiply`. One that rounds its rows is for inference, and has no gradient.
+template <class S, int VectorBytes, int Registers, class Instruction,
+          Format Kind = Instruction::kFormat>
+constexpr Multiply<S> multiply_by() {
+  constexpr int kLanes = VectorBytes / sizeof(Sum<S>);
+  using Loops = Blocks<Sum<S>, kLanes, Registers, Instruction>;
+  using Words = Encoding<S, kLanes, Kind>;
+  Multiply<S> multiply{Instruction::kName, Kind, kLanes, Loops::kMaxVectors, Loops::template pair_product<>,
+                       nullptr, nullptr, Words::encode_row, Words::encode_panel};
+  if constexpr (Kind == Format::kExact || std::is_same_v<S, BFloat16>) {
+    multiply.outer_product = Loops::template outer_product<>;
+    multiply.gather_rows = Words::gather_rows;
+  }
+  return multiply;
+}
+
+template <int VectorBytes, int Registers, class Instruction>
+constexpr PairMultiplies pair_multiplies() {
+  return {multiply_by<BFloat16, VectorBytes, Registers, Instruction>(),
+          multiply_by<float, VectorBytes, Registers, Instruction>()};
+}
+
+}  // namespace
+}  // namespace sparseconv

@@ -1,0 +1,121 @@
+// Making the words of each format from rows and weights. Included as simd_vectors.h is.
+#pragma once
+
+#include "simd_vectors.h"
+
+namespace sparseconv {
+namespace {
+
+template <class S, int Lanes, Format Kind>
+struct Encoding {
+  using T = Sum<S>;
+  using Numbers = Vector<T, Lanes>;
+  using Words = Vector<u32, Lanes>;
+
+  // A float from 2^23 to 2^24 is a whole number, which its low bits hold.
+  static constexpr float kWhole = 0x1.8p23f;
+  static constexpr float kLeastPeak = 0x1p-100f;  // so that a row's scale has an inverse
+
+  static void encode_row(const S* row, i64 channels, const T* gains, T* words) {
+    if constexpr (has_bytes(Kind)) {
+      gains ? quantize<true>(row, channels, gains, words) : quantize<false>(row, channels, gains, words);
+    } else if constexpr (Kind == Format::kPairs) {
+      words[(channels - 1) / 2] = 0;
+      convert<Lanes>(row, reinterpret_cast<BFloat16*>(words), channels);
+    } else {
+      convert<Lanes>(row, words, channels);
+    }
+  }
+
+  // For bytes, the weights are whole numbers already.
+  static void encode_panel(const T* weights, i64 inputs, i64 width, T* words) {
+    constexpr int kChannels = word_channels(Kind), kBits = 32 / kChannels;
+    if constexpr (Kind != Format::kExact) {
+      for (i64 first = 0; first < inputs; first += kChannels, words += width) {
+        for (i64 at = 0; at < width; at += Lanes) {
+          Words word = {};
+          SC_UNROLL for (int part = 0; part < kChannels; ++part) {
+            if (first + part == inputs) break;
+            const Numbers values = load<Lanes>(weights + (first + part) * width + at);
+            const Words bits =
+                has_bytes(Kind) ? Words(values + kWhole) & 0xff : rounded<Lanes>(values) >> (32 - kBits);
+            word |= bits << part * kBits;
+          }
+          store<Lanes>(words + at, Numbers(word));
+        }
+      }
+    }
+  }
+
+  static void gather_rows(const RowGather<S>& shared) {
+    const RowGather<S> job = shared;
+    const i64 size = job.matrix.rows * job.matrix.columns, width = round_up(job.width, Lanes);
+    const auto start_of = [&](i64 index) { return job.rows[index] * job.matrix.columns + job.first; };
+    constexpr i64 kRows = Kind == Format::kPairs ? 2 : 1;
+    T* to = job.packed;
+    for (i64 index = 0; index < job.count; index += kRows, to += job.packed_stride) {
+      const i64 start = start_of(index);
+      const i64 second = kRows == 2 && index + 1 < job.count ? start_of(index + 1) : size;
+      for (i64 at = 0; at < width; at += Lanes) {
+        Numbers words = load_within(job.matrix.data, start + at, size);
+        if constexpr (kRows == 2) {
+          words = Numbers(Words(words) >> 16 | Words(load_within(job.matrix.data, second + at, size)));
+        }
+        store<Lanes>(to + at, words);
+      }
+    }
+  }
+
+ private:
+  // Zero for what lies past `size`.
+  static SC_INLINE Numbers load_within(const S* data, i64 at, i64 size) {
+    if (__builtin_expect(at + Lanes <= size, true)) return load<Lanes>(data + at);
+    T last[Lanes] = {};
+    for (i64 lane = 0; at + lane < size; ++lane) last[lane] = data[at + lane];
+    return load<Lanes>(last);
+  }
+
+  template <bool HasGains>
+  static SC_INLINE void quantize(const float* row, i64 channels, const float* gains, float* words) {
+    const i64 last = channels - Lanes;  // The last vector overlaps the one before.
+    // As integers, the bits order magnitudes, with infinity and NaN greatest.
+    Words magnitudes = {}, highest = {};
+    for (i64 next = 0; next < channels; next += Lanes) {
+      const i64 at = next < last ? next : last;
+      const Words bits = Words(HasGains ? load<Lanes>(row + at) * load<Lanes>(gains + at) : load<Lanes>(row + at));
+      const Words magnitude = bits & 0x7fffffff;
+      magnitudes = magnitude > magnitudes ? magnitude : magnitudes;
+      highest = bits > highest ? bits : highest;
+    }
+    const bool is_signed = greatest<Lanes>(highest) > 0x80000000;
+    const float found = __builtin_bit_cast(float, greatest<Lanes>(magnitudes));
+    const float peak = found < kLeastPeak ? kLeastPeak : found, steps = is_signed ? 127 : 255;
+    const float scale = peak < __builtin_inff() ? peak / steps : __builtin_nanf("");
+    const float inverse = steps / peak;
+    const float zero = kWhole + (is_signed == (Kind == Format::kBytes) ? 128 : 0);
+
+    words[0] = is_signed ? -scale : scale;
+    words[depth_of(channels, Kind)] = 0;
+    std::uint8_t* const bytes = reinterpret_cast<std::uint8_t*>(words + 1);
+    for (i64 next = 0; next < channels; next += Lanes) {
+      const i64 at = next < last ? next : last;
+      const Numbers values = HasGains ? load<Lanes>(row + at) * load<Lanes>(gains + at) : load<Lanes>(row + at);
+      store<Lanes>(bytes + at, truncated<std::uint8_t, Lanes>(Words(fused(values, inverse, zero))));
+    }
+  }
+
+  // values * factor + addend, rounded once. Compilers make one instruction of it.
+  static SC_INLINE Numbers fused(Numbers values, float factor, float addend) {
+#if defined(__x86_64__)
+    if constexpr (Lanes == 4) {  // SSE2 has none, but a double holds the product.
+      using Wide = Vector<double, Lanes>;
+      const Wide exact = __builtin_convertvector(values, Wide) * double{factor};
+      return __builtin_convertvector(exact + double{addend}, Numbers);
+    }
+#endif
+    return values * factor + addend;
+  }
+};
+
+}  // namespace
+}  // namespace sparseconv

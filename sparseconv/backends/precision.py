@@ -1,0 +1,95 @@
+"""What each lower precision does to a layer's operands, in plain torch: the definition of it.
+
+Only the two factors of each product are rounded. Sums, epilogues and results are float32.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import checks
+
+EXACT = "float32"
+PRECISIONS = EXACT, "bfloat16", "int8"
+ONLY_ON_CPUS = "precision 'int8' is for CPUs; on a GPU use 'bfloat16', which the tensor cores run"
+
+MIN_CHANNELS = 16  # With fewer, a layer's time goes to moving rows and not to multiplying them.
+_MAX_INPUTS = 2**15  # With more, a sum of int8 products might not fit 32 bits.
+_LEAST_PEAK = 2.0**-100  # so that a scale has an inverse
+_UNEVEN = 2  # octaves from the usual, past which an input channel gets a gain
+_MAX_GAIN = 60  # octaves
+
+
+def precision_for(wanted: str, shape: Sequence[int], dtype: torch.dtype) -> str:
+    """That of a layer with filters of this shape, on features of this type."""
+    if wanted == EXACT:
+        return EXACT
+    checks.one_of("precision", wanted, PRECISIONS)
+    groups, outputs, inputs, _ = shape
+    gains = groups == 1 and min(outputs, inputs) >= MIN_CHANNELS and inputs <= _MAX_INPUTS
+    return wanted if gains and dtype == torch.float32 else EXACT
+
+
+class WholeWeight(NamedTuple):
+    """A weight in int8. It stands for `steps * scales * gains`."""
+
+    steps: Tensor  # [1, outputs, inputs, taps]: whole numbers from -127 to 127, as floats
+    scales: Tensor  # [outputs]
+    gains: Tensor | None  # [inputs], which rows are to be multiplied by. None if all are one.
+
+
+def whole_weight(weight: Tensor) -> WholeWeight:
+    """Rounds [1, outputs, inputs, taps] to multiples of a scale for each output channel.
+
+    The scale also keeps each sum of an even input's step and the next's within 128. Some
+    processors add those two products in 16 bits, and so that cannot saturate.
+    """
+    gains = _gains(weight)
+    weight = weight if gains is None else weight / gains[:, None]
+    pairs = weight[:, :, 0:-1:2] + weight[:, :, 1::2]
+    peaks = torch.maximum(*(each.abs().amax((2, 3), keepdim=True) for each in (weight, pairs)))
+    scales = _scales(peaks, 127)
+    return WholeWeight((weight / scales).round_().nan_to_num_(0), scales.flatten(), gains)
+
+
+def whole_rows(features: Tensor) -> Tensor:
+    """Each row as multiples of its own scale: 0 to 255 or, if any is negative, -127 to 127.
+
+    A row with an infinity or a NaN becomes all NaN.
+    """
+    peaks = features.abs().amax(1, keepdim=True).clamp(min=_LEAST_PEAK)
+    steps = torch.where((features < 0).any(1, keepdim=True), 127.0, 255.0).to(features.dtype)
+    exact = features.cpu().double() * (steps / peaks).cpu()  # Not every device has float64.
+    return exact.round().to(features) * _scales(peaks, steps)
+
+
+def rounded_operands(features: Tensor, weight: Tensor, precision: str) -> tuple[Tensor, Tensor]:
+    """float32 values whose exact product is that of these two in a precision."""
+    precision = precision_for(precision, weight.shape, features.dtype)
+    if precision == "bfloat16":
+        return features.bfloat16().float(), weight.bfloat16().float()
+    if precision == "int8":
+        steps, scales, gains = whole_weight(weight)
+        rows = whole_rows(features if gains is None else features * gains)
+        return rows, steps * scales[:, None, None]
+    return features, weight
+
+
+def _scales(peaks: Tensor, steps: Tensor | int) -> Tensor:
+    return (peaks.clamp(min=_LEAST_PEAK) / steps).where(peaks.isfinite(), torch.nan)
+
+
+def _gains(weight: Tensor) -> Tensor | None:
+    """A power of two for each input channel, which evens out those with unusual weights.
+
+    Small weights may meet large features, whose size would else leave the row's other channels no
+    steps. So each channel is rounded in proportion to its effect.
+    """
+    sizes = weight[0].abs().amax(2)
+    effects = (sizes / sizes.amax(1, keepdim=True)).nan_to_num(0).mean(0)
+    usual = effects.where(effects > 0, torch.nan).nanmedian()
+    octaves = (effects / usual).log2().round().nan_to_num(0).clamp(-_MAX_GAIN, _MAX_GAIN)
+    is_uneven = octaves.abs() > _UNEVEN
+    return (octaves * is_uneven).exp2() if is_uneven.any() else None
