@@ -1,8 +1,7 @@
 """Where a backend keeps what it works out from a tensor. Whoever owns the tensor owns the cache.
 
-A `Metadata` has one for its coordinates, a `Rulebook` one for each table, a fused layer one for its
-weight, and a run of merged layers one for the features between them. A cache is handed to a backend
-as an argument, beside its tensor.
+A `Metadata` has one for its coordinates, a `Rulebook` one for each table, and a fused layer one for
+its weight. A cache is handed to a backend as an argument, beside its tensor.
 """
 
 from collections.abc import Callable, Hashable
@@ -34,11 +33,6 @@ class Cache:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.is_fixed,)
-
-
-# The caches of a layer's input features and of its result, or None. Their owner makes sure that
-# nothing edits those rows while it uses them.
-RowsCaches = tuple[Cache | None, Cache | None]
 
 
 class TableCache(Cache):

@@ -18,7 +18,8 @@
 
 template <>
 struct nanobind::detail::dtype_traits<sparseconv::BFloat16> {
-  static constexpr dlpack::dtype value{static_cast<std::uint8_t>(dlpack::dtype_code::Bfloat), 16, 1};
+  static constexpr dlpack::dtype value{static_cast<std::uint8_t>(dlpack::dtype_code::Bfloat), 16,
+                                       1};
   static constexpr auto name = const_name("bfloat16");
 };
 
@@ -251,10 +252,30 @@ auto with_arithmetic(const std::string& arithmetic, const std::string& simd, Bod
 
 // The words of a row that has so many groups of so many channels.
 inline i64 checked_words(i64 groups, i64 channels, Format format) {
-  require(groups > 0 && groups <= kMaxRows && channels > 0 && channels <= kMaxRows, "channels", "are not from 1 to 2^31 - 1");
+  require(groups > 0 && groups <= kMaxRows && channels > 0 && channels <= kMaxRows, "channels",
+          "are not from 1 to 2^31 - 1");
   require(!has_bytes(format) || (channels >= kMinByteChannels && channels <= kMaxByteChannels),
           "channels", "are too few or too many for int8");
   return groups * row_words(channels, format);
+}
+
+// Rows to multiply: numbers if they need no encoding, or else words, which Python holds as int32.
+template <class T, class Operand>
+Matrix<T> words_view(const char* name, const Operand& array, i64 rows, i64 width, Format format) {
+  if (format == Format::kExact) return matrix<T>(name, array, rows, width);
+  const auto words =
+      matrix<std::conditional_t<std::is_const_v<T>, const i32, i32>>(name, array, rows, width);
+  return {reinterpret_cast<T*>(words.data), words.rows, words.columns};
+}
+
+// Where rows of so many channels are to go as words.
+template <class T>
+Words<T> words_target(const Result& words, const Optional& gains, i64 rows, i64 groups,
+                      i64 channels, Format format) {
+  require(groups > 0 && channels % groups == 0, "groups", "does not divide the channels");
+  const i64 width = checked_words(groups, channels / groups, format);
+  return {words_view<T>("words", words, rows, width, format).data, width,
+          optional<const T>("gains", gains, {channels})};
 }
 
 }  // namespace sparseconv

@@ -48,7 +48,7 @@ void depthwise_multiply(Matrix<const T> input, Weight<const T> weight, bool mirr
   const i64 channels = weight.groups;
   const Buffer<T> factors(weight.taps * channels);
   kernels.transpose(weight.data, weight.group_stride, weight.tap_stride, channels, weight.taps,
-            factors.data(), channels);
+                    factors.data(), channels);
   for_each_tile(
       table, input.rows, output, kernels, threads,
       [&](i64 begin, i64 end) {

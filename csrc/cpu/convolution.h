@@ -22,16 +22,17 @@ i64 packed_size(Weight<const Sum<S>> weight, const Kernels<S>& kernels);
 template <class S>
 void pack(Weight<const Sum<S>> weight, Sum<S>* packed, const Kernels<S>& kernels, int threads);
 
-// Each row's groups of channels as `row_words` words each. `gains` is [channels], or null.
+// Each row's groups of channels as `row_words` words each. If `joined` has columns, they follow
+// those of `input`.
 template <class S>
-void encode(Matrix<const S> input, i64 groups, const Sum<S>* gains, Matrix<Sum<S>> words,
+void encode(Matrix<const S> input, Matrix<const S> joined, i64 groups, Words<Sum<S>> words,
             const Kernels<S>& kernels, int threads);
 
-// Where `gather_multiply` puts its result: as numbers and, unless `words` is null, as `encode` with
-// one group would give them, which spares the next layer a pass over the numbers.
+// Where `gather_multiply` puts its result. With one group of floats it may write that as `encode`
+// would too, or only so: `data` is then null.
 template <class S>
 struct Output : Matrix<S> {
-  Sum<S>* words = nullptr;
+  Words<Sum<S>> words;
 };
 
 // output[row] = epilogue(the sum over taps of weight[:, :, :, tap] @ input[table[tap][row]]), with

@@ -15,7 +15,6 @@ constexpr i64 kTileBytes = 384 << 10;  // a tile's sums and the inputs they read
 constexpr i64 kMaxTileChannels = 96, kMaxTileRows = 1024;
 constexpr i64 kFullTileRows = 512;  // With fewer, a wide layer waits for its weights.
 constexpr i64 kMinTileRows = 32;
-constexpr i64 kStoredRows = 1024;
 constexpr i64 kCachedWeightBytes = 1 << 20;  // Up to this, fetching ahead costs more than it saves.
 constexpr i64 kStripBytes = 512 << 10;  // a strip that is packed as it is needed: in an L2 cache
 
@@ -26,11 +25,14 @@ struct Tiling {
 };
 
 template <class T>
-Tiling tiling(const Packing<T>& packing, i64 tile_channels, i64 input_words, i64 rows, int threads) {
-  const i64 all = packing.strips.size(), strips = even_part(all, tile_channels / packing.panels.step);
+Tiling tiling(const Packing<T>& packing, i64 tile_channels, i64 input_words, i64 rows,
+              int threads) {
+  const i64 all = packing.strips.size(),
+            strips = even_part(all, tile_channels / packing.panels.step);
   const i64 across = divide_up(all, strips);
-  const i64 fitting = std::clamp<i64>(kTileBytes / sizeof(T) / (strips * packing.panels.step + input_words),
-                                      kFullTileRows, kMaxTileRows);
+  const i64 fitting =
+      std::clamp<i64>(kTileBytes / sizeof(T) / (strips * packing.panels.step + input_words),
+                      kFullTileRows, kMaxTileRows);
   // The same number of tiles for each thread, unless that leaves them very short.
   const i64 even = round_up(divide_up(rows, fitting), divide_up(threads, across));
   return {strips, across, std::max(divide_up(rows, even), kMinTileRows)};
@@ -39,14 +41,20 @@ Tiling tiling(const Packing<T>& packing, i64 tile_channels, i64 input_words, i64
 }  // namespace
 
 template <class S>
-void encode(Matrix<const S> input, i64 groups, const Sum<S>* gains, Matrix<Sum<S>> words,
+void encode(Matrix<const S> input, Matrix<const S> joined, i64 groups, Words<Sum<S>> words,
             const Kernels<S>& kernels, int threads) {
-  const i64 channels = input.columns / groups, step = words.columns / groups;
-  parallel_for(input.rows, divide_up(1 << 16, input.columns), threads, [&](i64 begin, i64 end, int) {
+  const i64 width = input.columns + joined.columns, channels = width / groups;
+  parallel_for(input.rows, divide_up(1 << 16, width), threads, [&](i64 begin, i64 end, int) {
+    std::vector<S> whole(joined.columns ? width : 0);
     for (i64 row = begin; row < end; ++row) {
+      const S* from = input[row];
+      if (joined.columns) {
+        std::copy_n(joined[row], joined.columns, std::copy_n(from, input.columns, whole.data()));
+        from = whole.data();
+      }
       for (i64 group = 0; group < groups; ++group) {
-        kernels.encode_row(input[row] + group * channels, channels, offset(gains, group * channels),
-                           words[row] + group * step);
+        kernels.encode_row(from + group * channels, channels, offset(words.gains, group * channels),
+                           words.data + row * words.stride + group * (words.stride / groups));
       }
     }
   });
@@ -64,17 +72,23 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* pac
   // If one tile can have all the rows, each weight is used by one task. That task then packs its
   // own narrow strip, which never leaves its cache.
   const i64 fitting_vectors = kStripBytes / sizeof(T) / kernels.lanes / depth / weight.taps;
-  const bool packs_late = !packed && !output.words && output.rows <= kFullTileRows && fitting_vectors > 0 &&
+  const bool packs_late = !packed && !output.words.data && output.rows <= kFullTileRows &&
+                          fitting_vectors > 0 &&
                           weight.groups * weight.outputs >= 2 * threads * kernels.lanes;
-  const Packing<T> packing(weight, format, packs_late ? Panels(weight.outputs, kernels.lanes, std::min<i64>(fitting_vectors, 2)) : Panels(weight.outputs, kernels));
+  const Packing<T> packing(
+      weight, format,
+      packs_late ? Panels(weight.outputs, kernels.lanes, std::min<i64>(fitting_vectors, 2))
+                 : Panels(weight.outputs, kernels));
   const i64 strips = packing.strips.size(), step = packing.panels.step;
   const i64 tap_stride = packs_late ? odd_lines<T>(packing.words * step) : packing.tap_stride;
   const i64 weights_size = weight.taps * tap_stride;
   const Buffer<T> fresh(packed ? 0 : packs_late ? threads * weights_size : weights_size);
   if (!packed && !packs_late) pack(weight, fresh.data(), kernels, threads), packed = fresh.data();
 
-  const Tiling tiles = packs_late ? Tiling{1, strips, output.rows}
-                                  : tiling(packing, output.words ? strips * step : kMaxTileChannels, depth, output.rows, threads);
+  const Tiling tiles = packs_late
+                           ? Tiling{1, strips, output.rows}
+                           : tiling(packing, output.words.data ? strips * step : kMaxTileChannels,
+                                    depth, output.rows, threads);
   const i64 sums_stride = tiles.strips * step, sums_size = odd_lines<T>(tiles.rows * sums_stride);
   const Buffer<T> all_sums(threads * sums_size);
   std::vector<char> zeroed(threads);  // Once is enough: storing a tile leaves its sums at zero.
@@ -82,19 +96,23 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* pac
   const auto compute_tile = [&](i64 tile, i64, int worker) {
     T* const sums = &all_sums[worker * sums_size];
     if (!std::exchange(zeroed[worker], true)) std::fill_n(sums, sums_size, T{0});
-    const i64 top = tile / tiles.across * tiles.rows, rows = std::min(tiles.rows, output.rows - top);
-    const i64 left = tile % tiles.across * tiles.strips, count = std::min(tiles.strips, strips - left);
+    const i64 top = tile / tiles.across * tiles.rows,
+              rows = std::min(tiles.rows, output.rows - top);
+    const i64 left = tile % tiles.across * tiles.strips,
+              count = std::min(tiles.strips, strips - left);
     const Strip* const strip = &packing.strips[left];
     const Strip& last = strip[count - 1];
     const T* const weights = packs_late ? &fresh[worker * weights_size] : packed + strip->offset;
     if (packs_late) pack_strip(weight, *strip, &fresh[worker * weights_size], tap_stride, kernels);
     const auto panel = [&](i64 tap, const Strip& own) {
-      return weights + (mirrored ? weight.taps - 1 - tap : tap) * tap_stride + own.offset - strip->offset;
+      return weights + (mirrored ? weight.taps - 1 - tap : tap) * tap_stride + own.offset -
+             strip->offset;
     };
     const i64 tile_weights = last.offset + last.width * packing.words - strip->offset;
     // Small weights stay in a core's cache, but only once its first tiles have brought them there.
-    const bool weights_are_far = !packs_late &&
-        (tile_weights * weight.taps * sizeof(T) > kCachedWeightBytes || tile < threads * tiles.across);
+    const bool weights_are_far =
+        !packs_late && (tile_weights * weight.taps * sizeof(T) > kCachedWeightBytes ||
+                        tile < threads * tiles.across);
 
     Pairs now(rows), next(rows);
     Lookahead lookahead;
@@ -126,27 +144,23 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* pac
 
     std::iota(now.targets.begin(), now.targets.begin() + rows, top);
     const i32* const places = table.order ? table.order + top : now.targets.data();
-    for (i64 first = 0; first < rows; first += kStoredRows) {
-      const i64 stored = std::min(kStoredRows, rows - first);
-      for (i64 s = 0; s < count; ++s) {
-        const i64 channel = strip[s].group * weight.outputs + strip[s].first_output;
-        const Epilogue<S> own{offset(epilogue.bias, channel), offset(epilogue.residual, channel),
-                              epilogue.slope, offset(epilogue.scale, channel)};
-        kernels.store_rows({sums + first * sums_stride + s * step, sums_stride, places + first, stored, strip[s].outputs, own,
-                            output.data + channel, output.columns});
-      }
-      for (i64 at = first; output.words && at < first + stored; ++at) {
-        kernels.encode_row(output[places[at]], output.columns, nullptr,
-                           output.words + places[at] * row_words(output.columns, format));
-      }
+    for (i64 s = 0; s < (output.words.data ? 1 : count); ++s) {  // Words take whole rows at once.
+      const i64 channel = strip[s].group * weight.outputs + strip[s].first_output;
+      const Epilogue<S> own{offset(epilogue.bias, channel), offset(epilogue.residual, channel),
+                            epilogue.slope, offset(epilogue.scale, channel)};
+      kernels.store_rows({sums + s * step, sums_stride, places, rows,
+                          output.words.data ? output.columns : strip[s].outputs, own,
+                          offset(output.data, channel), output.columns, output.words,
+                          kernels.encode_row});
     }
   };
   parallel_for(divide_up(output.rows, tiles.rows) * tiles.across, 1, threads, compute_tile);
 }
 
-#define SC_INSTANTIATE(S, T) \
-  template void encode(Matrix<const S>, i64, const T*, Matrix<T>, const Kernels<S>&, int); \
-  template void gather_multiply(Matrix<const T>, Weight<const T>, const T*, bool, Epilogue<S>, Table, Output<S>, const Kernels<S>&, int);
+#define SC_INSTANTIATE(S, T)                                                                     \
+  template void encode(Matrix<const S>, Matrix<const S>, i64, Words<T>, const Kernels<S>&, int); \
+  template void gather_multiply(Matrix<const T>, Weight<const T>, const T*, bool, Epilogue<S>,   \
+                                Table, Output<S>, const Kernels<S>&, int);
 SC_INSTANTIATE(float, float)
 SC_INSTANTIATE(double, double)
 SC_INSTANTIATE(BFloat16, float)

@@ -63,9 +63,10 @@ void local_multiply(Matrix<const T> input, Weight<const T> weight, bool mirrored
         while (stop < pairs.count && position_of(stop) == position) ++stop;
         for (i64 first = 0; first < panels.padded; first += panels.step) {
           const i64 width = panels.width(first);
-          kernels.transpose(weight.at(position, first, 0) + tap * weight.tap_stride, weight.output_stride,
-                    weight.input_stride, std::min(width, weight.outputs - first), weight.inputs,
-                    panel.data(), width);
+          kernels.transpose(weight.at(position, first, 0) + tap * weight.tap_stride,
+                            weight.output_stride, weight.input_stride,
+                            std::min(width, weight.outputs - first), weight.inputs, panel.data(),
+                            width);
           kernels.pair_product(
               {input.data, input.columns, &pairs.sources[start], &pairs.targets[start],
                stop - start, panel.data(), weight.inputs, width, &sums[first], panels.padded},
@@ -132,7 +133,7 @@ void local_gradient(Matrix<const T> input, Matrix<const T> grad, Matrix<const i3
       }
       for (i64 output = 0; output < result.outputs; ++output) {
         kernels.transpose(&sums[output * panels.padded], tap_size, 1, result.taps, result.inputs,
-                  filter + output * result.output_stride, result.input_stride);
+                          filter + output * result.output_stride, result.input_stride);
       }
     }
   });

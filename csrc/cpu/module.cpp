@@ -101,7 +101,8 @@ void bind_convolution(nb::module_& module) {
     const SimdLevel& level = simd_named(simd);
     if (arithmetic == "as bfloat16" && !level.as_bfloat16) return "";
     if (arithmetic == "as int8" && !level.as_int8) return "";
-    return with_arithmetic(arithmetic, simd, [](auto, const auto& kernels) { return kernels.instruction; });
+    return with_arithmetic(arithmetic, simd,
+                           [](auto, const auto& kernels) { return kernels.instruction; });
   });
 
   define(module, "row_words", [](i64 groups, i64 channels, Name arithmetic, Name simd, int) {
@@ -110,17 +111,23 @@ void bind_convolution(nb::module_& module) {
     });
   });
 
-  define(module, "encode", [](Array features, i64 groups, Optional gains, Result words, Name arithmetic, Name simd, int threads) {
-    const Unlocked unlocked;
-    with_arithmetic(arithmetic, simd, [&](auto zero, const auto& kernels) {
-      using S = decltype(zero);
-      const auto input = matrix<const S>("features", features);
-      require(groups > 0 && input.columns % groups == 0, "groups", "does not divide the channels");
-      const i64 width = checked_words(groups, input.columns / groups, kernels.format);
-      encode(input, groups, optional<const Sum<S>>("gains", gains, {input.columns}),
-             matrix<Sum<S>>("words", words, input.rows, width), kernels, threads);
-    });
-  });
+  define(module, "encode",
+         [](Array features, Optional joined, i64 groups, Optional gains, Result words,
+            Name arithmetic, Name simd, int threads) {
+           const Unlocked unlocked;
+           with_arithmetic(arithmetic, simd, [&](auto zero, const auto& kernels) {
+             using S = decltype(zero);
+             const auto input = matrix<const S>("features", features);
+             const auto more = joined.index()
+                                   ? matrix<const S>("joined", std::get<Array>(joined), input.rows)
+                                   : Matrix<const S>{};
+             const i64 channels = input.columns + more.columns;
+             encode(
+                 input, more, groups,
+                 words_target<Sum<S>>(words, gains, input.rows, groups, channels, kernels.format),
+                 kernels, threads);
+           });
+         });
 
   define(module, "packed_size", [](Array weight, Name arithmetic, Name simd, int) {
     return with_arithmetic(arithmetic, simd, [&](auto zero, const auto& kernels) {
@@ -139,10 +146,11 @@ void bind_convolution(nb::module_& module) {
   });
 
   define(module, "gather_multiply",
-         [](Array words, Array weight, Optional packed, Optional weight_scales, Optional bias, Optional mean,
-            Optional variance, Optional norm_weight, Optional norm_bias, double eps,
+         [](Array words, Array weight, Optional packed, Optional weight_scales, Optional bias,
+            Optional mean, Optional variance, Optional norm_weight, Optional norm_bias, double eps,
             Optional residual, double slope, Array table, Optional order, bool mirrored,
-            Result output, OptionalResult output_words, Name arithmetic, Name simd, int threads) {
+            OptionalResult output, OptionalResult output_words, Optional output_gains,
+            Name arithmetic, Name simd, int threads) {
            const Unlocked unlocked;
            with_arithmetic(arithmetic, simd, [&](auto zero, const auto& kernels) {
              using S = decltype(zero);
@@ -151,11 +159,16 @@ void bind_convolution(nb::module_& module) {
              const i64 outputs = filters.groups * filters.outputs;
              const auto rules = table_view(table, order, filters.taps);
              const i64 width = checked_words(filters.groups, filters.inputs, kernels.format);
-             const auto input = matrix<const T>("features", words, kAny, width);
-             Output<S> result{matrix<S>("output", output, rules.columns, outputs)};
+             const auto input = words_view<const T>("features", words, kAny, width, kernels.format);
+             Output<S> result{
+                 {optional<S>("output", output, {rules.columns, outputs}), rules.columns, outputs},
+                 {}};
+             require(output.index() || output_words.index(), "output", "is missing");
              if (output_words.index()) {
-               const i64 next_width = checked_words(1, outputs, kernels.format);
-               result.words = optional<T>("output_words", output_words, {result.rows, next_width});
+               require(filters.groups == 1 && std::is_same_v<S, T>, "words",
+                       "can be made only of one group of floats");
+               result.words = words_target<T>(std::get<Result>(output_words), output_gains,
+                                              result.rows, 1, outputs, kernels.format);
              }
              Epilogue<S> epilogue{optional<const T>("bias", bias, {outputs}),
                                   optional<const S>("residual", residual, {rules.columns, outputs}),
@@ -164,14 +177,17 @@ void bind_convolution(nb::module_& module) {
              ScaleAndShift<T> folded;
              if (mean.index()) {
                const auto vectors = all_given({&mean, &variance, &norm_weight, &norm_bias});
-               folded = fold(norm_view<T>(vectors, outputs, eps, false), epilogue.scale, epilogue.bias, outputs);
+               folded = fold(norm_view<T>(vectors, outputs, eps, false), epilogue.scale,
+                             epilogue.bias, outputs);
                epilogue.scale = folded.scale.data(), epilogue.bias = folded.shift.data();
              }
              if constexpr (std::is_same_v<S, T>) {
                const bool only_bias = !epilogue.scale && !epilogue.residual && slope == 1;
-               const bool is_plain = kernels.format == Format::kExact && !result.words && !rules.order;
+               const bool is_plain =
+                   kernels.format == Format::kExact && !result.words.data && !rules.order;
                if (filters.is_depthwise() && is_plain && only_bias) {
-                 return depthwise_multiply<T>(input, filters, mirrored, epilogue.bias, rules, result, kernels, threads);
+                 return depthwise_multiply<T>(input, filters, mirrored, epilogue.bias, rules,
+                                              result, kernels, threads);
                }
              }
              gather_multiply(input, filters,
@@ -181,7 +197,8 @@ void bind_convolution(nb::module_& module) {
          });
 
   define(module, "weight_gradient",
-         [](Array features, Array grad, Array table, Optional order, Result result, Name simd, int threads) {
+         [](Array features, Array grad, Array table, Optional order, Result result, Name simd,
+            int threads) {
            const Unlocked unlocked;
            with_stored(features, [&](auto zero) {
              using S = decltype(zero);
@@ -242,7 +259,7 @@ void bind_norm(nb::module_& module) {
            const Unlocked unlocked;
            with_stored(features, [&](auto zero) {
              using S = decltype(zero);
-using T = Sum<S>;
+             using T = Sum<S>;
              const auto input = matrix<const S>("features", features);
              require(input.rows > 0 && input.columns > 0, "features", "is empty");
              moments(input, elements<T>("mean", mean, {input.columns}),
@@ -257,7 +274,7 @@ using T = Sum<S>;
            const Unlocked unlocked;
            with_stored(features, [&](auto zero) {
              using S = decltype(zero);
-using T = Sum<S>;
+             using T = Sum<S>;
              const auto input = matrix<const S>("features", features);
              normalize(input,
                        norm_view<T>({&mean, &variance, &weight, &bias}, input.columns, eps, relu),
@@ -275,7 +292,7 @@ using T = Sum<S>;
         const Unlocked unlocked;
         with_stored(features, [&](auto zero) {
           using S = decltype(zero);
-using T = Sum<S>;
+          using T = Sum<S>;
           const auto input = matrix<const S>("features", features);
           const std::initializer_list<i64> shape = {input.rows, input.columns};
           require(output.index() || !grad_residual.index(), "output",

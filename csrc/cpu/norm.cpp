@@ -145,10 +145,12 @@ void normalize_gradient(Matrix<const S> input, Normalisation<T> norm, const S* o
   });
 }
 
-#define SC_INSTANTIATE(S, T) \
-  template void moments(Matrix<const S>, T*, T*, const Kernels<S>&, int); \
-  template void normalize(Matrix<const S>, Normalisation<T>, const S*, S*, const Kernels<S>&, int); \
-  template void normalize_gradient(Matrix<const S>, Normalisation<T>, const S*, const S*, S*, S*, T*, T*, const Kernels<S>&, int);
+#define SC_INSTANTIATE(S, T)                                                                      \
+  template void moments(Matrix<const S>, T*, T*, const Kernels<S>&, int);                         \
+  template void normalize(Matrix<const S>, Normalisation<T>, const S*, S*, const Kernels<S>&,     \
+                          int);                                                                   \
+  template void normalize_gradient(Matrix<const S>, Normalisation<T>, const S*, const S*, S*, S*, \
+                                   T*, T*, const Kernels<S>&, int);
 SC_INSTANTIATE(float, float)
 SC_INSTANTIATE(double, double)
 SC_INSTANTIATE(BFloat16, float)

@@ -19,11 +19,11 @@ void lay_out(Weight<const T> weight, const Strip& strip, i64 first, i64 inputs, 
   const bool by_taps = weight.tap_stride == 1 && weight.taps > 1;
   for (i64 input = 0; by_taps && input < inputs; ++input) {
     kernels.transpose(from + input * weight.input_stride, weight.output_stride, 1, strip.outputs,
-              weight.taps, to + input * strip.width, stride);
+                      weight.taps, to + input * strip.width, stride);
   }
   for (i64 tap = 0; !by_taps && tap < weight.taps; ++tap) {
     kernels.transpose(from + tap * weight.tap_stride, weight.output_stride, weight.input_stride,
-              strip.outputs, inputs, to + tap * stride, strip.width);
+                      strip.outputs, inputs, to + tap * stride, strip.width);
   }
 }
 
@@ -37,7 +37,8 @@ void pack_inputs(Weight<const T> weight, const Strip& strip, i64 begin, i64 end,
   for (i64 first = begin; first < end; first += kPackedInputs) {
     const i64 inputs = std::min(kPackedInputs, end - first);
     T* const to = panels + panel_words(first, kernels.format) * strip.width;
-    lay_out(weight, strip, first, inputs, is_exact ? to : numbers.data(), is_exact ? tap_stride : stride, kernels);
+    lay_out(weight, strip, first, inputs, is_exact ? to : numbers.data(),
+            is_exact ? tap_stride : stride, kernels);
     for (i64 tap = 0; !is_exact && tap < weight.taps; ++tap) {
       kernels.encode_panel(&numbers[tap * stride], inputs, strip.width, to + tap * tap_stride);
     }
@@ -79,7 +80,8 @@ void pack(Weight<const Sum<S>> weight, Sum<S>* packed, const Kernels<S>& kernels
   const Packing<Sum<S>> packing(weight, kernels.format, Panels(weight.outputs, kernels));
   // A header needs its whole strip. Otherwise threads can share one.
   const bool is_whole = has_bytes(kernels.format);
-  const i64 step = is_whole ? weight.inputs : kPackedInputs, blocks = divide_up(weight.inputs, step);
+  const i64 step = is_whole ? weight.inputs : kPackedInputs,
+            blocks = divide_up(weight.inputs, step);
   const i64 grain = divide_up(32 << 10, weight.taps * packing.panels.step * step);
   parallel_for(packing.strips.size() * blocks, grain, threads, [&](i64 begin, i64 end, int) {
     for (i64 index = begin; index < end; ++index) {
@@ -88,14 +90,15 @@ void pack(Weight<const Sum<S>> weight, Sum<S>* packed, const Kernels<S>& kernels
       if (is_whole) {
         pack_strip(weight, strip, packed + strip.offset, packing.tap_stride, kernels);
       } else {
-        pack_inputs(weight, strip, first, std::min(first + step, weight.inputs), packed + strip.offset, packing.tap_stride, kernels);
+        pack_inputs(weight, strip, first, std::min(first + step, weight.inputs),
+                    packed + strip.offset, packing.tap_stride, kernels);
       }
     }
   });
 }
 
-#define SC_INSTANTIATE(S, T) \
-  template i64 packed_size(Weight<const T>, const Kernels<S>&); \
+#define SC_INSTANTIATE(S, T)                                       \
+  template i64 packed_size(Weight<const T>, const Kernels<S>&);    \
   template void pack(Weight<const T>, T*, const Kernels<S>&, int); \
   template void pack_strip(Weight<const T>, const Strip&, T*, i64, const Kernels<S>&);
 SC_INSTANTIATE(float, float)

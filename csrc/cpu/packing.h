@@ -25,7 +25,9 @@ struct Packing {
   std::vector<Strip> strips;
 
   Packing(Weight<const T> weight, Format format, Panels panels)
-      : panels(panels), words(panel_words(weight.inputs, format)), tap_stride(packed_tap_size(weight, format, panels)) {
+      : panels(panels),
+        words(panel_words(weight.inputs, format)),
+        tap_stride(packed_tap_size(weight, format, panels)) {
     for (i64 group = 0; group < weight.groups; ++group) {
       for (i64 first = 0; first < panels.padded; first += panels.step) {
         strips.push_back({group, first, std::min(panels.step, weight.outputs - first),

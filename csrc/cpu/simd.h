@@ -92,7 +92,20 @@ struct Epilogue {
   const T* scale = nullptr;
 };
 
-// output[places[r]][0:width] = epilogue(sums[r][0:width]), and the sums go back to zero.
+// A row as words. For bytes, each channel is first multiplied by its gain, if there are any.
+template <class S>
+using EncodeRow = void(const S* row, i64 channels, const Sum<S>* gains, Sum<S>* words);
+
+// Where rows are to go as words, if `data` is not null.
+template <class T>
+struct Words {
+  T* data = nullptr;
+  i64 stride = 0;
+  const T* gains = nullptr;
+};
+
+// output[places[r]][0:width] = epilogue(sums[r][0:width]), and the sums go back to zero. Whole rows
+// of floats may also go to `words`, and then `output` may be null.
 template <class S, class T = Sum<S>>
 struct RowStore {
   T* sums;
@@ -103,6 +116,8 @@ struct RowStore {
   Epilogue<S> epilogue;
   S* output;
   i64 output_stride;
+  Words<T> words;
+  EncodeRow<S>* encode_row;
 };
 
 // Lists the entries in [begin, end) that are below `limit`, and their positions. Returns how many.
@@ -162,8 +177,7 @@ struct Multiply {
   void (*pair_product)(const PairProduct<T>&, Lookahead&);
   void (*outer_product)(const OuterProduct<T>&, Lookahead&);
   void (*gather_rows)(const RowGather<S>&);
-  // A row as words. For bytes, each channel is first multiplied by its gain, if there are any.
-  void (*encode_row)(const S* row, i64 channels, const T* gains, T* words);
+  EncodeRow<S>* encode_row;
   // [inputs, width] weights as [words, width].
   void (*encode_panel)(const T* weights, i64 inputs, i64 width, T* words);
 };

@@ -11,17 +11,17 @@ namespace sparseconv {
 namespace {
 
 // One instruction that adds to operand 0 the products of the row's word, 1, and the weights, 2.
-#define SC_INSTRUCTION(Class, name, format, text, registers) \
-  struct Class { \
-    static constexpr const char* kName = name; \
-    static constexpr Format kFormat = Format::format; \
-    static constexpr int kSpare = 2; \
- \
-    template <class V> \
-    static SC_INLINE V add(V sums, V weights, const float* word) { \
+#define SC_INSTRUCTION(Class, name, format, text, registers)                              \
+  struct Class {                                                                          \
+    static constexpr const char* kName = name;                                            \
+    static constexpr Format kFormat = Format::format;                                     \
+    static constexpr int kSpare = 2;                                                      \
+                                                                                          \
+    template <class V>                                                                    \
+    static SC_INLINE V add(V sums, V weights, const float* word) {                        \
       asm(text : "+" registers(sums) : registers(repeated<V>(word)), registers(weights)); \
-      return sums; \
-    } \
+      return sums;                                                                        \
+    }                                                                                     \
   }
 
 #ifdef __x86_64__
@@ -51,7 +51,8 @@ struct BytesInSteps {
 #ifdef __aarch64__
 #define SC_EXTENDED ".arch armv8.2-a+dotprod+bf16\n\t"
 SC_INSTRUCTION(NeonBf16, "NEON BF16", kPairs, SC_EXTENDED "bfdot %0.4s, %1.8h, %2.8h", "w");
-SC_INSTRUCTION(NeonDot, "NEON dot product", kSignedBytes, SC_EXTENDED "sdot %0.4s, %1.16b, %2.16b", "w");
+SC_INSTRUCTION(NeonDot, "NEON dot product", kSignedBytes, SC_EXTENDED "sdot %0.4s, %1.16b, %2.16b",
+               "w");
 #endif
 
 // What a format's instructions compute, a lane at a time.

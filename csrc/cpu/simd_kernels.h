@@ -39,10 +39,14 @@ void store_rows(const RowStore<S>& shared) {
     const i64 start = job.places[row] * job.output_stride;
     const i64 later = job.places[row + 8 < job.count ? row + 8 : row] * job.output_stride;
     Sum<S>* const sums = job.sums + row * job.sums_stride;
-    store_row<Lanes>(job.epilogue, residual ? residual + start : nullptr, sums, job.output + start,
-                     0, job.width);
+    S* const output = job.output ? job.output + start : reinterpret_cast<S*>(sums);
+    store_row<Lanes>(job.epilogue, offset(residual, start), sums, output, 0, job.width);
+    if (job.words.data) {
+      job.encode_row(output, job.width, job.words.gains,
+                     job.words.data + job.places[row] * job.words.stride);
+    }
     for (i64 at = 0; at < job.width; at += Lanes) {
-      __builtin_prefetch(job.output + later + at, 1, 2);
+      if (job.output) __builtin_prefetch(job.output + later + at, 1, 2);
       if (residual) __builtin_prefetch(residual + later + at, 0, 2);
       store<Lanes>(sums + at, Vector<Sum<S>, Lanes>{});
     }
@@ -92,8 +96,12 @@ constexpr Kernels<S> kernels_for(Compact* compact) {
   using T = Sum<S>;
   constexpr int kLanes = VectorBytes / sizeof(T);
   constexpr Format kFormat = std::is_same_v<S, T> ? Format::kExact : Format::kRounded;
-  return {multiply_by<S, VectorBytes, Registers, MultiplyAdd, kFormat>(), store_rows<kLanes, S>,
-          transpose<kLanes, T>, compact, RowLoops<T>::kKernels, NormLoops<S>::kKernels};
+  return {multiply_by<S, VectorBytes, Registers, MultiplyAdd, kFormat>(),
+          store_rows<kLanes, S>,
+          transpose<kLanes, T>,
+          compact,
+          RowLoops<T>::kKernels,
+          NormLoops<S>::kKernels};
 }
 
 template <int VectorBytes, int Registers>

@@ -48,7 +48,8 @@ void add_extensions(std::vector<SimdLevel>& levels) {
   constexpr unsigned long kDotProduct = 1 << 20, kBf16 = 1 << 14;  // Older headers lack these.
   if (!(getauxval(AT_HWCAP) & kDotProduct)) return;
   levels.push_back(with(kBaseline, "neon+dot", kNeonDot));
-  if (getauxval(AT_HWCAP2) & kBf16) levels.push_back(with(levels.back(), "neon+dot+bf16", kNeonBf16));
+  if (getauxval(AT_HWCAP2) & kBf16)
+    levels.push_back(with(levels.back(), "neon+dot+bf16", kNeonBf16));
 }
 
 #elif defined(__aarch64__) && defined(__APPLE__)
@@ -85,7 +86,8 @@ const std::vector<SimdLevel>& simd_levels() {
 }
 
 const SimdLevel& stand_in_level() {
-  static const SimdLevel level = with(with(kBaseline, "", kStandInBytes), "stand-in", kStandInPairs);
+  static const SimdLevel level =
+      with(with(kBaseline, "", kStandInBytes), "stand-in", kStandInPairs);
   return level;
 }
 

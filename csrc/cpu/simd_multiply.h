@@ -27,8 +27,8 @@ struct MultiplyAdd {
 // A word's bits in every lane.
 template <class V>
 SC_INLINE V repeated(const float* word) {
-  using Words = Vector<u32, sizeof(V) / sizeof(u32)>;
-  return V(Words{} + *reinterpret_cast<const u32*>(word));
+  using Bits = Vector<u32, sizeof(V) / sizeof(u32)>;
+  return V(Bits{} + *reinterpret_cast<const u32*>(word));
 }
 
 template <class T, int Lanes, int Registers, class Instruction>
@@ -145,12 +145,19 @@ template <class S, int VectorBytes, int Registers, class Instruction,
 constexpr Multiply<S> multiply_by() {
   constexpr int kLanes = VectorBytes / sizeof(Sum<S>);
   using Loops = Blocks<Sum<S>, kLanes, Registers, Instruction>;
-  using Words = Encoding<S, kLanes, Kind>;
-  Multiply<S> multiply{Instruction::kName, Kind, kLanes, Loops::kMaxVectors, Loops::template pair_product<>,
-                       nullptr, nullptr, Words::encode_row, Words::encode_panel};
+  using Layout = Encoding<S, kLanes, Kind>;
+  Multiply<S> multiply{Instruction::kName,
+                       Kind,
+                       kLanes,
+                       Loops::kMaxVectors,
+                       Loops::template pair_product<>,
+                       nullptr,
+                       nullptr,
+                       Layout::encode_row,
+                       Layout::encode_panel};
   if constexpr (Kind == Format::kExact || std::is_same_v<S, BFloat16>) {
     multiply.outer_product = Loops::template outer_product<>;
-    multiply.gather_rows = Words::gather_rows;
+    multiply.gather_rows = Layout::gather_rows;
   }
   return multiply;
 }

@@ -38,7 +38,9 @@ SC_INLINE V zip(V one, V other, std::integer_sequence<int, Lane...>) {
 template <class Narrow, int Lanes>
 SC_INLINE Vector<Narrow, Lanes> truncated(Vector<u32, Lanes> words) {
   if constexpr (Lanes == 16 || Lanes == 1) {  // Only AVX-512 has one instruction for it.
-    return __builtin_convertvector(words, Vector<Narrow, Lanes>);
+    // GCC would take four bytes to one a lane at a time.
+    const auto halves = __builtin_convertvector(words, Vector<std::uint16_t, Lanes>);
+    return __builtin_convertvector(halves, Vector<Narrow, Lanes>);
   } else {
     constexpr int kParts = sizeof(u32) / sizeof(Narrow);
     return pick<0, kParts>(Vector<Narrow, Lanes * kParts>(words), EachLane<Lanes>{});
@@ -48,10 +50,9 @@ SC_INLINE Vector<Narrow, Lanes> truncated(Vector<u32, Lanes> words) {
 // The nearest bfloat16 in each word's upper half, as `BFloat16` rounds. The lower half is zero.
 template <int Lanes>
 SC_INLINE Vector<u32, Lanes> rounded(Vector<float, Lanes> values) {
-  using Words = Vector<u32, Lanes>;
-  const Words words = Words(values);
-  return values == values ? (words + 0x7fff + (words >> 16 & 1)) & 0xffff0000
-                          : Words{} + 0x7fc00000;
+  using Bits = Vector<u32, Lanes>;
+  const Bits words = Bits(values);
+  return values == values ? (words + 0x7fff + (words >> 16 & 1)) & 0xffff0000 : Bits{} + 0x7fc00000;
 }
 
 template <int Lanes, class S>

@@ -10,7 +10,7 @@ template <class S, int Lanes, Format Kind>
 struct Encoding {
   using T = Sum<S>;
   using Numbers = Vector<T, Lanes>;
-  using Words = Vector<u32, Lanes>;
+  using Bits = Vector<u32, Lanes>;
 
   // A float from 2^23 to 2^24 is a whole number, which its low bits hold.
   static constexpr float kWhole = 0x1.8p23f;
@@ -18,7 +18,8 @@ struct Encoding {
 
   static void encode_row(const S* row, i64 channels, const T* gains, T* words) {
     if constexpr (has_bytes(Kind)) {
-      gains ? quantize<true>(row, channels, gains, words) : quantize<false>(row, channels, gains, words);
+      gains ? quantize<true>(row, channels, gains, words)
+            : quantize<false>(row, channels, gains, words);
     } else if constexpr (Kind == Format::kPairs) {
       words[(channels - 1) / 2] = 0;
       convert<Lanes>(row, reinterpret_cast<BFloat16*>(words), channels);
@@ -33,12 +34,12 @@ struct Encoding {
     if constexpr (Kind != Format::kExact) {
       for (i64 first = 0; first < inputs; first += kChannels, words += width) {
         for (i64 at = 0; at < width; at += Lanes) {
-          Words word = {};
+          Bits word = {};
           SC_UNROLL for (int part = 0; part < kChannels; ++part) {
             if (first + part == inputs) break;
             const Numbers values = load<Lanes>(weights + (first + part) * width + at);
-            const Words bits =
-                has_bytes(Kind) ? Words(values + kWhole) & 0xff : rounded<Lanes>(values) >> (32 - kBits);
+            const Bits bits = has_bytes(Kind) ? Bits(values + kWhole) & 0xff
+                                              : rounded<Lanes>(values) >> (32 - kBits);
             word |= bits << part * kBits;
           }
           store<Lanes>(words + at, Numbers(word));
@@ -50,7 +51,9 @@ struct Encoding {
   static void gather_rows(const RowGather<S>& shared) {
     const RowGather<S> job = shared;
     const i64 size = job.matrix.rows * job.matrix.columns, width = round_up(job.width, Lanes);
-    const auto start_of = [&](i64 index) { return job.rows[index] * job.matrix.columns + job.first; };
+    const auto start_of = [&](i64 index) {
+      return job.rows[index] * job.matrix.columns + job.first;
+    };
     constexpr i64 kRows = Kind == Format::kPairs ? 2 : 1;
     T* to = job.packed;
     for (i64 index = 0; index < job.count; index += kRows, to += job.packed_stride) {
@@ -59,7 +62,8 @@ struct Encoding {
       for (i64 at = 0; at < width; at += Lanes) {
         Numbers words = load_within(job.matrix.data, start + at, size);
         if constexpr (kRows == 2) {
-          words = Numbers(Words(words) >> 16 | Words(load_within(job.matrix.data, second + at, size)));
+          words =
+              Numbers(Bits(words) >> 16 | Bits(load_within(job.matrix.data, second + at, size)));
         }
         store<Lanes>(to + at, words);
       }
@@ -79,11 +83,12 @@ struct Encoding {
   static SC_INLINE void quantize(const float* row, i64 channels, const float* gains, float* words) {
     const i64 last = channels - Lanes;  // The last vector overlaps the one before.
     // As integers, the bits order magnitudes, with infinity and NaN greatest.
-    Words magnitudes = {}, highest = {};
+    Bits magnitudes = {}, highest = {};
     for (i64 next = 0; next < channels; next += Lanes) {
       const i64 at = next < last ? next : last;
-      const Words bits = Words(HasGains ? load<Lanes>(row + at) * load<Lanes>(gains + at) : load<Lanes>(row + at));
-      const Words magnitude = bits & 0x7fffffff;
+      const Bits bits =
+          Bits(HasGains ? load<Lanes>(row + at) * load<Lanes>(gains + at) : load<Lanes>(row + at));
+      const Bits magnitude = bits & 0x7fffffff;
       magnitudes = magnitude > magnitudes ? magnitude : magnitudes;
       highest = bits > highest ? bits : highest;
     }
@@ -99,8 +104,9 @@ struct Encoding {
     std::uint8_t* const bytes = reinterpret_cast<std::uint8_t*>(words + 1);
     for (i64 next = 0; next < channels; next += Lanes) {
       const i64 at = next < last ? next : last;
-      const Numbers values = HasGains ? load<Lanes>(row + at) * load<Lanes>(gains + at) : load<Lanes>(row + at);
-      store<Lanes>(bytes + at, truncated<std::uint8_t, Lanes>(Words(fused(values, inverse, zero))));
+      const Numbers values =
+          HasGains ? load<Lanes>(row + at) * load<Lanes>(gains + at) : load<Lanes>(row + at);
+      store<Lanes>(bytes + at, truncated<std::uint8_t, Lanes>(Bits(fused(values, inverse, zero))));
     }
   }
 

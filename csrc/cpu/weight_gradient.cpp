@@ -44,7 +44,8 @@ class RowFetcher {
 
 // Adds up `sums`, [slabs][taps][tap_size] with [groups][inputs][padded] in each, into `result`.
 template <class S, class T>
-void add_slabs(T* sums, i64 slabs, i64 tap_size, i64 padded, Weight<T> result, const Kernels<S>& kernels, int threads) {
+void add_slabs(T* sums, i64 slabs, i64 tap_size, i64 padded, Weight<T> result,
+               const Kernels<S>& kernels, int threads) {
   constexpr i64 kInputs = 16, kOutputs = 16;  // A block that is read and written in whole lines.
   const i64 blocks = divide_up(result.inputs, kInputs);
   parallel_for(result.groups * blocks, 1, threads, [&](i64 task, i64, int) {
@@ -68,8 +69,8 @@ void add_slabs(T* sums, i64 slabs, i64 tap_size, i64 padded, Weight<T> result, c
     for (i64 first = 0; result.tap_stride == 1 && first < result.outputs; first += kOutputs) {
       for (i64 at = 0; at < inputs; ++at) {
         kernels.transpose(block + at * padded + first, tap_size, 1, result.taps,
-                  std::min(kOutputs, result.outputs - first), result.at(group, first, input + at),
-                  result.output_stride);
+                          std::min(kOutputs, result.outputs - first),
+                          result.at(group, first, input + at), result.output_stride);
       }
     }
   });
@@ -90,7 +91,8 @@ void weight_gradient(Matrix<const S> input, Matrix<const S> grad, Table table, W
   const i64 slab_rows = divide_up(grad.rows, slabs);
   const Buffer<T> all_sums(slabs * result.taps * tap_size);
 
-  const i64 chunk = std::min<i64>(kChunkBytes / sizeof(T) / panels.step * word_channels(kernels.format), kMaxChunk);
+  const i64 chunk = std::min<i64>(
+      kChunkBytes / sizeof(T) / panels.step * word_channels(kernels.format), kMaxChunk);
   const i64 room = chunk + kScanRows;
   const i64 inputs_stride = odd_lines<T>(result.inputs);
   const i64 dense_size = odd_lines<T>(room * (inputs_stride + panels.step));
@@ -124,8 +126,8 @@ void weight_gradient(Matrix<const S> input, Matrix<const S> grad, Table table, W
           kernels.gather_rows({grad, now.targets.data(), now.count, group * result.outputs + first,
                                width, panel, width});
           kernels.outer_product(
-              {inputs, inputs_stride, result.inputs, panel, depth_of(now.count, kernels.format), width,
-               sums + now.tap * tap_size + group * group_size + first, panels.padded},
+              {inputs, inputs_stride, result.inputs, panel, depth_of(now.count, kernels.format),
+               width, sums + now.tap * tap_size + group * group_size + first, panels.padded},
               lookahead);
         }
       }
@@ -156,6 +158,7 @@ template void weight_gradient(Matrix<const float>, Matrix<const float>, Table, W
                               const Kernels<float>&, int);
 template void weight_gradient(Matrix<const double>, Matrix<const double>, Table, Weight<double>,
                               const Kernels<double>&, int);
-template void weight_gradient(Matrix<const BFloat16>, Matrix<const BFloat16>, Table, Weight<float>, const Kernels<BFloat16>&, int);
+template void weight_gradient(Matrix<const BFloat16>, Matrix<const BFloat16>, Table, Weight<float>,
+                              const Kernels<BFloat16>&, int);
 
 }  // namespace sparseconv

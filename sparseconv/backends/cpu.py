@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from .. import checks
-from ..cache import Cache, RowsCaches, TableCache
+from ..cache import Cache, TableCache
+from ..handover import Handover, unwritten
 from . import cpu_words, reference
 from .locality import in_working_order
 from .native import DEVICE as DEVICE
@@ -31,7 +32,7 @@ norm_sums, norm_input_gradient = reference.norm_sums, reference.norm_input_gradi
 
 def ready_weight(weight: Tensor, features: Tensor) -> Tensor:
     """For bfloat16 the weight itself, which the kernel rounds as it packs."""
-    return weight if features.dtype == torch.bfloat16 else reference.rounded(weight, features)
+    return weight if features.dtype == torch.bfloat16 else reference.rounded(weight, features.dtype)
 
 
 def multiplies_sooner(precision: str) -> str:
@@ -39,8 +40,16 @@ def multiplies_sooner(precision: str) -> str:
     return cpu_words.instruction(f"as {precision}", SIMD)
 
 
-def join(first: Tensor, second: Tensor) -> Tensor:
-    output = empty(first, len(first), first.shape[1] + second.shape[1])
+def join(first: Tensor, second: Tensor, handover: Handover | None = None) -> Tensor:
+    shape = len(first), first.shape[1] + second.shape[1]
+    if handover is not None and handover.is_exclusive:
+        filters = cpu_words.wanted_by(handover, shape[1], SIMD)
+        if filters is not None:
+            handover.words = cpu_words.encoded(
+                first.contiguous(), filters, SIMD, second.contiguous()
+            )
+            return unwritten(first, *shape)
+    output = empty(first, *shape)
     return torch.cat([first, second], 1, out=output)
 
 
@@ -126,7 +135,7 @@ def fused_multiply(
     cache: TableCache | None = None,
     weight_cache: Cache | None = None,
     precision: str = EXACT,
-    rows_caches: RowsCaches = (None, None),
+    handover: Handover | None = None,
 ) -> Tensor:
     groups, outputs, inputs, _ = weight.shape
     is_depthwise = outputs == inputs == 1
@@ -136,24 +145,27 @@ def fused_multiply(
         output = output if norm is None else normalize(output, *norm, None, False)
         return reference.finished(output, residual, slope)
 
-    rows = _matrix_rows(features, is_depthwise)
-    wanted = weight, features, rows.dtype, precision
-    if weight_cache is None or is_depthwise:
-        filters = cpu_words.filters_for(*wanted, False, SIMD)
-    else:
-        filters = weight_cache.get((SIMD, precision), cpu_words.filters_for, *wanted, True, SIMD)
-    words = cpu_words.words_of(rows, filters, rows_caches[0], SIMD)
-    output = empty(rows, table.shape[1], groups * outputs)
-    results = output, cpu_words.words_to_come(output, filters, rows_caches[1], SIMD)
+    # Words stand for float32 features.
+    are_words = features.dtype == torch.int32 and precision != EXACT
+    rows = features if are_words else _matrix_rows(features, is_depthwise)
+    given, stored = (torch.float32,) * 2 if are_words else (features.dtype, rows.dtype)
+    kept = None if is_depthwise else weight_cache
+    filters = cpu_words.filters_for(weight, given, stored, precision, kept, SIMD)
+    words = rows if are_words else cpu_words.words_of(rows, filters, SIMD)
+    shape = table.shape[1], groups * outputs
+    next_words, next_gains = cpu_words.hand_over(handover, filters, *shape, SIMD)
+    is_written = handover is None or not handover.is_instead_of_numbers()
+    output = empty(rows, *shape, dtype=stored) if is_written else unwritten(weight, *shape)
+    results = is_written and output, next_words, next_gains
 
-    shift = False if bias is None else wide_rows(reference.rounded(bias, features))
-    norm = norm and norm.summed_as(features)
+    shift = False if bias is None else wide_rows(reference.rounded(bias, given))
+    norm = norm and norm.summed_as(output)
     statistics = _NO_NORM if norm is None else (*map(Tensor.contiguous, norm[:4]), norm.eps)
-    epilogue = shift, *statistics, _optional(residual, rows.dtype), 1 if slope is None else slope
+    epilogue = shift, *statistics, _optional(residual, stored), 1 if slope is None else slope
     factors = words, filters.weight, filters.packed, filters.scales
     rules = *in_working_order(table, weight, cache), mirrored
     call(module.gather_multiply, *factors, *epilogue, *rules, *results, filters.arithmetic, SIMD)
-    return output if rows.dtype == features.dtype else output.to(features.dtype)
+    return output if stored == given else output.to(given)
 
 
 def weight_gradient(

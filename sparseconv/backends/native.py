@@ -10,7 +10,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 from .. import checks
 
 try:
-    from . import _native as module
+    from . import _native
 except ImportError as error:
     raise ImportError(
         "sparseconv's native module is missing or does not load. Install the package with "
@@ -18,6 +18,7 @@ except ImportError as error:
         "`pip install -e .`"
     ) from error
 
+module = _native
 DEVICE = torch.device("cpu")
 WIDE = torch.float32, torch.float64
 # The types that the matrix kernels and the norms read and write, by the native module's names.
@@ -52,4 +53,7 @@ def wide_rows(values: Tensor) -> Tensor:
 
 def stored_rows(values: Tensor) -> Tensor:
     """Contiguous, and of a `STORED` type."""
-    return (values if values.dtype in STORED else values.float()).contiguous()
+    dtype = values.dtype if values.dtype in STORED else torch.float32
+    if values.dtype == dtype and values.is_contiguous():
+        return values
+    return empty(values, *values.shape, dtype=dtype).copy_(values)

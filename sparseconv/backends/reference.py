@@ -1,8 +1,7 @@
 """The primitives in plain torch: the definition of each, for any device.
 
 Coordinates are int32 [N, 1 + D]. `stride` is [D] and `offsets` is a flat [taps, D]. A backend
-may keep what it works out from a table or an index in `cache`, from a weight in `weight_cache`,
-and from features in `rows_caches`.
+may keep what it works out from a table or an index in `cache`, and from a weight in `weight_cache`.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,8 +9,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..cache import Cache, RowsCaches, TableCache
+from ..cache import Cache, TableCache
 from ..checks import MAX_COORDINATE, SITE_OUT_OF_RANGE, widened
+from ..handover import Handover
 from .precision import EXACT, rounded_operands
 from .reference_norms import FixedNorm as FixedNorm
 from .reference_norms import Running as Running
@@ -122,14 +122,14 @@ def quantize(points: Tensor, origin: list[float], size: list[float]) -> tuple[Te
     return coords, int((~valid.all(1)).sum())
 
 
-def rounded(values: Tensor, features: Tensor) -> Tensor:
-    """A weight or a bias as it meets these features: in their type, if that is a half type."""
-    return values.to(features.dtype) if features.dtype in HALF_TYPES else values
+def rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """A weight or a bias as it meets features of this type: in that type, if it is a half type."""
+    return values.to(dtype) if dtype in HALF_TYPES else values
 
 
 def ready_weight(weight: Tensor, features: Tensor) -> Tensor:
     """The `rounded` weight, laid out so that neither it nor its transpose need be copied again."""
-    return rounded(weight, features)
+    return rounded(weight, features.dtype)
 
 
 def gather_multiply(
@@ -146,7 +146,10 @@ def gather_multiply(
     bias are first `rounded`, so autocast need not copy them.
     """
     groups, outputs, inputs, _ = weight.shape
-    weight, bias = rounded(weight, features), None if bias is None else rounded(bias, features)
+    weight, bias = (
+        rounded(weight, features.dtype),
+        None if bias is None else rounded(bias, features.dtype),
+    )
     grouped = widened(features).unflatten(1, (groups, inputs))
     filters = widened(weight.flip(3) if mirrored else weight)
     output = grouped.new_zeros(table.shape[1], groups, outputs)
@@ -169,7 +172,7 @@ def fused_multiply(
     cache: TableCache | None = None,
     weight_cache: Cache | None = None,
     precision: str = EXACT,
-    rows_caches: RowsCaches = (None, None),
+    handover: Handover | None = None,
 ) -> Tensor:
     """`gather_multiply`, a norm, a residual added, and what is negative multiplied by `slope`.
 
@@ -311,7 +314,7 @@ def argmax_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
     return winners.scatter_reduce_(0, spread, candidates, "amin", include_self=False)
 
 
-def join(first: Tensor, second: Tensor) -> Tensor:
+def join(first: Tensor, second: Tensor, handover: Handover | None = None) -> Tensor:
     """Two matrices of one type, side by side."""
     return torch.cat([first, second], 1)
 

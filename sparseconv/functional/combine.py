@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from .. import checks, ops
+from ..handover import Handover
 from ..metadata import stride_ratios, trusted_metadata
-from ..ops.registry import is_eager
+from ..ops.registry import is_eager, needs_derivative
 from ..tensor import (
     SparseTensor,
     aligned_features,
@@ -75,10 +76,19 @@ def add_table(tensors: Iterable[SparseTensor], inplace: bool = False) -> SparseT
 
 def cat(tensors: Iterable[SparseTensor]) -> SparseTensor:
     """Joins the channels of tensors on the same sites, in the row order of the first."""
+    return cat_for(tensors, None)
+
+
+def cat_for(tensors: Iterable[SparseTensor], handover: Handover | None) -> SparseTensor:
+    """`cat`, for readers that may take the result as words."""
     listed = _listed(tensors)
     parts = [aligned_features(x, listed[0]) for x in listed]
     is_pair = len(parts) == 2 and parts[0].dtype == parts[1].dtype and is_eager(*parts)
-    return listed[0].with_features(ops.join(*parts) if is_pair else torch.cat(parts, 1))
+    if not is_pair:
+        return listed[0].with_features(torch.cat(parts, 1))
+    return listed[0].with_features(
+        ops.join(*parts, handover=None if needs_derivative(*parts) else handover)
+    )
 
 
 def batch(tensors: Iterable[SparseTensor]) -> SparseTensor:

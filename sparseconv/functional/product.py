@@ -8,7 +8,8 @@ from torch import Tensor
 from .. import checks, ops
 from ..backends.precision import EXACT
 from ..backends.reference import FixedNorm
-from ..cache import Cache, RowsCaches
+from ..cache import Cache
+from ..handover import Handover
 from ..ops.registry import autocast, autocast_type, needs_derivative
 from ..rulebook import Rulebook
 from ..torch_private import is_ordinary_call
@@ -23,6 +24,7 @@ class Product(NamedTuple):
     bias: Tensor | None
     weight_cache: Cache | None = None  # a fused layer's, in which a backend packs the filters
     precision: str = EXACT  # a fused layer's, for `with_epilogue`
+    words: Tensor | None = None  # If given, `with_epilogue` reads them and not the features.
 
     def result_shape(self) -> tuple[int, int]:
         rows = self.features.shape[0] if self.rulebook is None else self.rulebook.table.shape[1]
@@ -51,16 +53,16 @@ class Product(NamedTuple):
         norm: FixedNorm | None,
         residual: Tensor | None,
         slope: float | None,
-        rows_caches: RowsCaches = (None, None),
+        handover: Handover | None = None,
     ) -> Tensor:
         """The result after a norm, a sum and an activation, which the kernel does as it stores."""
-        rulebook, features, filters, bias, weight_cache, precision = self
+        rulebook, features, filters, bias, weight_cache, precision, words = self
         if rulebook is None:
             rows = torch.arange(features.shape[0], dtype=torch.int32, device=features.device)
             rulebook = Rulebook(rows[None], None)
-        epilogue = norm, residual, slope
+        features, epilogue = features if words is None else words, (norm, residual, slope)
         return ops.fused_multiply(
-            features, filters, bias, rulebook, *epilogue, weight_cache, precision, rows_caches
+            features, filters, bias, rulebook, *epilogue, weight_cache, precision, handover
         )
 
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from .. import checks, functional, nn
+from .. import checks, nn
 from ..checks import PerAxis
 from ..derived import within_bounds
 from ..nn.blocks import Norm, check_norm, on_features
 from ..nn.convolution import Conv, ConvTranspose, SubmanifoldConv
 from ..nn.fused import upgrade_folded_norm
-from ..nn.merging import run
+from ..nn.merging import run, run_joined
 from ..nn.module import Device, member_of, placed
 from ..nn.roles import Chain, Given, declare
 from ..tensor import SparseTensor, check_sparse
@@ -117,9 +117,7 @@ class _Stage(UpgradesState, nn.SparseModule):
 
     def forward(self, x: SparseTensor, skip: SparseTensor | None = None) -> SparseTensor:
         y = run(_resampling(self, skip), x)
-        if skip is not None:
-            y = functional.cat([y, skip])
-        return self.blocks(y)
+        return self.blocks(y) if skip is None else run_joined(self.blocks, [y, skip])
 
     def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:
         upgrade_folded_norm(self, state, prefix, "conv", "norm")

@@ -25,8 +25,8 @@ from ..torch_private import registered
 from ..window import Shape, Window, make_offsets, make_window, submanifold_window
 from .fused import upgrade_convolution
 from .module import Device, SparseModule, Windowed, members_of
-from .packing import Packable
-from .roles import Convolution, declare
+from .packing import Packable, as_convolution
+from .roles import declare
 
 
 class _Filters(Packable, SparseModule):
@@ -279,6 +279,6 @@ class ConvTranspose4d(ConvTranspose, dimensions=4): ...
 
 declare(
     [*members_of(SubmanifoldConv, Conv, ConvTranspose), OffsetConv],
-    lambda layer: Convolution(layer._prepare_work),
+    as_convolution,
     takes=(SparseTensor,),
 )

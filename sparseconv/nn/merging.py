@@ -17,11 +17,14 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..cache import Cache
+from ..backends.precision import EXACT
+from ..functional.combine import cat_for
 from ..functional.norm import Activation, Norm
 from ..functional.product import Product
+from ..handover import Handover
 from ..ops import Recipe
 from ..ops.registry import needs_derivative
+from ..tensor import SparseTensor
 from ..torch_private import in_forward_mode
 from .roles import (
     LIBRARIES,
@@ -36,7 +39,7 @@ from .roles import (
     role_of,
 )
 
-_STRUCTURES = Chain, Branches, Sum  # Such an item is its own role.
+_STRUCTURES = Chain, Branches, Sum, Convolution  # Such an item is its own role.
 
 
 def run(chain: Chain, x: Any) -> Any:
@@ -46,18 +49,25 @@ def run(chain: Chain, x: Any) -> Any:
     return runner.result()
 
 
+def run_joined(layer: Module, tensors: list[SparseTensor]) -> Any:
+    """`layer(cat(tensors))`, for a sparse layer."""
+    runner = _Runner(tensors[0])
+    handover = runner.handover_to(layer, None, tensors[0].features)
+    runner.x = cat_for(tensors, handover)
+    runner.handover = handover
+    runner.take([layer], None)
+    return runner.result()
+
+
 class _Runner:
     """A value on its way through layers, and the step that has been put off on it.
 
-    While there is a `product`, `x` is on the output's sites but holds the input's features.
-
-    A backend may keep the features of `x` in a narrower form in `cache`. That is dropped when a
-    layer is called, which might edit them.
+    While there is a `product`, `x` is on the output's sites but holds the input's features. If a
+    `handover` has words, they are for the convolutions that come next.
     """
 
-    def __init__(self, x: Any, cache: Cache | None = None) -> None:
-        self.x, self.kind, self.cache = x, type(x), cache
-        self.has_called = False  # whether it, or a branch of it, has called any layer
+    def __init__(self, x: Any, handover: Handover | None = None) -> None:
+        self.x, self.kind, self.handover = x, type(x), handover
         self.product: Any = None
         self.norm: Norm | None = None
         self.residual: Tensor | None = None
@@ -79,6 +89,7 @@ class _Runner:
 
     def result(self) -> Any:
         self._finish()
+        self._drop_handover()
         return self.x
 
     # The rules.
@@ -91,7 +102,7 @@ class _Runner:
             role = role_of(item.layer, self.kind)
             if not isinstance(role, Convolution):
                 return None, None
-            return Convolution(functools.partial(role.prepare, **item.options)), None
+            return role._replace(prepare=functools.partial(role.prepare, **item.options)), None
         if row_rule and issubclass(self.kind, row_rule.tensor) and row_rule.applies_to(item):
             return role_of(item, Tensor), row_rule
         return role_of(item, self.kind), None
@@ -125,15 +136,12 @@ class _Runner:
 
     def _fork(self, role: Branches) -> None:
         """Runs two branches. The first's last step waits for the second, if that is harmless."""
-        first, second = self._branch(), self._branch()
-        self.x, self.kind, self.cache = None, list, None
+        first, second = self._branches(role)
+        self.x, self.kind, self.handover = None, list, None
         first.take(role.items[:1], role.row_rule)
         if first.branches or not second._only_reads(role.items[1], role.row_rule, first.norm):
             first._finish()
-        if first.has_called:
-            second.cache = None
         second.take(role.items[1:], role.row_rule)
-        self.has_called |= first.has_called or second.has_called
         self.branches = [first, second]
 
     def _only_reads(self, item: Any, row_rule: RowRule | None, waiting: Norm | None) -> bool:
@@ -144,6 +152,20 @@ class _Runner:
         if isinstance(role, Norm):
             return waiting is None or role.running_mean is not waiting.running_mean
         return isinstance(role, (Convolution, Unchanged))
+
+    def handover_to(self, item: Any, row_rule: RowRule | None, like: Tensor) -> Handover | None:
+        """For features like these, if an item begins with a convolution that rounds them."""
+        role, _ = self._role(item, row_rule)
+        if isinstance(role, Chain):
+            return next(
+                (self.handover_to(first, role.row_rule, like) for first in role.items), None
+            )
+        if isinstance(role, Branches):
+            first = self.handover_to(role.items[0], role.row_rule, like)
+            second = first and self.handover_to(role.items[1], role.row_rule, like)
+            return first and first.shared_with(second)
+        reader = role.reader(like) if isinstance(role, Convolution) else None
+        return reader and Handover([reader], not reader.reads_numbers)
 
     def _joins_branches(self, role: Sum) -> bool:
         """Makes one branch's result the residual of the other's step."""
@@ -156,7 +178,7 @@ class _Runner:
             return False
         if not taker._adds(giver, first):
             return False
-        self.x, self.kind, self.cache, self.branches = taker.x, taker.kind, taker.cache, []
+        self.x, self.kind, self.branches = taker.x, taker.kind, []
         self.product, self.norm, self.residual = taker.product, taker.norm, taker.residual
         return True
 
@@ -165,14 +187,12 @@ class _Runner:
     def _note(self, item: Any) -> None:
         """Told of each item that has joined a step."""
 
-    def _branch(self) -> "_Runner":
-        self._finish(is_read_on=True)
-        self.cache = self.cache or Cache()
-        return _Runner(self.x, self.cache)
+    def _branches(self, role: Branches) -> tuple["_Runner", "_Runner"]:
+        self._finish(role)
+        return _Runner(self.x, self.handover), _Runner(self.x, self.handover)
 
     def _call(self, item: Any, on_rows: RowRule | None) -> None:
         x = self.result()
-        self.cache, self.has_called = None, True
         if on_rows is not None:
             self.x = on_rows.apply(item, x)
         elif isinstance(item, Given):
@@ -183,17 +203,31 @@ class _Runner:
 
     def _convolve(self, role: Convolution) -> None:
         """Only this convolution sees the last step's result, so it may keep that step's recipe."""
-        library, recipe = LIBRARIES[self.kind], self._finish(is_read_on=True)
+        library, recipe = LIBRARIES[self.kind], self._finish(role)
         given = library.features(self.x)
         work, self.x = role.prepare(self.x)
         if isinstance(work, Product):
-            if work.features is not given:
-                recipe = self.cache = None
+            is_given = work.features is given
             if work.takes_epilogue():
-                self.product = work
+                self.product = self._with_words(work) if is_given else work
+                self._drop_handover()
                 return
-            work = work.compute(recipe)
-        self.x, self.cache = library.with_features(self.x, work), None
+            work = work.compute(recipe if is_given else None)
+        self._drop_handover()
+        self.x = library.with_features(self.x, work)
+
+    def _with_words(self, product: Product) -> Product:
+        words = self.handover and self.handover.words_for(product.weight_cache)
+        if words is None:
+            return product
+        self.handover = None
+        return product._replace(words=words)
+
+    def _drop_handover(self) -> None:
+        """For when the numbers are read. Only a hook that changes a layer can have lost them."""
+        if self.handover is not None and self.handover.is_instead_of_numbers():
+            raise RuntimeError("a layer of this fused model was changed while its block ran")
+        self.handover = None
 
     def _rows(self) -> tuple[Any, Any]:
         """The shape of the step's result so far, and a tensor of its type and device."""
@@ -219,12 +253,8 @@ class _Runner:
         self.x, self.residual = library.with_features(first.x, library.features(self.x)), residual
         return True
 
-    def _finish(self, is_read_on: bool = False) -> Recipe | None:
-        """Does what was put off. If a norm made the result, it may return how.
-
-        Args:
-            is_read_on: whether a convolution or a fork is next, and so may use the result's cache.
-        """
+    def _finish(self, next_role: Role | None = None) -> Recipe | None:
+        """Does what was put off. If a norm made the result, it may return how."""
         if self.branches:
             self.x, self.branches = [each.result() for each in self.branches], []
         product, norm = self.product, self.norm
@@ -232,13 +262,15 @@ class _Runner:
         if product is None and norm is None:
             return None
         self.product = self.norm = self.residual = self.activation = None
+        self._drop_handover()
         library, recipe = LIBRARIES[self.kind], None
-        input_cache, self.cache = self.cache, Cache() if is_read_on else None
         is_final = (norm is None or norm.is_fixed()) and not needs_derivative(residual)
         if product is not None and is_final:
             fixed = None if norm is None else norm.fixed()
             slope = None if activation is None else activation.slope
-            features = product.with_epilogue(fixed, residual, slope, (input_cache, self.cache))
+            if next_role is not None and product.precision != EXACT:
+                self.handover = self.handover_to(next_role, None, product.features)
+            features = product.with_epilogue(fixed, residual, slope, self.handover)
         elif norm is not None:
             features = library.features(self.x) if product is None else product.compute()
             features, recipe = norm.apply(features, residual, activation)
@@ -272,9 +304,9 @@ class _Outline(_Runner):
         if self.product is not None and not (self.norm is not None and self.norm.by_batch):
             self.product.append(item.layer if isinstance(item, Given) else item)
 
-    def _branch(self) -> "_Outline":
+    def _branches(self, role: Branches) -> tuple["_Outline", "_Outline"]:
         self._finish()
-        return _Outline(self.tensor, self.steps)
+        return _Outline(self.tensor, self.steps), _Outline(self.tensor, self.steps)
 
     def _call(self, item: Module, on_rows: RowRule | None) -> None:
         self._finish()
@@ -291,6 +323,6 @@ class _Outline(_Runner):
         self.residual = torch.empty(0)
         return True
 
-    def _finish(self, is_read_on: bool = False) -> None:
+    def _finish(self, next_role: Role | None = None) -> None:
         self.product = self.norm = self.residual = self.activation = None
         self.kind, self.branches = self.tensor, []

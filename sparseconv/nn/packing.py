@@ -8,8 +8,10 @@ from torch import Tensor
 from ..backends.precision import EXACT
 from ..cache import Cache
 from ..functional.product import Product, matched_operands, uncast_parameter
-from ..ops.registry import autocast, autocast_type
-from ..torch_private import UpgradesState, edit_count, is_call_watched, is_ordinary_call
+from ..handover import Reader
+from ..ops.registry import autocast, autocast_type, needs_derivative
+from ..torch_private import UpgradesState, edit_count, is_call_watched, is_ordinary_call, registered
+from .roles import Convolution
 
 
 class _Packed(NamedTuple):
@@ -44,6 +46,29 @@ class Packable(UpgradesState):
 
     _packing: Packing | None = None
     _weight_name = "weight"
+    _reads_numbers = False  # whether `_prepare_work` may read the values of its input's features
+
+    def _prepare_work(self, x: Any) -> tuple[Product | Tensor, Any]:
+        """A `Convolution`'s `prepare`."""
+        raise NotImplementedError
+
+    def _reader(self, like: Tensor) -> Reader | None:
+        """A `Convolution`'s `reader`."""
+        packing = self._packing
+        if packing is None or packing.precision == EXACT:
+            return None
+        weight = registered(self, self._weight_name)
+        is_alike = weight.dtype == like.dtype == autocast_type(like) == torch.float32
+        if (
+            not is_alike
+            or weight.device != like.device
+            or needs_derivative(getattr(self, "bias", None))
+        ):
+            return None
+        packed = self._packed_weight(packing, weight, like)
+        return packed and Reader(
+            packed.filters, packed.cache, packing.precision, self._reads_numbers
+        )
 
     def _as_filters(self, weight: Tensor) -> Tensor:
         """A view of the layer's weight as [groups, outputs, inputs, taps]."""
@@ -95,6 +120,11 @@ def _state(weight: Tensor, features: Tensor) -> tuple[Any, ...]:
     types = weight.dtype, autocast_type(weight), features.dtype
     memory = weight.data_ptr(), weight.shape, weight.stride()
     return edit_count(weight), memory, weight.requires_grad, types, features.device
+
+
+def as_convolution(layer: Packable) -> Convolution:
+    """Its role in merging."""
+    return Convolution(layer._prepare_work, layer._reader)
 
 
 def finished(work: Product | Tensor) -> Tensor:

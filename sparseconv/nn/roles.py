@@ -14,6 +14,7 @@ from torch.nn import Module
 
 from ..functional.norm import Activation, Norm
 from ..functional.product import Product
+from ..handover import Reader
 from ..torch_private import is_call_watched
 
 
@@ -40,9 +41,12 @@ class Convolution(NamedTuple):
 
     It returns that `Product`, or else the finished features, and a new tensor on the output sites
     that still holds the features of `x`.
+
+    `reader(like)` describes the layer if it can take words in place of features like those.
     """
 
     prepare: Callable[..., tuple[Product | Tensor, Any]]
+    reader: Callable[[Tensor], Reader | None]
 
 
 class Unchanged:

@@ -9,8 +9,9 @@ from torch import Tensor
 from .. import backends
 from ..backends.precision import EXACT
 from ..backends.reference import FixedNorm
-from ..cache import Cache, RowsCaches, TableCache, cache_in_graph
+from ..cache import Cache, TableCache, cache_in_graph
 from ..checks import widened
+from ..handover import Handover
 from ..rulebook import Rulebook
 from ..torch_private import has_saved_tensor_hooks, is_ordinary_call
 from .norm import Recipe
@@ -57,11 +58,11 @@ def fused_multiply(
     slope: float | None,
     weight_cache: Cache | None,
     precision: str,
-    rows_caches: RowsCaches,
+    handover: Handover | None,
 ) -> Tensor:
     """`gather_multiply`, then a norm, a sum and an activation if given. It has no derivative."""
     operands = features, weight, bias, rulebook.table, rulebook.mirrored, residual, slope
-    caches = {"cache": rulebook.cache, "weight_cache": weight_cache, "rows_caches": rows_caches}
+    caches = {"cache": rulebook.cache, "weight_cache": weight_cache, "handover": handover}
     return _fused_multiply(*operands, *(norm or _NO_NORM), precision, **caches)
 
 
@@ -143,9 +144,13 @@ def _gather_multiply(
     return backend.gather_multiply(features, weight, bias, table, mirrored, cache)
 
 
-@operator(_multiply_shape)
+def _fused_shape(features: Tensor, weight: Tensor, *others: Any) -> Tensor:
+    return _multiply_shape(features if features.is_floating_point() else weight, weight, *others)
+
+
+@operator(_fused_shape)
 def _fused_multiply(
-    features: Tensor,
+    features: Tensor,  # or their words
     weight: Tensor,
     bias: Tensor | None,
     table: Tensor,
@@ -161,7 +166,7 @@ def _fused_multiply(
     *,
     cache: TableCache | None = None,
     weight_cache: Cache | None = None,
-    rows_caches: RowsCaches = (None, None),
+    handover: Handover | None = None,
 ) -> Tensor:
     norm = None
     if not (mean is None or variance is None or norm_weight is None or norm_bias is None):
@@ -171,7 +176,7 @@ def _fused_multiply(
     operands = features, weight, bias, table, mirrored, residual, slope, norm
     backend = backends.for_device(features.device)
     cache = cache or cache_in_graph(table)
-    return backend.fused_multiply(*operands, cache, weight_cache, precision, rows_caches)
+    return backend.fused_multiply(*operands, cache, weight_cache, precision, handover)
 
 
 def _outer_shape(

@@ -4,7 +4,8 @@ An ordinary eager call goes straight to the operator's function: a trip through 
 costs more than a small layer does, and the first imports the compiler. Any other takes that trip.
 
 A function's keyword-only parameters, such as caches, are its *extras*. They are not in the
-operator's schema, so only a direct call passes them, and they must not change the result.
+operator's schema, so only a direct call passes them, and they must not change the result. The
+one exception is a `Handover`, whose caller then finds the result in it.
 """
 
 import functools

@@ -49,7 +49,7 @@ def test_another_thread_runs_during_each_kernel(switch_interval, monkeypatch):
             turns[0] += 1
             time.sleep(1e-5)
 
-    def call(kernel, *arguments, inner=native.call):
+    def call(kernel, *arguments, inner=cpu._call):
         def watched(*buffers):
             before, result = turns[0], kernel(*buffers)
             seen[kernel.__name__] = seen.get(kernel.__name__) or turns[0] > before

@@ -22,11 +22,13 @@ def depthwise_multiply(
     features: Tensor, weight: Tensor, bias: Tensor | None, table: Tensor, mirrored: bool
 ) -> Tensor:
     features, table = features_and_table(features, table)
-    channels, weight = features.shape[1], reference.rounded(weight, features)
+    channels, weight = features.shape[1], reference.rounded(weight, features.dtype)
     factors = checked("weight", weight, features, features.dtype, channels, 1, 1, len(table))
     factors = factors[:, 0, 0].T
     if bias is not None:
-        bias = plain("bias", reference.rounded(bias, features), features, features.dtype, channels)
+        bias = plain(
+            "bias", reference.rounded(bias, features.dtype), features, features.dtype, channels
+        )
     factors = (factors.flip(0) if mirrored else factors).contiguous()
     output = features.new_empty(table.shape[1], features.shape[1])
     _walk(_weighted_sum, features, table, output, factors, bias, flags=[False])

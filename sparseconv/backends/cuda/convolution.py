@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...cache import Cache, RowsCaches, TableCache
+from ...cache import Cache, TableCache
 from ...checks import MAX_ROWS
+from ...handover import Handover
 from .. import reference
 from ..precision import EXACT, ONLY_ON_CPUS, precision_for
 from ..reference import FixedNorm
@@ -109,7 +110,7 @@ def ready_weight(weight: Tensor, features: Tensor) -> Tensor:
     """One copy casts it and puts the inputs side by side, as tensor cores want them."""
     _, outputs, inputs, taps = shape = weight.shape
     if outputs == inputs == 1:
-        return reference.rounded(weight, features)
+        return reference.rounded(weight, features.dtype)
     if weight.dtype == features.dtype and _layout(shape, weight.stride()) == "by tap":
         return weight
     steps = taps * outputs * inputs, inputs, 1, outputs * inputs
@@ -139,7 +140,7 @@ def fused_multiply(
     cache: TableCache | None = None,
     weight_cache: Cache | None = None,
     precision: str = EXACT,
-    rows_caches: RowsCaches = (None, None),
+    handover: Handover | None = None,
 ) -> Tensor:
     dtype = features.dtype
     if precision != EXACT:

@@ -9,8 +9,8 @@ from torch.nn import Parameter
 from ... import checks
 from ...checks import PerAxis
 from ...functional.product import Product
-from ...nn.packing import Packable
-from ...nn.roles import Convolution, declare
+from ...nn.packing import Packable, as_convolution
+from ...nn.roles import declare
 from .kernels import KernelGenerator
 from .module import Target, Windowed
 from .options import renamed
@@ -154,6 +154,6 @@ declare(
         MinkowskiGenerativeConvolutionTranspose,
         MinkowskiChannelwiseConvolution,
     ],
-    lambda layer: Convolution(layer._prepare_work),
+    as_convolution,
     takes=(SparseTensor,),
 )

@@ -12,8 +12,7 @@ from ...derived import rulebook_between, transposed_sites
 from ...functional.product import Product
 from ...functional.windowed import conv_rules
 from ...metadata import Metadata as Sites
-from ...nn import roles
-from ...nn.packing import Packable
+from ...nn.packing import Packable, as_convolution
 from ...nn.roles import declare
 from ...rulebook import Rulebook
 from ...tensor import trusted_tensor
@@ -169,6 +168,6 @@ declare(
         Deconvolution,
         FullConvolution,
     ],
-    lambda layer: roles.Convolution(layer._prepare_work),
+    as_convolution,
     takes=(SparseConvNetTensor,),
 )

@@ -14,7 +14,7 @@ from ...functional.product import Product, check_channels, parameter
 from ...functional.windowed import regular_rules, transposed_rules
 from ...metadata import Metadata
 from ...nn.module import Device
-from ...nn.roles import Convolution, declare
+from ...nn.roles import declare
 from ...ops.registry import autocast
 from ...tensor import SparseTensor
 from ...window import Window
@@ -132,6 +132,8 @@ class SparseConvolution(Windowed, SparseConvolutionBase):
         if self.conv1x1:
             return self._pointwise(input)
         return self._undo(input) if self.inverse else super()._prepare_work(input)
+
+    _reads_numbers = True  # It sums the rows of a repeated site.
 
     def _as_filters(self, weight: Tensor) -> Tensor:
         if self.conv1x1:  # spconv reads this weight's memory as [in, out].
@@ -350,6 +352,6 @@ class SparseInverseConv4d(_SparseInverseConv, ndim=4): ...
 
 declare(
     [globals()[name] for name in __all__],
-    lambda layer: Convolution(layer._prepare_work),
+    as_convolution,
     takes=(SparseConvTensor,),
 )
