@@ -72,7 +72,7 @@ def multiply_adds() -> tuple[Callable[[], object], float]:
     source, vector_bytes = Path(__file__).with_name("peak.cpp"), {"avx512": 64, "avx2": 32}
     with tempfile.TemporaryDirectory() as folder:
         flags = "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"
-        size = f"-DVECTOR_BYTES={vector_bytes.get(cpu.SIMD, 16)}"
+        size = f"-DVECTOR_BYTES={vector_bytes.get(cpu.SIMD.split('+')[0], 16)}"
         subprocess.run(["c++", *flags, size, source, "-o", f"{folder}/peak.so"], check=True)
         function = ctypes.CDLL(f"{folder}/peak.so").multiply_adds
     function.restype = ctypes.c_double

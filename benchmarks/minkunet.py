@@ -164,7 +164,7 @@ def peak_rows(name: str, repeats: int) -> Iterator[Row]:
         passes = [
             partial(cpu.gather_multiply, x, weight, None, table, False, cache),
             partial(cpu.gather_multiply, grad, weight.transpose(1, 2), None, table, True, cache),
-            partial(cpu.weight_gradient, x, grad, table, 1, None, cache),
+            partial(cpu.weight_gradient, x, grad, table, 1, None, False, cache),
         ]
         pairs = int((table >= 0).sum())
         dense = partial(torch.mm, x, weight[0, ..., 0].contiguous(), out=torch.empty_like(x))

@@ -255,16 +255,23 @@ void bind_convolution(nb::module_& module) {
 
 void bind_norm(nb::module_& module) {
   define(module, "moments",
-         [](Array features, Result mean, Result variance, const std::string& simd, int threads) {
+         [](Array features, Result mean, Result variance, OptionalResult running_mean,
+            OptionalResult running_variance, OptionalResult batches, double momentum,
+            const std::string& simd, int threads) {
            const Unlocked unlocked;
            with_stored(features, [&](auto zero) {
              using S = decltype(zero);
              using T = Sum<S>;
              const auto input = matrix<const S>("features", features);
              require(input.rows > 0 && input.columns > 0, "features", "is empty");
-             moments(input, elements<T>("mean", mean, {input.columns}),
-                     elements<T>("variance", variance, {input.columns}), simd_named(simd).on(zero),
-                     threads);
+             T* const means = elements<T>("mean", mean, {input.columns});
+             T* const variances = elements<T>("variance", variance, {input.columns});
+             const Running<T> running{
+                 optional<T>("running_mean", running_mean, {input.columns}),
+                 optional<T>("running_variance", running_variance, {input.columns}),
+                 optional<i64>("batches", batches, {}), static_cast<T>(momentum)};
+             moments(input, means, variances, simd_named(simd).on(zero), threads);
+             track(running, means, variances, input.rows, input.columns);
            });
          });
 

@@ -23,6 +23,29 @@ struct Normalisation {
 template <class S, class T>
 void moments(Matrix<const S> input, T* mean, T* variance, const Kernels<S>& kernels, int threads);
 
+// What a norm keeps of the batches so far. Each of the pointers may be null.
+template <class T>
+struct Running {
+  T *mean, *variance;
+  i64* batches;
+  T momentum;
+};
+
+// Takes in a batch's mean and biased variance, if it has more than one row.
+template <class T>
+void track(Running<T> running, const T* mean, const T* variance, i64 rows, i64 channels) {
+  if (rows < 2) return;
+  if (running.batches) *running.batches = u64(*running.batches) + 1;
+  const T share = running.momentum, unbiasing = double(rows) / (rows - 1);
+  const auto move = [=](T& kept, T current) {  // as torch's lerp does
+    kept = share < 0.5 ? kept + share * (current - kept) : current - (current - kept) * (1 - share);
+  };
+  for (i64 c = 0; c < channels; ++c) {
+    if (running.mean) move(running.mean[c], mean[c]);
+    if (running.variance) move(running.variance[c], variance[c] * unbiasing);
+  }
+}
+
 // `residual` may be null.
 template <class S, class T>
 void normalize(Matrix<const S> input, Normalisation<T> norm, const S* residual, S* output,

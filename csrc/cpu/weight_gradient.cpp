@@ -2,6 +2,9 @@
 // a chunk of one tap's pairs into two small dense matrices and multiplies them. Its taps advance
 // through the slab together, so the rows that they share are still in cache. The slabs' sums are
 // added in a fixed order.
+//
+// With few rows, moving the sums would take longer than making them. A task then owns a block of
+// the channels for all rows and taps, and writes its sums to the result from its cache.
 #include <utility>
 
 #include "convolution.h"
@@ -16,7 +19,10 @@ constexpr i64 kSumsBytes = 256 << 10;  // the sums of one task: well within an L
 constexpr i64 kMinSlabRows = 512;      // the least that pays for a slab's own sums
 constexpr i64 kTasksPerThread = 3;
 constexpr i64 kLeadRows = 256;  // how far one tap may run ahead of the others
-constexpr i64 kScanRows = 32;   // table entries compacted between checks for a full chunk
+constexpr i64 kFewRows = 1024;
+constexpr i64 kBlockBytes = 384 << 10;  // the sums of a block of channels: in an L2 cache
+constexpr i64 kWrittenInputs = 16, kWrittenOutputs = 16;  // read and written in whole lines
+constexpr i64 kScanRows = 32;  // table entries compacted between checks for a full chunk
 
 // Queues rows of a matrix for the cache, except those that it has queued lately.
 template <class T>
@@ -42,92 +48,84 @@ class RowFetcher {
   std::vector<i32> recent_;
 };
 
-// Adds up `sums`, [slabs][taps][tap_size] with [groups][inputs][padded] in each, into `result`.
-template <class S, class T>
-void add_slabs(T* sums, i64 slabs, i64 tap_size, i64 padded, Weight<T> result,
-               const Kernels<S>& kernels, int threads) {
-  constexpr i64 kInputs = 16, kOutputs = 16;  // A block that is read and written in whole lines.
-  const i64 blocks = divide_up(result.inputs, kInputs);
-  parallel_for(result.groups * blocks, 1, threads, [&](i64 task, i64, int) {
-    const i64 group = task / blocks, input = task % blocks * kInputs;
-    const i64 inputs = std::min(kInputs, result.inputs - input);
-    T* const block = sums + (group * result.inputs + input) * padded;
-    for (i64 tap = 0; tap < result.taps; ++tap) {
-      T* const total = block + tap * tap_size;
-      for (i64 slab = 1; slab < slabs; ++slab) {
-        const T* part = total + slab * result.taps * tap_size;
-        for (i64 at = 0; at < inputs * padded; ++at) total[at] += part[at];
-      }
-      if (result.tap_stride == 1) continue;
-      T* const to = result.at(group, 0, input) + tap * result.tap_stride;
-      if (result.output_stride == 1) {
-        kernels.transpose(total, 1, padded, result.outputs, inputs, to, result.input_stride);
-      } else {
-        kernels.transpose(total, padded, 1, inputs, result.outputs, to, result.output_stride);
-      }
-    }
-    for (i64 first = 0; result.tap_stride == 1 && first < result.outputs; first += kOutputs) {
-      for (i64 at = 0; at < inputs; ++at) {
-        kernels.transpose(block + at * padded + first, tap_size, 1, result.taps,
-                          std::min(kOutputs, result.outputs - first),
-                          result.at(group, first, input + at), result.output_stride);
-      }
-    }
-  });
-}
+// Sums for all of a weight or a block of it: [taps][tap_size], with [groups][inputs][padded] in
+// each.
+template <class T>
+struct Sums {
+  Weight<T> result;               // where they belong
+  i64 first_input, first_output;  // of that block
+  Panels panels;
+  i64 tap_size;
 
-}  // namespace
+  template <class S>
+  Sums(Weight<T> result, i64 first_input, i64 first_output, const Kernels<S>& kernels)
+      : result(result),
+        first_input(first_input),
+        first_output(first_output),
+        panels(result.outputs, kernels),
+        tap_size(odd_lines<T>(result.groups * result.inputs * panels.padded)) {}
 
-template <class S, class T>
-void weight_gradient(Matrix<const S> input, Matrix<const S> grad, Table table, Weight<T> result,
-                     const Kernels<S>& kernels, int threads) {
-  const Panels panels(result.outputs, kernels);
-  const i64 group_size = result.inputs * panels.padded;
-  const i64 tap_size = odd_lines<T>(result.groups * group_size);
-  const i64 run_taps = even_part(result.taps, kSumsBytes / sizeof(T) / tap_size);
-  const i64 runs = divide_up(result.taps, run_taps);
-  const i64 slabs =
-      std::clamp<i64>(grad.rows / kMinSlabRows, 1, divide_up(kTasksPerThread * threads, runs));
-  const i64 slab_rows = divide_up(grad.rows, slabs);
-  const Buffer<T> all_sums(slabs * result.taps * tap_size);
+  i64 start(i64 group, i64 input) const { return (group * result.inputs + input) * panels.padded; }
+};
 
-  const i64 chunk = std::min<i64>(
-      kChunkBytes / sizeof(T) / panels.step * word_channels(kernels.format), kMaxChunk);
-  const i64 room = chunk + kScanRows;
-  const i64 inputs_stride = odd_lines<T>(result.inputs);
-  const i64 dense_size = odd_lines<T>(room * (inputs_stride + panels.step));
-  const Buffer<T> all_dense(threads * dense_size);
+struct Range {
+  i64 begin, end;
+};
 
-  parallel_for(slabs * runs, 1, threads, [&](i64 task, i64, int worker) {
-    const i64 slab = task / runs, first_tap = task % runs * run_taps;
-    const i64 taps = std::min(run_taps, result.taps - first_tap);
-    const i64 top = slab * slab_rows, bottom = std::min(top + slab_rows, grad.rows);
-    T* const sums = &all_sums[(slab * result.taps + first_tap) * tap_size];
-    std::fill_n(sums, taps * tap_size, T{0});
+// The operands of one call, and the work of a task on them.
+template <class S, class T = Sum<S>>
+struct Gradient {
+  Matrix<const S> input, grad;
+  Table table;
+  const Kernels<S>& kernels;
 
-    T* const inputs = &all_dense[worker * dense_size];
-    T* const panel = inputs + room * inputs_stride;
+  i64 chunk(const Sums<T>& layout) const {
+    const i64 words = kChunkBytes / sizeof(T) / layout.panels.step;
+    return std::min(words * word_channels(kernels.format), kMaxChunk);
+  }
+
+  // The scratch memory that `add_up` needs.
+  i64 dense_size(const Sums<T>& layout) const {
+    const i64 row = odd_lines<T>(layout.result.inputs) + layout.panels.step;
+    return odd_lines<T>((kMaxChunk + kScanRows) * row);
+  }
+
+  // Sets the sums of some taps to those over some rows. `sums` is where the first tap's begin.
+  void add_up(const Sums<T>& layout, Range taps, Range rows, T* sums, T* dense) const {
+    const Weight<T>& result = layout.result;
+    const Panels& panels = layout.panels;
+    const i64 full = chunk(layout), room = full + kScanRows,
+              inputs_stride = odd_lines<T>(result.inputs);
+    std::fill_n(sums, (taps.end - taps.begin) * layout.tap_size, T{0});
+    T *const inputs = dense, *const panel = inputs + room * inputs_stride;
     Pairs now(room), next(room);
+    const bool fetches = grad.rows > kFewRows;
     RowFetcher<S> input_fetcher(input), grad_fetcher(grad);
     Lookahead lookahead;
+
     // Multiplies one chunk while the next one's rows are fetched.
     const auto advance = [&] {
       for (i64 pair = 0; table.order && pair < next.count; ++pair) {
         next.targets[pair] = table.order[next.targets[pair]];
       }
       lookahead.clear();
-      input_fetcher.add(next.sources.data(), next.count, lookahead);
-      grad_fetcher.add(next.targets.data(), next.count, lookahead);
+      if (fetches) {
+        input_fetcher.add(next.sources.data(), next.count, lookahead);
+        grad_fetcher.add(next.targets.data(), next.count, lookahead);
+      }
       for (i64 group = 0; group < result.groups && now.count; ++group) {
-        kernels.gather_rows({input, now.sources.data(), now.count, group * result.inputs,
-                             result.inputs, inputs, inputs_stride});
+        kernels.gather_rows({input, now.sources.data(), now.count,
+                             layout.first_input + group * result.inputs, result.inputs, inputs,
+                             inputs_stride});
         for (i64 first = 0; first < panels.padded; first += panels.step) {
           const i64 width = panels.width(first);
-          kernels.gather_rows({grad, now.targets.data(), now.count, group * result.outputs + first,
-                               width, panel, width});
+          kernels.gather_rows({grad, now.targets.data(), now.count,
+                               layout.first_output + group * result.outputs + first, width, panel,
+                               width});
           kernels.outer_product(
               {inputs, inputs_stride, result.inputs, panel, depth_of(now.count, kernels.format),
-               width, sums + now.tap * tap_size + group * group_size + first, panels.padded},
+               width, sums + now.tap * layout.tap_size + layout.start(group, 0) + first,
+               panels.padded},
               lookahead);
         }
       }
@@ -135,23 +133,116 @@ void weight_gradient(Matrix<const S> input, Matrix<const S> grad, Table table, W
       next.count = 0;
     };
 
-    std::vector<i64> cursors(taps, top);
-    for (i64 front = top; front < bottom;) {
-      front = std::min(front + kLeadRows, bottom);
-      for (i64 tap = 0; tap < taps; ++tap) {
+    std::vector<i64> cursors(taps.end - taps.begin, rows.begin);
+    for (i64 front = rows.begin; front < rows.end;) {
+      front = std::min(front + kLeadRows, rows.end);
+      for (i64 tap = 0; tap < taps.end - taps.begin; ++tap) {
         for (i64& cursor = cursors[tap]; cursor < front; advance()) {
           next.tap = tap;
-          for (; next.count < chunk && cursor < bottom; cursor += kScanRows) {
-            next.append(kernels.compact, table[first_tap + tap], cursor,
-                        std::min(cursor + kScanRows, bottom), input.rows);
+          for (; next.count < full && cursor < rows.end; cursor += kScanRows) {
+            next.append(kernels.compact, table[taps.begin + tap], cursor,
+                        std::min(cursor + kScanRows, rows.end), input.rows);
           }
         }
       }
     }
     advance();
-  });
+  }
 
-  add_slabs(all_sums.data(), slabs, tap_size, panels.padded, result, kernels, threads);
+  // Moves the finished sums of some of a group's inputs to the result.
+  void write(const Sums<T>& layout, const T* sums, i64 group, Range inputs) const {
+    const Weight<T>& result = layout.result;
+    const i64 padded = layout.panels.padded, count = inputs.end - inputs.begin;
+    const T* const block = sums + layout.start(group, inputs.begin);
+    for (i64 tap = 0; result.tap_stride != 1 && tap < result.taps; ++tap) {
+      const T* const from = block + tap * layout.tap_size;
+      T* const to = result.at(group, 0, inputs.begin) + tap * result.tap_stride;
+      if (result.output_stride == 1) {
+        kernels.transpose(from, 1, padded, result.outputs, count, to, result.input_stride);
+      } else {
+        kernels.transpose(from, padded, 1, count, result.outputs, to, result.output_stride);
+      }
+    }
+    for (i64 first = 0; result.tap_stride == 1 && first < result.outputs;
+         first += kWrittenOutputs) {
+      for (i64 at = 0; at < count; ++at) {
+        kernels.transpose(block + at * padded + first, layout.tap_size, 1, result.taps,
+                          std::min(kWrittenOutputs, result.outputs - first),
+                          result.at(group, first, inputs.begin + at), result.output_stride);
+      }
+    }
+  }
+
+  void by_slabs(Weight<T> result, int threads) const {
+    const Sums<T> layout(result, 0, 0, kernels);
+    const i64 run_taps = even_part(result.taps, kSumsBytes / sizeof(T) / layout.tap_size);
+    const i64 runs = divide_up(result.taps, run_taps), slab_size = result.taps * layout.tap_size;
+    const i64 slabs =
+        std::clamp<i64>(grad.rows / kMinSlabRows, 1, divide_up(kTasksPerThread * threads, runs));
+    const i64 slab_rows = divide_up(grad.rows, slabs);
+    const Buffer<T> sums(slabs * slab_size), dense(threads * dense_size(layout));
+    parallel_for(slabs * runs, 1, threads, [&](i64 task, i64, int worker) {
+      const i64 slab = task / runs, tap = task % runs * run_taps, top = slab * slab_rows;
+      add_up(layout, {tap, std::min(tap + run_taps, result.taps)},
+             {top, std::min(top + slab_rows, grad.rows)},
+             &sums[slab * slab_size + tap * layout.tap_size], &dense[worker * dense_size(layout)]);
+    });
+
+    const i64 blocks = divide_up(result.inputs, kWrittenInputs);
+    parallel_for(result.groups * blocks, 1, threads, [&](i64 task, i64, int) {
+      const i64 group = task / blocks, first = task % blocks * kWrittenInputs;
+      const i64 last = std::min(first + kWrittenInputs, result.inputs);
+      const i64 size = (last - first) * layout.panels.padded;
+      for (i64 tap = 0; tap < result.taps; ++tap) {
+        T* const total = &sums[tap * layout.tap_size + layout.start(group, first)];
+        for (i64 slab = 1; slab < slabs; ++slab) {
+          const T* part = total + slab * slab_size;
+          for (i64 at = 0; at < size; ++at) total[at] += part[at];
+        }
+      }
+      write(layout, sums.data(), group, {first, last});
+    });
+  }
+
+  // For one group, in blocks of so many inputs and outputs.
+  void by_blocks(Weight<T> result, i64 inputs, i64 outputs, int threads) const {
+    const auto block_at = [&](i64 input, i64 output) {
+      Weight<T> block = result;
+      block.data = result.at(0, output, input);
+      block.inputs = std::min(inputs, result.inputs - input);
+      block.outputs = std::min(outputs, result.outputs - output);
+      return Sums<T>(block, input, output, kernels);
+    };
+    const Sums<T> largest = block_at(0, 0);
+    const i64 sums_size = result.taps * largest.tap_size,
+              own_size = sums_size + dense_size(largest);
+    const Buffer<T> scratch(threads * own_size);
+    const i64 across = divide_up(result.inputs, inputs);
+    parallel_for(across * divide_up(result.outputs, outputs), 1, threads,
+                 [&](i64 task, i64, int worker) {
+                   const Sums<T> layout = block_at(task % across * inputs, task / across * outputs);
+                   T* const sums = &scratch[worker * own_size];
+                   add_up(layout, {0, result.taps}, {0, grad.rows}, sums, sums + sums_size);
+                   write(layout, sums, 0, {0, layout.result.inputs});
+                 });
+  }
+};
+
+}  // namespace
+
+template <class S, class T>
+void weight_gradient(Matrix<const S> input, Matrix<const S> grad, Table table, Weight<T> result,
+                     const Kernels<S>& kernels, int threads) {
+  const Gradient<S> gradient{input, grad, table, kernels};
+  const i64 outputs = Panels(result.outputs, kernels).step;
+  const i64 fitting =
+      kBlockBytes / sizeof(T) / result.taps / outputs / kWrittenInputs * kWrittenInputs;
+  const i64 inputs = round_up(even_part(result.inputs, fitting), kWrittenInputs);
+  const i64 blocks = divide_up(result.inputs, inputs) * divide_up(result.outputs, outputs);
+  if (grad.rows <= kFewRows && result.groups == 1 && fitting > 0 && blocks >= threads) {
+    return gradient.by_blocks(result, inputs, outputs, threads);
+  }
+  gradient.by_slabs(result, threads);
 }
 
 template void weight_gradient(Matrix<const float>, Matrix<const float>, Table, Weight<float>,

@@ -178,13 +178,13 @@ def weight_gradient(
     cache: TableCache | None = None,
 ) -> Tensor:
     checks.integer("groups", groups)
-    shape = groups, grad.shape[1] // groups, features.shape[1] // groups, len(table)
+    shape = groups, grad.shape[1] // groups, features.shape[1] // groups, table.shape[0]
     rows, grad = (_matrix_rows(each, shape[1] == shape[2] == 1) for each in (features, grad))
-    sums = torch.promote_types(rows.dtype, torch.float32)
+    sums = torch.float64 if rows.dtype == torch.float64 else torch.float32
     result = reference.laid_out(functools.partial(empty, rows, dtype=sums), shape, layout)
     rules = in_working_order(table, result, cache)
     call(module.weight_gradient, rows, grad, *rules, result, SIMD)
-    return result if wide else result.to(features.dtype)
+    return result if wide or sums == features.dtype else result.to(features.dtype)
 
 
 def batch_norm(
@@ -198,11 +198,15 @@ def batch_norm(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if not _has_norm_kernel(features, weight):
         return reference.batch_norm(features, weight, bias, eps, residual, relu, running)
-    features = features.contiguous()
-    mean, variance = empty(weight, len(weight)), empty(weight, len(weight))
-    call(module.moments, features, mean, variance, SIMD)
-    output = normalize(features, mean, variance, weight, bias, eps, residual, relu)
-    reference.track(running, mean, variance, len(features))
+    features, channels = stored_rows(features), weight.shape[0]
+    mean, variance = empty(weight, channels), empty(weight, channels)
+    if running is not None and _can_track(running, weight.dtype):
+        call(module.moments, features, mean, variance, *running, SIMD)
+        torch.autograd.graph.increment_version(running[:3])  # type: ignore[arg-type]
+    else:
+        call(module.moments, features, mean, variance, False, False, False, 0.0, SIMD)
+        reference.track(running, mean, variance, len(features))
+    output = _normalized(features, (mean, variance, weight, bias, eps), residual, relu)
     return output, mean, variance
 
 
@@ -219,10 +223,7 @@ def normalize(
     norm = FixedNorm(mean, variance, weight, bias, eps).summed_as(features)
     if not _has_norm_kernel(features, norm.weight):
         return reference.normalize(features, *norm, residual, relu)
-    output, operands = empty(features, *features.shape), (features, *norm[:4])
-    given = *map(stored_rows, operands), eps, relu, _optional(residual, features.dtype)
-    call(module.normalize, *given, output, SIMD)
-    return output
+    return _normalized(features, norm, residual, relu)
 
 
 def batch_norm_gradient(
@@ -330,6 +331,24 @@ def _optional(values: Tensor | None, dtype: torch.dtype) -> Tensor | bool:
 
 def _matrix_rows(values: Tensor, is_depthwise: bool) -> Tensor:
     return wide_rows(values) if is_depthwise else stored_rows(values)
+
+
+def _normalized(features: Tensor, norm: Any, residual: Tensor | None, relu: bool) -> Tensor:
+    """`norm` has the fields of a `FixedNorm`, in the type of the features' sums."""
+    output, vectors = empty(features, *features.shape), map(Tensor.contiguous, norm[:4])
+    given = stored_rows(features), *vectors, norm[4], relu, _optional(residual, features.dtype)
+    call(module.normalize, *given, output, SIMD)
+    return output
+
+
+def _can_track(running: Running, dtype: torch.dtype) -> bool:
+    """Whether it is as a layer usually has it, so that the kernel can update it."""
+    mean, variance, batches, momentum = running
+    if mean is None or variance is None or batches is None or momentum is None:
+        return False
+    has_types = mean.dtype == variance.dtype == dtype and batches.dtype == torch.int64
+    is_dense = mean.is_contiguous() and variance.is_contiguous() and batches.ndim == 0
+    return has_types and is_dense and batches.is_cpu and mean is not variance
 
 
 def _has_norm_kernel(features: Tensor, weight: Tensor) -> bool:

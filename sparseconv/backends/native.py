@@ -36,7 +36,7 @@ def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor
     dtype = dtype or like.dtype
     size = math.prod(shape) * dtype.itemsize
     if size < module.large_bytes or dtype not in _POOLED:
-        return torch.empty(*shape, dtype=dtype, device=DEVICE)
+        return torch.empty(shape, dtype=dtype, device=DEVICE)
     checks.fits_in_memory(f"a result of shape {list(shape)}", size, "use fewer sites or channels")
     return from_dlpack(module.allocate(shape, dtype.is_floating_point, dtype.itemsize))
 

@@ -217,7 +217,7 @@ class _Runner:
         self.x = library.with_features(self.x, work)
 
     def _with_words(self, product: Product) -> Product:
-        words = self.handover and self.handover.words_for(product.weight_cache)
+        words = None if self.handover is None else self.handover.words_for(product.weight_cache)
         if words is None:
             return product
         self.handover = None

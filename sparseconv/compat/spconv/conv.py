@@ -14,6 +14,7 @@ from ...functional.product import Product, check_channels, parameter
 from ...functional.windowed import regular_rules, transposed_rules
 from ...metadata import Metadata
 from ...nn.module import Device
+from ...nn.packing import as_convolution
 from ...nn.roles import declare
 from ...ops.registry import autocast
 from ...tensor import SparseTensor
