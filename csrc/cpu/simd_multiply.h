@@ -20,7 +20,11 @@ struct MultiplyAdd {
 
   template <class V, class T>
   static SC_INLINE V add(V sums, V weights, const T* word) {
-    return sums + weights * *word;
+    sums += weights * *word;
+#if defined(__x86_64__) && defined(__OPTIMIZE__) && !defined(__clang__)
+    asm("" : "+v"(sums));  // Or GCC reorders the unrolled loop, and runs out of registers.
+#endif
+    return sums;
   }
 };
 
