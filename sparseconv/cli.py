@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import gc
 import math
 import platform
 import sys
@@ -16,6 +17,7 @@ import torch
 
 from . import __version__, selfcheck
 from .backends import cpu
+from .backends.precision import EXACT, PRECISIONS
 from .io.files import destination
 from .segmentation import Class, Settings, samples
 from .segmentation.commands import console, convert, fetch, label, look, score, train
@@ -24,6 +26,7 @@ from .segmentation.settings import COLUMNS, UNITS
 from .segmentation.units import parse_units
 
 _DEFAULT = "(default: %(default)s)"
+_AS_EXACT = "multiplied as float32, since this SIMD level has nothing quicker"
 _FILES: dict[str, Any] = {"type": Path, "metavar": "FILE_OR_FOLDER"}
 _METAVARS = {int: "N", float: "X", str: "NAME", Class: "NAME=CODE,CODE"}
 _OWN_METAVARS = {"init": "MODEL", "any_of": "[FILES:]CODE=NAME,NAME"}
@@ -40,6 +43,8 @@ _CODES: dict[str, Any] = {"type": _codes, "action": "extend", "metavar": "CODE,C
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:  # This process is ours. Collecting its modules would only take time.
+        gc.freeze()
     options = vars(_parser().parse_args(arguments))
     run = options.pop("run")
     if options.get("out") is not None:
@@ -215,6 +220,10 @@ def _add_model_and_files(parser: argparse.ArgumentParser) -> argparse.Action:
     inputs = parser.add_argument("inputs", nargs="+", **_FILES)
     summary = f"rotations to average over: slower, and a little better {_DEFAULT}"
     parser.add_argument("--votes", type=_votes, default=1, metavar="N", help=summary)
+    summary = (
+        f"what the network multiplies in: lower is quicker, and changes a few labels {_DEFAULT}"
+    )
+    parser.add_argument("--precision", choices=PRECISIONS, default=EXACT, help=summary)
     summary = "codes of points to hide from the model, and to leave as they are"
     parser.add_argument("--exclude", default=[], help=summary, **_CODES)
     summary = "take each file alone, with no margin from those that adjoin it"
@@ -308,6 +317,7 @@ def _info() -> None:
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         **{package: version(package) for package in packages},
         "SIMD": f"{cpu.SIMD} (this processor runs {', '.join(cpu.SIMD_LEVELS)})",
+        **{name: cpu.narrow_instruction(name) or _AS_EXACT for name in PRECISIONS[1:]},
         "threads": f"{torch.get_num_threads()} ({'OpenMP' if cpu.OPENMP else 'no OpenMP'})",
         "devices": ", ".join(["cpu", *devices]),
     }

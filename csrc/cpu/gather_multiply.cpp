@@ -16,7 +16,8 @@ constexpr i64 kMaxTileChannels = 96, kMaxTileRows = 1024;
 constexpr i64 kFullTileRows = 512;  // With fewer, a wide layer waits for its weights.
 constexpr i64 kMinTileRows = 32;
 constexpr i64 kCachedWeightBytes = 1 << 20;  // Up to this, fetching ahead costs more than it saves.
-constexpr i64 kStripBytes = 1400 << 10;  // a strip that is packed as it is needed: about an L2 cache
+constexpr i64 kStripBytes =
+    1400 << 10;  // a strip that is packed as it is needed: about an L2 cache
 
 // How the output is cut into tiles.
 struct Tiling {

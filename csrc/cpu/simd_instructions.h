@@ -32,7 +32,7 @@ SC_INSTRUCTION(AvxVnni, "AVX-VNNI", kBytes, "%{vex%} vpdpbusd %2, %1, %0", "x");
 // `vpdpbusd` in three steps. The first adds two products in 16 bits, and would saturate had the
 // weights not been scaled so that no such two add up to more than 128.
 struct BytesInSteps {
-  static constexpr const char* kName = "vpmaddubsw";
+  static constexpr const char* kName = "byte products in three steps";
   static constexpr Format kFormat = Format::kBytes;
   static constexpr int kSpare = 3;
 

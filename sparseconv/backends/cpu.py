@@ -35,7 +35,7 @@ def ready_weight(weight: Tensor, features: Tensor) -> Tensor:
     return weight if features.dtype == torch.bfloat16 else reference.rounded(weight, features.dtype)
 
 
-def multiplies_sooner(precision: str) -> str:
+def narrow_instruction(precision: str) -> str:
     """The name of the instruction that rounding to this precision would use, or "" if none."""
     return cpu_words.instruction(f"as {precision}", SIMD)
 

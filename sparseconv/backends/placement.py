@@ -3,10 +3,19 @@
 import torch
 from torch import Tensor
 
+from . import cpu
+
 
 def on_host(tensor: Tensor) -> bool:
     """Whether its values can be read at once. Elsewhere, reading them waits for the device."""
     return tensor.is_cpu
+
+
+def gains_by_bfloat16(device: torch.device) -> bool:
+    """Whether it multiplies bfloat16 sooner than float32."""
+    if device.type == "cpu":
+        return bool(cpu.narrow_instruction("bfloat16"))
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def is_capturing(tensor: Tensor) -> bool:

@@ -1,10 +1,13 @@
 """Reading LAS, LAZ and COPC files through laspy, and copying them with new columns."""
 
+import os
 import struct
+import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +28,7 @@ _RECORD_HEADER, _LATE_RECORD_HEADER = 54, struct.Struct("<20xQ32x")
 class LasReader(Editor):
     kind = "a whole LAS or LAZ file"
     count: int
+    _decoded: IO[bytes] | None = None  # the first points' records, in `decoding_once`
 
     def __init__(self, path: Path) -> None:
         import laspy  # On first use, so that `import sparseconv` needs only torch and NumPy.
@@ -107,6 +111,15 @@ class LasReader(Editor):
                 is_trusted = True
             yield cloud
 
+    @contextmanager
+    def decoding_once(self, folder: Path) -> Iterator[None]:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            self._decoded = file if self._chunks else None
+            try:
+                yield
+            finally:
+                self._decoded = None
+
     def _check_chunks(self) -> None:
         with self._opened(in_parallel=False) as reader:
             for chunk in self._chunks:
@@ -126,10 +139,23 @@ class LasReader(Editor):
 
         header = self._header
         layout = header.point_format, header.scales, header.offsets
+        for rows, records in self._records(row_spans):
+            yield rows, laspy.ScaleAwarePointRecord(records.view(layout[0].dtype()), *layout)
+
+    def _records(self, row_spans: Iterable[slice]) -> Iterator[tuple[slice, NDArray[np.uint8]]]:
+        kept, size = self._decoded, self._header.point_format.size
+        if kept and kept.seek(0, os.SEEK_END) == self.count * size:
+            for rows in row_spans:
+                kept.seek(rows.start * size)
+                yield rows, np.fromfile(kept, np.uint8, (rows.stop - rows.start) * size)
+            return
         with self._opened(self._is_parallel) as reader:
             for rows in row_spans:
-                records = reader.read_points(rows.stop - rows.start).array
-                yield rows, laspy.ScaleAwarePointRecord(records.view(layout[0].dtype()), *layout)
+                records = reader.read_points(rows.stop - rows.start).array.view(np.uint8)
+                if kept:
+                    kept.seek(rows.start * size)
+                    kept.write(records.data)
+                yield rows, records
 
     def check_column(self, name: str, values: NDArray[Any]) -> None:
         if name not in self.empty.attributes:

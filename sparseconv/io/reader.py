@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -30,6 +31,11 @@ class Reader(ABC):
 
     @abstractmethod
     def chunks(self) -> Iterator[PointCloud]: ...
+
+    @contextmanager
+    def decoding_once(self, folder: Path) -> Iterator[None]:
+        """Within this, a format that is slow to decode may keep its points in that folder."""
+        yield
 
 
 class Editor(Reader):

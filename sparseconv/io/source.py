@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +59,10 @@ class Source:
         with explained(f"{self.path} is not {self._reader.kind}"):
             for chunk in self._reader.chunks():
                 yield PointCloud(chunk.points, chunk.attributes, self.empty.crs)
+
+    def decoding_once(self, folder: Path) -> AbstractContextManager[None]:
+        """For reading the file and then rewriting it. It may use that folder's disk meanwhile."""
+        return self._reader.decoding_once(folder)
 
     def cloud(self) -> PointCloud:
         self._check_memory(self._reader.count or 0)

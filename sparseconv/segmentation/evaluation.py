@@ -28,10 +28,11 @@ def evaluate(
     exclude: Sequence[int] = (),
     neighbours: bool = True,
     any_of: Sequence[str] = (),
+    precision: str = "float32",
 ) -> Scores:
     """Scores the model on every point that is not hidden and whose code is in one of its classes.
 
-    `votes`, `units`, `columns` and `exclude` are as in `predict`.
+    `votes`, `units`, `columns`, `exclude` and `precision` are as in `predict`.
 
     Args:
         neighbours: whether clouds that adjoin lend each other a margin.
@@ -40,7 +41,7 @@ def evaluate(
     reading = reading_for(model, units, columns, exclude)
     opened = [Columns(cloud, model.attributes, True, label_field, reading) for cloud in clouds]
     notice_once_each(remark for each in opened for remark in each.remarks())
-    return scored(model, opened, votes, report, neighbours, any_of)
+    return scored(model, opened, votes, report, neighbours, any_of, precision)
 
 
 def scored(
@@ -50,9 +51,10 @@ def scored(
     report: Report,
     neighbours: bool = True,
     any_of: Sequence[str] = (),
+    precision: str = "float32",
 ) -> Scores:
     labels = Labels(model.classes, any_of)
-    scores, labeller = Scores(model.classes), Labeller(model, votes)
+    scores, labeller = Scores(model.classes), Labeller(model, votes, precision=precision)
     with closing(Neighbours(model, opened, range(len(opened)))) as survey:
         for at, cloud in enumerate(opened):
             own = Scores(model.classes)

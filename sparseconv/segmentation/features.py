@@ -163,10 +163,11 @@ class Surroundings:
 
     def _about_corners(self, through: Tensor, normal: Tensor, index: Tensor) -> Tensor:
         """float32 [voxels, 4], from a point and a normal [3, cells] and each voxel's cell."""
-        planes = torch.cat([normal.T, through.T], 1).index_select(0, index)
-        level = planes[:, 3:].sub_(self._corners).mul_(planes[:, :3]).sum(1).neg_()
-        planes[:, 3] = level
-        return planes[:, :4].float()
+        at_origin = torch.stack([*normal, (normal * through).sum(0).neg_()], 1)
+        planes = at_origin.index_select(0, index)
+        for axis in range(3):
+            planes[:, 3].addcmul_(planes[:, axis], self._corners[:, axis])
+        return planes.float()
 
 
 def large_empty(rows: int, columns: int, dtype: type[np.floating]) -> Tensor:

@@ -63,6 +63,7 @@ class Labeller:
         votes: how many rotations of the cloud to average over.
         folder: whose disk holds a cloud while it is labelled.
         is_ground: if heights are wanted, says which points they are measured from.
+        precision: as in `fuse`.
     """
 
     def __init__(
@@ -72,10 +73,11 @@ class Labeller:
         mark_noise: bool = False,
         folder: Path | None = None,
         is_ground: IsGround | None = None,
+        precision: str = "float32",
     ) -> None:
         self._votes = checks.integer("votes", votes, 1, MAX_VOTES)
-        self._model, self._mark_noise, self._folder = fuse(model), mark_noise, folder
-        self._is_ground = is_ground
+        self._model = fuse(model, precision=precision)
+        self._mark_noise, self._folder, self._is_ground = mark_noise, folder, is_ground
 
     def label(
         self,

@@ -37,6 +37,7 @@ def predict(
     units: str | None = None,
     columns: Sequence[str] | None = None,
     exclude: Sequence[int] = (),
+    precision: str = "float32",
 ) -> NDArray[np.int64]:
     """Each point's position among the model's classes, or -1 if it is hidden or not finite.
 
@@ -45,10 +46,11 @@ def predict(
         units: of a cloud that records none, such as "ft", "m,ft" or "degrees".
         columns: a name for each column of text, a `.bin` or a plain array.
         exclude: codes of points to hide, as those that are withheld or classed as noise are.
+        precision: "bfloat16" or "int8" runs the network sooner, and changes a few labels.
     """
     opened = Columns(cloud, model.attributes, reading=reading_for(model, units, columns, exclude))
     notice_once_each(opened.remarks())
-    parts = Labeller(model, votes).label(opened)
+    parts = Labeller(model, votes, precision=precision).label(opened)
     found = [(part.records["row"].copy(), part.labels) for part in parts]
     result = np.full(opened.rows, UNLABELLED)
     for rows, labels in found:
@@ -76,10 +78,11 @@ def predict_file(
     neighbours: Iterable[str | os.PathLike[str]] = (),
     height_above_ground: bool = False,
     vegetation_heights: Sequence[float] | None = None,
+    precision: str = "float32",
 ) -> int:
     """Writes `source` again as `target`, with each point's class code. Returns the points' count.
 
-    Hidden points keep their codes. `votes`, `units`, `columns` and `exclude` are as in `predict`.
+    Hidden points keep their codes. The arguments that `predict` also has are as there.
 
     Args:
         confidence: also write the chosen class's probability, in a field of that name. If the
@@ -114,14 +117,16 @@ def predict_file(
     job = Job(model, Path(source), target, coding)
     others = [open_for(model, Path(path), options) for path in neighbours]
     notice_once_each(job.columns.remarks())
-    labeller = labeller_for(model, votes, coding, target.parent)
+    labeller = labeller_for(model, votes, coding, target.parent, precision)
     with closing(Neighbours(model, [job.columns, *others], [0], target.parent)) as survey:
         return job.run(labeller, survey.lent_to(0), report)
 
 
-def labeller_for(model: Segmenter, votes: int, coding: Coding, folder: Path) -> Labeller:
+def labeller_for(
+    model: Segmenter, votes: int, coding: Coding, folder: Path, precision: str
+) -> Labeller:
     is_ground = coding.is_ground if coding.needs_heights else None
-    return Labeller(model, votes, coding.options.mark_noise, folder, is_ground)
+    return Labeller(model, votes, coding.options.mark_noise, folder, is_ground, precision)
 
 
 def open_for(model: Segmenter, path: Path, options: Options) -> Columns:
@@ -167,6 +172,16 @@ class Job:
 
     def run(self, labeller: Labeller, lent: Iterable[Records], report: Report) -> int:
         self.target.parent.mkdir(parents=True, exist_ok=True)
+        with self.file.decoding_once(self.target.parent):
+            results = self._results(labeller, lent, report)
+            report("writing", 0, None)
+            self.file.rewrite(self.target, results)
+        return self.columns.rows
+
+    def _results(
+        self, labeller: Labeller, lent: Iterable[Records], report: Report
+    ) -> dict[str, NDArray[Any]]:
+        """The columns to write, by their fields."""
         results: dict[str, NDArray[Any]] = {}
         groundless = 0
         self._dtype = self._coding.codes.dtype  # It widens if a code that is kept needs that.
@@ -189,9 +204,7 @@ class Job:
                     results[self.chance][piece["row"]] = 0
         if groundless:
             notice(f"{self.file.path}: {groundless:,} points have no ground near, and no height")
-        report("writing", 0, None)
-        self.file.rewrite(self.target, results)
-        return self.columns.rows
+        return results
 
     def _check_output(self) -> None:
         if self.chance and fields.find([self.field], self.chance):

@@ -75,7 +75,7 @@ class Settings:
     weight_decay: float = _setting(0.05, float, "per unit of learning rate")
     class_weighting: float = _setting(0.25, float, "from 0 for none to 1 for inverse size", 0, 1)
     lovasz: float = _setting(1.0, float, "the weight of the Lovász loss beside cross-entropy")
-    mixed_precision: bool | None = _setting(None, bool, "bfloat16 (default: on a GPU that has it)")
+    mixed_precision: bool | None = _setting(None, bool, "bfloat16 (default: where it is quicker)")
 
     crop_size: int = _setting(40, int, "the side of a crop, in voxels", 4, 2**20)
     crops: int = _setting(4, int, "per step, in each process", 1, 4096)

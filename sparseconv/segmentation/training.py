@@ -129,7 +129,7 @@ class Training:
             network = torch.nn.parallel.DistributedDataParallel(network)
         mixed = settings.mixed_precision
         if mixed is None:
-            mixed = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+            mixed = placement.gains_by_bfloat16(device)
         share = torch.from_numpy(self.crops.class_counts / self.crops.class_counts.sum())
         weights = (share + 0.02).pow(-settings.class_weighting).to(device, torch.float32)
         allowed = self.crops.allowed.to(device)

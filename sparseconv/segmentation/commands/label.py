@@ -32,6 +32,7 @@ def predict(
     recursive: bool,
     device: str | None,
     overwrite: bool,
+    precision: str,
     **flags: Any,
 ) -> int:
     """Returns how many files failed. One that fails does not stop the others."""
@@ -63,7 +64,7 @@ def predict(
         clouds = dict(_opened(segmenter, list(targets) if neighbours else [], jobs, options))
         places = {source: at for at, source in enumerate(clouds)}
         folder = targets[next(iter(jobs))].parent
-        labeller = labeller_for(segmenter, votes, coding, folder)
+        labeller = labeller_for(segmenter, votes, coding, folder, precision)
         borrowers = [places[source] for source in jobs if neighbours]
         with closing(Neighbours(segmenter, list(clouds.values()), borrowers, folder)) as survey:
             for number, (source, job) in enumerate(jobs.items(), 1):

@@ -17,6 +17,7 @@ from .console import say
 # The options that only one of the two uses has, each with its value when it is not given.
 _FOR_MODELS: dict[str, Any] = {
     "votes": 1,
+    "precision": "float32",
     "device": None,
     "units": None,
     "neighbours": True,
