@@ -19,7 +19,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n $(WORKERS) --maxprocesses 4 -
 # run on the reference backend alone, and one that builds kernels of its own.
 KERNEL_TESTS := tests/backends tests/functional tests/nn tests/test_metadata.py \
   tests/integration/test_error_messages.py \
-  --ignore tests/backends/cuda -k "(not reference or match_the_reference) and not widest_tile"
+  --ignore tests/backends/cuda -k "(not reference or match_the_reference) and not widest_tile and not a_graph_keeps"
 
 # How many seeds `make test-slow` gives the random tests.
 SEEDS := 1200
@@ -85,6 +85,7 @@ format: .venv/dev
 
 bench: .venv/bench
 	$(BIN)/python benchmarks/minkunet.py --chart docs/speed.png
+	$(BIN)/python benchmarks/precision.py
 	$(BIN)/python benchmarks/layers.py
 	$(BIN)/python benchmarks/drop_ins.py
 

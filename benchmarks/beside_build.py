@@ -91,6 +91,7 @@ def main() -> None:
         "Fused inference": ("seconds", "inference", [], 9),
         f"Fused inference on {SMALL:,} sites": ("seconds", "inference", [SMALL], 100),
         "Training step": ("seconds", "training", [], 4),
+        f"Training step on {SMALL:,} sites": ("seconds", "training", [SMALL], 30),
         "Memory in fused inference": ("mebibytes", "inference", [], 1),
         "Memory in training": ("mebibytes", "training", [], 1),
     }

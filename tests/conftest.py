@@ -36,7 +36,11 @@ def backend(request, monkeypatch):
     use(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["reference", *cpu.SIMD_LEVELS])
+# The levels that are left out differ from another only in int8.
+LEVELS = [name for name in cpu.SIMD_LEVELS if "+" not in name or "bf16" in name]
+
+
+@pytest.fixture(params=["reference", *LEVELS])
 def every_kernel(request, monkeypatch):
     use(request.param, monkeypatch)
 

@@ -358,7 +358,9 @@ def test_demo(tmp_path, capsys):
 def test_info(capsys):
     assert run("info") == 0
     printed = capsys.readouterr().out
-    assert re.search(f"(?s){sc.__version__}.*torch.*SIMD.*threads.*devices +cpu", printed)
+    assert re.search(
+        f"(?s){sc.__version__}.*torch.*SIMD.*bfloat16.*int8.*threads.*devices +cpu", printed
+    )
 
 
 def test_check_passes_and_reports_values_gradients_and_times(capsys):

@@ -32,6 +32,7 @@ using Result = nb::ndarray<nb::device::cpu>;
 using Optional = std::variant<bool, Array>;  // False for an operand that is absent.
 using OptionalResult = std::variant<bool, Result>;
 using Integers = std::vector<i32>;
+using Unlocked = nb::gil_scoped_release;
 
 constexpr i64 kAny = -1;
 constexpr int kMaxThreads = 4096;

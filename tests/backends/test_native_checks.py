@@ -53,9 +53,11 @@ def test_sizes_with_no_memory_behind_them_cost_nothing():
             torch.ones(0, most), weight, None, integers(taps, 0), None, False
         )
         assert output.shape == (0, most)
-    assert native.call(_native.packed_size, one.expand(most, 2, 1, 1), cpu.SIMD) >= 2 * most
+    assert (
+        native.call(_native.packed_size, one.expand(most, 2, 1, 1), "float32", cpu.SIMD) >= 2 * most
+    )
     with pytest.raises(ValueError, match=r"over 2\^48"):
-        native.call(_native.packed_size, one.expand(most, 1, most, 1), cpu.SIMD)
+        native.call(_native.packed_size, one.expand(most, 1, most, 1), "float32", cpu.SIMD)
 
 
 def test_too_many_pairs_are_refused_without_counting_them():

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PARTS = "gather_multiply weight_gradient norm memory sites simd_baseline"
+PARTS = "gather_multiply packing weight_gradient norm memory sites simd_baseline"
 
 
-def built_and_run(folder, compiler, flags, runner=()):
+def built(folder, compiler, flags, parts=PARTS):
     sources = [
         ROOT / "tests/backends/native/kernels.cpp",
-        *(ROOT / f"csrc/cpu/{n}.cpp" for n in PARTS.split()),
+        *(ROOT / f"csrc/cpu/{n}.cpp" for n in parts.split()),
     ]
     command = [compiler, "-std=c++17", "-pthread", "-fno-strict-aliasing", "-Wno-psabi", *flags]
     with ThreadPoolExecutor(2) as pool:
@@ -24,16 +24,28 @@ def built_and_run(folder, compiler, flags, runner=()):
             )
         )
     subprocess.run([*command, *folder.glob("*.o"), "-o", folder / "kernels"], check=True)
-    return subprocess.run([*runner, folder / "kernels"], capture_output=True, text=True).stdout
+    return folder / "kernels"
 
 
-def test_the_widest_tile_shapes_on_any_processor(tmp_path):
-    printed = built_and_run(tmp_path, "c++", ["-O0", "-DWIDE"])
-    assert re.fullmatch(r"16 lanes by 4 vectors: (\d{3}) of \1 cases pass\n", printed)
+def passed(*command):
+    """The names of the variants that it ran."""
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout
+    return re.findall(r"(.+), \d+ lanes by \d vectors: \d{3} of", run.stdout)
+
+
+def test_the_widest_tile_shapes_and_every_narrow_multiply_on_any_processor(tmp_path):
+    assert len(passed(built(tmp_path, "c++", ["-O0", "-DWIDE"]))) == 10
 
 
 @pytest.mark.arm
-def test_the_neon_build(tmp_path):
+def test_the_neon_build_on_old_and_new_processors(tmp_path):
     flags = ["-O3", "-ffp-contract=fast", "-static"]
-    printed = built_and_run(tmp_path, "aarch64-linux-gnu-g++", flags, ["qemu-aarch64"])
-    assert re.fullmatch(r"4 lanes by 4 vectors: (\d{3}) of \1 cases pass\n", printed)
+    program = built(tmp_path, "aarch64-linux-gnu-g++", flags, f"{PARTS} simd_levels")
+    for processor, level, narrow in [
+        ("cortex-a53", "neon", []),
+        ("neoverse-n1", "neon+dot", ["NEON dot product"]),
+        ("max", "neon+dot+bf16", ["NEON dot product", "NEON BF16"]),
+    ]:
+        variants = passed("qemu-aarch64", "-cpu", processor, program)
+        assert variants == [*narrow, f"{level} float32", f"{level} bfloat16"]

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from sparseconv.backends import _native, cpu
+from sparseconv.backends import _native, cpu, native
+from sparseconv.backends.precision import PRECISIONS
 
 # The names of each call's arguments, which a `Scene` supplies.
 OPERATORS = {
@@ -21,7 +22,8 @@ OPERATORS = {
     "blend": "blended shares table adjoint blend_count",
     "checked_coords": "coords batch_size nothing text",
     "distinct": "coords",
-    "fused_multiply": "features weight bias table flag maybe_grad slope",
+    "fused_multiply": "features weight bias table flag maybe_grad slope nothing nothing nothing "
+    "nothing eps precision",
     "gather_max": "features table reverse",
     "gather_multiply": "features weight bias table reverse flag",
     "gather_won": "features winners table",
@@ -52,26 +54,34 @@ FUNCTIONS = {
     "argmax_rows": "features index best_rows threads",
     "blend": "blended table shares adjoint blend_output simd threads",
     "distinct": "coords index index threads",
+    "encode": "first_part second_part groups maybe_vector words arithmetic simd threads",
     "gather_max": "features table pooled pooled_winners simd threads",
-    "gather_multiply": "features weight maybe_packed bias norm_vector norm_vector norm_vector "
-    "norm_vector eps maybe_grad eps table maybe_order flag grad simd threads",
+    "gather_multiply": "words weight maybe_packed maybe_bias bias norm_vector norm_vector "
+    "norm_vector norm_vector eps maybe_grad eps table maybe_order flag output next_words "
+    "maybe_bias arithmetic simd threads",
     "gather_won": "features winners table pooled simd threads",
     "hash_grid": "coords grid threads",
+    "instruction": "arithmetic simd threads",
     "local_gradient": "features grad table output_positions filters simd threads",
     "local_multiply": "features filters table flag input_positions output_positions flag grad "
     "simd threads",
-    "moments": "some_features vector vector simd threads",
+    "moments": "some_features vector vector maybe_vector maybe_vector maybe_batches eps "
+    "simd threads",
     "neighbours": "coords grid queries stride offsets site_table threads",
     "normalize": f"{NORM} maybe_like like simd threads",
     "normalize_gradient": f"{NORM} like like like maybe_like vector vector simd threads",
-    "pack": "weight packed simd threads",
-    "packed_size": "weight simd threads",
+    "pack": "weight packed arithmetic simd threads",
+    "packed_size": "weight arithmetic simd threads",
     "quantize": "points lengths lengths coords threads",
     "reach": "coords stride offsets flag shape allocator threads",
     "reverse": "table reverse threads",
+    "row_words": "groups inputs arithmetic simd threads",
     "sum_rows": "features index sums maybe_sizes threads",
     "weight_gradient": "features grad table maybe_order weight simd threads",
 }
+# The native functions that take rows of bfloat16, and those that take an arithmetic.
+STORING = {"moments", "normalize", "normalize_gradient", "weight_gradient"}
+MULTIPLYING = {name for name, words in FUNCTIONS.items() if "arithmetic" in words}
 CALLS = [*((name, False) for name in OPERATORS), *((name, True) for name in FUNCTIONS)]
 
 HUGE = 2**30  # No result this long fits under the cap on memory.
@@ -86,7 +96,7 @@ _protect = ctypes.CDLL(None).mprotect
 class Scene:
     """Sizes that agree with each other. Each use of an argument's name makes a new value."""
 
-    def __init__(self, random, is_native):
+    def __init__(self, random, name, is_native):
         self.random, self.is_native, pick = random, is_native, random.choice
         is_long = random.random() < 0.15  # enough for several tiles and tasks, or else wide
         rows = [513, 1025, 4097, 9000] if is_long else [0, 1, 1, 2, 3, 7, 16, 33, 65, 130]
@@ -98,9 +108,19 @@ class Scene:
         self.taps, self.positions = pick([1, 2, 3, 4, 9]), pick([1, 2, 5])
         self.channels, self.results = self.groups * self.inputs, self.groups * self.outputs
         self.dimensions, self.side = random.randint(1, 6), pick([2, 9, 100, 2**20])
-        self.dtype = pick(WIDE if is_native else WIDE * 2 + HALF)
-        self.simd, self.threads = pick(cpu.SIMD_LEVELS), pick([1, 1, 2, 3, 7])
-        self.adjoint, self.masked, self.item_size = self.flag(), self.flag(), pick([4, 8])
+        stored = list(native.STORED) if name in STORING | MULTIPLYING else WIDE
+        self.dtype = pick(stored if is_native else WIDE * 2 + HALF)
+        self.sums_type = torch.promote_types(self.dtype, torch.float32) if is_native else self.dtype
+        self.simd, self.threads = pick([*cpu.SIMD_LEVELS, "stand-in"]), pick([1, 1, 2, 3, 7])
+        self.precision, self.arithmetic = pick(PRECISIONS), native.STORED.get(self.dtype)
+        rounding = f"as {pick(PRECISIONS[1:])}"
+        can_round = self.dtype == torch.float32 and self.inputs >= 16
+        if can_round and _native.instruction(rounding, self.simd, 1) and random.random() < 0.8:
+            self.arithmetic = rounding
+        self.split = random.randint(0, self.channels)
+        is_whole = self.groups == 1 and self.outputs >= 16 and self.dtype in WIDE
+        self.hands_over = is_whole and self.flag()
+        self.adjoint, self.masked, self.item_size = self.flag(), self.flag(), pick([2, 4, 8])
         self.has_norm = self.flag()
         self.blend_count = self.rows if self.adjoint else self.columns
 
@@ -144,7 +164,17 @@ class Scene:
         return allocate
 
     def packed(self):
-        return self.floats(_native.packed_size(to_dlpack(self.weight()), self.simd, 1))
+        size = _native.packed_size(to_dlpack(self.weight()), self.arithmetic, self.simd, 1)
+        return self.numbers(size)
+
+    def numbers(self, *shape):
+        """Of the type that weights and biases have."""
+        return torch.rand(shape, dtype=self.sums_type)
+
+    def words_of(self, rows, groups, channels):
+        width = _native.row_words(groups, channels, self.arithmetic, self.simd, 1)
+        words = self.numbers(rows, width)
+        return words if self.arithmetic in ("float32", "float64") else words.view(torch.int32)
 
     def vector(self):
         return torch.rand(self.channels, dtype=torch.promote_types(self.dtype, torch.float32))
@@ -163,9 +193,15 @@ class Scene:
     relu = lambda s: s.masked or s.flag()
     some_features = lambda s: s.floats(s.rows + 1, s.channels)
     grad = lambda s: s.floats(s.columns, s.results)
-    bias = lambda s: s.floats(s.results)
+    bias = lambda s: s.numbers(s.results)
     norm_vector = lambda s: s.has_norm and s.bias()
-    weight = lambda s: s.floats(s.groups, s.outputs, s.inputs, s.taps)
+    weight = lambda s: s.numbers(s.groups, s.outputs, s.inputs, s.taps)
+    words = lambda s: s.words_of(s.rows, s.groups, s.inputs)
+    next_words = lambda s: s.hands_over and s.words_of(s.columns, 1, s.outputs)
+    output = lambda s: s["maybe_grad"] if s.hands_over else s.grad()
+    first_part = lambda s: s.floats(s.rows, s.split)
+    second_part = lambda s: s.split < s.channels and s.floats(s.rows, s.channels - s.split)
+    batches = lambda s: torch.tensor(s.count)
     filters = lambda s: s.floats(s.positions, s.results, s.channels, s.taps)
     table = site_table = lambda s: s.entries(s.rows, s.taps, s.columns)
     reverse = lambda s: s.entries(s.columns, s.taps, s.rows)
@@ -313,7 +349,7 @@ def run(random, folder):
     """False if the call was refused."""
     torch.manual_seed(random.getrandbits(32))
     name, is_native = random.choice(CALLS)
-    scene, changes = Scene(random, is_native), random.choice([0, 1, 1, 1, 1, 2, 2, 3])
+    scene, changes = Scene(random, name, is_native), random.choice([0, 1, 1, 1, 1, 2, 2, 3])
     scene.is_spoilt, cpu.SIMD = changes > 0, scene.simd
     torch.set_num_threads(1)
     arguments = [scene[word] for word in (FUNCTIONS if is_native else OPERATORS)[name].split()]

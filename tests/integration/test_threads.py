@@ -49,7 +49,7 @@ def test_another_thread_runs_during_each_kernel(switch_interval, monkeypatch):
             turns[0] += 1
             time.sleep(1e-5)
 
-    def call(kernel, *arguments, inner=cpu._call):
+    def call(kernel, *arguments, inner=cpu.call):
         def watched(*buffers):
             before, result = turns[0], kernel(*buffers)
             seen[kernel.__name__] = seen.get(kernel.__name__) or turns[0] > before
@@ -57,7 +57,7 @@ def test_another_thread_runs_during_each_kernel(switch_interval, monkeypatch):
 
         return inner(watched, *arguments)
 
-    monkeypatch.setattr(cpu, "_call", call)
+    monkeypatch.setattr(cpu, "call", call)
     model = sc.nn.Sequential(unet().train(), sc.nn.MaxPool2d(3, 2), sc.nn.GlobalAvgPool())
     switch_interval(1000)
     (other := threading.Thread(target=count_turns)).start()

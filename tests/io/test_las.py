@@ -184,3 +184,17 @@ def test_extra_fields_that_are_described_after_the_points(tmp_path):
     after = laspy.read(target)
     assert np.array_equal(after.deviation, CODES) and np.array_equal(after.confidence, CONFIDENCE)
     assert not after.evlrs
+
+
+def test_a_file_decoded_once_is_rewritten_as_if_decoded_twice(tmp_path, monkeypatch):
+    monkeypatch.setattr("sparseconv.io.reader.CHUNK_POINTS", 70)
+    points = np.random.default_rng(0).random((200, 3))
+    sc.io.write(tmp_path / "a.laz", sc.io.PointCloud(points, {"intensity": np.arange(200)}))
+    source, columns = open_cloud(tmp_path / "a.laz"), {"classification": np.arange(200) % 9}
+    source.rewrite(tmp_path / "twice.laz", columns)
+    with source.decoding_once(tmp_path):
+        next(source.chunks())  # A pass that stops early must not count as the whole file.
+        assert sum(len(chunk.points) for chunk in source.chunks()) == 200
+        monkeypatch.setattr(laspy, "open", None)
+        source.rewrite(tmp_path / "once.laz", columns)
+    assert (tmp_path / "once.laz").read_bytes() == (tmp_path / "twice.laz").read_bytes()

@@ -17,7 +17,7 @@ import sparseconv.compat.minkowski as ME
 import sparseconv.compat.sparseconvnet as scn
 import sparseconv.compat.spconv as spconv
 from sparseconv import nn
-from sparseconv.backends import cpu
+from sparseconv.backends import cpu_words
 from sparseconv.compat.minkowski.modules.resnet_block import Bottleneck
 
 
@@ -39,8 +39,10 @@ def layer_by_layer(model, x):
 @pytest.fixture
 def packs(monkeypatch):
     """The weights that the CPU backend has packed to keep."""
-    weights, pack = [], cpu._pack
-    monkeypatch.setattr(cpu, "_pack", lambda *given: weights.append(given[0].shape) or pack(*given))
+    weights, pack = [], cpu_words._packed
+    monkeypatch.setattr(
+        cpu_words, "_packed", lambda *given: weights.append(given[0].shape) or pack(*given)
+    )
     return weights
 
 
@@ -270,14 +272,14 @@ def test_the_edits_that_a_fused_model_sees(packs):
 
 
 def test_packed_weights_die_with_their_layer(monkeypatch):
-    kept, pack = [], cpu._pack
+    kept, pack = [], cpu_words._packed
 
     def watched(*given):
-        kept.append(weakref.ref((packed := pack(*given))[1]))
+        kept.append(weakref.ref(packed := pack(*given)))
         return packed
 
     fused = sc.fuse(torch.nn.Sequential(nn.ResidualBlock(4, 4).double()))
-    monkeypatch.setattr(cpu, "_pack", watched)
+    monkeypatch.setattr(cpu_words, "_packed", watched)
     gc.disable()
     try:
         fused(cloud())

@@ -81,8 +81,8 @@ def test_in_inference_a_block_is_one_kernel_for_each_convolution(monkeypatch, fu
     block, x, kernels = disturbed(nn.ResidualBlock(4, 6)).eval(), cloud(), []
     block = sc.fuse(block) if fused else block
     block(x)
-    call = cpu._call
-    monkeypatch.setattr(cpu, "_call", lambda k, *a: kernels.append(k.__name__) or call(k, *a))
+    call = cpu.call
+    monkeypatch.setattr(cpu, "call", lambda k, *a: kernels.append(k.__name__) or call(k, *a))
     with torch.profiler.profile() as profile:
         block(x)
     assert kernels == ["gather_multiply"] * 3

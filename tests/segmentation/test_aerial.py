@@ -143,3 +143,13 @@ def test_a_folder_of_that_name_wins_if_it_is_a_models(trained, scene, tmp_path, 
     refuses(capsys, "is not a model folder", "evaluate", "aerial", "aerial/a.laz")
     shutil.copytree(trained, "aerial", dirs_exist_ok=True)
     assert segmentation.load("aerial").classes == segmentation.load(trained).classes
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+def test_a_lower_precision_changes_few_labels(scene, monkeypatch, precision):
+    exact = labelled(scene, "--confidence")
+    if not sc.backends.cpu.narrow_instruction(precision):
+        monkeypatch.setattr(sc.backends.cpu, "SIMD", "stand-in")
+    rounded = labelled(scene, "--confidence", "--precision", precision)
+    assert (rounded.labels() == exact.labels()).mean() > 0.995
+    assert (rounded.field("confidence") != exact.field("confidence")).mean() > 0.5

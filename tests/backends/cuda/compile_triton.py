@@ -119,6 +119,9 @@ def main(architecture):
                     seen.append(used)
                     matrix_kernels(dtype, width, width, rows)
     matrix_kernels(torch.bfloat16, 32, 4, MANY, taps=8)
+    rows, table = torch.empty(MANY, 96), torch.empty(27, MANY, dtype=torch.int32)
+    operands = rows, torch.zeros(1, 96, 96, 27), None, table, False, rows, 0.0
+    cuda.fused_multiply(*operands, FixedNorm(*torch.ones(4, 96), 0.1), precision="bfloat16")
     matrix_kernels(torch.float16, 127, 127, FEW)
     matrix_kernels(torch.float32, 127, 127, FEW)
     other_kernels(*{"sm_80": (torch.float32, 5)}.get(architecture, (torch.bfloat16, 64)))

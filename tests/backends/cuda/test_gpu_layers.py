@@ -232,3 +232,27 @@ def test_a_synchronised_norm_takes_few_calls_and_gives_a_plain_norms_results(emu
         torch.distributed.destroy_process_group()
     assert_close(ours, expected)
     assert tally.calls.total() - tally.calls["fill_"] <= 12  # The tests fill new memory.
+
+
+def test_a_model_fused_in_bfloat16_rounds_its_factors_and_gives_float32(gpu, monkeypatch):
+    model = disturbed(
+        sc.nn.Sequential(sc.nn.Conv2d(3, 16, 2), sc.nn.ResidualBlock(16, 24, dimensions=2))
+    )
+    features, coords = torch.randn(40, 3), random_coords(40, (8, 8), 2)
+
+    def run(model, features, coords, precision="bfloat16"):
+        return sc.fuse(model, precision=precision)(sc.SparseTensor(features, coords)).features
+
+    found = gpu(run, copy.deepcopy(model), features, coords)
+    monkeypatch.setattr(sc.backends, "for_device", lambda device: sc.backends.reference)
+    twin, exact = run(model, features, coords), run(model, features, coords, "float32")
+    assert found.dtype == torch.float32
+    assert 1e-4 < (found - exact).norm() / exact.norm() < 2e-2
+    assert (found - twin).norm() / twin.norm() < 2e-2
+
+
+def test_int8_says_that_it_is_for_cpus(gpu):
+    layer = sc.fuse(sc.nn.SubmanifoldConv2d(16, 16, 3), precision="int8")
+    features, coords = torch.randn(9, 16), random_coords(9, (8, 8), 1)
+    with pytest.raises(ValueError, match="is for CPUs"):
+        gpu(lambda layer, *parts: layer(sc.SparseTensor(*parts)), layer, features, coords)

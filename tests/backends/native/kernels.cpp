@@ -1,14 +1,17 @@
 // The CPU kernels against plain loops, with no Python, so that it can be built for any processor.
-// With -DWIDE it runs AVX-512's tile shapes on whatever instructions the compiler may use.
+// With -DWIDE it runs every instruction set's shapes of block on whatever instructions the compiler
+// may use, with a stand-in for each narrow multiply.
 #include <cmath>
 #include <cstdio>
 #include <random>
+#include <string>
 
 #include "../../../csrc/cpu/convolution.h"
 #include "../../../csrc/cpu/norm.h"
 #include "../../../csrc/cpu/sites.h"
 
 #ifdef WIDE
+#include "../../../csrc/cpu/simd_instructions.h"
 #include "../../../csrc/cpu/simd_kernels.h"
 #endif
 
@@ -33,12 +36,32 @@ void compare(const char* what, const std::vector<float>& ours, const std::vector
   if (!close) std::printf("%s is wrong in case %d\n", what, cases);
 }
 
-void check_convolution(const Kernels<float>& kernels, i64 rows, i64 inputs, i64 outputs) {
+// Whole numbers from `low` to `high`, which every format holds exactly.
+std::vector<float> whole(i64 size, int low, int high) {
+  std::vector<float> values(size);
+  for (float& value : values) value = low + int(generator() % (high - low + 1));
+  return values;
+}
+
+// Rows of both kinds that bytes have, at several scales.
+std::vector<float> whole_rows(i64 rows, i64 channels) {
+  std::vector<float> values;
+  for (i64 row = 0; row < rows; ++row) {
+    const bool is_signed = generator() % 2;
+    auto own = whole(channels, is_signed ? -127 : 0, is_signed ? 127 : 255);
+    own[generator() % channels] = is_signed ? -127 : 255;
+    for (const float value : own) values.push_back(value / (64 << row % 3));
+  }
+  return values;
+}
+
+template <class S>
+void check_convolution(const Kernels<S>& kernels, i64 rows, i64 inputs, i64 outputs) {
   constexpr i64 kTaps = 3;
   std::vector<i32> entries(kTaps * rows);
   for (i32& entry : entries) entry = generator() % 2 ? generator() % rows : kNoRow;
-  const auto x = noise(rows * inputs), grad = noise(rows * outputs), bias = noise(outputs);
-  const auto w = noise(outputs * inputs * kTaps);
+  const auto x = whole_rows(rows, inputs), grad = whole(rows * outputs, -3, 3);
+  const auto w = whole(outputs * inputs * kTaps, -64, 64), bias = whole(outputs, -9, 9);
   std::vector<double> y(grad.begin(), grad.end()), dw(w.size());
   for (i64 row = 0; row < rows; ++row) {
     for (i64 o = 0; o < outputs; ++o) {
@@ -49,21 +72,53 @@ void check_convolution(const Kernels<float>& kernels, i64 rows, i64 inputs, i64 
         sum += w[o * inputs * kTaps + at] * value;
         dw[o * inputs * kTaps + at] += grad[row * outputs + o] * value;
       }
-      sum = sum < 0 ? sum / 4 : sum;
+      sum = S(sum < 0 ? sum / 4 : sum);
     }
   }
+
   const Table table{{entries.data(), kTaps, rows}, nullptr};
-  const Matrix<const float> input{x.data(), rows, inputs};
-  std::vector<float> output(y.size(), NAN), result(w.size(), NAN);
-  gather_multiply<float>(input, {w.data(), 1, outputs, inputs, kTaps, 0, inputs * kTaps, kTaps, 1},
-                         nullptr, false, {bias.data(), grad.data(), 0.25f}, table,
-                         {output.data(), rows, outputs}, kernels, kThreads);
-  compare("gather_multiply", output, y);
-  weight_gradient<float>(input, {grad.data(), rows, outputs}, table,
-                         {result.data(), 1, outputs, inputs, kTaps, 0, inputs * kTaps, kTaps, 1},
-                         kernels, kThreads);
+  const std::vector<S> stored(x.begin(), x.end()), stored_grad(grad.begin(), grad.end());
+  const Matrix<const S> input{stored.data(), rows, inputs};
+  const i64 width = row_words(inputs, kernels.format);
+  std::vector<float> words(rows * width, NAN), result(w.size(), NAN);
+  std::vector<S> output(y.size(), NAN);
+  encode<S>(input, {}, 1, {words.data(), width}, kernels, kThreads);
+  gather_multiply<S, float>({words.data(), rows, width},
+                            {w.data(), 1, outputs, inputs, kTaps, 0, inputs * kTaps, kTaps, 1},
+                            nullptr, false, {bias.data(), stored_grad.data(), 0.25f}, table,
+                            {{output.data(), rows, outputs}, {}}, kernels, kThreads);
+  compare("gather_multiply", {output.begin(), output.end()}, y);
+  if (!kernels.outer_product) return;
+  weight_gradient<S, float>(input, {stored_grad.data(), rows, outputs}, table,
+                            {result.data(), 1, outputs, inputs, kTaps, 0, inputs * kTaps, kTaps, 1},
+                            kernels, kThreads);
   compare("weight_gradient", result, dw);
 }
+
+// Every height and width of block, and several tiles.
+template <class S>
+void check_multiply(const char* name, const Kernels<S>& kernels) {
+  const int cases_before = cases, failures_before = failures;
+  const i64 least = has_bytes(kernels.format) ? kMinByteChannels : 1;
+  for (const i64 outputs : {1, 7, 16, 24, 33, 48, 64, 70, 130}) {
+    for (i64 rows = 1; rows < 20; ++rows)
+      check_convolution(kernels, rows, least + rows - 1, outputs);
+    check_convolution(kernels, 30, 270, outputs);
+  }
+  for (const i64 outputs : {7, 33, 64}) check_convolution(kernels, 1100, least + 8, outputs);
+  const int count = cases - cases_before;
+  std::printf("%s, %d lanes by %d vectors: %d of %d cases pass\n", name, kernels.lanes,
+              kernels.max_vectors, count - (failures - failures_before), count);
+}
+
+#ifdef WIDE
+template <class S, int VectorBytes, int Registers, Format Kind, int Spare = 2>
+void check_stand_in(const char* name) {
+  const auto kernels = kernels_for<S, VectorBytes, Registers>(compact_one_by_one);
+  check_multiply(name,
+                 kernels.with(multiply_by<S, VectorBytes, Registers, StandIn<Kind, Spare>>()));
+}
+#endif
 
 void check_norm(const Kernels<float>& kernels, i64 rows, i64 channels) {
   const auto x = noise(rows * channels), weight = noise(channels), bias = noise(channels);
@@ -78,10 +133,11 @@ void check_norm(const Kernels<float>& kernels, i64 rows, i64 channels) {
     }
   }
   std::vector<float> mean(channels), variance(channels), output(x.size(), NAN);
-  moments<float>({x.data(), rows, channels}, mean.data(), variance.data(), kernels, kThreads);
-  normalize<float>({x.data(), rows, channels},
-                   {mean.data(), variance.data(), weight.data(), bias.data(), 0.1, true}, nullptr,
-                   output.data(), kernels, kThreads);
+  moments<float, float>({x.data(), rows, channels}, mean.data(), variance.data(), kernels,
+                        kThreads);
+  normalize<float, float>({x.data(), rows, channels},
+                          {mean.data(), variance.data(), weight.data(), bias.data(), 0.1, true},
+                          nullptr, output.data(), kernels, kThreads);
   compare("normalize", output, exact);
 }
 
@@ -103,17 +159,24 @@ void check_sites(i32 rows) {
 
 int main() {
 #ifdef WIDE
-  const Kernels<float> kernels = Simd<float, 64, 32>::kernels(compact_one_by_one);
+  const SimdLevel level = simd_level<64, 32>("avx512");
+  check_stand_in<float, 32, 16, Format::kBytes, 3>("avx2 int8");
+  check_stand_in<float, 32, 16, Format::kBytes>("avx2+vnni int8");
+  check_stand_in<float, 64, 32, Format::kBytes, 3>("avx512 int8");
+  check_stand_in<float, 64, 32, Format::kBytes>("avx512+vnni int8");
+  check_stand_in<float, 16, 32, Format::kSignedBytes>("neon+dot int8");
+  check_stand_in<float, 64, 32, Format::kPairs>("avx512+vnni+bf16 as bfloat16");
+  check_stand_in<BFloat16, 64, 32, Format::kPairs>("avx512+vnni+bf16 bfloat16");
+  check_stand_in<BFloat16, 16, 32, Format::kPairs>("neon+dot+bf16 bfloat16");
 #else
-  const Kernels<float> kernels = kBaseline.float32;
-#endif
-  for (const i64 outputs : {1, 7, 16, 24, 33, 48, 64, 70, 130}) {
-    for (i64 rows = 1; rows < 20; ++rows) check_convolution(kernels, rows, rows, outputs);
-    check_convolution(kernels, 1100, 9, outputs), check_convolution(kernels, 30, 270, outputs);
-    check_norm(kernels, 700, outputs);
+  const SimdLevel& level = simd_levels().back();
+  for (const Multiply<float>* multiply : {level.as_int8, level.as_bfloat16}) {
+    if (multiply) check_multiply(multiply->instruction, level.float32.with(*multiply));
   }
+#endif
+  check_multiply((level.name + std::string(" float32")).c_str(), level.float32);
+  check_multiply((level.name + std::string(" bfloat16")).c_str(), level.bfloat16);
+  for (const i64 channels : {1, 7, 16, 33, 130}) check_norm(level.float32, 700, channels);
   check_sites(20'000);
-  std::printf("%d lanes by %d vectors: %d of %d cases pass\n", kernels.lanes, kernels.max_vectors,
-              cases - failures, cases);
   return failures > 0;
 }

@@ -1,0 +1,69 @@
+"""MinkUNet18 in bfloat16 and int8, beside our own float32 and spconv's, with rulebooks timed."""
+
+import argparse
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from measure import cloud, machine, median_seconds, peak_mebibytes, require_close
+from minkunet import Case, Row, in_new_processes
+from torch import Tensor
+
+import sparseconv as sc
+from sparseconv.backends import cpu
+
+TOLERANCES = {"bfloat16": 0.02, "int8": 0.05}
+
+
+def mixed_step(case: Case) -> Tensor:
+    case.ours.train().zero_grad()
+    with torch.autocast("cpu", torch.bfloat16):
+        scores = case.ours(case.features, case.coords)
+        loss = torch.nn.functional.cross_entropy(scores, case.labels)
+    loss.backward()
+    return scores.detach().float()
+
+
+def training_memory(name: str, is_mixed: bool) -> float:
+    case = Case(cloud(name))
+    step = partial(mixed_step, case) if is_mixed else partial(case.train, case.ours)
+    return peak_mebibytes(lambda: [step() for _ in range(2)])
+
+
+def speeds(ours: float, exact: float, theirs: float) -> str:
+    return f"**{exact / ours:.2f}x**, {theirs / ours:.2f}x ({1e3 * ours:,.0f} ms)"
+
+
+def rows(name: str, repeats: int) -> Iterator[Row]:
+    case = Case(cloud(name))
+    models = [sc.fuse(case.ours, precision=each) for each in (*TOLERANCES, "float32")]
+    runs = [partial(case.infer, model) for model in (*models, case.theirs)]
+    expected = runs[2]()
+    for run, (precision, tolerance) in zip(runs, TOLERANCES.items(), strict=False):
+        require_close(f"outputs in {precision} and float32", run(), expected, tolerance)
+    *rounded, exact, theirs = median_seconds(runs, repeats)
+    for precision, seconds in zip(TOLERANCES, rounded, strict=True):
+        yield f"Inference in {precision}", speeds(seconds, exact, theirs)
+
+    runs = [partial(mixed_step, case), *(partial(case.train, m) for m in (case.ours, case.theirs))]
+    require_close("outputs under autocast and in float32", runs[0](), runs[1](), 0.1)
+    yield "Training step in bfloat16", speeds(*median_seconds(runs, (repeats + 1) // 2))
+    mixed, exact = (in_new_processes(training_memory, name, m, count=1) for m in (True, False))
+    yield "Its memory, over float32's", f"{mixed / exact:.2f} ({mixed:.0f} MiB)"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("clouds", nargs="*", default=["sweep", "indoor", "aerial"])
+    parser.add_argument("--repeats", type=int, default=9)
+    options = parser.parse_args()
+    used = (f"{name} by {cpu.narrow_instruction(name) or 'float32'}" for name in TOLERANCES)
+    print(f"{machine()}; {', '.join(used)}. Speed over our float32, and over spconv.\n")
+    print(f"| | {' | '.join(f'`{name}`' for name in options.clouds)} |")
+    print("|---" * (1 + len(options.clouds)) + "|")
+    for line in zip(*(list(rows(name, options.repeats)) for name in options.clouds), strict=True):
+        print(f"| {line[0][0]} | {' | '.join(figure for _, figure in line)} |")
+
+
+if __name__ == "__main__":
+    main()
