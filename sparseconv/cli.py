@@ -221,7 +221,7 @@ def _add_model_and_files(parser: argparse.ArgumentParser) -> argparse.Action:
     summary = f"rotations to average over: slower, and a little better {_DEFAULT}"
     parser.add_argument("--votes", type=_votes, default=1, metavar="N", help=summary)
     summary = (
-        f"what the network multiplies in: lower is quicker, and changes a few labels {_DEFAULT}"
+        f"what the network multiplies in: lower may be quicker, and change a few labels {_DEFAULT}"
     )
     parser.add_argument("--precision", choices=PRECISIONS, default=EXACT, help=summary)
     summary = "codes of points to hide from the model, and to leave as they are"

@@ -19,8 +19,6 @@ i64 compact_one_by_one(const i32* entries, i64 begin, i64 end, u32 limit, i32* k
 
 #ifdef __aarch64__
 const SimdLevel kBaseline = simd_level<16, 32>("neon");
-const Multiply<float> kNeonDot = multiply_by<float, 16, 32, NeonDot>();
-const PairMultiplies kNeonBf16 = pair_multiplies<16, 32, NeonBf16>();
 #else
 const SimdLevel kBaseline = simd_level<16, 16>("baseline");
 #endif

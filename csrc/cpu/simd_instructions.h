@@ -49,10 +49,8 @@ struct BytesInSteps {
 #endif
 
 #ifdef __aarch64__
-#define SC_EXTENDED ".arch armv8.2-a+dotprod+bf16\n\t"
-SC_INSTRUCTION(NeonBf16, "NEON BF16", kPairs, SC_EXTENDED "bfdot %0.4s, %1.8h, %2.8h", "w");
-SC_INSTRUCTION(NeonDot, "NEON dot product", kSignedBytes, SC_EXTENDED "sdot %0.4s, %1.16b, %2.16b",
-               "w");
+SC_INSTRUCTION(NeonBf16, "NEON BF16", kPairs, "bfdot %0.4s, %1.8h, %2.8h", "w");
+SC_INSTRUCTION(NeonDot, "NEON dot product", kSignedBytes, "sdot %0.4s, %1.16b, %2.16b", "w");
 #endif
 
 // What a format's instructions compute, a lane at a time.

@@ -83,7 +83,7 @@ struct Blocks {
 
     SC_UNROLL for (int r = 0; r < Rows; ++r) {
       T* const to = sums[r];
-      const T scale = kHasBytes ? __builtin_fabsf(rows[r][-1]) : 1;
+      const T scale = kHasBytes ? __builtin_fabs(rows[r][-1]) : 1;
       SC_UNROLL for (int v = 0; v < Vectors; ++v) {
         Numbers part = block[r][v];
         if constexpr (kHasBytes) {

@@ -111,9 +111,11 @@ def _filters(
     is_rounded = precision != EXACT and instruction(f"as {precision}", simd)
     arithmetic = f"as {precision}" if is_rounded else STORED[stored]
     if arithmetic == "as int8":
-        steps, scales, gains = whole_weight(weight)
-        packed = _packed(steps, arithmetic, simd)
-        return Filters(arithmetic, weight, packed, scales, False if gains is None else gains)
+        if whole := whole_weight(weight):
+            steps, scales, gains = whole
+            packed = _packed(steps, arithmetic, simd)
+            return Filters(arithmetic, weight, packed, scales, False if gains is None else gains)
+        arithmetic = "float32"
     # Packing rounds to bfloat16 itself.
     is_ready = stored == torch.bfloat16 and weight.dtype == torch.float32
     weight = weight if is_ready else wide(reference.rounded(weight, given))

@@ -19,6 +19,7 @@ MIN_CHANNELS = 16  # With fewer, a layer's time goes to moving rows and not to m
 _MAX_INPUTS = 2**15  # With more, a sum of int8 products might not fit 32 bits.
 _LEAST_PEAK = 2.0**-100  # so that a scale has an inverse
 _UNEVEN = 2  # octaves from the usual, past which an input channel gets a gain
+_DISPUTED = 3  # octaves between two measures of an input's effect, past which neither will do
 _MAX_GAIN = 60  # octaves
 
 
@@ -28,8 +29,8 @@ def precision_for(wanted: str, shape: Sequence[int], dtype: torch.dtype) -> str:
         return EXACT
     checks.one_of("precision", wanted, PRECISIONS)
     groups, outputs, inputs, _ = shape
-    gains = groups == 1 and min(outputs, inputs) >= MIN_CHANNELS and inputs <= _MAX_INPUTS
-    return wanted if gains and dtype == torch.float32 else EXACT
+    pays = groups == 1 and min(outputs, inputs) >= MIN_CHANNELS and inputs <= _MAX_INPUTS
+    return wanted if pays and dtype == torch.float32 else EXACT
 
 
 class WholeWeight(NamedTuple):
@@ -40,13 +41,25 @@ class WholeWeight(NamedTuple):
     gains: Tensor | None  # [inputs], which rows are to be multiplied by. None if all are one.
 
 
-def whole_weight(weight: Tensor) -> WholeWeight:
+def whole_weight(weight: Tensor) -> WholeWeight | None:
     """Rounds [1, outputs, inputs, taps] to multiples of a scale for each output channel.
 
     The scale also keeps each sum of an even input's step and the next's within 128. Some
     processors add those two products in 16 bits, and so that cannot saturate.
+
+    Small weights may meet large features, whose size would leave the row's other channels no
+    steps. So an input with unusual weights gets a gain, and is rounded in proportion to its effect.
+    If that effect is far greater on some outputs than on most, no gain suits all: None says so.
     """
-    gains = _gains(weight)
+    sizes = weight[0].abs().amax(2)
+    effects = (sizes / sizes.amax(1, keepdim=True)).nan_to_num(0)  # [outputs, inputs]
+    on_average, at_most = _octaves(effects.mean(0)), _octaves(effects.amax(0))
+    if (on_average - at_most).abs().max() > _DISPUTED:
+        return None
+    octaves = ((on_average + at_most) / 2).round()
+    is_uneven = octaves.abs() > _UNEVEN
+    gains = (octaves * is_uneven).exp2() if is_uneven.any() else None
+
     weight = weight if gains is None else weight / gains[:, None]
     pairs = weight[:, :, 0:-1:2] + weight[:, :, 1::2]
     peaks = torch.maximum(*(each.abs().amax((2, 3), keepdim=True) for each in (weight, pairs)))
@@ -70,8 +83,8 @@ def rounded_operands(features: Tensor, weight: Tensor, precision: str) -> tuple[
     precision = precision_for(precision, weight.shape, features.dtype)
     if precision == "bfloat16":
         return features.bfloat16().float(), weight.bfloat16().float()
-    if precision == "int8":
-        steps, scales, gains = whole_weight(weight)
+    if precision == "int8" and (whole := whole_weight(weight)):
+        steps, scales, gains = whole
         rows = whole_rows(features if gains is None else features * gains)
         return rows, steps * scales[:, None, None]
     return features, weight
@@ -81,15 +94,7 @@ def _scales(peaks: Tensor, steps: Tensor | int) -> Tensor:
     return (peaks.clamp(min=_LEAST_PEAK) / steps).where(peaks.isfinite(), torch.nan)
 
 
-def _gains(weight: Tensor) -> Tensor | None:
-    """A power of two for each input channel, which evens out those with unusual weights.
-
-    Small weights may meet large features, whose size would else leave the row's other channels no
-    steps. So each channel is rounded in proportion to its effect.
-    """
-    sizes = weight[0].abs().amax(2)
-    effects = (sizes / sizes.amax(1, keepdim=True)).nan_to_num(0).mean(0)
+def _octaves(effects: Tensor) -> Tensor:
+    """How far each is above or below the usual."""
     usual = effects.where(effects > 0, torch.nan).nanmedian()
-    octaves = (effects / usual).log2().round().nan_to_num(0).clamp(-_MAX_GAIN, _MAX_GAIN)
-    is_uneven = octaves.abs() > _UNEVEN
-    return (octaves * is_uneven).exp2() if is_uneven.any() else None
+    return (effects / usual).log2().nan_to_num(0).clamp(-_MAX_GAIN, _MAX_GAIN)

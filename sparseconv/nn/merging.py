@@ -68,6 +68,7 @@ class _Runner:
 
     def __init__(self, x: Any, handover: Handover | None = None) -> None:
         self.x, self.kind, self.handover = x, type(x), handover
+        self.has_called = False  # whether it or a branch of it has called a layer
         self.product: Any = None
         self.norm: Norm | None = None
         self.residual: Tensor | None = None
@@ -141,7 +142,10 @@ class _Runner:
         first.take(role.items[:1], role.row_rule)
         if first.branches or not second._only_reads(role.items[1], role.row_rule, first.norm):
             first._finish()
+        if first.has_called and second.handover and not second.handover.is_instead_of_numbers():
+            second.handover = None  # That layer may have changed the numbers since.
         second.take(role.items[1:], role.row_rule)
+        self.has_called |= first.has_called or second.has_called
         self.branches = [first, second]
 
     def _only_reads(self, item: Any, row_rule: RowRule | None, waiting: Norm | None) -> bool:
@@ -192,7 +196,7 @@ class _Runner:
         return _Runner(self.x, self.handover), _Runner(self.x, self.handover)
 
     def _call(self, item: Any, on_rows: RowRule | None) -> None:
-        x = self.result()
+        x, self.has_called = self.result(), True
         if on_rows is not None:
             self.x = on_rows.apply(item, x)
         elif isinstance(item, Given):

@@ -82,11 +82,24 @@ def test_int8_takes_rows_of_any_size(int8_level, size):
     assert_near(in_int8(x, weight), x @ weight.T, 0.03)
 
 
+@pytest.mark.parametrize("factor", [30, 1000, 1e-3])
+@pytest.mark.parametrize("others", [1, 8])
+def test_an_input_that_few_outputs_treat_as_the_rest_do_harms_none(int8_level, factor, others):
+    x, weight = torch.randn(500, 64), torch.randn(64, 64)
+    weight[others:, 0] *= factor
+    exact = x @ weight.T
+    assert ((in_int8(x, weight) - exact).norm(dim=0) / exact.norm(dim=0)).max() < 0.1
+
+
 def test_int8_takes_channels_in_different_units(int8_level):
     units = torch.ones(32)
     units[[3, 8, 20]] = torch.tensor([1e4, 1e-5, 300])
-    x, weight = torch.randn(99, 32) * units, torch.randn(16, 32) / units
+    x, weight = (
+        torch.randn(99, 32) * units,
+        (torch.rand(16, 32) + 1) * torch.randn(16, 32).sign() / units,
+    )
     x[:, 5], weight[:, 5] = 1e6, 0
+    assert precision.whole_weight(weight[None, :, :, None]).gains is not None
     assert_near(in_int8(x, weight), x @ weight.T, 0.03)
     assert_near(in_int8(x, weight), in_int8(x, weight, reference), 1e-5)
 

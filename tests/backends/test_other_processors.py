@@ -41,7 +41,7 @@ def test_the_widest_tile_shapes_and_every_narrow_multiply_on_any_processor(tmp_p
 @pytest.mark.arm
 def test_the_neon_build_on_old_and_new_processors(tmp_path):
     flags = ["-O3", "-ffp-contract=fast", "-static"]
-    program = built(tmp_path, "aarch64-linux-gnu-g++", flags, f"{PARTS} simd_levels")
+    program = built(tmp_path, "aarch64-linux-gnu-g++", flags, f"{PARTS} simd_levels simd_neon")
     for processor, level, narrow in [
         ("cortex-a53", "neon", []),
         ("neoverse-n1", "neon+dot", ["NEON dot product"]),

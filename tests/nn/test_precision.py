@@ -68,6 +68,9 @@ NETWORKS = {
     "an exact reader": lambda: fork(conv(), conv(groups=4)),
     "an edit in the first branch": lambda: fork(nn.ReLU(inplace=True), conv()),
     "an edit in the second branch": lambda: fork(conv(), nn.ReLU(inplace=True)),
+    "an edit in an inner fork": lambda: fork(
+        nn.Sequential(nn.ConcatTable(conv(), nn.ReLU(inplace=True)), nn.CAddTable()), conv()
+    ),
     "a layer in both branches": shared_by_branches,
 }
 

@@ -1,0 +1,23 @@
+// The narrow multiplies that later Arm processors add to the baseline.
+#ifdef __aarch64__
+#include "simd.h"
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("dotprod,bf16"))), apply_to = function)
+#else
+#pragma GCC target("+dotprod+bf16")
+#endif
+
+#include "simd_instructions.h"
+
+namespace sparseconv {
+
+const Multiply<float> kNeonDot = multiply_by<float, 16, 32, NeonDot>();
+const PairMultiplies kNeonBf16 = pair_multiplies<16, 32, NeonBf16>();
+
+}  // namespace sparseconv
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif
