@@ -16,8 +16,7 @@ constexpr i64 kMaxTileChannels = 96, kMaxTileRows = 1024;
 constexpr i64 kFullTileRows = 512;  // With fewer, a wide layer waits for its weights.
 constexpr i64 kMinTileRows = 32;
 constexpr i64 kCachedWeightBytes = 1 << 20;  // Up to this, fetching ahead costs more than it saves.
-constexpr i64 kStripBytes =
-    1400 << 10;  // a strip that is packed as it is needed: about an L2 cache
+constexpr i64 kStripBytes = 1400 << 10;      // the most that a task packs for itself
 
 // How the output is cut into tiles.
 struct Tiling {
@@ -25,18 +24,26 @@ struct Tiling {
   i64 rows;
 };
 
+// For tiles of up to `channels`, on an input of `depth` words a row.
 template <class T>
-Tiling tiling(const Packing<T>& packing, i64 tile_channels, i64 input_words, i64 rows,
-              int threads) {
-  const i64 all = packing.strips.size(),
-            strips = even_part(all, tile_channels / packing.panels.step);
-  const i64 across = divide_up(all, strips);
-  const i64 fitting =
-      std::clamp<i64>(kTileBytes / sizeof(T) / (strips * packing.panels.step + input_words),
-                      kFullTileRows, kMaxTileRows);
+Tiling tiling(const Packing<T>& packing, i64 channels, i64 depth, i64 rows, int threads) {
+  const i64 step = packing.panels.step, all = packing.strips.size();
+  const i64 strips = even_part(all, channels / step), across = divide_up(all, strips);
+  const i64 fitting = std::clamp<i64>(kTileBytes / sizeof(T) / (strips * step + depth),
+                                      kFullTileRows, kMaxTileRows);
   // The same number of tiles for each thread, unless that leaves them very short.
   const i64 even = round_up(divide_up(rows, fitting), divide_up(threads, across));
   return {strips, across, std::max(divide_up(rows, even), kMinTileRows)};
+}
+
+// If one tile can have all the rows, each weight is used by one task. That task may then pack its
+// own narrow strip, which never leaves its cache. This gives the strip's vectors, or else zero.
+template <class S, class T>
+i64 own_strip_vectors(Weight<const T> weight, i64 rows, const Kernels<S>& kernels, int threads) {
+  const bool has_enough_strips = weight.groups * weight.outputs >= 2 * threads * kernels.lanes;
+  if (rows > kFullTileRows || !has_enough_strips) return 0;
+  const i64 words = weight.taps * depth_of(weight.inputs, kernels.format);
+  return std::min<i64>(kStripBytes / sizeof(T) / kernels.lanes / words, 2);
 }
 
 }  // namespace
@@ -70,26 +77,20 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* pac
   const i64 depth = depth_of(weight.inputs, format), group_words = row_words(weight.inputs, format);
   const i64 depth_step = has_bytes(format) ? depth : even_part(depth, kMaxDepth);
 
-  // If one tile can have all the rows, each weight is used by one task. That task then packs its
-  // own narrow strip, which never leaves its cache.
-  const i64 fitting_vectors = kStripBytes / sizeof(T) / kernels.lanes / depth / weight.taps;
-  const bool packs_late = !packed && !output.words.data && output.rows <= kFullTileRows &&
-                          fitting_vectors > 0 &&
-                          weight.groups * weight.outputs >= 2 * threads * kernels.lanes;
-  const Packing<T> packing(
-      weight, format,
-      packs_late ? Panels(weight.outputs, kernels.lanes, std::min<i64>(fitting_vectors, 2))
-                 : Panels(weight.outputs, kernels));
+  const i64 vectors =
+      packed || output.words.data ? 0 : own_strip_vectors(weight, output.rows, kernels, threads);
+  const bool packs_late = vectors > 0;
+  const Panels panels(weight.outputs, kernels.lanes, packs_late ? vectors : kernels.max_vectors);
+  const Packing<T> packing(weight, format, panels);
   const i64 strips = packing.strips.size(), step = packing.panels.step;
   const i64 tap_stride = packs_late ? odd_lines<T>(packing.words * step) : packing.tap_stride;
   const i64 weights_size = weight.taps * tap_stride;
   const Buffer<T> fresh(packed ? 0 : packs_late ? threads * weights_size : weights_size);
   if (!packed && !packs_late) pack(weight, fresh.data(), kernels, threads), packed = fresh.data();
 
-  const Tiling tiles = packs_late
-                           ? Tiling{1, strips, output.rows}
-                           : tiling(packing, output.words.data ? strips * step : kMaxTileChannels,
-                                    depth, output.rows, threads);
+  const i64 channels = output.words.data ? strips * step : kMaxTileChannels;
+  const Tiling tiles = packs_late ? Tiling{1, strips, output.rows}
+                                  : tiling(packing, channels, depth, output.rows, threads);
   const i64 sums_stride = tiles.strips * step, sums_size = odd_lines<T>(tiles.rows * sums_stride);
   const Buffer<T> all_sums(threads * sums_size);
   std::vector<char> zeroed(threads);  // Once is enough: storing a tile leaves its sums at zero.
@@ -97,10 +98,10 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* pac
   const auto compute_tile = [&](i64 tile, i64, int worker) {
     T* const sums = &all_sums[worker * sums_size];
     if (!std::exchange(zeroed[worker], true)) std::fill_n(sums, sums_size, T{0});
-    const i64 top = tile / tiles.across * tiles.rows,
-              rows = std::min(tiles.rows, output.rows - top);
-    const i64 left = tile % tiles.across * tiles.strips,
-              count = std::min(tiles.strips, strips - left);
+    const i64 top = tile / tiles.across * tiles.rows;
+    const i64 rows = std::min(tiles.rows, output.rows - top);
+    const i64 left = tile % tiles.across * tiles.strips;
+    const i64 count = std::min(tiles.strips, strips - left);
     const Strip* const strip = &packing.strips[left];
     const Strip& last = strip[count - 1];
     const T* const weights = packs_late ? &fresh[worker * weights_size] : packed + strip->offset;

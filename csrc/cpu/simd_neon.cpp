@@ -4,8 +4,10 @@
 
 #ifdef __clang__
 #pragma clang attribute push(__attribute__((target("dotprod,bf16"))), apply_to = function)
+#elif defined(__ARM_FEATURE_DOTPROD)
+#pragma GCC target("+bf16")
 #else
-#pragma GCC target("+dotprod+bf16")
+#pragma GCC target("arch=armv8.2-a+dotprod+bf16")
 #endif
 
 #include "simd_instructions.h"

@@ -77,6 +77,7 @@ class Training:
         self._version = _CHECKPOINT_VERSION
         self._together = distributed.is_available() and distributed.is_initialized()
         self._processes = distributed.get_world_size() if self._together else 1
+        self._is_mixed = placement.gains_by_bfloat16(self._device)
         if checkpoint is None:
             self.model, self.census = new_model(clouds, self.settings)
         else:
@@ -84,6 +85,8 @@ class Training:
             self.settings = saved.agreed(vars(settings) if settings else {}, self._processes)
             self.model, self.history = saved.model(), saved.history()
             self.validations, self._version = saved.validations(), saved.record["version"]
+            # A run in float32 goes on so. One that does not say was in float32 on any CPU.
+            self._is_mixed &= saved.record.get("is_mixed", self._device != torch.device("cpu"))
             classes = self.model.classes if self.settings.init else self.settings.classes
             counted = dataclasses.replace(self.settings, classes=classes)
             reading = reading_of(counted, type(self.model))
@@ -94,6 +97,8 @@ class Training:
                 raise ValueError(
                     f"the training files are not those that {checkpoint} was made from"
                 )
+        if self.settings.mixed_precision is not None:
+            self._is_mixed = self.settings.mixed_precision
         rank = distributed.get_rank() if self._together else 0
         self.crops = Crops(self.model, clouds, self.settings, rank=rank, census=self.census)
         self.model.to(self._device)
@@ -127,9 +132,6 @@ class Training:
         network: torch.nn.Module = self.model
         if self._together:
             network = torch.nn.parallel.DistributedDataParallel(network)
-        mixed = settings.mixed_precision
-        if mixed is None:
-            mixed = placement.gains_by_bfloat16(device)
         share = torch.from_numpy(self.crops.class_counts / self.crops.class_counts.sum())
         weights = (share + 0.02).pow(-settings.class_weighting).to(device, torch.float32)
         allowed = self.crops.allowed.to(device)
@@ -143,7 +145,7 @@ class Training:
             # A few crops' statistics differ from the running ones that prediction uses, so the
             # run ends on the running ones.
             network.train(self.progress < 1 - settings.frozen_norms)
-            with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
+            with torch.autocast(device.type, torch.bfloat16, enabled=self._is_mixed):
                 scores = network(*inputs)
             loss = training_loss(scores, labels, allowed, weights, settings.lovasz)
             network.zero_grad()
@@ -192,6 +194,7 @@ class Training:
             "model": blueprint(self.model),
             "settings": self.settings.as_dict(),
             "processes": self._processes,
+            "is_mixed": self._is_mixed,
             "census": _fingerprint(self.census),
             "validations": self.validations,
             "notes": notes,

@@ -212,3 +212,15 @@ def test_for_a_gpu_another_thread_cuts_the_same_crops_a_step_ahead(tmp_path, mon
     monkeypatch.setattr(placement, "on_host", lambda tensor: False)
     assert losses() == pytest.approx(expected, rel=1e-4)
     assert asked == [(step, False) for step in range(5)]
+
+
+def test_a_run_in_float32_is_resumed_in_float32_on_a_processor_with_bfloat16(tmp_path, monkeypatch):
+    clouds, settings = [synthetic.survey(1, 12)], segmentation.Settings(steps=3, crops=1)
+    monkeypatch.setattr("sparseconv.backends.placement.gains_by_bfloat16", lambda device: False)
+    steps = iter(first := segmentation.Training(clouds, settings))
+    next(steps), first.save_checkpoint(tmp_path / "saved")
+    expected = [step.loss for step in steps]
+    monkeypatch.setattr("sparseconv.backends.placement.gains_by_bfloat16", lambda device: True)
+    resumed = segmentation.Training(clouds, checkpoint=tmp_path / "saved")
+    assert [step.loss for step in resumed] == expected
+    assert [step.loss for step in segmentation.Training(clouds, settings)][1:] != expected

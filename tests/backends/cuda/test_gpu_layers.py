@@ -238,6 +238,7 @@ def test_a_model_fused_in_bfloat16_rounds_its_factors_and_gives_float32(gpu, mon
     model = disturbed(
         sc.nn.Sequential(sc.nn.Conv2d(3, 16, 2), sc.nn.ResidualBlock(16, 24, dimensions=2))
     )
+    model.float()
     features, coords = torch.randn(40, 3), random_coords(40, (8, 8), 2)
 
     def run(model, features, coords, precision="bfloat16"):
