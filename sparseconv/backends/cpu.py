@@ -163,7 +163,7 @@ def fused_multiply(
     statistics = _NO_NORM if norm is None else (*map(Tensor.contiguous, norm[:4]), norm.eps)
     epilogue = shift, *statistics, _optional(residual, stored), 1 if slope is None else slope
     factors = words, filters.weight, filters.packed, filters.scales
-    rules = *in_working_order(table, weight, cache), mirrored
+    rules = *in_working_order(table, weight, cache, filters.arithmetic == "as int8"), mirrored
     call(module.gather_multiply, *factors, *epilogue, *rules, *results, filters.arithmetic, SIMD)
     return output if stored == given else output.to(given)
 

@@ -9,16 +9,20 @@ from torch import Tensor
 from ..cache import TableCache
 
 _CACHED_BYTES = 1 << 20  # A matrix up to this size is near at hand in any order.
+_CACHED_INT8 = 8 << 20  # Its layers are so quick that finding an order pays only past this.
 _SAMPLE = 256
 _NEAR = 16  # cells, between one row's site and the next's
 
 
 def in_working_order(
-    table: Tensor, weight: Tensor, cache: TableCache | None
+    table: Tensor, weight: Tensor, cache: TableCache | None, in_int8: bool = False
 ) -> tuple[Tensor, Tensor | bool]:
     """The table and False, or the table with its columns in a better order and that order."""
     groups, outputs, inputs, _ = weight.shape
-    is_large = table.shape[1] * groups * inputs * 4 > _CACHED_BYTES and outputs * inputs > 1
+    count = table.shape[1] * groups * inputs
+    is_large = (
+        count > _CACHED_INT8 if in_int8 else count * 4 > _CACHED_BYTES
+    ) and outputs * inputs > 1
     if is_large and cache is not None and cache.sites is not None:
         order = cache.sites_cache.get("order", _order, cache.sites)
         if order is not None:
