@@ -1,7 +1,7 @@
 """MinkUNet18 in bfloat16 and int8, beside our own float32 and spconv's, with rulebooks timed."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 import sparseconv as sc
 from sparseconv.backends import cpu
 
+Run = Callable[[], Tensor]
 TOLERANCES = {"bfloat16": 0.02, "int8": 0.05}
 
 
@@ -30,8 +31,12 @@ def training_memory(name: str, is_mixed: bool) -> float:
     return peak_mebibytes(lambda: [step() for _ in range(2)])
 
 
-def speeds(ours: float, exact: float, theirs: float) -> str:
-    return f"**{exact / ours:.2f}x**, {theirs / ours:.2f}x ({1e3 * ours:,.0f} ms)"
+def speeds(rounded: list[Run], exact: Run, theirs: Run, repeats: int) -> list[str]:
+    """spconv takes turns with float32 alone, since whatever runs after it is slowed."""
+    *times, usual = median_seconds([*rounded, exact], repeats)
+    ours, peers = median_seconds([exact, theirs], 3)
+    lead = peers / ours
+    return [f"**{usual / t:.2f}x**, {lead * usual / t:.2f}x ({1e3 * t:,.0f} ms)" for t in times]
 
 
 def rows(name: str, repeats: int) -> Iterator[Row]:
@@ -41,13 +46,12 @@ def rows(name: str, repeats: int) -> Iterator[Row]:
     expected = runs[2]()
     for run, (precision, tolerance) in zip(runs, TOLERANCES.items(), strict=False):
         require_close(f"outputs in {precision} and float32", run(), expected, tolerance)
-    *rounded, exact, theirs = median_seconds(runs, repeats)
-    for precision, seconds in zip(TOLERANCES, rounded, strict=True):
-        yield f"Inference in {precision}", speeds(seconds, exact, theirs)
+    for precision, figure in zip(TOLERANCES, speeds(runs[:2], *runs[2:], 2 * repeats), strict=True):
+        yield f"Inference in {precision}", figure
 
     runs = [partial(mixed_step, case), *(partial(case.train, m) for m in (case.ours, case.theirs))]
     require_close("outputs under autocast and in float32", runs[0](), runs[1](), 0.1)
-    yield "Training step in bfloat16", speeds(*median_seconds(runs, (repeats + 1) // 2))
+    yield "Training step in bfloat16", speeds(runs[:1], *runs[1:], repeats)[0]
     mixed, exact = (in_new_processes(training_memory, name, m, count=1) for m in (True, False))
     yield "Its memory, over float32's", f"{mixed / exact:.2f} ({mixed:.0f} MiB)"
 
@@ -55,7 +59,7 @@ def rows(name: str, repeats: int) -> Iterator[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("clouds", nargs="*", default=["sweep", "indoor", "aerial"])
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=7)
     options = parser.parse_args()
     used = (f"{name} by {cpu.narrow_instruction(name) or 'float32'}" for name in TOLERANCES)
     print(f"{machine()}; {', '.join(used)}. Speed over our float32, and over spconv.\n")

@@ -18,6 +18,12 @@ def gains_by_bfloat16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+def takes_words(features: Tensor, precision: str) -> bool:
+    """Whether a layer of this lower precision might take them already rounded."""
+    is_eager = not torch.compiler.is_compiling()
+    return is_eager and features.is_cpu and bool(cpu.narrow_instruction(precision))
+
+
 def is_capturing(tensor: Tensor) -> bool:
     """Whether work on it is being recorded in a CUDA graph, and so has no result yet."""
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..backends import placement
 from ..backends.precision import EXACT
 from ..functional.combine import cat_for
 from ..functional.norm import Activation, Norm
@@ -272,7 +273,8 @@ class _Runner:
         if product is not None and is_final:
             fixed = None if norm is None else norm.fixed()
             slope = None if activation is None else activation.slope
-            if next_role is not None and product.precision != EXACT:
+            rounds = next_role is not None and product.precision != EXACT
+            if rounds and placement.takes_words(product.features, product.precision):
                 self.handover = self.handover_to(next_role, None, product.features)
             features = product.with_epilogue(fixed, residual, slope, self.handover)
         elif norm is not None:
