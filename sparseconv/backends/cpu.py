@@ -326,7 +326,7 @@ def _optional(values: Tensor | None, dtype: torch.dtype) -> Tensor | bool:
     """An operand for rows of this type. False stands for none."""
     if values is None:
         return False
-    return stored_rows(values) if dtype == torch.bfloat16 else wide_rows(values)
+    return stored_rows(values.to(dtype)) if dtype == torch.bfloat16 else wide_rows(values)
 
 
 def _matrix_rows(values: Tensor, is_depthwise: bool) -> Tensor:
