@@ -17,10 +17,11 @@ class Cache:
 
     Attributes:
         is_fixed: whether that tensor can never change, so that a CUDA graph may rely on a result.
+        subject: names that tensor as it is now, if two threads may each make a cache of it.
     """
 
-    def __init__(self, is_fixed: bool = False) -> None:
-        self.is_fixed = is_fixed
+    def __init__(self, is_fixed: bool = False, subject: Hashable = None) -> None:
+        self.is_fixed, self.subject = is_fixed, subject
         self._results: dict[Hashable, Any] = {}
 
     def get(self, key: Hashable, make: Callable[..., Any], *arguments: Any) -> Any:

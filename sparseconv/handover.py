@@ -45,7 +45,8 @@ class Handover:
 
     def words_for(self, weight_cache: Cache | None) -> Tensor | None:
         """The words, if the layer with this cache is one of the readers."""
-        is_reader = any(each.weight_cache is weight_cache for each in self.readers)
+        subject = weight_cache and weight_cache.subject
+        is_reader = any(each.weight_cache.subject == subject for each in self.readers)
         return self.words if is_reader else None
 
 

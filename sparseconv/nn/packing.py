@@ -103,7 +103,8 @@ class Packable(UpgradesState):
         with torch.inference_mode(False):
             memory = weight.detach()  # A view of the parameter would keep torch from swapping it.
             filters = self._as_filters(uncast_parameter("weight", memory, features))
-            packed = _Packed(weight, memory, _state(weight, features), filters, Cache())
+        state = _state(weight, features)
+        packed = _Packed(weight, memory, state, filters, Cache(subject=(id(self), state)))
         packing.packed = packed
         return packed
 

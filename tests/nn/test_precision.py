@@ -118,6 +118,18 @@ def test_a_layer_that_changes_while_its_block_runs_is_an_error_and_not_nan(preci
         fused(cloud())
 
 
+def test_a_layer_takes_its_words_though_another_thread_has_packed_it_anew(monkeypatch, precision):
+    fused, x = sc.fuse(nn.Sequential(conv(), conv(), conv()), precision=precision), cloud()
+    expected, hand_over = fused(x).features, cpu_words.hand_over
+
+    def interrupted(*given):
+        fused[2]._packing.packed = None
+        return hand_over(*given)
+
+    monkeypatch.setattr(cpu_words, "hand_over", interrupted)
+    assert torch.equal(fused(x).features, expected)
+
+
 def test_a_sample_does_not_depend_on_its_batch_mates(precision):
     model = disturbed(nn.Sequential(conv(), nn.ResidualBlock(16, 32), conv(32))).float()
     fused, x, other = sc.fuse(model, precision=precision), cloud(), cloud(900)
