@@ -222,10 +222,9 @@ auto with_float(const Array& array, Body body) {
 }
 
 // As `with_float`, for a kernel that also takes rows of bfloat16.
-template <class Operand, class Body>
-auto with_stored(const Operand& array, Body body) {
-  if (array.dtype() == nb::dtype<BFloat16>()) return body(BFloat16{});
-  return array.dtype() == nb::dtype<double>() ? body(0.0) : body(0.0f);
+template <class Body>
+auto with_stored(const Array& array, Body body) {
+  return array.dtype() == nb::dtype<BFloat16>() ? body(BFloat16{}) : with_float(array, body);
 }
 
 inline const SimdLevel& simd_named(const std::string& name) {

@@ -13,7 +13,6 @@ from ..cache import Cache, TableCache
 from ..handover import Handover, unwritten
 from . import cpu_words, reference
 from .locality import in_working_order
-from .native import DEVICE as DEVICE
 from .native import call, module, stored_rows, wide_rows
 from .native import empty as empty
 from .precision import EXACT

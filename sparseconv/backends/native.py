@@ -19,7 +19,7 @@ except ImportError as error:
     ) from error
 
 module = _native
-DEVICE = torch.device("cpu")
+_DEVICE = torch.device("cpu")
 WIDE = torch.float32, torch.float64
 # The types that the matrix kernels and the norms read and write, by the native module's names.
 STORED = {torch.float32: "float32", torch.float64: "float64", torch.bfloat16: "bfloat16"}
@@ -36,7 +36,7 @@ def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor
     dtype = dtype or like.dtype
     size = math.prod(shape) * dtype.itemsize
     if size < module.large_bytes or dtype not in _POOLED:
-        return torch.empty(shape, dtype=dtype, device=DEVICE)
+        return torch.empty(shape, dtype=dtype, device=_DEVICE)
     checks.fits_in_memory(f"a result of shape {list(shape)}", size, "use fewer sites or channels")
     return from_dlpack(module.allocate(shape, dtype.is_floating_point, dtype.itemsize))
 

@@ -15,7 +15,7 @@ EXACT = "float32"
 PRECISIONS = EXACT, "bfloat16", "int8"
 ONLY_ON_CPUS = "precision 'int8' is for CPUs; on a GPU use 'bfloat16', which the tensor cores run"
 
-MIN_CHANNELS = 16  # With fewer, a layer's time goes to moving rows and not to multiplying them.
+_MIN_CHANNELS = 16  # With fewer, a layer's time goes to moving rows and not to multiplying them.
 _MAX_INPUTS = 2**15  # With more, a sum of int8 products might not fit 32 bits.
 _LEAST_PEAK = 2.0**-100  # so that a scale has an inverse
 _UNEVEN = 2  # octaves from the usual, past which an input channel gets a gain
@@ -29,7 +29,7 @@ def precision_for(wanted: str, shape: Sequence[int], dtype: torch.dtype) -> str:
         return EXACT
     checks.one_of("precision", wanted, PRECISIONS)
     groups, outputs, inputs, _ = shape
-    pays = groups == 1 and min(outputs, inputs) >= MIN_CHANNELS and inputs <= _MAX_INPUTS
+    pays = groups == 1 and min(outputs, inputs) >= _MIN_CHANNELS and inputs <= _MAX_INPUTS
     return wanted if pays and dtype == torch.float32 else EXACT
 
 

@@ -60,10 +60,9 @@ class Product(NamedTuple):
         if rulebook is None:
             rows = torch.arange(features.shape[0], dtype=torch.int32, device=features.device)
             rulebook = Rulebook(rows[None], None)
-        features, epilogue = features if words is None else words, (norm, residual, slope)
-        return ops.fused_multiply(
-            features, filters, bias, rulebook, *epilogue, weight_cache, precision, handover
-        )
+        operands = features if words is None else words, filters, bias, rulebook
+        epilogue = norm, residual, slope
+        return ops.fused_multiply(*operands, *epilogue, weight_cache, precision, handover)
 
 
 def as_filters(weight: Tensor, groups: int, transposed: bool) -> Tensor:

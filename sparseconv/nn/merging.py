@@ -53,9 +53,8 @@ def run(chain: Chain, x: Any) -> Any:
 def run_joined(layer: Module, tensors: list[SparseTensor]) -> Any:
     """`layer(cat(tensors))`, for a sparse layer."""
     runner = _Runner(tensors[0])
-    handover = runner.handover_to(layer, None, tensors[0].features)
-    runner.x = cat_for(tensors, handover)
-    runner.handover = handover
+    runner.handover = runner.handover_to(layer, None, tensors[0].features)
+    runner.x = cat_for(tensors, runner.handover)
     runner.take([layer], None)
     return runner.result()
 

@@ -62,8 +62,8 @@ def fused_multiply(
 ) -> Tensor:
     """`gather_multiply`, then a norm, a sum and an activation if given. It has no derivative."""
     operands = features, weight, bias, rulebook.table, rulebook.mirrored, residual, slope
-    caches = {"cache": rulebook.cache, "weight_cache": weight_cache, "handover": handover}
-    return _fused_multiply(*operands, *(norm or _NO_NORM), precision, **caches)
+    extras = {"cache": rulebook.cache, "weight_cache": weight_cache, "handover": handover}
+    return _fused_multiply(*operands, *(norm or _NO_NORM), precision, **extras)
 
 
 def _input_gradient(grad: Tensor, weight: Tensor, rulebook: Rulebook) -> Tensor:
