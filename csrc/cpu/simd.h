@@ -221,8 +221,8 @@ struct PairMultiplies {
 };
 
 extern const SimdLevel kBaseline, kAvx2, kAvx512;
-extern const Multiply<float> kAvx2Bytes, kAvx2Vnni, kAvx512Bytes, kAvx512Vnni, kNeonDot;
-extern const PairMultiplies kAvx512Bf16, kNeonBf16;
+extern const Multiply<float> kAvx2Bytes, kAvx2Vnni, kAvx512Bytes, kAvx512Vnni, kAmxBytes, kNeonDot;
+extern const PairMultiplies kAvx512Bf16, kAmxPairs, kNeonBf16;
 extern const Multiply<float> kStandInBytes;
 extern const PairMultiplies kStandInPairs;
 

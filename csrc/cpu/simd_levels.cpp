@@ -3,6 +3,10 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#ifdef __linux__
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #elif defined(__aarch64__) && defined(__APPLE__)
@@ -25,6 +29,19 @@ SimdLevel with(SimdLevel level, const char* name, const PairMultiplies& pairs) {
 
 #if defined(__x86_64__)
 
+// Whether the processor has the matrix unit, and the system lets this process use it.
+bool may_use_amx() {
+#ifdef __linux__
+  constexpr unsigned kAmx = 1 << 22 | 1 << 24 | 1 << 25;      // bfloat16, the registers, and int8
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;  // Older headers lack all these.
+  unsigned features = 0, unused;
+  __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+  return (features & kAmx) == kAmx && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
 void add_extensions(std::vector<SimdLevel>& levels) {
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return;
   unsigned recent = 0, unused;
@@ -40,6 +57,7 @@ void add_extensions(std::vector<SimdLevel>& levels) {
   // Intel's processors take longer over this instruction than over the two that it replaces.
   const auto place = __builtin_cpu_is("amd") ? levels.end() : levels.end() - 1;
   levels.insert(place, with(levels.back(), "avx512+vnni+bf16", kAvx512Bf16));
+  if (may_use_amx()) levels.push_back(with(with(kAvx512, "", kAmxBytes), "avx512+amx", kAmxPairs));
 }
 
 #elif defined(__aarch64__) && defined(__linux__)

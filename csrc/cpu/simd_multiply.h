@@ -35,6 +35,12 @@ SC_INLINE V repeated(const float* word) {
   return V(Bits{} + *reinterpret_cast<const u32*>(word));
 }
 
+// The sums that a row of bytes with this header starts from. `panel` points just past its own
+// header.
+SC_INLINE const float* starts_for(float header, const float* panel, i64 width) {
+  return panel + ((__builtin_bit_cast(u32, header) >> 31) - i64{2}) * width;
+}
+
 template <class T, int Lanes, int Registers, class Instruction>
 struct Blocks {
   using Numbers = Vector<T, Lanes>;
@@ -64,7 +70,7 @@ struct Blocks {
     Numbers block[Rows][Vectors] = {};
     if constexpr (kHasBytes) {
       SC_UNROLL for (int r = 0; r < Rows; ++r) {
-        const T* start = panel + ((__builtin_bit_cast(u32, rows[r][-1]) >> 31) - i64{2}) * kWidth;
+        const T* start = starts_for(rows[r][-1], panel, kWidth);
         SC_UNROLL for (int v = 0; v < Vectors; ++v) block[r][v] = load<Lanes>(start + v * Lanes);
       }
     }
@@ -143,27 +149,33 @@ struct Blocks {
   }
 };
 
-// An instruction's `Multiply`. One that rounds its rows is for inference, and has no gradient.
-template <class S, int VectorBytes, int Registers, class Instruction,
-          Format Kind = Instruction::kFormat>
-constexpr Multiply<S> multiply_by() {
-  constexpr int kLanes = VectorBytes / sizeof(Sum<S>);
-  using Loops = Blocks<Sum<S>, kLanes, Registers, Instruction>;
-  using Layout = Encoding<S, kLanes, Kind>;
-  Multiply<S> multiply{Instruction::kName,
+// The `Multiply` of some loops. One that rounds its rows is for inference, and has no gradient.
+template <class S, int Lanes, Format Kind, class Loops>
+constexpr Multiply<S> multiply_with(const char* name) {
+  using Layout = Encoding<S, Lanes, Kind>;
+  Multiply<S> multiply{name,
                        Kind,
-                       kLanes,
+                       Lanes,
                        Loops::kMaxVectors,
-                       Loops::template pair_product<>,
+                       Loops::pair_product,
                        nullptr,
                        nullptr,
                        Layout::encode_row,
                        Layout::encode_panel};
   if constexpr (Kind == Format::kExact || std::is_same_v<S, BFloat16>) {
-    multiply.outer_product = Loops::template outer_product<>;
+    multiply.outer_product = Loops::outer_product;
     multiply.gather_rows = Layout::gather_rows;
   }
   return multiply;
+}
+
+// An instruction's `Multiply`.
+template <class S, int VectorBytes, int Registers, class Instruction,
+          Format Kind = Instruction::kFormat>
+constexpr Multiply<S> multiply_by() {
+  constexpr int kLanes = VectorBytes / sizeof(Sum<S>);
+  using Loops = Blocks<Sum<S>, kLanes, Registers, Instruction>;
+  return multiply_with<S, kLanes, Kind, Loops>(Instruction::kName);
 }
 
 template <int VectorBytes, int Registers, class Instruction>

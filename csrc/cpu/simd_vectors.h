@@ -83,6 +83,25 @@ SC_INLINE void convert(const From* from, To* to, i64 count, i64 at = 0) {
   }
 }
 
+// Zipping the upper half of a square's rows with the lower, log2(Side) times over, transposes it.
+// Rows from `height` on are taken as zeros.
+template <int Side, class T>
+SC_INLINE void transpose_square(const T* from, i64 from_stride, T* to, i64 to_stride,
+                                i64 height = Side) {
+  Vector<T, Side> rows[Side], zipped[Side];
+  SC_UNROLL for (int r = 0; r < Side; ++r) {
+    rows[r] = r < height ? load<Side>(from + r * from_stride) : Vector<T, Side>{};
+  }
+  SC_UNROLL for (int round = 0; round < __builtin_ctz(Side); ++round) {
+    SC_UNROLL for (int r = 0; r < Side / 2; ++r) {
+      zipped[2 * r] = zip<0>(rows[r], rows[r + Side / 2], EachLane<Side>{});
+      zipped[2 * r + 1] = zip<Side / 2>(rows[r], rows[r + Side / 2], EachLane<Side>{});
+    }
+    SC_UNROLL for (int r = 0; r < Side; ++r) rows[r] = zipped[r];
+  }
+  SC_UNROLL for (int r = 0; r < Side; ++r) store<Side>(to + r * to_stride, rows[r]);
+}
+
 template <int Lanes>
 SC_INLINE u32 greatest(Vector<u32, Lanes> words) {
   if constexpr (Lanes == 2) {

@@ -9,6 +9,7 @@ from sparseconv.backends.reference import FixedNorm, Running
 
 LEVELS = [*cpu.SIMD_LEVELS, "stand-in"]
 SIZES = [(0, 16, 16), (1, 16, 17), (37, 19, 70), (600, 33, 48), (1100, 24, 130), (20, 530, 16)]
+SIZES += [(70, 64, 128), (200, 1030, 290)]  # whole squares of a matrix unit, and several panels
 
 
 @pytest.fixture(params=LEVELS)

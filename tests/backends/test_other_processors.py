@@ -35,7 +35,7 @@ def passed(*command):
 
 
 def test_the_widest_tile_shapes_and_every_narrow_multiply_on_any_processor(tmp_path):
-    assert len(passed(built(tmp_path, "c++", ["-O0", "-DWIDE"]))) == 10
+    assert len(passed(built(tmp_path, "c++", ["-O0", "-DWIDE"]))) == 13
 
 
 @pytest.mark.arm

@@ -11,8 +11,8 @@
 #include "../../../csrc/cpu/sites.h"
 
 #ifdef WIDE
-#include "../../../csrc/cpu/simd_instructions.h"
 #include "../../../csrc/cpu/simd_kernels.h"
+#include "../../../csrc/cpu/simd_units.h"
 #endif
 
 using namespace sparseconv;
@@ -118,6 +118,12 @@ void check_stand_in(const char* name) {
   check_multiply(name,
                  kernels.with(multiply_by<S, VectorBytes, Registers, StandIn<Kind, Spare>>()));
 }
+
+template <class S, Format Kind>
+void check_unit(const char* name) {
+  const auto kernels = kernels_for<S, 64, 32>(compact_one_by_one);
+  check_multiply(name, kernels.with(multiply_on<S, StandInUnit<Kind, 16>>()));
+}
 #endif
 
 void check_norm(const Kernels<float>& kernels, i64 rows, i64 channels) {
@@ -164,6 +170,9 @@ int main() {
   check_stand_in<float, 32, 16, Format::kBytes>("avx2+vnni int8");
   check_stand_in<float, 64, 32, Format::kBytes, 3>("avx512 int8");
   check_stand_in<float, 64, 32, Format::kBytes>("avx512+vnni int8");
+  check_unit<float, Format::kBytes>("avx512+amx int8");
+  check_unit<float, Format::kPairs>("avx512+amx as bfloat16");
+  check_unit<BFloat16, Format::kPairs>("avx512+amx bfloat16");
   check_stand_in<float, 16, 32, Format::kSignedBytes>("neon+dot int8");
   check_stand_in<float, 64, 32, Format::kPairs>("avx512+vnni+bf16 as bfloat16");
   check_stand_in<BFloat16, 64, 32, Format::kPairs>("avx512+vnni+bf16 bfloat16");

@@ -1,0 +1,109 @@
+// Intel's matrix unit, and a portable stand-in for it. See simd_squares.h for what their members
+// mean, and simd_instructions.h for why they are in assembly.
+#pragma once
+
+#include "simd_instructions.h"
+#include "simd_squares.h"
+
+namespace sparseconv {
+namespace {
+
+#ifdef __x86_64__
+template <Format Kind>
+struct Amx {
+  static constexpr const char* kName = "AMX";
+  static constexpr Format kFormat = Kind;
+  static constexpr int kSide = 16;
+
+  // The shapes of the registers are the thread's, and torch's own kernels change them.
+  Amx() {
+    struct alignas(kCacheLine) Shapes {
+      std::uint8_t palette[16];
+      std::uint16_t bytes[16];
+      std::uint8_t rows[16];
+    };
+    static constexpr Shapes kShapes{
+        {1}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+    asm volatile("ldtilecfg %0" : : "m"(kShapes));
+  }
+
+  ~Amx() { asm volatile("tilerelease"); }
+
+  template <int R>
+  SC_INLINE void clear() {
+    asm volatile("tilezero %%tmm%c0" : : "i"(R));
+  }
+
+  template <int R>
+  SC_INLINE void load(const float* from, i64 stride) {
+    asm volatile("tileloadd (%0,%1,4), %%tmm%c2" : : "r"(from), "r"(stride), "i"(R) : "memory");
+  }
+
+  template <int R>
+  SC_INLINE void store(float* to, i64 stride) {
+    asm volatile("tilestored %%tmm%c2, (%0,%1,4)" : : "r"(to), "r"(stride), "i"(R) : "memory");
+  }
+
+  template <int Sums, int Rows, int Weights>
+  SC_INLINE void add() {
+    if constexpr (Kind == Format::kPairs) {
+      asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(Rows), "i"(Weights));
+    } else {
+      asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(Rows), "i"(Weights));
+    }
+  }
+
+  static SC_INLINE Vector<float, kSide> first(const float* words, int count) {
+    Vector<float, kSide> loaded;
+    const std::uint16_t mask = (1 << count) - 1;
+    asm("vmovups (%1), %0%{%2%}%{z%}" : "=v"(loaded) : "r"(words), "Yk"(mask));
+    return loaded;
+  }
+};
+#endif
+
+// What a matrix unit computes, a word at a time.
+template <Format Kind, int Side>
+struct StandInUnit {
+  static constexpr const char* kName = "stand-in";
+  static constexpr Format kFormat = Kind;
+  static constexpr int kSide = Side;
+
+  float registers[8][Side][Side];
+
+  template <int R>
+  void clear() {
+    std::fill_n(registers[R][0], Side * Side, 0.0f);
+  }
+
+  template <int R>
+  void load(const float* from, i64 stride) {
+    for (int r = 0; r < Side; ++r) std::copy_n(from + r * stride, Side, registers[R][r]);
+  }
+
+  template <int R>
+  void store(float* to, i64 stride) {
+    for (int r = 0; r < Side; ++r) std::copy_n(registers[R][r], Side, to + r * stride);
+  }
+
+  template <int Sums, int Rows, int Weights>
+  void add() {
+    for (int r = 0; r < Side; ++r) {
+      for (int word = 0; word < Side; ++word) {
+        for (int c = 0; c < Side; ++c) {
+          float& sum = registers[Sums][r][c];
+          sum = StandIn<Kind>::add_word(sum, registers[Weights][word][c], registers[Rows][r][word]);
+        }
+      }
+    }
+  }
+
+  static Vector<float, Side> first(const float* words, int count) {
+    Vector<float, Side> loaded = {};
+    for (int lane = 0; lane < count; ++lane) loaded[lane] = words[lane];
+    return loaded;
+  }
+};
+
+}  // namespace
+}  // namespace sparseconv
