@@ -87,6 +87,7 @@ bench: .venv/bench
 	$(BIN)/python benchmarks/minkunet.py --chart docs/speed.png
 	$(BIN)/python benchmarks/precision.py
 	$(BIN)/python benchmarks/layers.py
+	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/drop_ins.py
 
 bench-steadiness: .venv/built

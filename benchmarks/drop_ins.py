@@ -5,6 +5,7 @@ from functools import partial
 
 import drop_in_minkowski
 import drop_in_sparseconvnet
+import drop_in_torchsparse
 import torch
 from measure import cloud, machine, median_seconds, require_close
 from spconv_unet import CLASSES, Ours, SpconvUNet
@@ -12,7 +13,7 @@ from torch import Tensor
 
 import sparseconv as sc
 
-LIBRARIES = "spconv", "SparseConvNet", "MinkowskiEngine"
+LIBRARIES = "spconv", "SparseConvNet", "MinkowskiEngine", "TorchSparse 2.1", "TorchSparse 1.4"
 
 
 def step(model: torch.nn.Module, training: bool, features: Tensor, coords: Tensor) -> Tensor:
@@ -30,6 +31,8 @@ def ratios(coords: Tensor, training: bool, repeats: int) -> list[float]:
     ours = Ours(sc.nn.BatchNorm)
     models = [ours, SpconvUNet(ours.unet, sc.compat.spconv)]
     models += [drop_in_sparseconvnet.network(ours), drop_in_minkowski.network(ours)]
+    versions = sc.compat.torchsparse, sc.compat.torchsparse1
+    models += [drop_in_torchsparse.MinkUNet(ours.unet, each) for each in versions]
     models = [model.train() if training else sc.fuse(model) for model in models]
     features = torch.randn(len(coords), 4)
     runs = [partial(step, model, training, features, coords) for model in models]

@@ -6,12 +6,14 @@ Each is made once and kept in the caches of the `Metadata` that it came from.
 import contextlib
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from . import checks, ops
 from .backends import placement
+from .cache import Cache
 from .metadata import (
     Metadata,
     caches_of,
@@ -148,6 +150,24 @@ def rulebook_between(sites: Metadata, window: Window | Offsets, output: Metadata
         alive = [entry for entry in caches.rulebooks if entry[1]() is not None]
         caches.rulebooks = [*alive, (window, weakref.ref(output), rulebook)]
     return rulebook
+
+
+class RowIndex(NamedTuple):
+    """A number for each row of some sites, and what a backend has worked out from those."""
+
+    values: Tensor
+    cache: Cache | None
+
+
+def row_index(sites: Metadata, make: Callable[..., Tensor], *arguments: Any) -> RowIndex:
+    """`make(sites, *arguments)`, worked out once. A compiled graph drops its repeats itself."""
+    if torch.compiler.is_compiling():
+        return RowIndex(make(sites, *arguments), None)
+    known, key = caches_of(sites).row_indices, (make, *arguments)
+    if key in known:
+        return known[key]
+    index = RowIndex(lasting(make(sites, *arguments)), Cache(is_fixed=True))
+    return known.setdefault(key, index) if _may_keep(sites, index.values) else index
 
 
 def _keep(sites: Metadata, origin: tuple[Any, ...], new: Metadata) -> Metadata:

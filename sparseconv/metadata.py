@@ -7,7 +7,7 @@ the caches.
 import math
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from .torch_private import is_ordinary_call, may_be_unfilled
 from .window import Offsets, Shape, Window
 
 Ratios = tuple[tuple[int, int], ...]  # Per axis, in lowest terms. `Fraction` does not compile.
+Stride = int | Fraction | Sequence[int | Fraction]
 _LARGEST = 2**1024  # Of bounds and strides, which layers multiply.
 _REMEDY = "enlarge that or leave it out"  # For a site outside `spatial_shape`.
 
@@ -39,6 +40,7 @@ class Caches:
         self.derived: dict[tuple[Any, ...], Metadata] = {}  # by `Member.origin`
         self.rulebooks: list[tuple[Window | Offsets, weakref.ref[Metadata], Rulebook]] = []
         self.row_order = Cache()
+        self.row_indices: dict[tuple[Any, ...], Any] = {}  # see `derived.row_index`
         self.samples = Cache(is_fixed=True)  # of the rows' sample indices
         # The coordinates of the next levels down, if they were found along with these.
         self.levels_ahead: dict[Window | Offsets, list[Tensor]] = {}
@@ -53,17 +55,24 @@ class Metadata:
         coords: [N, 1 + D] distinct sites, of any integer type, the sample index first.
         batch_size: the number of samples. By default, one more than the highest index.
         spatial_shape: bounds, if sites are to stay within `[0, spatial_shape)`.
+        stride: the size of these sites' cells, in the first grid's.
     """
 
     _stride: Ratios
     _is_checked = True  # False from a load that could not check the sites, until their first use.
 
     def __init__(
-        self, coords: Array, *, batch_size: int | None = None, spatial_shape: PerAxis | None = None
+        self,
+        coords: Array,
+        *,
+        batch_size: int | None = None,
+        spatial_shape: PerAxis | None = None,
+        stride: Stride = 1,
     ) -> None:
         coords, batch_size, shape = _checked_arguments(coords, batch_size, spatial_shape)
+        ratios = checked_stride(stride, coords.shape[1] - 1)
         coords, needed, grid, _ = ops.indexed_coords(coords, batch_size, shape, _REMEDY, True)
-        self._adopt(coords, _batch_size(batch_size, needed), shape)
+        self._adopt(coords, _batch_size(batch_size, needed), shape, ratios)
         self._caches.grid = lasting(grid)
 
     @property
@@ -225,6 +234,15 @@ def checked_sites(
     coords, batch_size, shape = _checked_arguments(coords, batch_size, spatial_shape)
     coords, needed = ops.checked_coords(coords, batch_size, shape, _REMEDY)
     return coords, _batch_size(batch_size, needed), shape
+
+
+def checked_stride(stride: Stride, dimensions: int) -> Ratios:
+    """A user's stride, which may be another tensor's."""
+    given = checks.each_axis("stride", stride, dimensions)
+    pairs = [(s.numerator, s.denominator) if isinstance(s, Fraction) else (s, 1) for s in given]
+    return tuple(
+        (operator.index(checks.integer("stride", up, 1, _LARGEST)), down) for up, down in pairs
+    )
 
 
 def _batch_size(given: int | None, needed: Tensor) -> Any:

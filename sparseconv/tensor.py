@@ -1,8 +1,11 @@
 """Features on active sites."""
 
 import math
-from typing import Any
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Union
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,8 +14,11 @@ from .checks import Array, PerAxis
 from .derived import hash_grid_of
 from .metadata import (
     Metadata,
+    Stride,
     check_one_row_each,
     checked_sites,
+    checked_stride,
+    on_same_grid,
     stride_ratios,
     summary,
     trusted_metadata,
@@ -21,6 +27,7 @@ from .window import Shape
 
 REDUCTIONS = ("mean", "sum", "max", "first")
 _SAMPLE_BYTES = 2048  # of the objects around one sample
+Operand = Union["SparseTensor", Array, float]
 
 
 class SparseTensor:
@@ -33,6 +40,7 @@ class SparseTensor:
         spatial_shape: bounds, if sites are to stay within `[0, spatial_shape)`.
         reduce: how to merge rows on one site: "mean", "sum", "max" or "first". Merged sites come
             in the order first met. Without it, duplicates are an error.
+        stride: the size of these sites' cells, in the first grid's. By default, 1.
     """
 
     def __init__(
@@ -43,19 +51,30 @@ class SparseTensor:
         batch_size: int | None = None,
         spatial_shape: PerAxis | None = None,
         reduce: str | None = None,
+        stride: Stride | None = None,
     ) -> None:
         features = checks.tensor("features", features, "N", "C")
         if isinstance(coords, Metadata):
-            if not (batch_size is None and spatial_shape is None and reduce is None):
-                raise ValueError("batch_size, spatial_shape and reduce do not apply to a Metadata")
+            if not (
+                batch_size is None and spatial_shape is None and reduce is None and stride is None
+            ):
+                raise ValueError(
+                    "batch_size, spatial_shape, reduce and stride do not apply to a Metadata"
+                )
             metadata = coords
         elif reduce is None:
-            metadata = Metadata(coords, batch_size=batch_size, spatial_shape=spatial_shape)
+            metadata = Metadata(
+                coords,
+                batch_size=batch_size,
+                spatial_shape=spatial_shape,
+                stride=1 if stride is None else stride,
+            )
         else:
             coords, batch_size, shape = checked_sites(coords, batch_size, spatial_shape)
             checks.same_rows("features", features, "coords", coords)
             features, sites, _ = merge_duplicates(features, coords, reduce)
-            metadata = trusted_metadata(sites, batch_size, shape)
+            ratios = None if stride is None else checked_stride(stride, sites.shape[1] - 1)
+            metadata = trusted_metadata(sites, batch_size, shape, ratios)
         check_one_row_each(features, metadata)
         self._features, self._metadata = features, metadata
 
@@ -179,11 +198,49 @@ class SparseTensor:
         SparseTensor.__init__(self, state["_features"], state["_metadata"])
         vars(self).update({name: value for name, value in state.items() if name not in vars(self)})
 
-    def __add__(self, other: "SparseTensor") -> "SparseTensor":
-        if not isinstance(other, SparseTensor):
+    def __getitem__(self, chosen: Array | Sequence[int] | slice) -> "SparseTensor":
+        """Some of the sites, by a mask, a list of distinct rows or a slice, on the same grid."""
+        rows = _chosen_rows(self, chosen)
+        sites = on_same_grid(self._metadata, self.coords.index_select(0, rows))
+        return SparseTensor(ops.take_rows(self._features, rows), sites)
+
+    __iter__ = None  # Python would else call `__getitem__` with one number after another.
+    __array_ufunc__ = None  # NumPy is to leave `array * x` to `__rmul__`.
+
+    def __add__(self, other: Operand) -> "SparseTensor":
+        return self._combined(operator.add, other)
+
+    def __sub__(self, other: Operand) -> "SparseTensor":
+        return self._combined(operator.sub, other)
+
+    def __mul__(self, other: Operand) -> "SparseTensor":
+        return self._combined(operator.mul, other, spreads=True)
+
+    def __truediv__(self, other: Operand) -> "SparseTensor":
+        return self._combined(operator.truediv, other, spreads=True)
+
+    def __rsub__(self, other: Operand) -> "SparseTensor":
+        return self._combined(lambda own, given: given - own, other)
+
+    def __rtruediv__(self, other: Operand) -> "SparseTensor":
+        return self._combined(lambda own, given: given / own, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> "SparseTensor":
+        return self.with_features(-self._features)
+
+    def _combined(self, operation: Callable[..., Tensor], other: Any, spreads: bool = False) -> Any:
+        """Arithmetic on the active sites. If it `spreads`, a tensor of one channel meets any."""
+        if isinstance(other, SparseTensor):
+            if not (spreads and 1 in (self._features.shape[1], other._features.shape[1])):
+                check_same_width(self, other)
+            other = aligned_features(other, self)
+        elif isinstance(other, (Tensor, np.ndarray, np.generic)):
+            other = _over_rows(other if isinstance(other, Tensor) else np.asarray(other), self)
+        elif not isinstance(other, (int, float, torch.SymInt, torch.SymFloat)):
             return NotImplemented
-        check_same_width(self, other)
-        return self.with_features(self._features + aligned_features(other, self))
+        return self.with_features(operation(self._features, other))
 
     def __repr__(self) -> str:
         if not (isinstance(self._features, Tensor) and isinstance(self.coords, Tensor)):
@@ -199,6 +256,43 @@ def trusted_tensor(features: Tensor, metadata: Metadata) -> SparseTensor:
     x = object.__new__(SparseTensor)
     x._features, x._metadata = features, metadata
     return x
+
+
+def _chosen_rows(x: SparseTensor, chosen: Any) -> Tensor:
+    if isinstance(chosen, slice):
+        return torch.arange(x.coords.shape[0], device=x.device)[chosen]
+    if isinstance(chosen, (list, range)):
+        chosen = torch.tensor(chosen, dtype=None if chosen else torch.int64)
+    if not isinstance(chosen, (Tensor, np.ndarray)) or chosen.ndim == 0:
+        raise TypeError(
+            f"x[...] chooses sites by a mask, a list of rows or a slice, not by {chosen!r}; for a "
+            "sample use x.unbind(), and for channels x.with_features(x.features[:, ...])"
+        )
+    chosen = checks.tensor("a mask or a list of rows", chosen, "N").to(x.device)
+    if chosen.dtype == torch.bool:
+        checks.same_rows("the mask", chosen, "the tensor", x.features)
+        return chosen.nonzero()[:, 0]
+    if chosen.dtype == torch.uint8:
+        raise TypeError("uint8 could be a mask or rows; convert it with .bool() or .long()")
+    checks.integral("rows", chosen, "convert it with .long(), or with .bool() if it is a mask")
+    return ops.checked_rows(x.coords, chosen)
+
+
+def _over_rows(given: Array, x: SparseTensor) -> Tensor:
+    """An operand that leaves a row for each site. A vector is always one number a channel."""
+    values, channels = checks.tensor("the other operand", given), x.features.shape[1]
+    if values.ndim == 2:
+        has_width = channels == 1 or values.shape[1] in (1, channels)
+        fits = has_width and values.shape[0] in (1, x.features.shape[0])
+    else:
+        fits = values.ndim == 0 or (values.ndim == 1 and values.shape[0] in (1, channels))
+    if not fits:
+        raise ValueError(
+            f"shape {list(values.shape)} does not broadcast over features of shape "
+            f"{list(x.features.shape)}; a number for each site is [N, 1], and a row for each "
+            "sample needs functional.broadcast_add or broadcast_multiply"
+        )
+    return values
 
 
 def check_sparse(name: str, value: object) -> None:
@@ -227,7 +321,7 @@ def check_same_grid(x: SparseTensor, y: SparseTensor) -> None:
     if stride_ratios(x.metadata) != stride_ratios(y.metadata):
         raise ValueError(
             f"the tensors have strides {x.stride} and {y.stride}; bring one to the other's grid "
-            "with a strided or transposed layer"
+            "with a strided or transposed layer, or give stride= to one built from its parts"
         )
 
 

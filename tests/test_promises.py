@@ -23,6 +23,11 @@ from sparseconv.metadata import family_of
 RELEASED = Path(__file__).with_name("released")
 MODULES = ". .functional .nn .models .io .segmentation .compat .compat.caffe .compat.kaldi"
 MODULES += " .compat.torch7 .compat.spconv .compat.sparseconvnet .compat.minkowski"
+MODULES += "".join(
+    f" .compat.torchsparse{version}{part}"
+    for version in ("", "1")
+    for part in ("", ".nn", ".nn.functional", ".backbones")
+)
 
 
 def is_ours(value):

@@ -1,5 +1,7 @@
 """Errors that name what a drop-in leaves out."""
 
+import dis
+import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -7,14 +9,26 @@ _REST = "is not supported by sparseconv's drop-in"
 
 
 def leaving_out(owner: str, *names: str) -> Callable[[str], NoReturn]:
-    """A module's `__getattr__`. It raises `AttributeError`, so that probes for a name work."""
+    """A module's `__getattr__`. It raises `AttributeError`, so that probes for a name work.
+
+    Python would put its own words on that under `from ... import`, so there it is an `ImportError`.
+    """
 
     def missing(name: str) -> NoReturn:
         if name in names:
-            raise AttributeError(f"{owner}.{name} {_REST}; see docs/migration.md")
+            kind = ImportError if _is_imported_from() else AttributeError
+            raise kind(f"{owner}.{name} {_REST}; see docs/migration.md")
         raise AttributeError(f"{owner} has no attribute {name!r}")
 
     return missing
+
+
+def _is_imported_from() -> bool:
+    """Whether the nearest caller outside the drop-ins is in a `from ... import` statement."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_code[frame.f_lasti] == dis.opmap["IMPORT_FROM"]
 
 
 def left_out(name: str) -> Callable[..., NoReturn]:

@@ -1,5 +1,6 @@
 """The layers as functions, in 1 to 6 dimensions."""
 
+from .attention import serialize, serialized_attention, window_attention
 from .columns import fold, unfold
 from .combine import add, add_table, batch, cat, collate
 from .convert import from_scipy, from_sparse_coo, to_scipy, to_sparse_coo
@@ -25,7 +26,7 @@ from .pooling import (
     sum_pool,
     unpool,
 )
-from .sites import crop, lookup, prune
+from .sites import crop, lookup, neighbours, prune
 from .voxels import majority_labels, voxelize, voxelize_capped
 
 __all__ = [
@@ -56,8 +57,11 @@ __all__ = [
     "lookup",
     "majority_labels",
     "max_pool",
+    "neighbours",
     "offset_conv",
     "prune",
+    "serialize",
+    "serialized_attention",
     "splat",
     "submanifold_conv",
     "submanifold_local_conv",
@@ -68,4 +72,5 @@ __all__ = [
     "unpool",
     "voxelize",
     "voxelize_capped",
+    "window_attention",
 ]

@@ -15,7 +15,7 @@ from ..rulebook import Rulebook
 from ..tensor import SparseTensor, check_sparse
 from ..window import Shape, Window, make_window, submanifold_window
 from .product import check_channels, parameter
-from .windowed import Target, check_dimensions, target_sites
+from .windowed import Target, check_dimensions, target_sites, warn_of_levels
 
 SparseOrDense = TypeVar("SparseOrDense", SparseTensor, Tensor)
 
@@ -52,6 +52,7 @@ def local_conv(
         return _dense(x, weight, bias, window, input_size)
     inputs = _bounded(x, input_size)
     output = output_sites(inputs, window, "reach") if target is None else target_sites(x, target)
+    warn_of_levels(x.metadata, window.stride, output)
     outputs = within_bounds(
         output, output_size, "the target must lie within the layer's output size"
     )

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
-from .. import checks, ops
+from .. import checks
 from ..checks import Array, PerAxis
 from ..derived import rows_at
-from ..metadata import checked_sites, on_same_grid
+from ..metadata import checked_sites
 from ..tensor import SparseTensor, check_sparse
+from ..window import make_window, submanifold_window
+from .windowed import Target, regular_rules
 
 
 def prune(x: SparseTensor, mask: Array) -> SparseTensor:
@@ -17,9 +19,7 @@ def prune(x: SparseTensor, mask: Array) -> SparseTensor:
     if mask.dtype != torch.bool:
         raise TypeError(f"mask must be torch.bool, as `scores > 0` is, but is {mask.dtype}")
     checks.same_rows("mask", mask, "the input", x.features)
-    rows = mask.nonzero()[:, 0]
-    sites = on_same_grid(x.metadata, x.coords.index_select(0, rows))
-    return SparseTensor(ops.take_rows(x.features, rows), sites)
+    return x[mask]
 
 
 def crop(x: SparseTensor, start: PerAxis, stop: PerAxis) -> SparseTensor:
@@ -42,3 +42,34 @@ def lookup(x: SparseTensor, coords: Array) -> Tensor:
             f"{x.coords.shape[1]}, the sample index first"
         )
     return rows_at(x.metadata, queries, [0] * x.metadata.dimensions)[0].long()
+
+
+def neighbours(
+    x: SparseTensor,
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis = 1,
+    padding: PerAxis | None = None,
+    dilation: PerAxis = 1,
+    target: Target = None,
+) -> Tensor:
+    """int64 [N, taps]: the row of `x` under each tap of each site's window, or -1.
+
+    Taps come in the order of a weight's, the last axis fastest. The table is the caller's own, but
+    the search is shared with the layers that have this window.
+
+    Args:
+        padding: by default a submanifold layer's, `dilation * (kernel_size - 1) // 2`.
+        target: the sites whose windows are wanted, if not those of `x`. A stride needs one.
+    """
+    check_sparse("the input", x)
+    dimensions = x.metadata.dimensions
+    if padding is None:
+        padding = submanifold_window(dimensions, kernel_size, dilation).padding
+    window = make_window(dimensions, kernel_size, stride, padding, dilation)
+    if target is None and max(window.stride) > 1:
+        raise ValueError(
+            "with a stride, neighbours needs target=, such as a pooling layer's output"
+        )
+    _, rulebook = regular_rules(x, window, "reach", x if target is None else target)
+    return rulebook.table.T.to(torch.int64, memory_format=torch.contiguous_format)

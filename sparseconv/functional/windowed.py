@@ -1,11 +1,14 @@
 """The output sites and the rulebook of any windowed layer."""
 
+import warnings
 from typing import Any, cast
+
+import torch
 
 from .. import checks
 from ..checks import PerAxis
 from ..derived import output_sites, rulebook_between, transposed_sites
-from ..metadata import Metadata
+from ..metadata import Metadata, scaled_stride, stride_ratios
 from ..rulebook import Rulebook
 from ..tensor import SparseTensor
 from ..window import Offsets, Shape, Window, make_offsets, make_window, submanifold_window
@@ -18,7 +21,11 @@ def regular_rules(
     x: SparseTensor, window: Window | Offsets, sites: str, target: Target
 ) -> tuple[Metadata, Rulebook]:
     checks.one_of("sites", sites, SITES)
-    output = output_sites(x.metadata, window, sites) if target is None else target_sites(x, target)
+    if target is None:
+        output = output_sites(x.metadata, window, sites)
+    else:
+        output = target_sites(x, target)
+        warn_of_levels(x.metadata, window.stride, output)
     return output, rulebook_between(x.metadata, window, output)
 
 
@@ -32,6 +39,7 @@ def transposed_rules(
         output = transposed_sites(x.metadata, window, shape)
     else:
         output = target_sites(x, target)
+        warn_of_levels(output, window.stride, x.metadata)
     return output, rulebook_between(output, window, x.metadata).reversed()
 
 
@@ -104,6 +112,19 @@ def target_sites(x: SparseTensor, target: Target) -> Metadata:
             f"target has {metadata.dimensions} dimensions but the input has {x.metadata.dimensions}"
         )
     return metadata
+
+
+def warn_of_levels(fine: Metadata, stride: Shape, coarse: Metadata) -> None:
+    """Warns if a layer's stride does not lead from one of its two sides to the other."""
+    if torch.compiler.is_compiling():  # A graph cannot hold a warning.
+        return
+    if scaled_stride(fine, stride, (1,) * fine.dimensions) != stride_ratios(coarse):
+        warnings.warn(
+            f"the target is at a level that this layer cannot reach: its stride of {stride} does "
+            f"not lead between strides {fine.stride} and {coarse.stride}. Give it the right "
+            "level's tensor, or give stride= to a tensor that is built from coordinates",
+            stacklevel=4,
+        )
 
 
 def check_dimensions(x: SparseTensor, dimensions: int) -> None:

@@ -1,5 +1,6 @@
 """Whole networks."""
 
+from .point_transformer import PointTransformerV3
 from .point_voxel import PointVoxelUNet
 from .resnet import ResNet
 from .second import SECONDBackbone
@@ -9,6 +10,7 @@ __all__ = [
     "MinkUNet14",
     "MinkUNet18",
     "MinkUNet34",
+    "PointTransformerV3",
     "PointVoxelUNet",
     "ResNet",
     "SECONDBackbone",

@@ -1,5 +1,6 @@
 """Layers. Their parameters have the names, shapes and initialisation of their `torch.nn` twins."""
 
+from .attention import SerializedAttention, WindowAttention
 from .blocks import ResidualBlock
 from .containers import CAddTable, ConcatTable, JoinTable, Sequential
 from .convolution import (
@@ -128,6 +129,7 @@ __all__ = [
     "ResidualBlock",
     "RowWise",
     "Sequential",
+    "SerializedAttention",
     "SiLU",
     "Sigmoid",
     "Softmax",
@@ -152,4 +154,5 @@ __all__ = [
     "Unpool2d",
     "Unpool3d",
     "Unpool4d",
+    "WindowAttention",
 ]

@@ -1,22 +1,61 @@
 """Modules that arrange other modules, and the tables that merge their branches."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from .. import functional
+from ..functional.windowed import Target
 from ..tensor import SparseTensor
+from .convolution import OffsetConv
 from .merging import run
-from .module import ON_FEATURES, SparseModule, call
-from .roles import Chain, Sum, branches, declare
+from .module import ON_FEATURES, SparseModule, Windowed, call
+from .roles import Chain, Given, Sum, branches, declare
 
 
 class Sequential(torch.nn.Sequential, SparseModule):
-    """Runs modules in turn. A plain row-wise torch module is applied to the features."""
+    """Runs modules in turn. A plain row-wise torch module is applied to the features.
 
-    def forward(self, x: Any) -> Any:
-        return run(Chain(self, ON_FEATURES), x)
+    Called with `target=`, it gives that to the one layer in it that changes the level or, if none
+    does, to the one that takes a target.
+    """
+
+    def forward(self, x: Any, target: Target = None) -> Any:
+        return run(Chain(self, ON_FEATURES) if target is None else _aimed(self, target), x)
+
+
+def _aimed(layers: Sequential, target: Target) -> Chain:
+    """The layers, with the target given to the right one."""
+    takers = list(_takers(layers, ()))
+    # A module of the user's own has a target for a reason, so it counts as changing the level.
+    strided = [(path, layer) for path, layer in takers if not _keeps_level(layer)]
+    chosen = strided or takers
+    if len(chosen) != 1:
+        names = " and ".join(f"{type(layer).__name__} at {list(path)}" for path, layer in chosen)
+        raise ValueError(
+            f"target= is ambiguous, since it could be for {names}; call those layers apart"
+            if chosen
+            else "no layer of this Sequential takes a target, as a transposed or strided one does"
+        )
+    items: list[Any] = list(layers)
+    place = chosen[0][0][0]
+    items[place] = Given(items[place], {"target": target})
+    return Chain(items, ON_FEATURES)
+
+
+def _takers(layers: Sequential, path: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """The layers that have a `target` argument, each with its places in the nested containers."""
+    for place, layer in enumerate(layers):
+        if isinstance(layer, Sequential) and type(layer).forward is Sequential.forward:
+            yield from _takers(layer, (*path, place))
+        elif "target" in inspect.signature(type(layer).forward).parameters:
+            yield (*path, place), layer
+
+
+def _keeps_level(layer: Any) -> bool:
+    return isinstance(layer, (Windowed, OffsetConv)) and max(layer.stride) == 1
 
 
 class ConcatTable(torch.nn.Sequential, SparseModule):

@@ -11,6 +11,7 @@ from ..checks import PerAxis
 from ..tensor import SparseTensor, trusted_tensor
 from ..window import Shape, Window
 from .few_rows import call_on_rows
+from .lookalikes import warn_of_lookalikes
 from .roles import Library, RowRule, declare_library
 
 Device = torch.device | str | None
@@ -104,11 +105,12 @@ def _is_plain(module: torch.nn.Module) -> bool:
     return not isinstance(module, SparseModule) and all(map(_is_plain, module.children()))
 
 
-ON_FEATURES = RowRule(
-    SparseTensor,
-    applies_to=_is_plain,
-    apply=lambda module, x: x.with_features(call_on_rows(module, x.features)),
-)
+def _on_features(module: torch.nn.Module, x: SparseTensor) -> SparseTensor:
+    warn_of_lookalikes(module)
+    return x.with_features(call_on_rows(module, x.features))
+
+
+ON_FEATURES = RowRule(SparseTensor, applies_to=_is_plain, apply=_on_features)
 declare_library(
     Library(
         SparseTensor,

@@ -4,6 +4,7 @@ A check that depends on the data sits inside an operator whose result is used, a
 branch on a row count: a compiled graph then keeps the check and serves every size.
 """
 
+from .attention import attention
 from .convolution import fused_multiply, gather_multiply
 from .flops import register_formulas
 from .local import local_multiply
@@ -22,6 +23,8 @@ from .rows import (
 from .sites import (
     ancestors,
     checked_coords,
+    checked_rows,
+    curve_order,
     distinct,
     hash_grid,
     indexed_coords,
@@ -32,15 +35,19 @@ from .sites import (
     quantize,
     reach,
     reverse,
+    runs,
 )
 
 __all__ = [
     "Recipe",
     "ancestors",
     "argmax_rows",
+    "attention",
     "batch_norm",
     "blend",
     "checked_coords",
+    "checked_rows",
+    "curve_order",
     "distinct",
     "fused_multiply",
     "gather_max",
@@ -59,6 +66,7 @@ __all__ = [
     "quantize",
     "reach",
     "reverse",
+    "runs",
     "scale_gradient",
     "sum_rows",
     "sum_some_rows",

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import backends, checks
-from ..backends import placement
+from ..backends import curves, placement
 from ..cache import cache_in_graph
 from ..checks import MAX_COORDINATE
 from .registry import operator, unknown_size
@@ -221,6 +221,37 @@ def matching_rows(coords: Tensor, grid: Tensor, queries: Tensor) -> Tensor:
             "add(x, y, union=True)"
         )
     return rows.long()
+
+
+@operator(lambda coords, rows: _indices(rows, rows.shape[0]))
+@_cacheable
+def checked_rows(coords: Tensor, rows: Tensor) -> Tensor:
+    """Distinct rows of `coords`, from integers that count from the end if they are negative."""
+    count, exact = len(coords), _comparable(rows)
+    if len(outside := rows[(exact < -count) | (exact >= count)].tolist()):
+        raise IndexError(f"row {outside[0]} is out of range for a tensor of {count} sites")
+    rows = exact.long() % max(count, 1)
+    if repeated := (rows.bincount() > 1).nonzero()[:1, 0].tolist():
+        raise ValueError(
+            f"row {repeated[0]} is chosen more than once, but a tensor's sites must be distinct; "
+            "to repeat rows, index x.features"
+        )
+    return rows
+
+
+@operator(lambda coords, *_: _indices(coords, coords.shape[0]))
+@_cacheable
+def curve_order(coords: Tensor, curve: str, axes: list[int]) -> Tensor:
+    return curves.curve_order(coords, curve, axes)
+
+
+@operator(lambda coords, *_: _indices(coords, coords.shape[0]))
+@_cacheable
+def runs(coords: Tensor, order: Tensor, length: int) -> Tensor:
+    """Each row's run, if each sample's part of `order` is cut into runs of this length."""
+    samples, places = coords[order, 0], torch.arange(len(order), device=order.device)
+    begins_run = (places - torch.searchsorted(samples, samples)) % length == 0
+    return torch.empty_like(order).index_copy_(0, order, begins_run.cumsum(0) - 1)
 
 
 @operator(

@@ -74,8 +74,10 @@ class Segmenter(torch.nn.Module):
     def forward(self, points: Tensor, features: Tensor, batch: Tensor | None = None) -> Tensor:
         """Class scores [N, classes], from what `describe` or `Crops` gives."""
         heights, voxels, index = _voxelized(points, features, batch)
-        inputs = ops.join(features, heights)
-        return self._score(inputs, voxels.features, self.unet(voxels).features, index)
+        inputs, context = ops.join(features, heights), self.unet(voxels).features
+        # On a CPU, torch's linear layers are slower in bfloat16 when the count of rows varies.
+        with torch.autocast("cpu", enabled=False):
+            return self._score(inputs, voxels.features, context, index)
 
     def _score(self, inputs: Tensor, means: Tensor, context: Tensor, index: Tensor) -> Tensor:
         return self.head(self.detail(inputs).add_(ops.take_rows(context, index)))

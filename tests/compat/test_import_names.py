@@ -3,14 +3,18 @@
 import subprocess
 import sys
 
-SCRIPT = """
+import pytest
+
+START = """
 import sys, types, warnings
 import pytest, sparseconv as sc
 from sparseconv.compat import install, minkowski, sparseconvnet, spconv
+"""
 
+USUAL = """
 assert not {"spconv", "sparseconvnet", "MinkowskiEngine", "cumm"} & set(sys.modules)
-with pytest.raises(ValueError, match="torchsparse"):
-    install("spconv", "torchsparse")
+with pytest.raises(ValueError, match="fvdb"):
+    install("spconv", "fvdb")
 assert "spconv" not in sys.modules
 
 sys.modules["sparseconvnet"] = real = types.ModuleType("sparseconvnet")
@@ -22,9 +26,73 @@ warnings.simplefilter("error")
 install(), install()
 import MinkowskiEngine, sparseconvnet as scn, spconv.pytorch as given
 assert (MinkowskiEngine, scn, given) == (minkowski, sparseconvnet, sc.compat.spconv)
+assert "torchsparse" not in sys.modules
+
+import spconv as first
+from spconv.conv import SparseConvolution, SubMConv3d
+assert SubMConv3d is first.SubMConv3d is sc.compat.spconv1.SubMConv3d is not given.SubMConv3d
+assert first.pytorch is given and first.SparseConv3d is given.SparseConv3d
+
+import MinkowskiEngineBackend._C as backend
+from MinkowskiEngineBackend._C import ConvolutionMode, CoordinateMapKey, PoolingMode, RegionType
+from MinkowskiCommon import MinkowskiModuleBase, StrideType, convert_to_int_list
+from MinkowskiConvolution import MinkowskiConvolutionBase
+from MinkowskiCoordinateManager import CoordinateManager
+from MinkowskiKernelGenerator import KernelGenerator
+from MinkowskiSparseTensor import SparseTensor
+assert backend.is_cuda_available() == MinkowskiEngine.is_cuda_available()
+assert (KernelGenerator, SparseTensor) == (minkowski.KernelGenerator, minkowski.SparseTensor)
+assert convert_to_int_list(2, 3) == [2, 2, 2]
+
+for module, name in [
+    ("spconv", "quantization"),
+    ("spconv.pytorch", "hash"),
+    ("spconv.utils", "VoxelGeneratorV2"),
+    ("sparseconvnet", "Sparsify"),
+    ("MinkowskiEngine", "spmm"),
+    ("MinkowskiEngine.utils", "summary"),
+    ("MinkowskiKernelGenerator", "KernelRegion"),
+]:
+    with pytest.raises(ImportError, match=f"{name} is not supported"):
+        exec(f"from {module} import {name}")
+    assert not hasattr(sys.modules[module], name)
+"""
+
+TORCHSPARSE = """
+with pytest.raises(ValueError, match="cannot both"):
+    install("torchsparse", "torchsparse1")
+install(NAME), install(NAME)
+with pytest.raises(ValueError, match="cannot both"):
+    install("torchsparse1" if NAME == "torchsparse" else "torchsparse")
+
+import torchsparse, torchsparse.backends, torchsparse.nn as spnn, torchsparse.nn.functional as F
+from torchsparse import PointTensor, SparseTensor
+from torchsparse.backbones.modules.blocks import SparseResBlock
+from torchsparse.nn.functional.devoxelize import calc_ti_weights
+from torchsparse.nn.modules.conv import Conv3d
+from torchsparse.nn.utils import *
+from torchsparse.tensor import SparseTensor as same
+from torchsparse.utils import *
+from torchsparse.utils.collate import sparse_collate_fn
+from torchsparse.utils.quantize import sparse_quantize
+
+assert torchsparse is getattr(sc.compat, NAME) and same is SparseTensor and Conv3d is spnn.Conv3d
+assert spnn.functional is F and F.calc_ti_weights is calc_ti_weights and "spconv" not in sys.modules
+assert callable(fapply) and make_ntuple([1, 2], 2) == (1, 2)
+with pytest.raises(ImportError, match="build_kernel_map is not supported"):
+    from torchsparse.nn.functional import build_kernel_map
 """
 
 
+def run(script):
+    done = subprocess.run([sys.executable, "-c", START + script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def test_the_original_names_resolve_only_when_asked_and_never_over_the_real_library():
-    run = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
+    run(USUAL)
+
+
+@pytest.mark.parametrize("name", ["torchsparse", "torchsparse1"])
+def test_either_torchsparse_takes_the_name(name):
+    run(f"NAME = {name!r}{TORCHSPARSE}")

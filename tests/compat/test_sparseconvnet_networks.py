@@ -204,7 +204,7 @@ def test_memory_is_freed_without_the_cycle_collector():
 
 @pytest.fixture
 def installed(monkeypatch):
-    monkeypatch.setattr(sc.compat, "_installed", set())
+    monkeypatch.setattr(sc.compat, "_installed", {})
     sc.compat.install("sparseconvnet")
     yield
     for name in scn.import_names():

@@ -304,7 +304,7 @@ def test_voxel_generators():
 
 
 def test_the_original_import_names(monkeypatch):
-    monkeypatch.setattr(sc.compat, "_installed", set())
+    monkeypatch.setattr(sc.compat, "_installed", {})
     for name in spconv.import_names():
         monkeypatch.setitem(sys.modules, name, None)
     sc.compat.install("spconv")

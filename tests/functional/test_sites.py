@@ -62,6 +62,7 @@ def test_look_ups_are_exact(backend, count, spacing):
     assert y.features[:, 0].tolist() == [rows.get((0, i + 1, j, k - 1), 0) for _, i, j, k in rows]
 
 
+@pytest.mark.filterwarnings("ignore:the target is at a level")
 def test_nothing_wraps_round_at_the_limits(backend):
     x = sc.SparseTensor(torch.tensor([[1.0], [2.0]]), torch.tensor([[0, -(2**30)], [0, 2**30]]))
     weight = torch.ones(1, 1, 3)
@@ -89,3 +90,21 @@ def test_lookup(backend):
         -1,
         0,
     ]
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "dilation"), [(3, 1, 1), (2, 1, 3), (3, 2, 1), (2, 2, 1)]
+)
+def test_neighbours_lists_the_row_under_each_tap(backend, size, stride, dilation):
+    coords = random_coords(70, (9, 9), 2) - torch.tensor([0, 4, 4])
+    x = sc.SparseTensor(torch.ones(70, 1), coords)
+    target = sc.functional.max_pool(x, stride)
+    options = {"stride": stride, "dilation": dilation, "target": target if stride > 1 else None}
+    rows = {tuple(site): row for row, site in enumerate(coords.tolist())}
+    taps = [tap * dilation - dilation * (size - 1) // 2 for tap in range(size)]
+    expected = [
+        [rows.get((sample, a * stride + i, b * stride + j), -1) for i in taps for j in taps]
+        for sample, a, b in target.coords.tolist()
+    ]
+    sc.functional.neighbours(x, size, **options).zero_()  # The table is the caller's own.
+    assert sc.functional.neighbours(x, size, **options).tolist() == expected

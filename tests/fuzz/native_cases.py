@@ -21,12 +21,16 @@ OPERATORS = {
     "batch_norm_gradient": "features vector vector vector vector kept like eps relu masked",
     "blend": "blended shares table adjoint blend_count",
     "checked_coords": "coords batch_size nothing text",
+    "checked_rows": "coords some_rows",
+    "curve_order": "coords curve axes",
     "distinct": "coords",
     "fused_multiply": "features weight bias table flag maybe_grad slope nothing nothing nothing "
     "nothing eps precision",
     "gather_max": "features table reverse",
     "gather_multiply": "features weight bias table reverse flag",
     "gather_won": "features winners table",
+    "grouped_attention": "qkv index groups",
+    "grouped_attention_gradient": "qkv index groups features",
     "hash_grid": "distinct_coords flag",
     "indexed_coords": "distinct_coords batch_size nothing text flag",
     "join": "features like",
@@ -41,6 +45,7 @@ OPERATORS = {
     "quantize": "points lengths lengths",
     "reach": "coords stride offsets flag maybe_shape",
     "reverse": "table rows",
+    "runs": "coords some_order taps",
     "scale_gradient": "features like",
     "sum_rows": "features index count",
     "sum_some_rows": "features index count",
@@ -129,6 +134,21 @@ class Scene:
             return False if self.is_native else None
         value = getattr(self, name.removeprefix("maybe_"))
         return value() if callable(value) else value
+
+    def qkv(self):
+        return self.floats(self.rows, 3 * self.channels)
+
+    def curve(self):
+        return self.random.choice(["z", "hilbert"])
+
+    def axes(self):
+        return self.random.sample(range(self.dimensions), self.dimensions)
+
+    def some_order(self):
+        return torch.randperm(self.rows)
+
+    def some_rows(self):
+        return self.some_order()[::2]
 
     def floats(self, *shape):
         return torch.rand(shape, dtype=self.dtype)

@@ -53,6 +53,7 @@ GOOD = {
     **{"features": FEATURES, "coords": COORDS, "points": POINTS, "voxel_size": 1.0, "start": 0},
     **{"weight": torch.ones(3, 4, 2, 2), "offsets": [(0, 0), (1, 0)], "input_size": 6},
     **{"values": torch.ones(2, 4), "mask": SAMPLES == 0, "example": USED},
+    **{"heads": 2, "window_size": 3, "patch_size": 4, "qkv": X.with_features(torch.ones(9, 6))},
 }
 PARTICULAR = {
     "conv_transpose": {"weight": torch.ones(4, 3, 2, 2)},
@@ -66,15 +67,25 @@ PARTICULAR = {
     "from_sparse_coo": {"t": functional.to_sparse_coo(X)},
     "from_dense": {"t": X.to_dense()},
     "__add__": {"other": X},
+    "__mul__": {"other": 2},
+    "__getitem__": {"chosen": [1, 0]},
+    **{name: {"channels": 4} for name in ("WindowAttention", "SerializedAttention")},
+    "PointTransformerV3": {
+        **{"channels": (4, 4), "depths": (1, 1), "decoder_channels": (4,), "decoder_depths": (1,)},
+        "head_channels": 2,
+    },
 }
 INPUTS = {
     **dict.fromkeys(["CAddTable", "JoinTable"], ([X, X],)),
     **dict.fromkeys(["BroadcastAdd", "BroadcastMultiply"], (X, GOOD["values"])),
     "Prune": (X, GOOD["mask"]),
     "PointVoxelUNet": (POINTS, FEATURES),
-    "SECONDBackbone": (sc.SparseTensor(FEATURES, COORDS[:, [0, 1, 2, 2]]),),
+    **dict.fromkeys(
+        ["SECONDBackbone", "PointTransformerV3"],
+        (sc.SparseTensor(FEATURES, COORDS[:, [0, 1, 2, 2]]),),
+    ),
 }
-METHODS = ["with_features", "to_dense", "from_dense", "__add__"]
+METHODS = ["with_features", "to_dense", "from_dense", "__add__", "__mul__", "__getitem__"]
 PUBLIC = {
     **{name: getattr(home, name) for home in (sc, functional, nn, models) for name in home.__all__},
     **{name: getattr(X, name) for name in METHODS},
@@ -91,7 +102,7 @@ def is_clear(error, case):
     """Raised on purpose by this library, or else torch's own word on a matter that is torch's."""
     frames = traceback.extract_tb(error.__traceback__)
     if "sparseconv/" in frames[-1].filename and frames[-1].line.startswith("raise "):
-        return isinstance(error, (TypeError, ValueError))
+        return isinstance(error, (TypeError, ValueError, IndexError))
     in_torchs_layer = any("torch/nn/modules/" in f.filename and f.name == "forward" for f in frames)
     has_no_data = any(str(getattr(junk, "device", "")) == "meta" for _, junk in case)
     is_plain_misuse = re.search("(truth|Boolean) value|0-d tensor", str(error))

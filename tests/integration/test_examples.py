@@ -30,6 +30,11 @@ def test_an_example(name, size, least, seed):
     assert runpy.run_path(ROOT / "examples" / f"{name}.py")["main"](*size) > least
 
 
+def test_the_point_transformer_learns_real_lidar(data):
+    main = runpy.run_path(ROOT / "examples/point_transformer.py")["main"]
+    assert main(data / "lidar", 60) > 0.5  # One class for all gives under 0.2.
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_snippets(page):
     exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})

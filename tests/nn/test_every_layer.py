@@ -187,7 +187,7 @@ def test_a_target_and_the_output_shape(backend, name):
     )
     shape = layer.output_shape((SIDE, SIDE))
     assert layer(x).spatial_shape == shape
-    target = sc.Metadata(random_coords(5, shape))
+    target = sc.Metadata(random_coords(5, shape), stride=layer(x).stride)
     y = layer(x, target=target)
     assert y.metadata is target
     assert_close(y.features, LAYERS[name].define(layer, x.features, x.coords, target.coords))

@@ -36,6 +36,9 @@ def calls():
         voxels, _ = sc.voxelize(coords[:, 1:].double(), features, 2.0)
         sc.functional.interpolate(voxels, coords[:, 1:].double(), 2.0).sum().backward()
         x + sc.SparseTensor(features, coords.flip(0))
+        sc.nn.SerializedAttention(CHANNELS, 2, 3).double()(
+            x[[3, -1, 0, 5]]
+        ).features.sum().backward()
         with torch.no_grad():
             sc.fuse(unet())(x)
             torch.ops.sparseconv.join(features, features)
@@ -45,6 +48,7 @@ def calls():
 
 OPERATORS = [name for name in torch._C._dispatch_get_all_op_names() if "sparseconv::" in name]
 WITHOUT_DERIVATIVE = "argmax_rows batch_norm_gradient fused_multiply normalize quantize"
+WITHOUT_DERIVATIVE += " grouped_attention_gradient"
 
 
 @pytest.mark.parametrize("name", sorted(name.split("::")[1] for name in OPERATORS))

@@ -3,8 +3,10 @@
 import importlib
 from types import ModuleType
 
+from ..names import view
 from ..unsupported import leaving_out
-from . import MinkowskiFunctional, MinkowskiOps, modules, utils
+from . import MinkowskiFunctional, MinkowskiOps, common, modules, utils
+from .common import convert_to_int_tensor, is_cuda_available
 from .convolution import (
     MinkowskiChannelwiseConvolution,
     MinkowskiConvolution,
@@ -185,8 +187,10 @@ __all__ = [
     "TensorField",
     "cat",
     "clear_global_coordinate_manager",
+    "convert_to_int_tensor",
     "dense_coordinates",
     "global_coordinate_manager",
+    "is_cuda_available",
     "mean",
     "modules",
     "set_global_coordinate_manager",
@@ -219,8 +223,6 @@ _FILES = {
     "MinkowskiUnion": "resampling",
 }
 _SUBMODULES = (
-    "MinkowskiFunctional",
-    "MinkowskiOps",
     "modules",
     "modules.resnet_block",
     "utils",
@@ -230,19 +232,27 @@ _SUBMODULES = (
 )
 _LEFT_OUT = (
     "BroadcastMode CoordsManager KernelRegion MinkowskiAdaptiveLogSoftmaxWithLoss "
-    "convert_region_type convert_to_int_tensor cuda_version cudart_version "
-    "get_gpu_memory_info get_kernel_volume is_cuda_available print_diagnostics set_gpu_allocator "
+    "convert_region_type cuda_version cudart_version "
+    "get_gpu_memory_info get_kernel_volume print_diagnostics set_gpu_allocator "
     "set_memory_manager_backend spmm MinkowskiDepthwiseConvolution"
 )
 
 
 def import_names() -> dict[str, ModuleType]:
-    files = {name: name for name in _SUBMODULES} | _FILES
+    """The original puts its own folder on the path, so its files are also top-level modules."""
+    package = _module("")
+    files = {name: view(name, _module(file), common, package) for name, file in _FILES.items()}
+    files |= {"MinkowskiFunctional": MinkowskiFunctional, "MinkowskiOps": MinkowskiOps}
+    compiled = view("MinkowskiEngineBackend._C", package)
+    backend = view("MinkowskiEngineBackend", package)
+    vars(backend)["_C"] = compiled
+    inner = files | {name: _module(name) for name in _SUBMODULES}
     return {
-        "MinkowskiEngine": importlib.import_module(__name__),
-        "MinkowskiFunctional": MinkowskiFunctional,
-        "MinkowskiOps": MinkowskiOps,
-        **{f"MinkowskiEngine.{name}": _module(file) for name, file in files.items()},
+        "MinkowskiEngine": package,
+        "MinkowskiEngineBackend": backend,
+        "MinkowskiEngineBackend._C": compiled,
+        **files,
+        **{f"MinkowskiEngine.{name}": module for name, module in inner.items()},
     }
 
 

@@ -1,7 +1,6 @@
 """spconv 2.3's interface on sparseconv: `import sparseconv.compat.spconv as spconv`.
 
-This one package stands for both `spconv` and `spconv.pytorch`, so that code in the style of
-spconv 1, which had only the former, also runs.
+It stands for `spconv.pytorch`. `spconv1` adds what differs under the bare name `spconv`.
 """
 
 import sys

@@ -190,9 +190,10 @@ class SparseConvolution(Windowed, SparseConvolutionBase):
         weight, flat = self.weight.flatten(1, -2).transpose(1, 2), window.offsets  # [out, in, taps]
         taps = [flat[start : start + self.ndim] for start in range(0, len(flat), self.ndim)]
         centre = len(taps) // 2
-        assert sites.first is not None
-        owners = SparseTensor(ops.take_rows(features, sites.first), sites.metadata)
-        later = functional.offset_conv(owners, weight[..., centre + 1 :], taps[centre + 1 :])
+        owners = SparseTensor(sites.firsts(features), sites.metadata)
+        later = functional.offset_conv(
+            owners, weight[..., centre + 1 : len(taps)], taps[centre + 1 :]
+        )
         earlier = functional.offset_conv(
             sites.summed(features), weight[..., :centre], taps[:centre]
         )

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ... import functional
 from ...checks import PerAxis, widened
-from ...metadata import Metadata, on_same_grid
+from ...metadata import Metadata
 from ...tensor import SparseTensor
 from ...window import Window
 from .core import ConvAlgo, SparseConvTensor, check_tensor, sites_of
@@ -83,10 +83,8 @@ class SparseGlobalAvgPool(SparseModule):
 
 
 def _by_sample(x: SparseConvTensor) -> SparseTensor:
-    """Every row, repeats too: global pooling reads only the sample index."""
     check_tensor(x)
-    sites = sites_of(x)
-    return SparseTensor(x.features, on_same_grid(sites.metadata, sites.coords))
+    return sites_of(x).by_sample(x.features)
 
 
 class SparseMaxPool1d(SparseMaxPool, _OfFixedDimensions, ndim=1): ...

@@ -75,7 +75,8 @@ class Windowed(UpgradesState, SparseModule):
     def _prepare_work(self, input: SparseConvTensor) -> tuple[Product | Tensor, SparseConvTensor]:
         """The work on the features, and the output with the input's features in their place."""
         check_tensor(input)
-        sites, window = sites_of(input), self._window()
+        sites = sites_of(input)
+        window = self._window_on(sites)
         check_dimensions(trusted_tensor(input.features, sites.metadata), self.ndim)
         saved = input.find_indice_pair(self.indice_key)
         if saved is not None:
@@ -113,6 +114,9 @@ class Windowed(UpgradesState, SparseModule):
         return make_window(
             self.ndim, kernel_size, tuple(self.stride), tuple(self.padding), dilation
         )
+
+    def _window_on(self, sites: Sites) -> Window:
+        return self._window()
 
     def _output_sites(self, metadata: Metadata, window: Window) -> Metadata:
         return output_sites(metadata, window, "reach")

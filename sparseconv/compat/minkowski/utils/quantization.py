@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .... import checks, ops
+from .... import checks
 from ....checks import Array, PerAxis
-from ..sites import floored, whole
+from ...arrays import distinct_rows, ravel_hash
+from ..sites import whole
 
 
 def sparse_quantize(
@@ -30,23 +31,21 @@ def sparse_quantize(
         labels make the results NumPy arrays if `coordinates` is one, and switch off
         `return_maps_only`. Features keep their own kind.
     """
+    is_numpy, coordinates = not isinstance(coordinates, Tensor), _numbers(coordinates)
     points = checks.tensor("coordinates", coordinates, "N", "D")
     for name, values in ("features", features), ("labels", labels):
         if values is not None and len(values) != len(points):
             raise ValueError(f"{name} has {len(values)} rows but coordinates has {len(points)}")
-    cells = whole(_scaled(coordinates, quantization_size)).to(device)
-    has_room = cells.shape[1] <= checks.MAX_DIMENSIONS  # Otherwise the first must be the sample.
-    first, inverse = unique_coordinate_map(torch.nn.functional.pad(cells, (int(has_room), 0)))
+    cells = _cells(_scaled(coordinates, quantization_size)).to(device)
+    first, inverse = distinct_rows(cells)
     if return_maps_only and labels is None:
         return (first, inverse) if return_inverse else first
 
-    results: list[Any] = [cells[first].int()]
+    results: list[Any] = [cells[first]]
     if labels is not None:
-        given = checks.tensor("labels", labels, "N").to(device, torch.int32)
-        agreed = given[first]
-        results.append(agreed.index_fill(0, inverse[agreed[inverse] != given], ignore_label))
+        results.append(_agreed(labels, first, inverse, ignore_label))
     results += [first] * bool(return_index) + [inverse] * bool(return_inverse)
-    if labels is not None and isinstance(coordinates, np.ndarray):
+    if labels is not None and is_numpy:
         results = [result.numpy(force=True) for result in results]
     if features is not None:
         is_tensor = isinstance(features, Tensor)
@@ -58,7 +57,20 @@ def sparse_quantize(
 
 def unique_coordinate_map(coordinates: Tensor, tensor_stride: PerAxis = 1) -> tuple[Tensor, Tensor]:
     """The first row on each site, and each row's site. The stride has no effect."""
-    return ops.distinct(floored(checks.tensor("coordinates", coordinates))[0])
+    return distinct_rows(_cells(checks.tensor("coordinates", coordinates, "N", "D")))
+
+
+def quantize(coords: Array) -> list[Any]:
+    """The first row with each value, and each row's place among those, in the kind given."""
+    maps = unique_coordinate_map(checks.tensor("coords", coords))
+    return [each if isinstance(coords, Tensor) else each.numpy() for each in maps]
+
+
+def quantize_label(coords: Array, labels: Array, ignore_label: int) -> list[Any]:
+    """As `quantize`, and then each value's label as `sparse_quantize` gives it."""
+    first, inverse = unique_coordinate_map(checks.tensor("coords", coords))
+    results = first, inverse, _agreed(labels, first, inverse, ignore_label)
+    return [each if isinstance(coords, Tensor) else each.numpy() for each in results]
 
 
 def fnv_hash_vec(arr: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
@@ -70,11 +82,35 @@ def fnv_hash_vec(arr: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
 
 
 def ravel_hash_vec(arr: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    """Each row's flat index in the rows' bounding box, the last axis fastest, modulo 2^64."""
-    index = np.zeros(len(arr), np.uint64)
-    for column in (arr - arr.min(0)).astype(np.uint64).T:
-        index = index * (column.max() + np.uint64(1)) + column
-    return index
+    return ravel_hash(arr)
+
+
+def _cells(values: Tensor) -> Tensor:
+    """Rounded down, as int32."""
+    cells = whole(values).long()
+    if cells.numel() and not -(2**31) <= int(cells.min()) <= int(cells.max()) < 2**31:
+        raise ValueError(
+            "the cells must fit int32; move the points nearer to zero, or use larger ones"
+        )
+    return cells.int()
+
+
+def _numbers(values: Any) -> Any:
+    """A list, or an array of a type that torch lacks, as an array that it can take."""
+    if isinstance(values, Tensor):
+        return values
+    array = np.asarray(values)
+    return array.astype(np.float64) if array.dtype in (object, np.longdouble) else array
+
+
+def _agreed(labels: Any, first: Tensor, inverse: Tensor, ignore_label: int) -> Tensor:
+    """int32: each cell's label, or `ignore_label` where its points disagree."""
+    given = checks.tensor("labels", _numbers(labels))
+    if given.numel() != len(inverse):
+        raise ValueError(f"labels must have one number a point, but has shape {list(given.shape)}")
+    given = given.flatten().to(first.device, torch.int32)
+    agreed = given[first]
+    return agreed.index_fill(0, inverse[agreed[inverse] != given], ignore_label)
 
 
 def _scaled(coordinates: Any, size: Any) -> Tensor:

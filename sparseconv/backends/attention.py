@@ -1,0 +1,72 @@
+"""Attention within groups of rows, on torch's own kernels for every device.
+
+Groups of like size make a *bucket*, which is one dense batch. A group is padded only to its
+bucket's size, so work and memory stay near what the groups need however unequal they are.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+_STEPS = 4  # bucket sizes from one power of two to the next, so padding adds under a quarter
+
+
+class Bucket(NamedTuple):
+    groups: int
+    size: int
+    is_real: Tensor | None  # [groups, 1, 1, size], or None if there is no padding
+
+
+class Layout(NamedTuple):
+    """Where rows go to be attended. A *slot* is one place in one group of a bucket."""
+
+    rows: Tensor  # [slots]. Padding repeats a row of its own group, so not even a NaN can cross.
+    slots: Tensor  # [N]: each row's own
+    buckets: list[Bucket]
+
+
+def layout_of(groups: Tensor) -> Layout:
+    """From each row's group, a number from 0 to N - 1."""
+    counts = groups.bincount()
+    starts, members = counts.cumsum(0) - counts, groups.argsort(stable=True)
+    grains = (2 ** counts.clamp(min=_STEPS).double().log2().floor() / _STEPS).long()
+    classes, by_class = ((counts + grains - 1) // grains * grains).sort(stable=True)
+    classes, numbers = classes.unique_consecutive(return_counts=True)
+    listed, ranked = counts.cpu()[by_class.cpu()], counts[by_class]
+
+    rows, buckets, first_slots = [groups[:0]], [], torch.empty_like(counts)
+    parts = (each.split(numbers.tolist()) for each in (by_class, ranked, listed))
+    used = 0
+    for chosen, lengths, known in zip(*parts, strict=True):
+        shortest, size = map(int, known.aminmax())
+        if size == 0:
+            continue
+        places = torch.arange(size, device=groups.device)
+        is_real = places < lengths[:, None]
+        rows.append(members[starts[chosen, None] + places * is_real].flatten())
+        first_slots[chosen] = used + size * torch.arange(len(chosen), device=groups.device)
+        buckets.append(
+            Bucket(len(chosen), size, is_real[:, None, None] if shortest < size else None)
+        )
+        used += len(chosen) * size
+
+    ranks = torch.arange(len(groups), device=groups.device)
+    slots = torch.empty_like(groups)
+    slots[members] = ranks + (first_slots - starts)[groups[members]]
+    return Layout(torch.cat(rows), slots, buckets)
+
+
+def attend(slotted: Tensor, buckets: list[Bucket], heads: int) -> Tensor:
+    """[slots, C], from each slot's queries, keys and values as [slots, 3 * C]."""
+    channels = slotted.shape[1] // 3
+    results = [slotted[:, :channels]] if not buckets else []
+    parts = slotted.split([bucket.groups * bucket.size for bucket in buckets])
+    for part, (groups, size, is_real) in zip(parts, buckets, strict=True):
+        inputs = (each.transpose(1, 2) for each in part.view(groups, size, 3, heads, -1).unbind(2))
+        queries, keys, values = inputs
+        if size > 1:
+            values = scaled_dot_product_attention(queries, keys, values, is_real)
+        results.append(values.transpose(1, 2).reshape(-1, channels))
+    return torch.cat(results)

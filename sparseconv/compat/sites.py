@@ -1,0 +1,101 @@
+"""From a drop-in's coordinates, which may repeat and may be edited, to the core's fixed sites."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .. import checks, ops
+from ..backends import placement
+from ..metadata import Metadata, caches_of, lasting, on_same_grid, trusted_metadata
+from ..tensor import SparseTensor
+from ..torch_private import edit_count
+from ..window import Shape
+
+Self = TypeVar("Self", bound="Sites")
+
+
+class Sites:
+    """What a tensor's coordinates held at one moment.
+
+    Attributes:
+        metadata: the distinct sites.
+        coords: a private copy of every row's coordinates, in the library's own form.
+        first, inverse: each site's first row and each row's site, or None if no site repeats.
+    """
+
+    def __init__(self, metadata: Metadata) -> None:
+        self.metadata, self.coords = metadata, metadata.coords
+        self.first: Tensor | None = None
+        self.inverse: Tensor | None = None
+        self._seen: tuple[Tensor, int] | None = None  # a tensor and version that equal `coords`
+
+    @classmethod
+    def of(cls: type[Self], indices: Tensor, batch_size: int | None, shape: Shape | None) -> Self:
+        """From [N, 1 + D] integers, the sample index first."""
+        checks.integral("indices", indices, "convert it with .int()")
+        remedy = "enlarge that or drop the row"
+        coords, needed, grid, count = ops.indexed_coords(indices, batch_size, shape, remedy, False)
+        sites = cls(
+            trusted_metadata(coords, int(needed) if batch_size is None else batch_size, shape)
+        )
+        caches_of(sites.metadata).grid = lasting(grid)
+        if torch.compiler.is_compiling() or int(count) < len(coords):
+            first, inverse = ops.distinct(coords)
+            if len(first) < len(coords):
+                sites.first, sites.inverse = first, inverse
+                sites.metadata = on_same_grid(sites.metadata, coords[first])
+        sites._note(indices)
+        return sites
+
+    def new_indices(self) -> Tensor:
+        """A copy for the user to edit, and one that counts its edits even in inference mode."""
+        with torch.inference_mode(False):
+            indices = self.coords.clone()
+        self._note(indices)
+        return indices
+
+    def holds(self, indices: Tensor) -> bool:
+        """Whether these are still the coordinates."""
+        if indices.device != self.coords.device:
+            return False
+        # Comparing values finds every edit, even one made through NumPy, but waits for a GPU.
+        seen = None if placement.on_host(indices) else self._seen
+        if seen and seen[0] is indices and seen[1] == edit_count(indices):
+            return True
+        if not torch.equal(indices, self.coords):
+            return False
+        self._note(indices)
+        return True
+
+    def summed(self, features: Tensor) -> SparseTensor:
+        """The sum of each site's rows."""
+        if self.inverse is not None:
+            features = ops.sum_rows(features, self.inverse, len(self.metadata.coords))
+        return SparseTensor(features, self.metadata)
+
+    def firsts(self, features: Tensor) -> Tensor:
+        """Each site's first row."""
+        return features if self.first is None else ops.take_rows(features, self.first)
+
+    def greatest(self, values: Tensor) -> Tensor:
+        """[sites, C]: which of each site's rows has the greatest of [N, C] `values`."""
+        return ops.argmax_rows(values.detach(), self.inverse, len(self.metadata.coords))
+
+    def spread(self, x: SparseTensor) -> Tensor:
+        """Each row gets its site's features."""
+        return x.features if self.inverse is None else ops.take_rows(x.features, self.inverse)
+
+    def by_sample(self, features: Tensor) -> SparseTensor:
+        """Every row, repeats too, for an operation that reads only the sample index."""
+        if self.inverse is None:
+            return SparseTensor(features, self.metadata)
+        return SparseTensor(
+            features, on_same_grid(self.metadata, self.metadata.coords[self.inverse])
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_seen": None}  # A copied tensor counts its versions afresh.
+
+    def _note(self, indices: Tensor) -> None:
+        self._seen = None if indices.is_inference() else (indices, edit_count(indices))

@@ -1,0 +1,26 @@
+"""What `import spconv` gives, as in spconv 1: `import sparseconv.compat.spconv1 as spconv`.
+
+It is the spconv drop-in, but its submanifold layers share an `indice_key` as spconv 1's did.
+"""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+from .. import spconv as pytorch
+from ..names import view
+from . import submanifold
+from .submanifold import SubMConv1d, SubMConv2d, SubMConv3d, SubMConv4d
+
+__all__ = ["SubMConv1d", "SubMConv2d", "SubMConv3d", "SubMConv4d"]
+__all__ += [name for name in pytorch.__all__ if name not in __all__]
+
+conv = view("spconv.conv", submanifold, pytorch.conv)
+
+
+def import_names() -> dict[str, ModuleType]:
+    return pytorch.import_names() | {"spconv": sys.modules[__name__], "spconv.conv": conv}
+
+
+def __getattr__(name: str) -> Any:
+    return getattr(pytorch, name)

@@ -1,0 +1,82 @@
+"""Submanifold convolutions that may share an `indice_key` with a layer of another kernel.
+
+spconv 1 then gave a layer the pairs of the key's first layer, and matched them with its own filters
+by position alone. Weights that were trained so, as Cylinder3D's were, need the same.
+"""
+
+import functools
+import math
+import warnings
+from typing import Any
+
+from ...functional.product import Product
+from ...metadata import Metadata
+from ...nn.packing import as_convolution
+from ...nn.roles import declare
+from ...tensor import SparseTensor
+from ...window import Window
+from ..spconv import conv
+from ..spconv.core import SparseConvTensor
+from ..spconv.sites import Sites
+
+
+class _Twin(type):
+    """A layer of `spconv.pytorch` counts as an instance of its twin here."""
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        is_twin = cls.__module__ == __name__
+        return (
+            isinstance(instance, cls.__bases__[-1])
+            if is_twin
+            else super().__instancecheck__(instance)
+        )
+
+
+class _SharesPairs(conv.SparseConvolution, metaclass=_Twin):
+    def _window_on(self, sites: Sites) -> Window:
+        own = self._window()
+        first = own if self.indice_key is None else sites.first_window(self.indice_key, own)
+        if math.prod(first.kernel_size) > math.prod(own.kernel_size):
+            raise ValueError(
+                f"indice_key {self.indice_key!r} has the pairs of kernel_size {first.kernel_size}, "
+                f"for which kernel_size {own.kernel_size} has too few filters; use another key"
+            )
+        if first != own:
+            _warn_once()
+        return first
+
+    def _product(
+        self, x: SparseTensor, window: Window, target: Metadata, transposed: bool
+    ) -> Product:
+        product, taps = (
+            super()._product(x, window, target, transposed),
+            math.prod(window.kernel_size),
+        )
+        if taps == product.filters.shape[3]:
+            return product
+        return product._replace(filters=product.filters[..., :taps], weight_cache=None)
+
+
+@functools.cache
+def _warn_once() -> None:
+    warnings.warn(
+        "layers with different kernels share an indice_key. As in spconv 1, each uses the window "
+        "of the key's first layer and not its own, which suits only weights that were trained so; "
+        "for a new model, give each kernel its own key",
+        stacklevel=1,
+    )
+
+
+class SubMConv1d(_SharesPairs, conv.SubMConv1d): ...
+
+
+class SubMConv2d(_SharesPairs, conv.SubMConv2d): ...
+
+
+class SubMConv3d(_SharesPairs, conv.SubMConv3d): ...
+
+
+class SubMConv4d(_SharesPairs, conv.SubMConv4d): ...
+
+
+declare([SubMConv1d, SubMConv2d, SubMConv3d, SubMConv4d], as_convolution, takes=(SparseConvTensor,))

@@ -1,0 +1,185 @@
+"""TorchSparse 2.1's convolution, and its rules for output sites."""
+
+import functools
+import math
+import warnings
+from typing import Any
+
+from torch import Tensor
+
+from ... import checks, ops
+from ...checks import PerAxis
+from ...derived import rulebook_between
+from ...nn.packing import as_convolution
+from ...nn.roles import declare
+from ...window import Offsets, Shape, Window, make_window
+from ..arrays import distinct_rows
+from ..torchsparse_common import convolution as common
+from ..torchsparse_common.convolution import Step, centred, cube, new_level, within
+from ..torchsparse_common.tensor import Level, make_ntuple, moved
+from .config import DOWNSAMPLE_MODES, modes_of
+from .tensor import SparseTensor, get_allow_negative_coordinates
+
+_ONES = 1, 1, 1
+
+
+class Conv3d(common.ConvBase):
+    """With stride 1 it keeps the input's sites, and otherwise computes on those that it reaches.
+
+    Args:
+        transposed: go back to the input of the convolution that had the same settings.
+        generative: with `transposed`, make new sites instead.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis = 3,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        bias: bool = False,
+        transposed: bool = False,
+        generative: bool = False,
+        config: Any = None,
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, stride, dilation, transposed)
+        if generative and not transposed:
+            raise ValueError("generative=True needs transposed=True")
+        axes = zip(
+            self.kernel_size, self.stride, checks.integers("padding", padding, 3, 0), strict=True
+        )
+        self.padding = tuple(k // 2 if k % 2 and s == 1 else p for k, s, p in axes)
+        self.generative, self._config = generative, config
+        self._make_parameters(self.kernel_size == self.stride == _ONES, bias)
+
+    def _route(self, x: SparseTensor, level: Level) -> Step:
+        return _route(
+            x, self._key(), self.padding, self._config, self.transposed, self.generative, level
+        )
+
+
+def conv3d(
+    input: SparseTensor,
+    weight: Tensor,
+    kernel_size: PerAxis,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    config: Any = None,
+    transposed: bool = False,
+    generative: bool = False,
+    training: bool = False,
+) -> SparseTensor:
+    """`training` only chooses among the original's algorithms."""
+    key = common.checked_kernel(kernel_size, stride, dilation)
+    route = functools.partial(_route, input, key, padding, config, transposed, generative)
+    return common.convolve(
+        common.prepare(input, key[0], key[1], route, common.given_operands(weight, bias))
+    )
+
+
+def spdownsample(
+    _coords: Tensor,
+    stride: PerAxis = 2,
+    kernel_size: PerAxis = 2,
+    padding: PerAxis = 0,
+    spatial_range: Shape | None = None,
+    downsample_mode: str = "spconv",
+) -> Tensor:
+    """The sites of a strided layer whose `kmap_mode` is "hashmap". The range is the output's."""
+    checks.one_of("downsample_mode", downsample_mode, DOWNSAMPLE_MODES)
+    window, level = make_window(3, kernel_size, stride, padding, 1), Level.of(_coords, None, None)
+    return _coarse_level(level, window, spatial_range, "hashmap", downsample_mode).new_indices()
+
+
+def _route(
+    x: SparseTensor,
+    key: tuple[Shape, ...],
+    padding: PerAxis,
+    config: Any,
+    transposed: bool,
+    generative: bool,
+    level: Level,
+) -> Step:
+    checks.instance("the input", x, SparseTensor, "a SparseTensor of TorchSparse 2.1's drop-in")
+    window = make_window(3, key[0], key[1], make_ntuple(padding, 3), _ONES)
+    x.note_level()
+    if transposed and generative:
+        return _generate(x, level, window)
+    if transposed:
+        return common.ascend(x, level, key, window.stride)
+    modes, bounds = modes_of(config), _next_range(x.spatial_range, window)
+    output = level if window.stride == _ONES else _coarse_level(level, window, bounds, *modes)
+    step = common.descend(x, level, _taps(window, modes[0]), output, key, window.stride)
+    step.output.spatial_range = bounds
+    step.output.note_level()
+    return step
+
+
+def _taps(window: Window, kmap_mode: str) -> Offsets:
+    """In the mode "hashmap" a window is always centred, whatever its padding."""
+    sizes, stride, padding, _ = window
+    if kmap_mode == "hashmap" or (stride == _ONES and math.prod(sizes) % 2):
+        return cube(sizes, centred(sizes), _ONES, stride)
+    return cube(sizes, (0, 0, 0) if stride == _ONES else tuple(-p for p in padding), _ONES, stride)
+
+
+def _next_range(spatial_range: Shape | None, window: Window) -> Shape | None:
+    """The dense convolution's shape. The original gives a generative layer the same."""
+    if spatial_range is None:
+        return None
+    samples, *shape = checks.integers("spatial_range", spatial_range, 4)
+    return samples, *window.output_shape(tuple(shape))
+
+
+def _coarse_level(
+    level: Level, window: Window, bounds: Shape | None, kmap_mode: str, downsample_mode: str
+) -> Level:
+    coords, (sizes, stride, padding, _) = level.metadata.coords, window
+    by_parents = common.tiles(sizes, stride) or downsample_mode == "minkowski"
+    if len(coords) == 0 or (kmap_mode == "hashmap" and by_parents):
+        return new_level(level, ops.parents(coords, stride, None))
+
+    lows, highs = zip(
+        *((int(low), int(high)) for low, high in map(Tensor.aminmax, coords.T[1:])), strict=True
+    )
+    margins = [2 * p - (k - 1) for k, p in zip(sizes, padding, strict=True)]
+    high = [(h + m) // s for h, m, s in zip(highs, margins, stride, strict=True)]
+    low = [math.trunc((each - m) / s) for each, m, s in zip(lows, margins, stride, strict=True)]
+    if not get_allow_negative_coordinates():
+        low = [0, 0, 0]
+        if min(lows) < 0:
+            warnings.warn(
+                "as in TorchSparse, a strided layer drops sites with negative coordinates; shift "
+                "them, or call torchsparse.tensor.set_allow_negative_coordinates(True)",
+                stacklevel=1,
+            )
+    if window.is_tiling:
+        reached = ops.parents(coords, stride, None)
+    else:
+        reached = ops.reach(coords, stride, window.offsets, False, None)
+    return new_level(
+        level, within(reached, low, high if bounds is None else [n - 1 for n in bounds[1:]])
+    )
+
+
+def _generate(x: SparseTensor, level: Level, window: Window) -> Step:
+    """Onto the window around each site, moved into the range. Each then reads its own window."""
+    bounds, (sizes, stride, *_) = _next_range(x.spatial_range, window), window
+    if bounds is None:
+        raise ValueError("a generative layer needs a tensor that has a spatial_range")
+    finer, taps = common.finer_stride(x, stride), cube(sizes, centred(sizes), _ONES, stride)
+    sites = ops.reach(level.metadata.coords, stride, taps.offsets, True, None)
+    sites = sites.clamp(min=0).minimum(sites.new_tensor([checks.MAX_COORDINATE, *bounds[1:]]) - 1)
+    fine = new_level(level, sites[distinct_rows(sites)[0]])
+    mirrored = Offsets(tuple(tuple(-each for each in tap) for tap in taps.taps), stride)
+    output = moved(x, fine, fine.new_indices(), finer)
+    output.spatial_range = bounds
+    output.start_afresh()
+    return Step(output, fine, rulebook_between(fine.metadata, mirrored, level.metadata).reversed())
+
+
+declare([Conv3d], as_convolution, takes=(SparseTensor,))

@@ -1,0 +1,113 @@
+"""TorchSparse 1.4's convolution, and its rules for output sites."""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from ... import checks, ops
+from ...checks import PerAxis
+from ...nn.packing import as_convolution
+from ...nn.roles import declare
+from ...window import Offsets, Shape
+from ..torchsparse_common import convolution as common
+from ..torchsparse_common.convolution import Step, centred, cube, new_level, over, times, within
+from ..torchsparse_common.tensor import Level, make_ntuple
+from .tensor import SparseTensor
+
+
+class Conv3d(common.ConvBase):
+    """With stride 1 it keeps the input's sites. Its window is centred.
+
+    Args:
+        transposed: go back to the input of the convolution that had the same settings.
+        config: only chooses among 2.0's algorithms.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis = 3,
+        stride: PerAxis = 1,
+        dilation: PerAxis = 1,
+        bias: bool = False,
+        transposed: bool = False,
+        config: Any = None,
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, stride, dilation, transposed)
+        self.config = {} if config is None else config
+        self._make_parameters(self.kernel_volume == 1, bias)
+
+    def _route(self, x: SparseTensor, level: Level) -> Step:
+        return _route(x, self._key(), self.transposed, level)
+
+
+def conv3d(
+    input: SparseTensor,
+    weight: Tensor,
+    kernel_size: PerAxis,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    dilation: PerAxis = 1,
+    transposed: bool = False,
+    epsilon: float = 0.0,
+    mm_thresh: int = 0,
+    kmap_mode: str = "hashmap",
+) -> SparseTensor:
+    """The last three only choose among 2.0's algorithms."""
+    key = common.checked_kernel(kernel_size, stride, dilation)
+    route = functools.partial(_route, input, key, transposed)
+    return common.convolve(
+        common.prepare(input, key[0], key[1], route, common.given_operands(weight, bias))
+    )
+
+
+def spdownsample(
+    coords: Tensor, stride: PerAxis = 2, kernel_size: PerAxis = 2, tensor_stride: PerAxis = 1
+) -> Tensor:
+    """The sites of a strided layer."""
+    sizes, strides, _ = common.checked_kernel(kernel_size, stride, 1)
+    x = SparseTensor(None, coords, tensor_stride)
+    return _coarse_level(x, x.read_level(coords), sizes, strides).new_indices()
+
+
+def _route(x: SparseTensor, key: tuple[Shape, ...], transposed: bool, level: Level) -> Step:
+    checks.instance("the input", x, SparseTensor, "a SparseTensor of TorchSparse 1.4's drop-in")
+    sizes, stride, _ = key
+    if transposed:
+        step = common.ascend(x, level, key, stride)
+    else:
+        output = level if max(stride) == 1 else _coarse_level(x, level, sizes, stride)
+        taps = _taps(x, level, sizes, over(output.unit, level.unit))
+        step = common.descend(x, level, taps, output, key, stride)
+    for each in x, step.output:
+        x.cmaps.setdefault(make_ntuple(each.stride, 3), each.coords)
+    return step
+
+
+def _taps(x: SparseTensor, level: Level, sizes: Shape, cell: Shape) -> Offsets:
+    """In the level's units, for outputs that are `cell` apart."""
+    return cube(sizes, centred(sizes), over(make_ntuple(x.stride, 3), level.unit), cell)
+
+
+def _coarse_level(x: SparseTensor, level: Level, sizes: Shape, stride: Shape) -> Level:
+    """Each site's parent or else, of each site plus each offset, those on the coarser grid.
+
+    Those are kept only from the batch's lowest coordinates up.
+    """
+    unit, coords = times(make_ntuple(x.stride, 3), stride), level.metadata.coords
+    cell = over(unit, level.unit)
+    if common.tiles(sizes, stride) or len(coords) == 0:
+        sites = ops.parents(coords, cell, None)
+    else:
+        negated = [-offset for offset in _taps(x, level, sizes, cell).offsets]
+        lowest = [
+            -(-int(axis.min()) // size) for axis, size in zip(coords.T[1:], cell, strict=True)
+        ]
+        sites = within(ops.reach(coords, cell, negated, False, None), lowest)
+    coarse = new_level(level, sites)
+    return coarse.in_form((coarse.coords * sites.new_tensor([1, *unit])).roll(-1, 1), unit)
+
+
+declare([Conv3d], as_convolution, takes=(SparseTensor,))

@@ -1,0 +1,247 @@
+"""A convolution in either version. `kernel` is [taps, in, out], or [in, out] for one tap."""
+
+import functools
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import checks, ops
+from ...checks import PerAxis
+from ...derived import rulebook_between
+from ...functional.product import Product, matched_operands, uncast_parameter
+from ...metadata import on_same_grid
+from ...nn.packing import Packable, finished
+from ...ops.registry import autocast
+from ...rulebook import Rulebook
+from ...window import Offsets, Shape, make_offsets, make_window
+from ..arrays import row_order
+from .tensor import Level, Voxels, check_tensor, level_of, make_ntuple, moved
+
+Operands = Callable[[Tensor], tuple[Any, ...]]  # from features, a `Product`'s later fields
+
+
+class Step(NamedTuple):
+    """Where a convolution goes, and by what rules."""
+
+    output: Any  # a tensor that still has the input's features
+    level: Level
+    rulebook: Rulebook
+
+
+class Descent(NamedTuple):
+    """What a convolution leaves for the transposed layer that is to undo it."""
+
+    level: Level
+    fields: dict[str, Any]  # of its input, that the way back restores
+    taps: Offsets  # for `level`, with the stride in its units
+    coarse_unit: Shape
+
+
+@functools.lru_cache(maxsize=256)
+def cube(sizes: Shape, starts: Shape, steps: Shape, stride: Shape) -> Offsets:
+    """A kernel's taps. The first axis is fastest if their number is odd, and else the last."""
+    checks.integer("the number of taps", math.prod(sizes), 1, checks.MAX_TAPS)
+    axes = [
+        [(s + tap) * d for tap in range(k)] for k, s, d in zip(sizes, starts, steps, strict=True)
+    ]
+    turn = -1 if math.prod(sizes) % 2 else 1
+    return make_offsets([tap[::turn] for tap in itertools.product(*axes[::turn])], stride)
+
+
+def centred(sizes: Shape) -> Shape:
+    """Each axis's first offset. An even axis has its extra tap on the high side."""
+    return tuple(-((size - 1) // 2) for size in sizes)
+
+
+def get_kernel_offsets(
+    size: PerAxis, stride: PerAxis = 1, dilation: PerAxis = 1, device: Any = "cpu"
+) -> Tensor:
+    """int32 [taps, 3], in the order of a kernel's taps."""
+    sizes, strides, _, dilations = make_window(3, size, stride, 0, dilation)
+    taps = cube(sizes, centred(sizes), times(strides, dilations), (1, 1, 1)).taps
+    return torch.tensor(taps, dtype=torch.int32, device=device)
+
+
+def times(first: Shape, second: Shape) -> Shape:
+    return tuple(a * b for a, b in zip(first, second, strict=True))
+
+
+def over(first: Shape, second: Shape) -> Shape:
+    return tuple(a // b for a, b in zip(first, second, strict=True))
+
+
+def tiles(kernel_size: Shape, stride: Shape) -> bool:
+    """Whether the original takes each site's parent, and not all that the kernel reaches."""
+    return all(s in (1, k) for k, s in zip(kernel_size, stride, strict=True))
+
+
+def within(coords: Tensor, low: Sequence[int], high: Sequence[int] | None = None) -> Tensor:
+    """The sites from `low` up to and including `high`."""
+    space = coords[:, 1:]
+    is_inside = space >= space.new_tensor(low)
+    if high is not None:
+        is_inside &= space <= space.new_tensor(high)
+    return coords[is_inside.all(1)]
+
+
+def new_level(source: Level, coords: Tensor) -> Level:
+    """Distinct sites, sorted as the original's are: models add such tensors row to row."""
+    return Level(on_same_grid(source.metadata, coords.index_select(0, row_order(coords))))
+
+
+def descend(x: Voxels, level: Level, taps: Offsets, output: Level, key: Any, stride: Shape) -> Step:
+    """To the same level or a coarser one. `key` is what a transposed layer will ask for."""
+    own = make_ntuple(x.stride, 3)
+    fields: dict[str, Any] = {
+        name: vars(x)[name] for name in ("coords", "spatial_range") if name in vars(x)
+    }
+    x.saved()[(own, *key)] = Descent(level, fields, taps, output.unit)
+    coords = x.coords if output is level else output.new_indices()
+    rulebook = rulebook_between(level.metadata, taps, output.metadata)
+    return Step(moved(x, output, coords, times(own, stride)), output, rulebook)
+
+
+def finer_stride(x: Voxels, stride: Shape) -> Shape:
+    own = make_ntuple(x.stride, 3)
+    if times(over(own, stride), stride) != own:
+        raise ValueError(f"a transposed layer of stride {stride} cannot go up from stride {own}")
+    return over(own, stride)
+
+
+def ascend(x: Voxels, level: Level, key: Any, stride: Shape) -> Step:
+    """Back through the window of the convolution that came down with the same settings."""
+    finer = finer_stride(x, stride)
+    descent = x.saved().get((finer, *key))
+    if descent is None:
+        raise ValueError(
+            f"a transposed layer needs an earlier convolution from stride {finer} with its "
+            f"kernel_size, stride and dilation, {key}, and the caches of that one's output"
+        )
+    fine, taps = descent.level, descent.taps
+    if level.unit != descent.coarse_unit:
+        raise ValueError(
+            f"the input has coordinates that are no multiples of its stride {x.stride}"
+        )
+    output = moved(x, fine, descent.fields["coords"], finer)
+    vars(output).update(descent.fields)
+    return Step(output, fine, rulebook_between(fine.metadata, taps, level.metadata).reversed())
+
+
+def prepare(
+    x: Voxels, kernel_size: Shape, stride: Shape, route: Callable[[Level], Step], operands: Operands
+) -> tuple[Product | Tensor, Any]:
+    """The work on the features, and the output with the input's features in their place.
+
+    Of rows on one site, only the first is read, and all get the site's result.
+    """
+    check_tensor(x)
+    if kernel_size == stride == (1, 1, 1):
+        features = checks.tensor("feats", x.feats, "N", "C")
+        return Product(None, *operands(features)), x.with_feats(features)
+    source = level_of(x)
+    output, level, rulebook = route(source)
+    product = Product(rulebook, *operands(source.firsts(x.feats)))
+    if product.filters.shape[3] != rulebook.table.shape[0]:
+        raise ValueError(
+            f"the weight has {product.filters.shape[3]} taps, but kernel_size is {kernel_size}"
+        )
+    if level.inverse is None:
+        return product, output
+    return ops.take_rows(product.compute(), level.inverse), output
+
+
+def convolve(prepared: tuple[Product | Tensor, Any]) -> Any:
+    work, output = prepared
+    output.feats = finished(work)
+    return output
+
+
+def given_operands(weight: Tensor, bias: Tensor | None) -> Operands:
+    """For the function, which has no layer to keep a packed weight."""
+
+    def operands(features: Tensor) -> tuple[Any, ...]:
+        features = autocast(features)
+        filters = _filters(uncast_parameter("weight", weight, features))
+        return matched_operands(features, filters, bias)
+
+    return operands
+
+
+def checked_kernel(kernel_size: PerAxis, stride: PerAxis, dilation: PerAxis) -> tuple[Shape, ...]:
+    """The three, per axis. They are the key under which a convolution is saved."""
+    given = (make_ntuple(each, 3) for each in (kernel_size, stride, 0, dilation))
+    sizes, strides, _, dilations = make_window(3, *given)
+    if max(dilations) > 1 and max(sizes) > 1:
+        warnings.warn(
+            "TorchSparse ignores a convolution's dilation, and so does its drop-in, for the sake "
+            "of trained weights; sparseconv.nn's layers honour it",
+            stacklevel=1,
+        )
+    return sizes, strides, dilations
+
+
+def _filters(weight: Tensor) -> Tensor:
+    if weight.ndim not in (2, 3):
+        raise ValueError(f"weight must be [taps, in, out], but has shape {list(weight.shape)}")
+    return (weight[None] if weight.ndim == 2 else weight).permute(2, 1, 0)[None]
+
+
+class ConvBase(Packable):
+    """The parameters of a `Conv3d`. A version gives `_route`."""
+
+    _weight_name = "kernel"
+    _reads_numbers = True  # It picks among the rows of a repeated site.
+    _route: Callable[[Any, Level], Step]
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis,
+        dilation: PerAxis,
+        transposed: bool,
+    ) -> None:
+        super().__init__()
+        self.in_channels = checks.integer("in_channels", in_channels)
+        self.out_channels = checks.integer("out_channels", out_channels)
+        self.kernel_size, self.stride, _ = checked_kernel(kernel_size, stride, dilation)
+        self.dilation, self.transposed = dilation, transposed
+        self.kernel_volume = math.prod(self.kernel_size)
+
+    def reset_parameters(self) -> None:
+        channels = self.out_channels if self.transposed else self.in_channels
+        bound = 1 / math.sqrt(channels * self.kernel_volume)
+        for values in self.parameters(recurse=False):
+            torch.nn.init.uniform_(values, -bound, bound)
+
+    def forward(self, input: Voxels) -> Any:
+        return convolve(self._prepare_work(input))
+
+    def extra_repr(self) -> str:
+        sizes = f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"
+        flags = ", bias=False" * (self.bias is None) + ", transposed=True" * bool(self.transposed)
+        return f"{sizes}, stride={self.stride}{flags}"
+
+    def _make_parameters(self, is_matrix: bool, bias: bool) -> None:
+        shape = self.kernel_volume, self.in_channels, self.out_channels
+        self.kernel = torch.nn.Parameter(torch.empty(shape[1:] if is_matrix else shape))
+        self.register_parameter("bias", torch.nn.Parameter(torch.empty(shape[2])) if bias else None)
+        self.reset_parameters()
+
+    def _key(self) -> tuple[Shape, ...]:
+        return self.kernel_size, self.stride, make_ntuple(self.dilation, 3)
+
+    def _prepare_work(self, x: Voxels) -> tuple[Product | Tensor, Any]:
+        route = functools.partial(self._route, x)
+        operands = functools.partial(self._operands, weight=self.kernel, bias=self.bias)
+        return prepare(x, self.kernel_size, self.stride, route, operands)
+
+    def _as_filters(self, weight: Tensor) -> Tensor:
+        return _filters(weight)

@@ -1,0 +1,62 @@
+"""The original's tree of modules, filled with a version's contents."""
+
+import sys
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
+
+from ..names import add_views
+from . import data, functions, layers, points
+from .convolution import get_kernel_offsets
+from .tensor import fapply, make_ntuple
+
+# The files of each package in the original. Here each has all that its package has.
+_FILES = {
+    "nn.modules": "activation bev conv crop norm pooling",
+    "nn.functional": "activation conv count crop devoxelize downsample hash pooling query voxelize",
+    "nn.utils": "apply kernel",
+    "utils": "utils",
+    "backbones": "resnet unet modules modules.blocks",
+}
+
+
+def tune(*args: Any, **kwargs: Any) -> None:
+    """Does nothing: it chooses among the original's algorithms, and here there is one."""
+
+
+def contents(*members: Any, **named: Any) -> ModuleType:
+    """Some classes and functions, as a home for `view`."""
+    home = ModuleType("contents")
+    named |= {member.__name__: member for member in members}
+    vars(home).update(named, __all__=list(named))
+    return home
+
+
+def add_modules(
+    package: str, own: dict[str, list[ModuleType]], left_out: Iterable[str]
+) -> dict[str, ModuleType]:
+    """Gives a version's package its submodules, and returns all by the original's names.
+
+    Args:
+        own: what the version adds to each, by its path.
+    """
+    shared = {
+        "nn": [layers],
+        "nn.functional": [functions, points],
+        "nn.utils": [contents(fapply, get_kernel_offsets)],
+        "utils": [contents(make_ntuple)],
+        "utils.collate": [data],
+        "utils.quantize": [data],
+        "utils.tune": [contents(tune)],
+        "backends": [
+            contents(benchmark=False, hash_rsv_ratio=2, allow_tf32=False, allow_fp16=True)
+        ],
+    }
+    homes = {path: [*own.get(path, []), *shared.get(path, [])] for path in shared | own}
+    homes["nn.modules"] = homes["nn"]
+    for path, files in _FILES.items():
+        homes |= {f"{path}.{file}": homes[path] for file in files.split()}
+    views = add_views(package, dict(sorted(homes.items())), list(left_out))
+    names = {f"torchsparse.{path}": module for path, module in views.items()}
+    tensor = sys.modules[f"{package}.tensor"]
+    return {"torchsparse": sys.modules[package], "torchsparse.tensor": tensor, **names}

@@ -1,0 +1,176 @@
+"""The base of both versions' `SparseTensor`, and what works on its fields alone."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+
+from ... import checks, ops
+from ...checks import PerAxis
+from ...metadata import lasting
+from ...nn.roles import Library, declare_library
+from ...ops.registry import is_eager
+from ...window import Shape
+from ..sites import Sites
+
+Self = TypeVar("Self", bound="Fields")
+
+
+class Fields:
+    """[N, C] `feats` at [N, 4] `coords`. Any field may be assigned, and `coords` edited in place.
+
+    As in the original, the methods that move or convert a tensor change it in place.
+    """
+
+    feats: Any
+    coords: Any
+
+    F = property(lambda self: self.feats, lambda self, new: setattr(self, "feats", new))
+    C = property(lambda self: self.coords, lambda self, new: setattr(self, "coords", new))
+
+    def to(self: Self, device: Any, non_blocking: bool = True) -> Self:
+        """A copy to the CPU is always waited for, since the host reads it at once."""
+        waits = not non_blocking or str(device) == "cpu"
+        return self._change(lambda each: each.to(device, non_blocking=not waits))
+
+    def cpu(self: Self) -> Self:
+        return self._change(Tensor.cpu)
+
+    def cuda(self: Self) -> Self:
+        return self._change(Tensor.cuda)
+
+    def detach(self: Self) -> Self:
+        return self._change(Tensor.detach)
+
+    def half(self: Self) -> Self:
+        self.feats = self.feats.half()
+        return self
+
+    def _change(self: Self, function: Callable[[Tensor], Tensor]) -> Self:
+        self.feats, self.coords = function(self.feats), function(self.coords)
+        return self
+
+
+class PointTensor(Fields):
+    """Features at points anywhere, with room for what ties them to each level's voxels."""
+
+    def __init__(self, feats: Any, coords: Any, idx_query: Any = None, weights: Any = None) -> None:
+        self.feats, self.coords = feats, coords
+        self.idx_query = {} if idx_query is None else idx_query
+        self.weights = {} if weights is None else weights
+        self.additional_features: dict[str, Any] = {"idx_query": {}, "counts": {}}
+
+    def __add__(self, other: Fields) -> "PointTensor":
+        total = PointTensor(self.F + other.F, self.C, self.idx_query, self.weights)
+        total.additional_features = self.additional_features
+        return total
+
+
+class Level(Sites):
+    """A tensor's sites. `metadata` has their coordinates over `unit`, the sample index first."""
+
+    unit: Shape = (1, 1, 1)
+
+    def in_form(self, coords: Tensor, unit: Shape) -> "Level":
+        """Notes how the library writes these sites."""
+        self.coords, self.unit = lasting(coords.to(torch.int32, copy=True)), unit
+        self._note(coords)
+        return self
+
+
+class Voxels(Fields):
+    """A `SparseTensor` of either version. It has room for caches, which models pass on."""
+
+    sample_column: ClassVar[int]
+    stride: Any
+
+    @property
+    def s(self) -> Shape:
+        return self.stride
+
+    @s.setter
+    def s(self, stride: PerAxis) -> None:
+        self.stride = make_ntuple(stride, 3)
+
+    def with_feats(self, feats: Tensor) -> Any:
+        """A plain `SparseTensor` with these features, on the same sites and caches."""
+        raise NotImplementedError
+
+    def saved(self) -> dict[Any, Any]:
+        """The cache of what layers have worked out, which the original calls `kmaps`."""
+        raise NotImplementedError
+
+    def read_level(self, coords: Tensor) -> Level:
+        return Level.of(coords, None, None)
+
+    def __add__(self, other: "Voxels") -> Any:
+        """Adds row to row, without looking at the coordinates."""
+        return self.with_feats(self.feats + other.feats)
+
+
+def declare_tensor(kind: type[Voxels]) -> None:
+    declare_library(
+        Library(
+            kind,
+            features=lambda x: x.feats,
+            with_features=lambda x, features: x.with_feats(features),
+            adds_by_row=lambda x, y: True,
+        )
+    )
+
+
+def check_tensor(x: object) -> None:
+    checks.instance("the input", x, Voxels, "a SparseTensor of the TorchSparse drop-in")
+
+
+def level_of(x: Voxels) -> Level:
+    """The sites as the fields now stand, with their rulebooks if nothing has changed."""
+    check_tensor(x)
+    checks.instance("feats", x.feats, Tensor, "a tensor, as sparse_collate makes it")
+    coords, key = checks.tensor("coords", x.coords, "N", "4"), ("sites", make_ntuple(x.stride, 3))
+    checks.same_rows("feats", checks.tensor("feats", x.feats, "N", "C"), "coords", coords)
+    level = x.saved().get(key)
+    if level is None or not level.holds(coords):
+        checks.integral("coords", coords, "convert it with .int()")
+        if coords.shape[1] != 4:
+            place = "first" if x.sample_column == 0 else "last"
+            raise ValueError(
+                f"coords must have four columns, the sample index {place}, as sparse_collate "
+                f"gives, but has shape {list(coords.shape)}"
+            )
+        level = x.saved()[key] = x.read_level(coords)
+    return level
+
+
+def moved(x: Voxels, level: Level, coords: Tensor, stride: Shape) -> Any:
+    """A tensor on other sites, which for now has the features of `x`."""
+    result = x.with_feats(x.feats)
+    result.coords, result.stride = coords, stride
+    result.saved()["sites", stride] = level
+    return result
+
+
+def space_of(x: Voxels) -> Tensor:
+    """[N, 3]: the coordinates less the sample index."""
+    return x.coords[:, 1:] if x.sample_column == 0 else x.coords[:, :3]
+
+
+def make_ntuple(x: PerAxis, ndim: int) -> Shape:
+    """One integer per axis."""
+    if type(x) is tuple and len(x) == ndim:
+        return x
+    return tuple(checks.each_axis("the value", x.flatten() if isinstance(x, Tensor) else x, ndim))
+
+
+def fapply(input: Voxels, fn: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
+    """A function of the features."""
+    check_tensor(input)
+    return input.with_feats(fn(input.feats, *args, **kwargs))
+
+
+def cat(inputs: Sequence[Voxels]) -> Any:
+    """Joins channels row to row, without looking at the coordinates."""
+    parts = [each.feats for each in inputs]
+    is_pair = len(parts) == 2 and parts[0].dtype == parts[1].dtype and is_eager(*parts)
+    return inputs[0].with_feats(ops.join(*parts) if is_pair else torch.cat(parts, 1))

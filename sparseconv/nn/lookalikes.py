@@ -1,0 +1,49 @@
+"""torch's modules that run on a matrix of features, but not as their names suggest."""
+
+import warnings
+
+import torch
+from torch import nn
+
+_ALONG_CHANNELS = "takes each site's channels for a line of space"
+
+# Classes, what they do to [N, C] features, and the layer in `sparseconv.nn` that is likely meant.
+_LOOKALIKES = [
+    ((nn.GroupNorm,), "normalises each site alone", "GroupNorm"),
+    ((nn.InstanceNorm1d, nn.LazyInstanceNorm1d), "normalises each site alone", "InstanceNorm"),
+    ((nn.Dropout1d, nn.Dropout3d), "drops whole sites and not channels", "Dropout"),
+    ((nn.MaxPool1d,), _ALONG_CHANNELS, "MaxPool3d"),
+    ((nn.AvgPool1d, nn.LPPool1d), _ALONG_CHANNELS, "AvgPool3d"),
+    ((nn.AdaptiveMaxPool1d,), _ALONG_CHANNELS, "GlobalMaxPool"),
+    ((nn.AdaptiveAvgPool1d,), _ALONG_CHANNELS, "GlobalAvgPool"),
+    (
+        (nn.TransformerEncoderLayer, nn.TransformerEncoder),
+        "lets each site attend to those of every sample",
+        "SerializedAttention",
+    ),
+]
+_BY_CLASS: dict[type, tuple[str, str]] = {
+    kind: (fault, ours) for kinds, fault, ours in _LOOKALIKES for kind in kinds
+}
+_SOFTMAXES = nn.Softmax, nn.LogSoftmax, nn.Softmin
+
+
+def warn_of_lookalikes(module: nn.Module) -> None:
+    """For a module that is about to be given a sparse tensor's features.
+
+    Only torch's own containers are looked into, since any other may reshape what it is given.
+    """
+    if torch.compiler.is_compiling():  # A graph cannot hold a warning.
+        return
+    if type(module) is nn.Sequential:
+        for child in module:
+            warn_of_lookalikes(child)
+    found = _BY_CLASS.get(type(module))
+    if type(module) in _SOFTMAXES and module.dim in (0, -2):
+        found = "runs over the sites of all samples together", "Softmax"
+    if found:
+        warnings.warn(
+            f"on a sparse tensor's features, torch.nn.{type(module).__name__} {found[0]}; use "
+            f"sparseconv.nn.{found[1]}, or wrap it in sparseconv.nn.RowWise if that is meant",
+            stacklevel=1,
+        )
