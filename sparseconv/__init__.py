@@ -2,6 +2,7 @@
 
 from . import compat, functional, io, models, nn
 from . import protocols as _protocols  # noqa: F401
+from .export import export_onnx
 from .functional import add, batch, cat, collate, voxelize
 from .metadata import Metadata
 from .nn.fusing import fuse
@@ -19,6 +20,7 @@ __all__ = [
     "cat",
     "collate",
     "compat",
+    "export_onnx",
     "functional",
     "fuse",
     "io",

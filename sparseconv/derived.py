@@ -42,7 +42,10 @@ def hash_grid_of(sites: Metadata) -> Tensor:
 
 
 def is_distinct(sites: Metadata) -> bool:
-    """Whether sites that were taken on trust have no repeats. It builds their hash grid to tell."""
+    """Whether sites that were taken on trust have no repeats. It builds their hash grid to tell.
+
+    An exported graph takes it that they have none, and fails if it finds some.
+    """
     try:
         caches_of(sites).grid = lasting(ops.hash_grid(sites.coords, True))
     except ValueError:

@@ -19,7 +19,7 @@ from .backends import placement
 from .cache import Cache, TableCache
 from .checks import Array, PerAxis
 from .rulebook import Rulebook
-from .torch_private import is_ordinary_call, may_be_unfilled
+from .torch_private import check_when_run, is_ordinary_call, may_be_unfilled
 from .window import Offsets, Shape, Window
 
 Ratios = tuple[tuple[int, int], ...]  # Per axis, in lowest terms. `Fraction` does not compile.
@@ -241,14 +241,23 @@ def checked_stride(stride: Stride, dimensions: int) -> Ratios:
     given = checks.each_axis("stride", stride, dimensions)
     pairs = [(s.numerator, s.denominator) if isinstance(s, Fraction) else (s, 1) for s in given]
     return tuple(
-        (operator.index(checks.integer("stride", up, 1, _LARGEST)), down) for up, down in pairs
+        (operator.index(checks.integer("stride", up, 1, 2**63)), down) for up, down in pairs
     )
 
 
 def _batch_size(given: int | None, needed: Tensor) -> Any:
     if given is not None:
         return given
-    return needed if torch.jit.is_tracing() else needed.item()  # A trace would fix a number.
+    return needed if torch.jit.is_tracing() else sample_count(needed)  # A trace would fix a number.
+
+
+def sample_count(needed: Tensor) -> Any:
+    """The batch size that an operator found: a number, or in an export a symbol within limits."""
+    count = needed.item()
+    if torch.compiler.is_exporting():
+        check_when_run(count >= 1)
+        check_when_run(count <= checks.MAX_COORDINATE)
+    return count
 
 
 def _checked_arguments(

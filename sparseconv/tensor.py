@@ -157,15 +157,16 @@ class SparseTensor:
         dimensions, channels = self._metadata.dimensions, self._features.shape[1]
         origin = 0 if origin is None else origin
         start = checks.integers("origin", origin, dimensions, -checks.MAX_COORDINATE)
+        shifted = self.coords.long() - torch.tensor([0, *start], device=self.device)
         if spatial_shape is not None:
             shape = checks.integers("spatial_shape", spatial_shape, dimensions)
-        elif self.spatial_shape is not None or len(self.coords):
-            ends = self.spatial_shape or (self.coords[:, 1:].amax(0) + 1).tolist()
+        elif (ends := self.spatial_shape) is not None:
             shape = tuple(max(end - first, 0) for end, first in zip(ends, start, strict=True))
         else:
-            shape = (0,) * dimensions
+            shape = tuple(
+                torch.nn.functional.pad(shifted[:, 1:] + 1, (0, 0, 0, 1)).amax(0).tolist()
+            )
 
-        shifted = self.coords.long() - torch.tensor([0, *start], device=self.device)
         remedy = (
             f"that is counted from origin {start}; give to_dense an origin and shape to hold it"
         )
@@ -178,7 +179,7 @@ class SparseTensor:
                 f"a dense tensor of shape {list(size)}", needed, remedy, self.device
             )
         dense = self._features.new_zeros(size)
-        dense.movedim(1, -1)[index.unbind(1)] = self._features
+        dense.movedim(1, -1)[index.long().unbind(1)] = self._features
         return dense
 
     @classmethod

@@ -3,8 +3,10 @@
 Each name here has a test in tests/test_torch_private.py that fails if torch changes its meaning.
 """
 
+import contextlib
 import functools
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,10 +15,11 @@ from torch.autograd import forward_ad
 from torch.nn import Parameter
 from torch.nn.modules import batchnorm
 from torch.nn.modules import module as global_state
-from torch.utils import _device, _pytree
+from torch.utils import _device, _python_dispatch, _pytree
 
 pytree = _pytree
 BatchNormBase = batchnorm._BatchNorm
+ASSERTION = torch.ops.aten._assert_scalar.default  # what `check_when_run` leaves in a graph
 
 
 def _key_bits(*names: str) -> int:
@@ -101,6 +104,24 @@ def may_be_unfilled(tensor: Tensor) -> bool:
 def check_when_run(condition: bool) -> None:
     """Makes a graph that is being compiled check a condition on sizes each time that it runs."""
     torch._check(condition)
+
+
+def untraced() -> Any:
+    """A context in which new tensors have their values, even while a model is being exported."""
+    return _python_dispatch._disable_current_modes()
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Lets autograd follow operations inside an operator, where the dispatcher turns it off."""
+    guard, keys = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        guard(keys.AutogradFunctionality, False),
+        guard(keys.ADInplaceOrView, False),
+    ):
+        yield
 
 
 def current_cuda_stream(device_index: int) -> int:

@@ -37,7 +37,7 @@ def backend(request, monkeypatch):
 
 
 # The levels that are left out differ from another only in int8.
-LEVELS = [name for name in cpu.SIMD_LEVELS if "+" not in name or "bf16" in name]
+LEVELS = [name for name in cpu.SIMD_LEVELS if not name.endswith(("+vnni", "+dot"))]
 
 
 @pytest.fixture(params=["reference", *LEVELS])

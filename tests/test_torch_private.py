@@ -182,6 +182,31 @@ def test_a_registered_attribute_is_what_getattr_gives():
     assert private.registered(model, "0") is model[0]
 
 
+def test_an_export_keeps_its_checks_and_leaves_untraced_tensors_real():
+    class Checked(torch.nn.Module):
+        def forward(self, x):
+            with private.untraced():
+                (least,) = torch.tensor([3]).tolist()
+            private.check_when_run(x.item() >= least)
+            return x + 1
+
+    program = torch.export.export(Checked(), (torch.tensor(5),))
+    assert private.ASSERTION in [node.target for node in program.graph.nodes]
+    with pytest.raises(RuntimeError, match=">= 3"):
+        program.module()(torch.tensor(2))
+
+
+def test_autograd_can_be_turned_on_inside_an_operator():
+    def slope(x):
+        with private.with_autograd():
+            leaf = x.detach().requires_grad_()
+            return torch.autograd.grad(leaf.view(-1).square().sum(), leaf)[0]
+
+    schema = "(Tensor x) -> Tensor"
+    op = torch.library.custom_op("tests::slope", slope, mutates_args=(), schema=schema)
+    assert op(torch.tensor([3.0], requires_grad=True)) == 6
+
+
 def test_a_repeated_child_is_listed_each_time():
     layer = torch.nn.ReLU()
     assert private.children_by_name(torch.nn.Sequential(layer, layer)) == {"0": layer, "1": layer}

@@ -42,7 +42,8 @@ def add_views(
         name = f"{package}.{path}"
         views[path] = sys.modules[name] = view(name, *own, left_out=left_out)
         parent, _, child = name.rpartition(".")
-        setattr(sys.modules[parent], child, views[path])
+        if not callable(getattr(sys.modules[parent], child, None)):  # A function hides its file.
+            setattr(sys.modules[parent], child, views[path])
     return views
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import checks, ops
 from ..backends import placement
-from ..metadata import Metadata, caches_of, lasting, on_same_grid, trusted_metadata
+from ..metadata import Metadata, caches_of, lasting, on_same_grid, sample_count, trusted_metadata
 from ..tensor import SparseTensor
 from ..torch_private import edit_count
 from ..window import Shape
@@ -32,15 +32,16 @@ class Sites:
 
     @classmethod
     def of(cls: type[Self], indices: Tensor, batch_size: int | None, shape: Shape | None) -> Self:
-        """From [N, 1 + D] integers, the sample index first."""
+        """From [N, 1 + D] integers, the sample index first. An exported graph refuses repeats."""
         checks.integral("indices", indices, "convert it with .int()")
-        remedy = "enlarge that or drop the row"
-        coords, needed, grid, count = ops.indexed_coords(indices, batch_size, shape, remedy, False)
-        sites = cls(
-            trusted_metadata(coords, int(needed) if batch_size is None else batch_size, shape)
+        remedy, refuses = "enlarge that or drop the row", torch.compiler.is_exporting()
+        coords, needed, grid, count = ops.indexed_coords(
+            indices, batch_size, shape, remedy, refuses
         )
+        batch_size = sample_count(needed) if batch_size is None else batch_size
+        sites = cls(trusted_metadata(coords, batch_size, shape))
         caches_of(sites.metadata).grid = lasting(grid)
-        if torch.compiler.is_compiling() or int(count) < len(coords):
+        if not refuses and (torch.compiler.is_compiling() or int(count) < len(coords)):
             first, inverse = ops.distinct(coords)
             if len(first) < len(coords):
                 sites.first, sites.inverse = first, inverse
@@ -60,10 +61,11 @@ class Sites:
         if indices.device != self.coords.device:
             return False
         # Comparing values finds every edit, even one made through NumPy, but waits for a GPU.
-        seen = None if placement.on_host(indices) else self._seen
+        has_values = not torch.compiler.is_exporting()
+        seen = None if has_values and placement.on_host(indices) else self._seen
         if seen and seen[0] is indices and seen[1] == edit_count(indices):
             return True
-        if not torch.equal(indices, self.coords):
+        if not (has_values and torch.equal(indices, self.coords)):
             return False
         self._note(indices)
         return True

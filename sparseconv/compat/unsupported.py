@@ -17,7 +17,8 @@ def leaving_out(owner: str, *names: str) -> Callable[[str], NoReturn]:
     def missing(name: str) -> NoReturn:
         if name in names:
             kind = ImportError if _is_imported_from() else AttributeError
-            raise kind(f"{owner}.{name} {_REST}; see docs/migration.md")
+            page = "torchsparse" if "torchsparse" in owner else "migration"
+            raise kind(f"{owner}.{name} {_REST}; see docs/{page}.md")
         raise AttributeError(f"{owner} has no attribute {name!r}")
 
     return missing

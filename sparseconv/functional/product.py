@@ -93,7 +93,8 @@ def matched_operands(
             )
     if groups > 1 and outputs > 1 and inputs == 1:
         # Several outputs per input channel: depthwise still, once each has its own copy.
-        return features.repeat_interleave(outputs, 1), filters.flatten(0, 1)[:, None], bias
+        copies = features[:, :, None].expand(-1, -1, outputs).flatten(1)
+        return copies.contiguous(), filters.flatten(0, 1)[:, None], bias
     return features, filters, bias
 
 

@@ -59,17 +59,22 @@ def neighbours(
     the search is shared with the layers that have this window.
 
     Args:
-        padding: by default a submanifold layer's, `dilation * (kernel_size - 1) // 2`.
+        padding: by default a submanifold layer's, `dilation * (kernel_size - 1) // 2`. With a
+            stride, give that of the layer that made the target.
         target: the sites whose windows are wanted, if not those of `x`. A stride needs one.
     """
     check_sparse("the input", x)
     dimensions = x.metadata.dimensions
-    if padding is None:
-        padding = submanifold_window(dimensions, kernel_size, dilation).padding
-    window = make_window(dimensions, kernel_size, stride, padding, dilation)
+    centred = submanifold_window(dimensions, kernel_size, dilation).padding
+    margins = centred if padding is None else padding
+    window = make_window(dimensions, kernel_size, stride, margins, dilation)
     if target is None and max(window.stride) > 1:
         raise ValueError(
             "with a stride, neighbours needs target=, such as a pooling layer's output"
+        )
+    if padding is None and max(window.stride) > 1 and any(centred):
+        raise ValueError(
+            "with a stride, neighbours needs the padding= of the layer that made target"
         )
     _, rulebook = regular_rules(x, window, "reach", x if target is None else target)
     return rulebook.table.T.to(torch.int64, memory_format=torch.contiguous_format)

@@ -31,6 +31,11 @@ def _aimed(layers: Sequential, target: Target) -> Chain:
     takers = list(_takers(layers, ()))
     # A module of the user's own has a target for a reason, so it counts as changing the level.
     strided = [(path, layer) for path, layer in takers if not _keeps_level(layer)]
+    if not strided and (hidden := _strided_within(layers)):
+        raise ValueError(
+            f"target= cannot reach the layer that changes the level, {hidden[0]}, since only "
+            "sparseconv's own Sequential passes it on; use that, or call the layer apart"
+        )
     chosen = strided or takers
     if len(chosen) != 1:
         names = " and ".join(f"{type(layer).__name__} at {list(path)}" for path, layer in chosen)
@@ -52,6 +57,14 @@ def _takers(layers: Sequential, path: tuple[int, ...]) -> Iterator[tuple[tuple[i
             yield from _takers(layer, (*path, place))
         elif "target" in inspect.signature(type(layer).forward).parameters:
             yield (*path, place), layer
+
+
+def _strided_within(layers: Sequential) -> list[str]:
+    return [
+        f"{type(layer).__name__} at {name!r}"
+        for name, layer in layers.named_modules()
+        if isinstance(layer, (Windowed, OffsetConv)) and not _keeps_level(layer)
+    ]
 
 
 def _keeps_level(layer: Any) -> bool:

@@ -38,12 +38,13 @@ def warn_of_lookalikes(module: nn.Module) -> None:
     if type(module) is nn.Sequential:
         for child in module:
             warn_of_lookalikes(child)
-    found = _BY_CLASS.get(type(module))
+    kind = next((base for base in type(module).__mro__ if base in _BY_CLASS), type(module))
+    found = _BY_CLASS.get(kind)
     if type(module) in _SOFTMAXES and module.dim in (0, -2):
         found = "runs over the sites of all samples together", "Softmax"
     if found:
         warnings.warn(
-            f"on a sparse tensor's features, torch.nn.{type(module).__name__} {found[0]}; use "
+            f"on a sparse tensor's features, torch.nn.{kind.__name__} {found[0]}; use "
             f"sparseconv.nn.{found[1]}, or wrap it in sparseconv.nn.RowWise if that is meant",
             stacklevel=1,
         )

@@ -35,6 +35,7 @@ from .sites import (
     quantize,
     reach,
     reverse,
+    row_order,
     runs,
 )
 
@@ -66,6 +67,7 @@ __all__ = [
     "quantize",
     "reach",
     "reverse",
+    "row_order",
     "runs",
     "scale_gradient",
     "sum_rows",

@@ -5,15 +5,15 @@ derivative computes it again. Otherwise autograd follows torch's own operations.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from ..backends.attention import Layout, attend, layout_of
 from ..cache import Cache
-from ..torch_private import is_ordinary_call
-from .registry import autocast, differentiable, operator
+from ..torch_private import is_ordinary_call, with_autograd
+from .registry import autocast, differentiable
 from .rows import take_rows
 
 
@@ -49,8 +49,13 @@ def grouped_attention(qkv: Tensor, groups: Tensor, heads: int) -> Tensor:
     return _attended(qkv, layout_of(groups), heads, _select)
 
 
-@operator(lambda qkv, *_: qkv.new_empty(qkv.shape))
+def _no_second_derivative(ctx: Any, grad: Tensor) -> NoReturn:
+    raise NotImplementedError("attention has no second derivative")
+
+
+@differentiable(lambda qkv, *_: qkv.new_empty(qkv.shape), lambda *_: None, _no_second_derivative)
 def grouped_attention_gradient(qkv: Tensor, groups: Tensor, heads: int, grad: Tensor) -> Tensor:
-    layout = layout_of(groups)
-    pull_back = torch.func.vjp(lambda given: _attended(given, layout, heads, _select), qkv)[1]
-    return pull_back(grad)[0].contiguous()
+    with with_autograd():
+        leaf = qkv.detach().requires_grad_()
+        output = _attended(leaf, layout_of(groups), heads, _select)
+        return torch.autograd.grad(output, leaf, grad)[0].contiguous()

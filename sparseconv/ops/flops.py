@@ -36,6 +36,18 @@ def _local_gradient(features: Tensor, grad: Tensor, table: Tensor, *_: Any, out_
     return 2 * _pairs(table) * features.shape[1] * grad.shape[1]
 
 
+def _attention(qkv: Tensor, groups: Tensor, *_: Any, out_val: Any) -> int:
+    """Two products for each pair of rows in a group. A stand-in with no values is one group."""
+    has_values = type(groups) is Tensor and not groups.is_meta
+    pairs = int(groups.bincount().square().sum()) if has_values else groups.numel() ** 2
+    return 4 * pairs * (qkv.shape[1] // 3)
+
+
+def _attention_gradient(*arguments: Any, out_val: Any) -> int:
+    """Five products for those two, as torch counts its own."""
+    return _attention(*arguments, out_val=out_val) // 2 * 5
+
+
 def _register(counter: ModuleType) -> None:
     formulas = {
         "gather_multiply": _multiply,
@@ -43,6 +55,8 @@ def _register(counter: ModuleType) -> None:
         "weight_gradient": _weight_gradient,
         "local_multiply": _local_multiply,
         "local_gradient": _local_gradient,
+        "grouped_attention": _attention,
+        "grouped_attention_gradient": _attention_gradient,
     }
     for name, formula in formulas.items():
         counter.register_flop_formula(getattr(torch.ops.sparseconv, name), get_raw=True)(formula)

@@ -239,6 +239,22 @@ def checked_rows(coords: Tensor, rows: Tensor) -> Tensor:
     return rows
 
 
+@operator(lambda rows: _indices(rows, rows.shape[0]))
+@_cacheable
+def row_order(rows: Tensor) -> Tensor:
+    """The stable order that sorts integer rows by their first column, then their second, and on."""
+    if len(rows) == 0:
+        return rows.new_empty(0, dtype=torch.int64)
+    columns = [column.long() - column.min() for column in rows.T]
+    sizes = [int(column.max()) + 1 for column in columns]
+    if math.prod(sizes) >= 2**63:
+        return rows.unique(dim=0, return_inverse=True)[1].argsort(stable=True)
+    key = columns[0]
+    for column, size in zip(columns[1:], sizes[1:], strict=True):
+        key = column.add_(key, alpha=size)
+    return key.argsort(stable=True)
+
+
 @operator(lambda coords, *_: _indices(coords, coords.shape[0]))
 @_cacheable
 def curve_order(coords: Tensor, curve: str, axes: list[int]) -> Tensor:

@@ -51,6 +51,7 @@ for module, name in [
     ("sparseconvnet", "Sparsify"),
     ("MinkowskiEngine", "spmm"),
     ("MinkowskiEngine.utils", "summary"),
+    ("MinkowskiEngine.modules.senet_block", "SELayer"),
     ("MinkowskiKernelGenerator", "KernelRegion"),
 ]:
     with pytest.raises(ImportError, match=f"{name} is not supported"):
@@ -81,6 +82,11 @@ assert spnn.functional is F and F.calc_ti_weights is calc_ti_weights and "spconv
 assert callable(fapply) and make_ntuple([1, 2], 2) == (1, 2)
 with pytest.raises(ImportError, match="build_kernel_map is not supported"):
     from torchsparse.nn.functional import build_kernel_map
+with pytest.raises(ImportError, match="hash_cuda is not supported.*docs/torchsparse.md"):
+    from torchsparse.backend import hash_cuda
+if NAME == "torchsparse":
+    from torchsparse.utils.to_dense import to_dense
+    assert to_dense is torchsparse.utils.to_dense
 """
 
 

@@ -1,5 +1,6 @@
 """Layers with different kernels that share an `indice_key`, as spconv 1 ran them."""
 
+import abc
 import warnings
 
 import pytest
@@ -67,3 +68,19 @@ def test_either_names_class_knows_the_others_layers():
         keyed(3, spconv), spconv1.SubMConv3d
     )
     assert not isinstance(keyed(3), (Own, spconv1.SubMConv2d))
+    assert issubclass(spconv.SubMConv3d, spconv1.SubMConv3d)
+    assert issubclass(spconv.SparseConv3d, spconv1.conv.SparseConvolution)
+
+
+def test_its_classes_can_be_listed_and_mixed_with_abstract_ones():
+    class Own(spconv1.SubMConv3d, abc.ABC): ...
+
+    assert isinstance(Own(2, 2, 3), spconv.SubMConv3d)
+    assert set(spconv.__all__) <= set(vars(spconv1))
+
+
+def test_the_general_class_shares_keys_too():
+    y, named = keyed((1, 3, 3))(tensor()), keyed((3, 1, 3))
+    general = spconv1.conv.SparseConvolution(3, 2, 2, (3, 1, 3), subm=True, indice_key="key")
+    general.load_state_dict(named.state_dict())
+    assert_close(general(y).features, named(y).features)

@@ -100,6 +100,10 @@ def test_neighbours_lists_the_row_under_each_tap(backend, size, stride, dilation
     x = sc.SparseTensor(torch.ones(70, 1), coords)
     target = sc.functional.max_pool(x, stride)
     options = {"stride": stride, "dilation": dilation, "target": target if stride > 1 else None}
+    if stride > 1 and (padding := dilation * (size - 1) // 2):
+        with pytest.raises(ValueError, match="needs the padding="):
+            sc.functional.neighbours(x, size, **options)
+        options["padding"] = padding
     rows = {tuple(site): row for row, site in enumerate(coords.tolist())}
     taps = [tap * dilation - dilation * (size - 1) // 2 for tap in range(size)]
     expected = [

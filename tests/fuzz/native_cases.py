@@ -45,6 +45,7 @@ OPERATORS = {
     "quantize": "points lengths lengths",
     "reach": "coords stride offsets flag maybe_shape",
     "reverse": "table rows",
+    "row_order": "coords",
     "runs": "coords some_order taps",
     "scale_gradient": "features like",
     "sum_rows": "features index count",

@@ -5,6 +5,7 @@ import torch
 from oracle import assert_same_values_and_gradients, random_coords
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import sparseconv as sc
 from sparseconv import functional, nn
@@ -159,3 +160,34 @@ def test_a_call_may_name_its_own_curve():
 def test_settings_are_checked_when_a_layer_is_made(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("name", ["window", "z"])
+def test_the_operators_derivative_wherever_it_is_asked_for(name):
+    layer, (features, coords) = LAYERS[name]().double(), cloud(90)
+
+    def loss(rows):
+        return run(layer, rows, coords).sin().sum()
+
+    expected = torch.autograd.grad(dense(layer, features, coords).sin().sum(), features)[0]
+    assert_close(torch.func.grad(loss)(features), expected)
+    with FlopCounterMode(display=False) as counter, torch.autograd.graph.save_on_cpu():
+        loss(features).backward()
+    assert_close(features.grad, expected)
+    groups = groups_of(layer, coords)
+    pairs, counts = (groups[:, None] == groups).all(2).sum(), counter.get_flop_counts()["Global"]
+    assert counts[torch.ops.sparseconv.grouped_attention] == 4 * 8 * pairs
+    assert counts[torch.ops.sparseconv.grouped_attention_gradient] == 10 * 8 * pairs
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.func.grad(lambda rows: torch.func.grad(loss)(rows).square().sum())(features)
+
+
+def test_an_exported_layer_serves_other_clouds():
+    class OnRows(torch.nn.Sequential):
+        def forward(self, features, coords):
+            return run(self[1], run(self[0], features, coords), coords)
+
+    model, rows = OnRows(LAYERS["shifted"](), LAYERS["hilbert"]()).double(), torch.export.Dim("n")
+    program = torch.export.export(model, cloud(30), dynamic_shapes=({0: rows}, {0: rows}))
+    for given in cloud(200), cloud(1):
+        assert_close(program.module()(*given), model(*given))

@@ -94,3 +94,18 @@ def test_a_lookalike_names_our_layer(levels, layer, ours):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         nn.Sequential(nn.RowWise(layer), torch.nn.Softmax(1))(levels[0])
+
+
+@pytest.mark.parametrize("others", [[], [nn.Conv2d(4, 4, 3, padding=1)]])
+def test_a_target_that_cannot_reach_its_layer_is_refused(levels, others):
+    fine, middle, _ = levels
+    layers = nn.Sequential(torch.nn.Sequential(nn.ConvTranspose2d(4, 4, 2, 2)), *others)
+    with pytest.raises(ValueError, match=r"cannot reach .* ConvTranspose2d at '0\.0'"):
+        layers(middle, target=fine)
+
+
+def test_a_subclass_of_a_lookalike_is_warned_of(levels):
+    class GroupNorm32(torch.nn.GroupNorm): ...
+
+    with pytest.warns(UserWarning, match="use sparseconv.nn.GroupNorm"):
+        nn.Sequential(GroupNorm32(2, 4))(levels[0])

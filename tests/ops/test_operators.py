@@ -42,6 +42,7 @@ def calls():
         with torch.no_grad():
             sc.fuse(unet())(x)
             torch.ops.sparseconv.join(features, features)
+            torch.ops.sparseconv.row_order(x.coords)
             torch.ops.sparseconv.normalize(features, *features[:4].abs(), 0.1, features, True)
     return recorder.calls
 

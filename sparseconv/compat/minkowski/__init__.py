@@ -247,6 +247,8 @@ def import_names() -> dict[str, ModuleType]:
     backend = view("MinkowskiEngineBackend", package)
     vars(backend)["_C"] = compiled
     inner = files | {name: _module(name) for name in _SUBMODULES}
+    blocks = "SEBasicBlock", "SEBottleneck", "SELayer"
+    inner["modules.senet_block"] = view("senet_block", _module("modules"), left_out=blocks)
     return {
         "MinkowskiEngine": package,
         "MinkowskiEngineBackend": backend,

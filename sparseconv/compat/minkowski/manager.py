@@ -108,7 +108,7 @@ class CoordinateManager:
         return find_field(self, coords_key_or_tensor_strides).coordinates()
 
     def size(self, coordinate_map_key: Key) -> int:
-        return len(find_sites(self, coordinate_map_key))
+        return find_sites(self, coordinate_map_key).count
 
     def stride(self, coordinate_map_key: Key, stride: PerAxis, string_id: str = "") -> Key:
         """The sites of the same name at a coarser stride: the parents, unless some are there."""
@@ -126,7 +126,7 @@ class CoordinateManager:
             raise ValueError("the coordinate manager holds no coordinates yet")
         if self._origin is None or self._origin[1] < len(self._given):
             samples = torch.cat([floored(given.coordinates())[0][:, 0] for given in self._given])
-            coords = torch.nn.functional.pad(samples.unique()[:, None], (0, self.D))
+            coords = torch.nn.functional.pad(samples.long().unique()[:, None], (0, self.D))
             if self._origin is None or self.size(self._origin[0]) < len(coords):
                 self._origin = add_sites(self, distinct_sites(coords, (0,) * self.D)[0]), 0
             self._origin = self._origin[0], len(self._given)
@@ -152,7 +152,7 @@ class CoordinateManager:
         stride = tuple(map(min, zip(*(part.stride for part in parts), strict=True)))
         union, _, rows = distinct_sites(torch.cat([part.coordinates() for part in parts]), stride)
         out_key.set_key(add_sites(self, union, "merge").get_key())
-        return [_pairs(own) for own in rows.split([len(part) for part in parts])]
+        return [_numbered(own) for own in rows.split([part.count for part in parts])]
 
     def kernel_map(
         self,
@@ -189,7 +189,7 @@ class CoordinateManager:
     field_to_sparse_insert_and_map = left_out("CoordinateManager.field_to_sparse_insert_and_map")
 
     def __repr__(self) -> str:
-        sizes = ", ".join(f"{key.get_key()}: {len(sites)}" for key, sites in self._sites.items())
+        sizes = ", ".join(f"{key.get_key()}: {sites.count}" for key, sites in self._sites.items())
         return f"CoordinateManager(D={self.D}, sites={{{sizes}}})"
 
     def _entry(self, entries: Mapping[Key, Any], key: Key | PerAxis) -> Any:
@@ -210,6 +210,11 @@ def _unused_key(entries: Mapping[Key, Any], stride: Shape, string_id: str) -> Ke
 
 def _times(stride: Shape, steps: Shape) -> Shape:
     return tuple(a * b for a, b in zip(stride, steps, strict=True))
+
+
+def _numbered(rows: Tensor) -> Tensor:
+    """int64 [2, N]: each position, over the row that it names."""
+    return torch.stack([torch.arange(rows.shape[0], device=rows.device), rows])
 
 
 def _pairs(rows: Tensor) -> Tensor:

@@ -106,9 +106,9 @@ class MinkowskiBroadcast(MinkowskiModuleBase):
         check_rows(input_glob, SparseTensor)
         manager = input.coordinate_manager
         origin = find_sites(manager, manager.origin())
-        if len(input_glob) != len(origin):
+        if checks.differ(input_glob.shape[0], origin.count):
             raise ValueError(
-                f"input_glob must have a row for each of the {len(origin)} samples, "
+                f"input_glob must have a row for each of the {origin.count} samples, "
                 f"but has {len(input_glob)}"
             )
         rows = ops.take_rows(input_glob.features, rows_in_cells(manager, places_of(input), origin))

@@ -47,8 +47,10 @@ class Rows:
         self.quantization_mode = Mode(mode)
         if coordinates is None and key is not None and manager is not None:
             self._key, self._manager = key, manager
-            if len(self._places) != len(self._F):
-                raise ValueError(f"features has {len(self)} rows but {key} has {len(self._places)}")
+            if checks.differ(self._places.count, self._F.shape[0]):
+                raise ValueError(
+                    f"features has {len(self)} rows but {key} has {self._places.count}"
+                )
             return None
         if coordinates is None or key is not None:
             raise ValueError("give either coordinates, or a key together with its manager")
@@ -215,7 +217,7 @@ def reduction_for(mode: Mode) -> str:
 def reduce_rows(features: Tensor, index: Tensor, count: int, reduction: str) -> Tensor:
     """[count, C]: the "first", "max", "sum" or "mean" of the rows with each index, or zero."""
     if reduction == "first":  # A tie goes to the lowest row.
-        level = torch.zeros(len(features), 1, device=features.device)
+        level = torch.zeros(features.shape[0], 1, device=features.device)
         return ops.take_rows_or_zero(features, ops.argmax_rows(level, index, count)[:, 0])
     checks.floating(f"for a {reduction}, features", features)
     reduce = {"max": ops.max_rows, "sum": ops.sum_rows, "mean": ops.mean_rows}[reduction]

@@ -26,8 +26,9 @@ class Sites:
         self.metadata, self.stride, self.unit = metadata, stride, unit
         self._undivided: Sites | None = None
 
-    def __len__(self) -> int:
-        return len(self.metadata.coords)
+    @property
+    def count(self) -> int:
+        return self.metadata.coords.shape[0]
 
     @lasting
     def coordinates(self) -> Tensor:
@@ -88,8 +89,9 @@ class Points:
     def __init__(self, coordinates: Tensor) -> None:
         self._coordinates = coordinates.detach().clone()
 
-    def __len__(self) -> int:
-        return len(self._coordinates)
+    @property
+    def count(self) -> int:
+        return self._coordinates.shape[0]
 
     @lasting
     def coordinates(self) -> Tensor:
@@ -100,16 +102,22 @@ class Points:
 def distinct_sites(coordinates: Tensor, stride: Shape) -> tuple[Sites, Tensor, Tensor]:
     """The sites in the order first met, the first row on each, and the site of each row."""
     coords, batch_size = floored(coordinates)
-    unit = (1,) * len(stride)
-    if min(stride) > 0 and stride != unit and not (coords[:, 1:] % coords.new_tensor(stride)).any():
+    unit, has_values = (1,) * len(stride), not torch.compiler.is_exporting()
+    may_divide = has_values and min(stride) > 0 and stride != unit
+    if may_divide and not (coords[:, 1:] % coords.new_tensor(stride)).any():
         coords, unit = coords // coords.new_tensor([1, *stride]), stride
     metadata = trusted_metadata(coords, batch_size, None)
-    if is_distinct(metadata):
+    if has_values and is_distinct(metadata):
         first, inverse = (torch.arange(len(coords), device=coords.device) for _ in range(2))
     else:
         first, inverse = ops.distinct(coords)
         metadata = on_same_grid(metadata, coords[first])
     return Sites(metadata, stride, unit), first, inverse
+
+
+def has_repeats(count: int, rows: Tensor) -> bool:
+    """Whether some of these rows may share one of `count` sites."""
+    return torch.compiler.is_exporting() or count < len(rows)
 
 
 def floored(coordinates: Tensor) -> tuple[Tensor, int]:
@@ -121,7 +129,9 @@ def whole(values: Tensor) -> Tensor:
     """Rounded down to integers. Those too large stay too large, for the core to refuse."""
     if not values.is_floating_point():
         return values
-    if not values.isfinite().all():
+    if torch.compiler.is_exporting():
+        values = values.where(values == values, 2**40)
+    elif not values.isfinite().all():
         raise ValueError("coordinates must be finite, but some are NaN or infinite")
     return checks.widened(values.detach()).floor().clamp(-(2**40), 2**40).long()
 

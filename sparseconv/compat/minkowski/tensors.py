@@ -35,7 +35,7 @@ from .rows import (
     reduction_for,
     with_features,
 )
-from .sites import Points, Sites, distinct_sites, floored
+from .sites import Points, Sites, distinct_sites, floored, has_repeats
 
 
 class SparseTensor(Rows):
@@ -74,9 +74,9 @@ class SparseTensor(Rows):
         if given is not None:
             self._key, (first, inverse) = self._manager.insert_and_map(given, tensor_stride)
             self.unique_index, self.inverse_mapping = first, inverse
-            if len(first) < len(inverse):
+            if has_repeats(first.shape[0], inverse):
                 reduction = reduction_for(self.quantization_mode)
-                self._F = reduce_rows(self._F, inverse, len(first), reduction)
+                self._F = reduce_rows(self._F, inverse, first.shape[0], reduction)
         checks.same_device("features", self._F, "the key's sites", self._places.metadata.coords)
         if requires_grad is not None:
             self.requires_grad_(requires_grad)
@@ -234,8 +234,8 @@ class TensorField(Rows):
             sites, _, rows = distinct_sites(cells, stride)
             key = add_sites(manager, sites)
             keep_rows_in_cells(manager, self._places, sites, rows)
-            if len(sites) < len(rows):
-                features = reduce_rows(features, rows, len(sites), reduction)
+            if has_repeats(sites.count, rows):
+                features = reduce_rows(features, rows, sites.count, reduction)
         else:
             key, rows = coordinate_map_key, self.inverse_mapping(coordinate_map_key)
             inside = rows >= 0
@@ -250,7 +250,7 @@ class TensorField(Rows):
             KernelGenerator(2, dimension=self.D), ones
         )
         table, shares = _surrounding(sites, points)
-        features = ops.blend(self._F, shares, table, True, len(sites))
+        features = ops.blend(self._F, shares, table, True, sites.count)
         key = add_sites(self._manager, sites)
         return SparseTensor(features, coordinate_map_key=key, coordinate_manager=self._manager)
 

@@ -10,7 +10,7 @@ from ... import checks, ops
 from ...checks import PerAxis
 from ...derived import is_distinct
 from ...functional.windowed import check_dimensions
-from ...metadata import trusted_metadata
+from ...metadata import checked_sites, trusted_metadata
 from ...tensor import SparseTensor, merge_duplicates
 from ...window import Shape
 from .metadata import (
@@ -63,11 +63,11 @@ class _Input(Layer):
         elif merge in ("first", "last"):
             kept = one_per_site(coords, merge == "last")
             rows = kept.new_full(coords.shape[:1], -1)
-            rows[kept] = torch.arange(len(kept), device=kept.device)
+            rows[kept] = torch.arange(kept.shape[0], device=kept.device)
             features, coords = ops.take_rows(features, kept), coords[kept]
         else:
             features = features.clone()
-        sites = trusted_metadata(coords, max(batch_size, least_batch_size), size)
+        sites = trusted_metadata(coords, torch.sym_max(batch_size, least_batch_size), size)
         if rows is None and not is_distinct(sites):
             raise ValueError(
                 "mode 0 is for distinct sites, but coords has duplicates; use mode 3 to sum "
@@ -98,7 +98,8 @@ class InputLayer(_Input):
         x, rows = self._merge(coords, features, batch_size)
         output = from_native(x)
         has_gaps = self.mode in (1, 2)
-        note_input_rows(output.metadata, InputRows((len(coords),), len(x.coords), rows, has_gaps))
+        given = InputRows((coords.shape[0],), x.coords.shape[0], rows, has_gaps)
+        note_input_rows(output.metadata, given)
         return output
 
 
@@ -150,7 +151,7 @@ class _Output(_Dimensioned):
             )
         if given.sites is None and axes == 1:  # With nothing to undo, any spatial size will do.
             return features.clone()
-        if len(features) != given.site_count:
+        if checks.differ(features.shape[0], given.site_count):
             raise ValueError(
                 f"the input has {len(features)} rows but {source} made {given.site_count} sites; "
                 "first return to its spatial size, with Deconvolution or UnPooling"
@@ -206,6 +207,8 @@ def native_coords(locations: Tensor, size: Shape) -> tuple[Tensor, int]:
             f"coords must have {len(size)} columns, or one more for the sample index, but has "
             f"{locations.shape[1]}"
         )
+    if torch.compiler.is_exporting():  # The graph checks them when it runs.
+        return checked_sites(locations.roll(1, 1), None, size)[:2]
     outside = (locations < 0) | (locations >= locations.new_tensor([*size, checks.MAX_COORDINATE]))
     if outside.any():
         raise ValueError(
@@ -218,5 +221,5 @@ def native_coords(locations: Tensor, size: Shape) -> tuple[Tensor, int]:
 def one_per_site(coords: Tensor, overwrites: Tensor | bool) -> Tensor:
     """For each site in the order first met: its last row that overwrites, or else its first."""
     first, inverse = ops.distinct(coords)
-    rows = torch.arange(len(coords), device=coords.device)
+    rows = torch.arange(coords.shape[0], device=coords.device)
     return first.scatter_reduce(0, inverse, rows * overwrites, "amax")

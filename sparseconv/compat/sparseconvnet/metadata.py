@@ -8,6 +8,7 @@ from torch import Tensor
 from ... import checks
 from ...derived import rows_at
 from ...metadata import Metadata as Sites
+from ...torch_private import untraced
 from ...window import Shape
 from ..unsupported import leaving_out
 
@@ -64,7 +65,9 @@ def per_axis(name: str, value: Any, dimension: int) -> Shape:
 
 def size_tensor(name: str, value: Any, dimension: int) -> Tensor:
     """int64 [D] on the CPU, which is how SparseConvNet shows every size."""
-    return torch.tensor(per_axis(name, value, dimension), device="cpu")
+    sizes = per_axis(name, value, dimension)
+    with untraced():
+        return torch.tensor(sizes, device="cpu")
 
 
 def sites_at(metadata: Metadata, spatial_size: Any, device: torch.device) -> Sites:

@@ -9,6 +9,7 @@ from ... import checks
 from ...functional.product import check_channels
 from ...nn.roles import Library, declare_library
 from ...tensor import SparseTensor
+from ..arrays import is_empty
 from .metadata import Metadata, metadata_of, sites_at, size_tensor
 
 
@@ -87,7 +88,9 @@ def features_of(x: SparseConvNetTensor, channels: int | None = None) -> Tensor:
         )
     features = checks.tensor("features", x.features, "N", "C")
     if channels is not None:
-        if features.shape == (0, 0):  # An InputBatch with no vectors does not know its width.
+        if features.shape[1] == 0 and is_empty(
+            features
+        ):  # An InputBatch with no vectors does not know its width.
             return features.reshape(0, channels)
         check_channels(features, channels)
     return features

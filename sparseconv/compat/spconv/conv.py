@@ -19,6 +19,7 @@ from ...nn.roles import declare
 from ...ops.registry import autocast
 from ...tensor import SparseTensor
 from ...window import Window
+from ..arrays import is_empty
 from ..unsupported import refuse
 from . import constants
 from .core import ConvAlgo, SparseConvTensor, check_tensor, moved_to
@@ -128,7 +129,7 @@ class SparseConvolution(Windowed, SparseConvolutionBase):
 
     def _prepare_work(self, input: SparseConvTensor) -> tuple[Product | Tensor, SparseConvTensor]:
         check_tensor(input)
-        if input.features.shape[0] == 0:  # A container may have skipped a change of width.
+        if is_empty(input.features):  # A container may have skipped a change of width.
             input = input.replace_feature(input.features.reshape(0, self.in_channels))
         if self.conv1x1:
             return self._pointwise(input)

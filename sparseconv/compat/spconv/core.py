@@ -141,7 +141,7 @@ def sites_of(x: SparseConvTensor) -> Sites:
     features = checks.tensor("features", x._features, "N", "C")
     checks.same_rows("features", features, "indices", x.indices)
     shape = checks.integers("spatial_shape", x.spatial_shape, x.indices.shape[1] - 1)
-    fields = x.indices, int(x.batch_size), shape
+    fields = x.indices, torch.sym_int(x.batch_size), shape
     sites: Sites | None = getattr(x.indice_dict, "sites", None)
     if sites is None or not sites.describes(*fields):
         sites = Sites.of(*fields)

@@ -1,10 +1,11 @@
 """Sums of tensors on different sites."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 
 import torch
 
-from ... import checks
+from ... import checks, ops
 from ...tensor import merge_duplicates
 from ..unsupported import leaving_out
 from .core import SparseConvTensor, check_tensor, sites_of
@@ -30,12 +31,16 @@ def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
     convolution can follow.
     """
     check_alike(tens, "spatial_shape", "batch_size", "channels")
-    ordered = sorted(tens, key=lambda x: -len(x.indices))
-    coords = [sites_of(x).coords for x in ordered]
-    features = torch.cat([x.features for x in ordered])
-    features, indices, _ = merge_duplicates(features, torch.cat(coords), "sum")
-    total = ordered[0].replace_feature(features)
-    if not torch.equal(indices, coords[0]):
+    parts = [sites_of(x).coords for x in tens]
+    longest_first = ops.row_order(
+        torch.cat([torch.full_like(p[:, :1], -p.shape[0]) for p in parts])
+    )
+    features = ops.take_rows(torch.cat([x.features for x in tens]), longest_first)
+    features, indices, _ = merge_duplicates(features, torch.cat(parts)[longest_first], "sum")
+    is_exported = torch.compiler.is_exporting()  # A graph cannot tell which tensor is longest.
+    longest = tens[0] if is_exported else max(tens, key=lambda x: len(x.indices))
+    total = longest.replace_feature(features)
+    if is_exported or not torch.equal(indices, sites_of(longest).coords):
         total.indices, total.indice_dict = indices, IndiceDict()
     return total
 
@@ -49,8 +54,9 @@ def check_alike(tensors: Sequence[SparseConvTensor], *properties: str) -> None:
     for x in tensors:
         check_tensor(x)
         grid = {"spatial_shape": list(x.spatial_shape), "batch_size": x.batch_size}
-        described.append({**grid, "rows": len(x.features), "channels": x.features.shape[1]})
+        described.append({**grid, "rows": x.features.shape[0], "channels": x.features.shape[1]})
     for name in properties:
         values = [description[name] for description in described]
-        if any(value != values[0] for value in values):
+        differ: Callable[..., bool] = checks.differ if name == "rows" else operator.ne
+        if any(differ(value, values[0]) for value in values):
             raise ValueError(f"the tensors must agree in {name}, but have {values}")

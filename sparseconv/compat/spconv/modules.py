@@ -22,6 +22,7 @@ from ...nn.roles import (
 )
 from ...nn.sync import SPARSE_AFTER_CONVERSION, as_norm_unless_shared
 from ...torch_private import children_by_name
+from ..arrays import is_empty
 from ..unsupported import leaving_out
 from .core import SparseConvTensor
 
@@ -95,7 +96,7 @@ def _in_turn(container: SparseSequential) -> Chain:
 
 
 def _apply_to_features(module: torch.nn.Module, x: SparseConvTensor) -> SparseConvTensor:
-    return x.replace_feature(call_on_rows(module, x.features)) if x.indices.shape[0] else x
+    return x if is_empty(x.indices) else x.replace_feature(call_on_rows(module, x.features))
 
 
 class _OnFeatures(torch.nn.Module):

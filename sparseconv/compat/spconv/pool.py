@@ -46,7 +46,7 @@ class SparseAvgPool(Windowed):
         wide = widened(features)  # A sum may overflow float16 where the mean does not.
         sums, counts = (
             functional.sum_pool(sites.summed(rows), *window, target=target)
-            for rows in (wide, wide.new_ones(len(wide), 1))
+            for rows in (wide, wide.new_ones(wide.shape[0], 1))
         )
         y = sums.with_features((sums.features / counts.features).to(features.dtype))
         return sites.spread(y) if self.subm else y.features

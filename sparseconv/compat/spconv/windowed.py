@@ -97,7 +97,7 @@ class Windowed(UpgradesState, SparseModule):
                 sites,
                 out_sites,
             )
-        if (count := self.get_max_num_voxels()) is not None:
+        if (count := self.get_max_num_voxels()) is not None and not torch.compiler.is_exporting():
             count.clamp_(min=len(indices))
         return work, output
 
@@ -133,7 +133,9 @@ class Windowed(UpgradesState, SparseModule):
 
     def _check_rows(self, saved: IndiceData, x: SparseConvTensor) -> None:
         self._check_same("spatial_shape", saved.out_spatial_shape, list(x.spatial_shape))
-        self._check_same("a row count of", len(saved.out_sites.coords), len(x.features))
+        rows = saved.out_sites.coords.shape[0], x.features.shape[0]
+        if checks.differ(*rows):
+            self._check_same("a row count of", *rows)
 
     def _check_same(self, what: str, saved: object, given: object) -> None:
         if saved != given:

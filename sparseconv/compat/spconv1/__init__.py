@@ -16,6 +16,7 @@ __all__ = ["SubMConv1d", "SubMConv2d", "SubMConv3d", "SubMConv4d"]
 __all__ += [name for name in pytorch.__all__ if name not in __all__]
 
 conv = view("spconv.conv", submanifold, pytorch.conv)
+globals().update({name: getattr(pytorch, name) for name in __all__ if name not in globals()})
 
 
 def import_names() -> dict[str, ModuleType]:

@@ -4,6 +4,7 @@ spconv 1 then gave a layer the pairs of the key's first layer, and matched them 
 by position alone. Weights that were trained so, as Cylinder3D's were, need the same.
 """
 
+import abc
 import functools
 import math
 import warnings
@@ -20,22 +21,22 @@ from ..spconv.core import SparseConvTensor
 from ..spconv.sites import Sites
 
 
-class _Twin(type):
-    """A layer of `spconv.pytorch` counts as an instance of its twin here."""
+class _Twin(abc.ABCMeta):
+    """A class of `spconv.pytorch` counts as a subclass of its twin here."""
 
     def __instancecheck__(cls, instance: Any) -> bool:
+        return issubclass(type(instance), cls)
+
+    def __subclasscheck__(cls, kind: type) -> bool:
         is_twin = cls.__module__ == __name__
-        return (
-            isinstance(instance, cls.__bases__[-1])
-            if is_twin
-            else super().__instancecheck__(instance)
-        )
+        return issubclass(kind, cls.__bases__[-1]) if is_twin else super().__subclasscheck__(kind)
 
 
-class _SharesPairs(conv.SparseConvolution, metaclass=_Twin):
+class SparseConvolution(conv.SparseConvolution, metaclass=_Twin):
     def _window_on(self, sites: Sites) -> Window:
         own = self._window()
-        first = own if self.indice_key is None else sites.first_window(self.indice_key, own)
+        shares = self.subm and self.indice_key is not None
+        first = sites.first_window(self.indice_key, own) if shares else own
         if math.prod(first.kernel_size) > math.prod(own.kernel_size):
             raise ValueError(
                 f"indice_key {self.indice_key!r} has the pairs of kernel_size {first.kernel_size}, "
@@ -67,16 +68,20 @@ def _warn_once() -> None:
     )
 
 
-class SubMConv1d(_SharesPairs, conv.SubMConv1d): ...
+class SubMConv1d(SparseConvolution, conv.SubMConv1d): ...
 
 
-class SubMConv2d(_SharesPairs, conv.SubMConv2d): ...
+class SubMConv2d(SparseConvolution, conv.SubMConv2d): ...
 
 
-class SubMConv3d(_SharesPairs, conv.SubMConv3d): ...
+class SubMConv3d(SparseConvolution, conv.SubMConv3d): ...
 
 
-class SubMConv4d(_SharesPairs, conv.SubMConv4d): ...
+class SubMConv4d(SparseConvolution, conv.SubMConv4d): ...
 
 
-declare([SubMConv1d, SubMConv2d, SubMConv3d, SubMConv4d], as_convolution, takes=(SparseConvTensor,))
+declare(
+    [SparseConvolution, SubMConv1d, SubMConv2d, SubMConv3d, SubMConv4d],
+    as_convolution,
+    takes=(SparseConvTensor,),
+)

@@ -28,6 +28,7 @@ _NAMES = add_modules(
         "operators": [contents(cat, generative_add)],
         "utils": [contents(helpers.make_divisible, helpers.make_tensor, tensor.to_dense)],
         "utils.tensor_cache": [tensor],
+        "utils.to_dense": [contents(tensor.to_dense)],
         "version": [contents(__version__=__version__)],
     },
     _LEFT_OUT.split(),

@@ -5,6 +5,7 @@ import math
 import warnings
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ... import checks, ops
@@ -13,7 +14,7 @@ from ...derived import rulebook_between
 from ...nn.packing import as_convolution
 from ...nn.roles import declare
 from ...window import Offsets, Shape, Window, make_window
-from ..arrays import distinct_rows
+from ..arrays import extent, is_empty
 from ..torchsparse_common import convolution as common
 from ..torchsparse_common.convolution import Step, centred, cube, new_level, within
 from ..torchsparse_common.tensor import Level, make_ntuple, moved
@@ -140,18 +141,17 @@ def _coarse_level(
 ) -> Level:
     coords, (sizes, stride, padding, _) = level.metadata.coords, window
     by_parents = common.tiles(sizes, stride) or downsample_mode == "minkowski"
-    if len(coords) == 0 or (kmap_mode == "hashmap" and by_parents):
+    if is_empty(coords) or (kmap_mode == "hashmap" and by_parents):
         return new_level(level, ops.parents(coords, stride, None))
 
-    lows, highs = zip(
-        *((int(low), int(high)) for low, high in map(Tensor.aminmax, coords.T[1:])), strict=True
-    )
-    margins = [2 * p - (k - 1) for k, p in zip(sizes, padding, strict=True)]
-    high = [(h + m) // s for h, m, s in zip(highs, margins, stride, strict=True)]
-    low = [math.trunc((each - m) / s) for each, m, s in zip(lows, margins, stride, strict=True)]
-    if not get_allow_negative_coordinates():
-        low = [0, 0, 0]
-        if min(lows) < 0:
+    (lows, highs), steps = extent(coords[:, 1:]), coords.new_tensor(stride)
+    margins = lows.new_tensor([2 * p - (k - 1) for k, p in zip(sizes, padding, strict=True)])
+    high = (highs + margins) // steps if bounds is None else highs.new_tensor(bounds[1:]) - 1
+    if get_allow_negative_coordinates():
+        low = (lows - margins).sign() * ((lows - margins).abs() // steps)  # towards zero
+    else:
+        low = torch.zeros_like(lows)
+        if not torch.compiler.is_exporting() and lows.min() < 0:
             warnings.warn(
                 "as in TorchSparse, a strided layer drops sites with negative coordinates; shift "
                 "them, or call torchsparse.tensor.set_allow_negative_coordinates(True)",
@@ -161,9 +161,7 @@ def _coarse_level(
         reached = ops.parents(coords, stride, None)
     else:
         reached = ops.reach(coords, stride, window.offsets, False, None)
-    return new_level(
-        level, within(reached, low, high if bounds is None else [n - 1 for n in bounds[1:]])
-    )
+    return new_level(level, within(reached, low, high))
 
 
 def _generate(x: SparseTensor, level: Level, window: Window) -> Step:
@@ -174,7 +172,7 @@ def _generate(x: SparseTensor, level: Level, window: Window) -> Step:
     finer, taps = common.finer_stride(x, stride), cube(sizes, centred(sizes), _ONES, stride)
     sites = ops.reach(level.metadata.coords, stride, taps.offsets, True, None)
     sites = sites.clamp(min=0).minimum(sites.new_tensor([checks.MAX_COORDINATE, *bounds[1:]]) - 1)
-    fine = new_level(level, sites[distinct_rows(sites)[0]])
+    fine = new_level(level, sites[ops.distinct(sites)[0]])
     mirrored = Offsets(tuple(tuple(-each for each in tap) for tap in taps.taps), stride)
     output = moved(x, fine, fine.new_indices(), finer)
     output.spatial_range = bounds

@@ -12,7 +12,6 @@ from ... import checks, ops
 from ...checks import PerAxis
 from ...tensor import SparseTensor as Native
 from ...tensor import merge_duplicates
-from ..arrays import row_order
 from ..torchsparse_common.tensor import PointTensor as PointTensor
 from ..torchsparse_common.tensor import Voxels, declare_tensor, make_ntuple
 from ..torchsparse_common.tensor import cat as _joined
@@ -95,7 +94,7 @@ def generative_add(a: SparseTensor, b: SparseTensor) -> SparseTensor:
     larger = a if len(a.feats) >= len(b.feats) else b
     coords, _ = ops.checked_coords(torch.cat([a.coords, b.coords]), None, None, "")
     sums, sites, _ = merge_duplicates(torch.cat([a.feats, b.feats]), coords, "sum")
-    order = row_order(sites)
+    order = ops.row_order(sites)
     result = larger.with_feats(ops.take_rows(sums, order))
     result.coords = sites[order]
     return result

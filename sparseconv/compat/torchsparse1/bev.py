@@ -9,7 +9,6 @@ from torch import Tensor
 from ... import checks, ops
 from ...tensor import SparseTensor as Native
 from ...tensor import merge_duplicates
-from ..arrays import row_order
 from ..torchsparse_common.tensor import make_ntuple
 from .tensor import SparseTensor
 
@@ -115,7 +114,7 @@ def _flattened(feats: Tensor, coords: Tensor, dim: int, reduce: str) -> tuple[Te
     sites, _ = ops.checked_coords(coords.roll(1, 1), None, None, "")
     sites[:, 1 + dim] = 0
     merged, sites, _ = merge_duplicates(feats, sites, reduce)
-    order = row_order(sites := sites.roll(-1, 1))
+    order = ops.row_order(sites := sites.roll(-1, 1))
     return ops.take_rows(merged, order), sites[order]
 
 

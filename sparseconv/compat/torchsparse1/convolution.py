@@ -10,6 +10,7 @@ from ...checks import PerAxis
 from ...nn.packing import as_convolution
 from ...nn.roles import declare
 from ...window import Offsets, Shape
+from ..arrays import extent, is_empty
 from ..torchsparse_common import convolution as common
 from ..torchsparse_common.convolution import Step, centred, cube, new_level, over, times, within
 from ..torchsparse_common.tensor import Level, make_ntuple
@@ -98,13 +99,11 @@ def _coarse_level(x: SparseTensor, level: Level, sizes: Shape, stride: Shape) ->
     """
     unit, coords = times(make_ntuple(x.stride, 3), stride), level.metadata.coords
     cell = over(unit, level.unit)
-    if common.tiles(sizes, stride) or len(coords) == 0:
+    if common.tiles(sizes, stride) or is_empty(coords):
         sites = ops.parents(coords, cell, None)
     else:
         negated = [-offset for offset in _taps(x, level, sizes, cell).offsets]
-        lowest = [
-            -(-int(axis.min()) // size) for axis, size in zip(coords.T[1:], cell, strict=True)
-        ]
+        lowest = -(-extent(coords[:, 1:])[0] // coords.new_tensor(cell))
         sites = within(ops.reach(coords, cell, negated, False, None), lowest)
     coarse = new_level(level, sites)
     return coarse.in_form((coarse.coords * sites.new_tensor([1, *unit])).roll(-1, 1), unit)

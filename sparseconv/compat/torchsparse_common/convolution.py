@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,6 @@ from ...nn.packing import Packable, finished
 from ...ops.registry import autocast
 from ...rulebook import Rulebook
 from ...window import Offsets, Shape, make_offsets, make_window
-from ..arrays import row_order
 from .tensor import Level, Voxels, check_tensor, level_of, make_ntuple, moved
 
 Operands = Callable[[Tensor], tuple[Any, ...]]  # from features, a `Product`'s later fields
@@ -80,18 +79,18 @@ def tiles(kernel_size: Shape, stride: Shape) -> bool:
     return all(s in (1, k) for k, s in zip(kernel_size, stride, strict=True))
 
 
-def within(coords: Tensor, low: Sequence[int], high: Sequence[int] | None = None) -> Tensor:
+def within(coords: Tensor, low: Tensor, high: Tensor | None = None) -> Tensor:
     """The sites from `low` up to and including `high`."""
     space = coords[:, 1:]
-    is_inside = space >= space.new_tensor(low)
+    is_inside = space >= low
     if high is not None:
-        is_inside &= space <= space.new_tensor(high)
+        is_inside &= space <= high
     return coords[is_inside.all(1)]
 
 
 def new_level(source: Level, coords: Tensor) -> Level:
     """Distinct sites, sorted as the original's are: models add such tensors row to row."""
-    return Level(on_same_grid(source.metadata, coords.index_select(0, row_order(coords))))
+    return Level(on_same_grid(source.metadata, coords.index_select(0, ops.row_order(coords))))
 
 
 def descend(x: Voxels, level: Level, taps: Offsets, output: Level, key: Any, stride: Shape) -> Step:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ... import checks
-from ..arrays import distinct_rows, ravel_hash, row_order
+from ... import checks, ops
+from ..arrays import distinct_rows, ravel_hash
 from .tensor import Voxels
 
 __all__ = ["ravel_hash", "sparse_collate", "sparse_collate_fn", "sparse_quantize"]
@@ -31,7 +31,7 @@ def sparse_quantize(
         )
     rows = torch.from_numpy(cells.astype(np.int32))
     first, inverse = distinct_rows(rows)
-    order = row_order(rows[first])
+    order = ops.row_order(rows[first])
     results = [rows[first[order]]]
     results += [first[order]] if return_index else []
     results += [order.argsort()[inverse]] if return_inverse else []

@@ -18,6 +18,11 @@ _FILES = {
     "utils": "utils",
     "backbones": "resnet unet modules modules.blocks",
 }
+_KERNELS = (
+    "convolution_backward convolution_forward count devoxelize_backward devoxelize_forward hash "
+    "hash_query kernel_hash voxelize_backward voxelize_forward"
+)
+_COMPILED = [f"{kernel}_{device}" for kernel in _KERNELS.split() for device in ("cpu", "cuda")]
 
 
 def tune(*args: Any, **kwargs: Any) -> None:
@@ -47,6 +52,7 @@ def add_modules(
         "utils": [contents(make_ntuple)],
         "utils.collate": [data],
         "utils.quantize": [data],
+        "backend": [contents()],
         "utils.tune": [contents(tune)],
         "backends": [
             contents(benchmark=False, hash_rsv_ratio=2, allow_tf32=False, allow_fp16=True)
@@ -56,7 +62,7 @@ def add_modules(
     homes["nn.modules"] = homes["nn"]
     for path, files in _FILES.items():
         homes |= {f"{path}.{file}": homes[path] for file in files.split()}
-    views = add_views(package, dict(sorted(homes.items())), list(left_out))
+    views = add_views(package, dict(sorted(homes.items())), [*left_out, *_COMPILED])
     names = {f"torchsparse.{path}": module for path, module in views.items()}
     tensor = sys.modules[f"{package}.tensor"]
     return {"torchsparse": sys.modules[package], "torchsparse.tensor": tensor, **names}

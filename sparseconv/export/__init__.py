@@ -1,0 +1,41 @@
+"""Writing a model as an ONNX graph of standard operators.
+
+torch traces the model down to our operators, and each of those has one definition in ONNX.
+"""
+
+import importlib.util
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import checks
+from ..io.files import replacing
+from ..nn.fusing import fuse
+
+__all__ = ["export_onnx"]
+
+
+def export_onnx(model: torch.nn.Module, example: Any, path: str | os.PathLike[str]) -> None:
+    """Writes `model.eval()` as one ONNX file, which runs on any number of sites and samples.
+
+    The graph's inputs are float32 `features` and int32 `coords`, the sample index first. A sparse
+    result gives the outputs `output` and `output_coords`, and a dense one `output` alone.
+
+    Args:
+        example: what the model takes: a `SparseTensor` of ours or of a drop-in, or SparseConvNet's
+            list `[coords, features]`. Its channels, axes, bounds and stride are fixed in the graph.
+            A tuple of plain tensors is instead the model's arguments, which become the inputs.
+
+    Raises:
+        NotImplementedError: a layer cannot be exported. The message names it.
+    """
+    checks.instance("path", path, (str, os.PathLike), "a file's path")
+    if importlib.util.find_spec("onnxscript") is None:
+        raise ModuleNotFoundError("export_onnx needs sparseconv's onnx extra, which is onnxscript")
+    from . import tracing, translation  # These import onnxscript and torch's compiler.
+
+    frozen = fuse(model).cpu()
+    with replacing(Path(path)) as partial, tracing.naming_the_layer(frozen):
+        translation.write(tracing.trace(frozen, example), partial)

@@ -1,0 +1,173 @@
+"""From a model to a torch program that holds for any number of rows, or to the layer at fault."""
+
+import contextlib
+import io
+import logging
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.nn import Module
+
+from ..functional.norm import normalize_rows
+from ..ops.registry import unknown_size
+from ..torch_private import ASSERTION
+from .libraries import Inputs, inputs_like, outputs_of, own_global_caches
+
+_BY_THE_DATA = (
+    "it needs a value of the data, or the number of sites, as a Python number. That would fix the "
+    "example's in the graph; use x.shape[0] for len(x), and torch.where for a branch"
+)
+
+
+def _open_rows(inputs: list[Tensor]) -> list[Tensor]:
+    """The inputs, with a number of rows for which torch has no example, and so assumes nothing."""
+    rows = unknown_size()
+    return [each.new_empty(rows, *each.shape[1:]) for each in inputs]
+
+
+def _required(result: Tensor, conditions: list[bool]) -> Tensor:
+    """The result, in a graph that fails unless the conditions hold."""
+    return torch.empty_like(result)
+
+
+def _define(shapes: Callable[..., Any], schema: str) -> None:
+    """An operator that only an export's graph holds, so it has shapes and no kernel."""
+    name = f"sparseconv_export::{shapes.__name__.lstrip('_')}"
+    torch.library.define(name, schema)
+    torch.library.register_fake(name, shapes)
+
+
+_define(_open_rows, "(Tensor[] inputs) -> Tensor[]")
+_define(_required, "(Tensor result, SymBool[] conditions) -> Tensor")
+
+
+class Traced(NamedTuple):
+    program: torch.export.ExportedProgram
+    input_names: list[str]
+    output_names: list[str]
+
+
+class _OnPlainTensors(Module):
+    def __init__(self, model: Module, inputs: Inputs, output_names: list[str]) -> None:
+        super().__init__()
+        self.model, self.arguments, self.note_names = model, inputs.arguments, output_names.extend
+
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        inputs = torch.ops.sparseconv_export.open_rows(inputs)
+        with _OnAnyRows():
+            outputs = outputs_of(self.model(*self.arguments(*inputs)))
+        if not outputs:
+            raise TypeError("the model returns no tensor")
+        self.note_names(outputs)
+        return [each.clone() for each in outputs.values()]  # Each needs a name of its own.
+
+
+class _OnAnyRows(torch.overrides.TorchFunctionMode):
+    """Stands in for those of torch's functions whose tracing asks whether a tensor is empty."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.nn.functional.batch_norm and args[0].ndim == 2:
+            return normalize_rows(*args, **kwargs)
+        if func is Tensor.roll and len(args) == 3 and args[0].ndim == 2 and args[2] in (1, -1):
+            return args[0][:, torch.arange(args[0].shape[1]).roll(args[1])]
+        return func(*args, **kwargs)
+
+
+def trace(model: Module, example: Any) -> Traced:
+    inputs, names = inputs_like(example, model), list[str]()
+    _check_types(model, inputs)
+    blanks = [torch.zeros(2, *e.shape[1:], dtype=e.dtype) for e in inputs.examples.values()]
+    shapes = [{0: torch.export.Dim.DYNAMIC} for _ in blanks]
+    wrapped = _OnPlainTensors(model, inputs, names).eval()
+    with (
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        own_global_caches(),
+        contextlib.redirect_stderr(io.StringIO()) as said,  # On failure torch prints its graph.
+    ):
+        program = torch.export.export(wrapped, (blanks,), dynamic_shapes=(shapes,), strict=False)
+    print(said.getvalue(), end="", file=sys.stderr)
+    _keep_assertions(program.graph_module)
+    return Traced(program, list(inputs.examples), names)
+
+
+def _check_types(model: Module, inputs: Inputs) -> None:
+    features = [item for item in inputs.examples.items() if item[0] == "features"]
+    for name, values in [*model.named_parameters(), *features]:
+        if values.is_floating_point() and values.dtype != torch.float32:
+            raise TypeError(
+                f"export_onnx needs float32, but {name} is {values.dtype}; use .float()"
+            )
+    shapes = {name: list(each.shape) for name, each in inputs.examples.items()}
+    if not all(shapes.values()) or len({shape[0] for shape in shapes.values()}) != 1:
+        raise ValueError(
+            f"each input must have a row for each site or point, but they are {shapes}"
+        )
+
+
+def _keep_assertions(module: torch.fx.GraphModule) -> None:
+    """Makes the outputs depend on what the trace assumed of sizes, which torch's exporter drops."""
+    graph = module.graph
+    conditions = [node.args[0] for node in graph.nodes if node.target == ASSERTION]
+    output = graph.output_node()
+    for result in output.all_input_nodes:
+        with graph.inserting_before(output):
+            kept = graph.call_function(
+                torch.ops.sparseconv_export.required.default, (result, conditions)
+            )
+        kept.meta, kept.name, result.name = dict(result.meta), result.name, kept.name
+        output.replace_input_with(result, kept)
+    module.recompile()
+
+
+@contextlib.contextmanager
+def naming_the_layer(model: Module) -> Iterator[None]:
+    """Turns an error inside a layer into a refusal that names it, and quiets torch's logs."""
+    logs = [logging.getLogger(name) for name in ("torch.onnx", "torch.fx", "torch._subclasses")]
+    levels = [log.level for log in logs]
+    try:
+        for log in logs:
+            log.setLevel(logging.CRITICAL)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # about torch's own code
+            yield
+    except Exception as error:
+        chain = list(_causes(error))
+        if (name := _innermost_layer(chain, model)) is None:
+            raise
+        if type(error) in (TypeError, ValueError):  # The layer would refuse this outside an export.
+            raise
+        is_by_data = any(isinstance(each, GuardOnDataDependentSymNode) for each in chain)
+        reason = _BY_THE_DATA if is_by_data else str(chain[-1]).strip().partition("\n")[0]
+        layer = f"layer {name!r}" if name else "the model's own forward"
+        kind = type(model.get_submodule(name)).__name__
+        raise NotImplementedError(f"cannot export {layer} ({kind}) to ONNX: {reason}") from error
+    finally:
+        for log, level in zip(logs, levels, strict=True):
+            log.setLevel(level)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _innermost_layer(errors: list[BaseException], model: Module) -> str | None:
+    """The last layer that the tracebacks were running, or translating a node of."""
+    names, found = {id(layer): name for name, layer in model.named_modules()}, None
+    for error in errors:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            found = names.get(id(frame.f_locals.get("self")), found)
+            if isinstance(node := frame.f_locals.get("node"), torch.fx.Node):
+                paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+                inside = [path.partition(".")[2] for path in paths if path]
+                found = next((name for name in reversed(inside) if name in names.values()), found)
+    return found

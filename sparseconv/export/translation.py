@@ -1,0 +1,104 @@
+"""From a traced program to an ONNX file, by torch's exporter and our operators' definitions."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from onnx_ir.passes import common as passes
+from onnxscript import ir
+
+from . import arithmetic, sites
+from .graph import BOOL, FLOAT, OPSET, Value, cast, constant, length, op, refuse_if
+from .tracing import Traced
+
+_MAX_BYTES = 2**31 - 2**27  # of weights, which leaves room for the nodes within protobuf's limit
+
+
+def _open_rows(inputs: list[Value]) -> list[Value]:
+    same = [op.Equal(length(each), length(inputs[0])) for each in inputs]
+    message = "the inputs must have the same number of rows"
+    return [_checked(each, same, message) for each in inputs]
+
+
+def _required(result: Value, conditions: list[Value]) -> Value:
+    return _checked(result, conditions, "tensors that a layer combines differ in their sizes")
+
+
+def _checked(values: Value, conditions: list[Value], message: str) -> Value:
+    """Values of any type, if all the scalar conditions hold."""
+    holds = functools.reduce(op.And, conditions, constant(True, BOOL))
+    return op.Reshape(values, refuse_if(op.Not(holds), message, op.Shape(values)), allowzero=1)
+
+
+def _scalar_tensor(value: Any, dtype: int = FLOAT, **placement: Any) -> Value:
+    """In place of torch's own, which rounds a number to float32 on its way to float64."""
+    kind = FLOAT if dtype == -1 else ir.DataType(dtype)
+    return cast(value, kind) if isinstance(value, ir.Value) else constant(value, kind)
+
+
+_DEFINITIONS: list[Callable[..., Any]] = [
+    sites.checked_coords,
+    sites.checked_rows,
+    sites.distinct,
+    sites.hash_grid,
+    sites.indexed_coords,
+    sites.matching_rows,
+    sites.neighbours,
+    sites.own_rows,
+    sites.parents,
+    sites.quantize,
+    sites.reach,
+    sites.reverse,
+    sites.row_order,
+    arithmetic.argmax_rows,
+    arithmetic.batch_norm,
+    arithmetic.blend,
+    arithmetic.fused_multiply,
+    arithmetic.gather_max,
+    arithmetic.gather_multiply,
+    arithmetic.join,
+    arithmetic.local_multiply,
+    arithmetic.mean_rows,
+    arithmetic.normalize,
+    arithmetic.scale_gradient,
+    arithmetic.sum_rows,
+    arithmetic.sum_some_rows,
+    arithmetic.take_rows,
+    arithmetic.take_rows_or_zero,
+]
+
+
+def write(traced: Traced, path: Path) -> None:
+    table = {getattr(torch.ops.sparseconv, each.__name__).default: each for each in _DEFINITIONS}
+    own = torch.ops.sparseconv_export
+    table |= {own.open_rows.default: _open_rows, own.required.default: _required}
+    table[torch.ops.aten.scalar_tensor.default] = _scalar_tensor
+    for node in traced.program.graph.nodes:
+        if getattr(node.target, "namespace", None) == "sparseconv" and node.target not in table:
+            raise NotImplementedError(f"{node.target.name()} has no form in standard operators")
+    size = sum(each.nbytes for each in traced.program.state_dict.values())
+    if size > _MAX_BYTES:
+        raise ValueError(f"the weights take {size / 2**30:.1f} GiB, and an ONNX file holds under 2")
+
+    # Optimising is left to the runtime, which does it as it loads the graph, and far sooner.
+    exported: Any = torch.onnx.export(
+        traced.program,
+        custom_translation_table=table,
+        opset_version=OPSET,
+        input_names=traced.input_names,
+        output_names=traced.output_names,
+        optimize=False,
+        verbose=False,
+    )
+    model = exported.model
+    for value in model.graph.inputs:
+        value.shape = ir.Shape(["rows", *value.shape[1:]])
+    ir.passes.Sequential(
+        passes.RemoveUnusedNodesPass(),
+        passes.RemoveUnusedOpsetsPass(),
+        passes.ClearMetadataAndDocStringPass(),  # It holds the paths of the user's source files.
+        passes.NameFixPass(),
+    )(model)
+    ir.save(model, path, format="protobuf")

@@ -1,0 +1,240 @@
+"""Models written for the other libraries, in ONNX Runtime. Rows come in the drop-in's own order."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from graphs import Forward, assert_gives, clouds, exported, with_statistics
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+from torch.nn import BatchNorm1d, Linear, ReLU, Sequential
+
+from sparseconv.compat import minkowski as ME
+from sparseconv.compat import sparseconvnet as scn
+from sparseconv.compat import spconv, spconv1, torchsparse, torchsparse1
+
+C, SHAPE = 3, (8, 8, 8)
+RECORDED = Path(__file__).parents[1] / "compat/recorded"
+
+
+def check(model, make, read, folder, bounded=False, repeats=False):
+    """`make(features, coords)` gives the model's input, and `read` a sparse result's two parts."""
+    given = clouds(C, SHAPE, bounded, count=300)
+    if repeats:
+        given.append((torch.randn(600, C), given[0][1].repeat(2, 1)))
+    run = exported(with_statistics(model), make(*given[2]), folder)
+    for features, coords in given:
+        with torch.no_grad():
+            y = model(make(features, coords))
+        assert_gives(run(features, coords), *((y,) if isinstance(y, torch.Tensor) else read(y)))
+    return run
+
+
+def spconv_tensor(features, coords):
+    return spconv.SparseConvTensor(features, coords, SHAPE, max([0, *coords[:, 0].tolist()]) + 1)
+
+
+def residual(conv, norm, x):
+    y = conv(x)
+    rebuilt = spconv.SparseConvTensor(y.features, y.indices, y.spatial_shape, y.batch_size)
+    return rebuilt.replace_feature((norm(y.features) + x.features).relu())
+
+
+SPCONV = {
+    "down and up": lambda: spconv.SparseSequential(
+        spconv.SubMConv3d(C, 4, 3, indice_key="same"),
+        BatchNorm1d(4),
+        ReLU(),
+        spconv.SparseConv3d(4, 5, 3, 2, 1, indice_key="down", record_voxel_count=True),
+        torch.nn.Tanh(),
+        spconv.SparseInverseConv3d(5, 4, 3, indice_key="down"),
+        spconv.SubMConv3d(4, 2, 3, indice_key="same"),
+        spconv.SparseConv3d(2, 3, 1),
+    ),
+    "a block of one's own": lambda: Forward(residual, spconv.SubMConv3d(C, C, 3), BatchNorm1d(C)),
+    "pooled to dense": lambda: spconv.SparseSequential(
+        spconv.SparseMaxPool3d(2, 2),
+        spconv.SparseConvTranspose3d(C, 2, 2, 2),
+        spconv.SparseAvgPool3d(3, 2),
+        spconv.ToDense(),
+    ),
+    "tables": lambda: spconv.SparseSequential(
+        spconv.ConcatTable().add(spconv.SubMConv3d(C, C, 3)).add(spconv.Identity()),
+        spconv.AddTable(),
+        spconv.ConcatTable().add(spconv.Identity()).add(spconv.SparseConv3d(C, C, 3, 1, 1)),
+        spconv.tables.AddTableMisaligned(),
+        spconv.ConcatTable().add(spconv.Identity()).add(spconv.SubMConv3d(C, 1, 1)),
+        spconv.JoinTable(),
+    ),
+    "global pooling": lambda: Sequential(spconv.SparseGlobalMaxPool(), Linear(C, 2)),
+    "spconv 1's shared keys": lambda: spconv.SparseSequential(
+        spconv1.SubMConv3d(C, 4, (1, 3, 3), indice_key="key"),
+        spconv1.SubMConv3d(4, 2, (3, 1, 3), indice_key="key"),
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:layers with different kernels")
+@pytest.mark.parametrize("name", SPCONV)
+def test_spconv(name, tmp_path):
+    run = check(SPCONV[name](), spconv_tensor, lambda y: (y.features, y.indices), tmp_path, True)
+    with pytest.raises(InvalidArgument, match="duplicate rows"):
+        run(torch.ones(2, C), torch.zeros(2, 4, dtype=torch.int32))
+
+
+def scn_network(mode):
+    unet = scn.UNet(3, 1, [4, 5], residual_blocks=True, leakiness=0.1)
+    first = scn.InputLayer(3, 8, mode), scn.SubmanifoldConvolution(3, C, 4, 3, False)
+    return scn.Sequential(*first, unet, scn.BatchNormReLU(4), scn.OutputLayer(3))
+
+
+def as_list(features, coords):
+    return [coords.roll(-1, 1), features]
+
+
+def scn_parts(y):
+    return y.features, y.get_spatial_locations().roll(1, 1)
+
+
+@pytest.mark.parametrize("mode", range(5))
+def test_sparseconvnet(mode, tmp_path):
+    check(scn_network(mode), as_list, None, tmp_path, bounded=True, repeats=mode > 0)
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_sparseconvnet_from_its_tensor(dense, tmp_path):
+    layers = scn.MaxPooling(3, 2, 2), scn.FullConvolution(3, C, 2, 3, 2, True)
+    layers += scn.AveragePooling(3, 3, 3), *[scn.SparseToDense(3, 2)] * dense
+
+    def make(features, coords):
+        return scn.InputLayer(3, 8)([coords.roll(-1, 1), features, 1])
+
+    check(scn.Sequential(*layers), make, scn_parts, tmp_path, bounded=True)
+
+
+def me(kind, *arguments, **options):
+    return getattr(ME, f"Minkowski{kind}")(*arguments, dimension=3, **options)
+
+
+def squeezed_and_joined(down, block, up, pool, multiply, x):
+    y = up(block(down(x)))
+    return ME.cat(multiply(y, pool(y)), x)
+
+
+def pruned_and_added(down, up, prune, x):
+    y = up(down(x))
+    return prune(y, y.C[:, 1] % 3 > 0) + x
+
+
+MINKOWSKI = {
+    "a U-Net": lambda: Forward(
+        squeezed_and_joined,
+        me("Convolution", C, 4, 2, 2),
+        ME.modules.resnet_block.BasicBlock(4, 4, dimension=3),
+        me("ConvolutionTranspose", 4, 2, 2, 2),
+        ME.MinkowskiGlobalAvgPooling(),
+        ME.MinkowskiBroadcastMultiplication(),
+    ),
+    "a generator": lambda: Forward(
+        pruned_and_added,
+        me("Convolution", C, 4, 3, 2),
+        me("GenerativeConvolutionTranspose", 4, C, 2, 2),
+        ME.MinkowskiPruning(),
+    ),
+    "a classifier": lambda: Sequential(
+        me("ChannelwiseConvolution", C, 3),
+        ME.MinkowskiInstanceNorm(C),
+        me("MaxPooling", 3, 2),
+        ME.MinkowskiGlobalMaxPooling(),
+        ME.MinkowskiLinear(C, 2),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MINKOWSKI)
+def test_minkowski(name, tmp_path):
+    check(MINKOWSKI[name](), ME.SparseTensor, lambda y: (y.F, y.C), tmp_path, repeats=True)
+
+
+def test_minkowskis_fields(tmp_path):
+    def make(features, coords):
+        return ME.TensorField(features, coords.float())
+
+    model = Forward(lambda conv, x: conv(x.sparse()).slice(x).F, me("Convolution", C, 2, 3))
+    run, (features, coords) = (
+        exported(model, make(*clouds(C, SHAPE)[0]), tmp_path),
+        clouds(C, SHAPE)[4],
+    )
+    points = coords * torch.tensor([1, 0.3, 0.4, 0.5])
+    assert_gives(run(features, points), model(make(features, points)))
+    with pytest.raises(InvalidArgument, match="beyond the limit"):
+        run(features, points / points.new_tensor([1, 1, 1, 0]))
+
+
+def test_a_global_manager_is_left_as_it_was(tmp_path):
+    ME.set_sparse_tensor_operation_mode(ME.SparseTensorOperationMode.SHARE_COORDINATE_MANAGER)
+    try:
+        x = ME.SparseTensor(*clouds(C, SHAPE)[0])
+        before = repr(x.coordinate_manager)
+        exported(me("Convolution", C, 2, 2, 2), x, tmp_path)
+        assert repr(ME.global_coordinate_manager()) == before
+    finally:
+        ME.set_sparse_tensor_operation_mode(ME.SparseTensorOperationMode(0))
+        ME.clear_global_coordinate_manager()
+
+
+def torchsparse_network(library):
+    def forward(first, down, odd, up, x):
+        y = first(x)
+        return odd(library.cat([up(down(y)), y]))
+
+    nn = library.nn
+    first = Sequential(nn.Conv3d(C, 4, 3), nn.BatchNorm(4), nn.ReLU(True))
+    down = Sequential(nn.Conv3d(4, 5, 2, stride=2), nn.Conv3d(5, 5, 3))
+    up = nn.Conv3d(5, 2, 2, stride=2, transposed=True)
+    return Forward(forward, first, down, nn.Conv3d(6, 2, 3, stride=2, bias=True), up)
+
+
+@pytest.mark.filterwarnings("ignore:as in TorchSparse")
+@pytest.mark.parametrize("negative", [False, True])
+def test_torchsparse(negative, tmp_path):
+    torchsparse.tensor.set_allow_negative_coordinates(negative)
+    try:
+        model = torchsparse_network(torchsparse)
+        check(model, torchsparse.SparseTensor, lambda y: (y.F, y.C), tmp_path)
+    finally:
+        torchsparse.tensor.set_allow_negative_coordinates(False)
+
+
+def test_torchsparse1(tmp_path):
+    def make(features, coords):
+        return torchsparse1.SparseTensor(features, coords.roll(-1, 1))
+
+    check(torchsparse_network(torchsparse1), make, lambda y: (y.F, y.C.roll(1, 1)), tmp_path)
+
+
+def recorded_networks(file, library, make, read):
+    """Those in three dimensions, but for the bird's-eye layers, which are refused."""
+    for name, case in json.loads((RECORDED / f"{file}.json").read_text()).items():
+        if not any(part in name for part in ("_2d", "_4d", "bev")):
+            layers = case["layers"] if library is ME else case
+            yield pytest.param(library, layers, make, read, id=f"{file} {name}")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:TorchSparse ignores")
+@pytest.mark.parametrize(
+    ("library", "layers", "make", "read"),
+    [
+        *recorded_networks("MinkowskiEngine", ME, ME.SparseTensor, lambda y: (y.F, y.C)),
+        *recorded_networks(
+            "torchsparse1",
+            torchsparse1.nn,
+            lambda features, coords: torchsparse1.SparseTensor(features, coords.roll(-1, 1)),
+            lambda y: (y.F, y.C.roll(1, 1)),
+        ),
+    ],
+)
+def test_a_recorded_network(library, layers, make, read, tmp_path):
+    made = (getattr(library, each["layer"])(*each["args"], **each["kwargs"]) for each in layers)
+    check(Sequential(*made), make, read, tmp_path)
