@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,6 +41,14 @@ def median_seconds(runs: list[Callable[[], object]], repeats: int) -> list[float
             run()
             record.append(time.perf_counter() - start)
     return [statistics.median(record[1:]) for record in times]
+
+
+def on_threads(count: int, run: Callable[[], Any]) -> Any:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    result = run()
+    torch.set_num_threads(before)
+    return result
 
 
 def relative_error(ours: Tensor, theirs: Tensor) -> float:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import spconv.pytorch as spconv
@@ -19,6 +18,7 @@ from measure import (
     machine,
     median_seconds,
     multiply_adds,
+    on_threads,
     peak_mebibytes,
     require_close,
 )
@@ -82,14 +82,6 @@ class Case:
         if isinstance(model, Ours):
             return results | {"gradients": model.unet.stem[0].weight.grad}
         return results | {"gradients": model.stem.conv.weight.grad.movedim(-1, 1)}
-
-
-def on_threads(count: int, run: Callable[[], Any]) -> Any:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    result = run()
-    torch.set_num_threads(before)
-    return result
 
 
 def versus(ours: float, theirs: float) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 import onnxruntime
 import spconv.pytorch as spconv
 import torch
-from measure import cloud, machine, median_seconds, peak_mebibytes, require_close
+from measure import cloud, machine, median_seconds, on_threads, peak_mebibytes, require_close
 from spconv_unet import Ours, SpconvUNet
 from torch import Tensor
 
@@ -46,10 +46,7 @@ def column(ours: Ours, path: Path, name: str, repeats: int) -> list[str]:
     features = torch.randn(len(coords), 4)
     sides = runner(path), SpconvUNet(ours.unet, spconv).eval(), sc.fuse(ours)
     runs = [lambda side=side: side(features, coords) for side in sides]
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # spconv's sums race on more.
-    expected = runs[1]()
-    torch.set_num_threads(threads)
+    expected = on_threads(1, runs[1])  # On more, spconv's values vary from run to run.
     for run in runs[::2]:
         require_close("outputs", run(), expected, 1e-4)
     time, theirs, fused = median_seconds(runs, repeats)

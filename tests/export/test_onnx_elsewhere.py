@@ -75,4 +75,4 @@ def test_a_graph_needs_only_the_runtime(runtime, tmp_path):
     for cloud, (values, coords) in zip(given, results, strict=True):
         y = model(sc.SparseTensor(*cloud))
         assert coords == y.coords.flatten().tolist()
-        assert_close(torch.tensor(values), y.features.flatten(), **CLOSE)
+        assert_close(torch.FloatTensor(values), y.features.flatten(), **CLOSE)

@@ -247,12 +247,15 @@ def import_names() -> dict[str, ModuleType]:
     backend = view("MinkowskiEngineBackend", package)
     vars(backend)["_C"] = compiled
     inner = files | {name: _module(name) for name in _SUBMODULES}
-    blocks = "SEBasicBlock", "SEBottleneck", "SELayer"
-    inner["modules.senet_block"] = view("senet_block", _module("modules"), left_out=blocks)
+    senet, blocks = (
+        "MinkowskiEngine.modules.senet_block",
+        ["SEBasicBlock", "SEBottleneck", "SELayer"],
+    )
     return {
         "MinkowskiEngine": package,
         "MinkowskiEngineBackend": backend,
         "MinkowskiEngineBackend._C": compiled,
+        senet: view(senet, _module("modules"), left_out=blocks),
         **files,
         **{f"MinkowskiEngine.{name}": module for name, module in inner.items()},
     }
