@@ -156,6 +156,14 @@ def test_minkowski(name, tmp_path):
     check(MINKOWSKI[name](), ME.SparseTensor, lambda y: (y.F, y.C), tmp_path, repeats=True)
 
 
+@pytest.mark.parametrize("options", [{}, {"shape": (5, 2, 5, 5, 5), "min_coordinate": -2}])
+def test_minkowskis_dense(options, tmp_path):
+    model = Forward(lambda conv, x: conv(x).dense(**options)[0], me("Convolution", C, 2, 2, 2))
+    run = check(model, ME.SparseTensor, None, tmp_path, bounded=True)
+    with pytest.raises(InvalidArgument, match="outside the spatial_shape"):
+        run(torch.ones(1, C), torch.IntTensor([[0, 1, -3, 1]]))
+
+
 def test_minkowskis_fields(tmp_path):
     def make(features, coords):
         return ME.TensorField(features, coords.float())
@@ -204,6 +212,16 @@ def test_torchsparse(negative, tmp_path):
         check(model, torchsparse.SparseTensor, lambda y: (y.F, y.C), tmp_path)
     finally:
         torchsparse.tensor.set_allow_negative_coordinates(False)
+
+
+def test_torchsparses_union(tmp_path):
+    def forward(conv, x):
+        moved = x.with_feats(x.F.square())
+        moved.C = x.C + x.C.new_tensor([0, 0, 1, 0])
+        return conv(torchsparse.generative_add(x, moved))
+
+    model = Forward(forward, torchsparse.nn.Conv3d(C, 2, 3))
+    check(model, torchsparse.SparseTensor, lambda y: (y.F, y.C), tmp_path)
 
 
 def test_torchsparse1(tmp_path):

@@ -10,6 +10,7 @@ from ...checks import Array, PerAxis
 from ...functional.interpolation import surrounding_rows
 from ...metadata import trusted_metadata
 from ...nn.roles import Library, declare_library
+from ..arrays import extent
 from .kernels import KernelGenerator
 from .manager import (
     CoordinateManager,
@@ -95,7 +96,8 @@ class SparseTensor(Rows):
         The dense tensor starts at `min_coordinate` if that is given, and otherwise at zero.
         """
         lowest = self._corner("min_coordinate", min_coordinate)
-        if min_coordinate is None and (lowest < 0).any():
+        # In an exported graph, `to_dense` refuses them.
+        if min_coordinate is None and not torch.compiler.is_exporting() and (lowest < 0).any():
             raise ValueError(f"coordinates go down to {lowest[0].tolist()}; give min_coordinate")
         index = self._index(0 * lowest if min_coordinate is None else lowest, contract_stride)
         if shape is None:
@@ -171,14 +173,15 @@ class SparseTensor(Rows):
         """int32 [1, D]: a given multiple of the tensor stride, or else the lowest coordinates."""
         coords = self._places.coordinates()[:, 1:]
         if value is None:
-            return coords.amin(0, keepdim=True) if len(coords) else coords.new_zeros(1, self.D)
+            lows, highs = extent(coords)
+            return lows.where(lows <= highs, 0).int()[None]
         values = value.flatten().tolist() if isinstance(value, Tensor) else value
-        corner = coords.new_tensor([checks.integers(name, values, self.D, -checks.MAX_COORDINATE)])
-        if (corner % self._steps(True)).any():
+        corner = checks.integers(name, values, self.D, -checks.MAX_COORDINATE)
+        if any(each % max(step, 1) for each, step in zip(corner, self.tensor_stride, strict=True)):
             raise ValueError(
                 f"{name} must be a multiple of tensor stride {self.tensor_stride}, but is {values}"
             )
-        return corner
+        return coords.new_tensor([corner])
 
     def _steps(self, contract: bool) -> Tensor:
         steps = [max(step, 1) if contract else 1 for step in self.tensor_stride]

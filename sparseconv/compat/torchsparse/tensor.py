@@ -91,7 +91,8 @@ def cat(inputs: Sequence[SparseTensor]) -> SparseTensor:
 
 def generative_add(a: SparseTensor, b: SparseTensor) -> SparseTensor:
     """The sum on the union of the sites, sorted, with the settings of the one with more rows."""
-    larger = a if len(a.feats) >= len(b.feats) else b
+    are_alike = (a.stride, a.spatial_range, a._caches) == (b.stride, b.spatial_range, b._caches)
+    larger = a if are_alike or len(a.feats) >= len(b.feats) else b
     coords, _ = ops.checked_coords(torch.cat([a.coords, b.coords]), None, None, "")
     sums, sites, _ = merge_duplicates(torch.cat([a.feats, b.feats]), coords, "sum")
     order = ops.row_order(sites)
