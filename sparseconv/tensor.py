@@ -239,6 +239,8 @@ class SparseTensor:
             other = aligned_features(other, self)
         elif isinstance(other, (Tensor, np.ndarray, np.generic)):
             other = _over_rows(other if isinstance(other, Tensor) else np.asarray(other), self)
+        elif type(other) is int and not -(2**63) <= other < 2**63:
+            raise ValueError(f"the integer {other} does not fit in 64 bits; give it as a float")
         elif not isinstance(other, (int, float, torch.SymInt, torch.SymFloat)):
             return NotImplemented
         return self.with_features(operation(self._features, other))
@@ -263,6 +265,9 @@ def _chosen_rows(x: SparseTensor, chosen: Any) -> Tensor:
     if isinstance(chosen, slice):
         return torch.arange(x.coords.shape[0], device=x.device)[chosen]
     if isinstance(chosen, (list, range)):
+        for each in chosen:
+            if not isinstance(each, (bool, np.bool_)):
+                checks.integer("each row in a list", each, -checks.MAX_ROWS, checks.MAX_ROWS)
         chosen = torch.tensor(chosen, dtype=None if chosen else torch.int64)
     if not isinstance(chosen, (Tensor, np.ndarray)) or chosen.ndim == 0:
         raise TypeError(

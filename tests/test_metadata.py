@@ -4,6 +4,7 @@ import gc
 import itertools
 import weakref
 
+import pytest
 import torch
 from oracle import random_coords
 
@@ -17,6 +18,7 @@ def tensor(coords, channels=2, **options):
     return sc.SparseTensor(torch.randn(len(coords), channels), coords, **options)
 
 
+@pytest.mark.filterwarnings("ignore:the target is at a level")
 def test_rulebooks_are_built_once_per_window_and_target(monkeypatch):
     calls, neighbours = [], cpu.neighbours
     monkeypatch.setattr(cpu, "neighbours", lambda *a: calls.append(a) or neighbours(*a))

@@ -83,6 +83,7 @@ def test_submanifold(every_kernel, seed):
 
 
 @pytest.mark.parametrize("seed", range(54))
+@pytest.mark.filterwarnings("ignore:the target is at a level")
 def test_regular(every_kernel, seed):
     c, mode = Case(100 + seed), ("reach", "parent", "target")[seed // 6 % 3]
     window = c.stride, c.padding, c.dilation
@@ -101,6 +102,7 @@ def test_regular(every_kernel, seed):
 
 
 @pytest.mark.parametrize("seed", range(36))
+@pytest.mark.filterwarnings("ignore:the target is at a level")
 def test_transposed(every_kernel, seed):
     c = Case(200 + seed, transposed=True)
     window = c.stride, c.padding, [c.pick.randrange(stride) for stride in c.stride]
@@ -204,6 +206,7 @@ def test_a_solid_block_down_and_up_is_an_exact_adjoint(backend):
 
 
 @pytest.mark.parametrize("change", ["grown", "pruned"])
+@pytest.mark.filterwarnings("ignore:the target is at a level")
 def test_going_up_from_a_changed_coarse_set(backend, change):
     coords = random_coords(30, (12, 12))
     x = sc.SparseTensor(torch.randn(30, 2), coords, spatial_shape=12)

@@ -91,10 +91,11 @@ PUBLIC = {
     **{name: getattr(X, name) for name in METHODS},
 }
 # One of each family. A layer whose constructor is torch's leaves its arguments to torch.
+# An export takes seconds, so tests/export has its bad arguments.
 NAMES = [
     name
     for name, value in PUBLIC.items()
-    if callable(value) and not re.search(r"[134]d$|^MinkUNet|^SparseModule", name)
+    if callable(value) and not re.search(r"[134]d$|^MinkUNet|^SparseModule|_onnx$", name)
 ]
 
 

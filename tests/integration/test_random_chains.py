@@ -85,6 +85,7 @@ def outputs_and_gradients(layer, x, upstream=None, **options):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.filterwarnings("ignore:the target is at a level")
 def test_a_random_chain(seed, threads, monkeypatch):
     rng = random.Random(seed)
     torch.manual_seed(seed), threads(rng.choice([1, 2]))
