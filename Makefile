@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-NATIVE := $(wildcard csrc/*/*)
+NATIVE := $(wildcard sparseconv/csrc/*/*)
 FORMATTED := $(NATIVE) $(wildcard tests/backends/*/*.h tests/backends/*/*.cpp tests/backends/*/*.c benchmarks/*.cpp)
 
 .PHONY: demo test test-nan test-slow test-arm test-huge test-install sanitize fuzz lint format bench bench-steadiness bench-surveys aerial bench-aerial gpu-counts gpu-host gpu-check gpu-tune in-place clean
@@ -27,7 +27,7 @@ SEEDS := 1200
 test: .venv/dev
 	$(PYTEST)
 
-# With every block of the kernels' memory full of NaN at first: see csrc/cpu/memory.h.
+# With every block of the kernels' memory full of NaN at first: see sparseconv/csrc/cpu/memory.h.
 test-nan: .venv/dev
 	SPARSECONV_POOL=nan $(PYTEST) tests/ops tests/models $(KERNEL_TESTS)
 
@@ -69,7 +69,7 @@ sanitized-package: .venv/dev
 build/races: tests/backends/native/races.cpp $(NATIVE)
 	@mkdir -p build
 	$(CXX) -std=c++17 -O1 -g1 -fno-strict-aliasing -fsanitize=thread -pthread -o $@ $< \
-	  csrc/cpu/sites.cpp csrc/cpu/distinct.cpp csrc/cpu/memory.cpp
+	  $(patsubst %,sparseconv/csrc/cpu/%.cpp,sites distinct memory system)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -124,6 +124,8 @@ in-place:
 	@test -f "$(SPARSECONV_DATA)/clouds/dense.npy" || { echo "set SPARSECONV_DATA: see docs/speed.md"; false; }
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("this torch sees no GPU")'
 	$(PYTHON) setup.py --quiet build_ext --inplace
+
+include wheels/wheels.mk
 
 clean:
 	rm -rf .venv build dist *.egg-info sparseconv/backends/*.so

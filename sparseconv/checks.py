@@ -2,17 +2,15 @@
 
 import math
 import operator
-import os
-import resource
 from collections.abc import Iterable, Sequence
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from . import system
 from .torch_private import check_when_run
 
 MAX_DIMENSIONS = 6
@@ -26,7 +24,7 @@ SITE_OUT_OF_RANGE = (
 SMALLER = "use a smaller kernel, fewer sites or target="
 FLOAT_TYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _TRIVIAL_BYTES = 2**28
-_CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+
 
 PerAxis = int | Sequence[int]
 Array = Tensor | np.ndarray[Any, Any]
@@ -154,10 +152,11 @@ def fits_in_memory(what: str, size: int, remedy: str, device: torch.device | Non
 
     Devices other than the CPU refuse for themselves.
     """
-    if (device is None or device.type == "cpu") and size > _TRIVIAL_BYTES and size > _memory():
+    is_large = (device is None or device.type == "cpu") and size > _TRIVIAL_BYTES
+    if is_large and size > (limit := system.memory_limit()):
         raise ValueError(
             f"{what} would take {size / 2**30:,.1f} GiB, and this process can have "
-            f"{_memory() / 2**30:,.1f} GiB; {remedy}"
+            f"{limit / 2**30:,.1f} GiB; {remedy}"
         )
 
 
@@ -171,11 +170,3 @@ def links(count: int, dimensions: int, device: torch.device) -> None:
     if count > MAX_ROWS:
         raise ValueError(f"{what} is past the limit of 2^31 - 1; {SMALLER}")
     fits_in_memory(what, count * (4 * dimensions + 48), SMALLER, device)
-
-
-def _memory() -> int:
-    """The least of the machine's memory, the container's and the limit on address space."""
-    texts = [Path(path).read_text().strip() for path in _CONTAINER_LIMITS if Path(path).exists()]
-    limits = [int(text) for text in texts if text.isdigit()]
-    limits += [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    return min(limit for limit in [*limits, resource.getrlimit(resource.RLIMIT_AS)[0]] if limit > 0)

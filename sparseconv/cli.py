@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from . import __version__, selfcheck
+from . import __version__, selfcheck, system
 from .backends import cpu
 from .backends.precision import EXACT, PRECISIONS
 from .io.files import destination
@@ -43,10 +43,14 @@ _CODES: dict[str, Any] = {"type": _codes, "action": "extend", "metavar": "CODE,C
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    if arguments is None:  # This process is ours. Collecting its modules would only take time.
-        gc.freeze()
+    if arguments is None:  # This process is ours.
+        gc.freeze()  # Collecting its modules would only take time.
+        console.escape_missing_letters()
     options = vars(_parser().parse_args(arguments))
     run = options.pop("run")
+    for name, value in options.items():
+        if isinstance(value, list) and all(isinstance(item, Path) for item in value):
+            options[name] = [path for item in value for path in system.expanded(item)]
     if options.get("out") is not None:
         options["out"] = destination(options["out"])
     try:
@@ -309,7 +313,8 @@ def _info() -> None:
     devices = [f"cuda:{index} ({name})" for index, name in enumerate(gpus)]
     packages = ["torch", "numpy", "laspy"]
     if gpus:
-        packages += [name for name in ("triton", "cuda-bindings") if any(distributions(name=name))]
+        for_gpus = "triton", "triton-windows", "cuda-bindings"
+        packages += [name for name in for_gpus if any(distributions(name=name))]
     if torch.backends.mps.is_available():
         devices.append("mps (plain-torch reference)")
     rows = {

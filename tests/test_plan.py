@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from platforms import START_METHODS
 from small_scenes import assert_same, cloud, forbid_site_work, unet
 from torch.utils.data import DataLoader
 
@@ -27,7 +28,7 @@ class Scans(torch.utils.data.Dataset):
         return self.plan(sc.batch(samples))
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", START_METHODS)
 @torch.no_grad()
 def test_workers_voxelise_and_build_every_rulebook(start, threads, monkeypatch):
     threads(2)  # The parent's threads have run by the time that it forks.

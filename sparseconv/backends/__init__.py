@@ -20,12 +20,12 @@ def for_device(device: torch.device) -> ModuleType:
 def _for_type(device_type: str) -> ModuleType:
     if device_type == "cpu":
         return cpu
-    # torch calls AMD's GPUs cuda too.
-    if device_type == "cuda" and (not torch.version.hip or importlib.util.find_spec("triton")):
+    is_gpu = device_type == "cuda"  # torch calls AMD's GPUs that too.
+    if is_gpu and importlib.util.find_spec("triton"):
         return importlib.import_module(".cuda", __name__)
     warnings.warn(
-        f"sparseconv has no kernels for this {device_type} device and will use its plain-torch "
-        "reference there, which is slow",
+        f"sparseconv has no kernels for this {device_type} device{' without Triton' * is_gpu} "
+        "and will use its plain-torch reference there, which is slow",
         stacklevel=3,
     )
     return reference

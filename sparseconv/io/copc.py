@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import checks
+from .. import checks, system
 from . import laz, octree
 from .las_parts import Parts, Record, read_parts
 from .octree import Cube, Key
@@ -108,7 +108,8 @@ def _compress(path: Path, parts: Parts, nodes: Iterable[tuple[Key, Records]]) ->
     copclib = import_copclib()
     point_format, extra_size = parts.point_layout()
     config = copclib.CopcConfigWriter(point_format, extra_bytes_vlr=copclib.EbVlr(extra_size))
-    writer, times, corners = copclib.FileWriter(str(path), config), [], []
+    name = system.narrow_name(path)
+    writer, times, corners = copclib.FileWriter(name, config), [], []
     try:
         for key, records in nodes:
             writer.AddNode(copclib.VoxelKey(*key), copclib.VectorChar(records.view(np.int8)))
@@ -117,7 +118,7 @@ def _compress(path: Path, parts: Parts, nodes: Iterable[tuple[Key, Records]]) ->
     finally:
         writer.Close()
     try:  # copclib does not notice a full disk.
-        copclib.FileReader(str(path)).GetAllNodes()
+        copclib.FileReader(name).GetAllNodes()
     except RuntimeError:
         raise OSError(f"{path.parent} has no room for a copy of the points; set TMPDIR") from None
     parts.mend_bounds(corners, steps=0)

@@ -1,10 +1,11 @@
 """Finding input files, and writing output files whole or not at all."""
 
-import fcntl
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from .. import system
 
 _SURELY_CLOUDS = (".las", ".laz", ".ply", ".pcd", ".e57", ".bin")
 _PERHAPS_NOTES = (".txt", ".csv")
@@ -85,15 +86,9 @@ def identity(path: Path) -> tuple[int, int]:
 
 @contextmanager
 def locked(path: Path, refusal: str) -> Iterator[None]:
-    """Makes a file and holds it for this process alone, or raises. The block may remove it."""
-    with path.open("ab") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise OSError(refusal) from None
-        except OSError:  # Some cluster file systems have no locks.
-            pass
-        if not path.exists():  # Its last holder finished after it was opened here.
+    """Makes a file, holds it for this process alone and then removes it; or raises."""
+    with system.lock_file(path) as is_held:
+        if not is_held:
             raise OSError(refusal)
         yield
 
@@ -106,14 +101,16 @@ def replacing(path: Path) -> Iterator[Path]:
     """
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
-    partial = path.with_name(f".{path.name}.partial")
-    with locked(partial, f"cannot write {path}: another process is writing it"):
+    # The lock is a file of its own, since Windows renames no file that is open.
+    partial, lock = (path.with_name(f".{path.name}.{kind}") for kind in ("partial", "lock"))
+    with locked(lock, f"cannot write {path}: another process is writing it"):
         try:
             partial.write_bytes(b"")
             yield partial
-            with partial.open("rb") as written:
+            with partial.open("r+b") as written:
                 os.fsync(written.fileno())
-            partial.replace(path)
+            system.replace(partial, path)
         except BaseException:
-            partial.unlink(missing_ok=True)
+            with suppress(OSError):  # The first error is the one to tell.
+                partial.unlink()
             raise

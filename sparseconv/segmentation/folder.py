@@ -50,7 +50,7 @@ def save(model: Segmenter, folder: str | os.PathLike[str], *, overwrite: bool = 
         raise FileExistsError(f"{folder} already holds a model; pass overwrite=True to replace it")
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / SETTINGS) as text, replacing(folder / WEIGHTS) as weights:
-        text.write_text(json.dumps(blueprint(model), indent=2) + "\n")
+        text.write_bytes(json.dumps(blueprint(model), indent=2).encode() + b"\n")
         weights.write_bytes(safetensors.torch.save(model.state_dict()))
 
 
@@ -66,8 +66,8 @@ def load(folder: str | os.PathLike[str]) -> Segmenter:
             raise FileNotFoundError(f"{folder} is not a model folder: it has no {name}")
     with explained(f"cannot use {folder / SETTINGS}"):
         model = from_blueprint(json.loads((folder / SETTINGS).read_bytes()))
-    try:
-        weights = safetensors.torch.load_file(folder / WEIGHTS)
+    try:  # Read and not mapped, so that the file can be replaced while the model is in use.
+        weights = safetensors.torch.load((folder / WEIGHTS).read_bytes())
     except safetensors.SafetensorError as error:
         raise ValueError(f"cannot read {folder / WEIGHTS}: {error}") from error
     weights = {name: w.float() if w.dtype == torch.half else w for name, w in weights.items()}

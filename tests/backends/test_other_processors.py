@@ -6,15 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from platforms import IS_WINDOWS
 
 ROOT = Path(__file__).parents[2]
-PARTS = "gather_multiply packing weight_gradient norm memory sites simd_baseline"
+PARTS = "gather_multiply packing weight_gradient norm memory system sites simd_baseline"
 
 
 def built(folder, compiler, flags, parts=PARTS):
     sources = [
         ROOT / "tests/backends/native/kernels.cpp",
-        *(ROOT / f"csrc/cpu/{n}.cpp" for n in parts.split()),
+        *(ROOT / f"sparseconv/csrc/cpu/{n}.cpp" for n in parts.split()),
     ]
     command = [compiler, "-std=c++17", "-pthread", "-fno-strict-aliasing", "-Wno-psabi", *flags]
     with ThreadPoolExecutor(2) as pool:
@@ -34,6 +35,7 @@ def passed(*command):
     return re.findall(r"(.+), \d+ lanes by \d vectors: \d{3} of", run.stdout)
 
 
+@pytest.mark.skipif(IS_WINDOWS, reason="it builds a program with a Unix compiler")
 def test_the_widest_tile_shapes_and_every_narrow_multiply_on_any_processor(tmp_path):
     assert len(passed(built(tmp_path, "c++", ["-O0", "-DWIDE"]))) == 13
 

@@ -96,7 +96,6 @@ INTEGERS += [-HUGE, -(2**31), -(2**63)]
 FLOATS = [0.0, -1.0, 1e-320, 1e300, math.inf, -math.inf, math.nan]
 WIDE, HALF = [torch.float32, torch.float64], [torch.bfloat16, torch.float16]
 DTYPES = [*WIDE, *HALF, torch.int32, torch.int64, torch.int16, torch.uint8, torch.bool]
-_protect = ctypes.CDLL(None).mprotect
 
 
 class Scene:
@@ -250,7 +249,8 @@ def guarded(tensor, slack=0):
     start = end - slack - tensor.nbytes
     copy = torch.frombuffer(pages, dtype=tensor.dtype, count=tensor.numel(), offset=start)
     ctypes.memmove(copy.data_ptr(), tensor.data_ptr(), tensor.nbytes)
-    assert _protect(ctypes.c_void_p(copy.data_ptr() + end - start), mmap.PAGESIZE, 0) == 0
+    protect = ctypes.CDLL(None).mprotect
+    assert protect(ctypes.c_void_p(copy.data_ptr() + end - start), mmap.PAGESIZE, 0) == 0
     return copy.view(tensor.shape)
 
 

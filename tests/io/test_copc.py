@@ -94,7 +94,7 @@ def test_what_cannot_become_copc_is_refused_beforehand(tmp_path, monkeypatch):
     refused(waveforms, "waveforms", check)
     path = saved(tmp_path / "a.laz")
     monkeypatch.setattr(checks, "_TRIVIAL_BYTES", 0)
-    monkeypatch.setattr(checks, "_memory", lambda: 1000)
+    monkeypatch.setattr(checks.system, "memory_limit", lambda: 1000)
     refused(path, "sorting 40 points.*plain .laz", check)
     monkeypatch.setitem(sys.modules, "copclib", None)
     refused(path, "pip install copclib", check)

@@ -89,7 +89,7 @@ def test_a_copy_too_large_for_memory_is_refused_beforehand(tmp_path, monkeypatch
     with E57(str(path := tmp_path / "a.e57"), "w") as e57:
         add_scan(e57, {f"cartesian{axis}": STEPS for axis in "XYZ"})
     monkeypatch.setattr(checks, "_TRIVIAL_BYTES", 0)
-    monkeypatch.setattr(checks, "_memory", lambda: 1000)
+    monkeypatch.setattr(checks.system, "memory_limit", lambda: 1000)
     refused(path, "split it", lambda path: open_cloud(path).check_output(tmp_path / "a.laz", {}))
 
 

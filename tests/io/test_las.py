@@ -6,6 +6,7 @@ import struct
 import laspy
 import numpy as np
 import pytest
+from platforms import START_METHODS
 from laspy.vlrs.vlrlist import VLRList
 from sample_files import CODES, CONFIDENCE, COUNT, highest, refused, survey
 
@@ -112,14 +113,17 @@ def test_several_extra_bytes_records(tmp_path, suffix, repeated, spare):
     assert len(after.vlrs.get("ExtraBytesVlr")) == 1
 
 
-def test_a_forked_worker_reads_and_writes_laz_after_its_parent_has(tmp_path):
+def copy_file(source, target):
+    sc.io.write(target, sc.io.read(source))
+
+
+@pytest.mark.parametrize("start", START_METHODS)
+def test_a_worker_reads_and_writes_laz_after_its_parent_has(tmp_path, start):
     path, points = tmp_path / "a.laz", np.random.default_rng(0).random((120_000, 3))
     sc.io.write(path, sc.io.PointCloud(points, {}))  # Three chunks, so several threads.
-
-    def copy_file():
-        sc.io.write(tmp_path / "b.laz", sc.io.read(path))
-
-    (worker := multiprocessing.get_context("fork").Process(target=copy_file, daemon=True)).start()
+    context = multiprocessing.get_context(start)
+    worker = context.Process(target=copy_file, args=(path, tmp_path / "b.laz"), daemon=True)
+    worker.start()
     worker.join(120)
     worker.kill()
     assert worker.exitcode == 0

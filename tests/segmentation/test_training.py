@@ -3,15 +3,16 @@
 import copy
 import itertools
 import os
-import signal
 import subprocess
 import sys
 import threading
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
+from platforms import INTERRUPTIBLE, press_ctrl_c
 from surveys import CLASSES, refuses, run, write_survey
 from torch.testing import assert_close
 
@@ -24,42 +25,42 @@ SMALL = {"channels": [4, 8], "crop_size": 16, "crops": 2}
 FLAGS = [*CLASSES, "--channels", 4, 8, "--crop-size", 16, "--crops", 2]
 
 
-def start(*arguments):
+def start(*arguments, **options):
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True, **options)
 
 
 def weights(folder):
     return (folder / "weights.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_a_stopped_run_resumes_to_the_same_model(tmp_path, threads, capsys, stop):
+@pytest.mark.parametrize("is_killed", [False, True], ids=["Ctrl-C", "killed"])
+def test_a_stopped_run_resumes_to_the_same_model(tmp_path, threads, capsys, is_killed):
     threads(1)
     source, out = write_survey(tmp_path / "a.laz", 1), tmp_path / "stopped"
     command = "train", source, *FLAGS, "--steps", 80
-    often = ["--checkpoint-seconds", 0.01 if stop == signal.SIGKILL else 1000]
-    with start("-m", "sparseconv", *command, *often, "--out", out) as process:
+    often = ["--checkpoint-seconds", 0.01 if is_killed else 1000]
+    with start("-m", "sparseconv", *command, *often, "--out", out, **INTERRUPTIBLE) as process:
         while not (out / "metrics.csv").exists():
             assert process.poll() is None
             time.sleep(0.01)
-        while stop == signal.SIGKILL and (out / "metrics.csv").read_text().count("\n") < 4:
+        while is_killed and (out / "metrics.csv").read_text().count("\n") < 4:
             time.sleep(0.01)
-        process.send_signal(signal.SIGSTOP)
+        psutil.Process(process.pid).suspend()
         for flag in "--resume", "--overwrite":
             refuses(capsys, "another run is training into", *command, flag, "--out", out)
-        process.send_signal(signal.SIGCONT)
+        psutil.Process(process.pid).resume()
         time.sleep(0.1)
-        process.send_signal(stop)
-    assert process.returncode == {signal.SIGINT: 130, signal.SIGKILL: -9}[stop]
+        process.kill() if is_killed else press_ctrl_c(process)
+    assert process.returncode in ((-9, 1) if is_killed else (130,))  # Windows gives the 1.
     assert 0 < len(Checkpoint(out / "checkpoint.safetensors").history()) < 80
 
     refuses(capsys, "unfinished run; pass --resume", *command, "--out", out)
     refuses(capsys, "made with seed 0, not 1", *command, "--seed", 1, "--resume", "--out", out)
     other = write_survey(tmp_path / "b.laz", 2)
     refuses(capsys, "files are not those", "train", other, "--resume", "--out", out)
-    assert run(*(command if stop == signal.SIGINT else ["train"]), "--resume", "--out", out) == 0
+    assert run(*(["train"] if is_killed else command), "--resume", "--out", out) == 0
     assert run(*command, "--out", tmp_path / "unbroken") == 0
     assert weights(out) == weights(tmp_path / "unbroken")
     assert (out / "metrics.csv").read_text().count("\n") == 81

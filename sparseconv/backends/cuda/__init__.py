@@ -4,6 +4,8 @@ Nothing here waits for the device but `sites`, where a result's size depends on 
 """
 
 import functools
+import importlib
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,20 +13,21 @@ import torch
 from torch import Tensor
 
 from .. import reference
+from . import channelwise, convolution, local, norm, outer_products, rows, statistics
 
-try:
-    from . import channelwise, convolution, local, norm, outer_products, rows, statistics
-
-    if torch.version.hip:
-        _coordinates: Any = reference
-    else:
-        from . import sites as _coordinates
-except ModuleNotFoundError as error:
-    raise ImportError(
-        f"sparseconv's GPU kernels need Triton and cuda-bindings, and {error.name} is missing. "
-        "PyTorch's CUDA build for Linux brings both: install that, or run "
-        f"`pip install triton 'cuda-bindings=={(torch.version.cuda or '13').split('.')[0]}.*'`"
-    ) from error
+_coordinates: Any = reference
+if not torch.version.hip:
+    try:
+        _coordinates = importlib.import_module(".sites", __name__)
+    except ModuleNotFoundError as error:  # Only PyTorch's build for Linux brings it.
+        if not (error.name or "").startswith("cuda"):
+            raise
+        warnings.warn(
+            "without cuda-bindings, sparseconv finds sites on a GPU with its plain-torch "
+            "reference, which is slow; run "
+            f"`pip install 'cuda-bindings=={(torch.version.cuda or '13').split('.')[0]}.*'`",
+            stacklevel=1,
+        )
 
 
 def _unless_double(primitive: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from cuda.bindings import nvrtc
 
-SOURCES = Path(__file__).with_name("csrc")
+SOURCES = Path(__file__).parents[2] / "csrc"
 MAIN = SOURCES / "cuda" / "sites.cu"
+_HEADERS = sorted(SOURCES.glob("grid/*.h"))
 
 
 def image(architecture: int, dimensions: int, driver: tuple[int, int]) -> bytes:
@@ -37,7 +38,7 @@ def image(architecture: int, dimensions: int, driver: tuple[int, int]) -> bytes:
         )
     target = f"sm_{architecture}" if architecture in known else f"compute_{max(known)}"
     options = ["--std=c++17", f"--gpu-architecture={target}", f"-DSC_DIMENSIONS={dimensions}"]
-    texts = [path.read_bytes() for path in (MAIN, *sorted(SOURCES.glob("grid/*.h")))]
+    texts = [path.read_bytes() for path in (MAIN, *_HEADERS)]
     path = _cache_folder() / hashlib.sha256(repr((version, options, texts)).encode()).hexdigest()
 
     # The driver takes an image without its length, so a cut file must never reach it.
@@ -55,8 +56,12 @@ def image(architecture: int, dimensions: int, driver: tuple[int, int]) -> bytes:
 
 
 def _compile(options: list[str], machine_code: bool) -> bytes:
-    flags = [os.fsencode(option) for option in (*options, f"--include-path={MAIN.parent}")]
-    program = _checked(nvrtc.nvrtcCreateProgram(MAIN.read_bytes(), b"sites.cu", 0, [], []))
+    # NVRTC is given the headers' text, under both names that they are included by. It then opens
+    # no file, so it does not matter how it would decode a path.
+    headers = {f"{up}{h.name}".encode(): h.read_bytes() for h in _HEADERS for up in ("", "../grid/")}
+    included = len(headers), list(headers.values()), list(headers)
+    program = _checked(nvrtc.nvrtcCreateProgram(MAIN.read_bytes(), b"sites.cu", *included))
+    flags = [option.encode() for option in options]
 
     def fetch(size: Any, read: Any) -> bytes:
         buffer = bytearray(_checked(size(program)))
@@ -67,7 +72,7 @@ def _compile(options: list[str], machine_code: bool) -> bytes:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-            raise RuntimeError(f"NVRTC failed with {status.name}:\n{os.fsdecode(log[:-1])}")
+            raise RuntimeError(f"NVRTC failed with {status.name}:\n{log[:-1].decode(errors='replace')}")
         if machine_code:
             return fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
         return fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)

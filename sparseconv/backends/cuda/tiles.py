@@ -30,7 +30,7 @@ class Tile(NamedTuple):
 # that many channels wide, and the widest serves those beyond. "any" has what another lacks.
 TABLES: dict[str, dict[str, Tile]] = {
     architecture: {key: Tile(*tile) for key, tile in table.items()}
-    for architecture, table in json.loads(PATH.read_text()).items()
+    for architecture, table in json.loads(PATH.read_bytes()).items()
 }
 
 

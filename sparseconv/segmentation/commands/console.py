@@ -1,7 +1,9 @@
 """What the commands share: the terminal, the device, and their place among several processes."""
 
+import io
 import os
 import sys
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,6 +38,12 @@ def chosen_device(name: str | None) -> torch.device:
         raise ValueError(f"there is no device {device.type}:{index}; see `sparseconv info`")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def escape_missing_letters() -> None:
+    """Makes the output spell out what its encoding lacks, as stderr does, in place of failing."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def say(text: str) -> None:
@@ -117,8 +125,15 @@ def clouds_in(
 
 def check_writable(folder: Path) -> None:
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise OSError(f"cannot write in {folder}: {existing} is not a folder that you may write in")
+    trial = existing / f".{uuid.uuid4().hex}"  # Tried, since os.access overlooks access lists.
+    make, remove = (trial.touch, trial.unlink) if existing == folder else (trial.mkdir, trial.rmdir)
+    try:
+        make()
+    except OSError as error:
+        raise OSError(
+            f"cannot write in {folder}: {existing} is not a folder that you may write in"
+        ) from error
+    remove()
 
 
 def check_picture(path: Path) -> None:

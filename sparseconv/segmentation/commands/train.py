@@ -73,7 +73,10 @@ def train(
         def keep() -> None:
             if rank == 0:
                 run.save_checkpoint(out / CHECKPOINT, **notes)
-                _write_log(out / LOG, run)
+                try:
+                    _write_log(out / LOG, run)
+                except PermissionError as error:  # A spreadsheet that shows it must not end a run.
+                    console.notify(f"The log is not up to date: {error}")
 
         with _process_group(console.chosen_device(device)) as chosen:
             run = Training(inputs, settings, device=chosen, checkpoint=checkpoint, held_out=val)
@@ -113,14 +116,14 @@ def _alone_in(out: Path) -> Iterator[None]:
     """Makes the folder, and keeps other runs out. A run that writes nothing leaves nothing."""
     made = [folder for folder in (out, *out.parents) if not folder.exists()]
     out.mkdir(parents=True, exist_ok=True)
-    with locked(out / _LOCK, f"another run is training into {out}; stop it, or use another --out"):
-        try:
+    refusal = f"another run is training into {out}; stop it, or use another --out"
+    try:
+        with locked(out / _LOCK, refusal):
             yield
-        finally:
-            (out / _LOCK).unlink(missing_ok=True)
-            with suppress(OSError):
-                for folder in made:
-                    folder.rmdir()
+    finally:
+        with suppress(OSError):
+            for folder in made:
+                folder.rmdir()
 
 
 def _check_unused(out: Path) -> None:
@@ -154,7 +157,8 @@ def _process_group(device: torch.device) -> Iterator[torch.device]:
     if console.place()[1] == 1:
         yield device
         return
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    has_nccl = device.type == "cuda" and distributed.is_nccl_available()
+    distributed.init_process_group("nccl" if has_nccl else "gloo")
     try:
         yield device
     finally:
@@ -225,7 +229,7 @@ def _write_log(path: Path, run: Training) -> None:
     """A row for each step. The columns of the --val files are empty where they were not scored."""
     scores = {step: rest for step, *rest in run.validations}
     names = [*Step._fields, *(["val_mean_iou", "val_accuracy"] if run.held_out else [])]
-    with replacing(path) as partial, partial.open("w", newline="") as file:
+    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         writer = csv.DictWriter(file, names)
         writer.writeheader()
         for step, *rest in run.history:
@@ -254,5 +258,5 @@ def _finish(run: Training, inputs: list[Path], out: Path) -> None:
     console.show(scores)
     if run.held_out:
         with replacing(out / SCORES) as partial:
-            partial.write_text(json.dumps(scores.as_dict(), indent=2) + "\n")
+            partial.write_bytes(json.dumps(scores.as_dict(), indent=2).encode() + b"\n")
     (out / CHECKPOINT).unlink()

@@ -36,7 +36,7 @@ class Block {
   void* data_;
   char* mapping_ = nullptr;
   std::size_t mapped_ = 0;
-  std::unique_ptr<void, Free> heap_;  // null if the block is the pool's
+  std::unique_ptr<void, Free> heap_;  // a small block's, unless the pool is off
 };
 
 template <class T>

@@ -1,8 +1,5 @@
 #include "memory.h"
 
-#include <pthread.h>
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
@@ -12,49 +9,22 @@
 #include <string>
 #include <vector>
 
+#include "system.h"
+
 namespace sparseconv {
 namespace {
 
-constexpr std::size_t kHugePage = 2 << 20, kGranule = 64 << 10;
+constexpr std::size_t kGranule = 64 << 10;
+constexpr std::align_val_t kLineAligned{kCacheLine};
 constexpr std::size_t kHeapBytes = 8 << 20;
 constexpr std::size_t kMaxSpare = 1 << 30;
 constexpr std::size_t kMaxExcess = 8 << 20;  // of used and spare together, over the most ever used
 
-struct Mapping {
-  char* data;
-  std::size_t size;
-};
-
-Mapping map(std::size_t size) {
-  const int flags = MAP_PRIVATE | MAP_ANONYMOUS;
-  void* const mapped = mmap(nullptr, size + kHugePage, PROT_READ | PROT_WRITE, flags, -1, 0);
-  if (mapped == MAP_FAILED) throw std::bad_alloc();
-  const std::size_t lead = -reinterpret_cast<std::uintptr_t>(mapped) % kHugePage;
-  char* const data = static_cast<char*>(mapped) + lead;
-  if (lead) munmap(mapped, lead);
-  munmap(data + size, kHugePage - lead);
-#ifdef MADV_HUGEPAGE
-  madvise(data, size, MADV_HUGEPAGE);  // Many Linux systems give them only on request.
-#endif
-  return {data, size};
-}
-
-// A mapping of another size, with as many of the old one's pages as fit.
+// A mapping of another size, with as many of the old one's pages as the system can keep.
 Mapping resize(Mapping old, std::size_t size) {
-  if (size <= old.size) {
-    if (size < old.size) munmap(old.data + size, old.size - size);
-    return {old.data, size};
-  }
-  const Mapping larger = map(size);
-#ifdef MREMAP_FIXED
-  if (mremap(old.data, old.size, size, MREMAP_MAYMOVE | MREMAP_FIXED, larger.data) != MAP_FAILED) {
-    return larger;
-  }
-  throw std::bad_alloc();  // `larger` may be gone, and its place another thread's.
-#else
-  munmap(old.data, old.size);
-  return larger;
-#endif
+  if (size > old.size) return grow_pages(old, size);
+  if (size < old.size) unmap_pages({old.data + size, old.size - size});
+  return {old.data, size};
 }
 
 class Pool {
@@ -77,15 +47,28 @@ class Pool {
 
   void give(Mapping mapping) {
     const std::lock_guard<std::mutex> lock(mutex_);
-    spare_.push_back(mapping);
+    spare_.push_back(kMovesPages ? mapping : joined_with_spares(mapping));
     used_ -= mapping.size, spare_bytes_ += mapping.size;
     trim();
   }
 
  private:
   Pool() {
-    const auto unlock = [] { instance().mutex_.unlock(); };
-    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+    around_forks([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); });
+  }
+
+  // The mapping and the spares on either side of it, which leave the list. Where pages cannot be
+  // moved, only this lets the parts of a large block serve as one again.
+  Mapping joined_with_spares(Mapping mapping) {
+    for (auto spare = spare_.begin(); spare != spare_.end();) {
+      if (spare->data + spare->size == mapping.data || mapping.data + mapping.size == spare->data) {
+        mapping = {std::min(mapping.data, spare->data), mapping.size + spare->size};
+        spare = spare_.erase(spare);
+      } else {
+        ++spare;
+      }
+    }
+    return mapping;
   }
 
   Mapping reuse_or_map(std::size_t size) {
@@ -95,10 +78,11 @@ class Pool {
     });
     Mapping found;
     if (best == spare_.rend()) {
-      found = map(size);
+      found = map_pages(size);
     } else {
-      const std::size_t cut = (size + kHugePage - 1) / kHugePage * kHugePage;
-      const bool splits = best->size >= cut + kLargeBytes;
+      // A cut spares huge pages. If pages cannot be moved, even a sliver is kept, to be rejoined.
+      const std::size_t cut = kMovesPages ? (size + kHugePage - 1) / kHugePage * kHugePage : size;
+      const bool splits = best->size >= cut + (kMovesPages ? kLargeBytes : kGranule);
       const Mapping head{best->data, splits ? cut : best->size};
       found = resize(head, size);
       spare_bytes_ -= head.size;
@@ -118,7 +102,7 @@ class Pool {
     while (spare_bytes_ > std::min(kMaxSpare, room)) {
       const auto by_size = [](Mapping a, Mapping b) { return a.size < b.size; };
       const auto smallest = std::min_element(spare_.begin(), spare_.end(), by_size);
-      munmap(smallest->data, smallest->size);
+      unmap_pages(*smallest);
       spare_bytes_ -= smallest->size, spare_.erase(smallest);
     }
   }
@@ -169,8 +153,8 @@ Block::Block(std::size_t bytes) {
   if (bytes >> 62) throw std::bad_alloc();
   [[maybe_unused]] static const bool once = let_heap_keep_pages();
   if (mode() == Mode::kOff) {
-    if (posix_memalign(&data_, kCacheLine, bytes)) throw std::bad_alloc();
-    heap_.reset(data_);
+    data_ = operator new(bytes, kLineAligned, std::nothrow);
+    if (!data_) throw std::bad_alloc();
   } else if (bytes >= kLargeBytes) {
     // Matrices that began at the same place in a page would fight for the same cache sets.
     static std::atomic<unsigned> turn{0};
@@ -189,6 +173,7 @@ Block::Block(std::size_t bytes) {
 
 Block::~Block() {
   if (mapped_) Pool::instance().give({mapping_, mapped_});
+  if (mode() == Mode::kOff) operator delete(data_, kLineAligned);
 }
 
 }  // namespace sparseconv

@@ -1,16 +1,10 @@
 // Which instruction sets this processor has.
 #include "simd.h"
 
-#if defined(__x86_64__)
+#include "system.h"
+
+#ifdef __x86_64__
 #include <cpuid.h>
-#ifdef __linux__
-#include <sys/syscall.h>
-#include <unistd.h>
-#endif
-#elif defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#elif defined(__aarch64__) && defined(__APPLE__)
-#include <sys/sysctl.h>
 #endif
 
 namespace sparseconv {
@@ -31,15 +25,10 @@ SimdLevel with(SimdLevel level, const char* name, const PairMultiplies& pairs) {
 
 // Whether the processor has the matrix unit, and the system lets this process use it.
 bool may_use_amx() {
-#ifdef __linux__
-  constexpr unsigned kAmx = 1 << 22 | 1 << 24 | 1 << 25;      // bfloat16, the registers, and int8
-  constexpr int kRequestPermission = 0x1023, kTileData = 18;  // Older headers lack all these.
+  constexpr unsigned kAmx = 1 << 22 | 1 << 24 | 1 << 25;  // bfloat16, the registers, and int8
   unsigned features = 0, unused;
   __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
-  return (features & kAmx) == kAmx && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
-#else
-  return false;
-#endif
+  return (features & kAmx) == kAmx && request_amx();
 }
 
 void add_extensions(std::vector<SimdLevel>& levels) {
@@ -60,30 +49,15 @@ void add_extensions(std::vector<SimdLevel>& levels) {
   if (may_use_amx()) levels.push_back(with(with(kAvx512, "", kAmxBytes), "avx512+amx", kAmxPairs));
 }
 
-#elif defined(__aarch64__) && defined(__linux__)
+#elif defined(__aarch64__)
 
 void add_extensions(std::vector<SimdLevel>& levels) {
-  constexpr unsigned long kDotProduct = 1 << 20, kBf16 = 1 << 14;  // Older headers lack these.
-  if (!(getauxval(AT_HWCAP) & kDotProduct)) return;
+  const ArmExtensions has = arm_extensions();
+  if (!has.dot_product) return;
   levels.push_back(with(kBaseline, "neon+dot", kNeonDot));
-  if (getauxval(AT_HWCAP2) & kBf16)
-    levels.push_back(with(levels.back(), "neon+dot+bf16", kNeonBf16));
-}
-
-#elif defined(__aarch64__) && defined(__APPLE__)
-
-bool has(const char* feature) {
-  int present = 0;
-  std::size_t size = sizeof(present);
-  return sysctlbyname(feature, &present, &size, nullptr, 0) == 0 && present;
-}
-
-void add_extensions(std::vector<SimdLevel>& levels) {
-  if (!has("hw.optional.arm.FEAT_DotProd")) return;
-  levels.push_back(with(kBaseline, "neon+dot", kNeonDot));
-  if (!has("hw.optional.arm.FEAT_BF16")) return;
-  // It is not known to be quicker there, so it is not the default.
-  levels.insert(levels.end() - 1, with(levels.back(), "neon+dot+bf16", kNeonBf16));
+  if (!has.bfloat16) return;
+  const auto place = has.bfloat16_is_quicker ? levels.end() : levels.end() - 1;
+  levels.insert(place, with(levels.back(), "neon+dot+bf16", kNeonBf16));
 }
 
 #else

@@ -1,0 +1,42 @@
+// All that differs between operating systems. No other C++ file names one.
+#pragma once
+
+#include <cstddef>
+
+namespace sparseconv {
+
+constexpr std::size_t kHugePage = 2 << 20;
+
+// A run of whole pages.
+struct Mapping {
+  char* data;
+  std::size_t size;
+};
+
+// Fresh pages, which are huge where the system gives those on request. Throws std::bad_alloc.
+Mapping map_pages(std::size_t size);
+
+// Hands back any run of mapped pages: a mapping, a part of one, or parts that adjoin.
+void unmap_pages(Mapping pages);
+
+// Whether `grow_pages` keeps the old pages. If so, they must all come from one mapping.
+extern const bool kMovesPages;
+
+// A larger mapping in place of `old`. If it throws std::bad_alloc, `old` is as it was.
+Mapping grow_pages(Mapping old, std::size_t size);
+
+// Has `before` called ahead of each fork, and `after` in both processes, where there are forks.
+void around_forks(void (*before)(), void (*after)());
+
+// Asks to use the registers of Intel's matrix unit, and returns whether this process now may.
+bool request_amx();
+
+// What the system says that an Arm processor adds to NEON.
+struct ArmExtensions {
+  bool dot_product = false, bfloat16 = false;
+  bool bfloat16_is_quicker = false;  // than float32, as far as is known
+};
+
+ArmExtensions arm_extensions();
+
+}  // namespace sparseconv

@@ -1,0 +1,122 @@
+"""All that differs between operating systems. No other Python file asks which one this is."""
+
+import glob
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+_CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+_PATIENCE = 3  # seconds that Windows is given to let go of a file
+
+if sys.platform == "win32":
+    import ctypes
+    import msvcrt
+
+    def memory_limit() -> int:
+        """The machine's memory, in bytes."""
+        import psutil
+
+        return int(psutil.virtual_memory().total)
+
+    @contextmanager
+    def lock_file(path: Path) -> Iterator[bool]:
+        """Yields whether this process now holds the file alone. If so, it is removed afterwards."""
+        try:
+            with path.open("ab") as file:
+                yield _took_lock(file)
+        finally:
+            with suppress(OSError):  # Windows refuses while another has it open, as a holder does.
+                path.unlink()
+
+    def _took_lock(file: BinaryIO) -> bool:
+        file.seek(0)
+        try:
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        except OSError as error:  # Any other error means that this file system has no locks.
+            return not isinstance(error, PermissionError)
+        return True
+
+    def replace(source: Path, target: Path) -> None:
+        """Renames in one step. It waits for a reader of either, such as a virus scanner."""
+        deadline = time.monotonic() + _PATIENCE
+        while True:
+            try:
+                source.replace(target)
+                return
+            except PermissionError as error:
+                if time.monotonic() > deadline:
+                    raise PermissionError(
+                        f"cannot replace {target}: another program has it open, or it is read-only"
+                    ) from error
+            time.sleep(0.05)
+
+    def narrow_name(path: Path) -> bytes:
+        """The name to give C++ code that opens files by `char` strings. Its folder must exist."""
+        with suppress(UnicodeEncodeError):
+            return str(path).encode("mbcs")
+        short = ctypes.create_unicode_buffer(32768)  # Short names are ASCII, where a disk has them.
+        if ctypes.windll.kernel32.GetShortPathNameW(str(path.parent), short, len(short)):
+            with suppress(UnicodeEncodeError):
+                return str(Path(short.value, path.name)).encode("mbcs")
+        raise OSError(f"the name {path} has letters outside this system's code page; set TMPDIR")
+
+    def expanded(argument: Path) -> list[Path]:
+        """What a command's argument stands for. The shells here leave * and ? to the program."""
+        if not {"*", "?"} & set(str(argument)):
+            return [argument]
+        pattern = str(argument).replace("[", "[[]")  # Brackets are plain characters here.
+        return sorted(map(Path, glob.glob(pattern))) or [argument]  # noqa: PTH207
+
+else:
+    import fcntl
+    import resource
+
+    def memory_limit() -> int:
+        """The least of the machine's memory, the container's and the limit on address space."""
+        files = filter(Path.exists, map(Path, _CONTAINER_LIMITS))
+        texts = [file.read_bytes().strip() for file in files]
+        limits = [int(text) for text in texts if text.isdigit()]
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+        limits.append(resource.getrlimit(resource.RLIMIT_AS)[0])
+        return min(limit for limit in limits if limit > 0)
+
+    @contextmanager
+    def lock_file(path: Path) -> Iterator[bool]:
+        """Yields whether this process now holds the file alone. If so, it is removed afterwards."""
+        with path.open("ab") as file:
+            is_held = _took_lock(file) and _is_still_named(file, path)
+            try:
+                yield is_held
+            finally:
+                if is_held:
+                    path.unlink(missing_ok=True)
+
+    def _took_lock(file: BinaryIO) -> bool:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # Some cluster file systems have no locks.
+            return not isinstance(error, BlockingIOError)
+        return True
+
+    def _is_still_named(file: BinaryIO, path: Path) -> bool:
+        """False if its last holder removed it after it was opened here."""
+        try:
+            return os.path.samestat(os.fstat(file.fileno()), path.stat())
+        except FileNotFoundError:
+            return False
+
+    def replace(source: Path, target: Path) -> None:
+        """Renames in one step."""
+        source.replace(target)
+
+    def narrow_name(path: Path) -> bytes:
+        """The name to give C++ code that opens files by `char` strings."""
+        return os.fsencode(path)
+
+    def expanded(argument: Path) -> list[Path]:
+        """What a command's argument stands for: itself, since the shell has expanded it."""
+        return [argument]

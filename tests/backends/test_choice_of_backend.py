@@ -1,0 +1,36 @@
+"""What a CUDA device gets where PyTorch brings neither Triton nor cuda-bindings, as on Windows."""
+
+import subprocess
+import sys
+
+import pytest
+
+SCRIPT = """
+import sys, warnings, torch, sparseconv
+sys.modules[sys.argv[1]] = None  # It cannot be imported now.
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    for index in (0, 1, 0):
+        backend = sparseconv.backends.for_device(torch.device("cuda", index))
+print(backend.gather_multiply.__module__, backend.neighbours.__module__)
+print(*(each.message for each in caught if "sparseconv" in str(each.message)), sep="\\n")
+"""
+
+
+def without(package):
+    """The modules that multiply and that find neighbours, and the warnings."""
+    printed = subprocess.check_output([sys.executable, "-c", SCRIPT, package], text=True)
+    homes, *warnings = printed.replace("sparseconv.backends.", "").splitlines()
+    return homes.split(), warnings
+
+
+def test_without_triton_the_reference_serves_with_one_warning():
+    homes, (warning,) = without("triton")
+    assert homes == ["reference", "reference"] and "without Triton" in warning
+
+
+@pytest.mark.emulated
+def test_triton_alone_serves_for_features_with_one_warning():
+    pytest.importorskip("triton", reason="Triton is not installed")
+    homes, (warning,) = without("cuda")
+    assert homes == ["cuda.convolution", "reference"] and "pip install 'cuda-bindings" in warning

@@ -1,0 +1,90 @@
+# Wheels for each platform, built on Linux x86-64, and the tests under Wine: see docs/platforms.md.
+# Toolchains come from conda-forge, through micromamba, and are kept in build/wheels.
+
+# The wheels for 3.12 keep to the stable ABI, and so serve every later Python too.
+WHEEL_PYTHON := 3.12
+KITS := $(CURDIR)/build/wheels/$(WHEEL_PYTHON)
+TOOLS := $(KITS)/tools/bin
+CONDA := micromamba create --yes --quiet --override-channels --channel conda-forge
+PACKAGED := setup.py pyproject.toml MANIFEST.in README.md LICENSE \
+  $(shell find sparseconv -type f -not -name '*.pyc' -not -name '*.so')
+
+.PHONY: wheel wheel-linux wheel-windows wheel-macos wine test-windows bench-windows lint-workflows
+
+# The stable wheel, and one for $(PYTHON) if that is too old for it.
+wheel: wheel-linux
+	@older=$$($(PYTHON) -c 'import sys; sys.version_info < (3, 12) and print("3.%d" % sys.version_info[1])'); \
+	  test -z "$$older" || $(MAKE) wheel-linux WHEEL_PYTHON=$$older
+
+wheel-linux wheel-windows wheel-macos: wheel-%: $(KITS)/%.built
+	mkdir -p dist
+	cp $(KITS)/$*-wheel/*.whl dist
+
+# By way of an sdist, so that nothing left by another build can get in.
+BUILD = rm -rf $(KITS)/$(1)-wheel && $(2) $(TOOLS)/python -m build --quiet --no-isolation --outdir $(KITS)/$(1)-wheel
+
+# libgomp is left to torch, which has loaded its own by then. A second would bring its own threads.
+GXX := $(KITS)/linux/bin/x86_64-conda-linux-gnu-g++
+WITH_SYSROOT := CC=$(GXX) CXX=$(GXX) CFLAGS=-fPIC CXXFLAGS=-fPIC \
+  LDCXXSHARED="$(GXX) -shared -s -static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL"
+
+$(KITS)/linux.built: $(PACKAGED) $(KITS)/tools.made $(KITS)/linux.made
+	$(call BUILD,plain,$(WITH_SYSROOT))
+	rm -rf $(KITS)/linux-wheel
+	PATH="$(TOOLS):$$PATH" auditwheel repair --plat manylinux_2_28_x86_64 --only-plat \
+	  --exclude libgomp.so.1 --wheel-dir $(KITS)/linux-wheel $(KITS)/plain-wheel/*.whl
+	@touch $@
+
+$(KITS)/windows.built: PLATFORM := win-amd64
+$(KITS)/macos.built: PLATFORM := macosx-14.0-arm64
+$(KITS)/windows.built $(KITS)/macos.built: $(KITS)/%.built: $(PACKAGED) $(KITS)/tools.made $(KITS)/%.made
+	$(call BUILD,$*,_PYTHON_HOST_PLATFORM=$(PLATFORM) SPARSECONV_TARGET_PYTHON=$(KITS)/$*)
+	@touch $@
+
+$(KITS)/linux.made: CONTENTS := gxx_impl_linux-64=12 sysroot_linux-64=2.28
+$(KITS)/windows.made: CONTENTS := --platform win-64 python=$(WHEEL_PYTHON)
+$(KITS)/macos.made: CONTENTS := --platform osx-arm64 --no-deps python=$(WHEEL_PYTHON)
+$(KITS)/actionlint.made: CONTENTS := actionlint
+$(KITS)/%.made:
+	rm -rf $(KITS)/$*
+	$(CONDA) --prefix $(KITS)/$* $(CONTENTS)
+	@touch $@
+
+$(KITS)/tools.made: pyproject.toml
+	test -x $(TOOLS)/python || $(CONDA) --prefix $(KITS)/tools python=$(WHEEL_PYTHON) "pip>=25.1" patchelf
+	$(TOOLS)/python -m pip install --quiet --group wheels
+	@touch $@
+
+export WHEEL_PYTHON
+WINE_PYTHON := $(CURDIR)/wheels/wine-python
+# Wine's Python cannot use a file or /dev/null as a standard stream, so each is made a pipe.
+IN_WINE := bash -o pipefail -c 'true | "$$0" "$$@" 2>&1 | cat' $(WINE_PYTHON)
+
+# A Windows Python that has the wheel, the real torch and pytest.
+wine: $(KITS)/windows.built $(KITS)/wine.made
+	$(IN_WINE) -m pip uninstall --quiet --yes sparseconv
+	$(IN_WINE) -m pip install --quiet --isolated --no-index --find-links Z:$(KITS)/windows-wheel sparseconv
+
+$(KITS)/wine.made: constraints.txt wheels/bcryptprimitives.c $(KITS)/tools.made $(KITS)/windows.made
+	command -v wine || { apt-get update -qq && apt-get install -y -qq --no-install-recommends wine wine64; }
+	$(TOOLS)/uv pip install --quiet --python $(TOOLS)/python --python-platform windows --only-binary :all: \
+	  --target $(KITS)/windows/Lib/site-packages --compile-bytecode --constraints constraints.txt \
+	  --requirements pyproject.toml --group test pip
+	$(TOOLS)/python -m ziglang cc -target x86_64-windows-gnu -shared -O2 -s wheels/bcryptprimitives.c \
+	  -o $(KITS)/windows/bcryptprimitives.dll
+	rm -f $(KITS)/windows/DLLs/_wmi.pyd # Python does without it, and it crashes Wine 8.
+	$(IN_WINE) -c "import os; os.system('winecfg -v win10')"
+	@touch $@
+
+# On a copy of the tests, so that the checkout's package is not in reach, and in folders whose names
+# have a space and an accent. TESTS narrows the run.
+SUITE := $(KITS)/the suité
+test-windows: wine
+	rm -rf "$(SUITE)"
+	mkdir -p "$(SUITE)/témp orary"
+	cp -r .ci README.md pyproject.toml benchmarks data docs examples recipes tests "$(SUITE)"
+	cd "$(SUITE)" && $(IN_WINE) -c "import subprocess, sysconfig; \
+	  subprocess.run([sysconfig.get_path('scripts') + '/sparseconv.exe', 'demo', '--steps', '20'], check=True)"
+	test -s "$(SUITE)/sparseconv-demo.png"
+	cd "$(SUITE)" && TMPDIR="Z:$(SUITE)/témp orary" OMP_WAIT_POLICY=passive \
+	  $(IN_WINE) -m pytest -n $(WORKERS) --maxprocesses 4 --dist worksteal $(TESTS)
