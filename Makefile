@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := $(wildcard sparseconv/csrc/*/*)
-FORMATTED := $(NATIVE) $(wildcard tests/backends/*/*.h tests/backends/*/*.cpp tests/backends/*/*.c benchmarks/*.cpp)
+FORMATTED := $(NATIVE) $(wildcard tests/backends/*/*.h tests/backends/*/*.cpp tests/backends/*/*.c benchmarks/*.cpp wheels/*.c)
 
 .PHONY: demo test test-nan test-slow test-arm test-huge test-install sanitize fuzz lint format bench bench-steadiness bench-surveys aerial bench-aerial gpu-counts gpu-host gpu-check gpu-tune in-place clean
 
@@ -75,6 +75,7 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --follow-imports skip --cache-dir .mypy_cache/win32 sparseconv/system.py
 	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 	$(BIN)/lint-imports
 

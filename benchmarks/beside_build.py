@@ -31,7 +31,6 @@ def prepared(name: str, rows: int | None) -> tuple[Any, ...]:
 def seconds(job: str, name: str, rows: int | None = None) -> tuple[float, list[Any]]:
     """The time of one pass, and the first of its scores."""
     model, fused, features, coords = prepared(name, rows)
-    time.sleep(0.01)  # The other process's threads are still spinning.
     model.zero_grad()
     start = time.perf_counter()
     with torch.set_grad_enabled(job == "training"):
@@ -56,21 +55,22 @@ def serve() -> None:
         print(json.dumps(globals()[function](*arguments)), flush=True)
 
 
-def compare(other: str, request: list[Any], turns: int, processes: int) -> tuple[float, str]:
+def compare(request: list[Any], turns: int, options: argparse.Namespace) -> tuple[float, str]:
     """The median ratio of this build's figure to the other's, and their own medians.
 
     It uses several pairs of processes, since where its memory lies changes a process's speed.
     """
     figures, pipes = [], {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    for _ in range(processes):
+    for _ in range(options.processes):
         with (
             subprocess.Popen([sys.executable, __file__, "--serve"], **pipes) as ours,
-            subprocess.Popen([other, __file__, "--serve"], **pipes) as theirs,
+            subprocess.Popen([options.python, __file__, "--serve"], **pipes) as theirs,
         ):
             pairs = []
             for turn in range(turns):
                 answers = {}
                 for worker in (ours, theirs)[:: 1 if turn % 2 else -1]:
+                    time.sleep(options.pause)  # The other process's threads are still spinning.
                     print(json.dumps(request), file=worker.stdin, flush=True)
                     answers[worker] = json.loads(worker.stdout.readline())
                 require_close("scores", *(torch.tensor(a[1]) for a in answers.values()), 1e-4)
@@ -86,6 +86,8 @@ def main() -> None:
     parser.add_argument("python", help="the interpreter that has the other build")
     parser.add_argument("clouds", nargs="*", default=["sweep", "indoor", "aerial"])
     parser.add_argument("--processes", type=int, default=3, help="pairs of them, for each figure")
+    parser.add_argument("--pause", type=float, default=0.01, help="seconds before each turn")
+    parser.add_argument("--brief", action="store_true", help="only the times on whole clouds")
     options = parser.parse_args()
     rows = {  # the function, the job, the sites to keep, and the turns in each process
         "Fused inference": ("seconds", "inference", [], 9),
@@ -98,8 +100,10 @@ def main() -> None:
     print(f"{machine()}. This build over the other.\n")
     print(f"| | {' | '.join(options.clouds)} |\n{'|---' * (1 + len(options.clouds))}|")
     for title, (function, job, sites, turns) in rows.items():
+        if options.brief and (sites or function != "seconds"):
+            continue
         requests = ([function, job, name, *sites] for name in options.clouds)
-        cells = (compare(options.python, each, turns, options.processes) for each in requests)
+        cells = (compare(each, turns, options) for each in requests)
         print(f"| {title} | {' | '.join(f'{r:.3f} ({own})' for r, own in cells)} |", flush=True)
 
 

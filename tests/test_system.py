@@ -166,7 +166,9 @@ def test_the_kernels_start_threads_that_last_and_are_torchs_own():
 
 
 def test_one_python_file_and_one_cpp_file_know_the_operating_system():
-    signs = r"sys\.platform|os\.name|import (fcntl|resource|msvcrt)|_WIN32|__linux__|__APPLE__|<sys/"
+    signs = (
+        r"sys\.platform|os\.name|import (fcntl|resource|msvcrt)|_WIN32|__linux__|__APPLE__|<sys/"
+    )
     package = Path(sc.__file__).parent
     sources = [path for path in package.rglob("*") if path.suffix in (".py", ".cpp", ".h")]
     knowing = {path.name for path in sources if re.search(signs, path.read_text("utf-8"))}

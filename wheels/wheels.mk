@@ -9,7 +9,7 @@ CONDA := micromamba create --yes --quiet --override-channels --channel conda-for
 PACKAGED := setup.py pyproject.toml MANIFEST.in README.md LICENSE \
   $(shell find sparseconv -type f -not -name '*.pyc' -not -name '*.so')
 
-.PHONY: wheel wheel-linux wheel-windows wheel-macos wine test-windows bench-windows lint-workflows
+.PHONY: wheel wheel-linux wheel-windows wheel-macos test-wheel wine test-windows bench-windows lint-wheels
 
 # The stable wheel, and one for $(PYTHON) if that is too old for it.
 wheel: wheel-linux
@@ -19,6 +19,15 @@ wheel: wheel-linux
 wheel-linux wheel-windows wheel-macos: wheel-%: $(KITS)/%.built
 	mkdir -p dist
 	cp $(KITS)/$*-wheel/*.whl dist
+
+test-wheel: wheel .venv/dev
+	$(BIN)/pytest -m wheel
+
+lint-wheels: $(KITS)/actionlint.made $(KITS)/tools.made
+	$(KITS)/actionlint/bin/actionlint .github/workflows/*.yml
+	for system in linux windows macos; do \
+	  $(TOOLS)/cibuildwheel --platform $$system --print-build-identifiers || exit 1; \
+	done
 
 # By way of an sdist, so that nothing left by another build can get in.
 BUILD = rm -rf $(KITS)/$(1)-wheel && $(2) $(TOOLS)/python -m build --quiet --no-isolation --outdir $(KITS)/$(1)-wheel
@@ -52,7 +61,7 @@ $(KITS)/%.made:
 
 $(KITS)/tools.made: pyproject.toml
 	test -x $(TOOLS)/python || $(CONDA) --prefix $(KITS)/tools python=$(WHEEL_PYTHON) "pip>=25.1" patchelf
-	$(TOOLS)/python -m pip install --quiet --group wheels
+	$(TOOLS)/python -m pip install --quiet --root-user-action ignore --group wheels
 	@touch $@
 
 export WHEEL_PYTHON
@@ -63,7 +72,7 @@ IN_WINE := bash -o pipefail -c 'true | "$$0" "$$@" 2>&1 | cat' $(WINE_PYTHON)
 # A Windows Python that has the wheel, the real torch and pytest.
 wine: $(KITS)/windows.built $(KITS)/wine.made
 	$(IN_WINE) -m pip uninstall --quiet --yes sparseconv
-	$(IN_WINE) -m pip install --quiet --isolated --no-index --find-links Z:$(KITS)/windows-wheel sparseconv
+	$(IN_WINE) -m pip install --quiet --no-warn-script-location --isolated --no-index --find-links Z:$(KITS)/windows-wheel sparseconv
 
 $(KITS)/wine.made: constraints.txt wheels/bcryptprimitives.c $(KITS)/tools.made $(KITS)/windows.made
 	command -v wine || { apt-get update -qq && apt-get install -y -qq --no-install-recommends wine wine64; }
@@ -81,10 +90,14 @@ $(KITS)/wine.made: constraints.txt wheels/bcryptprimitives.c $(KITS)/tools.made 
 SUITE := $(KITS)/the suité
 test-windows: wine
 	rm -rf "$(SUITE)"
-	mkdir -p "$(SUITE)/témp orary"
+	mkdir "$(SUITE)"
 	cp -r .ci README.md pyproject.toml benchmarks data docs examples recipes tests "$(SUITE)"
 	cd "$(SUITE)" && $(IN_WINE) -c "import subprocess, sysconfig; \
 	  subprocess.run([sysconfig.get_path('scripts') + '/sparseconv.exe', 'demo', '--steps', '20'], check=True)"
 	test -s "$(SUITE)/sparseconv-demo.png"
-	cd "$(SUITE)" && TMPDIR="Z:$(SUITE)/témp orary" OMP_WAIT_POLICY=passive \
-	  $(IN_WINE) -m pytest -n $(WORKERS) --maxprocesses 4 --dist worksteal $(TESTS)
+	cd "$(SUITE)" && OMP_WAIT_POLICY=passive \
+	  $(IN_WINE) -m pytest -n $(WORKERS) --maxprocesses 4 --dist worksteal --basetemp scratch $(TESTS)
+
+# Intel's OpenMP spins for 0.2 s after its work, which the pause keeps out of the other build's turn.
+bench-windows: wine .venv/built
+	$(BIN)/python benchmarks/beside_build.py $(WINE_PYTHON) --brief --processes 1 --pause 0.25 2>&1 | cat

@@ -1,9 +1,11 @@
 """The committed tree, installed each way that users install it, runs the demo elsewhere."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -11,9 +13,9 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-def run(folder, *command):
+def run(folder, *command, **variables):
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    return subprocess.check_output(command, cwd=folder, env=environment, text=True)
+    return subprocess.check_output(command, cwd=folder, env=environment | variables, text=True)
 
 
 @pytest.fixture(scope="module")
@@ -42,12 +44,31 @@ def test_the_installed_package_runs_the_demo(tmp_path, venv, source):
         run(tmp_path, sys.executable, "-m", "build", f"--{source}", "--outdir", "dist", "clone")
         (package,) = (tmp_path / "dist").iterdir()
     run(tmp_path, venv / "bin/pip", "install", "--constraint", ROOT / "constraints.txt", package)
-    assert "mIoU" in run(tmp_path, venv / "bin/sparseconv", "demo", "--steps", "5")
-    assert (tmp_path / "sparseconv-demo.png").exists()
-    labelling = "predict", "aerial", ROOT / "tests/released/model-1.npz", "--out", "labelled"
-    run(tmp_path, venv / "bin/sparseconv", *labelling)
-    assert (tmp_path / "labelled/model-1.npz").exists()
-    (cuda,) = venv.glob("lib/*/site-packages/sparseconv/backends/cuda")
-    assert all(
-        (cuda / n).is_file() for n in ("tiles.json", "csrc/cuda/sites.cu", "csrc/grid/voxel.h")
-    )
+    assert_it_works(tmp_path, venv)
+
+
+@pytest.mark.wheel
+def test_the_manylinux_wheel_needs_no_compiler_and_shares_torchs_openmp(tmp_path, venv):
+    version = min(sys.version_info[:2], (3, 12))
+    (wheel,) = ROOT.glob("dist/*-cp{}{}-*manylinux_2_28_*.whl".format(*version))
+    assert [n for n in zipfile.ZipFile(wheel).namelist() if ".so" in n and "_native" not in n] == []
+    install = venv / "bin/pip", "install", "--constraint", ROOT / "constraints.txt", wheel
+    run(tmp_path, *install, PATH=str(venv / "bin"))
+    assert_it_works(tmp_path, venv)
+    assert "(OpenMP)" in run(tmp_path, venv / "bin/sparseconv", "info")
+    code = "import sparseconv; print(open('/proc/self/maps').read())"
+    (openmp,) = set(re.findall(r"\S*libgomp\S*", run(tmp_path, venv / "bin/python", "-c", code)))
+    assert "/torch/" in openmp
+
+
+def assert_it_works(folder, venv):
+    def command(*arguments):  # with no other program in reach, and so no compiler
+        return run(folder, venv / "bin/sparseconv", *arguments, PATH=str(venv / "bin"))
+
+    assert "mIoU" in command("demo", "--steps", "5")
+    assert (folder / "sparseconv-demo.png").exists()
+    command("predict", "aerial", ROOT / "tests/released/model-1.npz", "--out", "labelled")
+    assert (folder / "labelled/model-1.npz").exists()
+    (package,) = venv.glob("lib/*/site-packages/sparseconv")
+    for_gpus = "backends/cuda/tiles.json", "csrc/cuda/sites.cu", "csrc/grid/voxel.h"
+    assert all((package / name).is_file() for name in for_gpus)

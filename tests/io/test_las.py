@@ -6,8 +6,8 @@ import struct
 import laspy
 import numpy as np
 import pytest
-from platforms import START_METHODS
 from laspy.vlrs.vlrlist import VLRList
+from platforms import START_METHODS
 from sample_files import CODES, CONFIDENCE, COUNT, highest, refused, survey
 
 import sparseconv as sc

@@ -58,7 +58,9 @@ def image(architecture: int, dimensions: int, driver: tuple[int, int]) -> bytes:
 def _compile(options: list[str], machine_code: bool) -> bytes:
     # NVRTC is given the headers' text, under both names that they are included by. It then opens
     # no file, so it does not matter how it would decode a path.
-    headers = {f"{up}{h.name}".encode(): h.read_bytes() for h in _HEADERS for up in ("", "../grid/")}
+    headers = {
+        f"{up}{h.name}".encode(): h.read_bytes() for h in _HEADERS for up in ("", "../grid/")
+    }
     included = len(headers), list(headers.values()), list(headers)
     program = _checked(nvrtc.nvrtcCreateProgram(MAIN.read_bytes(), b"sites.cu", *included))
     flags = [option.encode() for option in options]
@@ -72,7 +74,9 @@ def _compile(options: list[str], machine_code: bool) -> bytes:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-            raise RuntimeError(f"NVRTC failed with {status.name}:\n{log[:-1].decode(errors='replace')}")
+            raise RuntimeError(
+                f"NVRTC failed with {status.name}:\n{log[:-1].decode(errors='replace')}"
+            )
         if machine_code:
             return fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
         return fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)

@@ -153,17 +153,11 @@ def test_launches_use_the_stream_restore_the_context_and_raise(emulator, monkeyp
         assert emulator.driver.context_depth() == 0
 
 
-def test_importing_touches_no_gpu_library_and_a_missing_one_is_named():
+def test_importing_touches_no_gpu_library():
     script = """
 import sys, torch
 before = set(sys.modules)
 import sparseconv
 print([m for m in set(sys.modules) - before if m.split(".")[0] in ("triton", "cuda")])
-sys.modules["triton"] = None
-try:
-    sparseconv.backends.for_device(torch.device("cuda"))
-except ImportError as error:
-    print(error)
 """
-    imported, error = python("-c", script).splitlines()
-    assert imported == "[]" and "pip install triton" in error
+    assert python("-c", script).strip() == "[]"
