@@ -22,6 +22,23 @@ def test_reused_memory_is_never_shared_or_lost():
         cpu.empty(torch.empty(0), 2**30, 2**30)
 
 
+def test_memory_goes_back_to_the_system_as_sizes_change():
+    code = """
+import psutil, torch
+from sparseconv.backends import cpu
+
+before = psutil.Process().memory_info().rss
+for size in range(2**22, 2**24, 2**18):  # Each is too large for what the last one left.
+    cpu.empty(torch.empty(0), size).fill_(1)
+    parts = [cpu.empty(torch.empty(0), size // 5).fill_(n) for n in range(3)]
+    assert all(part.aminmax() == (n, n) for n, part in enumerate(parts))
+    del parts
+print((psutil.Process().memory_info().rss - before) >> 20)
+"""
+    done = run_in_mode("on", code)
+    assert done.returncode == 0 and 60 < int(done.stdout) < 120, done  # MiB; the largest took 63.
+
+
 # Prints what new blocks hold. It runs in a process of its own, since the mode is read only once.
 PROBE = """
 import json, os, torch

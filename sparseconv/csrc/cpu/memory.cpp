@@ -20,7 +20,9 @@ constexpr std::size_t kHeapBytes = 8 << 20;
 constexpr std::size_t kMaxSpare = 1 << 30;
 constexpr std::size_t kMaxExcess = 8 << 20;  // of used and spare together, over the most ever used
 
-// A mapping of another size, with as many of the old one's pages as the system can keep.
+bool can_move_pages() { return grow_pages != nullptr; }
+
+// A mapping of another size, with as many of the old one's pages as fit.
 Mapping resize(Mapping old, std::size_t size) {
   if (size > old.size) return grow_pages(old, size);
   if (size < old.size) unmap_pages({old.data + size, old.size - size});
@@ -41,13 +43,13 @@ class Pool {
       return reuse_or_map(size);
     } catch (const std::bad_alloc&) {
       most_used_ = 0, trim();  // Memory is short, so what the caller now frees must go back too.
-      throw;
+      return reuse_or_map(size);
     }
   }
 
   void give(Mapping mapping) {
     const std::lock_guard<std::mutex> lock(mutex_);
-    spare_.push_back(kMovesPages ? mapping : joined_with_spares(mapping));
+    spare_.push_back(can_move_pages() ? mapping : joined_with_spares(mapping));
     used_ -= mapping.size, spare_bytes_ += mapping.size;
     trim();
   }
@@ -77,12 +79,13 @@ class Pool {
       return a.size >= size && b.size >= size ? a.size < b.size : a.size > b.size;
     });
     Mapping found;
-    if (best == spare_.rend()) {
+    if (best == spare_.rend() || (best->size < size && !can_move_pages())) {
       found = map_pages(size);
     } else {
       // A cut spares huge pages. If pages cannot be moved, even a sliver is kept, to be rejoined.
-      const std::size_t cut = kMovesPages ? (size + kHugePage - 1) / kHugePage * kHugePage : size;
-      const bool splits = best->size >= cut + (kMovesPages ? kLargeBytes : kGranule);
+      const std::size_t cut =
+          can_move_pages() ? (size + kHugePage - 1) / kHugePage * kHugePage : size;
+      const bool splits = best->size >= cut + (can_move_pages() ? kLargeBytes : kGranule);
       const Mapping head{best->data, splits ? cut : best->size};
       found = resize(head, size);
       spare_bytes_ -= head.size;
@@ -98,7 +101,9 @@ class Pool {
   }
 
   void trim() {
-    const std::size_t room = most_used_ - std::min(most_used_, used_) + kMaxExcess;
+    // Pages that cannot be moved leave gaps. With no room for those, each pass would map afresh.
+    const std::size_t excess = kMaxExcess + (can_move_pages() ? 0 : most_used_ / 4);
+    const std::size_t room = most_used_ - std::min(most_used_, used_) + excess;
     while (spare_bytes_ > std::min(kMaxSpare, room)) {
       const auto by_size = [](Mapping a, Mapping b) { return a.size < b.size; };
       const auto smallest = std::min_element(spare_.begin(), spare_.end(), by_size);

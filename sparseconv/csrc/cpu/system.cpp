@@ -75,9 +75,7 @@ void around_forks(void (*before)(), void (*after)()) { pthread_atfork(before, af
 
 #ifdef __linux__
 
-const bool kMovesPages = true;
-
-Mapping grow_pages(Mapping old, std::size_t size) {
+static Mapping remap(Mapping old, std::size_t size) {
   const Mapping larger = map_pages(size);
   if (mremap(old.data, old.size, size, MREMAP_MAYMOVE | MREMAP_FIXED, larger.data) != MAP_FAILED) {
     return larger;
@@ -85,15 +83,11 @@ Mapping grow_pages(Mapping old, std::size_t size) {
   throw std::bad_alloc();  // `larger` may be gone, and its place another thread's.
 }
 
+Mapping (*const grow_pages)(Mapping, std::size_t) = remap;
+
 #else
 
-const bool kMovesPages = false;
-
-Mapping grow_pages(Mapping old, std::size_t size) {
-  const Mapping larger = map_pages(size);
-  unmap_pages(old);
-  return larger;
-}
+Mapping (*const grow_pages)(Mapping, std::size_t) = nullptr;
 
 #endif
 

@@ -19,11 +19,9 @@ Mapping map_pages(std::size_t size);
 // Hands back any run of mapped pages: a mapping, a part of one, or parts that adjoin.
 void unmap_pages(Mapping pages);
 
-// Whether `grow_pages` keeps the old pages. If so, they must all come from one mapping.
-extern const bool kMovesPages;
-
-// A larger mapping in place of `old`. If it throws std::bad_alloc, `old` is as it was.
-Mapping grow_pages(Mapping old, std::size_t size);
+// Moves a part of one mapping to the start of a larger one, or throws std::bad_alloc and leaves it.
+// It is null where the system cannot move pages.
+extern Mapping (*const grow_pages)(Mapping old, std::size_t size);
 
 // Has `before` called ahead of each fork, and `after` in both processes, where there are forks.
 void around_forks(void (*before)(), void (*after)());
