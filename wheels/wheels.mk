@@ -3,7 +3,7 @@
 
 # The wheels for 3.12 keep to the stable ABI, and so serve every later Python too.
 WHEEL_PYTHON := 3.12
-KITS := $(CURDIR)/build/wheels/$(WHEEL_PYTHON)
+KITS := build/wheels/$(WHEEL_PYTHON)
 TOOLS := $(KITS)/tools/bin
 CONDA := micromamba create --yes --quiet --override-channels --channel conda-forge
 PACKAGED := setup.py pyproject.toml MANIFEST.in README.md LICENSE \
@@ -33,21 +33,24 @@ lint-wheels: $(KITS)/actionlint.made $(KITS)/tools.made
 BUILD = rm -rf $(KITS)/$(1)-wheel && $(2) $(TOOLS)/python -m build --quiet --no-isolation --outdir $(KITS)/$(1)-wheel
 
 # libgomp is left to torch, which has loaded its own by then. A second would bring its own threads.
-GXX := $(KITS)/linux/bin/x86_64-conda-linux-gnu-g++
+GXX := $(CURDIR)/$(KITS)/linux/bin/x86_64-conda-linux-gnu-g++
 WITH_SYSROOT := CC=$(GXX) CXX=$(GXX) CFLAGS=-fPIC CXXFLAGS=-fPIC \
   LDCXXSHARED="$(GXX) -shared -s -static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL"
 
 $(KITS)/linux.built: $(PACKAGED) $(KITS)/tools.made $(KITS)/linux.made
 	$(call BUILD,plain,$(WITH_SYSROOT))
 	rm -rf $(KITS)/linux-wheel
-	PATH="$(TOOLS):$$PATH" auditwheel repair --plat manylinux_2_28_x86_64 --only-plat \
+	$(TOOLS)/wheel unpack --dest $(KITS)/plain-wheel $(KITS)/plain-wheel/*.whl
+	$(TOOLS)/patchelf --remove-rpath $(KITS)/plain-wheel/*/sparseconv/backends/*.so # the compiler's own
+	$(TOOLS)/wheel pack --dest-dir $(KITS)/plain-wheel $(KITS)/plain-wheel/*/
+	PATH="$(CURDIR)/$(TOOLS):$$PATH" auditwheel repair --plat manylinux_2_28_x86_64 --only-plat \
 	  --exclude libgomp.so.1 --wheel-dir $(KITS)/linux-wheel $(KITS)/plain-wheel/*.whl
 	@touch $@
 
 $(KITS)/windows.built: PLATFORM := win-amd64
 $(KITS)/macos.built: PLATFORM := macosx-14.0-arm64
 $(KITS)/windows.built $(KITS)/macos.built: $(KITS)/%.built: $(PACKAGED) $(KITS)/tools.made $(KITS)/%.made
-	$(call BUILD,$*,_PYTHON_HOST_PLATFORM=$(PLATFORM) SPARSECONV_TARGET_PYTHON=$(KITS)/$*)
+	$(call BUILD,$*,_PYTHON_HOST_PLATFORM=$(PLATFORM) SPARSECONV_TARGET_PYTHON="$(CURDIR)/$(KITS)/$*")
 	@touch $@
 
 $(KITS)/linux.made: CONTENTS := gxx_impl_linux-64=12 sysroot_linux-64=2.28
@@ -56,23 +59,24 @@ $(KITS)/macos.made: CONTENTS := --platform osx-arm64 --no-deps python=$(WHEEL_PY
 $(KITS)/actionlint.made: CONTENTS := actionlint
 $(KITS)/%.made:
 	rm -rf $(KITS)/$*
-	$(CONDA) --prefix $(KITS)/$* $(CONTENTS)
+	$(CONDA) --prefix ./$(KITS)/$* $(CONTENTS)
 	@touch $@
 
 $(KITS)/tools.made: pyproject.toml
-	test -x $(TOOLS)/python || $(CONDA) --prefix $(KITS)/tools python=$(WHEEL_PYTHON) "pip>=25.1" patchelf
+	test -x $(TOOLS)/python || $(CONDA) --prefix ./$(KITS)/tools python=$(WHEEL_PYTHON) "pip>=25.1" patchelf
 	$(TOOLS)/python -m pip install --quiet --root-user-action ignore --group wheels
 	@touch $@
 
 export WHEEL_PYTHON
-WINE_PYTHON := $(CURDIR)/wheels/wine-python
-# Wine's Python cannot use a file or /dev/null as a standard stream, so each is made a pipe.
-IN_WINE := bash -o pipefail -c 'true | "$$0" "$$@" 2>&1 | cat' $(WINE_PYTHON)
+WINE_PYTHON := "$(CURDIR)/wheels/wine-python"
+# Wine's Python does not start if a standard stream is a file, so each is made a pipe.
+PIPED := bash -o pipefail -c 'true | "$$0" "$$@" 2>&1 | cat'
+IN_WINE := $(PIPED) $(WINE_PYTHON)
 
 # A Windows Python that has the wheel, the real torch and pytest.
 wine: $(KITS)/windows.built $(KITS)/wine.made
 	$(IN_WINE) -m pip uninstall --quiet --yes sparseconv
-	$(IN_WINE) -m pip install --quiet --no-warn-script-location --isolated --no-index --find-links Z:$(KITS)/windows-wheel sparseconv
+	$(IN_WINE) -m pip install --quiet --no-warn-script-location --isolated --no-index --find-links $(KITS)/windows-wheel sparseconv
 
 $(KITS)/wine.made: constraints.txt wheels/bcryptprimitives.c $(KITS)/tools.made $(KITS)/windows.made
 	command -v wine || { apt-get update -qq && apt-get install -y -qq --no-install-recommends wine wine64; }
@@ -100,4 +104,4 @@ test-windows: wine
 
 # Intel's OpenMP spins for 0.2 s after its work, which the pause keeps out of the other build's turn.
 bench-windows: wine .venv/built
-	$(BIN)/python benchmarks/beside_build.py $(WINE_PYTHON) --brief --processes 1 --pause 0.25 2>&1 | cat
+	$(PIPED) $(BIN)/python benchmarks/beside_build.py $(WINE_PYTHON) --brief --processes 1 --pause 0.25

@@ -55,6 +55,8 @@ def test_the_manylinux_wheel_needs_no_compiler_and_shares_torchs_openmp(tmp_path
     install = venv / "bin/pip", "install", "--constraint", ROOT / "constraints.txt", wheel
     run(tmp_path, *install, PATH=str(venv / "bin"))
     assert_it_works(tmp_path, venv)
+    (module,) = venv.glob("lib/*/site-packages/sparseconv/backends/_native*.so")
+    assert "PATH)" not in run(tmp_path, "readelf", "--dynamic", module)  # of the build's machine
     assert "(OpenMP)" in run(tmp_path, venv / "bin/sparseconv", "info")
     code = "import sparseconv; print(open('/proc/self/maps').read())"
     (openmp,) = set(re.findall(r"\S*libgomp\S*", run(tmp_path, venv / "bin/python", "-c", code)))
