@@ -84,12 +84,13 @@ format: .venv/dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(FORMATTED)
 
-bench: .venv/bench
+bench: .venv/dev .venv/bench
 	$(BIN)/python benchmarks/minkunet.py --chart docs/speed.png
 	$(BIN)/python benchmarks/precision.py
 	$(BIN)/python benchmarks/layers.py
 	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/drop_ins.py
+	$(BIN)/python benchmarks/onnx_runtime.py
 
 bench-steadiness: .venv/built
 	$(BIN)/python benchmarks/steadiness.py

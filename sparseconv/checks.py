@@ -25,7 +25,6 @@ SMALLER = "use a smaller kernel, fewer sites or target="
 FLOAT_TYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _TRIVIAL_BYTES = 2**28
 
-
 PerAxis = int | Sequence[int]
 Array = Tensor | np.ndarray[Any, Any]
 
@@ -36,9 +35,18 @@ def integer(name: str, value: Any, least: int = 1, most: int = MAX_COORDINATE) -
     if not isinstance(value, (int, torch.SymInt, np.integer)) or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, but is {value!r}")
     number: Any = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
-    if not least <= number <= most:
+    if not within(number, least, most):
         raise ValueError(f"{name} must be from {least} to {most}, but is {value}")
     return number
+
+
+def within(count: int, least: int, most: int) -> bool:
+    """An exported graph may know the count only when it runs, and checks it then."""
+    if isinstance(count, torch.SymInt) and torch.compiler.is_exporting():
+        check_when_run(count >= least)
+        check_when_run(count <= most)
+        return True
+    return least <= count <= most
 
 
 def number(name: str, value: Any, least: float = -math.inf) -> float:

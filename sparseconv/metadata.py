@@ -19,7 +19,7 @@ from .backends import placement
 from .cache import Cache, TableCache
 from .checks import Array, PerAxis
 from .rulebook import Rulebook
-from .torch_private import check_when_run, is_ordinary_call, may_be_unfilled
+from .torch_private import is_ordinary_call, may_be_unfilled
 from .window import Offsets, Shape, Window
 
 Ratios = tuple[tuple[int, int], ...]  # Per axis, in lowest terms. `Fraction` does not compile.
@@ -254,10 +254,7 @@ def _batch_size(given: int | None, needed: Tensor) -> Any:
 def sample_count(needed: Tensor) -> Any:
     """The batch size that an operator found: a number, or in an export a symbol within limits."""
     count = needed.item()
-    if torch.compiler.is_exporting():
-        check_when_run(count >= 1)
-        check_when_run(count <= checks.MAX_COORDINATE)
-    return count
+    return checks.integer("batch_size", count) if torch.compiler.is_exporting() else count
 
 
 def _checked_arguments(

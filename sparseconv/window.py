@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -72,7 +73,7 @@ class Window(NamedTuple):
         return list(zip(self.kernel_size, self.stride, self.padding, self.dilation, strict=True))
 
     def _usable(self, shape: Shape, input_shape: Shape, remedy: str) -> Shape:
-        if min(shape) < 1:
+        if not all(checks.within(size, 1, sys.maxsize) for size in shape):
             raise ValueError(
                 f"{self} turns spatial_shape {input_shape} into {shape}, which is empty; {remedy}"
             )

@@ -21,7 +21,8 @@ def export_onnx(model: torch.nn.Module, example: Any, path: str | os.PathLike[st
     """Writes `model.eval()` as one ONNX file, which runs on any number of sites and samples.
 
     The graph's inputs are float32 `features` and int32 `coords`, the sample index first. A sparse
-    result gives the outputs `output` and `output_coords`, and a dense one `output` alone.
+    result gives the outputs `output` and `output_coords`, and a dense one `output` alone. The graph
+    is run once on the example, with a warning if it differs from the model.
 
     Args:
         example: what the model takes: a `SparseTensor` of ours or of a drop-in, or SparseConvNet's
@@ -32,10 +33,17 @@ def export_onnx(model: torch.nn.Module, example: Any, path: str | os.PathLike[st
         NotImplementedError: a layer cannot be exported. The message names it.
     """
     checks.instance("path", path, (str, os.PathLike), "a file's path")
-    if importlib.util.find_spec("onnxscript") is None:
-        raise ModuleNotFoundError("export_onnx needs sparseconv's onnx extra, which is onnxscript")
-    from . import tracing, translation  # These import onnxscript and torch's compiler.
+    if not all(map(importlib.util.find_spec, ["onnxscript", "onnxruntime"])):
+        raise ModuleNotFoundError(
+            "export_onnx needs sparseconv's onnx extra, which is onnxscript and onnxruntime"
+        )
+    from . import comparison, libraries, tracing, translation  # These are slow to import.
 
     frozen = fuse(model).cpu()
-    with replacing(Path(path)) as partial, tracing.naming_the_layer(frozen):
-        translation.write(tracing.trace(frozen, example), partial)
+    inputs = libraries.inputs_like(example, frozen)
+    with replacing(Path(path)) as partial:
+        # A plain run comes first, so that a fault of the model's own is told as it always is.
+        expected = tracing.run_untraced(fuse(model).cpu(), inputs)
+        with tracing.naming_the_layer(frozen):
+            translation.write(tracing.trace(frozen, inputs), partial)
+        comparison.compare(partial, inputs, expected)

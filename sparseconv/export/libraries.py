@@ -20,7 +20,7 @@ from ..tensor import SparseTensor
 class Inputs(NamedTuple):
     """A graph's inputs. All have a row for each site or point."""
 
-    examples: dict[str, Tensor]  # by name
+    examples: dict[str, Tensor]  # by name, on the CPU
     arguments: Callable[..., tuple[Any, ...]]  # makes the model's from such tensors
 
 
@@ -30,7 +30,7 @@ def inputs_like(example: Any, model: torch.nn.Module) -> Inputs:
     if isinstance(example, tuple):
         given = inspect.signature(model.forward).bind(*example).arguments
         tensors = {name: checks.tensor(f"the example's {name}", v) for name, v in given.items()}
-        return Inputs(tensors, lambda *arguments: arguments)
+        return Inputs(_on_cpu(tensors), lambda *arguments: arguments)
     if isinstance(example, list):
         return _for_input_layer(example, model)
     if (parts := _parts(example)) is None:
@@ -38,7 +38,7 @@ def inputs_like(example: Any, model: torch.nn.Module) -> Inputs:
             "example must be a SparseTensor of ours or of a drop-in, or a tuple of the model's "
             f"arguments, not {checks.kind_of(example)}"
         )
-    named = dict(zip(("features", "coords"), parts, strict=True))
+    named = _on_cpu({"features": parts[0], "coords": parts[1]})
     return Inputs(named, lambda features, coords: (_rebuilt(example, features, coords),))
 
 
@@ -111,8 +111,15 @@ def _for_input_layer(example: list[Any], model: torch.nn.Module) -> Inputs:
             "other model's arguments as a tuple"
         )
     features = checks.tensor("features", example[1], "N", "C")
-    coords = torch.empty(len(features), 1 + layers[0].dimension, dtype=torch.int32)
-    return Inputs({"features": features, "coords": coords}, lambda f, c: ([c.roll(-1, 1), f],))
+    coords = checks.tensor("coords", example[0], "N", "D or D + 1").int()
+    if coords.shape[1] == layers[0].dimension:
+        coords = torch.nn.functional.pad(coords, (0, 1))
+    named = _on_cpu({"features": features, "coords": coords.roll(1, 1)})
+    return Inputs(named, lambda f, c: ([c.roll(-1, 1), f],))
+
+
+def _on_cpu(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.detach().cpu() for name, tensor in tensors.items()}
 
 
 def _samples_in(coords: Tensor) -> Any:

@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn import Module
 
-from ..functional.norm import normalize_rows
+from ..functional.norm import affine, normalize_rows
 from ..ops.registry import unknown_size
 from ..torch_private import ASSERTION
-from .libraries import Inputs, inputs_like, outputs_of, own_global_caches
+from .libraries import Inputs, outputs_of, own_global_caches
 
 _BY_THE_DATA = (
     "it needs a value of the data, or the number of sites, as a Python number. That would fix the "
@@ -62,8 +62,6 @@ class _OnPlainTensors(Module):
         inputs = torch.ops.sparseconv_export.open_rows(inputs)
         with _OnAnyRows():
             outputs = outputs_of(self.model(*self.arguments(*inputs)))
-        if not outputs:
-            raise TypeError("the model returns no tensor")
         self.note_names(outputs)
         return [each.clone() for each in outputs.values()]  # Each needs a name of its own.
 
@@ -75,23 +73,48 @@ class _OnAnyRows(torch.overrides.TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch.nn.functional.batch_norm and args[0].ndim == 2:
             return normalize_rows(*args, **kwargs)
+        if func is torch.nn.functional.group_norm and args[0].ndim == 2:
+            return _within_rows(*args, **kwargs)
         if func is Tensor.roll and len(args) == 3 and args[0].ndim == 2 and args[2] in (1, -1):
             return args[0][:, torch.arange(args[0].shape[1]).roll(args[1])]
         return func(*args, **kwargs)
 
 
-def trace(model: Module, example: Any) -> Traced:
-    inputs, names = inputs_like(example, model), list[str]()
+def _within_rows(
+    rows: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Tensor:
+    """torch's group norm of [N, C]."""
+    groups = rows.unflatten(1, (num_groups, rows.shape[1] // num_groups))
+    centred = groups - groups.mean(2, keepdim=True)
+    normal = (centred * (centred.square().mean(2, keepdim=True) + eps).rsqrt()).flatten(1)
+    weight, bias = affine(rows, weight, bias)
+    return normal * weight + bias
+
+
+@contextlib.contextmanager
+def _for_inference() -> Iterator[None]:
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), own_global_caches():
+        yield
+
+
+def run_untraced(model: Module, inputs: Inputs) -> dict[str, Tensor]:
+    """What the graph must give on the example."""
     _check_types(model, inputs)
+    copies = [each.clone() for each in inputs.examples.values()]  # The model may write in them.
+    with _for_inference():
+        outputs = outputs_of(model(*inputs.arguments(*copies)))
+    if not outputs:
+        raise TypeError("the model returns no tensor")
+    return outputs
+
+
+def trace(model: Module, inputs: Inputs) -> Traced:
+    names: list[str] = []
     blanks = [torch.zeros(2, *e.shape[1:], dtype=e.dtype) for e in inputs.examples.values()]
     shapes = [{0: torch.export.Dim.DYNAMIC} for _ in blanks]
     wrapped = _OnPlainTensors(model, inputs, names).eval()
-    with (
-        torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
-        own_global_caches(),
-        contextlib.redirect_stderr(io.StringIO()) as said,  # On failure torch prints its graph.
-    ):
+    # On failure torch prints its whole graph.
+    with _for_inference(), contextlib.redirect_stderr(io.StringIO()) as said:
         program = torch.export.export(wrapped, (blanks,), dynamic_shapes=(shapes,), strict=False)
     print(said.getvalue(), end="", file=sys.stderr)
     _keep_assertions(program.graph_module)
@@ -141,8 +164,6 @@ def naming_the_layer(model: Module) -> Iterator[None]:
     except Exception as error:
         chain = list(_causes(error))
         if (name := _innermost_layer(chain, model)) is None:
-            raise
-        if type(error) in (TypeError, ValueError):  # The layer would refuse this outside an export.
             raise
         is_by_data = any(isinstance(each, GuardOnDataDependentSymNode) for each in chain)
         reason = _BY_THE_DATA if is_by_data else str(chain[-1]).strip().partition("\n")[0]

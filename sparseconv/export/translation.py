@@ -10,7 +10,8 @@ from onnx_ir.passes import common as passes
 from onnxscript import ir
 
 from . import arithmetic, sites
-from .graph import BOOL, FLOAT, OPSET, Value, cast, constant, length, op, refuse_if
+from .corrections import CORRECTIONS
+from .graph import BOOL, OPSET, Value, constant, length, op, refuse_if
 from .tracing import Traced
 
 _MAX_BYTES = 2**31 - 2**27  # of weights, which leaves room for the nodes within protobuf's limit
@@ -30,12 +31,6 @@ def _checked(values: Value, conditions: list[Value], message: str) -> Value:
     """Values of any type, if all the scalar conditions hold."""
     holds = functools.reduce(op.And, conditions, constant(True, BOOL))
     return op.Reshape(values, refuse_if(op.Not(holds), message, op.Shape(values)), allowzero=1)
-
-
-def _scalar_tensor(value: Any, dtype: int = FLOAT, **placement: Any) -> Value:
-    """In place of torch's own, which rounds a number to float32 on its way to float64."""
-    kind = FLOAT if dtype == -1 else ir.DataType(dtype)
-    return cast(value, kind) if isinstance(value, ir.Value) else constant(value, kind)
 
 
 _DEFINITIONS: list[Callable[..., Any]] = [
@@ -74,7 +69,7 @@ def write(traced: Traced, path: Path) -> None:
     table = {getattr(torch.ops.sparseconv, each.__name__).default: each for each in _DEFINITIONS}
     own = torch.ops.sparseconv_export
     table |= {own.open_rows.default: _open_rows, own.required.default: _required}
-    table[torch.ops.aten.scalar_tensor.default] = _scalar_tensor
+    table |= CORRECTIONS
     for node in traced.program.graph.nodes:
         if getattr(node.target, "namespace", None) == "sparseconv" and node.target not in table:
             raise NotImplementedError(f"{node.target.name()} has no form in standard operators")

@@ -1,6 +1,7 @@
 """Models written for the other libraries, in ONNX Runtime. Rows come in the drop-in's own order."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -66,6 +67,15 @@ SPCONV = {
         spconv.ConcatTable().add(spconv.Identity()).add(spconv.SubMConv3d(C, 1, 1)),
         spconv.JoinTable(),
     ),
+    "a sum that keeps its keys": lambda: Forward(
+        lambda down, conv, up, x: up(spconv.functional.sparse_add(y := down(x), conv(y))),
+        spconv.SparseConv3d(C, 4, 2, 2, indice_key="down"),
+        spconv.SubMConv3d(4, 4, 3),
+        spconv.SparseInverseConv3d(4, 2, 2, indice_key="down"),
+    ),
+    "torch's group norm": lambda: spconv.SparseSequential(
+        spconv.SubMConv3d(C, 12, 3), torch.nn.GroupNorm(2, 12, eps=0.01)
+    ),
     "global pooling": lambda: Sequential(spconv.SparseGlobalMaxPool(), Linear(C, 2)),
     "spconv 1's shared keys": lambda: spconv.SparseSequential(
         spconv1.SubMConv3d(C, 4, (1, 3, 3), indice_key="key"),
@@ -80,6 +90,48 @@ def test_spconv(name, tmp_path):
     run = check(SPCONV[name](), spconv_tensor, lambda y: (y.features, y.indices), tmp_path, True)
     with pytest.raises(InvalidArgument, match="duplicate rows"):
         run(torch.ones(2, C), torch.zeros(2, 4, dtype=torch.int32))
+
+
+class BoundedByTheData(torch.nn.Module):
+    """It takes its bounds and its batch size from the coordinates, as Pointcept's models do."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = spconv.SparseSequential(
+            spconv.SparseConv3d(C, 4, 2, 2, indice_key="down"),
+            spconv.SubMConv3d(4, 4, 3),
+            spconv.SparseInverseConv3d(4, 2, 2, indice_key="down"),
+        )
+
+    def forward(self, features, coords):
+        shape = (torch.max(coords[:, 1:], dim=0).values + 1).tolist()
+        samples = coords[:, 0].max().tolist() + 1
+        return self.layers(spconv.SparseConvTensor(features, coords, shape, samples))
+
+
+def test_bounds_that_come_from_the_data(tmp_path):
+    model, given = BoundedByTheData(), [clouds(C, (n, 7, 6), True)[0] for n in (4, 9, 12)]
+    run = exported(model, given[0], tmp_path)
+    for cloud in given:
+        y = model(*cloud)
+        assert_gives(run(*cloud), y.features, y.indices)
+    with pytest.raises(InvalidArgument, match="sparseconv: "):  # Too small for the kernel.
+        run(torch.ones(1, C), torch.zeros(1, 4, dtype=torch.int32))
+
+
+def test_the_manuals_wrapper(tmp_path):
+    class Backbone(spconv.SparseSequential):
+        def forward(self, batch):
+            parts = batch["voxel_features"], batch["voxel_coords"], SHAPE, batch["batch_size"]
+            return batch | {
+                "encoded_spconv_tensor": super().forward(spconv.SparseConvTensor(*parts))
+            }
+
+    manual = (Path(__file__).parents[2] / "docs/onnx.md").read_text(encoding="utf-8")
+    names = {"torch": torch}
+    exec(re.search(r"class Wrapper.*?(?=```)", manual, re.DOTALL)[0], names)
+    model = names["Wrapper"](Backbone(spconv.SparseConv3d(C, 2, 3, 2)))
+    check(model, spconv_tensor, None, tmp_path, bounded=True)
 
 
 def scn_network(mode):

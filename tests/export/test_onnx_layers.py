@@ -162,3 +162,7 @@ def test_keys_near_the_limit_are_exact(tmp_path):
     corner = torch.tensor([0, 2**21 - 99, 2**20 - 99, 2**20 - 99], dtype=torch.int32)
     x = sc.SparseTensor(torch.cat([features, -features]), torch.cat([coords + corner, coords]))
     assert_gives(run(x.features, x.coords), model(x).features, model(x).coords)
+
+
+def test_batches_are_joined(tmp_path):
+    assert_exports(Forward(lambda x: sc.batch([x, -x])), 3, (5, 5, 5), tmp_path)

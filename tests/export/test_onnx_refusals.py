@@ -40,6 +40,7 @@ def untranslatable(x):
         (Forward(by_length), "as a Python number"),
         (Forward(lambda x: x * x.features.sum().tolist() if x.features.any() else x), "Python"),
         (Forward(untranslatable), "gamma"),
+        (Forward(lambda x: x.unbind()[0]), ""),
     ],
 )
 def test_a_layer_is_refused_by_name_and_the_old_file_stays(layer, reason, tmp_path, capfd):
@@ -122,8 +123,9 @@ def test_a_graph_fails_on_a_bad_cloud(tmp_path):
     ],
 )
 def test_a_graph_keeps_the_checks_on_the_data(function, message, tmp_path):
-    x = example()
+    x, harmless = example(), sc.SparseTensor(torch.ones(1, C), torch.zeros(1, 4, dtype=torch.int32))
+    run = exported(Forward(function), harmless, tmp_path)
     with pytest.raises(ValueError):
         function(x)
     with pytest.raises(InvalidArgument, match=f"sparseconv: .*{message}"):
-        exported(Forward(function), x, tmp_path)(x.features, x.coords)
+        run(x.features, x.coords)

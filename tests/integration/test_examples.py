@@ -36,5 +36,6 @@ def test_the_point_transformer_learns_real_lidar(data):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_snippets(page):
+def test_a_pages_snippets(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})

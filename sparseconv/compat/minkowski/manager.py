@@ -126,7 +126,7 @@ class CoordinateManager:
             raise ValueError("the coordinate manager holds no coordinates yet")
         if self._origin is None or self._origin[1] < len(self._given):
             samples = torch.cat([floored(given.coordinates())[0][:, 0] for given in self._given])
-            coords = torch.nn.functional.pad(samples.long().unique()[:, None], (0, self.D))
+            coords = torch.nn.functional.pad(samples.unique()[:, None], (0, self.D))
             if self._origin is None or self.size(self._origin[0]) < len(coords):
                 self._origin = add_sites(self, distinct_sites(coords, (0,) * self.D)[0]), 0
             self._origin = self._origin[0], len(self._given)

@@ -88,9 +88,8 @@ def features_of(x: SparseConvNetTensor, channels: int | None = None) -> Tensor:
         )
     features = checks.tensor("features", x.features, "N", "C")
     if channels is not None:
-        if features.shape[1] == 0 and is_empty(
-            features
-        ):  # An InputBatch with no vectors does not know its width.
+        # An InputBatch with no vectors does not know its width.
+        if features.shape[1] == 0 and is_empty(features):
             return features.reshape(0, channels)
         check_channels(features, channels)
     return features

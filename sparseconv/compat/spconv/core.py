@@ -51,7 +51,7 @@ class SparseConvTensor:
         self._features = checks.tensor("features", features, "N", "C")
         self.indices = checks.tensor("indices", indices, "N", "1 + D")
         checks.integral("indices", self.indices, "convert it with .int()")
-        self.spatial_shape = [int(size) for size in spatial_shape]
+        self.spatial_shape = list(map(_size, spatial_shape))
         checks.each_axis("spatial_shape", self.spatial_shape, self.indices.shape[1] - 1)
         self.batch_size = checks.integer("batch_size", batch_size)
         self.indice_dict = IndiceDict() if indice_dict is None else indice_dict
@@ -125,6 +125,11 @@ class SparseConvTensor:
 
     def __repr__(self) -> str:
         return f"SparseConvTensor[shape={self._features.shape}]"
+
+
+def _size(value: Any) -> int:
+    """`int`, but in an export a size that comes from the data stays a symbol."""
+    return torch.sym_int(value.item() if isinstance(value, Tensor) else value)
 
 
 def expand_nd(ndim: int, val: PerAxis) -> list[int]:

@@ -37,10 +37,13 @@ def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
     )
     features = ops.take_rows(torch.cat([x.features for x in tens]), longest_first)
     features, indices, _ = merge_duplicates(features, torch.cat(parts)[longest_first], "sum")
-    is_exported = torch.compiler.is_exporting()  # A graph cannot tell which tensor is longest.
-    longest = tens[0] if is_exported else max(tens, key=lambda x: len(x.indices))
+    if torch.compiler.is_exporting():  # A graph cannot tell which is longest, unless all are one.
+        longest, has_all = tens[0], all(part is parts[0] for part in parts)
+    else:
+        longest = max(tens, key=lambda x: len(x.indices))
+        has_all = torch.equal(indices, sites_of(longest).coords)
     total = longest.replace_feature(features)
-    if is_exported or not torch.equal(indices, sites_of(longest).coords):
+    if not has_all:
         total.indices, total.indice_dict = indices, IndiceDict()
     return total
 
