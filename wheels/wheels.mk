@@ -73,10 +73,11 @@ WINE_PYTHON := "$(CURDIR)/wheels/wine-python"
 PIPED := bash -o pipefail -c 'true | "$$0" "$$@" 2>&1 | cat'
 IN_WINE := $(PIPED) $(WINE_PYTHON)
 
-# A Windows Python that has the wheel, the real torch and pytest.
+# A Windows Python that has the wheel, the real torch and pytest. The old wheel is removed by hand,
+# since under Wine pip finds no files to uninstall, and then keeps it.
 wine: $(KITS)/windows.built $(KITS)/wine.made
-	$(IN_WINE) -m pip uninstall --quiet --yes sparseconv
-	$(IN_WINE) -m pip install --quiet --no-warn-script-location --isolated --no-index --find-links $(KITS)/windows-wheel sparseconv
+	rm -rf $(KITS)/windows/Lib/site-packages/sparseconv*
+	$(IN_WINE) -I -m pip install --quiet --no-warn-script-location --isolated --no-index --find-links $(KITS)/windows-wheel sparseconv
 
 $(KITS)/wine.made: constraints.txt wheels/bcryptprimitives.c $(KITS)/tools.made $(KITS)/windows.made
 	command -v wine || { apt-get update -qq && apt-get install -y -qq --no-install-recommends wine wine64; }

@@ -1,9 +1,12 @@
-"""What a CUDA device gets where PyTorch brings neither Triton nor cuda-bindings, as on Windows."""
+"""Which kernels a processor gets, and a CUDA device that lacks Triton or cuda-bindings."""
 
 import subprocess
 import sys
 
 import pytest
+import torch
+
+from sparseconv.backends import cpu
 
 SCRIPT = """
 import sys, warnings, torch, sparseconv
@@ -22,6 +25,12 @@ def without(package):
     printed = subprocess.check_output([sys.executable, "-c", SCRIPT, package], text=True)
     homes, *warnings = printed.replace("sparseconv.backends.", "").splitlines()
     return homes.split(), warnings
+
+
+def test_the_processors_vectors_are_found_as_torch_finds_them():
+    widest = torch.backends.cpu.get_cpu_capability()
+    expected = {"AVX2": {"avx2"}, "AVX512": {"avx2", "avx512"}}.get(widest, set())
+    assert expected <= set(cpu.SIMD_LEVELS)
 
 
 def test_without_triton_the_reference_serves_with_one_warning():
