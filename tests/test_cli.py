@@ -14,6 +14,7 @@ from unittest import mock
 import laspy
 import numpy as np
 import pytest
+from platforms import IS_WINDOWS
 from sklearn import metrics
 from surveys import (
     CLASSES,
@@ -106,9 +107,10 @@ def test_train_finds_classes_prints_scores_and_repeats(tmp_path, capsys):
 
 def test_names_are_printed_as_text(tmp_path, capsys):
     source = write_survey(tmp_path / "a.laz", 1)
-    assert run("train", source, *CLASSES, "--minutes", 0.001, "--out", tmp_path / "\x1b[2J") == 0
+    name = "\x9b2J" if IS_WINDOWS else "\x1b[2J"  # Each clears a screen, and may be a name there.
+    assert run("train", source, *CLASSES, "--minutes", 0.001, "--out", tmp_path / name) == 0
     printed = capsys.readouterr().out
-    assert "[b]tree" in printed and "\\x1b[2J" in printed and "\x1b[2J" not in printed
+    assert "[b]tree" in printed and ascii(name)[1:-1] in printed and name not in printed
 
 
 @pytest.mark.parametrize(

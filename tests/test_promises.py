@@ -155,7 +155,8 @@ def test_a_released_plan_builds_its_rulebooks():
 @pytest.mark.parametrize("kind", ["plain", "fused"])
 def test_a_released_exported_program_gives_its_scores(states, kind):
     features, coords = states["inputs"]
-    rows = torch.export.load(LATEST / f"{kind}.pt2").module()(features, coords)
+    with (LATEST / f"{kind}.pt2").open("rb") as file:  # On Windows, torch opens only ASCII names.
+        rows = torch.export.load(file).module()(features, coords)
     dense = sc.SparseTensor(rows, coords, spatial_shape=9).to_dense()
     assert_close(dense, states["networks"]["unet"]["scores"])
 

@@ -80,7 +80,7 @@ def test_a_run_outlasts_a_program_that_keeps_its_log_open(tmp_path, monkeypatch,
     with (tmp_path / "metrics.csv").open("wb"):
         assert run("train", source, *CLASSES, *small, "--out", tmp_path) == 0
     assert ("The log is not up to date" in capsys.readouterr().err) == IS_WINDOWS
-    assert segmentation.load(tmp_path).channels == (4, 8)
+    assert segmentation.load(tmp_path).channels == [4, 8]
 
 
 def test_a_model_in_use_can_be_saved_over_its_own_files(trained, tmp_path):

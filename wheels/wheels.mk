@@ -79,13 +79,14 @@ wine: $(KITS)/windows.built $(KITS)/wine.made
 	rm -rf $(KITS)/windows/Lib/site-packages/sparseconv*
 	$(IN_WINE) -I -m pip install --quiet --no-warn-script-location --isolated --no-index --find-links $(KITS)/windows-wheel sparseconv
 
-$(KITS)/wine.made: constraints.txt wheels/bcryptprimitives.c $(KITS)/tools.made $(KITS)/windows.made
+$(KITS)/wine.made: constraints.txt wheels/bcryptprimitives.c wheels/sitecustomize.py $(KITS)/tools.made $(KITS)/windows.made
 	command -v wine || { apt-get update -qq && apt-get install -y -qq --no-install-recommends wine wine64; }
 	$(TOOLS)/uv pip install --quiet --python $(TOOLS)/python --python-platform windows --only-binary :all: \
 	  --target $(KITS)/windows/Lib/site-packages --compile-bytecode --constraints constraints.txt \
-	  --requirements pyproject.toml --group test pip
+	  --requirements pyproject.toml --extra onnx --group test pip
 	$(TOOLS)/python -m ziglang cc -target x86_64-windows-gnu -shared -O2 -s wheels/bcryptprimitives.c \
 	  -o $(KITS)/windows/bcryptprimitives.dll
+	cp wheels/sitecustomize.py $(KITS)/windows/Lib/site-packages
 	rm -f $(KITS)/windows/DLLs/_wmi.pyd # Python does without it, and it crashes Wine 8.
 	$(IN_WINE) -c "import os; os.system('winecfg -v win10')"
 	@touch $@

@@ -8,6 +8,7 @@ import os
 import random
 import re
 import traceback
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -99,12 +100,16 @@ NAMES = [
 ]
 
 
+def is_in(folder, frame):
+    return folder in Path(frame.filename).as_posix()
+
+
 def is_clear(error, case):
     """Raised on purpose by this library, or else torch's own word on a matter that is torch's."""
     frames = traceback.extract_tb(error.__traceback__)
-    if "sparseconv/" in frames[-1].filename and frames[-1].line.startswith("raise "):
+    if is_in("sparseconv/", frames[-1]) and frames[-1].line.startswith("raise "):
         return isinstance(error, (TypeError, ValueError, IndexError))
-    in_torchs_layer = any("torch/nn/modules/" in f.filename and f.name == "forward" for f in frames)
+    in_torchs_layer = any(is_in("torch/nn/modules/", f) and f.name == "forward" for f in frames)
     has_no_data = any(str(getattr(junk, "device", "")) == "meta" for _, junk in case)
     is_plain_misuse = re.search("(truth|Boolean) value|0-d tensor", str(error))
     return in_torchs_layer or is_plain_misuse or (has_no_data and isinstance(error, RuntimeError))
@@ -143,7 +148,7 @@ def test_spoiled_arguments(name):
         except Exception as error:
             if not is_clear(error, case):
                 frames = traceback.extract_tb(error.__traceback__)
-                where = [f for f in frames if "sparseconv/" in f.filename] or frames
+                where = [f for f in frames if is_in("sparseconv/", f)] or frames
                 faults.setdefault(
                     f"{where[-1].name}:{where[-1].lineno}", f"{case!r:.90} {error!r:.90}"
                 )

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from catalogue import CHANNELS, LAYERS, SAMPLES, SIDE, SIMPLE, inputs, unet
+from platforms import COMPILER
 from torch.testing import assert_close
 
 import sparseconv as sc
@@ -42,7 +43,8 @@ def assert_one_graph_serves(net, counts=(31, 55, 100), make=inputs, **options):
 
 
 def test_one_compiled_graph_serves_a_unet_at_every_size():
-    compiled, (features, coords) = assert_one_graph_serves(FromRows(unet())), inputs(40)
+    compiled = assert_one_graph_serves(FromRows(unet()), backend=COMPILER)
+    features, coords = inputs(40)
     coords[1] = coords[0]
     with pytest.raises(ValueError, match="duplicate"):
         compiled(features, coords)
@@ -96,7 +98,8 @@ with torch.no_grad():
 def test_an_exported_unet_runs_on_other_clouds_in_a_new_process(tmp_path):
     net, clouds = FromRows(unet(), unwrap=False).eval(), [inputs(n) for n in (70, 4, 1, 0)]
     program = torch.export.export(net, inputs(30), dynamic_shapes=(ROWS, ROWS))
-    torch.export.save(program, tmp_path / "program.pt2")
+    with (tmp_path / "program.pt2").open("wb") as file:  # On Windows, torch opens only ASCII names.
+        torch.export.save(program, file)
     torch.save(clouds, tmp_path / "inputs.pt")
     subprocess.run([sys.executable, "-c", LOAD_AND_RUN], cwd=tmp_path, check=True)
     for y, given in zip(torch.load(tmp_path / "outputs.pt"), clouds, strict=True):

@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import os
 
 import pytest
 import torch
@@ -72,7 +73,10 @@ def second_derivative(norm, x):
 def join(rank, folder):
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=120)
-    distributed.init_process_group("gloo", f"file://{folder}/store", timeout, 2, rank)
+    os.chdir(folder)  # On Windows, torch's store opens only ASCII names.
+    distributed.init_process_group(
+        "gloo", None, timeout, 2, rank, distributed.FileStore("store", 2)
+    )
 
 
 def train(rank, folder):

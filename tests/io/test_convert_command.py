@@ -3,6 +3,7 @@
 import laspy
 import numpy as np
 import pytest
+from platforms import make_link
 from sample_files import COUNT, saved, survey
 
 import sparseconv as sc
@@ -112,7 +113,7 @@ def test_a_system_is_given_fields_are_dropped_and_losses_are_told(convert, tmp_p
 def test_no_input_or_finished_output_is_lost(convert, tmp_path, arguments, message):
     saved(tmp_path / "a.las"), saved(tmp_path / "a.ply")
     saved(tmp_path / "nan.ply", sc.io.PointCloud(np.full((1, 3), np.nan), {}))
-    (tmp_path / "link.las").symlink_to("a.las")
+    make_link(tmp_path / "link.las", tmp_path / "a.las")
     before = contents(tmp_path)
     status, text = convert(arguments)
     assert status == 1 and message in text and contents(tmp_path) == before

@@ -41,6 +41,7 @@ def test_no_sites(backend, make, training):
     assert_close(layer.state_dict(), before)
 
 
+@pytest.mark.filterwarnings("ignore:the target is at a level")
 def test_an_empty_input_onto_a_target_gives_the_bias(backend):
     layer = sc.nn.ConvTranspose3d(3, 4, 2, stride=2)
     assert torch.equal(layer(cloud(0), target=cloud(5)).features, layer.bias.expand(5, 4))

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from platforms import INTERRUPTIBLE, press_ctrl_c
+from platforms import INTERRUPTIBLE, launches, press_ctrl_c
 from surveys import CLASSES, refuses, run, write_survey
 from torch.testing import assert_close
 
@@ -25,8 +25,8 @@ SMALL = {"channels": [4, 8], "crop_size": 16, "crops": 2}
 FLAGS = [*CLASSES, "--channels", 4, 8, "--crop-size", 16, "--crops", 2]
 
 
-def start(*arguments, **options):
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+def start(*arguments, variables=None, **options):
+    environment = os.environ | {"OMP_NUM_THREADS": "1"} | (variables or {})
     command = [sys.executable, *map(str, arguments)]
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True, **options)
 
@@ -106,7 +106,7 @@ def test_chosen_attributes_ignored_codes_and_mixed_precision():
     options = {"label_field": "KIND", "attributes": ["glow"], "ignore": [1, 6], "steps": 30}
     training = Training([cloud], Settings(mixed_precision=True, **options, **SMALL))
     types = set()
-    training.model.register_forward_hook(lambda _, inputs, scores: types.add(scores.dtype))
+    training.model.unet.register_forward_hook(lambda _, inputs, y: types.add(y.features.dtype))
     list(training)
     assert types == {torch.bfloat16} and [c.codes for c in training.model.classes] == [(2,), (5,)]
     assert segmentation.evaluate(training.model, [cloud], label_field="kind").accuracy > 0.97
@@ -166,10 +166,9 @@ def test_two_processes_train_one_model_and_share_out_the_files(tmp_path):
     (script := tmp_path / "run.py").write_text(TWO_PROCESSES)
 
     def torchrun(*arguments):
-        local = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
-        with start("-m", "torch.distributed.run", "--nproc-per-node=2", *local, *arguments) as p:
-            printed = p.communicate(timeout=300)[0]
-        assert p.returncode == 0
+        processes = [start(*flags, *arguments, variables=given) for flags, given in launches(2)]
+        printed = "".join(process.communicate(timeout=300)[0] for process in processes)
+        assert not any(process.returncode for process in processes)
         return printed
 
     model = tmp_path / "model"
