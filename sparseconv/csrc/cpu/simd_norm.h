@@ -11,11 +11,14 @@ namespace {
   for (i64 line = 0, n; (n = job.count - line) > 0; line += job.width) \
   SC_INDEPENDENT for (i64 c = 0, at = line, end = n < job.width ? n : job.width; c < end; ++c, ++at)
 
+// Each copies its block. Windows and Arm pass it by address, where any store might change it, and
+// the compiler would then load its pointers anew for each element.
 template <class S>
 struct NormLoops {
   using T = Sum<S>;
 
-  static void add_moments(const NormBlock<S> job, T* sums, T* squares) {
+  static void add_moments(NormBlock<S> block, T* sums, T* squares) {
+    const NormBlock<S> job = block;
     SC_EACH_ELEMENT(job) {
       const T centred = job.input[at] - job.mean[c];
       sums[c] += centred, squares[c] += centred * centred;
@@ -23,9 +26,10 @@ struct NormLoops {
   }
 
   template <bool Adds = false>
-  static void apply(const NormBlock<S> job, const S* residual, S* output) {
+  static void apply(NormBlock<S> block, const S* residual, S* output) {
+    const NormBlock<S> job = block;
     if constexpr (!Adds) {
-      if (residual) return apply<true>(job, residual, output);
+      if (residual) return apply<true>(block, residual, output);
     }
     const T floor = job.relu ? 0 : -__builtin_inf();
     SC_EACH_ELEMENT(job) {
@@ -42,10 +46,11 @@ struct NormLoops {
   }
 
   template <bool Given = false>
-  static void sum_gradient(const NormBlock<S> job, const S* output, const S* grad, S* kept, T* sums,
+  static void sum_gradient(NormBlock<S> block, const S* output, const S* grad, S* kept, T* sums,
                            T* products) {
+    const NormBlock<S> job = block;
     if constexpr (!Given) {
-      if (output) return sum_gradient<true>(job, output, grad, kept, sums, products);
+      if (output) return sum_gradient<true>(block, output, grad, kept, sums, products);
     }
     SC_EACH_ELEMENT(job) {
       const T centred = job.input[at] - job.mean[c];
@@ -56,8 +61,9 @@ struct NormLoops {
     }
   }
 
-  static void finish_gradient(const NormBlock<S> job, const T* level, const T* slope, const S* grad,
+  static void finish_gradient(NormBlock<S> block, const T* level, const T* slope, const S* grad,
                               S* result) {
+    const NormBlock<S> job = block;
     SC_EACH_ELEMENT(job) {
       const T centred = job.input[at] - job.mean[c];
       const T value = masked(job, centred * job.scale[c] + job.bias[c], grad[at]);

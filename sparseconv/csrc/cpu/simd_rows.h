@@ -33,9 +33,10 @@ struct RowLoops {
 
   static void add_products(const PairRows<T> job, const T* others) {
     const i64 channels = job.input.columns;
+    T* const to = job.output;
     for (i64 pair = 0; pair < job.pairs; ++pair) {
       const T *from = job.input[job.sources[pair]], *other = others + job.targets[pair] * channels;
-      SC_INDEPENDENT for (i64 c = 0; c < channels; ++c) job.output[c] += other[c] * from[c];
+      SC_INDEPENDENT for (i64 c = 0; c < channels; ++c) to[c] += other[c] * from[c];
     }
   }
 
