@@ -77,9 +77,12 @@ def test_a_run_outlasts_a_program_that_keeps_its_log_open(tmp_path, monkeypatch,
     monkeypatch.setattr(system, "_PATIENCE", 0)
     source = write_survey(tmp_path / "a.laz", 1, side=20)
     small = "--channels", 4, 8, "--steps", 2, "--overwrite"
-    with (tmp_path / "metrics.csv").open("wb"):
+    (tmp_path / "scores.json").write_bytes(b"of an older model")
+    with (tmp_path / "metrics.csv").open("wb"), (tmp_path / "curves.png").open("wb"):
         assert run("train", source, *CLASSES, *small, "--out", tmp_path) == 0
-    assert ("The log is not up to date" in capsys.readouterr().err) == IS_WINDOWS
+    said = capsys.readouterr().err
+    assert ("The log is not" in said) == ("The picture is not" in said) == IS_WINDOWS
+    assert not (tmp_path / "scores.json").exists()
     assert segmentation.load(tmp_path).channels == [4, 8]
 
 
@@ -136,6 +139,26 @@ def test_wildcards_are_expanded_only_where_the_shell_does_not(tmp_path, capsys):
     refuses(capsys, "does not exist", "convert", folder / "*.pcd", *rest)
     assert run("convert", folder / "*.laz", *rest) == (0 if IS_WINDOWS else 1)
     assert sorted(path.name for path in tmp_path.glob("out/*")) == ["a.ply", "b.ply"] * IS_WINDOWS
+
+
+def test_outputs_that_differ_only_in_case_are_refused(trained, tmp_path, capsys):
+    (tmp_path / "a").mkdir(), (tmp_path / "b").mkdir()
+    inputs = [write_survey(tmp_path / name, 1, side=10) for name in ("a/Tile.laz", "b/tile.laz")]
+    refuses(capsys, "2 inputs would be", "predict", trained, *inputs, "--out", tmp_path / "out")
+
+
+def test_a_folder_that_cannot_be_made_is_refused(tmp_path, capsys):
+    source = write_survey(tmp_path / "a.laz", 1, side=10)
+    if IS_WINDOWS:  # on a drive that is not there
+        out = next(f"{letter}:/out" for letter in "QRSTUVW" if not Path(f"{letter}:/").exists())
+    else:
+        out = source / "out"
+    refuses(capsys, "cannot write in", "convert", source, "--to", "ply", "--out", out)
+
+
+def test_a_header_in_a_windows_code_page_is_explained(tmp_path, capsys):
+    (path := tmp_path / "a.csv").write_text("x,y,z,Intensité\n1,2,3,4\n", encoding="cp1252")
+    refuses(capsys, "save the file as UTF-8", "convert", path, "--out", tmp_path / "a.ply")
 
 
 def test_the_limit_on_memory_is_within_the_machines():

@@ -10,6 +10,7 @@ from torch import Tensor
 from .libraries import Inputs
 
 _TOLERANCE = 1e-3  # of an output's largest magnitude; far above rounding, and far below a fault
+_NOISE = 1e-6  # what rounding leaves of values that cancel
 
 
 def compare(path: Path, inputs: Inputs, expected: dict[str, Tensor]) -> None:
@@ -40,5 +41,5 @@ def compare(path: Path, inputs: Inputs, expected: dict[str, Tensor]) -> None:
 def _agree(expected: Tensor, found: Tensor) -> bool:
     if expected.shape != found.shape or not (expected.is_floating_point() and expected.numel()):
         return torch.equal(expected, found)
-    scale = max(1.0, float(expected.nan_to_num(0, 0, 0).abs().max()))
-    return torch.allclose(found, expected, rtol=0, atol=_TOLERANCE * scale, equal_nan=True)
+    allowed = _TOLERANCE * float(expected.nan_to_num(0, 0, 0).abs().max()) + _NOISE
+    return torch.allclose(found, expected, rtol=0, atol=allowed, equal_nan=True)

@@ -3,6 +3,7 @@
 Each of these is common in models that work on coordinates.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,10 +28,42 @@ def _scalar_tensor(value: Any, dtype: int = FLOAT, **placement: Any) -> Value:
 
 def _divide(values: Value, other: Any, rounding_mode: str | None = None) -> Value:
     """The usual one divides integers as float32, which holds only 24 bits."""
+    if rounding_mode == "floor":
+        return _floor_divide(values, other)
+    if rounding_mode == "trunc" and values.dtype.is_integer():
+        return op.Div(values, _typed(other, values.dtype))
+    return usual.aten_div_mode(values, _typed(other, values.dtype), rounding_mode)
+
+
+def _floor_divide(values: Value, other: Any) -> Value:
+    """The usual one floors a rounded quotient, so a point on a cell's edge can change its cell."""
     other = _typed(other, values.dtype)
-    if rounding_mode is None or not values.dtype.is_integer():
-        return usual.aten_div_mode(values, other, rounding_mode)
-    return (usual.aten_floor_divide if rounding_mode == "floor" else op.Div)(values, other)
+    if values.dtype.is_integer():
+        return usual.aten_floor_divide(values, other)
+    rest = _fmod(values, other)
+    whole = op.Round(op.Div(values - rest, other)) - cast(_opposed(rest, other), values.dtype)
+    return op.Where(op.Equal(other, 0), op.Div(values, other), whole)
+
+
+def _remainder(values: Value, other: Any) -> Value:
+    """The usual one has the same fault."""
+    other = _typed(other, values.dtype)
+    if values.dtype.is_integer():
+        return op.Mod(values, other)
+    rest = _fmod(values, other)
+    return op.Where(_opposed(rest, other), rest + other, rest)
+
+
+def _fmod(values: Value, other: Any) -> Value:
+    """What division toward zero leaves. ONNX Runtime's rounds integers to 53 bits."""
+    other = _typed(other, values.dtype)
+    if values.dtype.is_integer():
+        return op.Sub(values, op.Div(values, other) * other)
+    return op.Mod(values, other, fmod=1)
+
+
+def _opposed(one: Value, other: Value) -> Value:
+    return op.Less(op.Sign(one) * op.Sign(other), op.CastLike(0, other))
 
 
 def _scatter_reduce(
@@ -61,6 +94,31 @@ def _sum(
     return values if keepdim else op.Squeeze(values, axes)
 
 
+def _product(
+    values: Value, dim: int | None = None, keepdim: bool = False, dtype: int = -1
+) -> Value:
+    """`ReduceProd` rounds them too, so integers are multiplied one slice at a time."""
+    kind = values.dtype if dtype in (-1, None) else ir.DataType(dtype)
+    axes = list(range(len(values.shape))) if dim is None else [dim]
+    sizes, values = [values.shape[axis] for axis in axes], cast(values, kind)
+    if not (kind.is_integer() and axes and all(size != 0 for size in sizes)):
+        return op.ReduceProd(values, axes or None, keepdims=keepdim)
+    if not all(isinstance(size, int) for size in sizes):
+        raise NotImplementedError("a product of integers over all rows would not be exact")
+    for axis, size in zip(axes, sizes, strict=True):
+        values = functools.reduce(op.Mul, [op.Gather(values, [i], axis=axis) for i in range(size)])
+    return values if keepdim else op.Squeeze(values, axes)
+
+
+def _extreme(reduce: Callable[..., Value]) -> Callable[..., Value]:
+    """The usual `amax` and `amin` cannot do without `dim`."""
+
+    def definition(values: Value, dim: Sequence[int] = (), keepdim: bool = False) -> Value:
+        return reduce(values, list(dim) or None, keepdims=keepdim)
+
+    return definition
+
+
 def _widened(unique: Callable[..., Any]) -> Callable[..., Any]:
     """ONNX Runtime's `Unique` takes int64, but not int32."""
 
@@ -77,6 +135,15 @@ CORRECTIONS: dict[Any, Callable[..., Any]] = {
     _aten.scalar_tensor.default: _scalar_tensor,
     _aten.div.Scalar_mode: _divide,
     _aten.div.Tensor_mode: _divide,
+    _aten.floor_divide.default: _floor_divide,
+    _aten.remainder.Scalar: _remainder,
+    _aten.remainder.Tensor: _remainder,
+    _aten.fmod.Scalar: _fmod,
+    _aten.fmod.Tensor: _fmod,
+    _aten.amax.default: _extreme(op.ReduceMax),
+    _aten.amin.default: _extreme(op.ReduceMin),
+    _aten.prod.default: _product,
+    _aten.prod.dim_int: _product,
     _aten.scatter_reduce.two: _scatter_reduce,
     _aten.sum.default: _sum,
     _aten.sum.dim_IntList: _sum,

@@ -119,6 +119,8 @@ def check_distinct(names: list[str]) -> None:
 
 def check_name(name: str) -> None:
     """A name goes in a header, where it must not start a line, a path or a formula."""
+    if isinstance(name, str) and re.search("[\udc80-\udcff]", name):  # bytes that were not decoded
+        raise ValueError(f"field name {name!r} is not UTF-8 text; save the file as UTF-8")
     if not (isinstance(name, str) and name.isprintable() and re.match(r"[^-+=@ /.]", name)):
         raise ValueError(f"field name {name!r} must be printable, and not start with one of -+=@/.")
     if name.casefold() in AXES:

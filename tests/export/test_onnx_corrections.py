@@ -20,11 +20,26 @@ def keys(rows):
     return rows * torch.tensor([2**28, 2**10, 1]) + 1
 
 
+def on_a_grid(rows):
+    """Points in whole centimetres, as a LAS file holds them."""
+    return (rows % 2000 - 1000) * 0.01
+
+
+SIDES = torch.tensor([0.05, -0.1, 0.2])
 FUNCTIONS = {
     "floor": lambda rows: torch.div(rows, 3, rounding_mode="floor"),
     "floor of int32": lambda rows: torch.div(rows.int(), -7, rounding_mode="floor"),
     "truncation": lambda rows: torch.div(rows, torch.tensor([2, -3, 5]), rounding_mode="trunc"),
     "floor of floats": lambda rows: torch.div((rows % 50).float(), 4, rounding_mode="floor"),
+    "cells of points on their edges": lambda rows: on_a_grid(rows) // 0.05,
+    "cells of unlike sides": lambda rows: on_a_grid(rows).div(SIDES, rounding_mode="floor"),
+    "place in a cell": lambda rows: on_a_grid(rows) % 0.05,
+    "place in cells of unlike sides": lambda rows: on_a_grid(rows) % SIDES,
+    "division by zero": lambda rows: (on_a_grid(rows).abs() + 1) // 0,
+    "remainders of keys": lambda rows: (keys(rows) % -7, keys(rows).fmod(7), keys(rows) // 7),
+    "extremes": lambda rows: (keys(rows).amax(1), keys(rows).sum(0).amin()),
+    "product of a row": lambda rows: (rows[:, :2].prod(1), rows[:, 1:].int().prod(-1, True)),
+    "product of floats": lambda rows: (rows % 2 + 1.0).prod(0),
     "mean": lambda rows: mean_by_group((rows % 50).float()),
     "mean with self": lambda rows: mean_by_group((rows % 50).float(), True),
     "mean of integers": mean_by_group,
@@ -65,7 +80,7 @@ def test_a_mistranslation_gives_a_warning(wrong, message, tmp_path, monkeypatch)
     monkeypatch.setitem(corrections.CORRECTIONS, torch.ops.aten.maximum.default, definition)
     model = Forward(lambda rows: rows.maximum(-rows))
     with pytest.warns(UserWarning, match=message):
-        sc.export_onnx(model, (-torch.ones(4, 3),), tmp_path / "model.onnx")
+        sc.export_onnx(model, (torch.full((4, 3), -1e-4),), tmp_path / "model.onnx")
 
 
 def test_a_graph_that_does_not_load_is_refused(tmp_path, monkeypatch):

@@ -124,7 +124,9 @@ def clouds_in(
 
 
 def check_writable(folder: Path) -> None:
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    existing = next(filter(Path.exists, (folder, *folder.absolute().parents)), None)
+    if existing is None:
+        raise OSError(f"cannot write in {folder}: there is no drive {folder.anchor}")
     trial = existing / f".{uuid.uuid4().hex}"  # Tried, since os.access overlooks access lists.
     make, remove = (trial.touch, trial.unlink) if existing == folder else (trial.mkdir, trial.rmdir)
     try:

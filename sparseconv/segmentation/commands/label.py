@@ -100,9 +100,10 @@ def _targets(inputs: list[Path], out: Path, recursive: bool) -> dict[Path, Path]
         source: out if is_file else out / name.with_name(output_name(source))
         for source, name in names.items()
     }
-    ((target, count),) = Counter(targets.values()).most_common(1)
-    if count > 1:
-        raise ValueError(f"{count} inputs would be written as {target}; label them separately")
+    claims = Counter(str(target).casefold() for target in targets.values())  # as some disks see it
+    for target in targets.values():
+        if (count := claims[str(target).casefold()]) > 1:
+            raise ValueError(f"{count} inputs would be written as {target}; label them separately")
     return targets
 
 

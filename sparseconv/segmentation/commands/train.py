@@ -73,10 +73,8 @@ def train(
         def keep() -> None:
             if rank == 0:
                 run.save_checkpoint(out / CHECKPOINT, **notes)
-                try:
+                with _unless_held("The log"):
                     _write_log(out / LOG, run)
-                except PermissionError as error:  # A spreadsheet that shows it must not end a run.
-                    console.notify(f"The log is not up to date: {error}")
 
         with _process_group(console.chosen_device(device)) as chosen:
             run = Training(inputs, settings, device=chosen, checkpoint=checkpoint, held_out=val)
@@ -225,6 +223,15 @@ def _deferred_interrupt() -> Iterator[list[int]]:
         signal.signal(signal.SIGINT, before)
 
 
+@contextmanager
+def _unless_held(what: str) -> Iterator[None]:
+    """For writing a file that is only to look at. A program that shows it must not end a run."""
+    try:
+        yield
+    except PermissionError as error:
+        console.notify(f"{what} is not up to date: {error}")
+
+
 def _write_log(path: Path, run: Training) -> None:
     """A row for each step. The columns of the --val files are empty where they were not scored."""
     scores = {step: rest for step, *rest in run.validations}
@@ -240,9 +247,10 @@ def _write_log(path: Path, run: Training) -> None:
 def _finish(run: Training, inputs: list[Path], out: Path) -> None:
     from ..picture import save_curves
 
+    (out / SCORES).unlink(missing_ok=True)  # First, so that they never stand beside a new model.
     save(run.model, out, overwrite=True)
-    save_curves(out / CURVES, run.history, run.validations)
-    (out / SCORES).unlink(missing_ok=True)
+    with _unless_held("The picture"):
+        save_curves(out / CURVES, run.history, run.validations)
     say(f"Saved the model in {out}, after {len(run.history):,} steps")
     if run.held_out:
         clouds, title = run.held_out.clouds, "the --val files"
