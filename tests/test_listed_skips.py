@@ -16,6 +16,7 @@ SKIPS = {
 
 
 def run_pytest(folder, allowed, workers):
+    (folder / "pytest.ini").touch()  # It is a project of its own, even inside another.
     (folder / ".ci").mkdir()
     (folder / ".ci/allowed-skips.txt").write_text(f"# A comment.\n\n{allowed}\n")
     (folder / "test_passing.py").write_text("def test(): pass")
