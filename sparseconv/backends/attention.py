@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from .. import checks
+
 _STEPS = 4  # bucket sizes from one power of two to the next, so padding adds under a quarter
 
 
@@ -29,6 +31,8 @@ class Layout(NamedTuple):
 
 def layout_of(groups: Tensor) -> Layout:
     """From each row's group, a number from 0 to N - 1."""
+    if len(groups):
+        checks.integer("the highest group", groups.max(), 0, len(groups) - 1)
     counts = groups.bincount()
     starts, members = counts.cumsum(0) - counts, groups.argsort(stable=True)
     grains = (2 ** counts.clamp(min=_STEPS).double().log2().floor() / _STEPS).long()

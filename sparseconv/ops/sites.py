@@ -245,6 +245,7 @@ def row_order(rows: Tensor) -> Tensor:
     """The stable order that sorts integer rows by their first column, then their second, and on."""
     if len(rows) == 0:
         return rows.new_empty(0, dtype=torch.int64)
+    checks.integer("the number of columns", rows.shape[-1], 1, 1024)
     columns = [column.long() - column.min() for column in rows.T]
     sizes = [int(column.max()) + 1 for column in columns]
     if math.prod(sizes) >= 2**63:

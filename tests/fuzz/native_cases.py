@@ -29,8 +29,8 @@ OPERATORS = {
     "gather_max": "features table reverse",
     "gather_multiply": "features weight bias table reverse flag",
     "gather_won": "features winners table",
-    "grouped_attention": "qkv index groups",
-    "grouped_attention_gradient": "qkv index groups features",
+    "grouped_attention": "qkv row_groups groups",
+    "grouped_attention_gradient": "qkv row_groups groups features",
     "hash_grid": "distinct_coords flag",
     "indexed_coords": "distinct_coords batch_size nothing text flag",
     "join": "features like",
@@ -137,6 +137,9 @@ class Scene:
 
     def qkv(self):
         return self.floats(self.rows, 3 * self.channels)
+
+    def row_groups(self):
+        return self.index() % max(self.rows, 1)
 
     def curve(self):
         return self.random.choice(["z", "hilbert"])

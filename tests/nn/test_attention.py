@@ -191,3 +191,8 @@ def test_an_exported_layer_serves_other_clouds():
     program = torch.export.export(model, cloud(30), dynamic_shapes=({0: rows}, {0: rows}))
     for given in cloud(200), cloud(1):
         assert_close(program.module()(*given), model(*given))
+
+
+def test_the_operator_refuses_a_group_past_the_rows_before_it_counts_them():
+    with pytest.raises(ValueError, match="the highest group must be from 0 to 1"):
+        torch.ops.sparseconv.grouped_attention(torch.ones(2, 6), torch.tensor([0, 2**40]), 1)
