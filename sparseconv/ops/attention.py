@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from .. import checks
 from ..backends.attention import Layout, attend, layout_of
 from ..cache import Cache
 from ..torch_private import is_ordinary_call, with_autograd
@@ -28,6 +29,7 @@ def attention(qkv: Tensor, groups: Tensor, heads: int, cache: Cache | None) -> T
 
 
 def _attended(qkv: Tensor, layout: Layout, heads: int, take: Callable[..., Tensor]) -> Tensor:
+    checks.same_rows("qkv", checks.tensor("qkv", qkv, "N", "3 * C"), "groups", layout.slots)
     return take(attend(take(qkv, layout.rows), layout.buckets, heads), layout.slots)
 
 

@@ -94,8 +94,14 @@ def hash_grid(coords: Tensor, check: bool = True) -> Tensor:
     return grid
 
 
+def _check_columns(rows: Tensor) -> None:
+    """For code that goes column by column, so that a malformed call cannot exhaust memory."""
+    checks.integer("the number of columns", rows.shape[-1], 0, 1024)
+
+
 def _comparable(coords: Tensor) -> Tensor:
     """torch compares few unsigned types, and float64 is exact within the limits."""
+    _check_columns(coords)
     return coords if coords.dtype in (torch.int32, torch.int64) else coords.double()
 
 
@@ -245,7 +251,7 @@ def row_order(rows: Tensor) -> Tensor:
     """The stable order that sorts integer rows by their first column, then their second, and on."""
     if len(rows) == 0:
         return rows.new_empty(0, dtype=torch.int64)
-    checks.integer("the number of columns", rows.shape[-1], 1, 1024)
+    _check_columns(rows)
     columns = [column.long() - column.min() for column in rows.T]
     sizes = [int(column.max()) + 1 for column in columns]
     if math.prod(sizes) >= 2**63:
