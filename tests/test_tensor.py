@@ -128,3 +128,8 @@ def test_repr():
         "dtype=torch.float32, device=cpu)"
     )
     assert "sites=2" in repr(x.to("meta"))
+
+
+def test_thousands_of_rows_can_be_chosen():
+    x, rows = sc.SparseTensor.from_dense(torch.rand(1, 2, 60, 60) + 1), torch.randperm(3600)
+    assert torch.equal(x[rows].coords, x.coords[rows])

@@ -62,6 +62,7 @@ def checked_coords(
     coords: Tensor, batch_size: int | None, shape: list[int] | None, remedy: str
 ) -> tuple[Tensor, Tensor]:
     """An int32 copy of coordinates of any integer type, and the batch size that they need."""
+    _check_columns(coords)
     exact = _comparable(coords)
     ends = backends.for_device(coords.device).extent(exact).flatten().tolist() if len(exact) else []
     return _int32_copy(exact), _checked_ends(coords, ends, batch_size, shape, remedy)
@@ -73,6 +74,7 @@ def indexed_coords(
     coords: Tensor, batch_size: int | None, shape: list[int] | None, remedy: str, check: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`checked_coords`, their `hash_grid` and their number of sites, with one wait for a GPU."""
+    _check_columns(coords)
     backend, exact = backends.for_device(coords.device), _comparable(coords)
     copy = _int32_copy(exact)
     grid, count = backend.hash_grid(copy)
@@ -101,7 +103,6 @@ def _check_columns(rows: Tensor) -> None:
 
 def _comparable(coords: Tensor) -> Tensor:
     """torch compares few unsigned types, and float64 is exact within the limits."""
-    _check_columns(coords)
     return coords if coords.dtype in (torch.int32, torch.int64) else coords.double()
 
 
