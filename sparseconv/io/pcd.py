@@ -1,6 +1,5 @@
-"""PCD files, with pypcd4 for their compression."""
+"""PCD files, with the LZF library for their compression."""
 
-import io
 import struct
 from collections.abc import Iterator
 from math import prod
@@ -16,6 +15,7 @@ from .reader import cut_short, rows_of, spans
 from .records import PADDING, RecordReader, Records, header_lines, packed, record_type, unpacked
 
 _LZF_RATIO = 88  # At best, three bytes stand for 264.
+_SIZES = struct.Struct("<II")  # of the compressed points, and of those expanded
 _LAYOUT = ("FIELDS", "SIZE", "TYPE", "COUNT")
 _NUMBER_TYPES = {"f2", "f4", "f8", *(kind + size for kind in "iu" for size in "1248")}
 
@@ -34,12 +34,12 @@ class PcdReader(RecordReader):
         super().__init__(path)
         with path.open("rb") as stream:
             lines = header_lines(stream, b"DATA")
-            start, sizes = stream.tell(), stream.read(8)
+            start, sizes = stream.tell(), stream.read(_SIZES.size)
         self._comments = [line for line in lines if line.startswith(b"#")]
         self._fields, self._entries = _parse(lines)
         encoding, count = self._entries["DATA"], int(self._entries["POINTS"])
         self._is_compressed = "compressed" in encoding
-        stored, expanded = struct.unpack("<II", sizes.ljust(8))
+        stored, expanded = _SIZES.unpack(sizes.ljust(_SIZES.size))
         if self._is_compressed and expanded < count * _record_type(self._fields, False).itemsize:
             # PCL compresses no padding, whatever the header lists.
             self._fields = [field for field in self._fields if field.name != "_"]
@@ -51,8 +51,8 @@ class PcdReader(RecordReader):
         if not self._is_compressed:
             self.check_size()
         elif count:
-            self._stored = 8 + stored
-            fits = start + self._stored <= self.size and expanded <= _LZF_RATIO * stored
+            self._stored = stored
+            fits = start + _SIZES.size + stored <= self.size and expanded <= _LZF_RATIO * stored
             if not fits or expanded != count * self.dtype.itemsize:
                 raise cut_short(count)
             checks.fits_in_memory("its points", 2 * expanded, "save it as binary, not compressed")
@@ -64,17 +64,19 @@ class PcdReader(RecordReader):
         return ((rows, whole[rows]) for rows in spans(self.count))
 
     def _expanded(self) -> Records:
-        from pypcd4 import pypcd4
+        import lzf
 
-        # As one field of bytes, since pypcd4 may read the file's own header another way.
-        entries = _entries(self.count * self.dtype.itemsize, "binary_compressed")
-        header = _header([_Field("byte", 1, "U", 1)], entries)
-        stored = np.fromfile(self.path, np.uint8, self._stored, offset=self.start)
-        stream: Any = io.BytesIO(header + stored.data)
+        size = self.count * self.dtype.itemsize
+        with self.path.open("rb") as stream:
+            stream.seek(self.start + _SIZES.size)
+            stored = stream.read(self._stored)
         try:
-            rest = pypcd4.PointCloud.from_fileobj(stream).pc_data["byte"]
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise ValueError("its compressed points are damaged") from error
+            expanded = lzf.decompress(stored, size)  # None if they would take more than that.
+        except ValueError:
+            expanded = None
+        if expanded is None or len(expanded) != size:
+            raise ValueError("its compressed points are damaged")
+        rest = np.frombuffer(expanded, np.uint8)
         records = np.empty(self.count, self.dtype)
         for field in unpacked(records).values():  # Each is stored whole, point by point.
             field[...] = rest[: field.nbytes].view(field.dtype).reshape(field.shape)

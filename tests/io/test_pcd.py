@@ -82,3 +82,10 @@ def test_float32_is_written_unless_it_moves_the_points(tmp_path, origin, width, 
     assert (file.metadata.data, file.metadata.size) == (encoding, (size, size, size, 4))
     assert np.array_equal(file.numpy(("x", "y", "z")), points.astype(f"f{size}"))
     assert file.pc_data["rgb"].tolist() == [0x1234FF] * 20
+
+
+@pytest.mark.parametrize("stored", [b"\xff\xff", b"\3abcd", b"\x0f" + bytes(16)])
+def test_compressed_points_that_are_damaged_too_few_or_too_many(tmp_path, stored):
+    header = b"FIELDS x y z\nSIZE 4 4 4\nTYPE F F F\nWIDTH 1\nPOINTS 1\nDATA binary_compressed\n"
+    (path := tmp_path / "a.pcd").write_bytes(header + struct.pack("<II", len(stored), 12) + stored)
+    refused(path, "compressed points are damaged")
