@@ -1,8 +1,12 @@
 """All that the code above the backends may ask about where a tensor is."""
 
+import functools
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
+from ..torch_private import current_cuda_stream, is_ordinary_call
 from . import cpu
 
 
@@ -27,3 +31,27 @@ def takes_words(features: Tensor, precision: str) -> bool:
 def is_capturing(tensor: Tensor) -> bool:
     """Whether work on it is being recorded in a CUDA graph, and so has no result yet."""
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def constant(values: Sequence[float], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A few numbers as a vector on the device of `like`, and by default of its type.
+
+    It replaces `like.new_tensor(values)`, which synchronises a GPU's stream and is an error while a
+    CUDA graph is captured. Callers share the result, so they must not edit it or hand it to a user.
+    """
+    dtype = dtype or like.dtype
+    if on_host(like) or not is_ordinary_call(like):  # A tracer stores the constant in its graph.
+        return like.new_tensor(values, dtype=dtype)
+    if is_capturing(like):
+        # A graph outlives any cache entry, so it fills in its own copy from kernel arguments.
+        return torch.stack([like.new_full((), value, dtype=dtype) for value in values])
+    stream = current_cuda_stream(like.get_device()) if like.is_cuda else 0
+    return _uploaded(tuple(values), dtype, like.device, stream)
+
+
+@functools.lru_cache(maxsize=256)
+def _uploaded(values: tuple[float, ...], dtype: torch.dtype, to: torch.device, _: int) -> Tensor:
+    """The last argument is the stream. Each has its own copy, which is ready in its own order."""
+    with torch.inference_mode(False):  # Autograd may save the result in a later call.
+        pinned = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=to.type == "cuda")
+        return torch.empty(len(values), dtype=dtype, device=to).copy_(pinned, non_blocking=True)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from .. import checks, ops
 from ..backends.curves import CURVES
+from ..backends.placement import constant
 from ..checks import PerAxis
 from ..derived import RowIndex, row_index
 from ..metadata import Metadata
@@ -96,7 +97,7 @@ def _order(sites: Metadata, curve: str, axes: Shape) -> Tensor:
 
 def _windows(sites: Metadata, sizes: Shape, shifts: Shape) -> Tensor:
     coords = sites.coords
-    cells = (coords + coords.new_tensor([0, *shifts])) // coords.new_tensor([1, *sizes])
+    cells = (coords + constant([0, *shifts], coords)) // constant([1, *sizes], coords)
     return ops.distinct(cells)[1]
 
 

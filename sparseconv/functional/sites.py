@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import checks
+from ..backends.placement import constant
 from ..checks import Array, PerAxis
 from ..derived import rows_at
 from ..metadata import checked_sites
@@ -26,8 +27,8 @@ def crop(x: SparseTensor, start: PerAxis, stop: PerAxis) -> SparseTensor:
     """The sites from `start` up to but not including `stop`, with their coordinates as they are."""
     check_sparse("the input", x)
     limits = x.metadata.dimensions, -checks.MAX_COORDINATE, checks.MAX_COORDINATE + 1
-    low = x.coords.new_tensor(checks.integers("start", start, *limits))
-    high = x.coords.new_tensor(checks.integers("stop", stop, *limits))
+    low = constant(checks.integers("start", start, *limits), x.coords)
+    high = constant(checks.integers("stop", stop, *limits), x.coords)
     return prune(x, ((x.coords[:, 1:] >= low) & (x.coords[:, 1:] < high)).all(1))
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import checks, ops
+from ..backends.placement import constant
 from ..checks import Array, PerAxis
 from ..metadata import checked_sites, trusted_metadata
 from ..tensor import SparseTensor, merge_duplicates
@@ -71,17 +72,17 @@ def voxelize_capped(
         points = checks.tensor("points", points, "N", "D")
         shape = checks.integers("spatial_shape", spatial_shape, points.shape[1])
         wide = points.double()
-        size, corner = (wide.new_tensor(v) for v in grid(voxel_size, origin, len(shape)))
+        size, corner = (constant(v, wide) for v in grid(voxel_size, origin, len(shape)))
         # A stray point may be beyond the range of sites, so the origin stands in for it. The rest
         # keep their type, which decides whether they are warned of as too coarse.
-        stray = (wide < corner - size) | (wide > corner + size * wide.new_tensor(shape))
+        stray = (wide < corner - size) | (wide > corner + size * constant(shape, wide))
         points = points.where(~stray, corner.to(points.dtype))
     coords, batch_size = point_sites(points, voxel_size, batch, origin)
     features = checks.tensor("features", features, "N", "C")
     checks.floating("features", features)
     checks.same_rows("features", features, "points", coords)
     if shape is not None:
-        inside = ((coords[:, 1:] >= 0) & (coords[:, 1:] < coords.new_tensor(shape)) & ~stray).all(1)
+        inside = ((coords[:, 1:] >= 0) & (coords[:, 1:] < constant(shape, coords)) & ~stray).all(1)
         coords, features = coords[inside], features[inside]
 
     first, voxel = ops.distinct(coords)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import checks, functional, nn, ops
+from ..backends.placement import constant
 from ..checks import Array
 from ..functional.voxels import Lengths
 from ..nn.module import placed
@@ -54,7 +55,7 @@ class PointVoxelUNet(torch.nn.Module):
             skips.append(y)
             y = run_stage(stage, unet.checkpoint, y)
         detail = middle(detail) + at_points(y)
-        parents = x.coords // x.coords.new_tensor([1, *y.stride])
+        parents = x.coords // constant([1, *y.stride], x.coords)
         coarse = functional.lookup(y, parents)[voxel]
         y = y.with_features(ops.mean_rows(detail, coarse, y.coords.shape[0]))
         for stage in unet.up:

@@ -36,17 +36,6 @@ def launch(name: str, dimensions: int, items: int, first: Tensor, *others: Tenso
         _call(driver.cuCtxPopCurrent)
 
 
-def constants(values: list[Any], dtype: torch.dtype, like: Tensor) -> Tensor:
-    """A few numbers on the device of `like`, ready in the current stream's order, with no wait."""
-    return _upload(tuple(values), dtype, like.device, device.current_stream(like.get_device()))
-
-
-@functools.lru_cache(maxsize=256)
-def _upload(values: tuple[Any, ...], dtype: torch.dtype, to: torch.device, _: int) -> Tensor:
-    pinned = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=to.type == "cuda")
-    return pinned.to(to, non_blocking=True)
-
-
 @functools.cache
 def _context(index: int) -> Any:
     """The primary context, in which torch's memory and streams live."""

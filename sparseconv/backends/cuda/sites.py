@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ... import checks
-from .driver import constants, launch
+from ..placement import constant
+from .driver import launch
 from .operands import plain, require
 
 
@@ -47,7 +48,7 @@ def neighbours(
     grid = plain("grid", grid, coords, torch.int64, 3 * rows + 1)
     require(queries.device == coords.device, "queries is on another device")
     table = coords.new_empty(len(offsets) // len(stride), len(queries))
-    window = constants([*stride, *offsets], torch.int32, coords)
+    window = constant([*stride, *offsets], coords)
     arguments = coords, rows, grid, queries, len(queries), window, table
     launch("find_neighbours", len(stride), table.numel(), *arguments)
     return table
@@ -101,7 +102,7 @@ def quantize(points: Tensor, origin: list[float], size: list[float]) -> tuple[Te
     wide = points.dtype == torch.float64
     points = plain("points", points if wide else points.float(), points, None, None, len(size))
     coords = points.new_empty(len(points), 1 + len(size), dtype=torch.int32)
-    lattice, failures = constants([*origin, *size], torch.float64, points), coords.new_zeros(1)
+    lattice, failures = constant([*origin, *size], points, torch.float64), coords.new_zeros(1)
     name = "quantize_double" if wide else "quantize_float"
     launch(name, len(size), len(points), points, lattice, coords, failures)
     return coords, int(failures)
@@ -152,4 +153,4 @@ def _window(
 ) -> Tensor:
     bounds = [size for shape in shapes for size in shape or stride]
     require(len(bounds) == len(shapes) * len(stride), "shape needs one value per axis")
-    return constants([*stride, *bounds, *rest], torch.int32, like)
+    return constant([*stride, *bounds, *rest], like)

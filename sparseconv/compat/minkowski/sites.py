@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ... import checks, ops
+from ...backends.placement import constant
 from ...derived import is_distinct, rows_at, rulebook_between
 from ...metadata import Metadata, checked_sites, on_same_grid, trusted_metadata
 from ...rulebook import Rulebook
@@ -33,7 +34,7 @@ class Sites:
     @lasting
     def coordinates(self) -> Tensor:
         """A new int32 [N, 1 + D] tensor, in the library's units."""
-        return self.metadata.coords * self.metadata.coords.new_tensor([1, *self.unit])
+        return self.metadata.coords * constant([1, *self.unit], self.metadata.coords)
 
     def like(self, coords: Tensor, stride: Shape, unit: Shape) -> "Sites":
         return Sites(on_same_grid(self.metadata, coords), stride, unit)
@@ -72,8 +73,8 @@ class Sites:
     def cell_rows(self, coordinates: Tensor) -> Tensor:
         """int64: the row of the cell that holds each point, or -1. Stride zero is one cell."""
         cells = floored(coordinates)[0]
-        cells = cells // cells.new_tensor([1, *(max(step, 1) for step in self.stride)])
-        cells *= cells.new_tensor([1, *over(self.stride, self.unit)])
+        cells = cells // constant([1, *(max(step, 1) for step in self.stride)], cells)
+        cells *= constant([1, *over(self.stride, self.unit)], cells)
         return rows_at(self.metadata, cells, [0] * len(self.stride))[0].long()
 
     @lasting
@@ -104,8 +105,8 @@ def distinct_sites(coordinates: Tensor, stride: Shape) -> tuple[Sites, Tensor, T
     coords, batch_size = floored(coordinates)
     unit, has_values = (1,) * len(stride), not torch.compiler.is_exporting()
     may_divide = has_values and min(stride) > 0 and stride != unit
-    if may_divide and not (coords[:, 1:] % coords.new_tensor(stride)).any():
-        coords, unit = coords // coords.new_tensor([1, *stride]), stride
+    if may_divide and not (coords[:, 1:] % constant(stride, coords)).any():
+        coords, unit = coords // constant([1, *stride], coords), stride
     metadata = trusted_metadata(coords, batch_size, None)
     if has_values and is_distinct(metadata):
         first, inverse = (torch.arange(len(coords), device=coords.device) for _ in range(2))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ... import checks, functional, ops, tensor
+from ...backends.placement import constant
 from ...checks import Array, PerAxis
 from ...functional.interpolation import surrounding_rows
 from ...metadata import trusted_metadata
@@ -181,11 +182,11 @@ class SparseTensor(Rows):
             raise ValueError(
                 f"{name} must be a multiple of tensor stride {self.tensor_stride}, but is {values}"
             )
-        return coords.new_tensor([corner])
+        return constant(corner, coords)[None].clone()
 
     def _steps(self, contract: bool) -> Tensor:
         steps = [max(step, 1) if contract else 1 for step in self.tensor_stride]
-        return self._places.metadata.coords.new_tensor(steps)
+        return constant(steps, self._places.metadata.coords)
 
     def _index(self, start: Tensor, contract: bool) -> Tensor:
         index = self._places.coordinates()
@@ -233,7 +234,7 @@ class TensorField(Rows):
         if coordinate_map_key is None:
             stride = checks.integers("tensor_stride", tensor_stride, self.D)
             cells = floored(self._places.coordinates())[0]
-            cells[:, 1:] -= cells[:, 1:] % cells.new_tensor(stride)
+            cells[:, 1:] -= cells[:, 1:] % constant(stride, cells)
             sites, _, rows = distinct_sites(cells, stride)
             key = add_sites(manager, sites)
             keep_rows_in_cells(manager, self._places, sites, rows)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import checks, ops
+from ...backends.placement import constant
 from ...checks import PerAxis
 from ...derived import is_distinct
 from ...functional.windowed import check_dimensions
@@ -209,7 +210,7 @@ def native_coords(locations: Tensor, size: Shape) -> tuple[Tensor, int]:
         )
     if torch.compiler.is_exporting():  # The graph checks them when it runs.
         return checked_sites(locations.roll(1, 1), None, size)[:2]
-    outside = (locations < 0) | (locations >= locations.new_tensor([*size, checks.MAX_COORDINATE]))
+    outside = (locations < 0) | (locations >= constant([*size, checks.MAX_COORDINATE], locations))
     if outside.any():
         raise ValueError(
             f"location {locations[outside.any(1)][0].tolist()}, with its sample index last, is "

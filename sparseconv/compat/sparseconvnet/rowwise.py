@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends.placement import constant
 from ...functional.norm import RELU, Activation
 from ...nn.roles import Unchanged, declare
 from .tensor import Layer, SparseConvNetTensor, features_of, to_native, with_features
@@ -84,7 +85,7 @@ class AddCoords(Layer):
 
     def forward(self, input: SparseConvNetTensor) -> SparseConvNetTensor:
         x = to_native(input)
-        half = (x.coords.new_tensor(x.spatial_shape) - 1).double() / 2
+        half = (constant(x.spatial_shape, x.coords) - 1).double() / 2
         scaled = (x.coords[:, 1:] - half) / half.clamp(min=0.5)  # An axis of one cell gives zero.
         return with_features(input, torch.cat([x.features, scaled.to(x.dtype)], 1))
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import checks, functional, ops
+from ...backends.placement import constant
 from ...nn.module import Device
 from ..unsupported import leaving_out
 from .cumm import tensorview
@@ -97,9 +98,9 @@ class PointToVoxel:
                 f"{self.device}, but these have {pc.shape[1]} on {pc.device}"
             )
         points = checks.widened(pc[:, : self.ndim]).flip(1)
-        low, size = points.new_tensor([self.coors_range[: self.ndim], self.vsize])
+        low, size = constant(self.coors_range[: self.ndim], points), constant(self.vsize, points)
         cells = ((points - low) / size).floor()
-        inside = ((cells >= 0) & (cells < cells.new_tensor(self.grid_size))).all(1)
+        inside = ((cells >= 0) & (cells < constant(self.grid_size, cells))).all(1)
         cells = cells[inside].int()
         x, voxels, counts = functional.voxelize_capped(
             cells,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import checks, ops
+from ...backends.placement import constant
 from ...checks import PerAxis
 from ...derived import rulebook_between
 from ...nn.packing import as_convolution
@@ -144,9 +145,9 @@ def _coarse_level(
     if is_empty(coords) or (kmap_mode == "hashmap" and by_parents):
         return new_level(level, ops.parents(coords, stride, None))
 
-    (lows, highs), steps = extent(coords[:, 1:]), coords.new_tensor(stride)
-    margins = lows.new_tensor([2 * p - (k - 1) for k, p in zip(sizes, padding, strict=True)])
-    high = (highs + margins) // steps if bounds is None else highs.new_tensor(bounds[1:]) - 1
+    (lows, highs), steps = extent(coords[:, 1:]), constant(stride, coords)
+    margins = constant([2 * p - (k - 1) for k, p in zip(sizes, padding, strict=True)], lows)
+    high = (highs + margins) // steps if bounds is None else constant(bounds[1:], highs) - 1
     if get_allow_negative_coordinates():
         low = (lows - margins).sign() * ((lows - margins).abs() // steps)  # towards zero
     else:
@@ -171,7 +172,7 @@ def _generate(x: SparseTensor, level: Level, window: Window) -> Step:
         raise ValueError("a generative layer needs a tensor that has a spatial_range")
     finer, taps = common.finer_stride(x, stride), cube(sizes, centred(sizes), _ONES, stride)
     sites = ops.reach(level.metadata.coords, stride, taps.offsets, True, None)
-    sites = sites.clamp(min=0).minimum(sites.new_tensor([checks.MAX_COORDINATE, *bounds[1:]]) - 1)
+    sites = sites.clamp(min=0).minimum(constant([checks.MAX_COORDINATE, *bounds[1:]], sites) - 1)
     fine = new_level(level, sites[ops.distinct(sites)[0]])
     mirrored = Offsets(tuple(tuple(-each for each in tap) for tap in taps.taps), stride)
     output = moved(x, fine, fine.new_indices(), finer)

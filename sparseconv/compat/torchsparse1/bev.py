@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import checks, ops
+from ...backends.placement import constant
 from ...tensor import SparseTensor as Native
 from ...tensor import merge_duplicates
 from ..torchsparse_common.tensor import make_ntuple
@@ -65,7 +66,7 @@ class ToBEVConvolution(_ByHeight):
 
     def forward(self, input: SparseTensor) -> SparseTensor:
         stride = tuple(each * self.stride for each in make_ntuple(input.stride, 3))
-        cell = input.coords.new_tensor([*stride, 1])
+        cell = constant([*stride, 1], input.coords)
         corners = input.coords // cell * cell
         return SparseTensor(*_flattened(self._products(input), corners, self.dim, "sum"), stride)
 
@@ -119,9 +120,10 @@ def _flattened(feats: Tensor, coords: Tensor, dim: int, reduce: str) -> tuple[Te
 
 
 def _dense(layer: Any, x: SparseTensor, feats: Tensor, heights: int) -> Tensor:
-    cells = (x.coords - layer.offset) // x.coords.new_tensor([*make_ntuple(x.stride, 3), 1])
+    cells = (x.coords - layer.offset) // constant([*make_ntuple(x.stride, 3), 1], x.coords)
     cells[:, layer.dim].clamp_(0, heights - 1)
     others = [axis for axis in range(3) if axis != layer.dim]
-    shape = [heights, *layer.shape[others].tolist()]
-    sums = Native(feats, cells[:, [3, layer.dim, *others]], spatial_shape=shape, reduce="sum")
+    shape = [heights, *(size for axis, size in enumerate(layer.shape.tolist()) if axis in others)]
+    coords = torch.stack([cells[:, axis] for axis in (3, layer.dim, *others)], 1)
+    sums = Native(feats, coords, spatial_shape=shape, reduce="sum")
     return sums.to_dense().transpose(1, 2).flatten(1, 2)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ... import checks, ops
+from ...backends.placement import constant
 from ...checks import PerAxis
 from ...nn.packing import as_convolution
 from ...nn.roles import declare
@@ -103,10 +104,10 @@ def _coarse_level(x: SparseTensor, level: Level, sizes: Shape, stride: Shape) ->
         sites = ops.parents(coords, cell, None)
     else:
         negated = [-offset for offset in _taps(x, level, sizes, cell).offsets]
-        lowest = -(-extent(coords[:, 1:])[0] // coords.new_tensor(cell))
+        lowest = -(-extent(coords[:, 1:])[0] // constant(cell, coords))
         sites = within(ops.reach(coords, cell, negated, False, None), lowest)
     coarse = new_level(level, sites)
-    return coarse.in_form((coarse.coords * sites.new_tensor([1, *unit])).roll(-1, 1), unit)
+    return coarse.in_form((coarse.coords * constant([1, *unit], sites)).roll(-1, 1), unit)
 
 
 declare([Conv3d], as_convolution, takes=(SparseTensor,))

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...backends.placement import constant
 from ...checks import PerAxis
 from ..torchsparse_common.points import corner_weights
 from ..torchsparse_common.tensor import Level, Voxels, declare_tensor, make_ntuple
@@ -33,7 +34,7 @@ class SparseTensor(Voxels):
         """Over the stride, so that the core sees a dense grid, unless a site lies between."""
         sites, unit = coords.roll(1, 1), make_ntuple(self.stride, 3)
         if max(unit) > 1:
-            steps = sites.new_tensor([1, *unit])
+            steps = constant([1, *unit], sites)
             sites, unit = (sites, (1, 1, 1)) if (sites % steps).any() else (sites // steps, unit)
         return Level.of(sites, None, None).in_form(coords, unit)
 

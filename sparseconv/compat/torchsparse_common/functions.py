@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import checks, functional
+from ...backends.placement import constant
 from .tensor import Voxels, check_tensor, fapply, level_of, space_of
 
 
@@ -40,8 +41,8 @@ def spcrop(
     space = space_of(input)
     is_inside = torch.ones_like(space, dtype=torch.bool)
     if coords_min is not None:
-        is_inside &= space >= space.new_tensor(checks.each_axis("coords_min", coords_min, 3))
+        is_inside &= space >= constant(checks.each_axis("coords_min", coords_min, 3), space)
     if coords_max is not None:
-        is_inside &= space < space.new_tensor(checks.each_axis("coords_max", coords_max, 3))
+        is_inside &= space < constant(checks.each_axis("coords_max", coords_max, 3), space)
     rows, kind = is_inside.all(1), type(input.with_feats(input.feats))
     return kind(input.feats[rows], input.coords[rows], input.stride)

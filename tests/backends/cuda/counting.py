@@ -1,7 +1,8 @@
 """Counts what the host would ask of a GPU, while the GPU backend runs on CPU tensors.
 
 A *call* is a launch of one of our kernels, or a torch operator that would launch any. Views and
-allocations are free. A *wait* is whatever makes the host read from the device.
+allocations are free. A *wait* is whatever synchronises the host with the stream: a read from the
+device, or a blocking copy to it, which is counted under the name "upload".
 """
 
 import contextlib
@@ -54,6 +55,20 @@ class Tally(TorchDispatchMode):
                 self.waits["tolist"] += 1
             return tolist(tensor)
 
+        def count_uploads(owner, name, is_upload):
+            def counted(*arguments, **options):
+                result = make(*arguments, **options)
+                if is_upload(*arguments, **options):
+                    self.waits["upload"] += 1
+                    self._on_host.pop(result, None)
+                return result
+
+            make = getattr(owner, name)
+            patch.setattr(owner, name, counted, raising=False)
+
+        count_uploads(torch.Tensor, "new_tensor", lambda like, *_, **__: like not in self._on_host)
+        count_uploads(torch, "tensor", goes_to_a_tensors_device)
+        count_uploads(torch, "as_tensor", goes_to_a_tensors_device)
         patch.setattr(programs.Kernel, "run", counted_run)
         patch.setattr(sites, "launch", counted_launch)
         patch.setattr(torch.Tensor, "tolist", counted_tolist, raising=False)
@@ -75,11 +90,22 @@ class Tally(TorchDispatchMode):
         )
         if name == "lift_fresh" or (given and all(each in self._on_host for each in given)):
             self._on_host.update(dict.fromkeys(made))
-        elif name in WAITING.split() or (name.startswith("index") and has_mask(given[1:])):
+            return result
+        # On a GPU the host's operand had to be copied first, by `.to(device)` or by indexing with a
+        # list. A scalar travels as a kernel's argument.
+        is_async = name == "copy_" and args[2:] == (True,)
+        if not is_async and any(each.ndim and each in self._on_host for each in given):
+            self.waits["upload"] += 1
+        if name in WAITING.split() or (name.startswith("index") and has_mask(given[1:])):
             self.waits[name] += 1
         elif made and not (op.is_view or name in FREE.split()):
             self.calls[name] += 1
         return result
+
+
+def goes_to_a_tensors_device(data, *_, device=None, **__):
+    """Every device is the CPU here, but code that means the host names it by the string "cpu"."""
+    return isinstance(device, torch.device) and not isinstance(data, torch.Tensor)
 
 
 def has_mask(indices):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .... import checks
+from ....backends.placement import constant
 from ....checks import Array, PerAxis
 from ...arrays import distinct_rows, ravel_hash
 from ..sites import whole
@@ -123,7 +124,7 @@ def _scaled(coordinates: Any, size: Any) -> Tensor:
     if np.isscalar(size):
         scaled = coordinates if size == 1 else coordinates / size
     elif isinstance(coordinates, Tensor):
-        scaled = coordinates / torch.tensor(sizes, device=coordinates.device)
+        scaled = coordinates / constant(sizes, coordinates, torch.get_default_dtype())
     else:
         scaled = coordinates / np.asarray(size)
     return checks.tensor("coordinates", scaled)
