@@ -5,14 +5,14 @@ import os
 import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
 from rich.console import Console
 from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
-from ...io.files import SUFFIXES, find_clouds, folders_under
+from ...io.files import find_clouds, is_disk_full
 from ...notices import printable
 from ..inference import Report
 from ..metrics import Scores
@@ -47,7 +47,21 @@ def escape_missing_letters() -> None:
 
 
 def say(text: str) -> None:
-    print(printable(text), flush=True)
+    with _to_stdout():
+        print(printable(text), flush=True)
+
+
+@contextmanager
+def _to_stdout() -> Iterator[None]:
+    """Drops output that a full disk refused, or Python would fail on it again as it exits."""
+    try:
+        yield
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        with suppress(OSError):
+            sys.stdout.close()
+        raise OSError(error.errno, error.strerror, "standard output") from error
 
 
 def notify(text: str) -> None:
@@ -60,7 +74,7 @@ def complain(error: BaseException) -> None:
 
 
 def show(scores: Scores) -> None:
-    Console().print(scores.table())
+    _show_table(scores)
     say(scores.summary())
 
 
@@ -71,7 +85,12 @@ def show_files(scores: Scores) -> None:
             say(f"{name}: no point has a code of these classes")
             continue
         say(f"{name}: mean IoU {file.mean_iou:.3f}, accuracy {file.accuracy:.3f}")
-        Console().print(file.table())
+        _show_table(file)
+
+
+def _show_table(scores: Scores) -> None:
+    with _to_stdout():
+        Console().print(scores.table())
 
 
 def progress_bar() -> Progress:
@@ -104,23 +123,8 @@ def reporting(title: str) -> Iterator[Report]:
 def clouds_in(
     paths: list[Path], recursive: bool = False, out: Path | None = None
 ) -> dict[Path, Path]:
-    """The files that `paths` stand for, each with its name under its folder.
-
-    It gives a word about those that were passed over.
-
-    Args:
-        out: the folder of outputs. Inside an input folder, it is not searched.
-    """
-    found, folders = find_clouds(paths, recursive), [path for path in paths if path.is_dir()]
-    if recursive:
-        folders = [folder for top in folders for folder in folders_under(top)]
-    inside = [file for folder in folders for file in sorted(folder.glob("[!.]*"))]
-    others = {file for file in inside if file.suffix.lower() in SUFFIXES} - set(found)
-    if others and place()[0] == 0:
-        notify(f"Passing over {min(others)} and its like ({len(others)}); name any that is a cloud")
-    if out and not any(path.resolve().is_relative_to(out.resolve()) for path in paths):
-        return {f: name for f, name in found.items() if out.resolve() not in f.resolve().parents}
-    return found
+    """`find_clouds`, in which only the first process says what was passed over."""
+    return find_clouds(paths, recursive, out, notify if place()[0] == 0 else lambda line: None)
 
 
 def check_writable(folder: Path) -> None:
@@ -132,9 +136,9 @@ def check_writable(folder: Path) -> None:
     try:
         make()
     except OSError as error:
-        raise OSError(
-            f"cannot write in {folder}: {existing} is not a folder that you may write in"
-        ) from error
+        refused = f"{existing} is not a folder that you may write in"
+        reason = error.strerror if is_disk_full(error) else refused
+        raise OSError(f"cannot write in {folder}: {reason}") from error
     remove()
 
 
