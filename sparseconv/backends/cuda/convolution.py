@@ -17,7 +17,17 @@ from ..precision import EXACT, ONLY_ON_CPUS, precision_for
 from ..reference import FixedNorm
 from . import channelwise, device, norm, schedules, tiles
 from .operands import features_and_table, floats, require
-from .programs import Kernel, Options, blocks, gather_group, is_last, per_channel, shared, span
+from .programs import (
+    Kernel,
+    Options,
+    blocks,
+    gather_group,
+    is_last,
+    multiply_add,
+    per_channel,
+    shared,
+    span,
+)
 
 _PROGRAMS = 2  # for each processor. With fewer, a layer splits its sums to make more.
 _STEPS_PER_SPLIT = 8  # were every tap active. Fewer would not repay a sum's trip to memory.
@@ -236,7 +246,6 @@ def _multiply(
     WIDTH: tl.constexpr = COLUMNS + TAIL
     ACROSS: tl.constexpr = (OUTPUTS + WIDTH - 1) // WIDTH
     STEPS: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH  # for each tap
-    PRECISION: tl.constexpr = "tf32" if TF32 else "ieee"
     # Programs that gather the same rows are adjacent, and so find them in the cache.
     split, block = tl.program_id(0) % splits, tl.program_id(0) // splits
     start, group = block % ACROSS * WIDTH, block // ACROSS % GROUPS
@@ -260,10 +269,10 @@ def _multiply(
         matrix = filters + (group.to(tl.int64) * TAPS + tap) * OUTPUTS * INPUTS
         values = gather_group(features, source, input_rows, group, channel, GROUPS, INPUTS)
         weights = _weights(matrix, channel, column, OUTPUTS, INPUTS, TRANSPOSED)
-        total = tl.dot(values, weights, total, PRECISION)
+        total = multiply_add(values, weights, total, TF32)
         if TAIL:
             tail_weights = _weights(matrix, channel, tail_column, OUTPUTS, INPUTS, TRANSPOSED)
-            tail = tl.dot(values, tail_weights, tail, PRECISION)
+            tail = multiply_add(values, tail_weights, tail, TF32)
 
     is_row = place < rows
     if partial is not None:

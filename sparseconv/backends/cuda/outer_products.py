@@ -11,7 +11,7 @@ from ...cache import TableCache
 from .. import reference
 from . import channelwise, device, schedules, tiles
 from .operands import features_and_table, plain, require
-from .programs import Kernel, blocks, gather_group, put, span
+from .programs import Kernel, blocks, gather_group, multiply_add, put, span
 
 _PROGRAMS = 4  # for each processor
 _ENTRIES_PER_PIECE = 2048  # of the table. Fewer would not repay a sum's trip to memory.
@@ -120,7 +120,7 @@ def _outer_products(
             target = tl.load(targets + start + pair, pair < count, -1)
         values = gather_group(features, source, input_rows, group, channel, GROUPS, INPUTS)
         grads = gather_group(grad, target, rows, group, column, GROUPS, OUTPUTS)
-        total = tl.dot(tl.trans(grads), values, total, "tf32" if TF32 else "ieee")
+        total = multiply_add(tl.trans(grads), values, total, TF32)
     matrix = partial + (slot * GROUPS + group) * OUTPUTS * INPUTS
     put(matrix, column, channel, OUTPUTS, INPUTS, total)
 

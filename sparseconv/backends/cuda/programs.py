@@ -150,6 +150,29 @@ def per_channel(vector: tl.tensor, channel: tl.tensor, is_channel: tl.tensor) ->
 
 
 @triton.jit
+def multiply_add(
+    left: tl.tensor, right: tl.tensor, total: tl.tensor, TF32: tl.constexpr
+) -> tl.tensor:
+    """`total + left @ right`. Every matrix product goes through here.
+
+    Tensor cores truncate float32 to TF32. That would shrink every product, and the bias would grow
+    from layer to layer, so the factors are first rounded to nearest.
+    """
+    if TF32:
+        total = tl.dot(_nearest_tf32(left), _nearest_tf32(right), total, "tf32")
+    else:
+        total = tl.dot(left, right, total, "ieee")
+    return total
+
+
+@triton.jit
+def _nearest_tf32(values: tl.tensor) -> tl.tensor:
+    """Adds half of the last place that TF32 keeps, and clears the 13 bits below that place."""
+    bits = (values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(values == values, bits, 0x7FC00000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def is_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
     """Whether this is the last to get here of the programs that share a counter of `scratch`.
 

@@ -7,6 +7,7 @@ a stand-in for the driver. The Triton kernels run in Triton's interpreter, with 
 import ctypes
 import dataclasses
 import functools
+import operator
 import os
 import re
 import subprocess
@@ -17,6 +18,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from gpu_arithmetic import round_as_hardware
 
 HERE = Path(__file__).parent
 STREAM = 0x7FFF_1234_5678  # Wider than 32 bits, as a real handle is.
@@ -46,6 +48,8 @@ class Emulator:
         self.folder = folder
         source = (HERE / "host_driver.cpp").read_text()
         self.driver = ctypes.CDLL(build(source, folder / "driver.so", "-Wl,-soname,libcuda.so.1"))
+        source = (HERE / "host_products.cpp").read_text()
+        self.products = ctypes.CDLL(build(source, folder / "products.so", "-O3"))
         self.host_image = functools.cache(self._host_image)
         self._adopt_driver()
 
@@ -78,8 +82,10 @@ class Emulator:
         patch.setattr(device, "describe", lambda index: device.Gpu("sm_90", 132))
         patch.setattr(device, "current_stream", lambda index: STREAM)
         patch.setattr(device, "is_current", lambda index: True)
-        mend_interpreter(patch)
-        hasten_interpreter(patch)
+        fix_interpreter(patch)
+        round_as_hardware(patch, self.products)
+        speed_up_interpreter(patch)
+        remember_types(patch)
         check_accesses(patch)
 
 
@@ -92,28 +98,20 @@ def take_gpu_branches(patch):
     patch.setattr(placement, "on_host", lambda tensor: False)
 
 
-def mend_interpreter(patch):
-    """It multiplies bfloat16 as integers, and in Triton 3.6 cannot loop under NumPy 2.4."""
-    import triton.language as tl
+def fix_interpreter(patch):
+    """In Triton 3.6 it cannot loop under NumPy 2.4."""
     from triton.runtime import interpreter
 
-    builder = interpreter.InterpreterBuilder
-    dot, patch_tensor = builder.create_dot, interpreter._patch_lang_tensor
-
-    def widening_dot(self, a, b, *rest):
-        if a.dtype.scalar == tl.bfloat16:
-            a, b = (self.cast_impl(operand, tl.float32) for operand in (a, b))
-        return dot(self, a, b, *rest)
+    patch_tensor = interpreter._patch_lang_tensor
 
     def patch_tensor_and_index(tensor, scope):
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
-    patch.setattr(builder, "create_dot", widening_dot)
     patch.setattr(interpreter, "_patch_lang_tensor", patch_tensor_and_index)
 
 
-def hasten_interpreter(patch):
+def speed_up_interpreter(patch):
     """It patches the language again on each call of a helper, which takes most of its time."""
     from triton.runtime import interpreter
 
@@ -136,6 +134,37 @@ def hasten_interpreter(patch):
     )
     patch.setattr(interpreter.interpreter_builder, "options", unchecked)
     patch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+
+
+def remember_types(patch):
+    """The interpreter works out each result's type afresh, which takes longer than its values."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    numpy_type, new_block = interpreter._get_np_dtype, tl.block_type.__init__
+    new_tensor, numpy_types, blocks, tensors = tl.tensor.__init__, {}, {}, {}
+
+    def known_numpy_type(kind):
+        if kind.name not in numpy_types:
+            numpy_types[kind.name] = numpy_type(kind)
+        return numpy_types[kind.name]
+
+    def known_block(self, element_ty, shape):
+        key = element_ty.name, *map(operator.index, shape)
+        if key not in blocks:
+            new_block(self, element_ty, shape)
+            blocks[key] = vars(self).copy()
+        self.__dict__.update(blocks[key])
+
+    def known_tensor(self, handle, type):
+        if type.name not in tensors:
+            new_tensor(self, None, type)
+            tensors[type.name] = vars(self).copy()
+        self.__dict__.update(tensors[type.name], handle=handle)
+
+    patch.setattr(interpreter, "_get_np_dtype", known_numpy_type)
+    patch.setattr(tl.block_type, "__init__", known_block)
+    patch.setattr(tl.tensor, "__init__", known_tensor)
 
 
 def check_accesses(patch):

@@ -1,14 +1,21 @@
 """The Triton kernels, through their launch code, against the reference in float64."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
+from gpu_arithmetic import UNIT_ROUNDOFF, assert_within, nearest_tf32, summation_error
 from torch.testing import assert_close
 
 from sparseconv.backends import reference
 from sparseconv.cache import Cache, TableCache, cache_in_graph
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-ENTRIES = [(a, width) for a in ("half", "tf32", "ieee") for width in (32, 64, 96, 128, 256)]
+TILES = json.loads(Path(reference.__file__).with_name("cuda").joinpath("tiles.json").read_bytes())
+ENTRIES = sorted(
+    {(key.split()[-2], int(key.split()[-1])) for each in TILES.values() for key in each}
+)
 
 
 def random_table(taps, rows, input_rows, density=0.4):
@@ -19,24 +26,31 @@ def random_table(taps, rows, input_rows, density=0.4):
     return table.masked_fill_(torch.rand(taps, rows) >= share, -1)
 
 
-def check(gpu, name, *arguments, epsilon=None):
-    def widened(value):
-        floating = isinstance(value, torch.Tensor) and value.is_floating_point()
-        return value.double() if floating else value
+def on_floats(function, arguments):
+    def is_floating(value):
+        return isinstance(value, torch.Tensor) and value.is_floating_point()
 
+    return [function(each.double()) if is_floating(each) else each for each in arguments]
+
+
+def error_of(name, *arguments, tf32=False):
+    """Bounds the float32 error in a primitive each of whose results is a sum of products."""
+    terms, squares = (
+        getattr(reference, name)(*on_floats(each, arguments))
+        for each in (torch.ones_like, torch.square)
+    )
+    is_matrix_product = name in ("gather_multiply", "weight_gradient")
+    on_tensor_cores = is_matrix_product and (tf32 or arguments[0].dtype != torch.float32)
+    return summation_error(terms, squares, on_tensor_cores)
+
+
+def check(gpu, name, *arguments, tf32=False):
+    """With `tf32`, the first two arguments are factors that must be rounded to nearest."""
     actual = gpu(getattr(gpu.backend, name), *arguments)
-    expected = getattr(reference, name)(*map(widened, arguments))
-    pairs = zip(actual, expected, strict=True) if name == "gather_max" else [(actual, expected)]
-    for ours, theirs in pairs:
-        assert ours.is_contiguous()
-        if not theirs.is_floating_point():
-            assert_close(ours, theirs)
-            continue
-        assert ours.dtype == arguments[0].dtype
-        # One rounding of the result, and float32's error in the sum.
-        scale = float(theirs.nan_to_num(0, 0, 0).abs().max()) if theirs.numel() else 0
-        tolerance = {"rtol": torch.finfo(ours.dtype).eps, "atol": scale * (epsilon or 2e-6)}
-        assert_close(ours.double(), theirs, equal_nan=True, **tolerance)
+    assert actual.is_contiguous() and actual.dtype == arguments[0].dtype
+    factors = on_floats(nearest_tf32 if tf32 else torch.clone, arguments[:2])
+    exact = getattr(reference, name)(*factors, *on_floats(torch.clone, arguments[2:]))
+    assert_within(actual, exact, error_of(name, *arguments, tf32=tf32))
 
 
 def check_convolution(gpu, table, input_rows, groups, outputs, inputs, dtype, **options):
@@ -55,19 +69,37 @@ def either_path(request):
         request.getfixturevalue("large_paths")
 
 
-@pytest.mark.parametrize(("arithmetic", "width"), ENTRIES)
-@pytest.mark.parametrize("ragged", [False, True])
+def uses_tf32(gpu):
+    """Whether this GPU has TF32, and so uses it when that is allowed."""
+    from sparseconv.backends.cuda import device, tiles
+
+    return tiles.choose(device.describe(gpu.device.index or 0), "multiply", "tf32", 32, 32)[2]
+
+
+@pytest.mark.parametrize(
+    ("arithmetic", "width", "ragged"),
+    # Widths that are not a multiple of 8 take the entries up to 64, however wide they are.
+    [(*entry, False) for entry in ENTRIES] + [(*e, True) for e in ENTRIES if e[1] <= 64],
+)
 def test_every_entry_of_the_tile_table(
     gpu, float32_precision, either_path, arithmetic, width, ragged
 ):
-    from sparseconv.backends.cuda import tiles
-
-    assert {width for _, width in ENTRIES} == set(tiles.WIDTHS)
     float32_precision("tf32" if arithmetic == "tf32" else "ieee")
     dtype = torch.float16 if arithmetic == "half" else torch.float32
-    channels = (width - 3, 61) if ragged else (width, min(width, 128))
-    epsilon = 4e-3 if arithmetic == "tf32" else None
-    check_convolution(gpu, random_table(3, 150, 70), 70, 1, *channels, dtype, epsilon=epsilon)
+    inputs = min(width, 64 if arithmetic == "ieee" else 128)  # No tile takes more at once.
+    channels = (width - 3, 35) if ragged else (width, inputs)
+    table = random_table(3, 130 if arithmetic == "half" else 70, 70)  # Two tiles at least.
+    tf32 = arithmetic == "tf32" and uses_tf32(gpu)
+    check_convolution(gpu, table, 70, 1, *channels, dtype, tf32=tf32)
+
+
+def test_tf32_keeps_infinities_and_every_nan(gpu, float32_precision):
+    """Rounding adds to a number's bits, which could carry a NaN's into its sign."""
+    float32_precision("tf32")
+    bits = torch.tensor([[0x7F800000], [-0x800000], [0x7FFFFFFF], [-1], [0x7F800001]]).int()
+    features, table = bits.view(torch.float32), torch.arange(5).int()[None]
+    result = gpu(gpu.backend.gather_multiply, features, torch.ones(1, 2, 1, 1), None, table, False)
+    assert_close(result, features.expand(5, 2), equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -83,9 +115,15 @@ def test_any_channel_count(gpu, dtype, groups, outputs, inputs):
 @pytest.mark.parametrize("groups", [1, 4])
 @pytest.mark.parametrize(
     ("taps", "rows", "input_rows"),
-    [(1, 1, 1), (8, 0, 5), (8, 5, 0), (8, 0, 0), (1, 10_300, 30), (8, 2100, 900), (70, 65, 9)],
+    [(1, 1, 1), (8, 0, 5), (8, 5, 0), (8, 0, 0), (1, 1100, 30), (8, 150, 90), (40, 65, 9)],
 )
-def test_any_table(gpu, either_path, groups, taps, rows, input_rows):
+def test_any_table(gpu, either_path, monkeypatch, groups, taps, rows, input_rows):
+    from sparseconv.backends.cuda import outer_products, schedules
+
+    # With smaller blocks, tables of this size need several of each.
+    monkeypatch.setattr(outer_products, "_ENTRIES_PER_PIECE", 200)
+    monkeypatch.setattr(schedules, "_GROUPED_ROWS", 128)
+    monkeypatch.setattr(schedules, "_PAIR_ROWS", 128)
     table = random_table(taps, rows, input_rows, 0.8 if taps == 1 else 0.15)
     check_convolution(gpu, table, input_rows, groups, 4 // groups, 4 // groups, torch.float32)
 
@@ -97,8 +135,10 @@ def test_few_rows_and_many_channels_split_the_sum(gpu, monkeypatch, dtype, outpu
 
     asked, scratch = [], device.scratch
     monkeypatch.setattr(device, "scratch", lambda *a: asked.append(scratch(*a)) or asked[-1])
-    features, weight = torch.randn(9, 200).to(dtype), torch.randn(1, outputs, 200, 27).to(dtype)
-    bias, table = torch.randn(outputs).to(dtype), random_table(27, 70, 9, 0.1)
+    inputs = 40 if dtype == torch.float32 else 72  # Three steps a tap, so four unequal splits.
+    features = torch.randn(9, inputs).to(dtype)
+    weight = torch.randn(1, outputs, inputs, 11).to(dtype)
+    bias, table = torch.randn(outputs).to(dtype), random_table(11, 70, 9, 0.2)
     for mirrored in (True, False):
         check(gpu, "gather_multiply", features, weight, bias, table, mirrored)
     assert asked[0] is asked[1] and not asked[0][1].any()
@@ -122,21 +162,22 @@ def test_a_wide_weight_is_rounded_and_gets_a_wide_gradient(gpu, dtype, shape):
             grad, back, None, table, True
         )
 
-    bias = bias.bfloat16().float() if dtype == torch.bfloat16 else bias  # The emulator truncates.
     results = gpu(forward_and_back, features, grad, weight, bias, table)
     weight, bias = weight.to(dtype), bias.to(dtype)
     assert_close(
         results, gpu(forward_and_back, features, grad, weight, bias, table), rtol=0, atol=0
     )
-    expected = reference.gather_multiply(grad, weight.transpose(1, 2), None, table, True)
-    assert_close(results[1], expected, rtol=0, atol=32 * torch.finfo(dtype).eps)
+    back = grad, weight.transpose(1, 2), None, table, True
+    exact = reference.gather_multiply(*on_floats(torch.clone, back))
+    assert_within(results[1], exact, error_of("gather_multiply", *back))
     wide = gpu(gpu.backend.weight_gradient, features, grad, table, groups, [0, 3, 2, 1], True)
-    assert_close(wide, reference.weight_gradient(features.float(), grad.float(), table, groups))
-    assert wide.permute(0, 3, 2, 1).is_contiguous()
+    exact = reference.weight_gradient(features.double(), grad.double(), table, groups)
+    assert_within(wide, exact, error_of("weight_gradient", features, grad, table, groups))
+    assert wide.dtype == torch.float32 and wide.permute(0, 3, 2, 1).is_contiguous()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(2, 9, 5, 4), (1, 9, 200, 27), (6, 1, 1, 3)])  # One is split.
+@pytest.mark.parametrize("shape", [(2, 9, 5, 4), (1, 9, 72, 9), (6, 1, 1, 3)])  # One is split.
 def test_a_norm_a_sum_and_an_activation_after_the_product(gpu, dtype, shape):
     groups, outputs, inputs, taps = shape
     sizes = (9, groups * inputs), shape, (groups * outputs,), (20, groups * outputs)
@@ -150,9 +191,14 @@ def test_a_norm_a_sum_and_an_activation_after_the_product(gpu, dtype, shape):
 
     actual = gpu(fused, gpu.backend, features, weight, bias, table, residual, vectors)
     wide = [each.double() for each in (features, weight, bias, residual, vectors)]
-    expected = fused(reference, *wide[:3], table, *wide[3:])
-    tolerance = 4 * torch.finfo(dtype).eps * float(expected.abs().max())
-    assert_close(actual.double(), expected, rtol=0, atol=tolerance)
+    mean, variance, gain, shift = wide[4]
+    scale, product = gain / (variance + 0.1).sqrt(), (*wide[:3], table, False)
+    size = (reference.gather_multiply(*product).abs() + mean) * scale + shift + residual.abs()
+    # The epilogue rounds eight times, and a GPU's division may be two last places off. A depthwise
+    # layer instead stores its result in `dtype` before the norm, the sum and the activation.
+    share = 12 * UNIT_ROUNDOFF + 3 * torch.finfo(dtype).eps / 2 * (outputs == inputs == 1)
+    error = scale * error_of("gather_multiply", features, *product[1:]) + share * size
+    assert_within(actual, fused(reference, *wide[:3], table, *wide[3:]), error)
 
 
 def test_a_relu_gives_zero_for_minus_infinity_and_keeps_nan(gpu):
@@ -197,7 +243,9 @@ def test_pooling_and_interpolation(gpu, dtype, rows, input_rows, channels):
     features = torch.randint(-3, 3, (input_rows, channels)).to(dtype)  # Many ties.
     features[1:3, 0], features[4:6, 1] = torch.nan, -torch.inf
     table, grad = random_table(4, rows, input_rows), torch.randn(rows, channels).to(dtype)
-    check(gpu, "gather_max", features, table)
+    maxima = gpu(gpu.backend.gather_max, features, table)
+    assert_close(maxima, reference.gather_max(features, table), rtol=0, atol=0, equal_nan=True)
+    assert all(each.is_contiguous() for each in maxima)
     winners = torch.randint(-1, 3, (rows, channels), dtype=torch.int32)
     check(gpu, "gather_won", grad, winners, random_table(4, input_rows, rows))
     check(gpu, "blend", features, torch.rand(4, rows), table, False, rows)
@@ -207,7 +255,7 @@ def test_pooling_and_interpolation(gpu, dtype, rows, input_rows, channels):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("rows", "count", "channels"),
-    [(300, 270, 3), (200, 5, 40), (4200, 2, 1), (1300, 6, 40), (0, 3, 2), (0, 0, 2)],
+    [(300, 270, 3), (200, 5, 40), (1100, 2, 1), (900, 4, 40), (0, 3, 2), (0, 0, 2)],
 )
 def test_rows_that_share_an_index(gpu, dtype, rows, count, channels):
     index = torch.randint(max(count - 1, 1), (rows,))  # The last has no rows.
@@ -216,17 +264,23 @@ def test_rows_that_share_an_index(gpu, dtype, rows, count, channels):
     )
     values = torch.tensor([-torch.inf, -2.5, -1, -0.0, 0.0, 1e-3, torch.nan, -torch.nan])
     features = values[torch.randint(8, (rows, channels)).minimum(index[:, None] % 8)]
-    check(gpu, "argmax_rows", features.to(dtype), index, count)
+    operands = features.to(dtype), index, count
+    winners = gpu(gpu.backend.argmax_rows, *operands)
+    assert_close(winners, reference.argmax_rows(*on_floats(torch.clone, operands)))
+    assert winners.is_contiguous()
 
 
-@pytest.mark.parametrize("full", [255, 256, 257, 512, 9000])
-def test_one_overfull_index_among_many(gpu, full):
-    index = torch.cat([torch.arange(2000), torch.full((full - 1,), 256)])
+@pytest.mark.parametrize("full", [15, 16, 17, 32, 540])
+def test_one_overfull_index_among_many(gpu, monkeypatch, full):
+    from sparseconv.backends.cuda import rows
+
+    monkeypatch.setattr(rows, "_LONG", 16)  # The last case then has more pieces than a step takes.
+    index = torch.cat([torch.arange(100), torch.full((full - 1,), 16)])
     features = torch.randn(len(index), 33)
-    check(gpu, "sum_rows", features, index[torch.randperm(len(index))], 2000)
+    check(gpu, "sum_rows", features, index[torch.randperm(len(index))], 100)
     assert_close(
-        gpu(gpu.backend.mean_rows, features, index, 2001),
-        list(reference.mean_rows(features, index, 2001)),
+        gpu(gpu.backend.mean_rows, features, index, 101),
+        list(reference.mean_rows(features, index, 101)),
     )
 
 
