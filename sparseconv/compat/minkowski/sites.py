@@ -11,6 +11,7 @@ from ...derived import is_distinct, rows_at, rulebook_between
 from ...metadata import Metadata, checked_sites, on_same_grid, trusted_metadata
 from ...rulebook import Rulebook
 from ...window import Shape
+from ..lost_samples import check_samples
 from .kernels import KernelGenerator, cell_window, native_window
 
 lasting = torch.inference_mode(False)  # For what a manager keeps, which may later serve training.
@@ -49,6 +50,7 @@ class Sites:
         window = native_window(kernel, over(self.stride, self.unit), over(stride, self.unit))
         negated = [-offset for offset in window.offsets]
         coords = ops.reach(self.metadata.coords, window.stride, negated, False, None)
+        check_samples(self.metadata, window, coords)
         return self.like(coords, stride, stride)
 
     def generated(self, kernel: KernelGenerator, stride: Shape) -> "Sites":

@@ -11,6 +11,7 @@ from ...functional.windowed import check_dimensions
 from ...metadata import Metadata as Sites
 from ...tensor import SparseTensor
 from ...window import Shape, Window, make_window
+from ..lost_samples import check_samples
 from .metadata import Metadata, per_axis, sites_at, with_level
 from .tensor import Layer, SparseConvNetTensor, to_native
 
@@ -42,7 +43,9 @@ class Down(Resampling):
         self, metadata: Metadata, sites: Sites, window: Window
     ) -> tuple[Metadata, Shape]:
         size = coarse_size(sites.spatial_shape, window)
-        return with_level(metadata, output_sites(sites, window, "reach")), size
+        output = output_sites(sites, window, "reach")
+        check_samples(sites, window, output.coords)
+        return with_level(metadata, output), size
 
     def input_spatial_size(self, out_size: Tensor) -> Tensor:
         return torch.tensor(fine_size(out_size, self._window()), device="cpu")

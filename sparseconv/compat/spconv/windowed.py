@@ -16,6 +16,7 @@ from ...nn.packing import finished
 from ...tensor import trusted_tensor
 from ...torch_private import UpgradesState
 from ...window import Window, make_window, submanifold_window
+from ..lost_samples import check_samples
 from .core import ConvAlgo, SparseConvTensor, check_tensor, moved_to, sites_of
 from .modules import SparseModule
 from .sites import IndiceData, Sites
@@ -119,7 +120,9 @@ class Windowed(UpgradesState, SparseModule):
         return self._window()
 
     def _output_sites(self, metadata: Metadata, window: Window) -> Metadata:
-        return output_sites(metadata, window, "reach")
+        output = output_sites(metadata, window, "reach")
+        check_samples(metadata, window, output.coords)
+        return output
 
     def _check_reuse(self, saved: IndiceData, x: SparseConvTensor, window: Window) -> None:
         if not (self.subm and saved.is_subm):

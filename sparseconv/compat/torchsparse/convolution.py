@@ -162,7 +162,7 @@ def _coarse_level(
         reached = ops.parents(coords, stride, None)
     else:
         reached = ops.reach(coords, stride, window.offsets, False, None)
-    return new_level(level, within(reached, low, high))
+    return new_level(level, within(level, reached, low, high))
 
 
 def _generate(x: SparseTensor, level: Level, window: Window) -> Step:

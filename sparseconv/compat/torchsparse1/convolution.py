@@ -105,7 +105,7 @@ def _coarse_level(x: SparseTensor, level: Level, sizes: Shape, stride: Shape) ->
     else:
         negated = [-offset for offset in _taps(x, level, sizes, cell).offsets]
         lowest = -(-extent(coords[:, 1:])[0] // constant(cell, coords))
-        sites = within(ops.reach(coords, cell, negated, False, None), lowest)
+        sites = within(level, ops.reach(coords, cell, negated, False, None), lowest)
     coarse = new_level(level, sites)
     return coarse.in_form((coarse.coords * constant([1, *unit], sites)).roll(-1, 1), unit)
 

@@ -19,6 +19,7 @@ from ...nn.packing import Packable, finished
 from ...ops.registry import autocast
 from ...rulebook import Rulebook
 from ...window import Offsets, Shape, make_offsets, make_window
+from ..lost_samples import kept_sites
 from .tensor import Level, Voxels, check_tensor, level_of, make_ntuple, moved
 
 Operands = Callable[[Tensor], tuple[Any, ...]]  # from features, a `Product`'s later fields
@@ -79,13 +80,13 @@ def tiles(kernel_size: Shape, stride: Shape) -> bool:
     return all(s in (1, k) for k, s in zip(kernel_size, stride, strict=True))
 
 
-def within(coords: Tensor, low: Tensor, high: Tensor | None = None) -> Tensor:
-    """The sites from `low` up to and including `high`."""
+def within(source: Level, coords: Tensor, low: Tensor, high: Tensor | None = None) -> Tensor:
+    """Of the sites reached from `source`, those from `low` up to and including `high`."""
     space = coords[:, 1:]
     is_inside = space >= low
     if high is not None:
         is_inside &= space <= high
-    return coords[is_inside.all(1)]
+    return kept_sites(source.metadata, coords, is_inside.all(1))
 
 
 def new_level(source: Level, coords: Tensor) -> Level:
