@@ -1,7 +1,8 @@
 """Attention within groups of rows, on torch's own kernels for every device.
 
-Groups of like size make a *bucket*, which is one dense batch. A group is padded only to its
-bucket's size, so work and memory stay near what the groups need however unequal they are.
+Groups of like size make a *bucket*, which is one dense batch, or several if there are very many.
+A group is padded only to its bucket's size, so work and memory stay near what the groups need
+however unequal they are.
 """
 
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from .. import checks
 
 _STEPS = 4  # bucket sizes from one power of two to the next, so padding adds under a quarter
+# cuDNN's and the flash kernels put the batch on an axis of a CUDA grid that goes no higher.
+_MAX_GROUPS = 65_535
 
 
 class Bucket(NamedTuple):
@@ -41,7 +44,8 @@ def layout_of(groups: Tensor) -> Layout:
     listed, ranked = counts.cpu()[by_class.cpu()], counts[by_class]
 
     rows, buckets, first_slots = [groups[:0]], [], torch.empty_like(counts)
-    parts = (each.split(numbers.tolist()) for each in (by_class, ranked, listed))
+    sizes = [min(_MAX_GROUPS, n - at) for n in numbers.tolist() for at in range(0, n, _MAX_GROUPS)]
+    parts = (each.split(sizes) for each in (by_class, ranked, listed))
     used = 0
     for chosen, lengths, known in zip(*parts, strict=True):
         shortest, size = map(int, known.aminmax())

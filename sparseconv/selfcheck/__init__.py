@@ -37,6 +37,7 @@ def usual_cases(coords: Tensor) -> Iterator[Case]:
     yield from cloud.convolutions(torch.float32, 32, 32, "up")
     yield from cloud.norms(torch.float16, 32)
     yield from cloud.channelwise(torch.float32, 8)
+    yield from cloud.attention(torch.float16, torch.arange(1, 21))
 
 
 def report(device: torch.device) -> Iterator[Outcome | str]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import backends
+from .. import backends, ops
 from ..backends import cpu, reference
 from ..backends.reference import FixedNorm, Running
 from ..cache import Cache, TableCache
@@ -15,8 +15,9 @@ from ..window import Window, make_window, submanifold_window
 
 _CUBE, _DOWN = submanifold_window(3, 3, 1), make_window(3, 2, 2, 0, 1)
 _EPS = 1e-5
+_HEADS = 2
 _SUMS = 2e-5  # float32's error in a long sum, as a share of the largest result
-_TF32 = 4e-3
+_TF32 = 2 * 2**-11  # Each of a product's two factors is rounded to eleven bits.
 
 
 class Case(NamedTuple):
@@ -26,6 +27,7 @@ class Case(NamedTuple):
     call: Callable[..., Any]
     arguments: tuple[Any, ...]
     is_gradient: bool = False
+    roundings: int = 4  # to the arguments' type, at most, on the way to a result
 
 
 class Outcome(NamedTuple):
@@ -54,7 +56,8 @@ def compare(case: Case, device: torch.device, judge: torch.device) -> Outcome:
         return Outcome(case.name, error, 0)
     is_tf32 = dtype == torch.float32 and allows_tf32()
     name = f"{case.name}, {'TF32' if is_tf32 else str(dtype).removeprefix('torch.')}"
-    return Outcome(name, error, _TF32 if is_tf32 else max(2 * torch.finfo(dtype).eps, _SUMS))
+    limit = max(case.roundings * torch.finfo(dtype).eps / 2, _TF32 if is_tf32 else _SUMS)
+    return Outcome(name, error, limit)
 
 
 def allows_tf32() -> bool:
@@ -129,7 +132,7 @@ class Cloud:
         grad = grad.masked_fill(before_relu.abs() < 0.05, 0)  # Rounding could fall either way.
         operands = features, grad, *statistics
         yield Case("batch norm: gradients", _norm_gradients, operands, True)
-        yield Case("synchronised batch norm", _shared_norm, operands, True)
+        yield Case("synchronised batch norm", _sync_batch_norm, operands, True)
 
     def channelwise(self, dtype: torch.dtype, channels: int) -> Iterator[Case]:
         """The kernels that use no tensor core."""
@@ -152,6 +155,15 @@ class Cloud:
         yield Case("local convolution", _primitive("local_multiply"), (*operands, False))
         operands = features[:, :4], grad[:, :4] / math.sqrt(rows), table, index, count
         yield Case("local convolution: gradient", _primitive("local_gradient"), operands, True)
+
+    def attention(self, dtype: torch.dtype, sizes: Tensor) -> Iterator[Case]:
+        """Within groups of rows that have these sizes. torch's own kernels do the arithmetic."""
+        groups, name = torch.repeat_interleave(sizes), f"attention in {len(sizes):,} groups"
+        groups = groups[torch.randperm(len(groups), generator=self._random)]
+        qkv, grad = (self._values(dtype, len(groups), n * _HEADS * 8) for n in (3, 1))
+        yield Case(name, _attention, (qkv, groups))
+        # The output, its gradient, the probabilities and theirs, and the result, in each pass.
+        yield Case(f"{name}: gradient", _attention_gradient, (qkv, groups, grad), True, 10)
 
     def _values(self, dtype: torch.dtype, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._random).to(dtype)
@@ -197,6 +209,15 @@ def _input_gradient(
     return backend.gather_multiply(grad, transposed, None, table, mirrored)
 
 
+def _attention(_: Any, qkv: Tensor, groups: Tensor) -> Tensor:
+    return ops.attention(qkv, groups, _HEADS, Cache())
+
+
+def _attention_gradient(backend: Any, qkv: Tensor, groups: Tensor, grad: Tensor) -> Tensor:
+    with torch.enable_grad():
+        return torch.autograd.grad(_attention(backend, qkv.requires_grad_(), groups), qkv, grad)[0]
+
+
 def _batch_norm(backend: Any, features: Tensor, residual: Tensor, *vectors: Tensor) -> list[Any]:
     mean, variance, weight, bias = vectors
     running = Running(mean, variance, features.new_zeros((), dtype=torch.int64), 0.5)
@@ -208,7 +229,9 @@ def _norm_gradients(backend: Any, features: Tensor, grad: Tensor, *statistics: T
     return backend.batch_norm_gradient(features, *statistics, _EPS, None, grad, True, True)
 
 
-def _shared_norm(backend: Any, features: Tensor, grad: Tensor, *statistics: Tensor) -> list[Any]:
+def _sync_batch_norm(
+    backend: Any, features: Tensor, grad: Tensor, *statistics: Tensor
+) -> list[Any]:
     parts = torch.stack([backend.moments(part) for part in features.tensor_split([7])])
     count, mean, variance = backend.pool_moments(parts, None)
     norm = FixedNorm(mean, variance, statistics[2], statistics[3], _EPS)
