@@ -13,6 +13,7 @@ from ..io.source import open_cloud
 from ..notices import notice, notice_once_each
 from .classes import MAX_CLASSES, MAX_CODE, Class, classes_found, noise_codes, to_labels
 from .clouds import Columns, Reading, Records, joined, take
+from .failures import OnError, successes
 from .metrics import Scores
 
 _TOLERANCE = 0.011  # Another tool may round a point to the centimetre.
@@ -93,6 +94,8 @@ class Pair:
         points = np.concatenate([np.empty((0, 3)), *(part[0] for part in parts)])
         codes = np.concatenate([np.empty(0, np.int32), *(part[1] for part in parts)])
         del parts
+        # A KD-tree cannot split equal points, and each query near them would visit them all.
+        points, given_places = _distinct(points)
         tree = KDTree(points, balanced_tree=False)
         places, true_codes = [np.empty(0, np.int64)], [codes[:0]]
         for truth in self.reference.chunks():
@@ -105,11 +108,20 @@ class Pair:
                 )
             places.append(rows)
             true_codes.append(truth["code"].copy())
-        same = tree.query(points)[1]  # One of the points at each place stands for them all.
-        given = _paired(same[np.concatenate(places)], np.concatenate(true_codes), same, codes)
+        given = _paired(np.concatenate(places), np.concatenate(true_codes), given_places, codes)
         for truth in self.reference.chunks():
             yield truth, given[: len(truth)]
             given = given[len(truth) :]
+
+
+def _distinct(points: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+    """The different points, and each one's row among them. `np.unique` is far slower on rows."""
+    order = np.lexsort(points.T)
+    points, is_new = points[order], np.ones(len(points), bool)
+    is_new[1:] = (points[1:] != points[:-1]).any(1)
+    rows = np.empty(len(points), np.int64)
+    rows[order] = is_new.cumsum() - 1
+    return points[is_new], rows
 
 
 def _paired(
@@ -132,11 +144,15 @@ class _Reordered(Exception):
     """The files do not have the same points in the same rows."""
 
 
-def compare(pairs: Sequence[Pair], classes: Sequence[Class] | None) -> Scores:
+def compare(
+    pairs: Sequence[Pair], classes: Sequence[Class] | None, on_error: OnError | None = None
+) -> Scores:
     """Without `classes`, each code that is found is one, but for a LAS file's 0."""
     opened = [each for pair in pairs for each in (pair.labelled, pair.reference)]
     notice_once_each(remark for each in opened for remark in each.guesses())
-    counts = {pair.labelled.name: pair.gathered(_counted) for pair in pairs}
+    counts = dict(
+        successes(lambda pair: (pair.labelled.name, pair.gathered(_counted)), pairs, on_error)
+    )
     classes = classes or _classes_among(counts, all(pair.reference.is_las for pair in pairs))
     scores = Scores(classes)
     for name, found in counts.items():

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 
-from ..notices import notice_once_each
+from ..notices import notice, notice_once_each
 from .census import BLOCK_VOXELS
 from .clouds import Cloud, Columns, Reading, Records, random_part
+from .failures import OnError, caught, successes
 from .inference import Labeller, Report, quietly
 from .labels import Labels
 from .metrics import Scores
@@ -29,6 +30,7 @@ def evaluate(
     neighbours: bool = True,
     any_of: Sequence[str] = (),
     precision: str = "float32",
+    on_error: OnError | None = None,
 ) -> Scores:
     """Scores the model on every point that is not hidden and whose code is in one of its classes.
 
@@ -37,11 +39,29 @@ def evaluate(
     Args:
         neighbours: whether clouds that adjoin lend each other a margin.
         any_of: codes that may be any of several classes, as in the training setting.
+        on_error: is given the error of each cloud that fails, while the others are scored.
+            By default, or if all fail, an error is raised.
     """
     reading = reading_for(model, units, columns, exclude)
-    opened = [Columns(cloud, model.attributes, True, label_field, reading) for cloud in clouds]
+    opened = _opened(model, clouds, label_field, reading, on_error)
     notice_once_each(remark for each in opened for remark in each.remarks())
-    return scored(model, opened, votes, report, neighbours, any_of, precision)
+    return scored(model, opened, votes, report, neighbours, any_of, precision, on_error)
+
+
+def not_scored(error: Exception) -> None:
+    """The `on_error` of a training run, which no file that it only scores may end."""
+    notice(f"Not scored: {error}")
+
+
+def _opened(
+    model: Segmenter,
+    clouds: Iterable[Cloud],
+    label_field: str | None,
+    reading: Reading,
+    on_error: OnError | None,
+) -> list[Columns]:
+    how = model.attributes, True, label_field, reading
+    return successes(lambda cloud: Columns(cloud, *how), clouds, on_error)
 
 
 def scored(
@@ -52,15 +72,19 @@ def scored(
     neighbours: bool = True,
     any_of: Sequence[str] = (),
     precision: str = "float32",
+    on_error: OnError | None = None,
 ) -> Scores:
     labels = Labels(model.classes, any_of)
     scores, labeller = Scores(model.classes), Labeller(model, votes, precision=precision)
+
+    def include(at: int) -> None:
+        cloud, own = opened[at], Scores(model.classes)
+        for part in labeller.label(cloud, survey.lent_to(at) if neighbours else (), report):
+            labels.score(own, cloud.name, part.records["code"], part.labels)
+        scores.include(cloud.name if cloud.source else f"cloud {at + 1}", own)
+
     with closing(Neighbours(model, opened, range(len(opened)))) as survey:
-        for at, cloud in enumerate(opened):
-            own = Scores(model.classes)
-            for part in labeller.label(cloud, survey.lent_to(at) if neighbours else (), report):
-                labels.score(own, cloud.name, part.records["code"], part.labels)
-            scores.include(cloud.name if cloud.source else f"cloud {at + 1}", own)
+        successes(include, range(len(opened)), on_error)
     if math.isnan(scores.accuracy):
         raise ValueError("no point to be scored has a code of the model's classes")
     return scores
@@ -78,24 +102,31 @@ class HeldOut:
         any_of: Sequence[str],
     ) -> None:
         self._model, self._labels = model, Labels(model.classes, any_of)
-        self.clouds = [Columns(c, model.attributes, True, label_field, reading) for c in clouds]
-        limit = _HELD_OUT_POINTS // min(len(clouds), _HELD_OUT_FILES)
-        step = -(-len(clouds) // _HELD_OUT_FILES)
+        self.clouds = _opened(model, clouds, label_field, reading, not_scored)
+        count = len(self.clouds)
+        self._limit = _HELD_OUT_POINTS // min(count, _HELD_OUT_FILES)
+        step = -(-count // _HELD_OUT_FILES)
         self._parts: list[tuple[Columns, Records]] = []
-        for at in sorted(range(len(clouds)), key=lambda at: at % step):  # Spread over the list.
-            if len(self._parts) < _HELD_OUT_FILES:
-                cloud = self.clouds[at]
-                records = random_part(cloud, limit, BLOCK_VOXELS * model.voxel_size, [0])
-                if (self._labels.of(cloud.name, records["code"]) >= 0).any():
-                    self._parts.append((cloud, records))
-                else:
-                    cloud.drop_sample()
+        spread = [self.clouds[at] for at in sorted(range(count), key=lambda at: at % step)]
+        successes(self._hold, spread, not_scored)
         if not self._parts:
             raise ValueError("no point of the --val files has a code of these classes")
 
     def score(self) -> Scores:
         scores, labeller = Scores(self._model.classes), Labeller(self._model)
         for cloud, records in self._parts:
-            for part in labeller.label_part(cloud, records):
-                self._labels.score(scores, cloud.name, part.records["code"], part.labels)
+            with caught(not_scored):
+                own = Scores(self._model.classes)
+                for part in labeller.label_part(cloud, records):
+                    self._labels.score(own, cloud.name, part.records["code"], part.labels)
+                scores.include(cloud.name, own)
         return scores
+
+    def _hold(self, cloud: Columns) -> None:
+        """Keeps a part of the cloud, if one more is wanted and it has a point to score."""
+        if len(self._parts) < _HELD_OUT_FILES:
+            records = random_part(cloud, self._limit, BLOCK_VOXELS * self._model.voxel_size, [0])
+            if (self._labels.of(cloud.name, records["code"]) >= 0).any():
+                self._parts.append((cloud, records))
+            else:
+                cloud.drop_sample()

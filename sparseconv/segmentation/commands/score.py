@@ -8,6 +8,7 @@ from typing import Any
 from .. import evaluation
 from ..classes import Class, check_classes
 from ..comparison import Pair, compare
+from ..failures import OnError, successes
 from ..folder import holds_model, is_ready, load
 from ..metrics import Scores
 from ..settings import read_values
@@ -33,7 +34,15 @@ def evaluate(
     recursive: bool,
     json: bool,
     **flags: Any,
-) -> None:
+) -> int:
+    """Returns how many files failed. One that fails does not stop the others."""
+    failures = 0
+
+    def fail(error: Exception) -> None:
+        nonlocal failures
+        console.complain(error)
+        failures += 1
+
     for name, default in (_FOR_MODELS if reference else _FOR_REFERENCES).items():
         if flags.pop(name) != default:
             flag = "no-neighbours" if name == "neighbours" else name.replace("_", "-")
@@ -41,18 +50,27 @@ def evaluate(
                 f"--{flag} has no use {'with' if reference else 'without'} --reference"
             )
     if reference:
-        scores = _against_references(model, inputs or [], reference, recursive, **flags)
+        scores = _against_references(model, inputs or [], reference, recursive, fail, **flags)
     elif inputs:
         segmenter = load(model).to(console.chosen_device(flags.pop("device")))
         files = console.clouds_in(inputs, recursive)
         with console.reporting("Scoring") as report:
-            scores = evaluation.evaluate(segmenter, files, report=report, **flags)
+            scores = evaluation.evaluate(segmenter, files, report=report, on_error=fail, **flags)
     else:
         raise ValueError(
             "name a model and then labelled files, or files and then their --reference"
         )
     if json:
-        return print(json_format.dumps(scores.as_dict(), indent=2))
+        for line in json_format.dumps(scores.as_dict(), indent=2).splitlines():
+            say(line)
+        return failures
+    _show(scores)
+    if failures:
+        say(f"{failures} file(s) could not be scored, and are not in these figures")
+    return failures
+
+
+def _show(scores: Scores) -> None:
     console.show(scores)
     title = "Points of each true class (rows) by predicted class:"
     for line in ["", title, *scores.confusion_lines()]:
@@ -80,6 +98,7 @@ def _against_references(
     others: list[Path],
     references: list[Path],
     recursive: bool,
+    on_error: OnError,
     classes: list[str] | None,
     config: Path | None,
     **reading: Any,
@@ -93,25 +112,31 @@ def _against_references(
     known = named_classes(classes, config, model)
     labelled = console.clouds_in(others if model else [first, *others], recursive)
     truths = _references_of(labelled, console.clouds_in(references, recursive))
-    return compare([Pair(*files, known, **reading) for files in truths.items()], known)
+
+    def pair(file: Path) -> Pair:
+        if (count := len(truths[file])) != 1:
+            stem = _stem(labelled[file])
+            raise ValueError(f"{file} has {count or 'no'} reference files named {stem}")
+        return Pair(file, truths[file][0], known, **reading)
+
+    return compare(successes(pair, labelled, on_error), known, on_error)
 
 
-def _references_of(labelled: dict[Path, Path], references: dict[Path, Path]) -> dict[Path, Path]:
-    """Each labelled file's reference: the one of its name, in any format, or else the only one."""
+def _references_of(
+    labelled: dict[Path, Path], references: dict[Path, Path]
+) -> dict[Path, list[Path]]:
+    """Each labelled file's references: those of its name, in any format, or else the only one."""
     if len(labelled) == len(references) == 1:
-        return dict(zip(labelled, references, strict=True))
+        return {file: list(references) for file in labelled}
     by_stem: dict[Path, list[Path]] = {}
     for file, name in references.items():
         by_stem.setdefault(_stem(name), []).append(file)
     found = {}
     for file, name in labelled.items():
         alike = by_stem.get(_stem(name), [])
-        alike = [each for each in alike if each.name == file.name] or alike
-        if len(alike) != 1:
-            raise ValueError(f"{file} has {len(alike) or 'no'} reference files named {_stem(name)}")
-        found[file] = alike[0]
-    if unused := references.keys() - found.values():
-        console.notify(f"{min(unused)} and its like ({len(unused)}) have no labelled file to score")
+        found[file] = [each for each in alike if each.name == file.name] or alike
+    for file in sorted(set(references).difference(*found.values())):
+        console.notify(f"Passing over {file}: there is no labelled file of its name to score")
     return found
 
 
