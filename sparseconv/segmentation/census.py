@@ -2,15 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..io import fields
+from ..io import PointCloud, fields
+from ..io.source import Source, open_cloud
+from ..notices import notice
 from . import grid
 from .classes import MAX_CODE
 from .clouds import RETURNS, Cloud, Columns, Reading, Records, random_part
+from .failures import caught
 from .labels import Meaning
 from .model import ATTRIBUTES, MetricSegmenter, Segmenter, reading_as
 from .settings import Settings
@@ -21,11 +26,20 @@ _SAMPLED_FILES, _SAMPLED_POINTS = 200, 50_000_000
 _POINTS_PER_VOXEL = 2.7
 _SIZED_FILES, _SIZED_POINTS = 9, 2**19
 _DENSITY_VOXELS = 24  # the side of the squares that points are counted in
-_RAW = "none of its points has a code above 1, so it looks unlabelled; it is learnt from as it is"
+
+
+class UnclassifiedError(ValueError):
+    """A file was never classified. Its code 1 would teach that the ground is not ground."""
 
 
 class Census:
-    """Opens every cloud, and reads some labelled ones: 50 million points or 200 files."""
+    """Opens every cloud, and reads some labelled ones: 50 million points or 200 files.
+
+    A file that cannot be read is named in a notice and skipped, unless no file can be.
+
+    Args:
+        skips_unclassified: whether a file with no code above 1 is skipped, if others have some.
+    """
 
     def __init__(
         self,
@@ -33,18 +47,16 @@ class Census:
         settings: Settings,
         attributes: Sequence[str] | None,
         reading: Reading | None = None,
+        skips_unclassified: bool = True,
     ) -> None:
         if not clouds:
             raise ValueError("there is nothing to train on")
+        self._clouds, self._settings = clouds, settings
         self.reading = reading or reading_of(settings, MetricSegmenter)
-        how = True, settings.label_field, self.reading
-        opened = [Columns(cloud, attributes or (), *how) for cloud in clouds]
-        for meaning in map(Meaning.parse, settings.any_of):
-            if not any(meaning.covers(each.name) for each in opened):
-                raise ValueError(
-                    f"any_of is for {meaning.pattern}, and no training file is so named; "
-                    "folders are no part of a name"
-                )
+        self.skips_unclassified = skips_unclassified
+        self.skipped: set[int] = set()
+        errors: dict[int, Exception] = {}
+        opened = self._open_all(attributes or (), errors)
         self.is_las = all(each.is_las for each in opened)
         self._given_size = settings.voxel_size and settings.voxel_size * _common_length(opened)
         shared = [n for n in ATTRIBUTES if all(fields.find(each.fields, n) for each in opened)]
@@ -53,26 +65,59 @@ class Census:
         self._extremes: list[NDArray[np.float64]] = []  # [2, candidates] for each sampled file
         self._voxel_sizes: list[tuple[float, int]] = []  # each with the points that it is from
         self._densities: list[float] = []
-        self._remarks = [remark for each in opened for remark in each.remarks()]
+        self.remarks = [remark for each in opened for remark in each.remarks()]
         self.codes: Counter[int] = Counter()
         self.files: list[tuple[str, Counter[int]]] = []  # each sampled one's name and codes
         self.hidden = 0  # points of the sampled files
         self.sizes: list[int] = []  # each sampled file's points
         self.labelled: list[int] = []  # the sampled clouds
         self.unlabelled: list[int] = []  # others that were met on the way
-        for index in np.random.default_rng(0).permutation(len(clouds)).tolist():
-            if len(self.sizes) < _SAMPLED_FILES and sum(self.sizes) < _SAMPLED_POINTS:
-                columns = Columns(clouds[index], self._candidates, *how)
-                (self.labelled if self._count(columns, settings) else self.unlabelled).append(index)
+        self._sample(errors)
+        unclassified = [at for at, error in errors.items() if isinstance(error, UnclassifiedError)]
+        if unclassified and not self.labelled:  # Then 0 and 1 are the codes to be learnt.
+            self.skips_unclassified = False
+            errors = {at: error for at, error in errors.items() if at not in unclassified}
+            self._sample(errors)
+        self._skip_or_raise(errors)
         if not self.labelled:
             wanted = "of these classes; check --classes" if settings.classes else "to learn from"
             raise ValueError(f"no training point has a code {wanted}")
 
-    @property
-    def remarks(self) -> list[tuple[str, str]]:
-        """Files' names, each with something that the user should know of it."""
-        has_others = max(self.codes) > 1
-        return [pair for pair in self._remarks if has_others or pair[1] != _RAW]
+    def every_code(self) -> set[int]:
+        """The codes of all the clouds. It reads those that are outside the sample."""
+        codes, met = set(self.codes), {*self.labelled, *self.unlabelled, *self.skipped}
+        if others := [index for index in range(len(self._clouds)) if index not in met]:
+            notice(f"Reading {len(others):,} more file(s) for their codes; --classes saves that")
+        for index in others:
+            with caught(partial(self.skip, index)):
+                columns, found = self.columns(self._clouds[index], ()), set[int]()
+                for records in columns.chunks():
+                    found.update(np.unique(records["code"]).tolist())
+                if learnable(found, self._settings, columns.is_las):
+                    self.check_classified(columns, max(found))
+                codes |= found
+        return codes
+
+    def columns(self, cloud: Cloud | Source, attributes: Sequence[str]) -> Columns:
+        """A cloud, opened as training reads it."""
+        return Columns(cloud, attributes, True, self._settings.label_field, self.reading)
+
+    def skip(self, index: int, error: Exception) -> None:
+        """Leaves a cloud out of the run from now on."""
+        notice(f"Not training on a file: {error}")
+        self.skipped.add(index)
+
+    def check_classified(self, columns: Columns, highest_code: int) -> None:
+        """Only in the field `classification` do 0 and 1 have a known meaning."""
+        field = self._settings.label_field or "classification"
+        is_asprs = fields.plain(field) == "classification" and fields.find(columns.fields, field)
+        meanings = map(Meaning.parse, self._settings.any_of)
+        is_meant = any(each.code == 1 and each.covers(columns.name) for each in meanings)
+        if self.skips_unclassified and highest_code <= 1 and is_asprs and not is_meant:
+            raise UnclassifiedError(
+                f"{columns.name} has no code above 1, so it looks unlabelled; "
+                "to learn from it, give its code 1 a class with --any-of"
+            )
 
     @property
     def attributes(self) -> list[str]:
@@ -106,7 +151,47 @@ class Census:
         """The least and the most points to a unit of area, among the files."""
         return [float(f"{pick(self._densities):.3g}") for pick in (min, max)]
 
-    def _count(self, columns: Columns, settings: Settings) -> bool:
+    def _open_all(self, attributes: Sequence[str], errors: dict[int, Exception]) -> list[Columns]:
+        """Those that are sound. One that does not suit the settings is an error."""
+        opened = []
+        for index, cloud in enumerate(self._clouds):
+            source: PointCloud | Source
+            with caught(partial(errors.__setitem__, index)):
+                source = (
+                    cloud
+                    if isinstance(cloud, PointCloud)
+                    else open_cloud(Path(cloud), self.reading.columns)
+                )
+            if index not in errors:
+                opened.append(self.columns(source, attributes))
+        if not opened:
+            self._skip_or_raise(errors)
+        for meaning in map(Meaning.parse, self._settings.any_of):
+            if not any(meaning.covers(each.name) for each in opened):
+                raise ValueError(
+                    f"any_of is for {meaning.pattern}, and no training file is so named; "
+                    "folders are no part of a name"
+                )
+        return opened
+
+    def _sample(self, errors: dict[int, Exception]) -> None:
+        met = {*errors, *self.unlabelled}
+        for index in np.random.default_rng(0).permutation(len(self._clouds)).tolist():
+            is_full = len(self.sizes) >= _SAMPLED_FILES or sum(self.sizes) >= _SAMPLED_POINTS
+            if not is_full and index not in met:
+                with caught(partial(errors.__setitem__, index)):
+                    is_labelled = self._count(self.columns(self._clouds[index], self._candidates))
+                    (self.labelled if is_labelled else self.unlabelled).append(index)
+
+    def _skip_or_raise(self, errors: dict[int, Exception]) -> None:
+        """If every cloud has failed, the last error is raised."""
+        last = errors.popitem()[1] if len(errors) == len(self._clouds) else None
+        for index, error in errors.items():
+            self.skip(index, error)
+        if last:
+            raise last
+
+    def _count(self, columns: Columns) -> bool:
         """False, and nothing is counted, if no point has a code that could be learnt."""
         first, found = None, Counter[int]()
         varying = np.zeros_like(self._varying)
@@ -115,10 +200,9 @@ class Census:
             codes, counts = np.unique(records["code"], return_counts=True)
             found.update(dict(zip(codes.tolist(), counts.tolist(), strict=True)))
             varying |= (records["values"] != records["values"][0]).any(0)
-        if first is None or not learnable(found, settings, columns.is_las):
+        if first is None or not learnable(found, self._settings, columns.is_las):
             return False
-        if max(found) == 1 and fields.find(columns.fields, "classification"):
-            self._remarks.append((columns.name, _RAW))
+        self.check_classified(columns, max(found))
         self.codes.update(found)
         self.files.append((columns.name, found))
         self.hidden += columns.hidden

@@ -1,7 +1,7 @@
 """Training batches: random crops, from a few clouds at a time."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +12,9 @@ from torch import Tensor
 from ..notices import notice
 from . import augment
 from .census import PART_POINTS, Census
-from .clouds import Cloud, Columns
-from .labels import Labels
+from .clouds import Cloud
+from .failures import caught
+from .labels import Labels, Meaning
 from .model import AerialSegmenter, Segmenter, reading_for
 from .scenes import Part, Scene, is_varied
 from .settings import Settings
@@ -60,9 +61,10 @@ class Crops:
         settings = self._settings
         reading = reading_for(model, settings.units, settings.columns, settings.exclude)
         census = census or Census(clouds, settings, model.attributes, reading)
-        self._reading = census.reading
+        self._census = census
         self._labels = Labels(model.classes, settings.any_of)
         self.allowed = torch.from_numpy(self._labels.allowed)  # [labels, classes]
+        self.unused_codes = _unused_codes(census, self._labels)
         self.class_counts = _class_counts(census, self._labels)
         if not self.class_counts.any():
             raise ValueError("no training point has a code of these classes; check --classes")
@@ -77,7 +79,9 @@ class Crops:
         self._pace = min(max(tiny, 1), settings.crops)
         self._seed = [settings.seed, rank]
         self._held: dict[tuple[int, int | None], Scene] = {}
-        self._damaged: set[int] = set()
+        # A code that is met later, and is in no class, gets a notice unless it is one of these.
+        meant = (Meaning.parse(text).code for text in settings.any_of)
+        self._expected_codes = {0, *census.codes, *settings.ignore, *meant}
 
     def __getitem__(self, step: int) -> Batch:
         scenes = self._scenes(step // self._stay * self._pace)
@@ -88,6 +92,11 @@ class Crops:
         samples = torch.repeat_interleave(torch.tensor([len(crop[0]) for crop in crops]))
         return Batch(points, features, samples, labels)
 
+    def classes_in(self, batch: Batch) -> Tensor:
+        """[classes]: whether some point of the batch is, or may be, of each."""
+        counts = torch.bincount(batch.labels + 1, minlength=len(self.allowed) + 1)
+        return self.allowed[counts[1:] > 0].any(0)
+
     def _scenes(self, first: int) -> list[Scene]:
         """The window from `first` on an endless list of visits, which passes each file in turn."""
         held: dict[tuple[int, int | None], Scene] = {}
@@ -97,14 +106,13 @@ class Crops:
             lap, place = divmod(visit, count)
             order = _shuffled(count, *self._seed, 1, lap * (count > self._width))
             index, visit = int(order[place]), visit + 1
-            if index in self._damaged:
+            if index in self._census.skipped:
                 continue
             scene = self._held.get((index, None)) or self._held.get((index, visit))
-            try:
+            # The census read only some of the files, and hours of training may be at stake.
+            with caught(partial(self._census.skip, index)):
                 scene = scene or self._visit(index, visit)
-            except ValueError as error:  # The census read only some, and hours may be at stake.
-                notice(f"Not training on a file: {error}")
-                self._damaged.add(index)
+            if scene is None:
                 continue
             is_alike = scene.part.is_whole and not (is_varied(self._settings) and scene.is_labelled)
             key = index, None if is_alike else visit
@@ -113,7 +121,7 @@ class Crops:
                 held[key] = scene
         self._held = {k: s for k, s in self._held.items() if k in held or not s.is_labelled}
         if not held:
-            raise ValueError("no training point has a code of these classes; check --classes")
+            raise ValueError("every file with points of these classes had to be skipped")
         return list(held.values())
 
     def _visit(self, index: int, visit: int) -> Scene:
@@ -121,10 +129,20 @@ class Crops:
         parts = (scene.part for (cloud, _), scene in self._held.items() if cloud == index)
         part = next((part for part in parts if part.is_whole), None)
         if part is None:
-            inputs = self._model.attributes, True, self._settings.label_field, self._reading
-            columns = Columns(self._clouds[index], *inputs)
+            columns = self._census.columns(self._clouds[index], self._model.attributes)
             part = Part(self._model, columns, self._labels, self._limit, [*self._seed, 2, visit])
+            self._check_codes(part)
         return Scene(self._model, part, self._settings, [*self._seed, 3, visit])
+
+    def _check_codes(self, part: Part) -> None:
+        """Does for a file outside the census's sample what was done for those in it."""
+        if (part.labels >= 0).any():
+            highest = max(each["code"].max() for each in (part.records, part.columns.sample))
+            self._census.check_classified(part.columns, highest)
+        unused = np.unique(part.records["code"][part.labels < 0]).tolist()
+        if codes := [code for code in unused if code not in self._expected_codes]:
+            notice(f"{part.columns.name} has codes in no class, which are not learnt: {codes}")
+            self._expected_codes.update(codes)
 
     def _crop(
         self, scenes: list[Scene], counts: NDArray[np.int64], random: np.random.Generator
@@ -173,6 +191,15 @@ def _class_counts(census: Census, labels: Labels) -> NDArray[np.int64]:
     for name, found in census.files:
         np.add.at(counts, labels.of(name, np.array(list(found))), list(found.values()))
     return np.ceil((counts[:-1] / labels.allowed.sum(1)) @ labels.allowed).astype(np.int64)
+
+
+def _unused_codes(census: Census, labels: Labels) -> list[int]:
+    """The codes of the sampled files that teach nothing."""
+    unused: set[int] = set()
+    for name, found in census.files:
+        codes = np.array(list(found))
+        unused.update(codes[labels.of(name, codes) < 0].tolist())
+    return sorted(unused)
 
 
 def _rows(rows: Tensor, *tensors: Tensor) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """The folder that stores a model: JSON and safetensors, so that loading it runs no code."""
 
+import hashlib
 import json
 import os
 import sys
@@ -12,14 +13,16 @@ import torch
 from torch import Tensor
 
 from .. import checks
-from ..io.files import destination, replacing
+from ..io.files import destination, making, replacing
 from ..io.formats import explained
 from .classes import Class
-from .model import ATTRIBUTES, AerialSegmenter, FirstSegmenter, MetricSegmenter, Segmenter
+from .migrations import upgraded_config
+from .model import AerialSegmenter, FirstSegmenter, MetricSegmenter, Segmenter
 
 SETTINGS, WEIGHTS, CHECKPOINT = "settings.json", "weights.safetensors", "checkpoint.safetensors"
 READY = {"aerial": Path(__file__).with_name("ready") / "aerial"}  # the models that come with it
 _UNIT = "metre"
+_WEIGHTS_SUM, _SETTINGS_SUM = "weights_sha256", "settings_sha256"  # These are keys of SETTINGS.
 _KINDS = FirstSegmenter, Segmenter, MetricSegmenter, AerialSegmenter
 _VERSIONS = {kind.format_version: kind for kind in _KINDS}
 
@@ -48,10 +51,15 @@ def save(model: Segmenter, folder: str | os.PathLike[str], *, overwrite: bool = 
     folder = destination(folder)
     if holds_model(folder) and not overwrite:
         raise FileExistsError(f"{folder} already holds a model; pass overwrite=True to replace it")
-    folder.mkdir(parents=True, exist_ok=True)
-    with replacing(folder / SETTINGS) as text, replacing(folder / WEIGHTS) as weights:
-        text.write_bytes(json.dumps(blueprint(model), indent=2).encode() + b"\n")
-        weights.write_bytes(safetensors.torch.save(model.state_dict()))
+    check_finite(model.state_dict(), f"cannot save the model in {folder}")
+    content = safetensors.torch.save(model.state_dict())
+    config = blueprint(model) | {_WEIGHTS_SUM: hashlib.sha256(content).hexdigest()}
+    config[_SETTINGS_SUM] = _checksum(config)
+    # Both are written before either is replaced, so a full disk leaves the old model whole.
+    with making(folder), replacing(folder / SETTINGS) as text:
+        text.write_bytes(json.dumps(config, indent=2).encode() + b"\n")
+        with replacing(folder / WEIGHTS) as weights:
+            weights.write_bytes(content)
 
 
 def load(folder: str | os.PathLike[str]) -> Segmenter:
@@ -65,18 +73,42 @@ def load(folder: str | os.PathLike[str]) -> Segmenter:
         if not (folder / name).is_file():
             raise FileNotFoundError(f"{folder} is not a model folder: it has no {name}")
     with explained(f"cannot use {folder / SETTINGS}"):
-        model = from_blueprint(json.loads((folder / SETTINGS).read_bytes()))
-    try:  # Read and not mapped, so that the file can be replaced while the model is in use.
-        weights = safetensors.torch.load((folder / WEIGHTS).read_bytes())
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"cannot read {folder / WEIGHTS}: {error}") from error
+        config = json.loads((folder / SETTINGS).read_bytes())
+        model = from_blueprint(config)
+    # The file is read and not mapped, so that it can be replaced while the model is in use.
+    content, damaged = (folder / WEIGHTS).read_bytes(), f"{folder / WEIGHTS} is damaged"
+    if config.get(_WEIGHTS_SUM) not in (None, hashlib.sha256(content).hexdigest()):
+        raise ValueError(f"{damaged}: it does not match its checksum in {SETTINGS}")
+    with explained(f"cannot read {folder / WEIGHTS}"):
+        weights = safetensors.torch.load(content)
     weights = {name: w.float() if w.dtype == torch.half else w for name, w in weights.items()}
-    if _layout(weights) != _layout(model.state_dict()):
-        raise ValueError(f"{folder / WEIGHTS} is not for the network that {SETTINGS} describes")
-    if broken := [name for name, values in weights.items() if not values.isfinite().all()]:
-        raise ValueError(f"{folder / WEIGHTS} is damaged: {broken[0]} holds NaN or infinity")
-    model.load_state_dict(weights, assign=True)
+    set_weights(model, weights, str(folder / WEIGHTS), SETTINGS)
+    check_finite(weights, damaged)
+    if config.get(_SETTINGS_SUM) not in (None, _checksum(config)):
+        raise ValueError(
+            f"{folder / SETTINGS} is damaged: it does not match its checksum; "
+            f"if you edited it, remove its {_SETTINGS_SUM}"
+        )
     return model.eval()
+
+
+def set_weights(model: Segmenter, weights: dict[str, Tensor], name: str, config: str) -> None:
+    """`name` and `config` are what an error calls the weights and the model's description."""
+    if _layout(weights) != _layout(model.state_dict()):
+        raise ValueError(f"{name} is not for the network that {config} describes")
+    model.load_state_dict(weights, assign=True)
+
+
+def check_finite(tensors: Mapping[str, Tensor], context: str) -> None:
+    for name, values in tensors.items():
+        if not values.isfinite().all():
+            raise ValueError(f"{context}: {name} holds NaN or infinity")
+
+
+def _checksum(config: Mapping[str, Any]) -> str:
+    """It covers the values and not the text, so that other line ends or indents do no harm."""
+    values = {key: value for key, value in config.items() if key != _SETTINGS_SUM}
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
 def blueprint(model: Segmenter) -> dict[str, Any]:
@@ -100,10 +132,11 @@ def from_blueprint(plan: Mapping[str, Any]) -> Segmenter:
             f"its format_version is {version} and this release reads up to {max(_VERSIONS)}; "
             "upgrade sparseconv"
         )
+    plan = upgraded_config(plan)
     classes = [
         Class(_entry(known, "name"), _listed(known, "codes")) for known in _listed(plan, "classes")
     ]
-    attributes = ATTRIBUTES if version == 1 else _listed(plan, "attributes")
+    attributes = _listed(plan, "attributes")
     channels = [checks.integer("channels", width) for width in _listed(plan, "channels")]
     size = _entry(plan, "voxel_size")
     if isinstance(size, bool) or (isinstance(size, int) and size > sys.float_info.max):

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
-from ..io.files import replacing
+from ..io.files import making, replacing
 from .training import Step, Validation
 
 _LITERAL: Any = {"text.parse_math": False, "text.usetex": False}  # Names are users' text.
@@ -181,6 +181,5 @@ def _finish(
         for text, name in zip(legend.get_texts(), entries, strict=True):
             text.set_text(name)  # Given to `legend`, a name that starts with _ might be dropped.
     figure.suptitle(title)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as partial:
+    with making(path.parent), replacing(path) as partial:
         figure.savefig(partial, format="png")

@@ -6,7 +6,7 @@ import urllib.request
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from ..io.files import replacing
+from ..io.files import making, replacing
 
 ADDRESS = "https://raw.githubusercontent.com"
 
@@ -88,6 +88,5 @@ def fetch(sample: Sample, target: Path, address: str) -> None:
         raise OSError(f"cannot download {url}: {error}") from error
     if not sample.matches(content):
         raise ValueError(f"what came from {url} has the wrong checksum, and was not kept")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(target) as partial:
+    with making(target.parent), replacing(target) as partial:
         partial.write_bytes(content)

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from ..io.formats import explained
-from ..notices import notice
 from .classes import Class, check_classes
 from .folder import beside
 from .labels import Meaning
@@ -32,18 +31,6 @@ def _setting(
 
 UNITS = "of files that record none: m, cm, mm, ft, us-ft or degrees, then z's if it differs: m,ft"
 COLUMNS = "a name for each column of text, .bin or plain arrays, such as id,y,x,z"
-# Settings that checkpoints of version 1 lack, each with the value that such runs had.
-LATER: dict[str, Any] = {
-    "sparsest": 1,
-    "slope": 0,
-    "frozen_norms": 0,
-    "exclude": (),
-    "units": None,
-    "columns": None,
-    "any_of": (),
-    "far_context": None,
-    "crop_points": 0,
-}
 _TINY = sys.float_info.min  # as a least value, for "above zero"
 
 
@@ -173,9 +160,6 @@ def from_plain(plain: Mapping[str, Any], from_user: bool = True) -> dict[str, An
             raise ValueError("classes must be a table, as in [classes] and then ground = [2]")
         for key, codes in table.items():
             spec = Settings.__dataclass_fields__.get(key.replace("-", "_"))
-            if from_user and key in LATER:  # Classes have had these names longer than settings.
-                notice(f"{key} comes after the line [classes], so it is a class and no setting")
-                continue
             # `crops = [3]` can only be a class, but `crops = 3` is more likely the setting.
             if from_user and spec and (spec.metadata["many"] or not isinstance(codes, list)):
                 raise ValueError(f"{key} is a setting, so it must come before the line [classes]")

@@ -29,7 +29,9 @@ def new_model(clouds: Sequence[Cloud], settings: Settings) -> tuple[Segmenter, C
     kind = AerialSegmenter if settings.far_context else MetricSegmenter
     reading = reading_of(settings, kind if start is None else type(start))
     census = Census(clouds, settings, settings.attributes, reading)
-    codes = learnable(census.codes, settings, census.is_las)
+    # A code that is rare enough to be missing from the sample gets its class too.
+    every = census.every_code() if settings.classes is None else census.codes
+    codes = learnable(every, settings, census.is_las)
     if settings.classes is None and not 2 <= len(codes) <= MAX_CLASSES:
         found = f"only code {codes[0]}" if len(codes) == 1 else f"{len(codes)} codes"
         raise ValueError(f"the training points have {found}; training needs labelled files")

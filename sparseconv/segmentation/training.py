@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import json
 import math
 import os
 import time
@@ -11,25 +10,23 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors.torch
 import torch
 from torch import distributed
 
 from ..backends import placement
-from ..io.files import replacing
-from ..notices import notice_once_each
+from ..notices import notice, notice_once_each
 from .census import Census, reading_of
+from .checkpoint import Checkpoint, write_checkpoint
 from .classes import UNLABELLED
 from .clouds import Cloud
 from .crops import Batch, Crops
 from .evaluation import HeldOut
-from .folder import blueprint, from_blueprint
+from .folder import blueprint
 from .losses import training_loss
 from .muon import Muon
-from .settings import LATER, Settings, from_plain
+from .settings import Settings
 from .starting import new_model
 
-_CHECKPOINT_VERSION = 2  # A run of version 1 hides no points, and goes on so.
 _VALIDATIONS = 10  # in a run
 _RATES = {"adam": 1, "muon": 4}  # times the learning rate
 
@@ -74,37 +71,40 @@ class Training:
         self.settings, self._device = settings or Settings(), torch.device(device)
         self.history: list[Step] = []
         self.validations: list[Validation] = []
-        self._version = _CHECKPOINT_VERSION
         self._together = distributed.is_available() and distributed.is_initialized()
         self._processes = distributed.get_world_size() if self._together else 1
+        self._rank = distributed.get_rank() if self._together else 0
         self._is_mixed = placement.gains_by_bfloat16(self._device)
         if checkpoint is None:
             self.model, self.census = new_model(clouds, self.settings)
+            self._unseen = list(range(len(self.model.classes)))  # No crop has held these classes.
         else:
-            saved = Checkpoint(Path(checkpoint))
+            saved = Checkpoint(Path(checkpoint), self._device == torch.device("cpu"))
+            record = saved.record
             self.settings = saved.agreed(vars(settings) if settings else {}, self._processes)
-            self.model, self.history = saved.model(), saved.history()
-            self.validations, self._version = saved.validations(), saved.record["version"]
-            # A run in float32 goes on so. One that does not say was in float32 on any CPU.
-            self._is_mixed &= saved.record.get("is_mixed", self._device != torch.device("cpu"))
+            self.model, self._unseen = saved.model, record["unseen"]
+            self.history = [Step(int(step), *rest) for step, *rest in saved.history()]
+            self.validations = [Validation(*each) for each in record["validations"]]
+            self._is_mixed &= record["is_mixed"]  # A run in float32 goes on so.
             classes = self.model.classes if self.settings.init else self.settings.classes
             counted = dataclasses.replace(self.settings, classes=classes)
             reading = reading_of(counted, type(self.model))
-            if self._version == 1:
+            if not record["hides_points"]:
                 reading = dataclasses.replace(reading, noise=(), hides_withheld=False)
-            self.census = Census(clouds, counted, self.model.attributes, reading)
-            if saved.record["census"] != _fingerprint(self.census):
+            self.census = Census(
+                clouds, counted, self.model.attributes, reading, record["skips_unclassified"]
+            )
+            if record["census"] != _fingerprint(self.census):
                 raise ValueError(
                     f"the training files are not those that {checkpoint} was made from"
                 )
         if self.settings.mixed_precision is not None:
             self._is_mixed = self.settings.mixed_precision
-        rank = distributed.get_rank() if self._together else 0
-        self.crops = Crops(self.model, clouds, self.settings, rank=rank, census=self.census)
+        self.crops = Crops(self.model, clouds, self.settings, rank=self._rank, census=self.census)
         self.model.to(self._device)
         how = self.settings.label_field, self.census.reading, self.settings.any_of
         self.held_out = HeldOut(self.model, held_out, *how) if held_out else None
-        if rank == 0:
+        if self._rank == 0:
             others = self.held_out.clouds if self.held_out else []
             notice_once_each(
                 [*self.census.remarks, *(r for each in others for r in each.remarks())]
@@ -141,7 +141,8 @@ class Training:
         while self.progress < 1:
             warmth = min(1, 0.1 + self.progress / settings.warm_up) if settings.warm_up else 1
             rate = settings.learning_rate * warmth * (1 - self.progress)
-            *inputs, labels = (part.to(device) for part in next(batches))
+            batch = next(batches)
+            *inputs, labels = (part.to(device) for part in batch)
             # A few crops' statistics differ from the running ones that prediction uses, so the
             # run ends on the running ones.
             network.train(self.progress < 1 - settings.frozen_norms)
@@ -153,23 +154,29 @@ class Training:
             is_known = labels != UNLABELLED
             is_right = allowed[labels, scores.argmax(1)] & is_known
             right = is_right.sum() / is_known.sum().clamp(min=1)
-            seconds, value, accuracy = self._averaged(time.monotonic() - start, loss, right)
+            on_host = time.monotonic() - start, *self.crops.classes_in(batch).tolist()
+            value, accuracy, seconds, *seen = self._averaged([loss, right], on_host)
             if not math.isfinite(value):
                 raise ValueError(f"the loss became {value}; use a lower learning rate")
             for name, optimizer in self._optimizers.items():
                 optimizer.param_groups[0]["lr"] = rate * _RATES[name]
                 optimizer.step()
+            self._unseen = [label for label in self._unseen if not seen[label]]
             stage = int(self.progress * _VALIDATIONS)
             self.history.append(Step(len(self.history) + 1, seconds, rate, value, accuracy))
             if self.held_out and int(self.progress * _VALIDATIONS) > stage:
                 paused, scores = time.monotonic(), self.held_out.score()
-                self.validations.append(
-                    Validation(len(self.history), scores.mean_iou, scores.accuracy)
-                )
+                if not math.isnan(scores.accuracy):
+                    self.validations.append(
+                        Validation(len(self.history), scores.mean_iou, scores.accuracy)
+                    )
                 start += time.monotonic() - paused
             yield self.history[-1]
         batches.close()
         self.model.eval()
+        if self._unseen and self._rank == 0:
+            names = ", ".join(self.model.classes[label].name for label in self._unseen)
+            notice(f"This run taught nothing of these classes, as no crop held them: {names}")
 
     def _batches(self, ahead: bool) -> Generator[Batch, None, None]:
         """Each step's batch. If `ahead`, a thread cuts the next while a GPU trains on this one."""
@@ -190,71 +197,25 @@ class Training:
                 tensors |= {f"{kind}/{index}/{name}": value for name, value in moments.items()}
         tensors["history"] = torch.tensor(self.history, dtype=torch.float64)
         record = {
-            "version": self._version,
             "model": blueprint(self.model),
             "settings": self.settings.as_dict(),
             "processes": self._processes,
             "is_mixed": self._is_mixed,
+            "hides_points": self.census.reading.hides_withheld,
+            "skips_unclassified": self.census.skips_unclassified,
+            "unseen": self._unseen,
             "census": _fingerprint(self.census),
             "validations": self.validations,
             "notes": notes,
         }
-        with replacing(Path(path)) as partial:
-            partial.write_bytes(safetensors.torch.save(tensors, {"record": json.dumps(record)}))
+        write_checkpoint(Path(path), record, tensors)
 
-    def _averaged(self, seconds: float, *values: torch.Tensor) -> list[float]:
+    def _averaged(self, values: list[torch.Tensor], on_host: Sequence[float]) -> list[float]:
         """Over the processes, so that all follow one clock and stop together."""
-        joined = torch.stack([values[0].new_tensor(seconds), *values]).detach()
+        joined = torch.cat([torch.stack(values), values[0].new_tensor(on_host)]).detach()
         if self._together:
             distributed.all_reduce(joined)
         return (joined / self._processes).tolist()
-
-
-class Checkpoint:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                self.record = json.loads((file.metadata() or {})["record"])
-                names = file.keys()
-                self._tensors = {name: file.get_tensor(name).clone() for name in names}
-            if self.record["version"] not in (1, _CHECKPOINT_VERSION):
-                raise ValueError("a later release wrote it; upgrade sparseconv")
-            self._unset = LATER if self.record["version"] == 1 else {}
-            stored = from_plain(self.record["settings"], from_user=False)
-            self.settings = Settings(**self._unset | stored)
-        except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"cannot resume from {path}: {error}") from error
-
-    def agreed(self, given: dict[str, Any], processes: int) -> Settings:
-        """The run's settings. With others, it would not end as it would have."""
-        ours = vars(self.settings) | {"the number of processes": self.record["processes"]}
-        for name, value in (given | {"the number of processes": processes}).items():
-            is_unsaid = name in self._unset and value == getattr(Settings, name)
-            if value != ours[name] and not is_unsaid:
-                raise ValueError(f"{self._path} was made with {name} {ours[name]}, not {value}")
-        return self.settings
-
-    def model(self) -> Any:
-        model = from_blueprint(self.record["model"])
-        model.load_state_dict(self._under("model/"), assign=True)
-        return model
-
-    def moments(self, kind: str) -> dict[int, dict[str, torch.Tensor]]:
-        state: dict[int, dict[str, torch.Tensor]] = {}
-        for key, value in self._under(f"{kind}/").items():
-            index, name = key.split("/")
-            state.setdefault(int(index), {})[name] = value
-        return state
-
-    def history(self) -> list[Step]:
-        return [Step(int(step), *rest) for step, *rest in self._tensors["history"].tolist()]
-
-    def validations(self) -> list[Validation]:
-        return [Validation(*each) for each in self.record.get("validations", [])]
-
-    def _under(self, prefix: str) -> dict[str, torch.Tensor]:
-        return {k.removeprefix(prefix): v for k, v in self._tensors.items() if k.startswith(prefix)}
 
 
 def _fingerprint(census: Census) -> list[list[int]]:

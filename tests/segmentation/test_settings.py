@@ -30,6 +30,7 @@ def test_the_shipped_settings_read_however_they_are_saved(path, tmp_path):
         ("minutes = 1\nsteps = 2", "keep one"),
         ("scale = 0,1", "line 1"),
         ("[classes]\na = 1\nb = 2\nseed = 3", "before the line"),
+        ("[classes]\na = 1\nb = 2\nexclude = [12]", "before the line"),
         ("ignore = [2]\n[classes]\na = 1\nb = 2", "both in a class and ignored"),
     ],
 )

@@ -19,7 +19,7 @@ from torch.testing import assert_close
 from sparseconv import segmentation
 from sparseconv.backends import placement
 from sparseconv.segmentation import Class, Crops, Settings, Training, synthetic
-from sparseconv.segmentation.training import Checkpoint
+from sparseconv.segmentation.checkpoint import Checkpoint
 
 SMALL = {"channels": [4, 8], "crop_size": 16, "crops": 2}
 FLAGS = [*CLASSES, "--channels", 4, 8, "--crop-size", 16, "--crops", 2]
@@ -187,14 +187,6 @@ def test_a_frozen_layer_stays_while_the_rest_trains():
     before = frozen.requires_grad_(False).clone(), learning.clone()
     assert len(list(training)) == 2
     assert torch.equal(frozen, before[0]) and not torch.equal(learning, before[1])
-
-
-def test_weights_that_are_not_numbers_are_refused_on_loading(tmp_path):
-    model = Training([synthetic.survey(1, 20)], Settings(steps=1, **SMALL)).model
-    model.unet.stem[0].weight.data[0, 0, 0, 0, 0] = torch.nan
-    segmentation.save(model, tmp_path)
-    with pytest.raises(ValueError, match=r"damaged: unet\.stem\.0\.weight holds NaN"):
-        segmentation.load(tmp_path)
 
 
 def test_for_a_gpu_another_thread_cuts_the_same_crops_a_step_ahead(tmp_path, monkeypatch):

@@ -15,7 +15,6 @@ from sparseconv.segmentation import (
     Crops,
     Segmenter,
     Settings,
-    Training,
     augment,
     census,
     crops,
@@ -48,8 +47,10 @@ def test_a_set_larger_than_memory_is_visited_in_turn_and_in_any_order(monkeypatc
     monkeypatch.setattr(crops, "HELD_POINTS", 2000)
     monkeypatch.setattr(crops, "_USES", 0.01)
     base = synthetic.survey(1, 10)
-    clouds = [changed(base, classification=np.full(len(base.points), code)) for code in range(7)]
-    model = Segmenter([Class(str(code), (code,)) for code in range(6)], 0.5)  # The last has none.
+    clouds = [changed(base, classification=np.full(len(base.points), code)) for code in range(2, 9)]
+    model = Segmenter(
+        [Class(str(code), (code,)) for code in range(2, 8)], 0.5
+    )  # The last has none.
     forward, backward = (Crops(model, clouds, Settings(crop_size=20)) for _ in range(2))
     batches = []
     for step in range(14):
@@ -83,15 +84,6 @@ def test_raw_and_damaged_files_among_labelled_ones(monkeypatch, tmp_path, caplog
     assert counted.labelled == [1] and all(known.codes != (0,) for known in model.classes)
     paths[3].write_bytes(b"LASF")
     assert len(Crops(model, paths, census=counted)[0].labels) and "3.las" in caplog.text
-
-
-def test_a_raw_tile_of_class_one_gets_a_notice(tmp_path, caplog):
-    cloud = synthetic.survey(1, 20)
-    sc.io.write(tmp_path / "good.las", cloud)
-    sc.io.write(tmp_path / "raw.las", changed(cloud, classification=np.ones_like(cloud.labels())))
-    Training(sorted(tmp_path.iterdir()), Settings(units="m"))
-    (notice,) = caplog.messages
-    assert "raw.las" in notice and "looks unlabelled" in notice
 
 
 def test_a_batch_describes_as_many_clouds_however_many_tiny_ones_there_are(monkeypatch):

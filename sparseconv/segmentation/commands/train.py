@@ -6,23 +6,24 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import distributed
 
-from ...io.files import locked, replacing
+from ...io.files import locked, making, real, replacing
+from ..checkpoint import Checkpoint
 from ..classes import Class, to_labels
-from ..clouds import Columns
-from ..evaluation import scored
+from ..evaluation import not_scored, scored
+from ..failures import caught, successes
 from ..folder import CHECKPOINT, holds_model, load, save
 from ..metrics import Scores
 from ..model import AerialSegmenter, MetricSegmenter
 from ..prediction import predict
 from ..settings import Settings, merged, read_values
-from ..training import Checkpoint, Step, Training
+from ..training import Step, Training
 from . import console
 from .console import say
 
@@ -79,7 +80,7 @@ def train(
         with _process_group(console.chosen_device(device)) as chosen:
             run = Training(inputs, settings, device=chosen, checkpoint=checkpoint, held_out=val)
             if rank == 0:
-                _introduce(run, len(inputs))
+                _introduce(run, len(inputs) - len(run.census.skipped))
             _fit(run, keep, checkpoint_seconds)
         if rank == 0:
             _finish(run, inputs, out)
@@ -112,16 +113,9 @@ def demo(out: Path, **duration: Any) -> None:
 @contextmanager
 def _alone_in(out: Path) -> Iterator[None]:
     """Makes the folder, and keeps other runs out. A run that writes nothing leaves nothing."""
-    made = [folder for folder in (out, *out.parents) if not folder.exists()]
-    out.mkdir(parents=True, exist_ok=True)
     refusal = f"another run is training into {out}; stop it, or use another --out"
-    try:
-        with locked(out / _LOCK, refusal):
-            yield
-    finally:
-        with suppress(OSError):
-            for folder in made:
-                folder.rmdir()
+    with making(out), locked(out / _LOCK, refusal):
+        yield
 
 
 def _check_unused(out: Path) -> None:
@@ -142,9 +136,9 @@ def _training_and_held_out(
             f"they can be left out only to --resume a run in {out}"
         )
     val = list(console.clouds_in(val, recursive))
-    left_out = {path.resolve() for path in (*val, out / LOG)}
+    left_out = {real(path) for path in (*val, out / LOG)}
     found = console.clouds_in(inputs, recursive)
-    inputs = [path for path in found if path.resolve() not in left_out]
+    inputs = [path for path in found if real(path) not in left_out]
     if not inputs:
         raise ValueError("every training file is also a --val file, and those are not trained on")
     return inputs, val
@@ -177,9 +171,10 @@ def _introduce(run: Training, count: int) -> None:
     if run.census.hidden:
         say(f"{run.census.hidden:,} points are withheld, noise or excluded, and take no part")
     if (unused := total - run.census.hidden - run.crops.class_counts.sum()) > 0:
-        say(f"{unused:,} points are in no class, and are not learnt from")
+        codes = ", ".join(map(str, run.crops.unused_codes))
+        say(f"{unused:,} points are in no class, and are not learnt from; their codes: {codes}")
     for known, size in zip(model.classes, run.crops.class_counts, strict=True):
-        if size == 0:
+        if size == 0 and read == count:
             say(f"No training point was found in class {known.name}")
     if run.history:
         say(f"Resuming after step {len(run.history)}")
@@ -252,19 +247,25 @@ def _finish(run: Training, inputs: list[Path], out: Path) -> None:
     with _unless_held("The picture"):
         save_curves(out / CURVES, run.history, run.validations)
     say(f"Saved the model in {out}, after {len(run.history):,} steps")
+    with caught(not_scored):
+        _score(run, inputs, out)
+    (out / CHECKPOINT).unlink()
+
+
+def _score(run: Training, inputs: list[Path], out: Path) -> None:
+    census, model = run.census, run.model
     if run.held_out:
-        clouds, title = run.held_out.clouds, "the --val files"
+        clouds = run.held_out.clouds
     else:
-        usual = sum(run.census.sizes) / len(run.census.sizes)
-        chosen = run.census.labelled[: int(_SCORED_POINTS / usual) or 1]
-        how = run.model.attributes, True, run.settings.label_field, run.census.reading
-        clouds = [Columns(inputs[at], *how) for at in chosen]
-        title = f"{len(clouds)} training file(s) (no --val)"
+        usual = sum(census.sizes) / len(census.sizes)
+        used = [inputs[at] for at in census.labelled if at not in census.skipped]
+        chosen = used[: int(_SCORED_POINTS / usual) or 1]
+        clouds = successes(lambda path: census.columns(path, model.attributes), chosen, not_scored)
     with console.reporting("Scoring") as report:
-        scores = scored(run.model, clouds, 1, report, any_of=run.settings.any_of)
-    say(f"Scores on {title}:")
+        scores = scored(model, clouds, 1, report, any_of=run.settings.any_of, on_error=not_scored)
+    trained_on = f"{len(scores.files)} training file(s) (no --val)"
+    say(f"Scores on {'the --val files' if run.held_out else trained_on}:")
     console.show(scores)
     if run.held_out:
         with replacing(out / SCORES) as partial:
             partial.write_bytes(json.dumps(scores.as_dict(), indent=2).encode() + b"\n")
-    (out / CHECKPOINT).unlink()

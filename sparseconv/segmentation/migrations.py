@@ -1,0 +1,35 @@
+"""Brings what earlier releases stored into today's form. No other file knows the earlier forms.
+
+The weights of a model cannot be converted, so each format version keeps its network in `model.py`.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+CHECKPOINT_VERSION = 3
+
+# Checkpoints of version 1 lack these settings. Each has the value that such runs had in effect.
+_SETTINGS_OF_VERSION_1 = {"sparsest": 1, "slope": 0, "frozen_norms": 0, "crop_points": 0}
+
+
+def upgraded_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What describes a model's network: its `settings.json`, or the same in a checkpoint."""
+    if config["format_version"] == 1:
+        return {**config, "attributes": ["intensity", "return_number", "number_of_returns"]}
+    return config
+
+
+def upgraded_record(record: Mapping[str, Any], on_cpu: bool) -> dict[str, Any]:
+    """A checkpoint's record, with which its run goes on as it would have in its own release."""
+    version, upgraded = record["version"], dict(record)
+    if version not in range(1, CHECKPOINT_VERSION + 1):
+        raise ValueError("a later release wrote it; upgrade sparseconv")
+    if version < 2:
+        upgraded["settings"] = _SETTINGS_OF_VERSION_1 | record["settings"]
+    if version < 3:
+        upgraded.setdefault("validations", [])
+        upgraded.setdefault("is_mixed", not on_cpu)
+        upgraded["hides_points"] = version == 2
+        upgraded["skips_unclassified"] = False
+        upgraded["unseen"] = []
+    return upgraded
