@@ -10,7 +10,7 @@ from functools import lru_cache
 from math import isclose
 from typing import TYPE_CHECKING, NamedTuple
 
-from . import geokeys
+from . import geokeys, wkt
 from .las_parts import Parts
 
 if TYPE_CHECKING:
@@ -81,8 +81,8 @@ def to_comments(crs: "CRS | None") -> list[bytes]:
 
 
 @lru_cache(maxsize=64)
-def _from_records(wkt: str, keys: bytes, numbers: bytes, prefers_wkt: bool) -> Found:
-    crs, notices = _parsed(wkt)
+def _from_records(text: str, keys: bytes, numbers: bytes, prefers_wkt: bool) -> Found:
+    crs, notices = _parsed(text)
     horizontal, vertical, key_notices = geokeys.parsed(keys, numbers)
     if crs is None or len(crs.axis_info) < 2:
         return _completed(horizontal, crs or vertical, notices + key_notices)
@@ -90,6 +90,8 @@ def _from_records(wkt: str, keys: bytes, numbers: bytes, prefers_wkt: bool) -> F
         winner = "WKT was" if prefers_wkt else "keys were"
         notices += (f"its WKT and its GeoTIFF keys give different units, and the {winner} taken",)
         crs = crs if prefers_wkt else horizontal
+    elif horizontal and crs.is_engineering and len(crs.axis_info) == 2:
+        crs = horizontal  # The WKT gave no more than a unit.
     return _completed(crs, vertical, notices)
 
 
@@ -98,14 +100,13 @@ def _parsed(text: str) -> Found:
         return Found()
     import pyproj
 
-    is_code = re.fullmatch(r"EPSG:\d+(\+\d+)?", text, re.IGNORECASE)
+    if not re.fullmatch(r"EPSG:\d+(\+\d+)?", text, re.IGNORECASE):
+        crs, vertical, notices = wkt.parsed(text)
+        return _completed(crs, vertical, notices) if crs else Found(vertical, notices)
     try:
-        crs = pyproj.CRS(text) if is_code else pyproj.CRS.from_wkt(text)
+        return Found(pyproj.CRS(text))
     except pyproj.exceptions.CRSError:
-        return Found(None, (f"its coordinate system, {text[:40]!r}, cannot be read",))
-    if len(crs.axis_info) == 2 and re.search(r"VERT_?CS\[", text):
-        return Found(crs, ("the vertical part of its coordinate system cannot be read",))
-    return Found(crs)
+        return Found(None, (f"its coordinate system, {text!r}, cannot be read",))
 
 
 def _completed(crs: "CRS | None", vertical: "CRS | None", notices: tuple[str, ...]) -> Found:

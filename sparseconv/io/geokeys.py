@@ -73,6 +73,14 @@ def local(unit: Json) -> "CRS":
     return CRS.from_wkt(f'LOCAL_CS["unknown",LOCAL_DATUM["unknown",32767],{unit_text},{axes}]')
 
 
+def heights(unit: Json) -> "CRS":
+    """A vertical system that has a unit, but no datum."""
+    from pyproj import CRS
+
+    unknown = 'VERT_CS["unknown",VERT_DATUM["unknown",2005],UNIT["metre",1],AXIS["Up",UP]]'
+    return _in_unit(CRS.from_wkt(unknown), unit)
+
+
 def _keys(directory: bytes, numbers: bytes) -> Keys:
     from laspy.vlrs.known import GeoKeyDirectoryVlr
 
@@ -161,8 +169,7 @@ def _vertical(keys: Keys) -> "CRS | None":
         crs = None
     if crs and len(crs.axis_info) == 1:
         return _in_unit(crs, unit)
-    unknown = 'VERT_CS["unknown",VERT_DATUM["unknown",2005],UNIT["metre",1],AXIS["Up",UP]]'
-    return _in_unit(CRS.from_wkt(unknown), unit) if unit else None
+    return heights(unit) if unit else None
 
 
 def _in_unit(crs: "CRS", unit: Json | None) -> "CRS":

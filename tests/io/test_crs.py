@@ -98,6 +98,28 @@ def test_wkt_early_late_damaged_and_beside_keys(tmp_path):
         assert source.cloud().crs is None and "a.las" in source.notices[0]
 
 
+PLAN, HEIGHT = (CRS(code).to_wkt("WKT1_GDAL") for code in (6543, 6360))
+IN_FEET = PLAN.rindex(",UNIT[")
+MALFORMED = {
+    "closed too early": (f'COMPD_CS["both",{PLAN}],{HEIGHT}]', [US_FOOT] * 3, True),
+    "never closed": (f'COMPD_CS["both",{PLAN},{HEIGHT}', [US_FOOT] * 3, True),
+    "side by side": (f"{PLAN},{HEIGHT.replace('VERT_CS', 'VERTCS')}", [US_FOOT] * 3, True),
+    "heights first": (f"{CRS(5703).to_wkt('WKT1_GDAL')} {PLAN}", [US_FOOT, US_FOOT, 1], True),
+    "second version": (CRS(4269).to_wkt() + CRS(8228).to_wkt(), [DEGREE, DEGREE, FOOT], True),
+    "one bracket more": (f"{PLAN}]", [US_FOOT] * 2, True),
+    "closed before its unit": (f"{PLAN[:IN_FEET]}]{PLAN[IN_FEET:]}", [US_FOOT] * 2, True),
+    "cut in its unit": (PLAN[: IN_FEET + 27], [US_FOOT] * 2, True),
+    "unknown and broken": ('PROJCS["site",GEOGCS[],UNIT["foot",0.3048]]', [FOOT] * 2, False),
+}
+
+
+@pytest.mark.parametrize("fault", MALFORMED)
+def test_malformed_wkt_still_gives_its_units(tmp_path, fault):
+    text, expected, is_placed = MALFORMED[fault]
+    crs = opened(tmp_path / "a.las", [wkt_record(text)]).empty.crs
+    assert units(crs) == expected and (crs.is_projected or crs.is_geographic) == is_placed
+
+
 @pytest.mark.parametrize("suffix", [".las", ".ply", ".pcd"])
 @pytest.mark.parametrize("name", ["EPSG:2154", "EPSG:26915+6360", "EPSG:4979"])
 def test_conversions_keep_the_system(tmp_path, suffix, name):
