@@ -18,8 +18,10 @@ import torch
 from . import __version__, selfcheck, system
 from .backends import cpu
 from .backends.precision import EXACT, PRECISIONS
+from .io.crs import named
 from .io.files import destination
 from .segmentation import Class, Settings, samples
+from .segmentation.clouds import NO_CRS
 from .segmentation.commands import console, convert, fetch, label, look, score, train
 from .segmentation.inference import MAX_VOTES
 from .segmentation.settings import COLUMNS, UNITS
@@ -127,6 +129,10 @@ def _add_predict(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--probability-field", metavar="NAME", help=summary)
     parser.add_argument("--keep", default=[], help="codes to leave as they are", **_CODES)
     parser.add_argument("--only", help="the only codes to replace", **_CODES)
+    summary = "also replace codes that the model has no class for; by default only 0 and 1 are"
+    parser.add_argument("--replace-unknown", action="store_true", help=summary)
+    summary = "the coordinate system, in place of any that files record: such as EPSG:2154, or none"
+    parser.add_argument("--crs", type=_crs, metavar="NAME", help=summary)
     summary = "give isolated low points the code 7, and isolated high ones 18"
     parser.add_argument("--mark-noise", action="store_true", help=summary)
     summary = "add the field HeightAboveGround, in z's unit"
@@ -230,7 +236,7 @@ def _add_model_and_files(parser: argparse.ArgumentParser) -> argparse.Action:
     parser.add_argument("--precision", choices=PRECISIONS, default=EXACT, help=summary)
     summary = "codes of points to hide from the model, and to leave as they are"
     parser.add_argument("--exclude", default=[], help=summary, **_CODES)
-    summary = "take each file alone, with no margin from those that adjoin it"
+    summary = "take each file alone, with no buffer from those that adjoin it"
     parser.add_argument("--no-neighbours", dest="neighbours", action="store_false", help=summary)
     _add_reading(parser)
     _add_recursive(parser)
@@ -263,6 +269,13 @@ def _units(text: str) -> str:
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     return text
+
+
+def _crs(text: str) -> Any:
+    try:
+        return text if text == NO_CRS else named(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _line(text: str) -> list[float]:

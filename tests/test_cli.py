@@ -27,7 +27,7 @@ from surveys import (
 )
 
 import sparseconv as sc
-from sparseconv import segmentation
+from sparseconv import segmentation, selfcheck
 from sparseconv.io.geometry import import_open3d
 from sparseconv.segmentation import folder, samples, synthetic
 
@@ -47,7 +47,10 @@ def test_predict_changes_only_the_classes(trained, tmp_path, name, point_format)
 
 def test_a_path_through_a_missing_folder_replaces_nothing(trained, tmp_path, capsys):
     (tiles := tmp_path / "tiles").mkdir()
-    source, model = write_survey(tiles / "a.laz", 3), shutil.copytree(trained, tmp_path / "model")
+    source, model = (
+        write_survey(tiles / "a.laz", 3, side=5),
+        shutil.copytree(trained, tmp_path / "model"),
+    )
     before = {path: path.read_bytes() for path in (source, *model.iterdir())}
     detour = tmp_path / "results" / ".."
     for out in (detour / "tiles", detour / "tiles" / "a.laz", tiles / "new" / ".."):
@@ -71,6 +74,7 @@ def test_a_path_through_a_missing_folder_replaces_nothing(trained, tmp_path, cap
 def test_a_delivery_with_a_confidence_of_its_own_keeps_it(trained, data, tmp_path, name):
     before = sc.io.read(data / name)
     for field, flags in ("class_confidence", ["--confidence"]), ("p", ["--probability-field", "p"]):
+        flags.append("--replace-unknown")
         assert run("predict", trained, data / name, "--out", tmp_path / f"{field}.laz", *flags) == 0
         after = laspy.read(tmp_path / f"{field}.laz")
         assert 1 / 3 <= after[field].min() <= after[field].max() <= 1
@@ -86,10 +90,11 @@ def test_predict_takes_a_folder_with_empty_and_tiny_files(trained, tmp_path):
 
 
 def test_train_finds_classes_prints_scores_and_repeats(tmp_path, capsys):
-    write_survey(tmp_path / "a.laz", 1)
-    other = write_survey(tmp_path / "b.laz", 2)
+    write_survey(tmp_path / "a.laz", 1, rows=slice(0, None, 4))
+    other = write_survey(tmp_path / "b.laz", 2, rows=slice(0, None, 4))
+    flags = "--val", other, "--steps", 2, "--crops", 1, "--crop-size", 16
     for name in ("first", "second"):
-        assert run("train", tmp_path, "--val", other, "--steps", 2, "--out", tmp_path / name) == 0
+        assert run("train", tmp_path, *flags, "--out", tmp_path / name) == 0
     assert re.search(r"(?s)in 1 cloud.*high vegetation.*mIoU 0\.\d+", capsys.readouterr().out)
     written = {path.name for path in (tmp_path / "first").iterdir()}
     assert written == {folder.SETTINGS, folder.WEIGHTS, "metrics.csv", "curves.png", "scores.json"}
@@ -106,9 +111,12 @@ def test_train_finds_classes_prints_scores_and_repeats(tmp_path, capsys):
 
 
 def test_names_are_printed_as_text(tmp_path, capsys):
-    source = write_survey(tmp_path / "a.laz", 1)
+    source = write_survey(tmp_path / "a.laz", 1, side=15)
     name = "\x9b2J" if IS_WINDOWS else "\x1b[2J"  # Each clears a screen, and may be a name there.
-    assert run("train", source, *CLASSES, "--minutes", 0.001, "--out", tmp_path / name) == 0
+    assert (
+        run("train", source, *CLASSES, "--minutes", 0.001, "--crops", 1, "--out", tmp_path / name)
+        == 0
+    )
     printed = capsys.readouterr().out
     assert "[b]tree" in printed and ascii(name)[1:-1] in printed and name not in printed
 
@@ -134,7 +142,7 @@ def test_bad_classes(trained, tmp_path, capsys, classes, message):
 @pytest.mark.parametrize("suffix", ["las", "laz"])
 @pytest.mark.parametrize("kept", [0, 100, 5000, -3000])
 def test_a_cut_file_is_named(trained, tmp_path, capsys, suffix, kept):
-    source = write_survey(tmp_path / f"cut.{suffix}", 1, point_format=0)
+    source = write_survey(tmp_path / f"cut.{suffix}", 1, point_format=0, side=15)
     source.write_bytes(source.read_bytes()[:kept])
     target = tmp_path / "out.laz"
     refuses(capsys, f"cut.{suffix} is not a whole", "predict", trained, source, "--out", target)
@@ -262,7 +270,17 @@ def test_a_kitti_sequence_with_the_shipped_settings(tmp_path, capsys):
     ):
         (sequence / name).parent.mkdir(parents=True)
         content.tofile(sequence / name)
-    settings = "--config", ROOT / "data/semantickitti.toml", "--channels", 4, 4, "--steps", 2
+    settings = (
+        "--config",
+        ROOT / "data/semantickitti.toml",
+        "--channels",
+        4,
+        4,
+        "--steps",
+        2,
+        "--crops",
+        1,
+    )
     assert run("train", sequence, *settings, "--out", tmp_path / "model") == 0
     assert run("predict", tmp_path / "model", sequence, "--out", tmp_path / "out") == 0
     labels = np.fromfile(tmp_path / "out" / "0.label", np.uint32)
@@ -280,7 +298,7 @@ def test_a_laz_file_damaged_in_the_middle(trained, tmp_path, capsys):
 
 
 def test_view(trained, tmp_path, capsys):
-    source, picture = write_survey(tmp_path / "$x^$.laz", 1, side=30), tmp_path / "a.png"
+    source, picture = write_survey(tmp_path / "$x^$.laz", 1, side=20), tmp_path / "a.png"
     assert run("view", source, "--out", picture) == 0
     assert {"#c9b892", "#2a8c5a"} <= colours_in(picture)  # ground and vegetation
     refuses(capsys, "already exists", "view", source, "--out", picture)
@@ -290,7 +308,9 @@ def test_view(trained, tmp_path, capsys):
 
 
 def test_view_in_a_window(tmp_path, capsys, monkeypatch):
-    open3d = import_open3d() if os.environ.get("CI") else pytest.importorskip("open3d")
+    # Open3D also needs the system's libusb, and raises ImportError without it.
+    is_required = os.environ.get("CI")
+    open3d = import_open3d() if is_required else pytest.importorskip("open3d", exc_type=ImportError)
     viewer, source = mock.Mock(), write_survey(tmp_path / "a.laz", 1, side=10)
     monkeypatch.setattr(open3d.visualization, "Visualizer", lambda: viewer)
     assert run("view", source, "--window") == 0
@@ -351,7 +371,8 @@ def test_download_lists_the_real_files(server, data, tmp_path):
     )
 
 
-def test_demo(tmp_path, capsys):
+def test_demo(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(synthetic, "survey", partial(synthetic.survey, side=12))
     assert run("demo", "--steps", 2, "--out", tmp_path / "demo.png") == 0
     assert re.search("(?s)synthetic.*mIoU", capsys.readouterr().out)
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
@@ -365,12 +386,19 @@ def test_info(capsys):
     )
 
 
+@pytest.fixture
+def small_ground(monkeypatch):
+    monkeypatch.setattr(selfcheck, "rolling_ground", partial(selfcheck.rolling_ground, 40))
+
+
+@pytest.mark.usefixtures("small_ground")
 def test_check_passes_and_reports_values_gradients_and_times(capsys):
     assert run("check", "--device", "cpu") == 0
     printed = capsys.readouterr().out
     assert re.search("(?s)torch.*ok .*weight gradient.*ok .*U-Net.* ms .*All right", printed)
 
 
+@pytest.mark.usefixtures("small_ground")
 @pytest.mark.parametrize("fault", [lambda result: result * 1.01, lambda result: result[99]])
 def test_check_fails_on_a_wrong_kernel_or_an_error(capsys, monkeypatch, fault):
     right = sc.backends.cpu.gather_won

@@ -3,20 +3,25 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..io import PointCloud, colours, fields
 from ..io.cloud import checked, label_field_of
+from ..io.crs import named
 from ..io.degrees import look_like_degrees
 from ..io.formats import explained
 from ..io.source import Source, open_cloud
 from . import units
 from .classes import NOISE
+from .contradictions import corrected
+
+if TYPE_CHECKING:
+    from pyproj import CRS
 
 Cloud = PointCloud | str | os.PathLike[str]
 Records = NDArray[np.void]  # with the fields `points`, `values`, `code` and `row`
@@ -25,6 +30,7 @@ Watcher = Callable[[PointCloud, NDArray[np.bool_]], None]  # is shown a chunk, a
 RETURNS = ("return_number", "number_of_returns")
 _BANDS = (*fields.COLOURS, "nir")
 _SAMPLE = 2**19
+NO_CRS = "none"  # as a user's system, it sets aside the one that a file records
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,7 @@ class Reading:
         exclude: codes to hide.
         noise: codes to hide if they are in the field `classification`.
         optional: attributes that are zero in a cloud that lacks them.
+        crs: the coordinate system, in place of any that a file records.
     """
 
     is_metric: bool = False
@@ -47,6 +54,7 @@ class Reading:
     noise: Sequence[int] = NOISE
     hides_withheld: bool = True
     optional: Sequence[str] = ()
+    crs: "str | int | CRS | None" = None
 
 
 class Columns:
@@ -81,8 +89,11 @@ class Columns:
         if self.packed:
             self.fields += [name for name in fields.COLOURS if not fields.find(self.fields, name)]
         self.is_las = self.name.lower().endswith((".las", ".laz"))
-        self.stated = units.frame_of(whole.crs, self._reading.units)
-        self._is_stated = bool(whole.crs or self._reading.units)
+        given = self._reading.crs
+        self._crs = whole.crs if given is None else None if str(given) == NO_CRS else named(given)
+        self._recorded = units.frame_of(self._crs, self._reading.units)
+        self.stated, self.frame = self._frames()
+        self._is_stated = bool(self.stated.crs or self._reading.units)
 
         labelled = labelled or bool(self._reading.exclude)
         self._attributes, self._labelled, self._label_field = attributes, labelled, label_field
@@ -97,24 +108,25 @@ class Columns:
             )
         layout = [("points", "f8", 3), ("row", "i8"), ("values", "f4", (len(attributes),))]
         self.dtype = np.dtype([*layout, ("code", "i4")], align=True)
-        self._brightest = 0.0  # of the colours so far
+        self._bands = [at for at, name in enumerate(attributes) if fields.plain(name) in _BANDS]
+        self._full_colour = 0  # the value of white, once it is known
         # These are known once the chunks have been read.
         self.rows, self.hidden = 0, 0
         self.corner, self.sample = np.full(3, np.inf), np.empty(0, self.dtype)
 
-    @cached_property
-    def frame(self) -> units.Frame:
-        """How its points become those of the records."""
-        if not self._reading.is_metric:
-            return units.Frame()
-        first = None if self.stated.kind == "plane" else next(self._chunks(), None)
-        try:
-            return self.stated.near(first.points) if first else self.stated
-        except ValueError as error:
-            if not (self._reading.units and self.stated.crs):
-                raise ValueError(f"{self.name}: {error}") from error
-        self.stated = units.parse_units(self._reading.units)  # The file's own word cannot be true.
-        return self.frame
+    def _frames(self) -> tuple[units.Frame, units.Frame]:
+        """What is known of its coordinates, and how they become those of the records."""
+        stated, reading = self._recorded, self._reading
+        points = self.source.bounds if self.source else None
+        # On a map and far from zero, a header's bounds tell as much as the points.
+        if points is None or stated.kind != "plane" or abs(points[:, :2]).min() <= 360:
+            chunks = self._chunks() if stated.crs or stated.kind != "plane" else ()
+            points = next((chunk.points for chunk in chunks), np.empty((0, 3)))
+            points = points[:: len(points) // 4096 + 1]
+        if reading.crs is None and (likelier := corrected(stated, points)) is not stated:
+            stated = units.parse_units(reading.units) if reading.units else likelier
+        with explained(self.name):
+            return stated, stated.near(points) if reading.is_metric else units.Frame()
 
     def guesses(self) -> list[tuple[str, str]]:
         """Its name, with each guess that reading the file rests on."""
@@ -126,21 +138,29 @@ class Columns:
         reading, stated, found = self._reading, self.stated, []
         if not reading.is_metric and not stated.is_metres:
             found.append("it is not in metres, and this older model takes coordinates as they are")
-        if reading.is_metric and self.source and not self._is_stated:
+        if reading.is_metric and self._crs and stated is not self._recorded:
+            unit = reading.units or ("metres" if stated.across == 1 else "feet")
+            found.append(
+                f"its coordinates contradict its system, {self._crs.name}, so they are taken as "
+                f"{unit}; --crs gives the true system, and --units the true unit"
+            )
+        elif reading.is_metric and self.source and not self._is_stated:
             found.append("it records no unit, so metres are assumed; --units gives another")
         if reading.is_metric and reading.units and stated.crs:
             given = units.parse_units(reading.units)
             if not np.allclose([given.across, given.up], [stated.across, stated.up], 1e-4):
-                found.append(f"it records its own unit, which is used in place of {reading.units}")
+                found.append(
+                    f"its coordinate system has a unit, which is used in place of {reading.units}"
+                )
         return self.guesses() + [(self.name, remark) for remark in found]
 
     def chunks(self, watcher: Watcher | None = None) -> Iterator[Records]:
         """Also leaves the number of rows, the lowest corner, and an even sample of the records."""
         self.rows, self.hidden, self.sample = 0, 0, self.sample[:0]
-        frame, parts, step = self.frame, [self.sample], 1
+        parts, step = [self.sample], 1
         for chunk in self._chunks():
             with explained(self.name):
-                records = self._records(chunk, frame, watcher)
+                records = self._records(chunk, watcher)
             self.rows += len(chunk.points)
             if len(records) == 0:
                 continue
@@ -154,13 +174,17 @@ class Columns:
     def drop_sample(self) -> None:
         self.sample = self.sample[:0].copy()
 
-    def _records(self, chunk: PointCloud, frame: units.Frame, watcher: Watcher | None) -> Records:
+    def _records(self, chunk: PointCloud, watcher: Watcher | None) -> Records:
         is_guess = self._reading.is_metric and not self._is_stated
         if is_guess and self.rows == 0 and look_like_degrees(chunk.points):
             raise ValueError("its x and y look like degrees; pass --units degrees, or --units m")
-        records, points = np.zeros(len(chunk.points), self.dtype), frame.to_metres(chunk.points)
+        records = np.zeros(len(chunk.points), self.dtype)
+        points = self.frame.to_metres(chunk.points)
         records["points"], records["row"] = points, self.rows + np.arange(len(records))
         records["values"] = self._values(chunk)
+        if self._reading.is_metric and self._bands:
+            self._full_colour = self._full_colour or self._white(records["values"])
+            records["values"][:, self._bands] /= self._full_colour
         codes = np.zeros(len(records), np.int64)
         if self._labelled:  # Every chunk must use the field that the first did.
             self._label_field = self._label_field or label_field_of(chunk)
@@ -185,13 +209,16 @@ class Columns:
             if values.dtype.kind not in "biuf" or values.size != len(result):
                 raise ValueError(f"field {name!r} is not one number a point")
             result[:, column] = values.reshape(-1)
-        bands = [at for at, name in enumerate(self._attributes) if fields.plain(name) in _BANDS]
-        if self._reading.is_metric and bands:  # Even in LAS, they may run to 1, 255 or 65535.
-            self._brightest = np.fmax.reduce(result[:, bands], None, initial=self._brightest)
-            result[:, bands] /= (
-                65535 if self._brightest > 255 else 255 if self._brightest > 1 else 1
-            )
         return result
+
+    def _white(self, first: NDArray[np.float32]) -> int:
+        """Even in LAS, colours may run to 1, 255 or 65535. Dark points leave it to later ones."""
+        brightest = 0.0
+        for values in chain([first], map(self._values, self._chunks())):
+            brightest = np.fmax.reduce(values[:, self._bands], None, initial=brightest)
+            if brightest > 255:
+                return 65535
+        return 255 if brightest > 1 else 1
 
     def _hidden(self, chunk: PointCloud, codes: NDArray[np.int64]) -> NDArray[np.bool_]:
         hidden = among(codes, self._reading.exclude)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,12 @@ from .classes import Class, written_codes
 from .clouds import Records, among
 from .inference import Labelled
 from .model import AerialSegmenter, Segmenter
+from .output_fields import check_output_fields
 
+if TYPE_CHECKING:
+    from pyproj import CRS
+
+UNCLASSIFIED = (0, 1)
 GROUND = 2
 VEGETATION = (3, 4, 5)  # low, medium and high
 VEGETATION_HEIGHTS = (0.5, 2.0)  # in metres, where medium and high begin
@@ -33,6 +38,8 @@ class Options:
     mark_noise: bool
     height_above_ground: bool
     vegetation_heights: Sequence[float] | None
+    replace_unknown: bool
+    crs: "str | int | CRS | None"
 
     def __post_init__(self) -> None:
         if both := {*self.keep, *self.exclude}.intersection(self.only or ()):
@@ -58,7 +65,11 @@ class Coding:
 
     def __init__(self, model: Segmenter, options: Options) -> None:
         self.options, classes = options, model.classes
+        named = options.confidence if isinstance(options.confidence, str) else None
+        check_output_fields(model.attributes, options.label_field, named)
         self.codes = written_codes(classes)
+        self._replaceable = [*UNCLASSIFIED, *(options.only or ())]
+        self._replaceable += [code for known in classes for code in known.codes]
         self._ground, self._vegetation = _ground_class(classes), _vegetation_class(classes)
         self._splits = options.vegetation_heights
         if self._splits is not None and self._vegetation is None:
@@ -81,8 +92,12 @@ class Coding:
         if name.casefold() != "ground":
             notice(f"Heights are measured from the class {name}, as its code is {GROUND}")
 
+    def are_unknown(self, codes: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Which codes the model has no class for. A negative one, like 0 and 1, says nothing."""
+        return (codes >= 0) & ~among(codes, self._replaceable)
+
     def is_ground(self, records: Records, labels: NDArray[np.int64]) -> NDArray[np.bool_]:
-        """As the output will have it: by a point's present code if that stays, or by its label."""
+        """By a point's present code if the user keeps that, or else by its label."""
         result, codes = labels == self._ground, records["code"]
         if self.options.keeps_some:
             return np.where(self.options.stay(codes), among(codes, self._ground_codes), result)

@@ -82,17 +82,17 @@ class Labeller:
     def label(
         self,
         columns: Columns,
-        lent: Iterable[Records] = (),
+        buffer: Iterable[Records] = (),
         report: Report = quietly,
         watcher: Watcher | None = None,
     ) -> Iterator[Labelled]:
-        """Reads a cloud, and labels each of its records once, with `lent` as more context."""
+        """Reads a cloud, and labels each of its records once, with `buffer` as more context."""
         with closing(Spool(columns.dtype, self._folder)) as spool:
             tiles, done = self._tiles(columns, spool), 0
             for records in columns.chunks(watcher):
                 tiles.add(records)
                 report("reading", columns.rows, None)
-            for records in lent if tiles.count else ():
+            for records in buffer if tiles.count else ():
                 tiles.add(records, own=False)
             if isinstance(self._model, MetricSegmenter) and tiles.count:
                 _notice_the_unfamiliar(self._model, columns, tiles.density())
@@ -118,7 +118,7 @@ class Labeller:
 
     def _labelled(self, columns: Columns, tiles: Tiles) -> Iterator[Labelled]:
         for tile in tiles:
-            # The margin's ground counts for heights, so then that is labelled too.
+            # The buffer's ground counts for heights, so then that is labelled too.
             rows = np.arange(len(tile.records)) if self._is_ground else tile.wanted
             labels, probabilities, noise = self._results(columns, tile, rows)
             levels = self._ground_levels(columns, tile.records, labels)
@@ -170,8 +170,18 @@ class Labeller:
                 turned += 16 * vote / (votes + 0.5)
             turned = turned - turned[0].div(_PERIOD).round() * _PERIOD  # so that sites fit int32
             blocks = scores_at(model, turned, features, wanted)
-            total = total + torch.cat([scores.T.contiguous().softmax(0) for scores in blocks], 1)
+            total = total + torch.cat([_softmax(scores, columns) for scores in blocks], 1)
         return total / votes
+
+
+def _softmax(scores: torch.Tensor, columns: Columns) -> torch.Tensor:
+    """[classes, rows], from scores [rows, classes]."""
+    if not scores.sum().isfinite():
+        raise ValueError(
+            f"{columns.name}: the model gives scores that are not finite, so its weights are "
+            "damaged or its training diverged"
+        )
+    return scores.T.contiguous().softmax(0)
 
 
 def _notice_the_unfamiliar(model: MetricSegmenter, columns: Columns, density: float | None) -> None:

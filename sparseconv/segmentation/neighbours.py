@@ -1,110 +1,128 @@
-"""Files that adjoin lend each other a margin, so that their seams do not show in the labels."""
+"""Buffers, which keep the seams between files out of their labels.
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+A file's buffer is the points around it from the other files of its survey. Two files are of one
+survey if they share a frame and, wherever their footprints overlap, hold the same points or are
+lines of one flight. `catalog` decides that.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..notices import notice
 from . import outlook
-from .clouds import Columns, Records, take
+from .catalog import Box, Catalog, notice_no_buffer
+from .clouds import Columns, Records, joined, take
 from .inference import far_reach, reach
 from .model import MetricSegmenter, Segmenter, in_voxels
-from .places import Places
 from .spool import Spool
+from .units import Frame
 
-_MARGIN = 1.5  # times the reach. A tile's margin is whole cells, so it too is about this wide.
-_MOST_RIMS = 200  # files that are open at once
+_WIDTH = 1.5  # times the reach. A tile's buffer is whole cells, so it too is about this wide.
+_MOST_EXTRACTS = 200  # files that are open at once
+
+
+class _Extract(NamedTuple):
+    """The points of one cloud that are in the buffers of some others."""
+
+    points: Spool
+    clouds: set[int]
 
 
 class Neighbours:
     """Clouds that were given together.
 
-    A lender is read once for all its borrowers, and the rim that they need is kept on disk until
-    the last has had it. Models of older formats have a grid per file, and borrow nothing.
+    A neighbour is read once for all the buffers that it is in, and those points are kept on disk
+    until the last has had them. Models of older formats have a grid per file, and take no buffer.
 
     Args:
-        borrowers: the positions of the clouds that are going to be labelled.
+        waiting: the positions of the clouds that are going to be labelled.
+        folder: whose disk to use.
     """
 
     def __init__(
         self,
         model: Segmenter,
         clouds: Sequence[Columns],
-        borrowers: Iterable[int],
+        waiting: Iterable[int],
         folder: Path | None = None,
     ) -> None:
-        self._clouds, self._waiting, self._folder = clouds, set(borrowers), folder
-        self._lends = isinstance(model, MetricSegmenter) and len(clouds) > 1
-        self._places, self._margin = Places(clouds), _MARGIN * reach(model)
-        self._model, self._far = model, max(self._margin, far_reach(model))
-        self._rims: dict[int, tuple[Spool, set[int]]] = {}  # each with those who may yet need it
+        self._model, self._clouds, self._waiting, self._folder = model, clouds, set(waiting), folder
+        self._catalog, self._width = (
+            Catalog(clouds, model.voxel_size, folder),
+            _WIDTH * reach(model),
+        )
+        self._far = max(self._width, far_reach(model))
+        self._extracts: dict[tuple[Hashable, int], _Extract] = {}  # by frame and neighbour
 
-    def lent_to(self, borrower: int) -> Iterator[Records]:
-        """The points of the clouds that adjoin this one, as far as its margin goes.
-
-        Call it before reading the borrower, since choosing the lenders may read that too.
-        """
-        return self._lent(borrower, self._lenders(borrower)) if self._lends else iter(())
+    def lent_to(self, index: int) -> Iterator[Records]:
+        """This cloud's buffer. Call it before reading the cloud, since it may read that too."""
+        if len(self._clouds) < 2 or not isinstance(self._model, MetricSegmenter):
+            return iter(())
+        for key, extract in list(self._extracts.items()):
+            if not extract.clouds & self._waiting:
+                self._extracts.pop(key).points.close()
+        self._waiting.discard(index)
+        return self._buffer(index, self._catalog.survey(index, self._far))
 
     def close(self) -> None:
-        while self._rims:
-            self._rims.popitem()[1][0].close()
+        self._catalog.close()
+        while self._extracts:
+            self._extracts.popitem()[1].points.close()
 
-    def _lent(self, borrower: int, lenders: list[int]) -> Iterator[Records]:
-        for lender in lenders:
-            if lender not in self._rims:
-                self._cut_rim(lender)
-            for piece in self._rims[lender][0].pieces():
-                if len(wanted := self._wanted(lender, piece, [borrower])):
-                    yield wanted
-        self._waiting.discard(borrower)
-        for lender, (_, borrowers) in list(self._rims.items()):
-            if not borrowers & self._waiting:
-                self._rims.pop(lender)[0].close()
+    def _buffer(self, index: int, neighbours: list[int]) -> Iterator[Records]:
+        """The points near its box and, for a model that looks far, the lowest beyond those."""
+        cloud = self._clouds[index]
+        box, lowest = self._catalog.boxes(cloud.frame)[[index]], np.empty(0, cloud.dtype)
+        for neighbour in neighbours:
+            for piece in self._extract_for(index, neighbour).points.pieces():
+                if len(rows := np.flatnonzero(_are_within(self._width, box, piece))):
+                    yield take(piece, rows)
+                rows = np.flatnonzero(_are_within(self._far, box, piece))
+                lowest = joined(lowest, take(piece, rows))
+                lowest = take(lowest, self._lowest(lowest))
+        if len(rows := np.flatnonzero(~_are_within(self._width, box, lowest))):
+            yield take(lowest, rows)
 
-    def _adjoining(self, index: int) -> list[int]:
-        clouds, near = self._clouds, self._places.near(index, self._far)
-        alike = (at for at in near if clouds[at].frame.meets(clouds[index].frame))
-        return [at for at in alike if not self._places.coincide(at, index)]
+    def _extract_for(self, index: int, neighbour: int) -> _Extract:
+        frame = self._clouds[index].frame
+        if (key := (frame.key, neighbour)) not in self._extracts:
+            if len(self._extracts) >= _MOST_EXTRACTS:  # The oldest is made again if need be.
+                self._extracts.pop(next(iter(self._extracts))).points.close()
+            near = self._waiting.intersection(self._catalog.near(frame, neighbour, self._far))
+            clouds = {index, *(at for at in near if self._clouds[at].frame.key == frame.key)}
+            self._extracts[key] = self._extract(frame, neighbour, clouds)
+        return self._extracts[key]
 
-    def _lenders(self, borrower: int) -> list[int]:
-        """Of two surveys of one place only one lends: the borrower's own folder's, if it can."""
-        folder, chosen = Path(self._clouds[borrower].name).parent, list[int]()
-        adjoining = self._adjoining(borrower)
-        for at in sorted(adjoining, key=lambda at: Path(self._clouds[at].name).parent != folder):
-            if not any(self._places.coincide(at, other) for other in chosen):
-                chosen.append(at)
-        return chosen
-
-    def _cut_rim(self, lender: int) -> None:
-        if len(self._rims) >= _MOST_RIMS:  # The oldest is cut again if it is needed.
-            self._rims.pop(next(iter(self._rims)))[0].close()
-        cloud, borrowers = self._clouds[lender], self._waiting.intersection(self._adjoining(lender))
-        rim = Spool(cloud.dtype, self._folder)
-        self._rims[lender] = rim, borrowers
+    def _extract(self, frame: Frame, neighbour: int, clouds: set[int]) -> _Extract:
+        """It is whole, or empty if the neighbour is damaged. Any other error leaves none."""
+        boxes = self._catalog.boxes(frame)[list(clouds)]
+        points = Spool(self._clouds[neighbour].dtype, self._folder)
         try:
-            for records in cloud.chunks():
-                rim.append(self._wanted(lender, records, borrowers))
+            for records in self._catalog.chunks(frame, neighbour):
+                is_wanted, rows = _are_within(self._width, boxes, records), self._lowest(records)
+                is_wanted[rows] |= _are_within(self._far, boxes, take(records, rows))
+                points.append(take(records, np.flatnonzero(is_wanted)))
         except ValueError as error:
-            notice(f"Labelling without a neighbour's margin: {error}")
-            rim.count = 0
-        cloud.drop_sample()
+            notice_no_buffer(error)
+            points.count = 0
+        except BaseException:
+            points.close()
+            raise
+        return _Extract(points, clouds)
 
-    def _wanted(self, lender: int, records: Records, borrowers: Collection[int]) -> Records:
-        """Those in the borrowers' margins and, for a model that looks far, the lowest beyond."""
-        is_wanted = self._are_within(self._margin, records, borrowers)
-        if self._far > self._margin:
-            rows, _ = outlook.lowest(in_voxels(self._model, self._clouds[lender], records))
-            is_wanted[rows] |= self._are_within(self._far, take(records, rows), borrowers)
-        return take(records, np.flatnonzero(is_wanted))
+    def _lowest(self, records: Records) -> NDArray[np.int64]:
+        """The rows of the minimum-z raster, if the model looks beyond the buffer."""
+        if self._far == self._width or len(records) == 0:
+            return np.empty(0, np.int64)
+        return outlook.lowest(in_voxels(self._model, self._clouds[0], records))[0]
 
-    def _are_within(
-        self, gap: float, records: Records, borrowers: Collection[int]
-    ) -> NDArray[np.bool_]:
-        (x, y, _), result = records["points"].T, np.zeros(len(records), bool)
-        for low, high in self._places.boxes[list(borrowers)]:
-            (left, bottom), (right, top) = low - gap, high + gap
-            result |= (x >= left) & (x <= right) & (y >= bottom) & (y <= top)
-        return result
+
+def _are_within(gap: float, boxes: Box, records: Records) -> NDArray[np.bool_]:
+    (x, y, _), result = records["points"].T, np.zeros(len(records), bool)
+    for low, high in boxes:
+        (left, bottom), (right, top) = low - gap, high + gap
+        result |= (x >= left) & (x <= right) & (y >= bottom) & (y <= top)
+    return result

@@ -1,8 +1,8 @@
 """Records kept on disk, in files that have no name and so are never left behind."""
 
-import os
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,10 @@ class Spool:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
 
     def append(self, records: NDArray[Any]) -> None:
-        self._file.seek(0, os.SEEK_END)
+        """If this fails, the list is as it was."""
+        self._file.seek(self.count * self.dtype.itemsize)
         self._file.write(records.view(np.uint8).data)
+        self._file.flush()
         self.count += len(records)
 
     def read_into(self, records: NDArray[Any], start: int) -> None:
@@ -38,7 +40,8 @@ class Spool:
             yield piece
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # What a full disk refused is no longer wanted.
+            self._file.close()
 
 
 def zeros_on_disk(count: int, dtype: np.dtype[Any], folder: Path) -> NDArray[Any]:

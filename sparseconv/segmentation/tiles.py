@@ -1,7 +1,7 @@
 """A cloud of any size, sorted into square cells on disk and handed back in overlapping tiles.
 
 A run is some records of one cell that lie together on disk. A tile is a set of runs: its own, and
-those of the cells around them, which are its margin. For a model that looks far, the lowest points
+those of the cells around them, which are its buffer. For a model that looks far, the lowest points
 are kept in runs of their own, and a tile has those from much farther around.
 """
 
@@ -18,7 +18,7 @@ from . import grid, outlook
 from .clouds import Records, joined, take
 from .spool import Spool
 
-TILE_POINTS = 1_500_000  # with its margin, at a usual density
+TILE_POINTS = 1_500_000  # with its buffer, at a usual density
 _FAR_SHARE = 0.8  # of that, for a model that looks far: it has more features a point
 # Memory follows a tile's load, which counts its points, its voxels, and its voxels two levels up.
 _VOXEL_LOAD, _COARSE_LOAD, _MOST_LOAD = 1.5, 6, 2  # in points; the last is in TILE_POINTS
@@ -32,7 +32,7 @@ _RUN = np.dtype(
 
 
 class Tile(NamedTuple):
-    records: Records  # what the model sees: the margin too, and only one of points that crowd
+    records: Records  # what the model sees: the buffer too, and only one of points that crowd
     wanted: Rows  # those of the records whose labels are needed
     members: Iterable[tuple[Records, Rows]]  # its own points, with their positions in `wanted`
     floor: Records | None = None  # the lowest points far around
@@ -43,7 +43,7 @@ class Tiles:
 
     Args:
         spool: an empty one, to keep the records in.
-        margin: how far a tile's context reaches.
+        buffer: how far a tile's context reaches.
         in_voxels: gives records' points on the model's grid.
         thins: whether to thin crowded points in every tile, or only in one that would not fit.
         far: how far a tile's floor reaches, if it is to have one.
@@ -52,18 +52,18 @@ class Tiles:
     def __init__(
         self,
         spool: Spool,
-        margin: float,
+        buffer: float,
         in_voxels: Callable[[Records], Tensor],
         thins: bool,
         far: float = 0,
     ) -> None:
-        self._spool, self._side, self._in_voxels, self._thins = spool, margin, in_voxels, thins
+        self._spool, self._side, self._in_voxels, self._thins = spool, buffer, in_voxels, thins
         self._runs, self._floor_runs = [np.empty(0, _RUN)], [np.empty(0, _RUN)]
         self._far = far
         self.count = 0  # of the records that are to be labelled
 
     def add(self, records: Records, own: bool = True) -> None:
-        """Records that are not the cloud's own serve only as margin."""
+        """Records that are not the cloud's own serve only as buffer."""
         self._runs.append(self._stored(records, own))
         self.count += own * len(records)
         if self._far:
@@ -102,14 +102,14 @@ class Tiles:
             totals, cell = _cell_totals(runs)
             runs["weight"] *= np.minimum(1, TILE_POINTS / _THINNED_CELLS / totals)[cell]
         limit = TILE_POINTS * (_FAR_SHARE if self._far else 1.0)
-        pending = [(_with_margin(runs, runs["own"]), limit)]
+        pending = [(_with_buffer(runs, runs["own"]), limit)]
         while pending:
             runs, limit = pending.pop()
             weight, extent = (
                 runs["weight"].sum(dtype=float),
                 np.ptp(runs["cell"][runs["own"]], axis=0),
             )
-            can_split = extent.max() > 1  # A smaller tile would be nearly all margin.
+            can_split = extent.max() > 1  # A smaller tile would be nearly all buffer.
             if weight <= limit or not can_split:
                 tile, excess = self._read(runs, float(self._thins))
                 grain = 2 * self._thins or 1
@@ -207,7 +207,7 @@ def _cell_totals(runs: Records) -> tuple[NDArray[np.float64], Rows]:
     return np.bincount(cell, runs["count"]).astype(np.float64), cell
 
 
-def _with_margin(runs: Records, own: NDArray[np.bool_]) -> Records:
+def _with_buffer(runs: Records, own: NDArray[np.bool_]) -> Records:
     """The tile whose own runs are these."""
     low, high = runs["cell"][own].min(0) - 1, runs["cell"][own].max(0) + 1
     near = ((runs["cell"] >= low) & (runs["cell"] <= high)).all(1)
@@ -223,4 +223,4 @@ def _halves(runs: Records, axis: int, excess: float) -> list[Records]:
     order = places.argsort()
     middle = weights[order].cumsum().searchsorted(weights.sum() * (tiles // 2) / tiles)
     is_before = runs["cell"][:, axis] < max(places[order[middle]], places.min() + 1)
-    return [_with_margin(runs, own & side) for side in (is_before, ~is_before)]
+    return [_with_buffer(runs, own & side) for side in (is_before, ~is_before)]

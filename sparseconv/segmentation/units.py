@@ -1,6 +1,7 @@
 """From a file's own coordinates to metres."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 
 Points = NDArray[np.float64]  # [N, 3]
 
-_METRES = {"m": 1.0, "cm": 0.01, "mm": 0.001, "ft": 0.3048, "us-ft": 1200 / 3937}
+METRES = {"m": 1.0, "cm": 0.01, "mm": 0.001, "ft": 0.3048, "us-ft": 1200 / 3937}
 _SPELLINGS = {"metre": "m", "meter": "m", "feet": "ft", "foot": "ft", "deg": "degree"}
 # Projections whose lengths are far from true over most of the world.
 _STRETCHED = ("Mercator", "Popular Visualisation Pseudo", "Equidistant Cylindrical")
@@ -29,6 +30,14 @@ class Frame:
     crs: "CRS | None" = None  # of x and y
     zone: int = 0  # the UTM zone that it is projected to, once `near` has chosen it
 
+    def __hash__(self) -> int:
+        return hash(self.key)  # A system's own hash is slow.
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for frames whose x and y are given in the same words."""
+        return self.across, self.kind, self.zone, self.crs and self.crs.srs
+
     @property
     def is_metres(self) -> bool:
         return (self.across, self.up, self.kind) == (1, 1, "plane")
@@ -38,27 +47,16 @@ class Frame:
         """The metres in a length that a user gives for such a file."""
         return 1.0 if self.kind == "angles" else self.across
 
-    def meets(self, other: "Frame | None") -> bool:
-        """Whether a place has the same x and y in both. One that names no system may be any."""
-        if other is None or (self.kind == "plane", self.zone) != (
-            other.kind == "plane",
-            other.zone,
-        ):
-            return False
-        if self.crs is None or other.crs is None:
-            return math.isclose(self.across, other.across)
-        return self.crs is other.crs or _is_same_place(self.crs, other.crs)
-
     def near(self, points: Points) -> "Frame":
         """The frame for the part of the world where most of these points are."""
         finite = points[np.isfinite(points).all(1)]
         if self.kind == "plane" or len(finite) == 0:
             return self
-        longitude, latitude, _ = self._on_globe(np.median(finite, 0, keepdims=True))
+        longitude, latitude, _ = self.on_globe(np.median(finite, 0, keepdims=True))
         if not (abs(longitude[0]) <= 360 and abs(latitude[0]) <= 90):
             raise ValueError(
                 "its x and y cannot be longitude and latitude in degrees; give their unit with "
-                "--units, or their order with --columns"
+                "--units, their system with --crs, or their order with --columns"
             )
         return replace(self, zone=int((longitude[0] + 180) % 360 // 6) + 1)
 
@@ -68,11 +66,10 @@ class Frame:
             return points
         if self.kind == "plane":
             return points * (self.across, self.across, self.up)
-        longitude, latitude, height = self._on_globe(points)
-        projection = _operation(f"+proj=utm +zone={self.zone or 1} +ellps=WGS84")
-        return np.stack([*projection.transform(longitude, latitude), height], 1)
+        longitude, latitude, height = self.on_globe(points)
+        return np.stack([*utm(self.zone).transform(longitude, latitude), height], 1)
 
-    def _on_globe(self, points: Points) -> tuple[NDArray[np.float64], ...]:
+    def on_globe(self, points: Points) -> tuple[NDArray[np.float64], ...]:
         """Longitudes and latitudes in degrees, and heights in metres."""
         import pyproj
 
@@ -91,13 +88,13 @@ def parse_units(text: str) -> Frame:
     across, up = (_SPELLINGS.get(word, word) for word in (words[0], words[-1]))
     if across == "degree" and len(words) == 1:
         up = "m"
-    if len(words) > 2 or across not in (*_METRES, "degree") or up not in _METRES:
+    if len(words) > 2 or across not in (*METRES, "degree") or up not in METRES:
         raise ValueError(
-            f"units must be {', '.join(_METRES)} or degrees, with z's after a comma if it "
+            f"units must be {', '.join(METRES)} or degrees, with z's after a comma if it "
             f"differs, as in m,ft; not {text!r}"
         )
     kind = "angles" if across == "degree" else "plane"
-    return Frame(_METRES.get(across, 1.0), _METRES[up], kind)
+    return Frame(METRES.get(across, 1.0), METRES[up], kind)
 
 
 def frame_of(crs: "CRS | None", units: str | None) -> Frame:
@@ -130,17 +127,9 @@ def _horizontal(crs: "CRS") -> "CRS":
     return crs
 
 
-def _is_same_place(first: "CRS", second: "CRS") -> bool:
-    """Tools spell one system in many ways, so only the projections and units are compared."""
-    one, other = _figures(first), _figures(second)
-    return len(one) == len(other) and bool(np.allclose(one, other, 1e-8))
-
-
-def _figures(crs: "CRS") -> list[float]:
-    """Its unit, and its projection's parameters."""
-    parameters = crs.coordinate_operation.params if crs.coordinate_operation else []
-    values = sorted(float(each.value) * each.unit_conversion_factor for each in parameters)
-    return [crs.axis_info[0].unit_conversion_factor, *values]
+def utm(zone: int) -> Any:
+    """The projection of longitudes and latitudes to that zone."""
+    return _operation(f"+proj=utm +zone={zone or 1} +ellps=WGS84")
 
 
 @lru_cache(maxsize=64)

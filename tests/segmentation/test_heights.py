@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.interpolate import LinearNDInterpolator
-from surveys import changed, refuses, run, write_survey
+from surveys import changed, refuses, rows_of, run, write_survey
 
 import sparseconv as sc
 from sparseconv import segmentation
@@ -48,6 +48,7 @@ def test_without_ground_there_is_no_height():
 @pytest.mark.parametrize("name", ["us_forest.laz", "thin_country.laz", "hexbin.las"])
 def test_real_heights_are_those_over_a_triangulation(data, name):
     cloud = sc.io.read(data / "sites/train" / name)
+    cloud = rows_of(cloud, abs(cloud.points - cloud.points.mean(0))[:, 0].argsort()[:40_000])
     points, is_ground = cloud.points - cloud.points.mean(0), cloud.labels() == 2
     surface = LinearNDInterpolator(points[is_ground, :2], points[is_ground, 2])
     others = points[~is_ground]
@@ -63,7 +64,7 @@ def with_heights(model, source, *flags):
 
 
 def test_any_model_with_a_ground_class_gives_heights_in_the_unit_of_z(trained, tmp_path):
-    metres = with_heights(trained, write_survey(tmp_path / "metres.laz", 5))
+    metres = with_heights(trained, write_survey(tmp_path / "metres.laz", 5, side=25))
     points, is_ground = metres.points - metres.points.min(0), metres.labels() == 2
     surface = LinearNDInterpolator(points[is_ground, :2], points[is_ground, 2])
     found = metres.field("HeightAboveGround")
@@ -113,5 +114,5 @@ def test_a_field_of_whole_numbers_cannot_take_heights(trained, tmp_path, capsys)
 )
 def test_what_a_model_cannot_give_is_refused(tmp_path, capsys, flags, message):
     segmentation.save(Segmenter([Class("a", (1,)), Class("b", (6,))], 1), tmp_path / "model")
-    source = write_survey(tmp_path / "a.laz", 5)
+    source = write_survey(tmp_path / "a.laz", 5, side=5)
     refuses(capsys, message, "predict", tmp_path / "model", source, "--out", tmp_path / "o", *flags)

@@ -1,32 +1,45 @@
 """Tiles that adjoin, and folders of them."""
 
+import errno
+import os
+import shutil
+import subprocess
+import sys
+import threading
+
 import numpy as np
 import pytest
+import torch
+from platforms import IS_WINDOWS, launches
 from surveys import changed, codes_in, refuses, rows_of, run, write_survey
 
 import sparseconv as sc
 from sparseconv import segmentation
 from sparseconv.segmentation import synthetic
+from sparseconv.segmentation.spool import Spool
+
+
+@pytest.fixture(scope="module")
+def labelled(trained, tmp_path_factory):
+    """A scene cut into four files, and the probabilities that each gets when it is whole.
+
+    They tell of a missing buffer more surely than labels do.
+    """
+    folder, cloud = tmp_path_factory.mktemp("survey"), synthetic.survey(4, 44)
+    cloud = rows_of(cloud, slice(None, None, 4))
+    cloud = changed(cloud, cloud.points + 1e5, classification=np.ones(len(cloud.points), "u1"))
+    sc.io.write(folder / "whole.laz", cloud)
+    assert run("predict", trained, folder, "--out", folder / "one", "--confidence") == 0
+    whole, (x, y, _) = sc.io.read(folder / "one/whole.laz"), (cloud.points > 1e5 + 21.3).T
+    (folder / "tiles").mkdir()
+    for quarter in range(4):
+        sc.io.write(folder / f"tiles/{quarter}.laz", rows_of(whole, x + 2 * y == quarter))
+    return folder
 
 
 @pytest.fixture
-def survey(trained, tmp_path):
-    """A scene cut into four files, and the probabilities that each gets when it is whole.
-
-    They tell of a missing margin more surely than labels do.
-    """
-    sc.io.write(
-        tmp_path / "whole.laz", changed(cloud := synthetic.survey(4, 44), cloud.points + 1e5)
-    )
-    assert (
-        run("predict", trained, tmp_path / "whole.laz", "--out", tmp_path / "one", "--confidence")
-        == 0
-    )
-    whole, (x, y, _) = sc.io.read(tmp_path / "one/whole.laz"), (cloud.points > 21.3).T
-    (tmp_path / "tiles").mkdir()
-    for quarter in range(4):
-        sc.io.write(tmp_path / f"tiles/{quarter}.laz", rows_of(whole, x + 2 * y == quarter))
-    return tmp_path / "tiles"
+def survey(labelled, tmp_path):
+    return shutil.copytree(labelled, tmp_path, dirs_exist_ok=True) / "tiles"
 
 
 def agreement(tiles, out):
@@ -51,7 +64,9 @@ def test_tiles_together_get_the_labels_of_the_whole(trained, survey, tmp_path):
 
 
 @pytest.mark.parametrize("cut", ["diagonal", "far noise"])
-def test_files_whose_bounds_overlap_lend_if_their_points_do_not(trained, survey, tmp_path, cut):
+def test_files_whose_bounds_overlap_give_buffers_if_their_points_do_not(
+    trained, survey, tmp_path, cut
+):
     whole, parcels = sc.io.read(tmp_path / "one/whole.laz"), tmp_path / "parcels"
     x, y, _ = whole.points.T
     is_first = x < (y if cut == "diagonal" else np.median(x))
@@ -67,7 +82,9 @@ def test_files_whose_bounds_overlap_lend_if_their_points_do_not(trained, survey,
     assert agreement(parcels, tmp_path / "out") > 0.999
 
 
-def test_tiles_that_are_done_or_another_processs_still_lend(trained, survey, tmp_path, monkeypatch):
+def test_tiles_that_are_done_or_another_processs_give_buffers(
+    trained, survey, tmp_path, monkeypatch
+):
     command = "predict", trained, survey, "--out", tmp_path / "out", "--confidence"
     with monkeypatch.context() as patch:
         for name, value in {"LOCAL_RANK": 1, "RANK": 1, "WORLD_SIZE": 2}.items():
@@ -85,14 +102,69 @@ def test_the_library_takes_neighbours_too(trained, survey, tmp_path):
     assert agreement(survey, tmp_path / "out") > 0.999
 
 
-def test_a_damaged_neighbour_stops_no_other_tile(trained, survey, tmp_path, capsys):
+def test_a_damaged_neighbour_stops_no_other_tile(trained, survey, tmp_path, capsys, caplog):
     (survey / "1.laz").write_bytes((survey / "1.laz").read_bytes()[:5000])
     refuses(capsys, "1.laz", "predict", trained, survey, "--out", tmp_path / "out")
     assert len(list((tmp_path / "out").iterdir())) == 3
+    assert "no buffer, so label them again" in caplog.text and "1.laz" in caplog.text
+
+
+@pytest.mark.parametrize("failing", [2, 3, 4])  # The first file's own points are written first.
+def test_a_full_disk_and_a_rerun_give_the_labels_of_a_clean_run(
+    trained, survey, tmp_path, capsys, monkeypatch, failing
+):
+    append, calls = Spool.append, []
+
+    def fill_once(spool, records):
+        calls.append(spool)
+        if len(calls) == failing:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        append(spool, records)
+
+    monkeypatch.setattr(Spool, "append", fill_once)
+    command = "predict", trained, survey, "--out", tmp_path / "out", "--confidence"
+    refuses(capsys, "0.laz.*No space left", *command)
+    assert sorted(path.stem for path in (tmp_path / "out").iterdir()) == ["1", "2", "3"]
+    assert run(*command) == 0 and agreement(survey, tmp_path / "out") > 0.999
+
+
+def test_a_process_with_a_bad_file_waits_for_the_others(trained, survey, tmp_path, monkeypatch):
+    store, statuses = torch.distributed.HashStore(), []
+
+    def rendezvous(*_, **__):
+        yield store, int(os.environ["RANK"]), 2
+
+    def label(rank):
+        for name in "RANK", "LOCAL_RANK":
+            monkeypatch.setenv(name, str(rank))
+        statuses.append(run("predict", trained, survey, "--out", tmp_path / "out"))
+
+    monkeypatch.setattr(torch.distributed, "rendezvous", rendezvous)
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test"), monkeypatch.setenv("WORLD_SIZE", "2")
+    (survey / "0.laz").write_bytes(b"damaged")
+    (first := threading.Thread(target=label, args=[0], daemon=True)).start()
+    while first.is_alive() and not store.num_keys():
+        first.join(0.05)
+    first.join(0.1)
+    assert not statuses and (tmp_path / "out/1.laz").exists()
+    label(1), first.join()
+    assert sorted(statuses) == [0, 1] and len(list((tmp_path / "out").iterdir())) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(IS_WINDOWS, reason="torchrun does not start on Windows")
+def test_torchrun_labels_every_sound_file(trained, survey, tmp_path):
+    for name in "0.laz", "1.laz":  # The first process has nothing to do but fail.
+        (survey / name).write_bytes(b"damaged")
+    write_survey(survey / "3.laz", 1, side=100)
+    ((flags, _),) = launches(2)
+    command = "--monitor-interval=0.01", "-m", "sparseconv", "predict", trained, survey, "--out"
+    done = subprocess.run([sys.executable, *flags, *command, tmp_path / "out"], check=False)
+    assert done.returncode == 1 and len(list((tmp_path / "out").iterdir())) == 2
 
 
 def test_trimming_a_tile_leaves_the_labels_far_away(trained):
-    model, cloud = segmentation.load(trained), synthetic.survey(4, 60)
+    model, cloud = segmentation.load(trained), rows_of(synthetic.survey(4, 60), slice(0, None, 3))
     is_kept = cloud.points[:, 0] > 0.3
     same = (
         segmentation.predict(model, rows_of(cloud, is_kept))
@@ -105,7 +177,7 @@ def test_subfolders_are_mirrored_and_surveys_of_one_place_do_not_mix(trained, tm
     names = "2019/a.laz", "2024/north/a.laz"
     for seed, name in enumerate(names):
         (tmp_path / name).parent.mkdir(parents=True)
-        write_survey(tmp_path / name, seed, side=20)
+        write_survey(tmp_path / name, seed, side=12)
     command = "predict", trained, tmp_path, "--out", tmp_path / "out"
     refuses(capsys, "--recursive", *command)
     assert run(*command, "--recursive") == run(*command, "--recursive") == 0
@@ -122,3 +194,13 @@ def test_a_mirrored_name_never_replaces_another_input(trained, tmp_path, capsys)
     flags = "--out", tmp_path, "--recursive", "--overwrite"
     refuses(capsys, "one of the inputs", "predict", trained, tmp_path / "sub", *flags)
     assert (tmp_path / "sub/a.laz").read_bytes() == before
+
+
+@pytest.mark.parametrize("flags", [[], ["--recursive"]])
+def test_no_file_under_an_input_folder_is_replaced(trained, tmp_path, capsys, flags):
+    (tmp_path / "a").mkdir()
+    write_survey(tmp_path / "t.laz", 1, side=5)
+    before = write_survey(tmp_path / "a/t.laz", 2, side=5).read_bytes()
+    assert run("predict", trained, tmp_path, "--out", tmp_path / "a", "--overwrite", *flags) == 1
+    assert "one of the inputs" in capsys.readouterr().err
+    assert (tmp_path / "a/t.laz").read_bytes() == before

@@ -1,13 +1,14 @@
-"""What a point's predicted label must not depend on."""
+"""What a point's predicted label must not depend on, and what a labelled copy must not lose."""
 
 import numpy as np
-from surveys import changed, rows_of
+import pytest
+from surveys import changed, refuses, rows_of, run
 
 import sparseconv as sc
 from sparseconv import segmentation
-from sparseconv.segmentation import (
-    synthetic,
-)
+from sparseconv.io import reader
+from sparseconv.segmentation import synthetic
+from sparseconv.segmentation.clouds import Columns, Reading
 
 
 def test_labels_ignore_position_order_and_the_sensors_scale(trained):
@@ -26,3 +27,59 @@ def test_points_that_are_not_finite_keep_their_rows(trained, tmp_path):
     sc.io.write(tmp_path / "a.ply", cloud)
     segmentation.predict_file(model, tmp_path / "a.ply", tmp_path / "b.ply")
     assert np.flatnonzero(sc.io.read(tmp_path / "b.ply").labels() == 0).tolist() == [0, 7]
+
+
+@pytest.mark.parametrize("suffix", ["laz", "ply", "csv"])
+def test_codes_of_no_class_stay_unless_they_are_to_be_replaced(trained, tmp_path, suffix, caplog):
+    cloud = synthetic.survey(4, 6)
+    before = np.resize(np.array([0, 1, 2, 5, 8, 12, 64], np.uint8), len(cloud.points))
+    sc.io.write(source := tmp_path / f"in.{suffix}", changed(cloud, classification=before))
+    model, target = segmentation.load(trained), tmp_path / f"out.{suffix}"
+    given = np.array([2, 4, 6])[segmentation.predict(model, source)]
+
+    def labelled(*flags, field="classification"):
+        assert run("predict", trained, source, "--out", target, "--overwrite", *flags) == 0
+        return sc.io.read(target).labels(field).tolist()
+
+    assert labelled() == np.where(before >= 8, before, given).tolist()
+    assert f"{(before >= 8).sum()} points keep codes" in caplog.text and "8, 12, 64" in caplog.text
+    assert labelled("--only", "12") == np.where(before == 12, given, before).tolist()
+    assert labelled("--replace-unknown") == given.tolist()
+    assert labelled("--label-field", "guess", field="guess") == given.tolist()
+    segmentation.predict_file(model, source, target, overwrite=True, replace_unknown=True)
+    assert np.array_equal(sc.io.read(target).labels(), given)
+
+
+@pytest.mark.parametrize(
+    ("flag", "name", "meaning"),
+    [
+        ("--label-field", "easting", "a coordinate"),
+        ("--label-field", "Northing (m)", "a coordinate"),
+        ("--label-field", "scalar_Z", "a coordinate"),
+        ("--probability-field", "height", "a coordinate"),
+        ("--label-field", "Intensity", "an input"),
+        ("--probability-field", "red", "an input"),
+        ("--probability-field", "class", "class codes"),
+    ],
+)
+def test_no_output_field_reads_back_as_an_input(trained, tmp_path, capsys, flag, name, meaning):
+    header = "easting,Northing (m),elevation,intensity,return_number,number_of_returns"
+    (source := tmp_path / "a.csv").write_text(f"{header}\n100.5,2,3,4,1,1\n")
+    refuses(capsys, meaning, "predict", trained, source, "--out", tmp_path / "b.csv", flag, name)
+    assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.parametrize("score", [np.nan, np.inf, -np.inf])
+def test_scores_that_are_not_finite_are_an_error(trained, score):
+    model = segmentation.load(trained)
+    model.head[-1].bias.data[1] = score
+    with pytest.raises(ValueError, match="not finite"):
+        segmentation.predict(model, synthetic.survey(4, 5))
+
+
+def test_dark_first_points_have_the_colour_depth_of_the_whole_file(tmp_path, monkeypatch):
+    red = np.array([200, 200, 40_000], np.uint16)
+    sc.io.write(tmp_path / "a.npz", sc.io.PointCloud(np.eye(3), {"red": red}))
+    monkeypatch.setattr(reader, "CHUNK_POINTS", 1)
+    parts = list(Columns(tmp_path / "a.npz", ["red"], reading=Reading(is_metric=True)).chunks())
+    assert [part["values"].item() for part in parts] == pytest.approx(red / 65535)

@@ -5,6 +5,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
+from scipy.spatial import KDTree
+from surveys import rows_of
 
 import sparseconv as sc
 from sparseconv import segmentation
@@ -13,11 +15,11 @@ from sparseconv.segmentation.clouds import Columns
 from sparseconv.segmentation.spool import Spool
 
 
-def tiles_of(points, voxel_size, margin, thins):
+def tiles_of(points, voxel_size, buffer, thins):
     """Each tile's records, with those of its own points and of the points that stand for them."""
     (records,) = Columns(sc.io.PointCloud(points, {}), ()).chunks()
     with closing(Spool(records.dtype, None)) as spool:
-        store = tiles.Tiles(spool, margin, lambda r: torch.tensor(r["points"] / voxel_size), thins)
+        store = tiles.Tiles(spool, buffer, lambda r: torch.tensor(r["points"] / voxel_size), thins)
         for part in np.array_split(records, 13):
             store.add(part)
         found = []
@@ -29,13 +31,13 @@ def tiles_of(points, voxel_size, margin, thins):
 
 
 def test_tiles_agree_with_the_whole(trained, monkeypatch):
-    model, cloud = segmentation.load(trained), synthetic.survey(4, 110)
+    model, cloud = segmentation.load(trained), rows_of(synthetic.survey(4, 110), slice(0, None, 4))
     whole = segmentation.predict(model, cloud)
-    monkeypatch.setattr(tiles, "TILE_POINTS", 90_000)
+    monkeypatch.setattr(tiles, "TILE_POINTS", 22_000)
     assert (segmentation.predict(model, cloud) == whole).mean() > 0.999
 
 
-def test_a_tile_has_its_whole_margin_and_is_smaller_where_points_have_voxels_to_themselves(
+def test_a_tile_has_its_whole_buffer_and_is_smaller_where_points_have_voxels_to_themselves(
     monkeypatch,
 ):
     monkeypatch.setattr(tiles, "TILE_POINTS", 1000)
@@ -44,7 +46,12 @@ def test_a_tile_has_its_whole_margin_and_is_smaller_where_points_have_voxels_to_
         for seen, own, stand_ins in tiles_of(points, voxel_size, 1.0, thins=False):
             assert len(seen) <= most and np.array_equal(seen["points"], points[seen["row"]])
             assert np.array_equal(own["row"], stand_ins["row"])
-            near = np.abs(points[:, None, :2] - own["points"][::9, :2]).max(2).min(1) < 1
+            near = (
+                KDTree(own["points"][:, :2]).query(points[:, :2], p=np.inf, distance_upper_bound=2)[
+                    0
+                ]
+                < 1
+            )
             assert set(np.flatnonzero(near)) <= set(seen["row"])
 
 

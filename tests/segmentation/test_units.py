@@ -12,12 +12,13 @@ import sparseconv as sc
 from sparseconv import segmentation
 from sparseconv.segmentation import Settings, synthetic, units
 from sparseconv.segmentation.census import Census
+from sparseconv.segmentation.clouds import Columns, Reading
 
 FOOT, US_FOOT = 0.3048, 1200 / 3937
 UTM = "EPSG:32618"  # New York's zone
 
 
-def scene(side=25):
+def scene(side=16):
     cloud = synthetic.survey(4, side)
     return changed(cloud, cloud.points + np.array([585_000, 4_511_000, 30]))
 
@@ -74,8 +75,71 @@ def test_geocentric_coordinates_are_stood_upright():
     assert np.allclose(frame.to_metres(points), cloud.points, rtol=0, atol=1e-3)
 
 
-def test_degrees_that_are_not_recorded_are_refused(trained, tmp_path, capsys):
-    source = write(tmp_path / "a.laz", scene(), in_system(scene(), "EPSG:4326", 1), None)
+def in_metres(cloud, **reading):
+    opened = Columns(cloud, (), reading=Reading(is_metric=True, **reading))
+    return next(opened.chunks())["points"], " ".join(remark for _, remark in opened.remarks())
+
+
+@pytest.mark.parametrize(
+    ("crs", "corner", "unit"),
+    [
+        ("EPSG:4978", (515_000, 4_918_000, 2300), 1),
+        ("EPSG:4978", (700_000, 6_339_600, 50), 1),  # This is as far from zero as the equator is.
+        ("EPSG:4978", (0, 0, 0), 1),
+        ("EPSG:4326", (585_000, 4_511_000, 30), 1),
+        ("EPSG:4326", (0, 0, 0), 1),
+        ("EPSG:4269+6360", (300_000, 60_000, 30), US_FOOT),
+        ("EPSG:2991", (193_800, 258_800, 130), FOOT),  # Oregon's system in metres
+        ("EPSG:2263", (300_000, 60_000, 30), 1),  # Long Island's in feet
+    ],
+)
+def test_a_system_that_the_coordinates_contradict_is_not_used(tmp_path, crs, corner, unit):
+    cloud = synthetic.survey(4, 12)
+    metres = cloud.points * [1, 1, 0.1] + corner
+    points, remarks = in_metres(write(tmp_path / "a.las", cloud, metres / unit, crs))
+    np.testing.assert_allclose(points, metres, rtol=0, atol=1e-3)
+    assert "contradict its system" in remarks
+
+
+@pytest.mark.parametrize(
+    ("crs", "corners"),
+    [
+        ("EPSG:4978", [(6_378_137, 0, 0)]),  # on the equator
+        ("EPSG:4326", [(179.9998, -17, 0), (-180, -17, 0)]),
+        ("EPSG:4326", [(5, 52, 0), (12, 41, 0)]),
+        ("EPSG:25833", [(1_090_000, 7_850_000, 0)]),  # Norway uses this zone far beyond its edge.
+    ],
+)
+def test_a_true_system_is_used_in_odd_places(crs, corners):
+    size = {"EPSG:4978": [1, 20, 20], "EPSG:4326": [2e-4, 2e-4, 5]}.get(crs, 20)
+    block = np.random.default_rng(0).random((500, 3)) * size
+    points = np.concatenate([block + corner for corner in corners])
+    assert not in_metres(sc.io.PointCloud(points, {}, crs))[1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "keywords"),
+    [
+        (["--crs", f"{UTM}+5703"], {"crs": 32618}),
+        (["--crs", "none"], {"crs": "none", "units": "m"}),
+    ],
+)
+def test_the_user_overrides_a_recorded_system(trained, tmp_path, flags, keywords):
+    cloud, model = scene(), segmentation.load(trained)
+    source = write(tmp_path / "a.laz", cloud, cloud.points, "EPSG:2263")
+    expected = segmentation.predict(model, write(tmp_path / "m.laz", cloud, cloud.points, UTM))
+    assert not np.array_equal(segmentation.predict(model, source), expected)
+    assert np.array_equal(segmentation.predict(model, source, **keywords), expected)
+    assert run("predict", trained, source, "--out", tmp_path / "b.laz", *flags) == 0
+    _, codes = assert_same_but_for_classes(source, tmp_path / "b.laz")
+    assert np.array_equal(codes, np.array([2, 4, 6])[expected])
+
+
+@pytest.mark.parametrize("crs", [None, UTM, "EPSG:3857"])
+def test_degrees_that_are_not_recorded_are_refused(trained, tmp_path, capsys, crs):
+    source = write(tmp_path / "a.laz", scene(), in_system(scene(), "EPSG:4326", 1), crs)
+    points, _ = in_metres(source, units="degrees")
+    np.testing.assert_allclose(points, scene().points, rtol=0, atol=1e-3)
     for command in ("predict", trained), ("train",):
         refuses(capsys, "a.laz.*--units degrees", *command, source, "--out", tmp_path / "out")
 
@@ -114,7 +178,7 @@ def test_an_older_model_takes_coordinates_as_they_are_and_says_so(tmp_path, capl
     for name, crs in ("m", UTM), ("ft", "EPSG:2263"):
         assert not caplog.text
         source = write(tmp_path / f"{name}.laz", cloud, cloud.points, crs)
-        assert run("predict", model, source, "--out", tmp_path / "out") == 0
+        assert run("predict", model, source, "--out", tmp_path / "out", "--replace-unknown") == 0
     assert "ft.laz: it is not in metres" in caplog.text
     assert np.array_equal(codes_in(tmp_path / "out/m.laz"), codes_in(tmp_path / "out/ft.laz"))
 

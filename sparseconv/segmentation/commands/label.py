@@ -1,26 +1,53 @@
 """`sparseconv predict`."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import distributed
+
 from ...io import fields
-from ...io.files import SUFFIXES, identity
+from ...io.files import SUFFIXES, find_clouds, identity, real
 from ...io.source import output_name
 from ...notices import notice_once_each
+from ..catalog import notice_no_buffer
 from ..classes import HIGH_NOISE, LOW_NOISE
 from ..clouds import Columns
 from ..coding import Coding, Options
 from ..folder import load
 from ..model import Segmenter
 from ..neighbours import Neighbours
-from ..prediction import CONFIDENCE, Job, labeller_for, open_for
+from ..prediction import CONFIDENCE, Job, labeller_for, notice_unknown_codes, open_for
 from . import console
 from .console import say
 
+_FILE_ERRORS = OSError, ValueError, MemoryError, torch.OutOfMemoryError
+_LONGEST_JOB = timedelta(days=20)
 
+
+@contextmanager
+def _ending_together() -> Iterator[None]:
+    """Waits for the other processes of `torchrun`, which kills them once one has failed."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        yield
+        return
+    store, rank, processes = next(distributed.rendezvous("env://", timeout=_LONGEST_JOB))
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+    keys = [f"sparseconv/predict/{attempt}/{each}" for each in range(processes)]
+    try:
+        yield
+    finally:
+        with suppress(distributed.DistError):  # The store may go with the first process to end.
+            store.set(keys[rank], "done")
+            store.wait(keys, _LONGEST_JOB)
+
+
+@_ending_together()
 def predict(
     model: Path,
     inputs: list[Path],
@@ -39,53 +66,83 @@ def predict(
     segmenter = load(model).to(console.chosen_device(device))
     options = Options(confidence=probability_field or confidence, **flags)
     coding = Coding(segmenter, options)
-    targets = _targets(inputs, out, recursive)
-    share, originals = _share(list(targets)), set(map(identity, targets))
+    folder, targets = _targets(inputs, out, recursive)
+    share, originals = _share(list(targets)), _Originals(inputs, recursive)
     jobs: dict[Path, Job] = {}
     failures = 0
     for source in share:  # Every file is checked before the first is labelled.
         target = targets[source]
         try:
-            if target.exists() and not overwrite and not target.samefile(source):
+            if target.exists() and not overwrite and identity(target) != identity(source):
                 say(f"Skipping {source}: {target} already exists, and --overwrite was not given")
                 continue
-            if target.exists() and identity(target) in originals - {identity(source)}:
-                raise ValueError(f"cannot write {target} from {source}: it is one of the inputs")
-            jobs[source] = Job(segmenter, source, target, coding)
-            _announce_fields(jobs[source], options)
-        except (OSError, ValueError) as error:
-            console.complain(error)
+            job = Job(segmenter, source, target, coding)
+            if target.exists():
+                originals.protect(target, source)
+            jobs[source] = job
+            _announce_fields(job, options)
+        except _FILE_ERRORS as error:
+            _complain(source, error)
             failures += 1
     notice_once_each(remark for job in jobs.values() for remark in job.columns.remarks())
 
     if jobs:
-        # Every input lends, even one that is done or another process's: labels must not depend
-        # on how the work was shared or interrupted.
+        # Every input gives a buffer, even one that is done or another process's: labels must not
+        # depend on how the work was shared or interrupted.
         clouds = dict(_opened(segmenter, list(targets) if neighbours else [], jobs, options))
-        places = {source: at for at, source in enumerate(clouds)}
-        folder = targets[next(iter(jobs))].parent
+        positions = {source: at for at, source in enumerate(clouds)}
+        waiting = [positions[source] for source in jobs if neighbours]
+        folder.mkdir(parents=True, exist_ok=True)
         labeller = labeller_for(segmenter, votes, coding, folder, precision)
-        borrowers = [places[source] for source in jobs if neighbours]
-        with closing(Neighbours(segmenter, list(clouds.values()), borrowers, folder)) as survey:
+        unknown = Counter[int]()
+        with closing(Neighbours(segmenter, list(clouds.values()), waiting, folder)) as survey:
             for number, (source, job) in enumerate(jobs.items(), 1):
                 try:
-                    lent = survey.lent_to(places[source]) if neighbours else ()
+                    buffer = survey.lent_to(positions[source]) if neighbours else ()
                     with console.reporting(f"{number}/{len(jobs)} {source.name}") as report:
-                        count = job.run(labeller, lent, report)
+                        count = job.run(labeller, buffer, report)
+                    unknown.update(job.unknown)
                     say(f"Wrote {count:,} labelled points to {job.target}")
                     if options.mark_noise:
                         low, high = job.marked[LOW_NOISE], job.marked[HIGH_NOISE]
                         say(f"Found {low:,} points of low noise and {high:,} of high noise in it")
-                except (OSError, ValueError) as error:
-                    console.complain(error)
+                except _FILE_ERRORS as error:
+                    _complain(source, error)
                     failures += 1
+        notice_unknown_codes(unknown)
     if failures and len(share) > 1:
         say(f"{failures} of {len(share)} files could not be labelled")
     return failures
 
 
-def _targets(inputs: list[Path], out: Path, recursive: bool) -> dict[Path, Path]:
-    """Each source's labelled copy."""
+def _complain(source: Path, error: Exception) -> None:
+    """A full disk or memory does not say which file it stopped."""
+    reason = str(error) or type(error).__name__
+    console.complain(error if str(source) in reason else ValueError(f"{source}: {reason}"))
+
+
+class _Originals:
+    """The files that no output may replace: the inputs, and all under an input folder."""
+
+    def __init__(self, inputs: list[Path], recursive: bool) -> None:
+        self._folders = [path for path in inputs if path.is_dir()]
+        # This search takes in the folder of outputs, to which a link may lead.
+        self._files = set(map(identity, find_clouds(inputs, recursive, tell=lambda line: None)))
+
+    def protect(self, target: Path, source: Path) -> None:
+        """Raises if the target is one of them."""
+        for folder in self._folders:
+            if real(target.parent).is_relative_to(real(folder)):
+                raise ValueError(
+                    f"cannot write {target} from {source}: it is under {folder}, one of the "
+                    "inputs; remove it first, or give --out a folder elsewhere"
+                )
+        if identity(target) in self._files:
+            raise ValueError(f"cannot write {target} from {source}: it is one of the inputs")
+
+
+def _targets(inputs: list[Path], out: Path, recursive: bool) -> tuple[Path, dict[Path, Path]]:
+    """The folder of outputs, and each source's labelled copy."""
     several = len(inputs) > 1 or inputs[0].is_dir()
     is_file = out.suffix.lower() in (*SUFFIXES, ".label") and not out.is_dir()
     names = console.clouds_in(inputs, recursive, out if recursive and not is_file else None)
@@ -95,7 +152,7 @@ def _targets(inputs: list[Path], out: Path, recursive: bool) -> dict[Path, Path]
         raise ValueError(f"--out {out} must be a point-cloud file, as out.laz is, or a folder")
     if not names:
         raise ValueError(f"every input is inside --out {out}; give the outputs another folder")
-    console.check_writable(out.parent if is_file else out)
+    console.check_writable(folder := out.parent if is_file else out)
     targets = {
         source: out if is_file else out / name.with_name(output_name(source))
         for source, name in names.items()
@@ -104,7 +161,7 @@ def _targets(inputs: list[Path], out: Path, recursive: bool) -> dict[Path, Path]
     for target in targets.values():
         if (count := claims[str(target).casefold()]) > 1:
             raise ValueError(f"{count} inputs would be written as {target}; label them separately")
-    return targets
+    return folder, targets
 
 
 def _share(sources: list[Path]) -> list[Path]:
@@ -116,13 +173,14 @@ def _share(sources: list[Path]) -> list[Path]:
 def _opened(
     model: Segmenter, sources: list[Path], jobs: dict[Path, Job], options: Options
 ) -> Iterator[tuple[Path, Columns]]:
-    """Those that can be read. The others are reported by the process whose share they are in."""
+    """Those that can be read. The others fail in the process whose share they are in."""
     for source in sources:
-        with suppress(OSError, ValueError):
-            yield (
-                source,
-                jobs[source].columns if source in jobs else open_for(model, source, options),
-            )
+        try:
+            cloud = jobs[source].columns if source in jobs else open_for(model, source, options)
+        except _FILE_ERRORS as error:
+            notice_no_buffer(error)
+        else:
+            yield source, cloud
 
 
 def _announce_fields(job: Job, options: Options) -> None:
@@ -131,7 +189,7 @@ def _announce_fields(job: Job, options: Options) -> None:
         say(f"{source} has no field {job.field!r}, so that is added")
     if job.height and fields.find(present, job.height):
         say(f"{source} has a {job.height} field, and its copy gets new values in it")
-    if job.chance and fields.find(present, job.chance):
-        say(f"{source} has a {job.chance} field, and its copy gets new values in it")
-    elif job.chance not in (None, options.confidence, CONFIDENCE):
-        say(f"{source} has a confidence field of whole numbers, so {job.chance} is added")
+    if job.probability and fields.find(present, job.probability):
+        say(f"{source} has a {job.probability} field, and its copy gets new values in it")
+    elif job.probability not in (None, options.confidence, CONFIDENCE):
+        say(f"{source} has a confidence field of whole numbers, so {job.probability} is added")

@@ -1,0 +1,178 @@
+"""However a survey is cut into files, they get the labels of the merged cloud."""
+
+import os
+from contextlib import closing
+
+import numpy as np
+import pyproj
+import pytest
+from cuts import CUTS, cut
+from surveys import changed, rows_of, run
+
+import sparseconv as sc
+from sparseconv.segmentation import catalog, footprints, synthetic
+from sparseconv.segmentation.clouds import Columns, Reading
+
+SEEDS = range(int(os.environ.get("SPARSECONV_SEEDS", len(CUTS))))
+MAP = np.array([2_600_000, 1_200_000, 400])
+
+
+def written(folder, clouds):
+    folder.mkdir(exist_ok=True)
+    for name, cloud in clouds.items():
+        sc.io.write(folder / name, cloud)
+    return [folder / name for name in clouds]
+
+
+def confidences(model, paths, out):
+    """They tell of a wrong buffer more surely than labels do."""
+    assert run("predict", model, *paths, "--out", out, "--confidence", "--replace-unknown") == 0
+    clouds = {path.name: sc.io.read(out / path.name) for path in paths}
+    return {name: each.labels() + each.field("confidence") for name, each in clouds.items()}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_any_cut_anywhere_gives_the_merged_labels_despite_a_second_survey(trained, tmp_path, seed):
+    random = np.random.default_rng(seed)
+    cloud = rows_of(synthetic.survey(seed, 24), slice(None, None, 2))
+    place = random.uniform(-1, 1, 3) * [2e7, 1e7, 3000] if seed % 4 else [-12, -9, 0]
+    axes = [1, 0, 2] if random.random() < 0.5 else [0, 1, 2]
+    cloud = changed(cloud, (cloud.points + place)[:, axes])
+    # The second survey has another height datum, or else only other samples of the same surface.
+    moves = [0, 0, 1] if seed % 2 else random.normal(0, [0.2, 0.2, 0.03], cloud.points.shape)
+    again = changed(cloud, cloud.points + moves)
+
+    parts = cut(CUTS[seed % len(CUTS)], cloud.points, random)
+    files = {f"2019_{at}.ply": rows_of(cloud, rows) for at, rows in enumerate(parts)}
+    for at, rows in enumerate(cut(random.choice(CUTS), again.points, random)):
+        files[f"2024_{at}.ply"] = rows_of(again, rows)
+    paths = random.permutation(written(tmp_path / "cut", files))
+    (tmp_path / "out").mkdir()
+    for path in paths:  # The second survey is done already, which saves time and changes nothing.
+        if path.name.startswith("2024"):
+            sc.io.write(tmp_path / "out" / path.name, changed(again, confidence=again.labels()))
+    found = confidences(trained, paths, tmp_path / "out")
+    merged = confidences(trained, written(tmp_path, {"all.ply": cloud}), tmp_path / "out")
+    for at, rows in enumerate(parts):
+        np.testing.assert_allclose(found[f"2019_{at}.ply"], merged["all.ply"][rows], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("west", "east"),
+    [
+        ("EPSG:32618", "EPSG:32619"),
+        ("EPSG:32618", "EPSG:2234"),  # Connecticut's, in feet
+        ("EPSG:4326", "EPSG:4326"),  # Each is projected to its own zone.
+        ("EPSG:3857", "EPSG:32618"),
+    ],
+)
+def test_a_file_in_another_system_is_reprojected_for_a_buffer(trained, tmp_path, west, east):
+    cloud = rows_of(synthetic.survey(4, 24), slice(None, None, 2))
+    longitude = -72 + (cloud.points[:, 0] - 15) / 83_400  # Two UTM zones meet at 72 degrees west.
+    latitude, is_west = 41.5 + cloud.points[:, 1] / 111_000, longitude < -72
+
+    def in_system(crs, rows):
+        x, y = pyproj.Transformer.from_crs(4326, crs, always_xy=True).transform(longitude, latitude)
+        z = cloud.points[:, 2] / (1200 / 3937 if crs == "EPSG:2234" else 1)
+        return rows_of(sc.io.PointCloud(np.c_[x, y, z], cloud.attributes, crs), rows)
+
+    files = {"w.ply": in_system(west, is_west), "e.ply": in_system(east, ~is_west)}
+    found = confidences(trained, written(tmp_path, files), tmp_path / "out")
+    whole = written(tmp_path, {"all.ply": in_system(west, slice(None))})
+    merged = confidences(trained, whole, tmp_path / "out")
+    np.testing.assert_allclose(found["w.ply"], merged["all.ply"][is_west], atol=1e-3)
+
+
+def surveys_of(clouds):
+    """For each of the clouds by name, the names of the others that give it a buffer."""
+    opened = []
+    for name, cloud in clouds.items():
+        cloud = cloud if isinstance(cloud, sc.io.PointCloud) else sc.io.PointCloud(cloud, {})
+        opened.append(Columns(cloud, (), reading=Reading(is_metric=True)))
+        opened[-1].name = name
+    with closing(catalog.Catalog(opened, 0.75, None)) as found:
+        near = [found.survey(at, 100) for at in range(len(opened))]
+    return {name: [opened[at].name for at in each] for name, each in zip(clouds, near, strict=True)}
+
+
+def field(seed, west, east):
+    """Rough ground, 20 m from south to north."""
+    random = np.random.default_rng(seed)
+    return MAP + random.uniform([west, 0, 0], [east, 20, 0.1], (100 * (east - west), 3))
+
+
+def room(seed, size, corner):
+    random = np.random.default_rng(seed)
+    points = random.uniform(0, 1, (6000, 3))
+    points[np.arange(6000), random.integers(0, 3, 6000)] = random.integers(0, 2, 6000)
+    return points * size + corner
+
+
+@pytest.mark.parametrize("corner", [(0, 0, 0), (-1, -2, 0), (-1.5, 0, 0), (-1.5, -5, 0), (7, 0, 0)])
+def test_rooms_in_their_own_frames_are_no_neighbours(corner):
+    rooms = {"a": room(0, (5, 1.5, 2.2), 0), "b": room(1, (1.5, 5, 3), corner)}
+    assert surveys_of(rooms) == {"a": [], "b": []}
+
+
+def test_a_gap_parts_files_only_if_they_have_no_map_coordinates():
+    west, east = field(0, 0, 20), field(1, 30, 50)
+    assert surveys_of({"a": west, "b": east}) == {"a": ["b"], "b": ["a"]}
+    assert surveys_of({"a": west - MAP, "b": east - MAP}) == {"a": [], "b": []}
+
+
+@pytest.mark.parametrize(
+    "name", ["{year}/{tile}", "{tile}/{year}", "{tile}_{year}", "{year}-{tile}"]
+)
+def test_two_tiled_surveys_keep_apart_even_where_one_goes_farther(name, caplog):
+    tiles = [(2019, 0), (2019, 1), (2024, 0), (2024, 1), (2024, 2)]
+    names = [name.format(year=year, tile=f"tile{tile}") for year, tile in tiles]
+    clouds = [field([year, tile], 20 * tile, 20 * tile + 20) for year, tile in tiles]
+    for order in slice(None), slice(None, None, -1):
+        found = surveys_of(dict(zip(names[order], clouds[order], strict=True)))
+        assert found[names[1]] == names[:1] and found[names[4]] == names[2:4]
+    assert "different surveys" in caplog.text
+
+
+def test_overlapping_tiles_may_round_their_points_differently():
+    points = field(0, 0, 40)
+    x = points[:, 0] - MAP[0]
+    west, east = points[x < 30].round(2), (points[x > 10] - 0.004).round(2) + 0.004
+    assert surveys_of({"a": west, "b": east})["a"] == ["b"]
+
+
+@pytest.mark.parametrize(
+    ("later", "rise", "expected"), [(600, 0, ["b"]), (600, 1, []), (0, 0, []), (1e8, 0, [])]
+)
+def test_lines_of_one_flight_are_one_survey(later, rise, expected):
+    times = np.linspace(3e8, 3e8 + 60, 3000)
+    first = sc.io.PointCloud(field(0, 0, 30), {"gps_time": times})
+    second = sc.io.PointCloud(
+        field(1, 20, 50) + np.array([0, 0, rise]), {"gps_time": times + later}
+    )
+    assert surveys_of({"a": first, "b": second})["a"] == expected
+
+
+def test_a_step_between_two_systems_is_another_height_datum():
+    west, east = field(0, 0, 20), field(1, 20, 40)
+    east[:, :2] -= [2e6, 1e6]  # The older Swiss grid has another origin.
+    for rise, expected in (0, ["b"]), (50, []):
+        other = sc.io.PointCloud(east + np.array([0, 0, rise]), {}, "EPSG:21781")
+        assert (
+            surveys_of({"a": sc.io.PointCloud(west, {}, "EPSG:2056"), "b": other})["a"] == expected
+        )
+
+
+def test_plain_tiles_and_sequences_of_scans_need_no_footprints(monkeypatch):
+    monkeypatch.setattr(footprints, "footprint_of", lambda *_: pytest.fail("a file was traced"))
+    assert surveys_of({"a": field(0, 0, 20), "b": field(1, 20, 40)})["a"] == ["b"]
+    scans = {str(seed): field(seed, -5, 5) - MAP for seed in range(40)}
+    assert not any(surveys_of(scans).values())
+
+
+def test_a_footprint_is_bounded_and_does_not_depend_on_the_order_of_points(monkeypatch):
+    monkeypatch.setattr(footprints, "_MOST_CELLS", 100)
+    points = field(0, -20, 20) - MAP
+    one = footprints.footprint_of([points], 0.1)
+    other = footprints.footprint_of(np.array_split(points[points[:, 0].argsort()], 7), 0.1)
+    assert one.side == other.side == 3.2 and np.array_equal(one.cells, other.cells)
+    assert one.cells["count"].sum() == len(points) and len(one.cells) == 14 * 7
