@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := $(wildcard sparseconv/csrc/*/*)
 FORMATTED := $(NATIVE) $(wildcard tests/backends/*/*.h tests/backends/*/*.cpp tests/backends/*/*.c benchmarks/*.cpp wheels/*.c)
 
-.PHONY: demo test test-nan test-slow test-arm test-huge test-install sanitize fuzz lint format bench bench-steadiness bench-surveys aerial bench-aerial gpu-counts gpu-host gpu-check gpu-tune in-place clean
+.PHONY: demo test test-nan test-slow test-arm test-huge test-install sanitize fuzz lint format bench bench-steadiness bench-surveys aerial bench-aerial gpu-counts gpu-host gpu-check gpu-tune gpu-bundle in-place clouds clean
 
 demo: .venv/built
 	$(BIN)/sparseconv demo
@@ -122,8 +122,17 @@ gpu-check: in-place
 gpu-tune: in-place
 	$(PYTHON) benchmarks/gpu_tiles.py $(ENTRIES)
 
-in-place:
+# For a GPU machine with no network. It needs only git and a $(PYTHON) with pip.
+gpu-bundle: clouds build/gpu-peers.tar.xz
+	$(PYTHON) benchmarks/gpu_bundle.py build/gpu-peers.tar.xz --folder build/gpu-bundle --clouds "$(SPARSECONV_DATA)/clouds"
+
+build/gpu-peers.tar.xz: benchmarks/gpu_peers.txt
+	$(PYTHON) benchmarks/gpu_bundle.py $@
+
+clouds:
 	@test -f "$(SPARSECONV_DATA)/clouds/dense.npy" || { echo "set SPARSECONV_DATA: see docs/speed.md"; false; }
+
+in-place: clouds
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("this torch sees no GPU")'
 	$(PYTHON) setup.py --quiet build_ext --inplace
 

@@ -30,7 +30,7 @@ from sparseconv.selfcheck.network import Results, compare_results
 
 CLOUDS = ["aerial", "sweep", "indoor", "dense"]  # A peer keeps the tiles that suit its first.
 PEERS = {"spconv": "cumm.tensorview", "spconv_triton": "spconv_triton.compat"}  # and their ReLU's
-MODES = "inference", "training"
+MODES = {"inference": "Fused inference", "training": "Training step"}
 LIMITS = 3e-2, 0.5  # for scores and gradients, after fifty layers with ten bits of mantissa
 LOSS_SCALE = 2**12  # Or float16 gradients would be zeros, which run faster.
 # Which of spconv-triton's 37 and 21 tile shapes it tries. It compiles each for every layer.
@@ -128,8 +128,8 @@ def cell(sides: list[Side], mode: str, expected: Results, repeats: int) -> str:
     return ", ".join([*ratio, *parts, *notes])
 
 
-def installed_peers() -> list[str]:
-    found = [name for name in PEERS if importlib.util.find_spec(name)]
+def installed_peers(wanted: list[str]) -> list[str]:
+    found = [name for name in wanted if importlib.util.find_spec(name)]
     if "spconv" in found and importlib.import_module("spconv.cppconstants").CPU_ONLY_BUILD:
         found.remove("spconv")
     return found
@@ -158,10 +158,10 @@ def seconds_in_new_process(job: list[str], **variables: str) -> float:
     return time.perf_counter() - start
 
 
-def compile_side_by_side(clouds: list[str], peers: list[str]) -> None:
-    jobs = [["sparseconv", mode, name] for mode in MODES for name in clouds]
+def compile_side_by_side(clouds: list[str], modes: list[str], peers: list[str]) -> None:
+    jobs = [["sparseconv", mode, name] for mode in modes for name in clouds]
     for tile in range(len(PEER_TILES[0]) * ("spconv_triton" in peers)):
-        jobs += [["spconv_triton", mode, clouds[0], str(tile)] for mode in MODES]
+        jobs += [["spconv_triton", mode, clouds[0], str(tile)] for mode in modes]
     with ThreadPoolExecutor(gpu_processes()) as pool:
         list(pool.map(seconds_in_new_process, sorted(jobs, key=lambda job: job[1], reverse=True)))
 
@@ -169,6 +169,8 @@ def compile_side_by_side(clouds: list[str], peers: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("clouds", nargs="*", default=CLOUDS)
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--samples", type=int, nargs="+", default=[1])
     parser.add_argument("--repeats", type=int, default=21)
     parser.add_argument("--full-tuning", action="store_true", help="let spconv-triton try all")
@@ -187,23 +189,24 @@ def main() -> None:
                 )
         return
 
-    peers = installed_peers()
+    peers, modes = installed_peers(options.peers), options.modes
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
     print(f"Peers: {', '.join(peers) or 'none is installed for a GPU'}")
-    compile_side_by_side(options.clouds, peers)
+    compile_side_by_side(options.clouds, modes, peers)
     if "spconv_triton" in peers and not options.full_tuning:
         limit_peer_tiles(slice(None))
     print("A cell is our speed over the faster peer's, and then milliseconds.\n")
-    print("| Cloud | Samples | Fused inference | Training step |\n|---|---|---|---|")
+    print(f"| Cloud | Samples | {' | '.join(MODES[mode] for mode in modes)} |")
+    print("|---" * (2 + len(modes)) + "|")
     for samples in options.samples:
         for name in options.clouds:
             batch = Batch(cloud(name), samples, "cuda")
             ours = calibrated(batch)
             with on_reference():
-                expected = [Side("reference", ours, batch).results(mode) for mode in MODES]
+                expected = [Side("reference", ours, batch).results(mode) for mode in modes]
             sides = [Side(side, ours, batch) for side in ("sparseconv", *peers)]
             cells = [
-                cell(sides, *pair, options.repeats) for pair in zip(MODES, expected, strict=True)
+                cell(sides, *pair, options.repeats) for pair in zip(modes, expected, strict=True)
             ]
             print(f"| `{name}` | {samples} | {' | '.join(cells)} |", flush=True)
 

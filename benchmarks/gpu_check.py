@@ -30,7 +30,9 @@ def stages() -> dict[str, list[list[str]]]:
     workers = ["-n", "auto", "--maxprocesses", "14"] * bool(importlib.util.find_spec("xdist"))
     uncached = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1"]  # Or a stray access could go unseen.
     small = "-k", "awkward_counts and 257 or overfull or split_the_sum or any_table"
+    beside_spconv = "aerial", "--modes", "inference", "--peers", "spconv"
     return {
+        "quick": [script("gpu_values", "--quick"), script("gpu", *beside_spconv)],
         "values": [script("gpu_values"), [*PYTEST, *workers, "tests/backends/cuda"]],
         "gradients": [script("gpu_values", "--gradients")],
         "timings": [script("gpu")],
@@ -88,11 +90,11 @@ def main() -> None:
     parser.add_argument("stages", nargs="*", help=f"of {', '.join(known)} (default: all)")
     parser.add_argument("--results", type=Path, default="build/gpu-check", help="a folder")
     parser.add_argument("--seconds", type=float, default=600, help="the limit for each command")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     if unknown := set(options.stages) - set(known):
         parser.error(f"there is no stage {unknown.pop()}")
     usual = list(known)
-    if not shutil.which(SANITIZER[0]):
+    if not options.stages and not shutil.which(SANITIZER[0]):
         print(f"{SANITIZER[0]} is not installed, so memory is checked only if it is named")
         usual.remove("memory")
     chosen = {name: known[name] for name in options.stages or usual}

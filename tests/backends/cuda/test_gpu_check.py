@@ -11,6 +11,7 @@ import test_gpu_kernels
 import torch
 from counting import Tally
 from emulator import kernel_names, take_gpu_branches, triton_kernel_names
+from gpu_arithmetic import nearest_tf32
 
 from sparseconv import backends, selfcheck
 from sparseconv.selfcheck.cases import compare
@@ -123,6 +124,23 @@ def test_the_benchmark_times_no_network_with_wrong_deep_layers(monkeypatch, brok
         right = getattr(backends.cpu, broken)
         monkeypatch.setattr(backends.cpu, broken, zeros_if_wide)
     assert bool(gpu.faults(gpu.Side("sparseconv", ours, batch), mode, expected)) == bool(broken)
+
+
+@pytest.mark.slow
+def test_the_network_in_tf32_passes_if_factors_are_rounded_and_fails_if_truncated(monkeypatch):
+    import gpu_values
+
+    def passes_with(to_tf32):
+        def in_tf32(features, weight, *rest, **options):
+            return multiply(to_tf32(features), to_tf32(weight), *rest, **options)
+
+        monkeypatch.setattr(backends.cpu, "fused_multiply", in_tf32)
+        (outcome,) = gpu_values.network_in_tf32(selfcheck.rolling_ground(50), CPU, False)
+        return outcome.passed
+
+    multiply = backends.cpu.fused_multiply
+    assert passes_with(lambda values: nearest_tf32(values).float())
+    assert not passes_with(lambda values: (values.view(torch.int32) & -0x2000).view(torch.float32))
 
 
 def test_stages_run_on_after_a_failure_a_crash_or_a_hang(tmp_path):
