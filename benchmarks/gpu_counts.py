@@ -25,7 +25,7 @@ DROP_IN = 1.2  # times the native layers' calls and waits
 
 class Row(NamedTuple):
     name: str
-    run: Callable[[], object]
+    tally: Tally
     calls: float  # at most
     waits: float
 
@@ -39,30 +39,33 @@ def rows(coords: torch.Tensor) -> Iterator[Row]:
     drop_in = sc.fuse(in_containers(SpconvUNet(model, sc.compat.spconv))).half()
     known = sc.SparseTensor(halves, coords)
 
-    def fresh() -> object:
-        return fused(sc.SparseTensor(halves, coords))
+    def fresh(part: slice) -> object:
+        return fused(sc.SparseTensor(halves[part], coords[part]))
+
+    def unfused(part: slice) -> object:
+        return plain(sc.SparseTensor(halves[part], coords[part]))
 
     @torch.enable_grad()
-    def train() -> None:
+    def train(part: slice) -> None:
         model.zero_grad()
         with torch.autocast("cpu", torch.float16):
-            scores = model(sc.SparseTensor(features, coords)).features
-        torch.nn.functional.cross_entropy(scores.float(), labels).backward()
+            scores = model(sc.SparseTensor(features[part], coords[part])).features
+        torch.nn.functional.cross_entropy(scores.float(), labels[part]).backward()
 
-    yield Row("Fused inference, rulebooks cached", lambda: fused(known), 60, 0)
-    yield Row("Fused inference, fresh tensor", fresh, 150, 2)
-    yield Row("Inference, not fused", lambda: plain(sc.SparseTensor(halves, coords)), 260, 2)
-    yield Row("Training step under autocast", train, 600, 2)
-    native = counted(fresh)
+    yield Row("Fused inference, rulebooks cached", counted(lambda _: fused(known)), 60, 0)
+    yield Row("Fused inference, fresh tensor", native := counted(fresh), 150, 2)
+    yield Row("Inference, not fused", counted(unfused), 260, 2)
+    yield Row("Training step under autocast", counted(train), 600, 2)
     budget = DROP_IN * native.calls.total(), DROP_IN * native.waits.total()
-    yield Row("The spconv drop-in, fused, fresh", lambda: drop_in(halves, coords, shape), *budget)
+    tally = counted(lambda part: drop_in(halves[part], coords[part], shape))
+    yield Row("The spconv drop-in, fused, fresh", tally, *budget)
 
 
-def counted(run: Callable[[], object]) -> Tally:
-    """Of a second call: a first also packs weights and uploads constants."""
-    for _ in range(2):
+def counted(run: Callable[[slice], object]) -> Tally:
+    """Of a call on all the rows. One before it, on a few, packs weights and uploads constants."""
+    for part in (slice(500), slice(None)):
         with Tally(runs_triton=False) as tally:
-            run()
+            run(part)
     return tally
 
 
@@ -78,7 +81,7 @@ def main() -> None:
         Emulator(Path(folder)).install(patch)
         take_gpu_branches(patch)
         for row in rows(cloud(options.cloud)):
-            tally = counted(row.run)
+            tally = row.tally
             calls, waits = tally.calls.total(), tally.waits.total()
             print(f"| {row.name} | {calls} | {int(row.calls)} | {waits} | {int(row.waits)} |")
             if options.each:

@@ -20,6 +20,7 @@ from sparseconv.backends.cuda import device, programs, tiles
 from sparseconv.backends.reference import FixedNorm, Running
 
 MANY, FEW = 40_000, 9  # rows
+ARITHMETICS = (torch.half, "ieee"), (torch.float, "tf32"), (torch.float, "ieee")
 
 
 def compile_only(architecture):
@@ -106,9 +107,8 @@ def other_kernels(dtype, channels):
     cuda.pool_moments(torch.ones(2, 3, channels), running)
 
 
-def main(architecture):
-    compiled = compile_only(architecture)
-    for dtype, precision in ((torch.half, "ieee"), (torch.float, "tf32"), (torch.float, "ieee")):
+def every_tile():
+    for dtype, precision in ARITHMETICS:
         torch.backends.cuda.matmul.fp32_precision = precision
         gpu, arithmetic, seen = device.describe(0), tiles.arithmetic(dtype), []
         for width in tiles.WIDTHS:
@@ -118,16 +118,25 @@ def main(architecture):
                 if used not in seen:
                     seen.append(used)
                     matrix_kernels(dtype, width, width, rows)
-    matrix_kernels(torch.bfloat16, 32, 4, MANY, taps=8)
     rows, table = torch.empty(MANY, 96), torch.empty(27, MANY, dtype=torch.int32)
     operands = rows, torch.zeros(1, 96, 96, 27), None, table, False, rows, 0.0
     cuda.fused_multiply(*operands, FixedNorm(*torch.ones(4, 96), 0.1), precision="bfloat16")
     matrix_kernels(torch.float16, 127, 127, FEW)
     matrix_kernels(torch.float32, 127, 127, FEW)
+
+
+def main(architecture, extent):
+    """`extent` is "every tile", or "every kernel" for few variants of the matrix kernels."""
+    compiled = compile_only(architecture)
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    matrix_kernels(torch.float32, 32, 32, MANY)
+    matrix_kernels(torch.bfloat16, 32, 4, MANY, taps=8)
     other_kernels(*{"sm_80": (torch.float32, 5)}.get(architecture, (torch.bfloat16, 64)))
+    if extent == "every tile":
+        every_tile()
     for entry in compiled.values():
         print(json.dumps(describe(*entry)))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

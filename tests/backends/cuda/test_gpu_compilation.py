@@ -2,11 +2,11 @@
 
 import ctypes
 import json
+import multiprocessing
 import os
 import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -28,10 +28,11 @@ SHARED_KILOBYTES = {
     "gfx942": 64,
 }
 LATEST = 99, 0  # a driver that runs any CUDA
+COMPILING = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}  # The second saves time.
 
 
 def python(*arguments, **variables):
-    environment = os.environ | {"TRITON_INTERPRET": "0"} | variables
+    environment = os.environ | variables | COMPILING
     done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     return done.stdout.decode()
@@ -46,11 +47,12 @@ def compiler(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "architecture",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name != "sm_90")) for name in SHARED_KILOBYTES],
+    ("architecture", "extent"),
+    [("sm_90", "every kernel")]
+    + [pytest.param(name, "every tile", marks=pytest.mark.slow) for name in SHARED_KILOBYTES],
 )
-def test_triton_kernels(architecture):
-    output = python(Path(__file__).with_name("compile_triton.py"), architecture)
+def test_triton_kernels(architecture, extent):
+    output = python(Path(__file__).with_name("compile_triton.py"), architecture, extent)
     kernels = [json.loads(line) for line in output.splitlines()]
     assert {kernel["name"] for kernel in kernels} == set(triton_kernel_names())
     for kernel in kernels:
@@ -68,7 +70,8 @@ def test_triton_kernels(architecture):
 
 @pytest.mark.parametrize(
     ("architecture", "dimensions"),
-    [*((a, 3) for a in (75, 80, 86, 89, 90, 100, 120)), *((90, d) for d in (1, 2, 4, 5, 6))],
+    [(90, d) for d in range(1, 7)]
+    + [pytest.param(a, 3, marks=pytest.mark.slow) for a in (75, 80, 86, 89, 100, 120)],
 )
 def test_cuda_kernels(compiler, architecture, dimensions):
     code = compiler.image(architecture, dimensions, LATEST)
@@ -103,23 +106,24 @@ def test_a_driver_that_is_too_old_for_nvrtc_is_named(compiler):
             compiler.image(architecture, 1, driver)
 
 
-def test_amds_gpus_get_triton_for_features_and_the_reference_for_sites():
+def test_importing_touches_no_gpu_library_and_amds_gpus_get_the_reference_for_sites():
+    """Both need a process that has not yet chosen a backend."""
     script = """
-import sys, torch, sparseconv
+import sys, torch
+before = set(sys.modules)
+import sparseconv
+print([m for m in set(sys.modules) - before if m.split(".")[0] in ("triton", "cuda")])
 torch.version.hip, sys.modules["cuda"] = "7.0", None
 backend = sparseconv.backends.for_device(torch.device("cuda"))
 print(backend.gather_multiply.__module__, backend.neighbours.__module__)
 """
     homes = python("-W", "error:sparseconv", "-c", script).replace("sparseconv.backends.", "")
-    assert homes.split() == ["cuda.convolution", "reference"]
+    assert homes.split() == ["[]", "cuda.convolution", "reference"]
 
 
 def test_the_cache_under_several_processes_and_damage(compiler, tmp_path, monkeypatch):
-    script = (
-        "from sparseconv.backends.cuda import compiler; print(compiler.image(80, 2, (99, 0)).hex())"
-    )
-    with ThreadPoolExecutor() as pool:
-        (code,) = {bytes.fromhex(out) for out in pool.map(lambda _: python("-c", script), range(3))}
+    with multiprocessing.get_context("fork").Pool(3) as pool:
+        (code,) = set(pool.starmap(compiler.image, [(80, 2, LATEST)] * 3, 1))
     (file,) = (tmp_path / "sparseconv").iterdir()
     with monkeypatch.context() as patch:
         patch.setattr(compiler, "_compile", None)
@@ -151,13 +155,3 @@ def test_launches_use_the_stream_restore_the_context_and_raise(emulator, monkeyp
         with pytest.raises(error, match=f"cuLaunchKernel failed with CUDA_ERROR_.*{words}"):
             cuda.hash_grid(coords)
         assert emulator.driver.context_depth() == 0
-
-
-def test_importing_touches_no_gpu_library():
-    script = """
-import sys, torch
-before = set(sys.modules)
-import sparseconv
-print([m for m in set(sys.modules) - before if m.split(".")[0] in ("triton", "cuda")])
-"""
-    assert python("-c", script).strip() == "[]"

@@ -8,6 +8,7 @@ from oracle import random_coords
 from torch.testing import assert_close
 
 import sparseconv as sc
+from sparseconv.backends import placement
 from sparseconv.metadata import caches_of
 
 pytestmark = pytest.mark.skipif(
@@ -41,6 +42,47 @@ def test_a_side_stream(gpu, problem):
         torch.cuda._sleep(10**9)  # A kernel on another stream would run before its input is there.
         y = model(x.with_features(x.features + late)).features.cpu()
     assert torch.equal(y, expected[0])
+
+
+@pytest.mark.parametrize("planned", [False, True])
+@torch.no_grad()
+def test_prefetching_on_a_side_stream(gpu, problem, planned):
+    """The side stream overwrites all its free memory while the model's kernels are still queued."""
+    model, features, coords = problem
+    x, side = sc.SparseTensor(features, coords), torch.cuda.Stream(gpu.device)
+    if planned:
+        model.eval()(x)  # Its rulebooks then travel with it.
+    model, main = model.eval().to(gpu.device), torch.cuda.current_stream(gpu.device)
+    expected, pinned = model(x.to(gpu.device)).features.cpu(), x.pin_memory()
+    with torch.cuda.stream(side):
+        batch = pinned.to(gpu.device, non_blocking=True)
+        model(batch)  # This stream builds whatever is missing: grids, rulebooks and schedules.
+    main.wait_stream(side)
+    batch.record_stream(main)
+    torch.cuda._sleep(2 * 10**9)
+    y = model(batch).features
+    del batch
+    with torch.cuda.stream(side):
+        sizes = [2**power for power in range(21, 6, -1) for _ in range(32)]
+        _held = [torch.full((size,), -1, dtype=torch.int32, device=gpu.device) for size in sizes]
+    assert torch.equal(y.cpu(), expected)
+
+
+@torch.no_grad()
+def test_one_fused_model_on_two_streams_at_once(gpu, problem):
+    """The first stream is held up before it has packed the weights or cleared its scratch."""
+    model, features, coords = (part.to(gpu.device) for part in problem)
+    inputs = [sc.SparseTensor(features.half(), coords) for _ in range(2)]
+    for x in inputs:
+        expected = sc.fuse(model).half()(x).features
+    fused, outputs = sc.fuse(model).half(), []
+    torch.cuda.synchronize(gpu.device)
+    for x, delay in zip(inputs, (2 * 10**9, 0), strict=True):
+        with torch.cuda.stream(torch.cuda.Stream(gpu.device)):
+            torch.cuda._sleep(delay)
+            outputs.append(fused(x).features)
+    torch.cuda.synchronize(gpu.device)
+    assert all(torch.equal(each, expected) for each in outputs)
 
 
 def test_a_pinning_loader_brings_rulebooks_from_the_cpu(gpu, problem):
@@ -85,6 +127,14 @@ def test_fused_inference_in_cuda_graphs(gpu, problem):
         expected = model(x).features
         graph.replay()
         assert torch.equal(output, expected)
+
+
+def test_layers_constants_in_a_cuda_graph(gpu, problem):
+    coords, graph = problem[2].to(gpu.device), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        scaled = coords * placement.constant([1, 2, 3, 4], coords)
+    graph.replay()
+    assert torch.equal(scaled.cpu(), problem[2] * torch.tensor([1, 2, 3, 4]))
 
 
 def test_a_graph_may_not_build_rulebooks(gpu, problem):

@@ -179,6 +179,32 @@ def test_a_fused_layer_under_autocast_casts_its_weight_once_for_each_stream(emul
 
 
 @pytest.mark.emulated
+def test_streams_share_no_buffer_that_the_backend_made(emulated, large_paths, monkeypatch):
+    """torch frees memory in the order of the stream that allocated it, and in no other's."""
+    from sparseconv.backends.cuda import device, programs
+
+    model = sc.nn.Sequential(sc.nn.SubmanifoldConv2d(4, 4, 3), sc.nn.BatchNorm(4))
+    x = sc.SparseTensor(torch.randn(20, 4, requires_grad=True), random_coords(20, (8, 8), 2))
+    fused, used = sc.fuse(model), {1: [], 2: []}
+    table = rulebook_between(x.metadata, submanifold_window(2, 3, 1), x.metadata).table
+
+    def note(kernel, count, *arguments, **options):
+        used[device.current_stream(0)] += [a for a in arguments if isinstance(a, torch.Tensor)]
+
+    def memory(tensors):
+        return {tensor.untyped_storage().data_ptr() for tensor in tensors}
+
+    monkeypatch.setattr(programs.Kernel, "run", note)
+    for stream in used:
+        monkeypatch.setattr(device, "current_stream", lambda index, stream=stream: stream)
+        sc.nn.GlobalAvgPool()(model(x)).sum().backward()
+        with torch.no_grad():
+            fused(x)
+    given = [x.features, table, *model.state_dict().values(), *fused.state_dict().values()]
+    assert memory([table]) <= memory(used[1]) & memory(used[2]) <= memory(given)
+
+
+@pytest.mark.emulated
 @torch.no_grad()
 def test_nothing_that_a_capture_makes_is_kept(emulated, large_paths, monkeypatch):
     """A capture launches nothing, so whatever it allocates is left unwritten."""
