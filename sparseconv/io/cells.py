@@ -3,6 +3,7 @@
 import csv
 import re
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,9 +12,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from . import fields
+
 NUMBER = re.compile(r"[-+\u2212]?([\d.,']*\d\.?(e[-+]?\d+)?|nan|inf)", re.I)  # even a bad one
 SWAP_MARKS = str.maketrans(",.", ".,")  # Parsers know only the decimal point.
 _MISSING = {"", "na", "n/a", "#n/a", "null", "none"}
+_PLAIN = r"[-+\u2212]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)"
+_PLAIN_NUMBER, _FORMULA = re.compile(_PLAIN, re.I), re.compile(r"['\s]*[-+=@]")
+# As in a spreadsheet, an apostrophe marks as text what would be taken for something else.
+_MARKABLE = re.compile(rf"['\s]*([-+=@].*|{_PLAIN}|na|n/a|#n/a|null|none)\s*", re.I | re.S)
+# Columns under these names may well mix numbers and words, as 101, 102 and CP1.
+_TEXT_NAMES = re.compile(
+    r"(point|pt)?(id|name|number|no|code|notes?|desc|description|comments?|remarks?)|point|pt"
+)
 
 
 @dataclass
@@ -22,8 +33,11 @@ class Column:
 
     name: str
     kind: type  # int, float, or object for text
-    has_numbers: bool = False
+    is_attribute: bool  # and not a coordinate
+    numbers: int = 0  # the cells that are plain numbers
+    words: int = 0  # those that are neither numbers nor missing
     has_gaps: bool = False
+    has_long_integers: bool = False  # which float64 would round
     longest: int = 1  # of its cells, once they are text
     flaw: str = ""  # says which cell was the first that is not a number
 
@@ -31,22 +45,64 @@ class Column:
         """The values of its cells on those lines. Decimal commas arrive swapped with points."""
         while self.kind is not object:
             values = as_numbers(cells.tolist(), self.kind) if cells.dtype == object else cells
-            if values is not None:
+            if values is not None and self.is_attribute:
+                self.has_long_integers |= _has_long_integers(cells, values)
+            if values is not None and not (self.has_long_integers and self.kind is float):
                 gaps = np.isnan(values)
-                self.has_numbers = self.has_numbers or not gaps.all()
+                self.numbers += len(values) - int(gaps.sum())
                 self.has_gaps = self.has_gaps or bool(gaps.any())
                 return values
             self.kind = float if self.kind is int else object
         marks = SWAP_MARKS if decimal == "," else {}
-        typed = {cell: cell.translate(marks).strip() for cell in set(cells)}
-        self.has_numbers = self.has_numbers or any(map(NUMBER.fullmatch, typed.values()))
+        counts = Counter(cells)
+        numbers, words = _numbers_and_words(counts)
+        self.numbers, self.words = self.numbers + numbers, self.words + words
+        typed = {cell: _unmarked(cell.translate(marks).strip()) for cell in counts}
         self.longest = max(self.longest, *map(len, typed.values()))
         texts = [typed[cell] for cell in cells]
-        if not self.flaw:
-            row = next(row for row, cell in enumerate(cells) if as_numbers([cell]) is None)
+        flawed = (row for row, cell in enumerate(cells) if as_numbers([cell]) is None)
+        if not self.flaw and (row := next(flawed, None)) is not None:
             self.flaw = f"line {lines[row] + 1} has {texts[row][:40]!r} for {self.name}, "
             self.flaw += f"which is not a plain number such as 1234{decimal}5"
         return np.array(texts, object)
+
+    def is_damaged(self) -> bool:
+        """Whether it is a column of numbers, but for a few cells."""
+        is_text = _TEXT_NAMES.fullmatch(fields.plain(self.name))
+        return bool(self.flaw) and not is_text and _are_numbers(self.numbers, self.words)
+
+
+def marked(texts: list[str]) -> list[str]:
+    """Cells of text, with an apostrophe before each that would not be read back as it is.
+
+    Those are formulas, which a spreadsheet would run, and numbers that have few words among them.
+    """
+    counts = Counter(texts)
+    all_too = _are_numbers(*_numbers_and_words(counts))
+    markable = filter(_MARKABLE.fullmatch, counts)
+    needy = {text for text in markable if all_too or _FORMULA.match(text) or "'" in text}
+    return [f"'{text}" if text in needy else text for text in texts]
+
+
+def _has_long_integers(cells: NDArray[Any], values: NDArray[Any]) -> bool:
+    long = cells[np.abs(values) > 2**53]
+    return any(str(cell).strip().lstrip("-+").isdecimal() for cell in long)
+
+
+def _unmarked(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _MARKABLE.fullmatch(cell) else cell
+
+
+def _numbers_and_words(counts: Counter[str]) -> tuple[int, int]:
+    present = [
+        (cell.strip(), n) for cell, n in counts.items() if cell.strip().lower() not in _MISSING
+    ]
+    numbers = sum(n for cell, n in present if _PLAIN_NUMBER.fullmatch(cell))
+    return numbers, sum(n for _, n in present) - numbers
+
+
+def _are_numbers(numbers: int, words: int) -> bool:
+    return numbers >= 2 * words
 
 
 def as_numbers(cells: Sequence[str], kind: type = float) -> NDArray[Any] | None:

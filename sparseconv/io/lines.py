@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import fields
+from .cells import marked
 
 BLANK = ' \t\r\n,;|"\x1a\ufeff'  # A spreadsheet's empty row keeps its delimiters.
 COMMENT = re.compile(r"\s*(#(?!N/A|[A-Z/0]+[!?])|//)+\s*")  # but not a spreadsheet's #VALUE!
@@ -61,8 +62,8 @@ def spelt(columns: fields.Columns, delimiter: str, decimal: str) -> Iterator[Seq
 
 def _texts(values: NDArray[Any], delimiter: str, decimal: str) -> list[str]:
     texts = (values.astype(np.uint8) if values.dtype == bool else values).astype(str).tolist()
-    if values.dtype.kind not in "biuf":  # A spreadsheet would run these as formulas.
-        return [quoted(re.sub(r"^(?=\s*[-+=@])", "'", text), delimiter) for text in texts]
+    if values.dtype.kind not in "biuf":
+        return [quoted(text, delimiter) for text in marked(texts)]
     if decimal == "," and values.dtype.kind == "f":
         return [quoted(text.replace(".", ","), delimiter) for text in texts]
     return texts

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from . import fields, naming, reader
+from . import fields, naming, reader, summaries
 from .cells import SWAP_MARKS, Column, parsed
 from .cloud import PointCloud, concatenated, from_columns, to_columns
 from .layout import find_layout, header_cells
@@ -37,23 +37,43 @@ class TextReader(reader.Editor):
         lines[0] = lines[0].removeprefix(_BOM)
         self._layout = layout = find_layout(lines, self._is_pts, naming.checked(columns))
         names = [name for name in layout.names if name]
-        self._columns = [Column(name, float if name in layout.axes else int) for name in names]
-        attributes = [column for column in self._columns if column.name not in layout.axes]
+        self._columns = [
+            Column(name, float, False) if name in layout.axes else Column(name, int, True)
+            for name in names
+        ]
+        attributes = [column for column in self._columns if column.is_attribute]
 
         self.count = 0
+        self._last: Lines = {}  # the last point's line
         for _, points in self._blocks():  # Bad coordinates mostly show in the first block.
+            summaries.check_labels(points, layout)
             self._values(points, attributes if self.count else self._columns)
             self.count += len(points)
+            self._last = dict(islice(reversed(points.items()), 1)) or self._last
+        summaries.check_labels(self._last, layout, is_last=True)
+        if damaged := [column.flaw for column in attributes if column.is_damaged()]:
+            raise ValueError(
+                f"{damaged[0]}; correct it, or use --columns to skip the column with _ "
+                "or to name it note, which is text"
+            )
+        # A column that turned out to be text may have its longest cell among the earlier numbers.
+        if widened := [c for c in attributes if c.kind is object and (c.numbers or c.has_gaps)]:
+            for _, points in self._blocks():
+                self._values(points, widened)
         self.empty = self._cloud({c.name: np.empty(0, c.kind) for c in self._columns})
         guesses = naming.notices(names) if columns is None and layout.header is None else []
-        mixed = (column for column in attributes if column.flaw and column.has_numbers)
+        mixed = (column for column in attributes if column.flaw and column.numbers)
         self.notices = guesses + [f"its {c.name} was taken as text: {c.flaw}" for c in mixed]
 
     def chunks(self) -> Iterator[PointCloud]:
         blocks = (points for _, points in self._blocks() if points)
         clouds = (self._cloud(self._values(points, self._columns)) for points in blocks)
+        sums = summaries.Sums()
         while parts := list(islice(clouds, max(1, reader.CHUNK_POINTS // BLOCK_ROWS))):
-            yield concatenated(parts)
+            sums.add((chunk := concatenated(parts)).points)
+            yield chunk
+        for line in self._last:
+            sums.check(line)
 
     def _blocks(self) -> Iterator[tuple[Lines, Lines]]:
         """The file's lines, a few at a time, and those of them that are points."""

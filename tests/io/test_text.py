@@ -142,6 +142,9 @@ def with_column(folder, cells, name="note"):
         (["A"] + ["1.50"] * 40, "U4", None),
         ([""] * 40 + ["NA", "été"], "U3", None),
         (["007"] * 40 + [str(2**60 + 1)], "i8", [7] * 40 + [2**60 + 1]),
+        (["7"] * 40 + [str(2**64 - 1)], "U20", None),  # As floats, these two would be rounded.
+        ([str(2**60 + 1)] + ["7"] * 40 + [""], "U19", None),
+        (["7"] * 40 + ["1e20"], "f8", [7] * 40 + [1e20]),
         (["7"] * 40 + ["1.5"], "f8", [7] * 40 + [1.5]),
         (["7", ""] * 20 + ["#N/A"], "f8", [7, np.nan] * 20 + [np.nan]),
     ],
@@ -156,13 +159,63 @@ def test_a_column_has_one_type_in_every_chunk(tmp_path, cells, dtype, values):
 @pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("row", [0, 20, 39])
 @pytest.mark.parametrize("name", ["time", "label", "intensity"])
-def test_a_damaged_cell_is_reported(tmp_path, row, name):
+def test_a_damaged_cell_is_an_error(tmp_path, row, name):
     cells = ["1O" if place == row else "10" for place in range(40)]
-    source = with_column(tmp_path, cells, name)
-    (notice,) = source.notices
-    assert f"a.txt: its {name} was taken as text: line {row + 2} has '1O'" in notice
-    assert source.cloud().field(name).tolist() == cells
+    with pytest.raises(ValueError, match=f"a.txt.*line {row + 2} has '1O' for {name}"):
+        with_column(tmp_path, cells, name)
     assert not with_column(tmp_path, [""] * row + ["oak"], name).notices
+
+
+@pytest.mark.parametrize(("name", "words"), [("Point_ID", 1), ("code", 1), ("label", 20)])
+def test_words_among_numbers_may_be_meant(tmp_path, name, words):
+    source = with_column(tmp_path, cells := ["10"] * 20 + ["CP1"] * words, name)
+    (notice,) = source.notices
+    assert f"a.txt: its {name} was taken as text: line 22 has 'CP1'" in notice
+    assert source.cloud().field(name).tolist() == cells
+
+
+@pytest.mark.parametrize("columns", [None, ["_", "x", "y", "z", "note"]])
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "Total,1,2,3,",
+        '"Grand total:",,,,',
+        "Summe,1,2,3,",
+        "MAX,13,23,6,",
+        "North Total,1,2,3,\nE,1,2,3,",
+        ",,,,Total",
+        "\u5408\u8ba1,36,66,15,",
+        ",36,66,15,",
+    ],
+)
+def test_a_row_of_totals_is_no_point(tmp_path, rest, columns):
+    text = "name,x,y,z,note\nMax,11,21,4,total\nSummit,12,22,5,\nC,13,23,6,total\n"
+    assert len(sc.io.read(typed(tmp_path, text), columns=columns).points) == 3
+    with pytest.raises(ValueError, match=r"a\.txt.*line 5 is .*not a point"):
+        sc.io.read(typed(tmp_path, text + rest), columns=columns)
+
+
+def test_a_corner_of_a_grid_is_no_total(tmp_path):
+    assert len(sc.io.read(typed(tmp_path, "0 0 0\n1 0 0\n0 1 0\n0 0 1\n1 1 1\n")).points) == 5
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".xyz"])
+@pytest.mark.parametrize(
+    "notes",
+    [
+        ["-A1", "+B", "=1+1", "@c", "'-A1", "''=x", "'tis", "'7", "7", "NA", "ok"],
+        ["007", "1e3", "-5", "nan"],
+        ["1", "2", "3", "A"],
+        ["NA", "None", ""],
+    ],
+)
+def test_text_comes_back_as_it_was_and_is_no_formula(tmp_path, suffix, notes):
+    cloud = sc.io.PointCloud(np.zeros((len(notes), 3)), {"tag": np.array(notes)})
+    sc.io.write(path := tmp_path / f"a{suffix}", cloud)
+    assert sc.io.read(path).field("tag").tolist() == notes
+    with path.open(newline="") as stream:
+        rows = list(csv.reader(stream, delimiter="," if suffix == ".csv" else " "))
+    assert not any(row[-1].startswith(tuple("-+=@")) for row in rows)
 
 
 def test_other_columns_never_block_a_read(tmp_path):
