@@ -5,6 +5,7 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from math import prod
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any, BinaryIO
 
 import numpy as np
@@ -115,30 +116,31 @@ class NpzReader(Editor):
                 arrays[name] = values
         if self._table and len(arrays) > 1 and not fields.find(_POINTS, self._table):
             arrays["points"] = arrays.pop(self._table)  # No longer alone, it needs its name.
-        with zipfile.ZipFile(self.path) as original, _archive(stream, arrays) as archive:
-            for name in original.namelist():
-                if not name.endswith(".npy"):
-                    archive.writestr(name, original.read(name))
+        with zipfile.ZipFile(self.path) as original:
+            others = {n: original.read(n) for n in original.namelist() if not n.endswith(".npy")}
+        _write_archive(stream, arrays, others)
 
 
 def write_npy(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
     columns = to_columns(cloud)
     array = packed(columns, record_type(columns)) if cloud.attributes else cloud.points
-    npy.write_array(stream, array, allow_pickle=False)
+    # Given a real file, NumPy writes round the stream, and misses a disk that fills at the end.
+    npy.write_array(SimpleNamespace(write=stream.write), array, allow_pickle=False)
 
 
 def write_npz(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
     fields.check_distinct(["points", *cloud.attributes])
-    _archive(stream, {"points": cloud.points} | cloud.attributes).close()
+    _write_archive(stream, {"points": cloud.points} | cloud.attributes, {})
 
 
-def _archive(stream: BinaryIO, arrays: fields.Columns) -> zipfile.ZipFile:
+def _write_archive(stream: BinaryIO, arrays: fields.Columns, others: dict[str, bytes]) -> None:
     """np.savez, but for any names: it would take "file" for its own argument."""
-    archive = zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED, compresslevel=1)
-    for name, values in arrays.items():
-        with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-            npy.write_array(member, np.asarray(values), allow_pickle=False)
-    return archive
+    with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, values in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                npy.write_array(member, np.asarray(values), allow_pickle=False)
+        for name, content in others.items():
+            archive.writestr(name, content)
 
 
 def _check_header(stream: IO[bytes], size: int) -> None:

@@ -1,7 +1,7 @@
 """Points, as a file holds them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +19,7 @@ class PointCloud:
     points: NDArray[np.float64]  # [N, 3]
     attributes: dict[str, NDArray[Any]]  # each with a row per point
     crs: "CRS | None" = None  # the coordinate system, which gives the units too
+    gps_time_offset: int | None = None  # seconds that `gps_time` lacks of GPS time, if known
 
     def __repr__(self) -> str:
         return f"PointCloud({len(self.points)} points, attributes={list(self.attributes)})"
@@ -61,11 +62,11 @@ def concatenated(parts: list[PointCloud]) -> PointCloud:
     """Empties the list, so that each field's parts are freed as they are joined."""
     points = np.concatenate([part.points for part in parts])
     columns = [dict(part.attributes) for part in parts]
-    system = parts[0].crs
+    system, time_offset = parts[0].crs, parts[0].gps_time_offset
     parts.clear()
     names = list(columns[0])
     joined = {name: np.concatenate([part.pop(name) for part in columns]) for name in names}
-    return PointCloud(points, joined, system)
+    return PointCloud(points, joined, system, time_offset)
 
 
 def native(values: NDArray[Any]) -> NDArray[Any]:
@@ -85,7 +86,8 @@ def checked(cloud: PointCloud) -> PointCloud:
         if values.shape[:1] != (len(points),):
             shape = list(values.shape)
             raise ValueError(f"field {name!r} has shape {shape}, for {len(points)} points")
-    return PointCloud(points, attributes, None if cloud.crs is None else named(cloud.crs))
+    system = None if cloud.crs is None else named(cloud.crs)
+    return replace(cloud, points=points, attributes=attributes, crs=system)
 
 
 def label_field_of(cloud: PointCloud) -> str:

@@ -1,9 +1,12 @@
-"""Colours, which each format stores in its own way."""
+"""Colours, which each format stores in its own way.
+
+Their depth is told from their type, so that a dark tile is treated as a bright one is.
+"""
 
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from . import fields
 
@@ -23,58 +26,97 @@ def unpacked(values: NDArray[Any]) -> dict[str, NDArray[np.uint8]]:
 
 
 def separated(columns: fields.Columns) -> dict[str, NDArray[Any]]:
-    """With red, green and blue in place of a packed field, unless those names are taken."""
+    """With red, green and blue in place of a packed field, unless those names have other values."""
     packed = packed_field(columns)
-    if not packed or any(fields.find(columns, name) for name in fields.COLOURS):
+    if not packed:
         return dict(columns)
+    others = {name: values for name, values in columns.items() if name != packed}
+    if any(fields.find(columns, name) for name in fields.COLOURS):
+        is_preview = np.array_equal(_packed(columns), columns[packed].view(np.uint32))
+        return others if is_preview else dict(columns)
     parts = unpacked(columns[packed])
     if fields.plain(packed) == "rgba" and not fields.find(columns, "alpha"):
         parts["alpha"] = (columns[packed].view(np.uint32) >> 24).astype(np.uint8)
-    return {name: values for name, values in columns.items() if name != packed} | parts
+    return others | parts
 
 
-def in_eight_bits(columns: fields.Columns) -> dict[str, NDArray[Any]]:
-    """With colours as PLY has them: uint8 named red, green and blue."""
-    others, colours = _taken_out(columns)
-    return others | {name: (values >> 8).astype(np.uint8) for name, values in colours.items()}
+def has_no_depth(columns: fields.Columns) -> bool:
+    """Whether there are colours whose type does not tell their depth, as those of text."""
+    channels = _channels(columns).values()
+    return any(values.dtype not in (np.uint8, np.uint16) for values in channels)
+
+
+def brightest_of(columns: fields.Columns) -> float:
+    """Of colours whose type does not tell their depth, or else 0."""
+    channels = _channels(columns).values() if has_no_depth(columns) else ()
+    return max((float(values.max(initial=0)) for values in channels), default=0)
+
+
+def with_depth(
+    columns: fields.Columns, brightest: float = 0, fractions: DTypeLike = np.uint8
+) -> dict[str, NDArray[Any]]:
+    """With colours as uint8 or uint16, named red, green and blue. Those two types are left.
+
+    Whole numbers of other types keep their values, and have 16 bits if any passes 255. Floats that
+    would be rounded are also kept as they are, as original_red and so on.
+
+    Args:
+        brightest: the brightest such value in the other files of the same job.
+        fractions: the type for floats from 0 to 1.
+    """
+    channels = _channels(columns)
+    own, scale, originals = brightest_of(columns), 1, {}
+    deepest = np.result_type(np.uint8, *channels.values())
+    if has_no_depth(columns):
+        is_whole = all(fields.holds(np.uint16, values) for values in channels.values())
+        brightest = max(own, brightest) if is_whole or own > 1 else own
+        deepest = np.dtype(np.uint16 if brightest > 255 else np.uint8)
+        if brightest <= 1 and all(values.dtype.kind == "f" for values in channels.values()):
+            deepest = np.dtype(fractions)
+            scale = 256**deepest.itemsize - 1
+    typed = {}
+    for colour, values in zip(fields.COLOURS, channels.values(), strict=False):
+        if values.dtype.kind == "f":
+            exact = values.astype(np.float64) * scale
+            if not np.allclose(values := np.rint(exact), exact, rtol=1e-6, atol=0):
+                originals = {f"original_{name}": floats for name, floats in channels.items()}
+        typed[colour] = values.astype(deepest)
+    others = {name: values for name, values in columns.items() if name not in channels}
+    fields.check_distinct([*others, *originals])
+    return others | typed | originals
 
 
 def in_sixteen_bits(columns: fields.Columns) -> dict[str, NDArray[Any]]:
-    """With colours as LAS has them. Those that are uint16 already are left, however dark."""
-    names = fields.find_all(columns, fields.COLOURS)
-    if all(columns[name].dtype == np.uint16 for name in names):
-        return dict(columns)
-    others, colours = _taken_out(columns)
-    return others | colours
+    """With colours as LAS has them, which asks for 256 times an 8-bit value."""
+    columns = with_depth(columns, fractions=np.uint16)
+    shallow = {name: v for name, v in _channels(columns).items() if v.dtype == np.uint8}
+    return columns | {name: values.astype(np.uint16) << 8 for name, values in shallow.items()}
 
 
 def in_one_field(columns: fields.Columns) -> dict[str, NDArray[Any]]:
-    """With colours as PCD has them: packed in `rgb`."""
-    others, colours = _taken_out(columns)
-    if not colours or any(fields.find(columns, name) for name in PACKED):
+    """With colours as PCD has them: packed in `rgb`. Those of 16 bits are kept beside that."""
+    if not _channels(columns) or any(fields.find(columns, name) for name in PACKED):
         return dict(columns)
-    red, green, blue = (values.astype(np.uint32) >> 8 for values in colours.values())
-    return others | {"rgb": red << 16 | green << 8 | blue}
+    columns = with_depth(columns)
+    shallow = [name for name in fields.COLOURS if columns[name].dtype == np.uint8]
+    return {n: v for n, v in columns.items() if n not in shallow} | {"rgb": _packed(columns)}
 
 
-def _taken_out(
-    columns: fields.Columns,
-) -> tuple[dict[str, NDArray[Any]], dict[str, NDArray[np.uint16]]]:
-    """The other columns, and the three colours in 16 bits if there are such.
+def _packed(columns: fields.Columns) -> NDArray[Any]:
+    """The highest eight bits of each colour. It is empty unless their type tells their depth."""
+    channels = _channels(columns).values()
+    if not channels or has_no_depth(columns):
+        return np.empty(0, np.uint32)
+    red, green, blue = (v.astype(np.uint32) >> 8 * (v.itemsize - 1) for v in channels)
+    return red << 16 | green << 8 | blue
 
-    Their depth is told from their values, since many LAS files keep 8-bit colour in 16 bits.
-    """
-    names = fields.find_all(columns, fields.COLOURS)
-    channels = [columns[name] for name in names]
-    if not names or any(v.ndim != 1 or v.dtype.kind not in "iuf" for v in channels):
-        return dict(columns), {}
-    if not all(((values >= 0) & (values <= 65535)).all() for values in channels):
-        return dict(columns), {}
-    brightest = max(values.max(initial=0) for values in channels)
-    if brightest <= 1 and channels[0].dtype.kind == "f":
-        factor = 65535.0
-    else:
-        factor = 256.0 if brightest <= 255 else 1.0  # LAS asks for 256 times an 8-bit value.
-    deep = (np.rint(values.astype(np.float64) * factor).astype(np.uint16) for values in channels)
-    others = {name: values for name, values in columns.items() if name not in names}
-    return others, dict(zip(fields.COLOURS, deep, strict=True))
+
+def _channels(columns: fields.Columns) -> dict[str, NDArray[Any]]:
+    """Red, green and blue under their own spellings, if all are there and could be colours."""
+    channels = {name: columns[name] for name in fields.find_all(columns, fields.COLOURS)}
+    for values in channels.values():
+        if values.ndim != 1 or values.dtype.kind not in "iuf":
+            return {}
+        if not 0 <= float(values.min(initial=0)) <= float(values.max(initial=0)) <= 65535:
+            return {}
+    return channels

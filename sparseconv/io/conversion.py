@@ -1,52 +1,77 @@
 """Writing a file in another format, with a notice for what that format cannot keep."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from . import fields, pcd
+import numpy as np
+
+from . import colours, fields, pcd
 from .cloud import PointCloud
 from .formats import explained, write
-from .source import Source
+from .las_parts import ADJUSTED_TIME_OFFSET
+from .source import Source, open_cloud
 
 if TYPE_CHECKING:
     from pyproj import CRS
 
 _LAS = (".las", ".laz")
+_SURVEY_FORMATS = (*_LAS, ".ply", ".pcd")  # which record a coordinate system and a colour depth
 
 
 def convert(
-    source: Source, target: Path, crs: "CRS | None", drop: Sequence[str], overwrite: bool
+    source: Source,
+    target: Path,
+    crs: "CRS | None",
+    drop: Sequence[str],
+    brightest: Callable[[], float],
 ) -> list[str]:
-    """Returns the notices.
+    """Writes or replaces `target`, and returns the notices.
 
     Args:
         crs: the coordinate system, if the source records none.
         drop: the fields to leave out.
+        brightest: finds `brightest_colour` of all the files of the job, if that is needed.
     """
-    if target.exists() and not overwrite:
-        raise FileExistsError(f"{target} already exists")
     with explained(str(source.path)):
-        dropped = [fields.find(source.fields, name) for name in drop]
-        if None in dropped:
-            raise ValueError(f"it has no field {drop[dropped.index(None)]!r}, only {source.fields}")
+        found = {name: fields.find(source.fields, name) for name in drop}
+        if missing := [name for name in drop if not found[name]]:
+            raise ValueError(f"it has no field {missing[0]!r}, only {source.fields}")
+    dropped, suffix = set(filter(None, found.values())), target.suffix.lower()
     notices, own = [], source.empty.crs
     if own and crs and not own.equals(crs, ignore_axis_order=True):
         notices.append(f"{source.path}: it records the system {own.name}, which was kept")
-    if {source.path.suffix.lower(), target.suffix.lower()} <= set(_LAS):
-        if not drop and (own or not crs):
-            source.rewrite(target, {})
-            return notices
-        notices.append(f"{target}: it has a new header, without the records of {source.path}")
+    if {source.path.suffix.lower(), suffix} <= set(_LAS):
+        source.amended(None if own else crs, dropped).rewrite(target, {})
+        return notices
     whole = source.cloud()
     kept = {name: values for name, values in whole.attributes.items() if name not in dropped}
-    cloud = PointCloud(whole.points, kept, own or crs)
-    write(target, cloud, overwrite=overwrite)
-    return [*notices, *(f"{target}: {loss}" for loss in _losses(cloud, target.suffix.lower()))]
+    if suffix in _SURVEY_FORMATS and colours.has_no_depth(kept):
+        kept = colours.with_depth(kept, brightest(), np.uint16 if suffix in _LAS else np.uint8)
+    cloud = replace(whole, attributes=kept, crs=own or crs)
+    write(target, cloud, overwrite=True)
+    losses = [*_losses(cloud, suffix), *["its format cannot hold waveforms"] * source.has_waveforms]
+    return [*notices, *(f"{target}: {loss}" for loss in losses)]
+
+
+def brightest_colour(paths: Iterable[Path], columns: Sequence[str] | None) -> float:
+    """Of those whose type does not tell their depth. A file that cannot be read does not count."""
+    brightest = 0.0
+    for path in paths:
+        with suppress(OSError, ValueError):
+            source = open_cloud(path, columns)
+            chunks = source.chunks() if colours.has_no_depth(source.empty.attributes) else ()
+            brightest = max([brightest, *(colours.brightest_of(c.attributes) for c in chunks)])
+    return brightest
 
 
 def _losses(cloud: PointCloud, suffix: str) -> Iterator[str]:
-    if cloud.crs and suffix not in (*_LAS, ".ply", ".pcd"):
+    if cloud.crs and suffix not in _SURVEY_FORMATS:
         yield f"its format cannot record the coordinate system, {cloud.crs.name}"
+    offset = cloud.gps_time_offset
+    if offset not in (None, ADJUSTED_TIME_OFFSET) and "gps_time" in cloud.attributes:
+        yield f"its format cannot record that gps_time is GPS time less {offset:,} seconds"
     if suffix == ".pcd" and not pcd.fits_float32(cloud):
         yield "float32 would move its points, so it is text with float64 coordinates"

@@ -1,85 +1,140 @@
-"""The extra fields of a LAS file, and the header's records that describe them."""
+"""The extra fields of a LAS file, and the record that holds a descriptor for each."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import fields
-from .las_parts import Parts, Record
+from .las_parts import Parts, Record, text_of
 
 RECORD = (b"LASF_Spec", 4)
-_MOST_UNTYPED_BYTES = 7
+_UNDESCRIBED = "ExtraBytes"  # laspy's name for bytes that have no descriptor
+_MOST_UNTYPED_BYTES = 7  # laspy misreads a descriptor of more.
+_DESCRIPTOR_SIZE, _NAME_SIZE, _LAST_TYPE = 192, 32, 30
+
+Descriptor = Any  # laspy's ExtraBytesStruct
+
+
+def repair(parts: Parts) -> list[str]:
+    """Leaves one record, whose descriptors fit the points and have usable names. Returns notices.
+
+    Some programs add a record for each field that they add, though most read only the first VLR.
+    A record that repeats a name of an earlier one is a duplicate.
+    """
+    found: list[Descriptor] = []
+    for record in parts.vlrs + parts.evlrs:
+        more = _parsed(bytes(record.data)) if record.kind == RECORD else []
+        if not {each.name for each in more} & {each.name for each in found}:
+            found += more
+    kept, room = [], parts.point_layout()[1]
+    for each in found:  # After a field of unknown size, no other can be placed.
+        if each.data_type > _LAST_TYPE or (room := room - _size(each)) < 0:
+            break
+        kept += [each] if _size(each) else []
+    names = _distinct(parts, [text_of(each.name) or "unnamed" for each in kept])
+    for each, name in zip(kept, names, strict=True):
+        each.name = name.encode()[:_NAME_SIZE].decode(errors="ignore").encode()
+        each.description = text_of(each.description).encode()
+    _store(parts, kept)
+    if len(kept) == len(found):
+        return []
+    return [f"{len(found) - len(kept)} of the extra fields that it describes are not in its points"]
+
+
+def point_format_of(parts: Parts) -> Any:
+    """laspy's, with the extra fields of parts that have been repaired."""
+    import laspy
+
+    point_format, descriptors = laspy.PointFormat(parts.point_layout()[0]), _descriptors(parts)
+    *names, spare_name = _distinct(parts, [*(text_of(d.name) for d in descriptors), _UNDESCRIBED])
+    for each, name in zip(descriptors, names, strict=True):
+        scaling = {}
+        if each.data_type and (each.scale or each.offset):
+            count = each.num_elements()
+            scaling = {
+                "scales": each.scale or [1.0] * count,
+                "offsets": each.offset or [0.0] * count,
+            }
+        point_format.add_extra_dimension(laspy.ExtraBytesParams(name, each.dtype(), **scaling))
+    if spare := parts.get("point_size") - point_format.size:
+        point_format.add_extra_dimension(extra_field(spare_name, _untyped(spare)))
+    return point_format
 
 
 def extra_field(name: str, values: NDArray[Any]) -> Any:
     """laspy's description of a new field for these values."""
     import laspy
 
-    if len(name.encode()) > 32:
+    if len(name.encode()) > _NAME_SIZE:
         raise ValueError(f"field name {name!r} is longer than the 32 bytes that LAS allows")
     dtype = fields.numeric(name, values[:0]).dtype
     return laspy.ExtraBytesParams(name, np.dtype((dtype, values.shape[1:])))
 
 
-def join_records(header: Any, parts: Parts) -> None:
-    """Leaves a header with one record for all its extra fields.
+def remove(parts: Parts, names: Collection[str]) -> None:
+    """Takes those of the fields that are extra ones out of the layout of the points."""
+    extra = list(point_format_of(parts).extra_dimensions)
+    pairs = zip(_descriptors(parts), extra, strict=False)  # The last may have no descriptor.
+    _store(parts, [descriptor for descriptor, field in pairs if field.name not in names])
+    size = sum(field.num_bytes for field in extra if field.name not in names)
+    parts.set_point_layout(parts.point_layout()[0], size)
 
-    Some programs add a record for each field that they add, and laspy reads only the first, and
-    none after the points. One is dropped if the points have no room for it, or it repeats a name.
-    """
+
+def add(parts: Parts, columns: fields.Columns) -> None:
+    """Adds fields to the layout of the points, after all that they have."""
     import laspy
 
-    late = [record.data for record in parts.late_records if record.kind == RECORD]
-    if len(header.vlrs.get("ExtraBytesVlr")) < 2 and not late:
+    if not columns:
         return
-    records, joined = header.vlrs.extract("ExtraBytesVlr"), laspy.vlrs.known.ExtraBytesVlr()
-    for data in late:
-        records.append(laspy.vlrs.known.ExtraBytesVlr())
-        records[-1].parse_record_data(data)
-    described = laspy.PointFormat(header.point_format.id)
-    for record in records:
-        more = record.type_of_extra_dims()
-        size = described.size + sum(np.dtype(field.type).itemsize for field in more)
-        names = [*described.dimension_names, *(field.name for field in more)]
-        if size <= header.point_format.size and len(set(names)) == len(names):
-            joined.extra_bytes_structs += record.extra_bytes_structs
-            for field in more:
-                described.add_extra_dimension(field)
-    if spare := header.point_format.size - described.size:
-        described.add_extra_dimension(extra_field("ExtraBytes", _untyped(spare)))
-    header.point_format.dimensions = described.dimensions
-    header.vlrs.append(joined)
+    own = _descriptors(parts)
+    spare = parts.point_layout()[1] - sum(map(_size, own))
+    padding = [  # Bytes that nothing describes now need descriptors, to place what follows them.
+        extra_field(f"{_UNDESCRIBED}{at or ''}", _untyped(min(_MOST_UNTYPED_BYTES, spare - at)))
+        for at in range(0, spare, _MOST_UNTYPED_BYTES)
+    ]
+    header = laspy.LasHeader()
+    header.add_extra_dims([*padding, *(extra_field(n, values) for n, values in columns.items())])
+    new = header.vlrs[-1].extra_bytes_structs
+    for each in new:
+        if each.data_type:  # It declares no range, since none is known yet.
+            each.options &= ~(each.MIN_BIT_MASK | each.MAX_BIT_MASK)
+    _store(parts, own + new)
+    parts.set_point_layout(parts.point_layout()[0], sum(map(_size, own + new)))
 
 
-def add_fields(header: Any, added: fields.Columns) -> None:
-    """Adds extra fields to a header, whose own keep their descriptions and their record's place."""
-    records, own = list(header.vlrs), header.vlrs.get("ExtraBytesVlr")
-    described = len(own[0].extra_bytes_structs) if own else 0
-    for spare in list(header.point_format.extra_dimensions)[described:]:
-        # Bytes that nothing describes now need an entry. laspy misreads one of more than seven.
-        header.point_format.dimensions.remove(spare)
-        for start in range(0, size := spare.num_bits // 8, _MOST_UNTYPED_BYTES):
-            name, count = f"{spare.name}{start or ''}", min(_MOST_UNTYPED_BYTES, size - start)
-            header.point_format.add_extra_dimension(extra_field(name, _untyped(count)))
-    header.add_extra_dims([extra_field(name, values) for name, values in added.items()])
-    new = header.vlrs[-1]  # laspy describes every field afresh.
-    for entry in new.extra_bytes_structs:
-        if entry.data_type:  # It declares no range, since none is known yet.
-            entry.options &= ~(entry.MIN_BIT_MASK | entry.MAX_BIT_MASK)
-    if own:
-        own[0].extra_bytes_structs += new.extra_bytes_structs[described:]
-    header.vlrs[:] = records if own else [*records, new]
+def _descriptors(parts: Parts) -> list[Descriptor]:
+    return _parsed(parts.find(RECORD) or b"")
 
 
-def describe(header: Any, parts: Parts) -> None:
-    """Gives `parts` the header's extra fields, in one record at the place of their first."""
-    place = next((n for n, r in enumerate(parts.records) if r.kind == RECORD), len(parts.records))
-    old = [*parts.records, Record(*RECORD, b"", b"Extra Bytes Record")][place]
+def _parsed(data: bytes) -> list[Descriptor]:
+    from laspy.vlrs.known import ExtraBytesStruct
+
+    starts = range(0, len(data) - _DESCRIPTOR_SIZE + 1, _DESCRIPTOR_SIZE)
+    return [ExtraBytesStruct.from_buffer_copy(data, start) for start in starts]
+
+
+def _store(parts: Parts, descriptors: list[Descriptor]) -> None:
+    """As one VLR, in the place of the first that held some."""
+    place = next((n for n, r in enumerate(parts.vlrs) if r.kind == RECORD), len(parts.vlrs))
+    old = [*parts.vlrs, Record(*RECORD, b"", b"Extra Bytes Record")][place]
     parts.remove([RECORD])
-    for record in header.vlrs.get("ExtraBytesVlr"):
-        parts.records.insert(place, old._replace(data=record.record_data_bytes()))
-    parts.set("point_size", header.point_format.size)
+    if descriptors:
+        parts.vlrs.insert(place, old._replace(data=b"".join(map(bytes, descriptors))))
+
+
+def _size(descriptor: Descriptor) -> int:
+    return descriptor.dtype().itemsize
+
+
+def _distinct(parts: Parts, names: list[str]) -> list[str]:
+    """The names, numbered where they repeat each other or a standard field's."""
+    import laspy
+
+    standard = laspy.PointFormat(parts.point_layout()[0])
+    taken = list({*fields.AXES, *standard.dimension_names, *standard.dtype().names})
+    return fields.made_distinct(taken + names)[len(taken) :]
 
 
 def _untyped(count: int) -> NDArray[np.uint8]:

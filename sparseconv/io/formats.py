@@ -5,6 +5,7 @@ import os
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -60,27 +61,31 @@ def write(path: str | os.PathLike[str], cloud: PointCloud, *, overwrite: bool = 
     for target in filter(None, (path, labels)):
         if target.exists() and not overwrite:
             raise FileExistsError(f"{target} already exists; pass overwrite=True to replace it")
-    with explained(f"cannot write {path}", ValueError), ExitStack() as stack:
+    with explained(f"cannot write {path}", ValueError):
         cloud = checked(cloud)
-        encode(stack.enter_context(writing(path)), path, cloud)
-        if labels and kitti.has_labels(cloud):
-            kitti.write_labels(stack.enter_context(writing(labels)), cloud.attributes)
-        elif labels:  # The old scan's labels would be read as this one's.
-            labels.unlink(missing_ok=True)
+        beside = [labels] if labels and kitti.has_labels(cloud) else []
+        with writing_all([path, *beside]) as (stream, *others):
+            encode(stream, path, cloud)
+            for other in others:
+                kitti.write_labels(other, cloud.attributes)
+    if labels and not beside:  # The old scan's labels would be read as this one's.
+        labels.unlink(missing_ok=True)
 
 
 def encode(stream: BinaryIO, path: Path, cloud: PointCloud) -> None:
     for name in cloud.attributes:
         fields.check_name(name)
     if suffix_of(path) not in (".pcd", ".npy", ".npz"):  # Elsewhere, packed colours mean nothing.
-        cloud = PointCloud(cloud.points, colours.separated(cloud.attributes), cloud.crs)
+        cloud = replace(cloud, attributes=colours.separated(cloud.attributes))
     writer_of(path)(stream, suffix_of(path), cloud)
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[BinaryIO]:
-    with replacing(path) as partial, partial.open("wb") as stream:
-        yield stream
+def writing_all(paths: list[Path]) -> Iterator[list[BinaryIO]]:
+    """A stream for each file. None appears until all are whole, and the first appears last."""
+    with ExitStack() as renames, ExitStack() as streams:
+        partials = [renames.enter_context(replacing(path)) for path in paths]
+        yield [streams.enter_context(partial.open("wb")) for partial in partials]
 
 
 @contextmanager

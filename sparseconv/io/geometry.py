@@ -64,7 +64,8 @@ def from_open3d(geometry: Any) -> PointCloud:
 
 
 def _colours(values: NDArray[Any]) -> NDArray[Any]:
-    """Open3D scales integers by their type, and many LAS files keep 8-bit colour in 16 bits."""
-    if values.dtype.kind == "f":
+    """Open3D scales integers by their type, so that must be one which tells their depth."""
+    if values.dtype.kind == "f" or values.shape[1:] != (3,):
         return values
-    return next((values.astype(t) for t in ("u1", "u2") if fields.holds(t, values)), values)
+    channels = colours.with_depth(dict(zip(fields.COLOURS, values.T, strict=True)))
+    return np.stack([channels[name] for name in fields.COLOURS], axis=1)

@@ -1,48 +1,70 @@
-"""A cloud as a new LAS 1.4 file, by that format's conventions."""
+"""A cloud as a new LAS file, by that format's conventions."""
 
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import colours, copc, crs, fields, las_output
+from . import colours, copc, crs, extra_bytes, fields, las_output
 from .cloud import PointCloud
-from .extra_bytes import extra_field
-from .las_fields import assign, holds, scan_angles
-from .las_parts import parts_of
+from .las_fields import OVERLAP, assign, holds, new_points, scan_angles
+from .las_parts import (
+    ADJUSTED_TIME_OFFSET,
+    HAS_WKT,
+    OFFSET_TIME,
+    STANDARD_TIME,
+    Parts,
+    Record,
+    new_parts,
+)
 
-_WEEK = 7 * 24 * 3600  # GPS times up to this are seconds of a week.
+_WEEK = 7 * 24 * 3600  # seconds
 
 
 def write(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
-    import laspy
-
     columns = _conventional({n: fields.numeric(n, v) for n, v in cloud.attributes.items()})
     has_colours = bool(fields.find_all(columns, fields.COLOURS))
     has_infrared = has_colours and bool(fields.find(columns, "nir"))
-    header = laspy.LasHeader(point_format=6 + has_colours + has_infrared, version="1.4")
-    header.global_encoding.wkt = True
-    header.offsets, header.scales = map(np.array, _grid(cloud))
+    parts = new_parts(6 + has_colours + has_infrared)
+    offsets, scales = _grid(cloud)
+    parts.set("offsets", *offsets)
+    parts.set("scales", *scales)
+    parts.set("encoding", HAS_WKT)
     if cloud.crs:
-        header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr(crs.to_wkt(cloud.crs)))
+        parts.vlrs.append(Record(*crs.WKT, crs.to_wkt(cloud.crs).encode() + b"\0"))
 
-    standard = _standard(header.point_format, columns)
-    if not 0 <= np.max(standard.get("gps_time", 0), initial=0) <= _WEEK:
-        header.global_encoding.gps_time_type = laspy.header.GpsTimeType.STANDARD
+    standard = _standard(extra_bytes.point_format_of(parts), columns)
+    if "gps_time" in standard:
+        _describe_times(parts, standard["gps_time"], cloud.gps_time_offset)
     vectors = [name for name, values in columns.items() if values.shape[1:] in ((2,), (3,))]
     extra = fields.flattened(columns, keep=vectors)
-    header.add_extra_dims([extra_field(name, values) for name, values in extra.items()])
+    extra_bytes.add(parts, extra)
     if suffix == copc.SUFFIX:
-        copc.check_memory(len(cloud.points), header.point_format.size)
+        copc.check_memory(len(cloud.points), parts.get("point_size"))
 
-    points = laspy.ScaleAwarePointRecord.zeros(len(cloud.points), header=header)
-    points.X, points.Y, points.Z = np.rint((cloud.points - header.offsets) / header.scales).T
+    points = new_points(len(cloud.points), extra_bytes.point_format_of(parts), parts)
+    points.X, points.Y, points.Z = np.rint((cloud.points - offsets) / scales).T
     for name, values in (standard | extra).items():
         assign(points, name, values)
-    if suffix == copc.SUFFIX:
-        copc.write_unsorted(stream, parts_of(header, points), points.array)
-    else:
-        las_output.write(stream, suffix, parts_of(header, points), [points.array])
+    las_output.write(stream, suffix, parts, [points.array])
+
+
+def _describe_times(parts: Parts, times: NDArray[Any], offset: int | None) -> None:
+    """Says in the header what the GPS times count from.
+
+    With no known offset, times that start within a week of zero are seconds of the week. A flight
+    may run on into the next.
+    """
+    times = times[np.isfinite(times)]
+    is_weekly = not len(times) or (0 <= times.min() <= _WEEK and times.max() <= 2 * _WEEK)
+    if offset is not None or not is_weekly:
+        parts.set("encoding", parts.get("encoding") | STANDARD_TIME)
+    if offset is not None and offset != ADJUSTED_TIME_OFFSET:
+        if offset % 10**6 or not 0 <= offset < 2**16 * 10**6:
+            raise ValueError(f"LAS needs a GPS time offset of whole millions, not {offset}")
+        parts.set_version(5)
+        parts.set("encoding", parts.get("encoding") | OFFSET_TIME)
+        parts.set("time_offset", offset // 10**6)
 
 
 def _conventional(columns: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
@@ -54,6 +76,9 @@ def _conventional(columns: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
     rank = fields.find(columns, "scan_angle_rank")
     if rank and not fields.find(columns, "scan_angle") and (np.abs(columns[rank]) <= 180).all():
         columns["scan_angle"] = scan_angles(columns.pop(rank))
+        codes = fields.find(columns, "classification")  # These are of an old point format too.
+        if codes and not fields.find(columns, "overlap"):
+            columns["overlap"] = (columns[codes] == OVERLAP).astype(np.uint8)
     return columns
 
 

@@ -1,47 +1,55 @@
-"""The parts of a LAS file around its points, as plain bytes.
+"""The header, VLRs and EVLRs of a LAS file, as plain bytes.
 
 laspy tidies what it understands, such as dates and class names. A faithful copy is made of these.
 """
 
 import io
 import struct
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-Kind = tuple[bytes, int]  # who defined a record, and their number for it
+Kind = tuple[bytes, int]  # a record's user ID and record ID
 
 # The place and layout of the header's fields that are read or changed here.
 _FIELDS = {
-    "source": (4, "<H"),
     "encoding": (6, "<H"),
-    "project": (8, "16s"),
+    "major_version": (24, "<B"),
     "minor_version": (25, "<B"),
-    "creation": (26, "68s"),  # the system, the software and the date
+    "date": (90, "<2H"),  # the day of the year, and the year
     "header_size": (94, "<H"),
     "points_start": (96, "<I"),
-    "record_count": (100, "<I"),
+    "vlr_count": (100, "<I"),
     "point_format": (104, "<B"),
     "point_size": (105, "<H"),
+    "legacy_counts": (107, "<6I"),  # of all points, and then of those with each return number
     "scales": (131, "<3d"),
     "offsets": (155, "<3d"),
     "bounds": (179, "<6d"),  # the most x, the least x, and so on
-    "late_start": (235, "<Q"),  # from LAS 1.4, as is the next
-    "late_count": (243, "<I"),
+    "waveforms_start": (227, "<Q"),  # from LAS 1.3
+    "evlr_start": (235, "<Q"),  # from LAS 1.4, as are the next two
+    "evlr_count": (243, "<I"),
+    "counts": (247, "<16Q"),
+    "time_range": (375, "<2d"),  # the last GPS time and the first; from LAS 1.5, as is the next
+    "time_offset": (391, "<H"),  # in millions of seconds
 }
+HEADER_SIZES = (227, 227, 227, 235, 375, 393)  # by minor version
 COMPRESSED = 0x80  # a bit of the point format
-_HEAD, _LATE_HEAD = struct.Struct("<H16sHH32s"), struct.Struct("<H16sHQ32s")
+# These are bits of the global encoding.
+STANDARD_TIME, INTERNAL_WAVEFORMS, EXTERNAL_WAVEFORMS, HAS_WKT, OFFSET_TIME = 1, 2, 4, 0x10, 0x40
+ADJUSTED_TIME_OFFSET = 10**9  # Adjusted standard GPS time is GPS time less so many seconds.
+VLR_HEAD, EVLR_HEAD = struct.Struct("<H16sHH32s"), struct.Struct("<H16sHQ32s")
 
 
 class Record(NamedTuple):
-    """A variable-length record, which the standard calls a VLR, or an EVLR after the points."""
+    """A variable-length record: a VLR before the points, or an EVLR after them."""
 
     user: bytes
     number: int
-    data: bytes
+    data: bytes | memoryview
     description: bytes = b""
     reserved: int = 0
 
@@ -49,35 +57,54 @@ class Record(NamedTuple):
     def kind(self) -> Kind:
         return self.user.split(b"\0")[0], self.number
 
-    def encoded(self, is_late: bool = False) -> bytes:
-        if not is_late and len(self.data) >= 2**16:
+    def head(self, layout: struct.Struct) -> bytes:
+        if layout is VLR_HEAD and len(self.data) >= 2**16:
             raise ValueError("it has more extra fields, or longer records, than LAS allows")
-        head = self.reserved, self.user, self.number, len(self.data), self.description
-        return (_LATE_HEAD if is_late else _HEAD).pack(*head) + self.data
+        return layout.pack(self.reserved, self.user, self.number, len(self.data), self.description)
 
 
 @dataclass
 class Parts:
     header: bytearray
-    records: list[Record]
-    gap: bytes  # between the records and the points
-    late_records: list[Record]
+    vlrs: list[Record]
+    gap: bytes  # between the VLRs and the points
+    evlrs: list[Record]
+    waveforms: Record | None = None  # the EVLR of waveform packets, which is not among `evlrs`
 
     def get(self, field: str) -> Any:
+        """A field that the header's version lacks is zero."""
         at, layout = _FIELDS[field]
-        values = struct.unpack_from(layout, self.header, at)
+        values = struct.unpack_from(layout, self.header if self._has(field) else bytes(400), at)
         return values if len(values) > 1 else values[0]
 
-    def set(self, field: str, *values: float | bytes) -> None:
+    def set(self, field: str, *values: float) -> None:
+        """A field that the header's version lacks is left out."""
         at, layout = _FIELDS[field]
-        struct.pack_into(layout, self.header, at, *values)
+        if self._has(field):
+            struct.pack_into(layout, self.header, at, *values)
+
+    def _has(self, field: str) -> bool:
+        at = _FIELDS[field][0]
+        return at < HEADER_SIZES[0] or at < HEADER_SIZES[self.get("minor_version")]
+
+    def set_version(self, minor: int) -> None:
+        """Fields that the header gains are zero."""
+        old, new = HEADER_SIZES[self.get("minor_version")], HEADER_SIZES[minor]
+        self.header[:old] = self.header[: min(old, new)].ljust(new, b"\0")
+        self.set("minor_version", minor)
+
+    def set_counts(self, counts: Sequence[int]) -> None:
+        """From the number of points, and of those with each of the 15 return numbers."""
+        self.set("counts", *counts)
+        has_legacy = self.get("minor_version") < 4 or self.get("legacy_counts")[0]
+        self.set("legacy_counts", *(counts[:6] if has_legacy and counts[0] < 2**32 else [0] * 6))
 
     def find(self, kind: Kind) -> bytes | None:
         """The data of the first such record."""
-        return next((r.data for r in self.records + self.late_records if r.kind == kind), None)
+        return next((bytes(r.data) for r in self.vlrs + self.evlrs if r.kind == kind), None)
 
     def remove(self, kinds: Collection[Kind]) -> None:
-        for records in (self.records, self.late_records):
+        for records in (self.vlrs, self.evlrs):
             records[:] = [record for record in records if record.kind not in kinds]
 
     def point_layout(self) -> tuple[int, int]:
@@ -87,78 +114,62 @@ class Parts:
         point_format = self.get("point_format") & 0x3F
         return point_format, self.get("point_size") - laspy.PointFormat(point_format).size
 
-    def coordinates(self, records: NDArray[np.void]) -> NDArray[np.float64]:
-        points = np.stack([records[axis] for axis in "XYZ"], axis=1, dtype=np.float64)
-        points *= self.get("scales")
+    def set_point_layout(self, point_format: int, extra_size: int) -> None:
+        import laspy
+
+        self.set("point_format", point_format)
+        self.set("point_size", laspy.PointFormat(point_format).size + extra_size)
+
+    def time_offset(self) -> int | None:
+        """The seconds that were taken off GPS time, or None for seconds of the week."""
+        encoding = self.get("encoding")
+        if self.get("minor_version") >= 5 and encoding & OFFSET_TIME:
+            return self.get("time_offset") * 10**6
+        return ADJUSTED_TIME_OFFSET if encoding & STANDARD_TIME else None
+
+    def bounds(self) -> NDArray[np.float64]:
+        """The lowest corner and the highest, [2, 3]."""
+        return np.reshape(self.get("bounds"), (3, 2)).T[::-1]
+
+    def coordinates(self, stored: Any) -> NDArray[np.float64]:
+        """Of stored integers [N, 3]."""
+        points = np.multiply(stored, self.get("scales"), dtype=np.float64)
         points += self.get("offsets")
         return points
 
-    def corners(self, records: NDArray[np.void]) -> NDArray[np.float64]:
-        """Two opposite corners [2, 3] of the box around some points."""
-        ends = np.array([(records[axis].min(), records[axis].max()) for axis in "XYZ"]).T
-        return ends * self.get("scales") + self.get("offsets")
-
-    def mend_bounds(self, corners: list[NDArray[np.float64]], steps: int) -> None:
-        """Sets the bounds around all those corners, unless they are right to so many steps."""
-        if corners:
-            true = np.stack([np.max(corners, (0, 1)), np.min(corners, (0, 1))], axis=1)
-            errors = np.abs(true - np.reshape(self.get("bounds"), (3, 2))).max(1)
-            if not (errors <= steps * np.abs(self.get("scales"))).all():
-                self.set("bounds", *true.flat)
-
-    def write_start(self, stream: BinaryIO) -> None:
-        """Writes, or writes again, all that comes before the points."""
-        rest = b"".join(record.encoded() for record in self.records) + self.gap
-        self.set("record_count", len(self.records))
+    def start(self) -> bytes:
+        """All that comes before the points, with the header brought up to date."""
+        rest = b"".join(record.head(VLR_HEAD) + record.data for record in self.vlrs) + self.gap
+        self.set("header_size", len(self.header))
+        self.set("vlr_count", len(self.vlrs))
         self.set("points_start", len(self.header) + len(rest))
-        stream.seek(0)
-        stream.write(self.header + rest)
+        return bytes(self.header) + rest
 
     def finish(self, stream: BinaryIO) -> None:
-        """Writes the late records after the points, then the start, which says where they are."""
-        end = stream.seek(0, 2)
-        stream.writelines(record.encoded(is_late=True) for record in self.late_records)
-        if self.get("minor_version") >= 4:
-            self.set("late_start", end if self.late_records else 0)
-            self.set("late_count", len(self.late_records))
-        self.write_start(stream)
+        """Writes the EVLRs after the points, then the start again, which says where they are."""
+        records = [*self.evlrs, *filter(None, [self.waveforms])]
+        first = last = stream.seek(0, io.SEEK_END)
+        for record in records:
+            last = stream.tell()
+            stream.write(record.head(EVLR_HEAD))
+            stream.write(record.data)
+        self.set("waveforms_start", last if self.waveforms else 0)
+        self.set("evlr_start", first if records else 0)
+        self.set("evlr_count", len(records))
+        stream.seek(0)
+        stream.write(self.start())
 
 
-def read_parts(stream: BinaryIO, late_kinds: Collection[Kind] | None = None) -> Parts:
-    """Of a file whose sizes have been checked.
+def new_parts(point_format: int, extra_size: int = 0) -> Parts:
+    """Of a LAS 1.4 file with no points and no records."""
+    import laspy
 
-    Args:
-        late_kinds: the only late records to read, since others may be huge.
-    """
-    stream.seek(0)
-    parts = Parts(bytearray(stream.read(_FIELDS["points_start"][0])), [], b"", [])
-    parts.header += stream.read(parts.get("header_size") - len(parts.header))
-    before_points = io.BytesIO(stream.read(max(0, parts.get("points_start") - stream.tell())))
-    parts.records += _records(before_points, _HEAD, parts.get("record_count"), None)
-    parts.gap = before_points.read()
-    if parts.get("minor_version") >= 4 and parts.get("late_count"):
-        stream.seek(parts.get("late_start"))
-        parts.late_records += _records(stream, _LATE_HEAD, parts.get("late_count"), late_kinds)
+    laspy.LasHeader(point_format=point_format, version="1.4").write_to(stream := io.BytesIO())
+    parts = Parts(bytearray(stream.getvalue()), [], b"", [])
+    parts.set_point_layout(point_format, extra_size)
     return parts
 
 
-def parts_of(header: Any, points: Any) -> Parts:
-    """Of a new file, from laspy's header and all its points."""
-    header.update(points)
-    header.write_to(stream := io.BytesIO())
-    return read_parts(stream)
-
-
-def _records(
-    stream: BinaryIO, head: struct.Struct, count: int, kinds: Collection[Kind] | None
-) -> Iterable[Record]:
-    for _ in range(count):
-        if len(raw := stream.read(head.size)) < head.size:  # Some headers count too many.
-            stream.seek(-len(raw), 1)
-            return
-        reserved, user, number, size, description = head.unpack(raw)
-        record = Record(user, number, b"", description, reserved)
-        if kinds is None or record.kind in kinds:
-            yield record._replace(data=stream.read(size))
-        else:
-            stream.seek(size, 1)
+def text_of(field: bytes) -> str:
+    """A name in a header, with an underscore for each byte that is not UTF-8."""
+    return field.split(b"\0")[0].decode(errors="replace").replace("\ufffd", "_")

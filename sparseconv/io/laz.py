@@ -1,21 +1,37 @@
-"""The compressed points of a LAZ file, which come in chunks, through lazrs."""
+"""Reading the compressed points of a LAZ file, which come in chunks.
+
+lazrs decodes them, on several threads. LASzip decodes the oldest and the newest forms, which lazrs
+does not know.
+"""
 
 import io
 import multiprocessing
 import os
 import struct
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, BinaryIO, NamedTuple
 
-from .records import Records
+import numpy as np
+from numpy.typing import NDArray
+
+from .las_parts import COMPRESSED, VLR_HEAD, Parts, Record
+from .reader import cut_short, spans
 
 RECORD = (b"laszip encoded", 22204)  # says how the points are compressed
-_CHUNK_SIZE = slice(12, 16)  # in that record
-_ITEMS_AT, _ITEM = 32, struct.Struct("<HH2x")  # a count, then each one's type and size
-_POINTWISE = 1  # the oldest scheme, which has no table of chunks
+_CHUNK_SIZE, _VARIABLE = slice(12, 16), b"\xff" * 4  # in that record
+_ITEMS_AT, _ITEM = 32, struct.Struct("<HHH")  # a count, then each one's type, size and version
+_POINTWISE = 1  # the scheme of LASzip 1, which has no chunks
 _LAYERS = {10: 9, 11: 1, 12: 2, 13: 1}  # by type of item, in point formats 6 to 10
 _LAYERED_BYTES = 14  # the type that has a layer for each byte
+_LAZRS_VERSIONS = {2, 3}  # of items; its version 1 of extra bytes differs from LASzip's
+_OLD_WAVE_PACKET = 9  # the type of item that has only ever had one version
+_EMPTY_SIZE = 64  # bytes that a file without points may have for its chunk table
+_MOST_SEARCHED, _TRIALS = 10**6, 32  # These bound the search for a chunk's count of points.
 _FIRST_PROCESS = os.getpid()
+
+Decode = Callable[[Any], object]  # It fills an array of bytes with the next points.
 
 
 class Chunk(NamedTuple):
@@ -24,86 +40,201 @@ class Chunk(NamedTuple):
     points: int  # the most that it holds
 
 
-def checked_chunks(stream: BinaryIO, header: Any, size: int) -> list[Chunk]:
-    """Of a file of `size` bytes. lazrs allocates what a file says, and aborts if it cannot."""
+def chunks_in(content: memoryview, parts: Parts, count: int) -> tuple[list[Chunk], range]:
+    """A file's chunks, and the places where their table may end.
+
+    All is checked here, since lazrs allocates what a file says, and aborts if it cannot.
+    """
     import lazrs
 
-    point, start = header.point_format, header.offset_to_point_data
-    record = _record(header)
-    items = _items(lazrs.LazVlr.new_for_compression(point.id, point.num_extra_bytes).record_data())
-    layers = sum(n if kind == _LAYERED_BYTES else _LAYERS.get(kind, 0) for kind, n in items)
-    compression = lazrs.LazVlr(record)
-    needs_table = layers or compression.uses_variable_size_chunks()
-    if _items(record) != items or (needs_table and record[0] == _POINTWISE):
-        raise ValueError(f"its compression is not for its points, which are of format {point.id}")
+    start, size = parts.get("points_start"), parts.get("point_size")
+    if not count and len(content) - start <= _EMPTY_SIZE:
+        return [], range(start, len(content) + 1)
+    record, layers = _record(parts), _layer_count(parts)
     if record[0] == _POINTWISE:
-        return [Chunk(start, None, header.point_count)]
+        return [Chunk(start, None, count)], range(len(content), len(content) + 1)
 
     def numbers(layout: str, at: int) -> tuple[int, ...]:
-        if not start <= at <= size - struct.calcsize(layout):
+        if not start <= at <= len(content) - struct.calcsize(layout):
             raise ValueError("it is cut short, or its table of chunks is damaged")
-        stream.seek(at)
-        return struct.unpack(layout, stream.read(struct.calcsize(layout)))
+        return struct.unpack_from(layout, content, at)
 
     (table,) = numbers("<q", start)
     if table <= start:  # A writer that cannot seek puts the table's place last.
-        (table,) = numbers("<q", size - 8)
-    if numbers("<4xI", table)[0] > (table - start) // point.size + 1:
+        (table,) = numbers("<q", len(content) - 8)
+    (entries,) = numbers("<4xI", table)
+    if entries > (table - start) // size + 1:
         raise ValueError("its table of chunks counts more than it has room for")
-    stream.seek(start)
-    chunks, at, seen = [], start + 8, 0
-    for count, length in lazrs.read_chunk_table(stream, compression):
+    end = table + 8 + 16 * (entries + 1)  # at most, as the table is compressed too
+    compression = lazrs.LazVlr(record)
+    chunks, at = [], start + 8
+    for points, length in lazrs.read_chunk_table_only(io.BytesIO(content[table:end]), compression):
+        points = points if compression.uses_variable_size_chunks() else compression.chunk_size()
         is_whole = at + length <= table
-        if is_whole and layers and count and seen < header.point_count:
-            first = point.size + 4  # A chunk's first point is stored plain, and then its count.
-            is_whole = first + 4 * layers + sum(numbers(f"<{layers}I", at + first)) == length
+        if length < size:  # Some writers end with an empty chunk.
+            points = 0
+        elif is_whole and layers and points:  # The first point comes before a count and lengths.
+            stated, *sizes = numbers(f"<{1 + layers}I", at + size)
+            is_whole, points = size + 4 + 4 * layers + sum(sizes) == length, min(points, stated)
         if not is_whole:
             raise ValueError(f"its chunk at byte {at:,} is damaged")
-        chunks.append(Chunk(at, length, count))
-        at, seen = at + length, seen + count
-    return chunks
+        chunks.append(Chunk(at, length, points))
+        at += length
+    return chunks, range(table + 8, end)
 
 
-def _record(header: Any) -> bytes:
-    return header.vlrs[header.vlrs.index("LasZipVlr")].record_data
+def point_count(
+    content: memoryview, parts: Parts, chunks: list[Chunk], claims: Sequence[int]
+) -> int:
+    """What the chunks hold, given the header's count and then those that its other fields imply."""
+    filled, declared = [chunk for chunk in chunks if chunk.points], claims[0]
+    room, is_confirmed = sum(chunk.points for chunk in filled), declared in claims[1:]
+    if chunks and chunks[0].length is None and not declared:
+        raise ValueError("its header counts no points, but compressed ones follow")
+    if room < declared and (is_confirmed or not filled):
+        raise cut_short(declared)
+    has_counts = _layer_count(parts) or (filled and _record(parts)[_CHUNK_SIZE] == _VARIABLE)
+    if not filled or has_counts or filled[0].length is None:
+        return room
+    last = filled[-1]
+    before, data = room - last.points, content[last.start :][: last.length]
+    if is_confirmed and declared > before:
+        return declared
+
+    # Nothing else tells what the last chunk holds, but the right count takes just its bytes.
+    for count in (claim - before for claim in claims if before < claim <= room):
+        if _decoded(data, parts, count) and not _decoded(data[:-1], parts, count):
+            return before + count
+    counts = range(min(last.points, _MOST_SEARCHED) + 1)
+    first = bisect_left(counts, True, key=lambda n: _decoded(data[:-1], parts, n) is None)
+    end = bisect_left(counts, True, first, key=lambda n: _decoded(data, parts, n) is None)
+    exact = [n for n in counts[first:end][:_TRIALS] if _is_encoding(data, parts, n)]
+    if len(exact) != 1 or end - first > _TRIALS:
+        raise ValueError(f"its chunks do not hold the {declared:,} points that its header counts")
+    return before + exact[0]
 
 
-def _items(record: bytes) -> list[tuple[int, ...]]:
-    start, count = _ITEMS_AT + 2, int.from_bytes(record[_ITEMS_AT : _ITEMS_AT + 2], "little")
-    return list(_ITEM.iter_unpack(record[start : start + count * _ITEM.size]))
+def _decoded(data: memoryview, parts: Parts, count: int) -> bytearray | None:
+    """The first points of a chunk that has no layers, or None if its bytes end before them."""
+    import lazrs
+
+    record, records = bytes([_POINTWISE]) + _record(parts)[1:], bytearray()
+    try:
+        decoder = lazrs.LasZipDecompressor(io.BytesIO(data), record)
+        for rows in spans(count):
+            more = bytearray((rows.stop - rows.start) * parts.get("point_size"))
+            decoder.decompress_many(more)
+            records += more
+    except lazrs.LazrsError:
+        return None
+    return records
 
 
-def _has_threads() -> bool:
+def _is_encoding(data: memoryview, parts: Parts, count: int) -> bool:
+    records = np.frombuffer(_decoded(data, parts, count) or b"", np.uint8)
+    return _encoded(_record(parts), count, [records]) == data
+
+
+def decoder(stream: BinaryIO, parts: Parts, chunks: list[Chunk], in_parallel: bool) -> Decode:
+    import lazrs
+
+    record = _record(parts)
+    versions = [version for kind, _, version in _items(record) if kind != _OLD_WAVE_PACKET]
+    if record[0] == _POINTWISE or not set(versions) <= _LAZRS_VERSIONS:
+        import laszip
+
+        return laszip.LasUnZipper(_UnderPlainHeader(stream, parts)).decompress_into
+    # Threads need room for as many points as a chunk may hold, and one thread does not.
+    compression = lazrs.LazVlr(record)
+    most = max(chunk.points for chunk in chunks)
+    most = most if compression.uses_variable_size_chunks() else compression.chunk_size()
+    is_small = len(chunks) > 1 and most * parts.get("point_size") < 2**27
+    is_parallel = in_parallel and is_small and has_threads()
+    stream.seek(parts.get("points_start"))
+    kind = lazrs.ParLasZipDecompressor if is_parallel else lazrs.LasZipDecompressor
+    return kind(stream, record).decompress_many
+
+
+class _UnderPlainHeader:
+    """A file as LASzip is shown it: with no record but its own, and no count to find fault with."""
+
+    def __init__(self, stream: BinaryIO, parts: Parts) -> None:
+        record = Record(*RECORD, _record(parts))
+        gap = parts.get("points_start") - len(parts.header) - VLR_HEAD.size - len(record.data)
+        plain = replace(parts, header=parts.header.copy(), vlrs=[record], gap=bytes(gap))
+        plain.set_counts([0] * 16)
+        plain.set("point_format", parts.point_layout()[0] | COMPRESSED)
+        self._start, self._stream = plain.start(), stream
+        stream.seek(0)
+
+    def tell(self) -> int:
+        return self._stream.tell()
+
+    def seek(self, offset: int, whence: int) -> int:
+        return self._stream.seek(offset, whence)
+
+    def read(self, size: int) -> bytes:
+        at, data = self.tell(), self._stream.read(size)
+        shown = self._start[at : at + len(data)]
+        return shown + data[len(shown) :]
+
+
+def has_threads() -> bool:
     """lazrs's threads do not survive a fork, so a worker process must use none."""
     return os.getpid() == _FIRST_PROCESS and multiprocessing.parent_process() is None
 
 
-def decoder(in_parallel: bool) -> Any:
-    """laspy's backend for reading."""
-    import laspy
-
-    is_parallel = in_parallel and _has_threads()
-    return laspy.LazBackend.LazrsParallel if is_parallel else laspy.LazBackend.Lazrs
-
-
-def compressor(stream: BinaryIO, compression: Any) -> Any:
-    import lazrs
-
-    kind = lazrs.ParLasZipCompressor if _has_threads() else lazrs.LasZipCompressor
-    return kind(stream, compression)
-
-
-def has_length(chunk: Chunk, header: Any, batches: Iterable[Records]) -> bool:
-    """Whether the points that a chunk gave take its length when they are compressed again.
+def is_sound(stored: bytes, count: int, parts: Parts, batches: Iterable[NDArray[np.uint8]]) -> bool:
+    """Whether the `count` points that a chunk gave take the same room when compressed again.
 
     LAZ has no checksum. But damage decodes as other points, which take another length.
     """
+    if not _layer_count(parts):
+        return len(_encoded(_record(parts), count, batches)) == len(stored)
+    # The lengths of the coordinates' two layers are the same in every version.
+    lengths = slice(parts.get("point_size") + 4, parts.get("point_size") + 12)
+    return _encoded(_usual_record(parts), count, batches)[lengths] == stored[lengths]
+
+
+def _encoded(record: bytes, count: int, batches: Iterable[NDArray[np.uint8]]) -> bytes:
+    """So many points, as one chunk."""
     import lazrs
 
-    record = bytearray(_record(header))
-    record[_CHUNK_SIZE] = (chunk.points + 1).to_bytes(4, "little")  # They stay in one chunk.
-    again = lazrs.LasZipCompressor(stream := io.BytesIO(), lazrs.LazVlr(bytes(record)))
+    unbroken = bytearray(record)
+    unbroken[_CHUNK_SIZE] = (count + 1).to_bytes(4, "little")
+    compressor = lazrs.LasZipCompressor(stream := io.BytesIO(), lazrs.LazVlr(bytes(unbroken)))
     for records in batches:
-        again.compress_many(records.tobytes())
-    again.done()
-    return int.from_bytes(stream.getvalue()[:8], "little") - 8 == chunk.length
+        compressor.compress_many(records.tobytes())
+    compressor.done()
+    return stream.getvalue()[8 : int.from_bytes(stream.getvalue()[:8], "little")]
+
+
+def _record(parts: Parts) -> bytes:
+    """The file's own, once it is seen to suit the points."""
+    if not (record := parts.find(RECORD)):
+        raise ValueError("its points are compressed, but it has no record that says how")
+    own, usual = ([item[:2] for item in _items(r)] for r in (record, _usual_record(parts)))
+    needs_table = _layer_count(parts) or record[_CHUNK_SIZE] == _VARIABLE
+    if own != usual or (needs_table and record[0] == _POINTWISE):
+        point_format = parts.point_layout()[0]
+        raise ValueError(
+            f"its compression is not for its points, which are of format {point_format}"
+        )
+    return record[: _ITEMS_AT + 2 + len(own) * _ITEM.size]
+
+
+def _usual_record(parts: Parts) -> bytes:
+    import lazrs
+
+    return lazrs.LazVlr.new_for_compression(*parts.point_layout()).record_data()
+
+
+def _layer_count(parts: Parts) -> int:
+    items = _items(_usual_record(parts))
+    return sum(size if kind == _LAYERED_BYTES else _LAYERS.get(kind, 0) for kind, size, _ in items)
+
+
+def _items(record: bytes) -> list[tuple[Any, ...]]:
+    start, count = _ITEMS_AT + 2, int.from_bytes(record[_ITEMS_AT : _ITEMS_AT + 2], "little")
+    count = min(count, max(len(record) - start, 0) // _ITEM.size)
+    return list(_ITEM.iter_unpack(record[start : start + count * _ITEM.size]))

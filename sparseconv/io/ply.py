@@ -146,7 +146,7 @@ class PlyReader(RecordReader):
 
 def write(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
     columns = fields.renamed(to_columns(cloud), fields.PCL_NORMALS, fields.NORMALS)
-    columns = _storable(fields.flattened(colours.in_eight_bits(columns)))
+    columns = _storable(fields.flattened(colours.with_depth(columns)))
     stream.write(b"ply\nformat binary_little_endian 1.0\n")
     stream.writelines(b"comment %s\n" % comment for comment in crs.to_comments(cloud.crs))
     stream.write(b"element vertex %d\n" % len(cloud.points))

@@ -9,13 +9,15 @@ NAMES = {
     "int8": "char",
     "uint8": "uchar",
     "int16": "short",
-    "uint16": "ushort",
+    "uint16": "uint16",  # Open3D passes over a property that is called ushort.
     "int32": "int",
     "uint32": "uint",
     "float32": "float",
     "float64": "double",
 }
-_TYPES = {spelling: name for name in NAMES for spelling in (name, NAMES[name])}
+_TYPES = {spelling: name for name in NAMES for spelling in (name, NAMES[name])} | {
+    "ushort": "uint16"
+}
 _TYPES |= {name: name for name in ("int64", "uint64", "float16")}  # Not standard, but written.
 ORDERS: dict[str, Literal["=", "<", ">"]] = {
     "ascii": "=",

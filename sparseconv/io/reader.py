@@ -23,6 +23,7 @@ class Reader(ABC):
     bounds: NDArray[np.float64] | None = None  # [2, 3]: the header's corners, unless seen wrong
     notices: Sequence[str] = ()  # what had to be guessed, each as "its columns were taken as ..."
     count: int | None = None  # of points, if the header tells
+    has_waveforms = False  # inside the file or beside it, which are in no field of its points
 
     def __init__(self, path: Path) -> None:
         self.path, self.size = path, path.stat().st_size
@@ -47,6 +48,10 @@ class Editor(Reader):
 
     def check_suffix(self, suffix: str) -> None:
         """Raises if `rewrite` could not write such a file, whatever the columns."""
+
+    def sidecars(self, target: Path) -> dict[Path, Path]:
+        """The files that must be written beside a copy, each with the one that it is a copy of."""
+        return {}
 
     def check_column(self, name: str, values: NDArray[Any]) -> None:
         """Raises if `rewrite` could not store such values."""

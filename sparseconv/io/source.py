@@ -2,9 +2,12 @@
 
 import io
 import os
-from collections.abc import Iterator, Sequence
+import shutil
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,9 +16,12 @@ from ..notices import notice
 from . import fields, kitti
 from .cloud import PointCloud, concatenated
 from .e57 import E57Reader
-from .formats import encode, explained, format_of, suffix_of, write, writer_of, writing
+from .formats import encode, explained, format_of, suffix_of, write, writer_of, writing_all
 from .las import LasReader
 from .reader import Editor, Reader, rows_of, spans
+
+if TYPE_CHECKING:
+    from pyproj import CRS
 
 
 def read(path: str | os.PathLike[str], *, columns: Sequence[str] | None = None) -> PointCloud:
@@ -53,12 +59,18 @@ class Source:
         self.empty, self.bounds = reader.empty, reader.bounds
         self.fields = list(reader.empty.attributes)
         self.notices = [f"{self.path}: {remark}" for remark in reader.notices]
+        self.has_waveforms = reader.has_waveforms
+
+    def amended(self, crs: "CRS | None", dropped: Collection[str]) -> "Source":
+        """A LAS file, whose LAS copies get that coordinate system and lack those fields."""
+        assert isinstance(self._reader, LasReader)
+        return Source(self._reader.amended(crs, dropped))
 
     def chunks(self) -> Iterator[PointCloud]:
         """The points in the file's order, a part at a time. An empty cloud has no chunks."""
         with explained(f"{self.path} is not {self._reader.kind}"):
             for chunk in self._reader.chunks():
-                yield PointCloud(chunk.points, chunk.attributes, self.empty.crs)
+                yield replace(self.empty, points=chunk.points, attributes=chunk.attributes)
 
     def decoding_once(self, folder: Path) -> AbstractContextManager[None]:
         """For reading the file and then rewriting it. It may use that folder's disk meanwhile."""
@@ -104,6 +116,7 @@ class Source:
             extremes = self._spelt(extremes)
             if editor:
                 editor.check_suffix(suffix_of(target))
+                editor.sidecars(target)
                 for name, value in extremes.items():
                     editor.check_column(name, value)
             if is_labels or target.suffix.lower() == ".bin":
@@ -127,7 +140,7 @@ class Source:
                 raise ValueError(f"the columns have {sorted(counts)} rows, not one for each point")
             if suffix == ".label":
                 codes = next(values for values in columns.values() if values.dtype.kind in "iu")
-                with writing(target) as stream:
+                with writing_all([target]) as (stream,):
                     for rows in spans(len(codes)):
                         kitti.write_labels(stream, {"label": codes[rows]})
                 return
@@ -135,11 +148,17 @@ class Source:
                 editor.check_suffix(suffix)
                 for name, values in columns.items():
                     editor.check_column(name, values[:0])
-                with writing(target) as stream:
+                sidecars = editor.sidecars(target)
+                with writing_all([target, *sidecars]) as (stream, *others):
                     editor.rewrite(stream, suffix, columns)
+                    for other, original in zip(others, sidecars.values(), strict=True):
+                        with original.open("rb") as packets:
+                            shutil.copyfileobj(packets, other)
                 return
             cloud = _updated(self.cloud(), columns)
         write(target, cloud, overwrite=True)
+        if self.has_waveforms:
+            notice(f"{target}: its format cannot hold the waveforms of {self.path}")
 
     def _editor(self, target: Path) -> Editor | None:
         """The reader, if the target is in its format. A CSV file is not a PTS file."""
@@ -157,4 +176,4 @@ class Source:
 
 
 def _updated(cloud: PointCloud, columns: fields.Columns) -> PointCloud:
-    return PointCloud(cloud.points, cloud.attributes | rows_of(columns, slice(None)), cloud.crs)
+    return replace(cloud, attributes=cloud.attributes | rows_of(columns, slice(None)))

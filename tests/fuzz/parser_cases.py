@@ -78,8 +78,8 @@ WORDS += ["x", "list", "double", "U", "F", "ascii", "binary_compressed", "_", "1
 MARKS = [*"\0\t\n\r \"#,;|.-_([{<'\\", "\ufeff", "1", "1 ", "1,", "a.", "a ", "//"]
 
 
-def las_file(point_format, compress, cloud):
-    header = laspy.LasHeader(point_format=point_format)
+def las_file(point_format, compress, cloud, version=None, backend=None):
+    header = laspy.LasHeader(point_format=point_format, version=version)
     header.add_extra_dim(laspy.ExtraBytesParams("height", "i2", scales=[0.1], offsets=[0]))
     header.vlrs.append(laspy.VLR("survey", 7, "a record", b"kept"))
     header.add_crs(CRS(2154))  # as GeoTIFF keys before point format 6
@@ -87,7 +87,7 @@ def las_file(point_format, compress, cloud):
     las.x, las.y, las.z = cloud.points.T
     if point_format >= 6:
         las.evlrs = VLRList([laspy.VLR("survey", 8, "a late record", b"kept too")])
-    las.write(stream, do_compress=compress)
+    las.write(stream, do_compress=compress, laz_backend=backend)
     return stream.getvalue()
 
 
@@ -109,6 +109,19 @@ def in_chunks(content, size):
     return stream.getvalue()
 
 
+def pointwise(content):
+    """A LAZ file of one chunk again, in LASzip's oldest scheme, which has no table of chunks."""
+    start, at = struct.unpack_from("<I", content, 96)[0], content.index(b"laszip encoded") + 52
+    (table,) = struct.unpack_from("<q", content, start)
+    return content[:at] + b"\1" + content[at + 1 : start] + content[start + 8 : table]
+
+
+def with_waveforms(content):
+    """A LAS 1.3 file again, with a record of waveform packets after its points."""
+    record = struct.pack("<H16sHQ32s", 0, b"LASF_Spec", 65535, 60, b"") + bytes(range(60))
+    return content[:227] + struct.pack("<Q", len(content)) + content[235:] + record
+
+
 def cloud_files(folder):
     random = np.random.default_rng(0)
     columns = {"intensity": random.integers(0, 99, 30), "label": np.arange(30, dtype="u1") % 3}
@@ -124,6 +137,9 @@ def cloud_files(folder):
         yield ".las", las_file(point_format, False, cloud)
         yield ".laz", (content := las_file(point_format, True, cloud))
         yield from ((".laz", in_chunks(content, size)) for size in (10, 2**32 - 1))
+    yield ".laz", las_file(10, True, cloud, "1.5", laspy.LazBackend.Laszip)  # items of version 4
+    yield ".laz", pointwise(las_file(3, True, cloud))
+    yield ".las", with_waveforms(las_file(4, False, cloud))
     table = pypcd4.PointCloud.from_xyzi_points(np.arange(120, dtype="f4").reshape(-1, 4) // 9)
     for encoding in (pypcd4.Encoding.ASCII, pypcd4.Encoding.BINARY_COMPRESSED):
         table.save(path := folder / "valid.pcd", encoding)

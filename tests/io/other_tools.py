@@ -1,4 +1,4 @@
-"""Reading a file with PDAL, which may be absent anywhere but in CI."""
+"""PDAL and Open3D, which may be absent anywhere but in CI."""
 
 import json
 import os
@@ -8,6 +8,18 @@ import subprocess
 import numpy as np
 import pytest
 from pyproj import CRS
+
+from sparseconv.io.geometry import import_open3d
+
+
+def open3d_or_skip():
+    """It may be installed and still not load, for want of a system library."""
+    try:
+        return import_open3d()
+    except ImportError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
 
 
 def read_with_pdal(path, **options):

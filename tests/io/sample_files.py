@@ -2,6 +2,7 @@
 
 import re
 
+import laspy
 import numpy as np
 import pytest
 
@@ -47,3 +48,22 @@ def refused(path, message, action=sc.io.read):
     with pytest.raises(ValueError, match=f"{re.escape(path.name)}.*{message}") as raised:
         action(path)
     assert "\n" not in str(raised.value)
+
+
+def with_bytes(path, at, values):
+    content = bytearray(path.read_bytes())
+    content[at : at + len(values)] = values
+    path.write_bytes(content)
+    return path
+
+
+def random_las(point_format, version=None, count=COUNT):
+    """With an extra field, and random values in every field, the scanner's channel included."""
+    header = laspy.LasHeader(point_format=point_format, version=version)
+    header.offsets = [7e5, 6.6e6, 0]
+    header.add_extra_dim(laspy.ExtraBytesParams("tallness", "i2", scales=[0.5], offsets=[0]))
+    las, random = laspy.LasData(header), np.random.default_rng(0)
+    las.x, las.y, las.z = survey(count).points.T
+    for field in list(header.point_format.dimensions)[3:]:
+        las[field.name] = random.integers(0, min(field.max, 90), count, endpoint=True)
+    return las

@@ -25,8 +25,8 @@ def test_cut_empty_and_mislabelled_files(tmp_path, suffix):
 @pytest.mark.parametrize(
     ("suffix", "old", "new"),
     [
-        (".las", struct.pack("<Q", COUNT), struct.pack("<Q", 10**12)),
-        (".laz", struct.pack("<Q", COUNT), struct.pack("<Q", 10**12)),
+        (".las", struct.pack("<2Q", COUNT, COUNT), struct.pack("<2Q", 10**12, 10**12)),
+        (".laz", struct.pack("<2Q", COUNT, COUNT), struct.pack("<2Q", 10**12, 10**12)),
         (".ply", b"vertex 40", b"vertex 40000000000000"),
         (".ply", b"vertex 40", b"vertex 0"),
         (".pcd", b"POINTS 40", b"POINTS 40000000000000"),

@@ -1,47 +1,22 @@
 """`sparseconv convert`, and each format's conventions."""
 
+import signal
+import subprocess
+import sys
+import uuid
+
 import laspy
 import numpy as np
 import pytest
 from platforms import make_link
-from sample_files import COUNT, saved, survey
+from sample_files import random_las, saved, survey
 
 import sparseconv as sc
-from sparseconv.cli import main
-
-BANDS = ("red", "green", "blue")
-LEVELS = np.arange(COUNT) * 6
-
-
-@pytest.fixture
-def convert(tmp_path, monkeypatch, capsys):
-    """Runs the command in an empty folder, and gives its status and all that it printed."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(arguments):
-        return main(["convert", *arguments.split()]), "".join(capsys.readouterr())
-
-    return run
+from sparseconv.io.formats import WRITTEN_SUFFIXES
 
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-@pytest.mark.parametrize("middle", ["ply", "pcd"])
-def test_colours_take_each_formats_depth(convert, tmp_path, middle):
-    colours = {band: (LEVELS * 257).astype("u2") for band in BANDS}
-    saved(tmp_path / "a.laz", sc.io.PointCloud(survey().points, colours, "EPSG:2154"))
-    assert convert(f"a.laz --out b.{middle}")[0] == convert(f"b.{middle} --out c.las")[0] == 0
-    stored = sc.io.read(f"b.{middle}").attributes
-    if middle == "ply":
-        assert stored["red"].dtype == np.uint8 and np.array_equal(stored["red"], LEVELS)
-    else:
-        assert "red" not in stored and np.array_equal(stored["rgb"], LEVELS * 0x010101)
-    las = laspy.read("c.las")
-    assert all(np.array_equal(las[band], LEVELS * 256) for band in BANDS)
-    assert las.header.parse_crs().to_epsg() == 2154 and not list(las.point_format.extra_dimensions)
-    np.testing.assert_allclose(las.xyz, survey().points, rtol=0, atol=1e-8)
 
 
 def test_las_gets_returns_intensities_and_angles_in_its_own_terms(convert, tmp_path):
@@ -80,7 +55,7 @@ def test_las_goes_to_laz_and_back_byte_for_byte(convert, tmp_path):
 
 def test_a_system_is_given_fields_are_dropped_and_losses_are_told(convert, tmp_path):
     saved(tmp_path / "a.las")
-    assert "new header" in convert("a.las --crs EPSG:2154 --drop Serial --out b.laz")[1]
+    assert convert("a.las --crs EPSG:2154 --drop Serial --out b.laz") == (0, "Wrote b.laz\n")
     las = laspy.read("b.laz")
     assert las.header.parse_crs().to_epsg() == 2154
     assert list(las.point_format.extra_dimension_names) == ["roughness"]
@@ -128,3 +103,141 @@ def test_the_labels_of_a_kitti_scan_are_not_lost(convert, tmp_path):
     assert "--overwrite replaces it" in convert("a.ply --out labels/a.bin")[1]
     status, text = convert("velodyne --to bin --out labels --drop label,instance --overwrite")
     assert status == 1 and "one of the inputs" in text and contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("options", ["--recursive", ""])
+def test_no_file_under_an_input_folder_is_replaced(convert, tmp_path, options):
+    (tmp_path / "s/a").mkdir(parents=True)
+    (
+        saved(tmp_path / "s/t.las"),
+        saved(tmp_path / "s/u.las"),
+        saved(tmp_path / "s/a/t.laz", survey(3)),
+    )
+    before = contents(tmp_path)
+    status, text = convert(f"s {options} --to laz --out s/a --overwrite")
+    assert status == 1 and "is under s, one of the inputs" in text
+    after = contents(tmp_path)
+    assert after.pop(tmp_path / "s/a/u.laz") and after == before
+
+
+def test_processes_share_the_files(convert, tmp_path, monkeypatch):
+    for name in "abc":
+        saved(tmp_path / f"{name}.las")
+    for rank, names in enumerate(["a", "abc"]):
+        for variable, value in {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2}.items():
+            monkeypatch.setenv(variable, str(value))
+        status, text = convert(". --to laz --out out")
+        assert status == 0 and "Skipping" not in text
+        assert {path.stem for path in (tmp_path / "out").iterdir()} == set(names)
+
+
+@pytest.mark.slow
+def test_under_torchrun_a_bad_file_stops_no_other(tmp_path):
+    (tmp_path / "a.las").write_text("cut")
+    saved(tmp_path / "b.las", survey(200_000))  # The first process is done long before the second.
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command += ["-m", "sparseconv", "convert", tmp_path, "--to", "csv", "--out", tmp_path / "out"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 1 and "a.las is not a whole" in done.stderr
+    assert len((tmp_path / "out/b.csv").read_text().splitlines()) == 200_001
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot limit a file's size")
+@pytest.mark.parametrize("suffix", WRITTEN_SUFFIXES)
+def test_a_full_disk_leaves_no_output_and_stops_no_other_file(convert, tmp_path, suffix):
+    import resource
+
+    (tmp_path / "in").mkdir()
+    for name, count in ("a", 1000), ("b", 2):
+        points = np.random.default_rng(0).random((count, 3))
+        saved(tmp_path / f"in/{name}.ply", sc.io.PointCloud(points, {"label": [1] * count}))
+    assert convert(f"in --to {suffix} --out whole")[0] == 0
+    size = (tmp_path / f"whole/a{suffix}").stat().st_size
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN  # Python ignores it from the start.
+    for room in size - 1, size // 2:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            status, text = convert(f"in --to {suffix} --out {room}")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        (line,) = (line for line in text.splitlines() if "error" in line)
+        assert status == 1 and "File too large" in line and f"{room}/a." in line
+        assert {path.name[0] for path in (tmp_path / str(room)).iterdir()} == {"b"}
+
+
+@pytest.mark.parametrize("options", ["--crs EPSG:2154 --out b.laz", "--out b.copc.laz"])
+@pytest.mark.parametrize(("old", "new"), [(0, 6), (3, 7)])
+def test_an_upgrade_keeps_the_header_and_flags_overlap(convert, tmp_path, options, old, new):
+    before = random_las(old, "1.2")
+    before.classification[:5], before.header.file_source_id = 12, 77
+    before.header.uuid, before.header.system_identifier = uuid.UUID(int=5), "a scanner"
+    before.header.global_encoding.gps_time_type = laspy.header.GpsTimeType.STANDARD
+    before.vlrs.append(laspy.VLR("survey", 7, "", b"kept"))
+    before.write("a.las")
+    assert convert(f"a.las {options}")[0] == 0
+    after = laspy.read(target := tmp_path / options.split()[-1])
+    assert (str(after.header.version), after.point_format.id) == ("1.4", new)
+    assert after.header.global_encoding.value == 0x11
+    old_start, new_start = (path.read_bytes() for path in (tmp_path / "a.las", target))
+    for kept in slice(4, 6), slice(8, 25), slice(26, 94), slice(131, 227):
+        assert new_start[kept] == old_start[kept]
+    assert (
+        new_start[107:131] == bytes(24) and after.vlrs.get_by_id("survey")[0].record_data == b"kept"
+    )
+    for name in set(before.point_format.dimension_names) - {"scan_angle_rank"}:
+        np.testing.assert_array_equal(np.array(after[name]), np.array(before[name]), name)
+    assert np.array_equal(after.overlap, before.classification == 12)
+    copy = laspy.read(saved(tmp_path / "c.las", sc.io.read("a.las")))
+    assert np.array_equal(copy.overlap, before.classification == 12)
+
+
+@pytest.mark.parametrize(
+    ("old", "dropped", "new"),
+    [(3, "red,green,blue", 1), (3, "gps_time,user_data,tallness", 2), (8, "nir,return_number", 7)],
+)
+def test_dropping_fields_keeps_all_else(convert, tmp_path, old, dropped, new):
+    before = random_las(old)
+    before.add_extra_dim(laspy.ExtraBytesParams("last", "u2"))
+    before.last, before.header.file_source_id = np.arange(40), 77
+    before.write("a.las")
+    assert convert(f"a.las --drop {dropped} --out b.laz")[0] == 0
+    after = laspy.read("b.laz")
+    assert (after.point_format.id, after.header.file_source_id) == (new, 77)
+    assert ("tallness" in after.point_format.dimension_names) == ("tallness" not in dropped)
+    for name in after.point_format.dimension_names:
+        blank = int(name == "return_number")
+        expected = blank if name in dropped.split(",") else np.array(before[name])
+        np.testing.assert_array_equal(np.array(after[name]), expected, name)
+
+
+@pytest.mark.parametrize("first", [-4e7, 100.0, 4e8])
+@pytest.mark.parametrize(("version", "offset"), [("1.4", 1000), ("1.5", 1000), ("1.5", 1400)])
+def test_gps_times_keep_their_meaning(convert, tmp_path, first, version, offset):
+    def gps_times(path):
+        las = laspy.read(path)
+        assert las.header.global_encoding.gps_time_type == laspy.header.GpsTimeType.STANDARD
+        has_offset = las.header.global_encoding.value & 0x40
+        return las.gps_time + 1e6 * (las.header.gps_time_offset if has_offset else 1000)
+
+    las = random_las(6, version)
+    las.gps_time, las.header.global_encoding.value = first + np.arange(40), 1
+    if offset != 1000:
+        las.header.global_encoding.value, las.header.gps_time_offset = 0x41, offset
+    las.write("a.las")
+    assert convert("a.las --out b.copc.laz")[0] == convert("a.las --out b.laz")[0] == 0
+    copies = [saved(tmp_path / name, sc.io.read("a.las")) for name in ("c.las", "c.copc.laz")]
+    for path in "b.copc.laz", "b.laz", *copies:
+        np.testing.assert_array_equal(gps_times(path), first + np.arange(40) + 1e6 * offset)
+    with laspy.CopcReader.open("b.copc.laz") as reader:
+        assert str(reader.header.version) == "1.4" and len(reader.query()) == 40
+    assert ("cannot record that gps_time" in convert("a.las --out b.ply")[1]) == (offset != 1000)
+
+
+@pytest.mark.parametrize(
+    ("times", "kind"),
+    [([-4e7, -3e7], 1), ([-5, 5], 1), ([np.nan, 4e8], 1), ([0, np.nan], 0), ([604e3, 606e3], 0)],
+)
+def test_gps_times_of_unknown_origin(tmp_path, times, kind):
+    path = saved(tmp_path / "a.las", sc.io.PointCloud(np.eye(3)[:2], {"gps_time": times}))
+    assert laspy.read(path).header.global_encoding.gps_time_type == kind

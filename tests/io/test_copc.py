@@ -1,7 +1,5 @@
 """COPC files, whose index is checked by laspy's reader of it."""
 
-import sys
-
 import laspy
 import numpy as np
 import pytest
@@ -96,5 +94,3 @@ def test_what_cannot_become_copc_is_refused_beforehand(tmp_path, monkeypatch):
     monkeypatch.setattr(checks, "_TRIVIAL_BYTES", 0)
     monkeypatch.setattr(checks.system, "memory_limit", lambda: 1000)
     refused(path, "sorting 40 points.*plain .laz", check)
-    monkeypatch.setitem(sys.modules, "copclib", None)
-    refused(path, "pip install copclib", check)

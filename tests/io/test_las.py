@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from laspy.vlrs.vlrlist import VLRList
 from platforms import START_METHODS
-from sample_files import CODES, CONFIDENCE, COUNT, highest, refused, survey
+from sample_files import CODES, CONFIDENCE, COUNT, highest, refused, survey, with_bytes
 
 import sparseconv as sc
 from sparseconv.io.source import open_cloud
@@ -28,13 +28,6 @@ def las_survey(path, point_format):
         las.evlrs = VLRList([laspy.VLR("survey", 8, "a late record", b"kept too")])
     las.write(path)
     path.write_bytes(path.read_bytes().replace(b"OTHER\0", b"G\xe9o\0\0\0"))
-    return path
-
-
-def with_bytes(path, at, values):
-    content = bytearray(path.read_bytes())
-    content[at : at + len(values)] = values
-    path.write_bytes(content)
     return path
 
 
@@ -63,13 +56,13 @@ def test_las_that_cannot_come_back_whole(tmp_path):
 
     path = tmp_path / "a.las"
     refused(las_survey(path, 1), "holds codes up to 31", lambda path: check(path, 32))
-    refused(with_bytes(las_survey(path, 1), 6, [2]), "waveforms", check)
-    refused(with_bytes(las_survey(path, 1), 107, [0] * 4), "counts no points", check)
     refused(with_bytes(las_survey(path, 1), 131, [255] * 8), "not finite", check)
     refused(with_bytes(las_survey(path, 1), 147, [0] * 8), "scales is zero", check)
-    refused(with_bytes(las_survey(path, 1), 100, [255] * 4), "records", check)
-    path.write_bytes(las_survey(path, 6).read_bytes()[:-3])
-    refused(path, "extended records", check)
+    refused(with_bytes(las_survey(path, 1), 104, [11]), "no point format 11", check)
+    path.write_bytes(las_survey(path, 1).read_bytes()[:-30])  # just one point
+    refused(path, "ends before the 40 points", check)
+    path.write_bytes(with_bytes(las_survey(path, 1), 107, [0] * 4).read_bytes()[:-3])
+    refused(path, "counts no points", check)
 
 
 def test_a_header_that_counts_too_many_records(tmp_path):
@@ -117,8 +110,12 @@ def copy_file(source, target):
     sc.io.write(target, sc.io.read(source))
 
 
-@pytest.mark.parametrize("start", START_METHODS)
-def test_a_worker_reads_and_writes_laz_after_its_parent_has(tmp_path, start):
+# A spawned worker takes seconds to import torch.
+@pytest.mark.parametrize(
+    "start", [pytest.param(m, marks=[pytest.mark.slow] * (m == "spawn")) for m in START_METHODS]
+)
+def test_a_worker_reads_and_writes_laz_after_its_parent_has(tmp_path, monkeypatch, start):
+    monkeypatch.undo()
     path, points = tmp_path / "a.laz", np.random.default_rng(0).random((120_000, 3))
     sc.io.write(path, sc.io.PointCloud(points, {}))  # Three chunks, so several threads.
     context = multiprocessing.get_context(start)
@@ -134,6 +131,7 @@ def test_a_worker_reads_and_writes_laz_after_its_parent_has(tmp_path, start):
 def test_a_copy_keeps_what_laspy_would_tidy(tmp_path, suffix):
     las = laspy.create(point_format=1, file_version="1.4")
     las.x, las.y, las.z = np.eye(3)
+    las.return_number = [1, 1, 2]
     las.vlrs.append(laspy.VLR("LASF_Spec", 99, "classes", b"\3veg_0.5-2m".ljust(256 * 16, b"\0")))
     las.write(path := tmp_path / f"a{suffix}")
     with_bytes(path, 375 + 18, [0])  # Only now is it a table of class names.
@@ -199,6 +197,6 @@ def test_a_file_decoded_once_is_rewritten_as_if_decoded_twice(tmp_path, monkeypa
     with source.decoding_once(tmp_path):
         next(source.chunks())  # A pass that stops early must not count as the whole file.
         assert sum(len(chunk.points) for chunk in source.chunks()) == 200
-        monkeypatch.setattr(laspy, "open", None)
+        monkeypatch.setattr("sparseconv.io.laz.decoder", None)
         source.rewrite(tmp_path / "once.laz", columns)
     assert (tmp_path / "once.laz").read_bytes() == (tmp_path / "twice.laz").read_bytes()

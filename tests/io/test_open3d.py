@@ -1,13 +1,12 @@
 """Conversion to and from Open3D, which may be absent anywhere but in CI."""
 
-import os
 import sys
 
 import numpy as np
 import pytest
+from other_tools import open3d_or_skip
 
 import sparseconv as sc
-from sparseconv.io.geometry import import_open3d
 from sparseconv.io.source import open_cloud
 
 POINTS = np.array([[700000.001, 6600000.002, 3], [np.nan, 5, 6]])
@@ -17,12 +16,7 @@ CLOUD = sc.io.PointCloud(POINTS, {name: np.uint8(values) for name, values in COL
 
 @pytest.fixture
 def open3d():
-    try:
-        return import_open3d()
-    except ImportError as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(str(error))
+    return open3d_or_skip()
 
 
 def test_there_and_back(open3d):
@@ -52,14 +46,14 @@ def test_open3d_reads_what_is_written(open3d, tmp_path):
 
 @pytest.mark.parametrize("suffix", [".ply", ".pcd"])
 @pytest.mark.parametrize("origin", [(0, 0, 0), (7e5, 6.6e6, 100)])
-@pytest.mark.parametrize("stored", ["8 bits", "16 bits", "8 in 16", "fractions", "packed"])
+@pytest.mark.parametrize("stored", ["8 bits", "16 bits", "integers", "fractions", "packed"])
 def test_open3d_shows_the_positions_and_colours(open3d, tmp_path, suffix, origin, stored):
     random = np.random.default_rng(0)
     points, colours = random.random((50, 3)) * 40 + origin, random.integers(0, 256, (3, 50))
     forms = {
         "8 bits": colours.astype("u1"),
         "16 bits": colours.astype("u2") * 257,
-        "8 in 16": colours.astype("u2"),
+        "integers": colours,
         "fractions": colours / 255,
     }
     columns = {"rgb": ([65536, 256, 1] @ colours + 0xFF000000).astype("u4").view("f4")}
@@ -73,11 +67,13 @@ def test_open3d_shows_the_positions_and_colours(open3d, tmp_path, suffix, origin
     for file in map(str, (path, copy)):
         shown = open3d.io.read_point_cloud(file)
         np.testing.assert_allclose(shown.points, points, rtol=0, atol=4e-6)
-        np.testing.assert_allclose(shown.colors, colours.T / 255)
+        # A PLY file keeps all 16 bits, which the legacy reader takes for 8.
+        expected = colours.T * (257 if (suffix, stored) == (".ply", "16 bits") else 1)
+        np.testing.assert_allclose(shown.colors, expected / 255)
         np.testing.assert_array_equal(shown.normals, [[1, 0, 0]] * 50)
         tensors = open3d.t.io.read_point_cloud(file).point
         np.testing.assert_allclose(tensors.positions.numpy(), points, rtol=0, atol=4e-6)
-        np.testing.assert_array_equal(tensors.colors.numpy(), colours.T)
+        np.testing.assert_array_equal(tensors.colors.numpy(), expected)
 
 
 def test_what_to_install(monkeypatch, tmp_path):

@@ -79,7 +79,7 @@ def test_float32_is_written_unless_it_moves_the_points(tmp_path, origin, width, 
     colours = {"red": [0x1200] * 20, "green": [0x34FF] * 20, "blue": [0xFFFF] * 20}
     sc.io.write(tmp_path / "a.pcd", sc.io.PointCloud(points, colours))
     file = pypcd4.PointCloud.from_path(tmp_path / "a.pcd")
-    assert (file.metadata.data, file.metadata.size) == (encoding, (size, size, size, 4))
+    assert (file.metadata.data, file.metadata.size) == (encoding, (size, size, size, 2, 2, 2, 4))
     assert np.array_equal(file.numpy(("x", "y", "z")), points.astype(f"f{size}"))
     assert file.pc_data["rgb"].tolist() == [0x1234FF] * 20
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from other_tools import read_with_pdal
 from pyproj import CRS
-from sample_files import CODES, CONFIDENCE, COUNT, saved, survey
+from sample_files import CODES, CONFIDENCE, COUNT, random_las, saved, survey
 
 import sparseconv as sc
 from sparseconv.io import octree
@@ -59,14 +59,8 @@ def test_new_files(tmp_path, kind, crs, bands):
     ("version", "point_format"), [("1.2", 0), ("1.2", 3), ("1.4", 1), ("1.4", 6), ("1.4", 8)]
 )
 def test_labelled_copies(tmp_path, kind, version, point_format):
-    header = laspy.LasHeader(version=version, point_format=point_format)
-    header.offsets = [7e5, 6.6e6, 0]
-    header.add_crs(CRS(2154))
-    header.add_extra_dim(laspy.ExtraBytesParams("tallness", "i2", scales=[0.5], offsets=[0]))
-    las, random = laspy.LasData(header), np.random.default_rng(0)
-    las.x, las.y, las.z = survey().points.T
-    for field in list(header.point_format.dimensions)[3:]:
-        las[field.name] = random.integers(0, min(field.max, 90), COUNT, endpoint=True)
+    las = random_las(point_format, version)
+    las.header.add_crs(CRS(2154))
     las.write(path := tmp_path / "a.laz")
     columns = {name: np.array(las[name]) for name in list(las.point_format.dimension_names)[3:]}
     added = {"classification": CODES, "confidence": CONFIDENCE}
@@ -92,7 +86,8 @@ def test_the_smallest_files(tmp_path, kind, count):
 
 
 @pytest.mark.parametrize("name", ["three_extra_bytes_records.laz", "own_confidence.laz"])
-def test_real_files_with_extra_fields(data, tmp_path, name):
+def test_real_files_with_extra_fields(data, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(octree, "NODE_POINTS", 200)
     source = open_cloud(data / "faults" / name)
     before = source.cloud()
     rows = np.arange(len(before.points), dtype="f4")

@@ -56,7 +56,7 @@ def test_ply_keeps_its_comments_and_faces(tmp_path):
 def test_lists_on_vertices_are_passed_over_and_kept(tmp_path, encoding):
     def content(codes, sure=()):
         properties = ["float x", "list uchar short seen_by", "float y", "float z", "uchar class"]
-        properties += ["list int uchar more", *["ushort sure"] * bool(sure)]
+        properties += ["list int uchar more", *["uint16 sure"] * bool(sure)]
         header = f"ply\nformat {encoding} 1.0\nelement vertex 20\n"
         header += "".join(f"property {text}\n" for text in properties)
         body = b""

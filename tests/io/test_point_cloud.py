@@ -10,7 +10,7 @@ import sparseconv as sc
 
 
 def test_importing_needs_no_file_library():
-    libraries = {"copclib", "laspy", "laszip", "lzf", "open3d", "pye57", "pyproj"}
+    libraries = {"laspy", "laszip", "lazrs", "lzf", "open3d", "pye57", "pyproj"}
     code = f"import sparseconv, sys; print({libraries} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code]).strip() == b"set()"
 

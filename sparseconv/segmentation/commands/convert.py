@@ -1,6 +1,7 @@
 """`sparseconv convert`."""
 
 from collections import Counter
+from functools import cache
 from pathlib import Path
 
 from ...io import conversion, kitti
@@ -8,9 +9,10 @@ from ...io.crs import named
 from ...io.files import SUFFIXES, identity
 from ...io.formats import WRITTEN_SUFFIXES, suffix_of, writer_of
 from ...io.source import open_cloud
-from . import console
+from . import batch, console
 
 
+@batch.ending_together()
 def convert(
     inputs: list[Path],
     out: Path,
@@ -24,17 +26,21 @@ def convert(
     """Returns how many files failed. One that fails does not stop the others."""
     system = None if crs is None else named(crs)
     jobs, failures = _jobs(inputs, out, to, recursive), 0
-    originals = {identity(file) for source in jobs for file in _files_read(source)}
+    share, originals = batch.share(list(jobs)), batch.Originals(inputs, recursive)
+    originals.files.update(identity(file) for source in jobs for file in _labels_read(source))
     claims = Counter(str(target).casefold() for target in jobs.values())
-    for source, target in jobs.items():
+    # Every input counts, even one that is done or another process's, so that all get one rule.
+    brightest = cache(lambda: conversion.brightest_colour(jobs, columns) if len(jobs) > 1 else 0)
+    for source in share:
+        target = jobs[source]
         try:
-            if target.exists() and (target.samefile(source) or not overwrite) and target != out:
-                why = "is that file" if target.samefile(source) else "already exists"
+            is_source = identity(target) == identity(source)
+            if target.exists() and (is_source or not overwrite) and target != out:
+                why = "is that file" if is_source else "already exists"
                 console.say(f"Skipping {source}: {target} {why}")
                 continue
             for old in _files_replaced(target):
-                if identity(old) in originals:
-                    raise ValueError(f"cannot write {old} from {source}: it is one of the inputs")
+                originals.protect(old, source)
                 if not overwrite:
                     raise FileExistsError(f"{old} already exists; --overwrite replaces it")
             if claims[str(target).casefold()] > 1:
@@ -43,14 +49,14 @@ def convert(
             for notice in file.notices:
                 console.notify(notice)
             target.parent.mkdir(parents=True, exist_ok=True)
-            for notice in conversion.convert(file, target, system, drop, overwrite):
+            for notice in conversion.convert(file, target, system, drop, brightest):
                 console.notify(notice)
             console.say(f"Wrote {target}")
-        except (OSError, ValueError) as error:
-            console.complain(error)
+        except batch.FILE_ERRORS as error:
+            batch.complain(source, error)
             failures += 1
-    if failures and len(jobs) > 1:
-        console.say(f"{failures} of {len(jobs)} files could not be converted")
+    if failures and len(share) > 1:
+        console.say(f"{failures} of {len(share)} files could not be converted")
     return failures
 
 
@@ -75,10 +81,10 @@ def _jobs(inputs: list[Path], out: Path, to: str | None, recursive: bool) -> dic
     return {s: out / name.parent / (stems[s] + suffix) for s, name in sources.items()}
 
 
-def _files_read(source: Path) -> list[Path]:
+def _labels_read(source: Path) -> list[Path]:
     """A KITTI scan's labels are an input too."""
     labels = kitti.label_paths(source) if suffix_of(source) == ".bin" else ()
-    return [file for file in (source, *labels) if file.exists()]
+    return [file for file in labels if file.exists()]
 
 
 def _files_replaced(target: Path) -> list[Path]:

@@ -1,0 +1,86 @@
+"""Compressing points into the chunks of a LAZ file.
+
+The libraries work in memory, and only Python writes to the disk, so a full one is an OSError.
+"""
+
+import io
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from . import laz
+from .las_parts import COMPRESSED, VLR_HEAD, Parts, Record, new_parts
+from .records import Records
+
+
+def write(
+    stream: BinaryIO, parts: Parts, batches: Iterable[Records], chunk_each: bool = False
+) -> list[laz.Chunk]:
+    """Writes the start of a file and its points, and returns their chunks.
+
+    Args:
+        chunk_each: whether each batch is one chunk, as COPC's nodes are.
+    """
+    import laspy
+    import lazrs
+
+    point_format, extra_size = parts.point_layout()
+    compression = lazrs.LazVlr.new_for_compression(point_format, extra_size, chunk_each)
+    # lazrs garbles the wave packets of a scanner with several channels, and gives those of the
+    # older formats a version that LASzip refuses.
+    by_laszip = laspy.PointFormat(point_format).has_waveform_packet
+    if by_laszip:
+        empty, start = _by_laszip(parts, b"")
+        compression = lazrs.LazVlr(
+            empty[len(new_parts(point_format).header) + VLR_HEAD.size : start]
+        )
+    parts.remove([laz.RECORD])
+    parts.vlrs.append(Record(*laz.RECORD, compression.record_data(), b"http://laszip.org"))
+    parts.set("point_format", point_format | COMPRESSED)
+    stream.write(parts.start() + bytes(8))  # The place of the chunk table will go there.
+
+    chunks, at = [], stream.tell()
+    for records in batches if chunk_each else _regrouped(batches, compression.chunk_size()):
+        plain = records.view(np.uint8)
+        if by_laszip:
+            packed, start = _by_laszip(parts, plain)
+        else:
+            in_parallel = laz.has_threads() and not chunk_each
+            packed, start = lazrs.compress_points(compression, plain, in_parallel), 0
+        (source := io.BytesIO(packed)).seek(start)
+        table = lazrs.read_chunk_table(source, compression)
+        stream.write(memoryview(packed)[start + 8 :][: sum(length for _, length in table)])
+        for points, length in table:
+            chunks.append(laz.Chunk(at, length, points))
+            at += length
+    entries = [(chunk.points, chunk.length) for chunk in chunks]
+    lazrs.write_chunk_table(encoded := io.BytesIO(), entries, compression)
+    stream.write(encoded.getvalue())
+    stream.seek(parts.get("points_start"))
+    stream.write(at.to_bytes(8, "little"))
+    return chunks
+
+
+def _by_laszip(parts: Parts, plain: Any) -> tuple[bytes, int]:
+    """A whole LAZ file of these points, with no VLR but LASzip's, and where the points start."""
+    import laszip
+
+    zipper = laszip.LasZipper(stream := io.BytesIO(), new_parts(*parts.point_layout()).start())
+    zipper.compress(plain)
+    zipper.done()
+    content = stream.getvalue()
+    return content, Parts(bytearray(content[: len(parts.header)]), [], b"", []).get("points_start")
+
+
+def _regrouped(batches: Iterable[Records], size: int) -> Iterator[Records]:
+    """The same records, in batches that are a multiple of `size`, but for the last."""
+    rest = None
+    for records in batches:
+        records = records if rest is None else np.concatenate([rest, records])
+        whole = len(records) // size * size
+        if whole:
+            yield records[:whole]
+        rest = records[whole:] if whole < len(records) else None
+    if rest is not None:
+        yield rest

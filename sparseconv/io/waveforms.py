@@ -1,0 +1,28 @@
+"""The file of waveform packets that may lie beside a LAS file, under the same stem."""
+
+import filecmp
+from pathlib import Path
+
+_SUFFIXES = (".wdp", ".WDP", ".wdz", ".WDZ")  # The last two are compressed by LAStools.
+
+
+def file_beside(path: Path) -> Path | None:
+    """For a link, it may be beside the file that the link leads to."""
+    places = (las.with_suffix(suffix) for las in (path, path.resolve()) for suffix in _SUFFIXES)
+    return next(filter(Path.is_file, places), None)
+
+
+def needed_copy(packets: Path, target: Path) -> Path | None:
+    """Where the packets must be copied for the LAS file `target`, unless they are there already.
+
+    Other packets are replaced only together with the one file that they belong to.
+    """
+    copy = target.with_suffix(packets.suffix)
+    if not copy.exists():
+        return copy
+    if copy.samefile(packets) or filecmp.cmp(copy, packets, shallow=False):
+        return None
+    owners = (target.with_suffix(suffix) for suffix in (".las", ".laz", ".LAS", ".LAZ"))
+    if not target.exists() or any(o.exists() and not o.samefile(target) for o in owners):
+        raise ValueError(f"{copy} holds another file's waveforms; give the output another name")
+    return copy
