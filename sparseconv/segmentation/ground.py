@@ -41,6 +41,7 @@ def heights_over_ground(points: Tensor, is_ground: Tensor) -> Floats:
 def _triangulated(corners: Floats, places: Floats) -> Floats:
     """The surface's level at each place, or NaN if that is in no sound triangle."""
     from scipy.spatial import Delaunay, QhullError
+    from threadpoolctl import threadpool_limits
 
     try:
         mesh = Delaunay(corners[:, :2])
@@ -53,5 +54,8 @@ def _triangulated(corners: Floats, places: Floats) -> Floats:
     is_obtuse = long**2 > short**2 + middling**2
     normal[is_obtuse & (abs(normal[:, 2]) <= _SLIVER * short * middling), 2] = np.nan
     planes = np.c_[-normal[:, :2], (normal * first).sum(1)] / normal[:, 2:]
-    a, b, level = np.vstack([planes, np.full(3, np.nan)]).take(mesh.find_simplex(places), 0).T
+    # SciPy calls LAPACK for each triangle. On a busy machine, its threads spin for one another.
+    with threadpool_limits(1, "blas"):
+        triangles = mesh.find_simplex(places)
+    a, b, level = np.vstack([planes, np.full(3, np.nan)]).take(triangles, 0).T
     return a * places[:, 0] + b * places[:, 1] + level
