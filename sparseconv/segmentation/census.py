@@ -3,14 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..io import PointCloud, fields
-from ..io.source import Source, open_cloud
+from ..io import fields
 from ..notices import notice
 from . import grid
 from .classes import MAX_CODE
@@ -35,7 +33,7 @@ class UnclassifiedError(ValueError):
 class Census:
     """Opens every cloud, and reads some labelled ones: 50 million points or 200 files.
 
-    A file that cannot be read is named in a notice and skipped, unless no file can be.
+    A file that cannot be used is named in a notice and skipped, unless no file can be.
 
     Args:
         skips_unclassified: whether a file with no code above 1 is skipped, if others have some.
@@ -98,7 +96,7 @@ class Census:
                 codes |= found
         return codes
 
-    def columns(self, cloud: Cloud | Source, attributes: Sequence[str]) -> Columns:
+    def columns(self, cloud: Cloud, attributes: Sequence[str]) -> Columns:
         """A cloud, opened as training reads it."""
         return Columns(cloud, attributes, True, self._settings.label_field, self.reading)
 
@@ -152,18 +150,11 @@ class Census:
         return [float(f"{pick(self._densities):.3g}") for pick in (min, max)]
 
     def _open_all(self, attributes: Sequence[str], errors: dict[int, Exception]) -> list[Columns]:
-        """Those that are sound. One that does not suit the settings is an error."""
+        """Those that can be opened. The errors of the others are added to `errors`."""
         opened = []
         for index, cloud in enumerate(self._clouds):
-            source: PointCloud | Source
             with caught(partial(errors.__setitem__, index)):
-                source = (
-                    cloud
-                    if isinstance(cloud, PointCloud)
-                    else open_cloud(Path(cloud), self.reading.columns)
-                )
-            if index not in errors:
-                opened.append(self.columns(source, attributes))
+                opened.append(self.columns(cloud, attributes))
         if not opened:
             self._skip_or_raise(errors)
         for meaning in map(Meaning.parse, self._settings.any_of):

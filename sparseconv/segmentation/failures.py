@@ -8,7 +8,8 @@ from typing import TypeVar
 from ..io.files import is_disk_full
 
 OnError = Callable[[Exception], None]
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 @contextmanager
