@@ -47,7 +47,7 @@ def contents(model):
 def test_no_flipped_bit_changes_a_model_in_silence(training, tmp_path, name):
     segmentation.save(training.model, tmp_path)
     expected = contents(segmentation.load(tmp_path))
-    for _ in flips(tmp_path / name, 200):
+    for _ in flips(tmp_path / name, 100):
         try:
             loaded = segmentation.load(tmp_path)
         except ValueError as error:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy.interpolate import LinearNDInterpolator
+from scipy.interpolate import NearestNDInterpolator
 
 from sparseconv.segmentation import synthetic
 from sparseconv.segmentation.synthetic import shapes
@@ -44,9 +44,9 @@ def test_what_is_tall_stands_over_the_ground(cover, code):
     for seed in range(3):
         cloud = scene(seed, covers=[cover], side=150, density=1)
         points, codes = cloud.points, cloud.labels()
-        ground = LinearNDInterpolator(points[codes == 2, :2], points[codes == 2, 2])
+        ground = NearestNDInterpolator(points[codes == 2, :2], points[codes == 2, 2])
         tall = points[codes == code]
-        assert np.nanmedian(tall[:, 2] - ground(tall[:, :2])) > 2.5
+        assert np.median(tall[:, 2] - ground(tall[:, :2])) > 2.5
 
 
 def test_the_ground_is_a_pulses_last_echo_and_leaves_are_often_not():

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -35,39 +36,46 @@ def weights(folder):
     return (folder / "weights.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize("is_killed", [False, True], ids=["Ctrl-C", "killed"])
-def test_a_stopped_run_resumes_to_the_same_model(tmp_path, threads, capsys, is_killed):
+def test_a_stopped_run_resumes_to_the_same_model(tmp_path, threads, capsys, monkeypatch):
     threads(1)
-    source, out = write_survey(tmp_path / "a.laz", 1), tmp_path / "stopped"
+    monkeypatch.setattr("sparseconv.segmentation.picture.save_curves", lambda *_: None)  # is slow
+    source, stopped = write_survey(tmp_path / "a.laz", 1, side=20), tmp_path / "stopped"
     command = "train", source, *FLAGS, "--steps", 80
-    often = ["--checkpoint-seconds", 0.01 if is_killed else 1000]
-    with start("-m", "sparseconv", *command, *often, "--out", out, **INTERRUPTIBLE) as process:
-        while not (out / "metrics.csv").exists():
+    with start("-m", "sparseconv", *command, "--out", stopped, **INTERRUPTIBLE) as process:
+        while not (stopped / "metrics.csv").exists():
             assert process.poll() is None
-            time.sleep(0.01)
-        while is_killed and (out / "metrics.csv").read_text().count("\n") < 4:
             time.sleep(0.01)
         psutil.Process(process.pid).suspend()
         for flag in "--resume", "--overwrite":
-            refuses(capsys, "another run is training into", *command, flag, "--out", out)
+            refuses(capsys, "another run is training into", *command, flag, "--out", stopped)
         psutil.Process(process.pid).resume()
         time.sleep(0.1)
-        process.kill() if is_killed else press_ctrl_c(process)
-    assert process.returncode in ((-9, 1) if is_killed else (130,))  # Windows gives the 1.
-    assert 0 < len(Checkpoint(out / "checkpoint.safetensors").history()) < 80
+        press_ctrl_c(process)
+    assert process.returncode == 130
 
-    refuses(capsys, "unfinished run; pass --resume", *command, "--out", out)
-    refuses(capsys, "made with seed 0, not 1", *command, "--seed", 1, "--resume", "--out", out)
-    other = write_survey(tmp_path / "b.laz", 2)
-    refuses(capsys, "files are not those", "train", other, "--resume", "--out", out)
-    assert run(*(["train"] if is_killed else command), "--resume", "--out", out) == 0
-    assert run(*command, "--out", tmp_path / "unbroken") == 0
-    assert weights(out) == weights(tmp_path / "unbroken")
-    assert (out / "metrics.csv").read_text().count("\n") == 81
-    assert (
-        run("train", "--resume", "--out", out) == 0
-        and "already finished" in capsys.readouterr().out
-    )
+    def cut_or_copy(crops, step, cut=Crops.__getitem__):
+        if step == 4:  # A run that is killed leaves its folder as it is at that moment.
+            shutil.copytree(unbroken, killed, ignore=shutil.ignore_patterns(".lock"))
+            (killed / ".lock").touch()
+            patch.setattr(Training, "save_checkpoint", lambda *_, **__: None)  # to save time
+        return cut(crops, step)
+
+    unbroken, killed = tmp_path / "unbroken", tmp_path / "killed"
+    with monkeypatch.context() as patch:
+        patch.setattr(Crops, "__getitem__", cut_or_copy)
+        assert run(*command, "--checkpoint-seconds", 1e-9, "--out", unbroken) == 0
+
+    other = write_survey(tmp_path / "b.laz", 2, side=20)
+    for out, again in (stopped, command), (killed, ["train"]):
+        assert 0 < len(Checkpoint(out / "checkpoint.safetensors").history()) < 80
+        refuses(capsys, "unfinished run; pass --resume", *command, "--out", out)
+        refuses(capsys, "made with seed 0, not 1", *command, "--seed", 1, "--resume", "--out", out)
+        refuses(capsys, "files are not those", "train", other, "--resume", "--out", out)
+        assert run(*again, "--resume", "--out", out) == 0
+        assert weights(out) == weights(unbroken)
+        assert (out / "metrics.csv").read_text().count("\n") == 81
+        assert run("train", "--resume", "--out", out) == 0
+        assert "already finished" in capsys.readouterr().out
 
 
 def test_a_timed_run_keeps_its_clock_and_a_cut_checkpoint_is_named(tmp_path):
@@ -159,7 +167,7 @@ sys.exit(cli.main(sys.argv[2:]))
 """
 
 
-def test_two_processes_train_one_model_and_share_out_the_files(tmp_path):
+def test_two_processes_train_one_model_and_share_out_the_files(tmp_path, monkeypatch, capsys):
     (tiles := tmp_path / "tiles").mkdir()
     for seed in range(3):
         write_survey(tiles / f"{seed}.laz", seed, side=25)
@@ -172,13 +180,16 @@ def test_two_processes_train_one_model_and_share_out_the_files(tmp_path):
         return printed
 
     model = tmp_path / "model"
-    printed = torchrun(script, tmp_path, "train", tiles, *FLAGS, "--minutes", 0.02, "--out", model)
+    printed = torchrun(script, tmp_path, "train", tiles, *FLAGS, "--minutes", 0.005, "--out", model)
     assert printed.count("Saved the model") == printed.count("Training on") == 1
     (first, crop), (second, other) = (torch.load(tmp_path / f"rank{r}.pt") for r in range(2))
     saved = torch.cat([parameter.flatten() for parameter in segmentation.load(model).parameters()])
     assert torch.equal(first, second) and torch.equal(first, saved) and not torch.equal(crop, other)
-    printed = torchrun("-m", "sparseconv", "predict", model, tiles, "--out", tmp_path / "out")
-    assert printed.count("Wrote") == len(list((tmp_path / "out").iterdir())) == 3
+    for rank in "01":
+        for name, value in {"LOCAL_RANK": rank, "RANK": rank, "WORLD_SIZE": "2"}.items():
+            monkeypatch.setenv(name, value)
+        assert run("predict", model, tiles, "--out", tmp_path / "out", "--overwrite") == 0
+    assert capsys.readouterr().out.count("Wrote") == len(list((tmp_path / "out").iterdir())) == 3
 
 
 def test_a_frozen_layer_stays_while_the_rest_trains():

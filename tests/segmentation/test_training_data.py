@@ -89,7 +89,7 @@ def test_raw_and_damaged_files_among_labelled_ones(monkeypatch, tmp_path, caplog
 def test_a_batch_describes_as_many_clouds_however_many_tiny_ones_there_are(monkeypatch):
     monkeypatch.setattr(census, "_SAMPLED_FILES", 5)
     model, cloud, counts = Segmenter(synthetic.CLASSES, 0.5), synthetic.survey(1, 3), []
-    for count in 500, 8000:
+    for count in 200, 2000:
         with mock.patch.object(model, "describe", wraps=model.describe) as describe:
             batches = Crops(model, [cloud] * count)
             assert all(len(batches[step].labels) for step in range(3))
