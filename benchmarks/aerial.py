@@ -60,7 +60,8 @@ def labelled(model: object, paths: Sequence[Path], folder: Path, xyz_only: bool 
 
 def filtered(paths: Sequence[Path], folder: Path) -> Codes:
     """By PDAL's elm and smrf as they come. They assume metres, so they are given those, merged."""
-    clouds = [Columns(path, (), reading=Reading(True, None, None, (), (), False)) for path in paths]
+    reading = Reading(is_metric=True, noise=(), hides_withheld=False)
+    clouds = [Columns(path, (), reading=reading) for path in paths]
     points = np.concatenate([records["points"] for each in clouds for records in each.chunks()])
     tiles = [laspy.read(path) for path in paths]
     returns = {
@@ -86,8 +87,9 @@ def unseen(work: Path | None) -> Iterator[tuple[str, object, list[Path]]]:
 
 
 def scores(work: Path | None, folder: Path) -> None:
+    """Where only ground is labelled its IoU is a recall, so those sites are listed apart."""
     show("Site", "Score", *SCORED, "PDAL's ground", "Score from x, y and z alone")
-    rows, strict = [], []
+    rows, ground_only = [], []
     for name, model, paths in unseen(work):
         truth, ours, pdals = (
             codes_in(paths),
@@ -95,15 +97,19 @@ def scores(work: Path | None, folder: Path) -> None:
             filtered(paths, folder),
         )
         own, bare = ious(truth, ours), ious(truth, labelled(model, paths, folder, xyz_only=True))
-        rows.append([np.nanmean(own), *own, ious(truth, pdals)[0], np.nanmean(bare)])
+        theirs = ious(truth, pdals)[0]
+        if np.isnan(own[1:]).all():
+            strict = [np.nan, np.nan]
+            if name in NOT_GROUND:
+                strict = [ious(np.where(truth == 1, 5, truth), each)[0] for each in (ours, pdals)]
+            ground_only.append([name, *cells([own[0], theirs, bare[0], *strict])])
+            continue
+        rows.append([np.nanmean(own), *own, theirs, np.nanmean(bare)])
         show(name, *cells(rows[-1]))
-        if name in NOT_GROUND:
-            truth = np.where(truth == 1, 5, truth)
-            strict.append([name, *cells([ious(truth, each)[0] for each in (ours, pdals)])])
     show("Mean", *cells(np.nanmean(rows, 0)))
     show("Median", *cells(np.nanmedian(rows, 0)))
-    show("With code 1 scored as not ground", "Ground", "PDAL's ground")
-    for row in strict:
+    show("Site", "Ground recall", "PDAL's", "From x, y and z alone", "Ground IoU", "PDAL's")
+    for row in ground_only:
         show(*row)
 
 
