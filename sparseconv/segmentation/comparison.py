@@ -38,7 +38,9 @@ class Pair:
         units: str | None = None,
     ) -> None:
         # `columns` is for whichever of the two can take it. If neither can, opening says so.
-        takers = [path for path in (labelled, reference) if format_of(path).takes_columns]
+        takers = [
+            path for path in (labelled, reference) if columns and format_of(path).takes_columns
+        ]
         given, truth = (
             open_cloud(path, columns if path in takers or not takers else None)
             for path in (labelled, reference)

@@ -46,9 +46,9 @@ def test_the_weights_are_small():
 
 
 def test_it_classifies_a_real_town_that_it_never_saw(data):
-    source = data / "sites/check/delft.laz"
-    assert run("predict", "aerial", source, "--out", "out") == 0
-    truth, given = codes_in(source), codes_in("out/delft.laz")
+    cloud = sc.io.read(data / "sites/check/delft.laz")
+    truth = cloud.labels()
+    given = labelled(changed(cloud, classification=np.zeros_like(truth))).labels()
     assert set(given) == {1, 2, 3, 4, 5, 6}
     assert ious(truth, given) == pytest.approx([0.989, 0.878], abs=0.005)  # as the manual says
 

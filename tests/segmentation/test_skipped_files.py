@@ -31,6 +31,7 @@ def delivery(folder):
     sc.io.write(folder / "cut.laz", cloud)
     (folder / "cut.laz").write_bytes((folder / "cut.laz").read_bytes()[:3000])
     (folder / "empty.las").touch()
+    cloud.points[:, 0] += 5000
     cloud.points[::50, 2] = -3.4e38  # This is GDAL's value for no data.
     sc.io.write(folder / "stray.ply", cloud)
     if not IS_WINDOWS:
