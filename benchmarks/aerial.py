@@ -23,6 +23,7 @@ from sparseconv.segmentation.clouds import Columns, Reading
 SITES = runpy.run_path(str(Path(__file__).parents[1] / "recipes/aerial/sites.py"))["SITES"]
 SCORED = {"Ground": [2], "Vegetation": [4, 5], "Building": [6]}
 NOT_GROUND = {"hexbin", "us_crop", "canada_hills"}  # Their code 1 is whatever is not ground.
+NEVER_SEEN = "delft", "canada_hills"
 PYTHON = Path(sys.executable)
 
 Codes = NDArray[np.uint8]
@@ -83,7 +84,7 @@ def unseen(work: Path | None) -> Iterator[tuple[str, object, list[Path]]]:
     """Each site's name, a model that never saw it, and its files."""
     if work:
         yield from ((site.name, work / f"without-{site.fold}", site.paths()) for site in SITES)
-    yield from ((path.stem, "aerial", [path]) for path in sorted(data("sites/check").iterdir()))
+    yield from ((name, "aerial", [data("sites/check") / f"{name}.laz"]) for name in NEVER_SEEN)
 
 
 def scores(work: Path | None, folder: Path) -> None:

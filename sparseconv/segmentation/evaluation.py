@@ -37,7 +37,7 @@ def evaluate(
     `votes`, `units`, `columns`, `exclude` and `precision` are as in `predict`.
 
     Args:
-        neighbours: whether clouds that adjoin lend each other a margin.
+        neighbours: whether clouds that adjoin give each other a buffer.
         any_of: codes that may be any of several classes, as in the training setting.
         on_error: is given the error of each cloud that fails, while the others are scored.
             By default, or if all fail, an error is raised.

@@ -158,3 +158,10 @@ def test_a_report_that_finds_no_room_is_one_line(tmp_path, capsys, monkeypatch, 
         patch.setattr(sys, "stdout", report)
         refuses(capsys, "standard output", "evaluate", source, "--reference", source, *flags)
         assert report.closed  # Or Python would flush it again as it exits.
+
+
+def test_finite_weights_that_give_no_finite_scores_are_not_scored(training, tmp_path, capsys):
+    training.model.unet.stem[1].running_var.fill_(-1)
+    segmentation.save(training.model, tmp_path)
+    sc.io.write(source := tmp_path / "a.las", synthetic.survey(1, 5))
+    refuses(capsys, "scores that are not finite", "evaluate", tmp_path, source)
