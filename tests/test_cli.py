@@ -155,13 +155,16 @@ def test_las_one_point_zero_stays_so(trained, tmp_path):
     assert_same_but_for_classes(source, tmp_path / "out.las")
 
 
-@pytest.mark.parametrize(
-    ("at", "values", "message"),
-    [(107, [0] * 4, "counts no points"), (131, [255] * 8, "not finite"), (6, [2], "waveforms")],
-)
-def test_a_file_that_cannot_come_back_whole(trained, tmp_path, capsys, at, values, message):
-    source = with_bytes(write_survey(tmp_path / "odd.las", 1, 1, side=20), at, values)
-    refuses(capsys, f"odd.las.*{message}", "predict", trained, source, "--out", tmp_path / "o.las")
+def test_a_file_that_cannot_come_back_whole(trained, tmp_path, capsys):
+    source = with_bytes(write_survey(tmp_path / "odd.las", 1, 1, side=8), 131, [255] * 8)
+    refuses(capsys, "odd.las.*not finite", "predict", trained, source, "--out", tmp_path / "o.las")
+
+
+@pytest.mark.parametrize(("at", "values"), [(107, [0] * 4), (6, [2])])  # no count; a waveform flag
+def test_a_faulty_header_field_loses_no_point(trained, tmp_path, at, values):
+    sound = laspy.read(source := write_survey(tmp_path / "odd.las", 1, 1, side=8))
+    assert run("predict", trained, with_bytes(source, at, values), "--out", tmp_path / "o.las") == 0
+    assert np.array_equal(sc.io.read(tmp_path / "o.las").points, sound.xyz)
 
 
 def test_nothing_is_overwritten_unasked(trained, tmp_path, capsys):
@@ -198,7 +201,8 @@ def test_nothing_is_overwritten_unasked(trained, tmp_path, capsys):
 )
 def test_a_changed_model_folder(trained, tmp_path, capsys, old, new, message):
     settings = shutil.copytree(trained, tmp_path / "model") / folder.SETTINGS
-    settings.write_text(settings.read_text().replace(old, new))
+    unchecked = re.sub(r',\s*"\w+_sha256": "\w+"', "", settings.read_text())
+    settings.write_text(unchecked.replace(old, new))
     source = trained.parent / "B.LAS"
     refuses(capsys, message, "predict", settings.parent, source, "--out", tmp_path / "out.las")
 

@@ -1,18 +1,13 @@
 """`sparseconv predict`."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from datetime import timedelta
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import distributed
-
 from ...io import fields
-from ...io.files import SUFFIXES, find_clouds, identity, real
+from ...io.files import SUFFIXES, identity
 from ...io.source import output_name
 from ...notices import notice_once_each
 from ..catalog import notice_no_buffer
@@ -23,31 +18,11 @@ from ..folder import load
 from ..model import Segmenter
 from ..neighbours import Neighbours
 from ..prediction import CONFIDENCE, Job, labeller_for, notice_unknown_codes, open_for
-from . import console
+from . import batch, console
 from .console import say
 
-_FILE_ERRORS = OSError, ValueError, MemoryError, torch.OutOfMemoryError
-_LONGEST_JOB = timedelta(days=20)
 
-
-@contextmanager
-def _ending_together() -> Iterator[None]:
-    """Waits for the other processes of `torchrun`, which kills them once one has failed."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ:
-        yield
-        return
-    store, rank, processes = next(distributed.rendezvous("env://", timeout=_LONGEST_JOB))
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-    keys = [f"sparseconv/predict/{attempt}/{each}" for each in range(processes)]
-    try:
-        yield
-    finally:
-        with suppress(distributed.DistError):  # The store may go with the first process to end.
-            store.set(keys[rank], "done")
-            store.wait(keys, _LONGEST_JOB)
-
-
-@_ending_together()
+@batch.ending_together()
 def predict(
     model: Path,
     inputs: list[Path],
@@ -67,7 +42,7 @@ def predict(
     options = Options(confidence=probability_field or confidence, **flags)
     coding = Coding(segmenter, options)
     folder, targets = _targets(inputs, out, recursive)
-    share, originals = _share(list(targets)), _Originals(inputs, recursive)
+    share, originals = batch.share(list(targets)), batch.Originals(inputs, recursive)
     jobs: dict[Path, Job] = {}
     failures = 0
     for source in share:  # Every file is checked before the first is labelled.
@@ -81,8 +56,8 @@ def predict(
                 originals.protect(target, source)
             jobs[source] = job
             _announce_fields(job, options)
-        except _FILE_ERRORS as error:
-            _complain(source, error)
+        except batch.FILE_ERRORS as error:
+            batch.complain(source, error)
             failures += 1
     notice_once_each(remark for job in jobs.values() for remark in job.columns.remarks())
 
@@ -106,39 +81,13 @@ def predict(
                     if options.mark_noise:
                         low, high = job.marked[LOW_NOISE], job.marked[HIGH_NOISE]
                         say(f"Found {low:,} points of low noise and {high:,} of high noise in it")
-                except _FILE_ERRORS as error:
-                    _complain(source, error)
+                except batch.FILE_ERRORS as error:
+                    batch.complain(source, error)
                     failures += 1
         notice_unknown_codes(unknown)
     if failures and len(share) > 1:
         say(f"{failures} of {len(share)} files could not be labelled")
     return failures
-
-
-def _complain(source: Path, error: Exception) -> None:
-    """A full disk or memory does not say which file it stopped."""
-    reason = str(error) or type(error).__name__
-    console.complain(error if str(source) in reason else ValueError(f"{source}: {reason}"))
-
-
-class _Originals:
-    """The files that no output may replace: the inputs, and all under an input folder."""
-
-    def __init__(self, inputs: list[Path], recursive: bool) -> None:
-        self._folders = [path for path in inputs if path.is_dir()]
-        # This search takes in the folder of outputs, to which a link may lead.
-        self._files = set(map(identity, find_clouds(inputs, recursive, tell=lambda line: None)))
-
-    def protect(self, target: Path, source: Path) -> None:
-        """Raises if the target is one of them."""
-        for folder in self._folders:
-            if real(target.parent).is_relative_to(real(folder)):
-                raise ValueError(
-                    f"cannot write {target} from {source}: it is under {folder}, one of the "
-                    "inputs; remove it first, or give --out a folder elsewhere"
-                )
-        if identity(target) in self._files:
-            raise ValueError(f"cannot write {target} from {source}: it is one of the inputs")
 
 
 def _targets(inputs: list[Path], out: Path, recursive: bool) -> tuple[Path, dict[Path, Path]]:
@@ -164,12 +113,6 @@ def _targets(inputs: list[Path], out: Path, recursive: bool) -> tuple[Path, dict
     return folder, targets
 
 
-def _share(sources: list[Path]) -> list[Path]:
-    """This process's files. They are consecutive, since those tend to have the same neighbours."""
-    rank, processes = console.place()
-    return sources[len(sources) * rank // processes : len(sources) * (rank + 1) // processes]
-
-
 def _opened(
     model: Segmenter, sources: list[Path], jobs: dict[Path, Job], options: Options
 ) -> Iterator[tuple[Path, Columns]]:
@@ -177,7 +120,7 @@ def _opened(
     for source in sources:
         try:
             cloud = jobs[source].columns if source in jobs else open_for(model, source, options)
-        except _FILE_ERRORS as error:
+        except batch.FILE_ERRORS as error:
             notice_no_buffer(error)
         else:
             yield source, cloud
