@@ -1,6 +1,7 @@
 """Fast sparse convolutional networks for PyTorch."""
 
 from . import compat, functional, io, models, nn
+from . import migrations as _migrations  # noqa: F401
 from . import protocols as _protocols  # noqa: F401
 from .export import export_onnx
 from .functional import add, batch, cat, collate, voxelize

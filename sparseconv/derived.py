@@ -14,13 +14,14 @@ from torch import Tensor
 from . import checks, ops
 from .backends import placement
 from .cache import Cache
+from .grid_transform import after_window
 from .metadata import (
     Metadata,
     caches_of,
+    check_unedited,
     lasting,
     new_rulebook,
-    scaled_stride,
-    stride_ratios,
+    transform_of,
     trusted_metadata,
 )
 from .rulebook import Rulebook
@@ -69,7 +70,7 @@ def within_bounds(sites: Metadata, shape: Shape | None, remedy: str = "") -> Met
     coords = sites.coords
     if shape is not None:
         coords, _ = ops.checked_coords(coords, None, shape, remedy)
-    twin = trusted_metadata(coords, sites.batch_size, shape, stride_ratios(sites))
+    twin = trusted_metadata(coords, sites.batch_size, shape, transform_of(sites))
     caches_of(twin).grid = caches.grid
     return _keep(sites, origin, twin)
 
@@ -90,8 +91,8 @@ def output_sites(sites: Metadata, window: Window | Offsets, rule: str) -> Metada
         coords, *further = _levels_below(sites, window, shape)
     else:
         coords, further = ops.reach(sites.coords, window.stride, window.offsets, False, shape), []
-    stride = scaled_stride(sites, window.stride, (1,) * sites.dimensions)
-    output = trusted_metadata(coords, sites.batch_size, shape, stride)
+    transform = after_window(transform_of(sites), window)
+    output = trusted_metadata(coords, sites.batch_size, shape, transform)
     if further:
         caches_of(output).levels_ahead[window] = further
     return _keep(sites, origin, output)
@@ -123,8 +124,8 @@ def transposed_sites(sites: Metadata, window: Window, shape: Shape | None) -> Me
         return caches.derived[origin]
     bounds = shape and [min(size, _MAX_BOUND) for size in shape]
     coords = ops.reach(sites.coords, window.stride, window.offsets, True, bounds)
-    stride = scaled_stride(sites, (1,) * sites.dimensions, window.stride)
-    return _keep(sites, origin, trusted_metadata(coords, sites.batch_size, shape, stride))
+    transform = after_window(transform_of(sites), window, transposed=True)
+    return _keep(sites, origin, trusted_metadata(coords, sites.batch_size, shape, transform))
 
 
 # The function that each origin names. A pickled `RulebookPlan` holds these keys.
@@ -138,6 +139,8 @@ DERIVATIONS: dict[str, Callable[..., Metadata]] = {
 def rulebook_between(sites: Metadata, window: Window | Offsets, output: Metadata) -> Rulebook:
     """The rules by which `output` reads `sites`. A transposed layer reverses them."""
     caches = caches_of(sites)
+    if output is not sites:
+        check_unedited(output)
     for known_window, known_output, rulebook in caches.rulebooks:
         if known_output() is output and known_window == window:
             return rulebook

@@ -4,10 +4,8 @@
 the caches.
 """
 
-import math
-import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -18,14 +16,27 @@ from . import checks, ops
 from .backends import placement
 from .cache import Cache, TableCache
 from .checks import Array, PerAxis
+from .grid_transform import (
+    LARGEST,
+    GridTransform,
+    Rational,
+    as_numbers,
+    checked_transform,
+    identity,
+    public_stride,
+    restored_transform,
+)
 from .rulebook import Rulebook
+from .snapshot import Snapshot
+from .streams import record_stream
 from .torch_private import is_ordinary_call, may_be_unfilled
 from .window import Offsets, Shape, Window
 
-Ratios = tuple[tuple[int, int], ...]  # Per axis, in lowest terms. `Fraction` does not compile.
-Stride = int | Fraction | Sequence[int | Fraction]
-_LARGEST = 2**1024  # Of bounds and strides, which layers multiply.
 _REMEDY = "enlarge that or leave it out"  # For a site outside `spatial_shape`.
+_EDITED = (
+    "a sparse tensor's coords were edited in place, but other tensors and cached rulebooks share "
+    "them; build a new tensor from the edited ones, as in SparseTensor(x.features, x.coords)"
+)
 
 
 class Caches:
@@ -55,10 +66,10 @@ class Metadata:
         coords: [N, 1 + D] distinct sites, of any integer type, the sample index first.
         batch_size: the number of samples. By default, one more than the highest index.
         spatial_shape: bounds, if sites are to stay within `[0, spatial_shape)`.
-        stride: the size of these sites' cells, in the first grid's.
+        stride, offset: as for `SparseTensor`.
     """
 
-    _stride: Ratios
+    _transform: GridTransform
     _is_checked = True  # False from a load that could not check the sites, until their first use.
 
     def __init__(
@@ -67,19 +78,20 @@ class Metadata:
         *,
         batch_size: int | None = None,
         spatial_shape: PerAxis | None = None,
-        stride: Stride = 1,
+        stride: Rational | None = 1,
+        offset: Rational | None = None,
     ) -> None:
         coords, batch_size, shape = _checked_arguments(coords, batch_size, spatial_shape)
-        ratios = checked_stride(stride, coords.shape[1] - 1)
+        transform = checked_transform(stride, offset, coords.shape[1] - 1)
         coords, needed, grid, _ = ops.indexed_coords(coords, batch_size, shape, _REMEDY, True)
-        self._adopt(coords, _batch_size(batch_size, needed), shape, ratios)
+        self._adopt(coords, _batch_size(batch_size, needed), shape, transform)
         self._caches.grid = lasting(grid)
 
     @property
     def coords(self) -> Tensor:
-        """int32 [N, 1 + D]. Read it, but do not change it."""
+        """int32 [N, 1 + D]. After an edit in place, every use of these sites is an error."""
         if not self._is_checked:
-            self._restore(self._coords, self._batch_size, self._spatial_shape, self._stride)
+            self._restore(self._coords, self._batch_size, self._spatial_shape, *self._transform)
         return self._coords
 
     @property
@@ -97,11 +109,16 @@ class Metadata:
     @property
     def stride(self) -> tuple[int | Fraction, ...]:
         """The product of the strides so far, per axis."""
-        return tuple(up if down == 1 else Fraction(up, down) for up, down in self._stride)
+        return public_stride(self._transform)
+
+    @property
+    def offset(self) -> tuple[int | Fraction, ...]:
+        """Per axis, site `c` has its centre at `(c + 1/2) * stride + offset` in the first grid."""
+        return as_numbers(self._transform.offset)
 
     def to(self, device: torch.device | str, *, non_blocking: bool = False) -> "Metadata":
         """Rulebooks come along from the CPU, where loaders build them, but are not sent back."""
-        if self.coords.new_empty(0).to(device).device == self.coords.device:
+        if self._coords.new_empty(0).to(device).device == self._coords.device:
             return self
         # Always waited for, since the host reads sites at once.
         if not placement.on_host(self.coords):
@@ -112,6 +129,10 @@ class Metadata:
         """A copy in page-locked memory, with the rulebooks."""
         return self if self.coords.is_pinned() else self._mapped(Tensor.pin_memory)
 
+    def record_stream(self, stream: Any) -> None:
+        """As `Tensor.record_stream`, for the coordinates and all that is cached with them."""
+        record_stream(self, stream)
+
     def __repr__(self) -> str:
         return f"Metadata({summary(self)})"
 
@@ -120,7 +141,8 @@ class Metadata:
             "coords": self.coords,
             "batch_size": self._batch_size,
             "spatial_shape": self._spatial_shape,
-            "stride": self._stride,
+            "stride": self._transform.stride,
+            "offset": self._transform.offset,
             "checksum": _checksum(self.coords),
         }
 
@@ -131,19 +153,24 @@ class Metadata:
         first use. The checksum tells when it has read them already.
         """
         coords = checks.tensor("coords", state["coords"], "N", "1 + D")
-        settings = state["batch_size"], state["spatial_shape"], state["stride"]
+        extent = state["batch_size"], state["spatial_shape"]
+        transform = GridTransform(state["stride"], state.get("offset"))  # type: ignore[arg-type]
         if not may_be_unfilled(coords) or _checksum(coords) == state.get("checksum"):
-            self._restore(coords, *settings)
+            self._restore(coords, *extent, *transform)
         else:
-            self._adopt(coords, *settings)
+            self._adopt(coords, *extent, transform)
             self._coords, self._is_checked = coords, False  # Not a copy, which would stay unfilled.
 
     def _adopt(
-        self, coords: Tensor, batch_size: int, shape: Shape | None, stride: Ratios | None = None
+        self,
+        coords: Tensor,
+        batch_size: int,
+        shape: Shape | None,
+        transform: GridTransform | None = None,
     ) -> None:
         self._coords, self._batch_size, self._spatial_shape = lasting(coords), batch_size, shape
-        self._stride = stride or ((1, 1),) * self.dimensions
-        self._caches = Caches()
+        self._transform = identity(self.dimensions) if transform is None else transform
+        self._caches, self._snapshot = Caches(), Snapshot(self._coords)
 
     def _restore(self, *fields: Any) -> None:
         vars(self).update(vars(restored_metadata(*fields)), _is_checked=True)
@@ -155,48 +182,47 @@ class Metadata:
 
 
 def trusted_metadata(
-    coords: Tensor, batch_size: int, shape: Shape | None, stride: Ratios | None = None
+    coords: Tensor, batch_size: int, shape: Shape | None, transform: GridTransform | None = None
 ) -> Metadata:
     """Metadata with no checks, for int32 sites that are known to be distinct and within bounds."""
     metadata = object.__new__(Metadata)
-    metadata._adopt(coords, batch_size, shape, stride)
+    metadata._adopt(coords, batch_size, shape, transform)
     return metadata
 
 
 def on_same_grid(sites: Metadata, coords: Tensor) -> Metadata:
-    """Other trusted sites, with the batch size, bounds and stride of these."""
-    return trusted_metadata(coords, sites._batch_size, sites._spatial_shape, sites._stride)
+    """Other trusted sites, with the batch size, bounds and transform of these."""
+    return trusted_metadata(coords, sites._batch_size, sites._spatial_shape, transform_of(sites))
 
 
-def restored_metadata(coords: Tensor, batch_size: int, shape: Any, stride: Any) -> Metadata:
+def restored_metadata(
+    coords: Tensor, batch_size: int, shape: Any, stride: Any, offset: Any
+) -> Metadata:
     """Checked metadata from stored fields, whose bounds a layer may have taken past the limit."""
     dimensions = checks.tensor("coords", coords, "N", "1 + D").shape[1] - 1
     if shape is not None:
-        shape = checks.integers("spatial_shape", shape, dimensions, 1, _LARGEST)
+        shape = checks.integers("spatial_shape", shape, dimensions, 1, LARGEST)
     bounds = shape and [min(size, checks.MAX_COORDINATE + 1) for size in shape]
     sites = Metadata(coords, batch_size=batch_size, spatial_shape=bounds)
-    ratios = checks.each_axis("stride", stride, dimensions)
-    ups, downs = zip(*(checks.integers("stride", r, 2, 1, _LARGEST) for r in ratios), strict=True)
-    sites._spatial_shape, sites._stride = shape, scaled_stride(sites, ups, downs)
+    sites._spatial_shape, sites._transform = shape, restored_transform(stride, offset, dimensions)
     return sites
 
 
+def check_unedited(sites: Metadata) -> None:
+    """Nothing may rely on the sites being distinct, in bounds or cached until this has passed."""
+    coords = sites.coords  # After a load, this checks the sites and replaces the snapshot.
+    sites._snapshot.require_unchanged(coords, _EDITED)
+
+
 def caches_of(sites: Metadata) -> Caches:
-    if not sites._is_checked:
-        _ = sites.coords  # The check replaces the caches.
+    check_unedited(sites)
     return sites._caches
 
 
-def stride_ratios(sites: Metadata) -> Ratios:
-    return sites._stride
-
-
-def scaled_stride(sites: Metadata, times: Shape, over: Shape) -> Ratios:
-    """The sites' stride, multiplied and divided on each axis."""
-    # A compiled graph may take a stride as a symbol, and `index` makes it a number again.
-    axes = zip(sites._stride, times, over, strict=True)
-    ratios = [(operator.index(up * a), operator.index(down * b)) for (up, down), a, b in axes]
-    return tuple((up // math.gcd(up, down), down // math.gcd(up, down)) for up, down in ratios)
+def transform_of(sites: Metadata) -> GridTransform:
+    """Sites that are made from these inherit it, so it checks them as `caches_of` does."""
+    check_unedited(sites)
+    return sites._transform
 
 
 def check_one_row_each(features: Tensor, sites: Metadata) -> None:
@@ -224,6 +250,8 @@ def summary(sites: Metadata) -> str:
         low, high = (ends.tolist() for ends in coords[:, 1:].aminmax(dim=0))
         parts.append(f"extent=({', '.join(map('{}..{}'.format, low, high))})")
     parts.append(f"stride=({', '.join(map(str, sites.stride))})")
+    if any(sites.offset):
+        parts.append(f"offset=({', '.join(map(str, sites.offset))})")
     return ", ".join(parts)
 
 
@@ -234,15 +262,6 @@ def checked_sites(
     coords, batch_size, shape = _checked_arguments(coords, batch_size, spatial_shape)
     coords, needed = ops.checked_coords(coords, batch_size, shape, _REMEDY)
     return coords, _batch_size(batch_size, needed), shape
-
-
-def checked_stride(stride: Stride, dimensions: int) -> Ratios:
-    """A user's stride, which may be another tensor's."""
-    given = checks.each_axis("stride", stride, dimensions)
-    pairs = [(s.numerator, s.denominator) if isinstance(s, Fraction) else (s, 1) for s in given]
-    return tuple(
-        (operator.index(checks.integer("stride", up, 1, 2**63)), down) for up, down in pairs
-    )
 
 
 def _batch_size(given: int | None, needed: Tensor) -> Any:
@@ -302,7 +321,7 @@ class Member(NamedTuple):
 
     parent: int  # the position of the member that it was made from
     origin: tuple[Any, ...]  # how it was made: a key of `derived.DERIVATIONS`, and arguments
-    settings: tuple[int, Shape | None, Ratios]  # the batch size, the bounds and the stride
+    settings: tuple[int, Shape | None, GridTransform]  # the first two are the batch size and bounds
 
 
 class Link(NamedTuple):
@@ -329,7 +348,7 @@ def family_of(root: Metadata) -> tuple[list[Tensor], Family]:
     places = {id(sites): place for place, (*_, sites) in enumerate(found)}
     tensors, family = [sites.coords for *_, sites in found], Family([], [])
     for place, (parent, origin, sites) in enumerate(found):
-        settings = sites._batch_size, sites._spatial_shape, sites._stride
+        settings = sites._batch_size, sites._spatial_shape, sites._transform
         family.members.append(Member(parent, origin, settings))
         for window, output, (table, reverse, *_) in sites._caches.rulebooks:
             if (other := places.get(id(output()))) is not None:

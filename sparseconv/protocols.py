@@ -1,4 +1,4 @@
-"""How sparse tensors pass through torch's pytrees, its safe loader and its loader workers."""
+"""How sparse tensors pass through torch's pytrees, hooks, checkpoints, files and workers."""
 
 import math
 import weakref
@@ -8,23 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .grid_transform import GridTransform, StrideWithOffset, identity
 from .metadata import (
     Family,
     Metadata,
     family_of,
     from_family,
     restored_metadata,
-    stride_ratios,
+    transform_of,
     trusted_metadata,
 )
 from .tensor import SparseTensor, trusted_tensor
-from .torch_private import is_ordinary_call, pytree
+from .tensor_base import split_features
+from .torch_private import is_ordinary_call, pytree, unwrap_for_autograd
 
 _NAMES = "features", "coords", "batch_size"
 
 
 class _Context(tuple[Any, ...]):
-    """A tree's batch size, bounds and stride. It also remembers the metadata that had them."""
+    """A tree's batch size, bounds, stride and offset. It remembers the metadata that had them."""
 
     sites: weakref.ref[Metadata]
 
@@ -35,7 +37,7 @@ class _Context(tuple[Any, ...]):
 def _flatten(x: SparseTensor) -> tuple[list[Any], Any]:
     """The batch size is a leaf only while it is symbolic, as in a graph's result."""
     sites = x.metadata
-    leaves, grid = [x.features, sites.coords], (sites.spatial_shape, stride_ratios(sites))
+    leaves, grid = [x.features, sites.coords], (sites.spatial_shape, *transform_of(sites))
     if isinstance(sites.batch_size, torch.SymInt):
         return [*leaves, sites.batch_size], (None, *grid)
     if not is_ordinary_call(sites.coords):
@@ -53,19 +55,33 @@ def _flatten_with_keys(x: SparseTensor) -> tuple[list[Any], Any]:
 def _unflatten(leaves: Any, context: Any) -> SparseTensor:
     """The very same coordinates get their metadata back, rulebooks and all. Others are checked."""
     features, coords, batch_size = [*leaves, context[0]][:3]
-    _, shape, stride = context
+    shape, transform = context[1], GridTransform(*context[2:])
     if not (isinstance(features, Tensor) and isinstance(coords, Tensor)):
         # torch also fills a tree with shapes, axes or None.
-        return trusted_tensor(features, trusted_metadata(coords, batch_size, shape, stride))
+        return trusted_tensor(features, trusted_metadata(coords, batch_size, shape, transform))
     sites = context.sites() if isinstance(context, _Context) else None
     if sites is None or sites.coords is not coords:
-        sites = restored_metadata(coords, batch_size, shape, stride)
+        sites = restored_metadata(coords, batch_size, shape, *transform)
     return SparseTensor(features, sites)
 
 
 def _tuples(value: Any) -> Any:
     """Undoes what JSON does to a context."""
     return tuple(map(_tuples, value)) if isinstance(value, (list, tuple)) else value
+
+
+class _AnyOffset(tuple[Any, ...]):
+    """Stands in where an exported program stores no offset. Such a program accepts any."""
+
+    __hash__ = tuple.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return True
+
+
+def _loaded_context(stored: Any) -> Any:
+    context = _tuples(stored)
+    return (*context, _AnyOffset(identity(len(context[2])).offset))[:4]
 
 
 def _send(sites: Metadata) -> tuple[Any, ...]:
@@ -88,8 +104,9 @@ pytree.register_pytree_node(
     _unflatten,
     serialized_type_name="sparseconv.SparseTensor",
     to_dumpable_context=_tuples,
-    from_dumpable_context=_tuples,
+    from_dumpable_context=_loaded_context,
     flatten_with_keys_fn=_flatten_with_keys,
 )
-torch.serialization.add_safe_globals([SparseTensor, Metadata])
+torch.serialization.add_safe_globals([SparseTensor, Metadata, StrideWithOffset])
 ForkingPickler.register(Metadata, _send)
+unwrap_for_autograd(split_features)

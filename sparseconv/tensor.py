@@ -10,27 +10,37 @@ import torch
 from torch import Tensor
 
 from . import checks, ops
+from .backends.placement import constant
 from .checks import Array, PerAxis
 from .derived import hash_grid_of
+from .grid_transform import Rational, checked_transform
 from .metadata import (
     Metadata,
-    Stride,
     check_one_row_each,
+    check_unedited,
     checked_sites,
-    checked_stride,
     on_same_grid,
-    stride_ratios,
     summary,
+    transform_of,
     trusted_metadata,
 )
+from .tensor_base import SparseTensorBase
 from .window import Shape
 
 REDUCTIONS = ("mean", "sum", "max", "first")
 _SAMPLE_BYTES = 2048  # of the objects around one sample
+_ROW_WISE = frozenset(
+    getattr(module, name)
+    for module, names in (
+        (torch, "relu sigmoid tanh"),
+        (torch.nn.functional, "dropout elu gelu layer_norm leaky_relu linear relu silu"),
+    )
+    for name in names.split()
+)
 Operand = Union["SparseTensor", Array, float]
 
 
-class SparseTensor:
+class SparseTensor(SparseTensorBase, has_own_pytree_node=True):
     """A row of features for each active site of a batch of grids.
 
     Args:
@@ -41,7 +51,11 @@ class SparseTensor:
         reduce: how to merge rows on one site: "mean", "sum", "max" or "first". Merged sites come
             in the order first met. Without it, duplicates are an error.
         stride: the size of these sites' cells, in the first grid's. By default, 1.
+        offset: how far they are shifted in that grid. By default 0, or if `stride` is another
+            tensor's, that tensor's offset.
     """
+
+    _features_name = "_features"
 
     def __init__(
         self,
@@ -51,15 +65,17 @@ class SparseTensor:
         batch_size: int | None = None,
         spatial_shape: PerAxis | None = None,
         reduce: str | None = None,
-        stride: Stride | None = None,
+        stride: Rational | None = None,
+        offset: Rational | None = None,
     ) -> None:
         features = checks.tensor("features", features, "N", "C")
         if isinstance(coords, Metadata):
-            if not (
-                batch_size is None and spatial_shape is None and reduce is None and stride is None
+            if any(
+                each is not None for each in (batch_size, spatial_shape, reduce, stride, offset)
             ):
                 raise ValueError(
-                    "batch_size, spatial_shape, reduce and stride do not apply to a Metadata"
+                    "batch_size, spatial_shape, reduce, stride and offset do not apply to a "
+                    "Metadata"
                 )
             metadata = coords
         elif reduce is None:
@@ -67,14 +83,15 @@ class SparseTensor:
                 coords,
                 batch_size=batch_size,
                 spatial_shape=spatial_shape,
-                stride=1 if stride is None else stride,
+                stride=stride,
+                offset=offset,
             )
         else:
             coords, batch_size, shape = checked_sites(coords, batch_size, spatial_shape)
             checks.same_rows("features", features, "coords", coords)
             features, sites, _ = merge_duplicates(features, coords, reduce)
-            ratios = None if stride is None else checked_stride(stride, sites.shape[1] - 1)
-            metadata = trusted_metadata(sites, batch_size, shape, ratios)
+            transform = checked_transform(stride, offset, sites.shape[1] - 1)
+            metadata = trusted_metadata(sites, batch_size, shape, transform)
         check_one_row_each(features, metadata)
         self._features, self._metadata = features, metadata
 
@@ -89,7 +106,7 @@ class SparseTensor:
 
     @property
     def coords(self) -> Tensor:
-        """int32 [N, 1 + D]. Read it, but do not change it."""
+        """int32 [N, 1 + D]. To move sites, build a new tensor: an edit in place is refused."""
         return self._metadata.coords
 
     @property
@@ -106,12 +123,9 @@ class SparseTensor:
         return self._metadata.stride
 
     @property
-    def dtype(self) -> torch.dtype:
-        return self._features.dtype
-
-    @property
-    def device(self) -> torch.device:
-        return self._features.device
+    def offset(self) -> tuple[Any, ...]:
+        """Per axis, site `c` has its centre at `(c + 1/2) * stride + offset` in the first grid."""
+        return self._metadata.offset
 
     def with_features(self, features: Array) -> "SparseTensor":
         """Other features on the same sites, sharing their rulebooks."""
@@ -122,6 +136,10 @@ class SparseTensor:
         features = self._features.to(*args, **kwargs)
         non_blocking = kwargs.get("non_blocking", any(each is True for each in args))
         return SparseTensor(features, self._metadata.to(features.device, non_blocking=non_blocking))
+
+    def _move_sites(self, device: torch.device) -> None:
+        self._metadata = self._metadata.to(device)
+        check_one_row_each(self._features, self._metadata)
 
     def pin_memory(self) -> "SparseTensor":
         """A copy in page-locked memory, with the rulebooks. A `DataLoader` calls this to pin it."""
@@ -137,7 +155,7 @@ class SparseTensor:
         order = self.coords[:, 0].argsort(stable=True)
         sizes = self.coords[:, 0].bincount(minlength=self.batch_size).tolist()
         coords = torch.nn.functional.pad(self.coords[order, 1:], (1, 0))
-        grid = self.spatial_shape, stride_ratios(self._metadata)
+        grid = self.spatial_shape, transform_of(self._metadata)
         return tuple(
             SparseTensor(features, trusted_metadata(sites, 1, *grid))
             for features, sites in zip(
@@ -154,10 +172,11 @@ class SparseTensor:
             spatial_shape: by default, up to the tensor's bounds or else to its furthest site.
             origin: the site that goes to index zero. By default, zero.
         """
+        check_unedited(self._metadata)
         dimensions, channels = self._metadata.dimensions, self._features.shape[1]
         origin = 0 if origin is None else origin
         start = checks.integers("origin", origin, dimensions, -checks.MAX_COORDINATE)
-        shifted = self.coords.long() - torch.tensor([0, *start], device=self.device)
+        shifted = self.coords.long() - constant([0, *start], self.coords, torch.int64)
         if spatial_shape is not None:
             shape = checks.integers("spatial_shape", spatial_shape, dimensions)
         elif (ends := self.spatial_shape) is not None:
@@ -227,6 +246,20 @@ class SparseTensor:
         return self._combined(lambda own, given: given / own, other)
 
     __radd__, __rmul__ = __add__, __mul__
+
+    def __matmul__(self, matrix: Tensor) -> "SparseTensor":
+        """Multiplies each site's features by a [C, out] matrix."""
+        return self.with_features(self._features @ checks.tensor("the matrix", matrix, "C", "out"))
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Runs torch's row-wise functions on the features, as an adapter around `Linear` needs."""
+        if func not in _ROW_WISE or not (args and isinstance(args[0], SparseTensor)):
+            raise TypeError(
+                f"torch's {getattr(func, '__name__', func)} does not take a SparseTensor; use "
+                "sparseconv's own layer or function, or give it x.features"
+            )
+        return args[0].with_features(func(args[0].features, *args[1:], **(kwargs or {})))
 
     def __neg__(self) -> "SparseTensor":
         return self.with_features(-self._features)
@@ -324,7 +357,7 @@ def check_same_grid(x: SparseTensor, y: SparseTensor) -> None:
         raise ValueError(
             f"the tensors have {x.metadata.dimensions} and {y.metadata.dimensions} dimensions"
         )
-    if stride_ratios(x.metadata) != stride_ratios(y.metadata):
+    if transform_of(x.metadata).stride != transform_of(y.metadata).stride:
         raise ValueError(
             f"the tensors have strides {x.stride} and {y.stride}; bring one to the other's grid "
             "with a strided or transposed layer, or give stride= to one built from its parts"

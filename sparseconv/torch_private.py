@@ -6,7 +6,9 @@ Each name here has a test in tests/test_torch_private.py that fails if torch cha
 import contextlib
 import functools
 import operator
-from collections.abc import Iterator
+import re
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,7 +17,7 @@ from torch.autograd import forward_ad
 from torch.nn import Parameter
 from torch.nn.modules import batchnorm
 from torch.nn.modules import module as global_state
-from torch.utils import _device, _python_dispatch, _pytree
+from torch.utils import _device, _python_dispatch, _pytree, checkpoint, hooks
 
 pytree = _pytree
 BatchNormBase = batchnorm._BatchNorm
@@ -107,6 +109,11 @@ def check_when_run(condition: bool) -> None:
     torch._check(condition)
 
 
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    """Makes a compiled graph raise a `RuntimeError` whenever a boolean scalar is false."""
+    torch._assert_async(condition, message)
+
+
 def untraced() -> Any:
     """A context in which new tensors have their values, even while a model is being exported."""
     return _python_dispatch._disable_current_modes()
@@ -145,6 +152,44 @@ def is_call_watched(module: torch.nn.Module) -> bool:
     )
 
 
+def unwrap_for_autograd(split: Callable[[Any], tuple[Any, Callable[[Any], Any]]]) -> None:
+    """Lets full backward hooks and reentrant checkpoints follow tensors inside other objects.
+
+    Both take only plain tensors, skip all else, and have no extension point, so this wraps them.
+    `split` gives the tensors of some arguments or results, and a function that puts them back.
+    """
+
+    def unwrapping(set_up: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        def on_tensors(hook: Any, values: Any) -> Any:
+            tensors, join = split(values)
+            hooked = set_up(hook, tensors)
+            return values if hooked is tensors else join(hooked)
+
+        return on_tensors
+
+    def apply_checkpoint(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        tensors, join_arguments = split(args)
+        join_results: Any = None
+
+        def on_tensors(*given: Any) -> Any:
+            nonlocal join_results
+            results, join_results = split(function(*join_arguments(given)))
+            return results
+
+        results = apply_to_tensors(on_tensors, preserve_rng_state, *tensors)
+        return join_results(results)
+
+    for name in "setup_input_hook", "setup_output_hook":
+        setattr(hooks.BackwardHook, name, unwrapping(getattr(hooks.BackwardHook, name)))
+    apply_to_tensors = checkpoint.CheckpointFunction.apply
+    checkpoint.CheckpointFunction.apply = staticmethod(apply_checkpoint)  # type: ignore[method-assign]
+
+
+def ignore_backward_hook_warning(kind: type) -> None:
+    """torch warns that hooks skip an output of this type, but `unwrap_for_autograd` runs them."""
+    warnings.filterwarnings("ignore", f"For backward hooks to be called.*{re.escape(str(kind))}")
+
+
 def children_by_name(module: torch.nn.Module) -> dict[str, Any]:
     """A module's children. Unlike `named_children`, it lists a repeated child each time."""
     return module._modules
@@ -167,6 +212,11 @@ def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
     return getattr(model, "_orig_mod", model)
 
 
+@functools.singledispatch
+def migrate_state(module: torch.nn.Module, state: dict[str, Any], prefix: str) -> None:
+    """Converts an earlier release's entries for an `UpgradesState`. `migrations` registers how."""
+
+
 class UpgradesState(torch.nn.Module):
     """A module that may rewrite its entries of a `state_dict` before they are loaded."""
 
@@ -176,6 +226,7 @@ class UpgradesState(torch.nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
+        migrate_state(self, state_dict, prefix)
         self._upgrade_state(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 

@@ -34,6 +34,11 @@ class Window(NamedTuple):
         return list(itertools.chain.from_iterable(itertools.product(*axes)))
 
     @property
+    def span(self) -> list[tuple[int, int]]:
+        """The least and the greatest offset on each axis."""
+        return [(-p, d * (k - 1) - p) for k, _, p, d in self._axes()]
+
+    @property
     def is_centred(self) -> bool:
         """Whether `a` reads `b` through a tap exactly when `b` reads `a` through its mirror."""
         return all(s == 1 and d * (k - 1) == 2 * p for k, s, p, d in self._axes())
@@ -89,6 +94,10 @@ class Offsets(NamedTuple):
     @property
     def offsets(self) -> list[int]:
         return [offset for tap in self.taps for offset in tap]
+
+    @property
+    def span(self) -> list[tuple[int, int]]:
+        return [(min(axis), max(axis)) for axis in zip(*self.taps, strict=True)]
 
     @property
     def is_centred(self) -> bool:

@@ -161,6 +161,57 @@ def test_a_released_exported_program_gives_its_scores(states, kind):
     assert_close(dense, states["networks"]["unet"]["scores"])
 
 
+WITH_ATTENTION = RELEASED / "7ebe432"
+NETWORKS = SimpleNamespace(**runpy.run_path(WITH_ATTENTION / "write.py"))
+
+
+@pytest.fixture(scope="module")
+def stored():
+    states = torch.load(WITH_ATTENTION / "states.pt", weights_only=True)
+    return states, torch.load(WITH_ATTENTION / "pickled.pt", weights_only=False)
+
+
+@pytest.mark.parametrize("name", NETWORKS.NETWORKS)
+def test_released_models_and_tensors_of_every_library_give_their_scores(stored, name):
+    (states, pickles), (make, tensor) = stored, NETWORKS.NETWORKS[name]
+    model, saved = make().eval(), states["networks"][name]
+    model.load_state_dict(saved["state"])
+    for each in model, pickles[name]["plain"], pickles[name]["fused"]:
+        for x in tensor(*states["inputs"]), pickles[name]["x"], pickles[name]["x"].float():
+            assert_close(NETWORKS.scores(each, x), saved["scores"])
+
+
+@pytest.mark.filterwarnings("ignore:precision")
+@pytest.mark.parametrize("precision", ["int8", "bfloat16"])
+def test_a_released_model_keeps_its_precision(stored, precision, backend):
+    saved = stored[1]["wide"]
+    assert f"[fused: {precision}" in str(saved[precision])
+    expected = NETWORKS.scores(sc.fuse(saved["plain"], precision=precision), saved["x"])
+    assert_close(NETWORKS.scores(saved[precision], saved["x"]), expected, atol=0, rtol=0)
+
+
+def test_a_released_strided_tensor_and_plan(stored):
+    states, pickles = stored
+    assert (states["coarse"].stride, states["coarse"].offset) == ((2, 2, 2), (0, 0, 0))
+    assert_close(states["coarse"].to_dense(), states["dense"])
+    assert (
+        len(family_of(pickles["plan"](NETWORKS.native(*states["inputs"])).metadata)[1].links) == 4
+    )
+
+
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")
+@pytest.mark.parametrize("offset", [0, 1])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("wide", "int8"), ("attention", "plain"), ("torch's container", "plain")]
+)
+def test_a_released_program_takes_a_sparse_tensor(stored, name, kind, offset):
+    states, pickles = stored
+    x = sc.SparseTensor(*states["inputs"], spatial_shape=6, offset=offset)
+    with (WITH_ATTENTION / f"{name.split()[-1]}.pt2").open("rb") as file:
+        program = torch.export.load(file).module()
+    assert_close(NETWORKS.scores(program, x), NETWORKS.scores(pickles[name][kind], x))
+
+
 @pytest.mark.parametrize(
     "model", [LATEST / "model-2", RELEASED / "metric/model-3", RELEASED / "far/model-4"]
 )

@@ -70,8 +70,9 @@ def test_sparse_tensors_come_back_from_a_file(zipped):
         ("_coords", lambda c: c.float(), "must hold integers"),
         ("_batch_size", lambda _: 1, "sample index"),
         ("_spatial_shape", lambda _: (8, 8, 8), "spatial_shape"),
-        ("_stride", lambda _: ((2, 0), (2, 1)), "stride"),
-        ("_stride", lambda _: ((2, 1),), "stride"),
+        ("_transform", lambda t: t._replace(stride=((2, 0), (2, 1))), "stride"),
+        ("_transform", lambda t: t._replace(stride=((2, 1),)), "stride"),
+        ("_transform", lambda t: t._replace(offset=((1, 0), (0, 1))), "offset"),
     ],
 )
 def test_a_loaded_tensor_is_checked_like_any_other(field, change, message):

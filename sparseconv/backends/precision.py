@@ -28,9 +28,17 @@ def precision_for(wanted: str, shape: Sequence[int], dtype: torch.dtype) -> str:
     if wanted == EXACT:
         return EXACT
     checks.one_of("precision", wanted, PRECISIONS)
+    return wanted if unsuited(shape) is None and dtype == torch.float32 else EXACT
+
+
+def unsuited(shape: Sequence[int]) -> str | None:
+    """Why a layer with filters of this shape is never rounded, or None if it can be."""
     groups, outputs, inputs, _ = shape
-    pays = groups == 1 and min(outputs, inputs) >= _MIN_CHANNELS and inputs <= _MAX_INPUTS
-    return wanted if pays and dtype == torch.float32 else EXACT
+    if groups > 1:
+        return "a layer with groups is never rounded"
+    if min(outputs, inputs) < _MIN_CHANNELS:
+        return f"under {_MIN_CHANNELS} channels, rounding gains no time"
+    return f"sums of over {_MAX_INPUTS:,} inputs could overflow" if inputs > _MAX_INPUTS else None
 
 
 class WholeWeight(NamedTuple):

@@ -15,7 +15,7 @@ from ..window import Shape
 
 
 def serialize(x: SparseTensor, curve: str = "z", *, axes: Sequence[int] | None = None) -> Tensor:
-    """int64 [N]: the rows of `x` by sample, and within each along a curve. Do not change it.
+    """int64 [N]: the rows of `x` by sample, and within each along a curve.
 
     On each axis the curve starts at zero, or at the sample's lowest coordinate if that is negative.
 
@@ -24,7 +24,8 @@ def serialize(x: SparseTensor, curve: str = "z", *, axes: Sequence[int] | None =
         axes: the spatial axes in the order that the curve is to take them, slowest first.
     """
     check_sparse("the input", x)
-    return row_index(x.metadata, _order, *checked_curve(curve, axes, x.metadata.dimensions)).values
+    order = row_index(x.metadata, _order, *checked_curve(curve, axes, x.metadata.dimensions))
+    return order.values.clone()  # The cached order stays private, since attention layers use it.
 
 
 def window_attention(

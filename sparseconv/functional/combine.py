@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import checks, ops
 from ..handover import Handover
-from ..metadata import stride_ratios, trusted_metadata
+from ..metadata import transform_of, trusted_metadata
 from ..ops.registry import is_eager, needs_derivative
 from ..tensor import (
     SparseTensor,
@@ -37,9 +37,7 @@ def add(x: SparseTensor, y: SparseTensor, *, union: bool = False) -> SparseTenso
     features, coords = torch.cat([x.features, y.features]), torch.cat([x.coords, y.coords])
     features, sites, _ = merge_duplicates(features, coords, "sum")
     batch_size = torch.sym_max(x.batch_size, y.batch_size)
-    metadata = trusted_metadata(
-        sites, batch_size, _common_shape(tensors), stride_ratios(x.metadata)
-    )
+    metadata = trusted_metadata(sites, batch_size, _common_shape(tensors), transform_of(x.metadata))
     return SparseTensor(features, metadata)
 
 
@@ -94,14 +92,18 @@ def cat_for(tensors: Iterable[SparseTensor], handover: Handover | None) -> Spars
 def batch(tensors: Iterable[SparseTensor]) -> SparseTensor:
     """Joins the samples of several tensors, numbering them on from one tensor to the next."""
     listed = _listed(tensors)
-    coords, batch_size = [], 0
+    coords, batch_size, transform = [], 0, transform_of(listed[0].metadata)
     for x in listed:
         check_same_width(listed[0], x)
         check_same_grid(listed[0], x)
+        if transform_of(x.metadata).offset != transform.offset:
+            raise ValueError(
+                f"the tensors have offsets {listed[0].offset} and {x.offset}, but a batch has one "
+                "grid; batch them before the layers that differ, or rebuild them with one offset="
+            )
         coords.append(torch.cat([x.coords[:, :1] + batch_size, x.coords[:, 1:]], 1))
         batch_size = checks.integer("the total batch_size", batch_size + x.batch_size, 0)
-    stride = stride_ratios(listed[0].metadata)
-    metadata = trusted_metadata(torch.cat(coords), batch_size, _common_shape(listed), stride)
+    metadata = trusted_metadata(torch.cat(coords), batch_size, _common_shape(listed), transform)
     return SparseTensor(torch.cat([x.features for x in listed]), metadata)
 
 

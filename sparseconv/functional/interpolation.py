@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import checks, ops
 from ..checks import Array
 from ..derived import rows_at
-from ..metadata import Metadata, stride_ratios
+from ..metadata import Metadata, transform_of
 from ..tensor import SparseTensor, check_sparse
 from .voxels import Lengths, grid, point_sites
 from .windowed import metadata_of
@@ -26,9 +26,8 @@ def interpolate(
     """[P, C]: the features at each point, from the centres of the voxels around it.
 
     Args:
-        points, voxel_size, batch, origin: as given to `voxelize`. The stride of `x` scales the
-            voxel size, as is right after windows that tile. After centred ones, such as kernel 3
-            with stride 2 and padding 1, lower `origin` by `(stride - 1) / 2` voxels.
+        points, voxel_size, batch, origin: as given to `voxelize`. The stride and the offset of
+            `x` say where its own sites lie among those voxels.
         normalize: share a point among its active neighbours alone, so that inactive ones do not
             pull it towards zero. With none it is zero.
     """
@@ -75,8 +74,11 @@ def surrounding_rows(
             f"the tensor has {sites.batch_size} samples, so give each point's in batch"
         )
     given, corner = grid(voxel_size, origin, dimensions)
-    size = [edge * up / down for edge, (up, down) in zip(given, stride_ratios(sites), strict=True)]
-    centre = [start + edge / 2 for start, edge in zip(corner, size, strict=True)]
+    size, shift = (
+        [edge * up / down for edge, (up, down) in zip(given, ratios, strict=True)]
+        for ratios in transform_of(sites)
+    )
+    centre = [start + by + edge / 2 for start, by, edge in zip(corner, shift, size, strict=True)]
     below, _ = point_sites(points, size, batch, centre, sites.batch_size)
     offsets = [offset for tap in itertools.product((0, 1), repeat=dimensions) for offset in tap]
     table = rows_at(sites, below, offsets)

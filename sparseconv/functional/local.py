@@ -52,7 +52,7 @@ def local_conv(
         return _dense(x, weight, bias, window, input_size)
     inputs = _bounded(x, input_size)
     output = output_sites(inputs, window, "reach") if target is None else target_sites(x, target)
-    warn_of_levels(x.metadata, window.stride, output)
+    warn_of_levels(x.metadata, window, output)
     outputs = within_bounds(
         output, output_size, "the target must lie within the layer's output size"
     )

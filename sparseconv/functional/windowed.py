@@ -8,7 +8,8 @@ import torch
 from .. import checks
 from ..checks import PerAxis
 from ..derived import output_sites, rulebook_between, transposed_sites
-from ..metadata import Metadata, scaled_stride, stride_ratios
+from ..grid_transform import after_window
+from ..metadata import Metadata, transform_of
 from ..rulebook import Rulebook
 from ..tensor import SparseTensor
 from ..window import Offsets, Shape, Window, make_offsets, make_window, submanifold_window
@@ -25,7 +26,7 @@ def regular_rules(
         output = output_sites(x.metadata, window, sites)
     else:
         output = target_sites(x, target)
-        warn_of_levels(x.metadata, window.stride, output)
+        warn_of_levels(x.metadata, window, output)
     return output, rulebook_between(x.metadata, window, output)
 
 
@@ -39,7 +40,7 @@ def transposed_rules(
         output = transposed_sites(x.metadata, window, shape)
     else:
         output = target_sites(x, target)
-        warn_of_levels(output, window.stride, x.metadata)
+        warn_of_levels(output, window, x.metadata)
     return output, rulebook_between(output, window, x.metadata).reversed()
 
 
@@ -114,14 +115,14 @@ def target_sites(x: SparseTensor, target: Target) -> Metadata:
     return metadata
 
 
-def warn_of_levels(fine: Metadata, stride: Shape, coarse: Metadata) -> None:
+def warn_of_levels(fine: Metadata, window: Window | Offsets, coarse: Metadata) -> None:
     """Warns if a layer's stride does not lead from one of its two sides to the other."""
     if torch.compiler.is_compiling():  # A graph cannot hold a warning.
         return
-    if scaled_stride(fine, stride, (1,) * fine.dimensions) != stride_ratios(coarse):
+    if after_window(transform_of(fine), window).stride != transform_of(coarse).stride:
         warnings.warn(
-            f"the target is at a level that this layer cannot reach: its stride of {stride} does "
-            f"not lead between strides {fine.stride} and {coarse.stride}. Give it the right "
+            f"the target is at a level that this layer cannot reach: its stride of {window.stride} "
+            f"does not lead between strides {fine.stride} and {coarse.stride}. Give it the right "
             "level's tensor, or give stride= to a tensor that is built from coordinates",
             stacklevel=4,
         )

@@ -79,7 +79,7 @@ class PointTransformerV3(nn.SparseModule):
             self.pools = torch.nn.ModuleList(map(_pool, channels, channels[1:]))
             self.unpools = torch.nn.ModuleList(map(_Unpool, rising[1:], channels, rising))
             self.decoder = blocks(decoder_channels, decoder_depths)
-            self.head = nn.Linear(rising[0], checks.integer("out_channels", out_channels))
+            self.head = torch.nn.Linear(rising[0], checks.integer("out_channels", out_channels))
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         y, skips = self._stage(self.encoder[0], self.stem(unbounded(x))), []
@@ -88,7 +88,7 @@ class PointTransformerV3(nn.SparseModule):
             y = self._stage(self.encoder[level + 1], pool(y))
         for level in reversed(range(len(skips))):
             y = self._stage(self.decoder[level], self.unpools[level](y, skips.pop()))
-        return x.with_features(self.head(y).features)
+        return x.with_features(self.head(y.features))
 
     def _stage(self, blocks: Any, x: SparseTensor) -> SparseTensor:
         count, is_shuffled = len(_ORDERS), self.training and self.shuffle_orders
@@ -110,16 +110,16 @@ class _Block(nn.SparseModule):
         self.drop_path, hidden = drop_path, channels * checks.integer("mlp_ratio", mlp_ratio)
         self.position = nn.Sequential(
             nn.SubmanifoldConv3d(channels, channels, 3),
-            nn.Linear(channels, channels),
+            torch.nn.Linear(channels, channels),
             nn.LayerNorm(channels),
         )
         self.norm = nn.LayerNorm(channels)
         self.attention = nn.SerializedAttention(channels, channels // head_channels, patch_size)
         self.mlp = nn.Sequential(
             nn.LayerNorm(channels),
-            nn.Linear(channels, hidden),
+            torch.nn.Linear(channels, hidden),
             nn.GELU(),
-            nn.Linear(hidden, channels),
+            torch.nn.Linear(hidden, channels),
         )
 
     def forward(self, x: SparseTensor, curve: str, axes: Sequence[int]) -> SparseTensor:
@@ -140,15 +140,15 @@ class _Unpool(nn.SparseModule):
 
     def __init__(self, in_channels: int, skip_channels: int, out_channels: int) -> None:
         super().__init__()
-        self.coarse = _activated(nn.Linear(in_channels, out_channels), out_channels)
-        self.skip = _activated(nn.Linear(skip_channels, out_channels), out_channels)
+        self.coarse = _activated(torch.nn.Linear(in_channels, out_channels), out_channels)
+        self.skip = _activated(torch.nn.Linear(skip_channels, out_channels), out_channels)
 
     def forward(self, x: SparseTensor, skip: SparseTensor) -> SparseTensor:
         return self.skip(skip) + functional.unpool(self.coarse(x), 2, target=skip)
 
 
 def _pool(in_channels: int, out_channels: int) -> nn.Sequential:
-    linear = nn.Linear(in_channels, out_channels)
+    linear = torch.nn.Linear(in_channels, out_channels)
     return nn.Sequential(linear, nn.MaxPool3d(2), _batch_norm(out_channels), nn.GELU())
 
 

@@ -46,11 +46,11 @@ class ResNet(nn.SparseModule):
         checks.instance("channels", channels, Iterable, "a width per stage")
         with placed(self, device, dtype):
             stem = member_of(SubmanifoldConv, dimensions)(in_channels, width, 3, bias=False)
-            self.stem = nn.Sequential(stem, norm(width), nn.ReLU(inplace=True))
+            self.stem = nn.Sequential(stem, norm(width), nn.ReLU())
             self.stages = torch.nn.ModuleList()
             for wider in channels:
                 down = member_of(Conv, dimensions)(width, wider, 2, stride=2, bias=False)
-                stage = nn.Sequential(down, norm(wider), nn.ReLU(inplace=True))
+                stage = nn.Sequential(down, norm(wider), nn.ReLU())
                 for _ in range(checks.integer("blocks", blocks)):
                     stage.append(nn.ResidualBlock(wider, wider, dimensions=dimensions, norm=norm))
                 self.stages.append(stage)

@@ -31,7 +31,7 @@ class SECONDBackbone(nn.SparseModule):
 
         def normed(conv: nn.Conv3d | nn.SubmanifoldConv3d) -> nn.Sequential:
             norm = nn.BatchNorm(conv.out_channels, eps=1e-3, momentum=0.01)
-            return nn.Sequential(conv, norm, nn.ReLU(inplace=True))
+            return nn.Sequential(conv, norm, nn.ReLU())
 
         def same(inputs: int, outputs: int) -> nn.Sequential:
             return normed(nn.SubmanifoldConv3d(inputs, outputs, 3, bias=False))

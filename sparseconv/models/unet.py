@@ -1,7 +1,6 @@
 """Residual U-Nets."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import torch
 
@@ -10,7 +9,6 @@ from ..checks import PerAxis
 from ..derived import within_bounds
 from ..nn.blocks import Norm, check_norm, on_features
 from ..nn.convolution import Conv, ConvTranspose, SubmanifoldConv
-from ..nn.fused import upgrade_folded_norm
 from ..nn.merging import run, run_joined
 from ..nn.module import Device, member_of, placed
 from ..nn.roles import Chain, Given, declare
@@ -19,7 +17,7 @@ from ..torch_private import UpgradesState
 from .checkpointing import run_stage
 
 
-class UNet(nn.SparseModule):
+class UNet(UpgradesState, nn.SparseModule):
     """A residual U-Net. Its output has the input's sites, in their order.
 
     After the stem, each stage down is a stride-2 convolution that keeps the width, then residual
@@ -78,7 +76,7 @@ class UNet(nn.SparseModule):
             stem = member_of(SubmanifoldConv, dimensions)(
                 in_channels, width, stem_kernel_size, bias=False
             )
-            self.stem = nn.Sequential(stem, norm(width), nn.ReLU(inplace=True))
+            self.stem = nn.Sequential(stem, norm(width), nn.ReLU())
             self.down, self.up = torch.nn.ModuleList(), torch.nn.ModuleList()
             for channels, count in zip(down_channels, counts[:depth], strict=True):
                 conv = member_of(Conv, dimensions)(width, width, 2, stride=2, bias=False)
@@ -103,24 +101,21 @@ class UNet(nn.SparseModule):
             y = run_stage(stage, self.checkpoint, y)
         for stage in self.up:
             y = run_stage(stage, self.checkpoint, y, skips.pop())
-        return x.with_features(self.head(y).features)
+        return x.with_features(self.head(y.features))
 
 
-class _Stage(UpgradesState, nn.SparseModule):
+class _Stage(nn.SparseModule):
     """A change of resolution, then blocks. Going up, it lands on the skip's sites and joins it."""
 
     def __init__(self, conv: torch.nn.Module, norm: torch.nn.Module, blocks: nn.Sequential) -> None:
         super().__init__()
         self.conv, self.norm = conv, norm
-        self.relu: torch.nn.Module = nn.ReLU(inplace=True)
+        self.relu: torch.nn.Module = nn.ReLU()
         self.blocks = blocks
 
     def forward(self, x: SparseTensor, skip: SparseTensor | None = None) -> SparseTensor:
         y = run(_resampling(self, skip), x)
         return self.blocks(y) if skip is None else run_joined(self.blocks, [y, skip])
-
-    def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:
-        upgrade_folded_norm(self, state, prefix, "conv", "norm")
 
 
 def _resampling(stage: _Stage, skip: SparseTensor | None = None) -> Chain:

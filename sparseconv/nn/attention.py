@@ -27,6 +27,11 @@ class _Attention(SparseModule):
         self.proj = Linear(self.channels, self.channels, bias, device, dtype)
 
 
+def _linear(layer: torch.nn.Module, x: SparseTensor) -> SparseTensor:
+    """An adapter in a linear layer's place, such as LoRA's, is given the features."""
+    return layer(x) if isinstance(layer, SparseModule) else x.with_features(layer(x.features))
+
+
 class WindowAttention(_Attention):
     """Attention among each sample's sites that have the same `floor((c + shift) / window_size)`.
 
@@ -51,8 +56,10 @@ class WindowAttention(_Attention):
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         check_sparse("the input", x)
-        mixed = functional.window_attention(self.qkv(x), self.heads, self.window_size, self.shift)
-        return self.proj(mixed)
+        mixed = functional.window_attention(
+            _linear(self.qkv, x), self.heads, self.window_size, self.shift
+        )
+        return _linear(self.proj, mixed)
 
     def extra_repr(self) -> str:
         return f"heads={self.heads}, window_size={self.window_size}, shift={self.shift}"
@@ -86,9 +93,10 @@ class SerializedAttention(_Attention):
     ) -> SparseTensor:
         check_sparse("the input", x)
         curve, axes = self.curve if curve is None else curve, self.axes if axes is None else axes
-        qkv = self.qkv(x)
-        return self.proj(
-            functional.serialized_attention(qkv, self.heads, self.patch_size, curve, axes=axes)
+        qkv = _linear(self.qkv, x)
+        return _linear(
+            self.proj,
+            functional.serialized_attention(qkv, self.heads, self.patch_size, curve, axes=axes),
         )
 
     def extra_repr(self) -> str:

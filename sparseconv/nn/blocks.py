@@ -1,7 +1,6 @@
 """Building blocks of residual networks."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -11,7 +10,6 @@ from ..tensor import SparseTensor
 from ..torch_private import UpgradesState, registered
 from .containers import Sequential
 from .convolution import SubmanifoldConv
-from .fused import FusedBlock, upgrade_folded_norm
 from .merging import run
 from .module import ON_FEATURES, Device, SparseModule, member_of, placed
 from .norm import BatchNorm
@@ -19,7 +17,6 @@ from .roles import Branches, Chain, Sum, declare
 from .rowwise import ReLU
 
 Norm = Callable[[int], torch.nn.Module]
-_FusedBlock = FusedBlock  # Released pickles look for it here.
 
 
 def check_norm(norm: Norm) -> None:
@@ -62,14 +59,10 @@ class ResidualBlock(UpgradesState, SparseModule):
             if in_channels != out_channels:
                 self.shortcut.append(conv(in_channels, out_channels, 1, bias=False))
                 self.shortcut.append(norm(out_channels))
-        self.relu = ReLU(inplace=True)
+        self.relu = ReLU()
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         return run(_residual_chain(self), x)
-
-    def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:
-        upgrade_folded_norm(self, state, prefix, "conv1", "norm1")
-        upgrade_folded_norm(self, state, prefix, "conv2", "norm2")
 
 
 def on_features(*layers: torch.nn.Module) -> Chain:

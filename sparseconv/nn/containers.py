@@ -22,7 +22,12 @@ class Sequential(torch.nn.Sequential, SparseModule):
     does, to the one that takes a target.
     """
 
-    def forward(self, x: Any, target: Target = None) -> Any:
+    def forward(self, x: Any, *others: Any, target: Target = None) -> Any:
+        if others:
+            raise TypeError(
+                f"Sequential passes on one input, but was given {1 + len(others)}; give a target "
+                "as target=, and for other arguments write a module of your own"
+            )
         return run(Chain(self, ON_FEATURES) if target is None else _aimed(self, target), x)
 
 

@@ -23,7 +23,6 @@ from ..rulebook import Rulebook
 from ..tensor import SparseTensor, check_sparse, trusted_tensor
 from ..torch_private import registered
 from ..window import Shape, Window, make_offsets, make_window, submanifold_window
-from .fused import upgrade_convolution
 from .module import Device, SparseModule, Windowed, members_of
 from .packing import Packable, as_convolution
 from .roles import declare
@@ -83,9 +82,6 @@ class _Filters(Packable, SparseModule):
 
     def _as_filters(self, weight: Tensor) -> Tensor:
         return as_filters(weight, self.groups, self.transposed)
-
-    def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:
-        upgrade_convolution(self, state, prefix)
 
 
 class _Convolution(_Filters, Windowed):

@@ -1,8 +1,5 @@
 """torch's modules that run on a matrix of features, but not as their names suggest."""
 
-import warnings
-
-import torch
 from torch import nn
 
 _ALONG_CHANNELS = "takes each site's channels for a line of space"
@@ -28,23 +25,20 @@ _BY_CLASS: dict[type, tuple[str, str]] = {
 _SOFTMAXES = nn.Softmax, nn.LogSoftmax, nn.Softmin
 
 
-def warn_of_lookalikes(module: nn.Module) -> None:
+def refuse_lookalikes(module: nn.Module) -> None:
     """For a module that is about to be given a sparse tensor's features.
 
     Only torch's own containers are looked into, since any other may reshape what it is given.
     """
-    if torch.compiler.is_compiling():  # A graph cannot hold a warning.
-        return
     if type(module) is nn.Sequential:
         for child in module:
-            warn_of_lookalikes(child)
+            refuse_lookalikes(child)
     kind = next((base for base in type(module).__mro__ if base in _BY_CLASS), type(module))
     found = _BY_CLASS.get(kind)
     if type(module) in _SOFTMAXES and module.dim in (0, -2):
         found = "runs over the sites of all samples together", "Softmax"
     if found:
-        warnings.warn(
+        raise TypeError(
             f"on a sparse tensor's features, torch.nn.{kind.__name__} {found[0]}; use "
-            f"sparseconv.nn.{found[1]}, or wrap it in sparseconv.nn.RowWise if that is meant",
-            stacklevel=1,
+            f"sparseconv.nn.{found[1]}, or wrap it in sparseconv.nn.RowWise if that is meant"
         )

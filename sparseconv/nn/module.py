@@ -11,7 +11,7 @@ from ..checks import PerAxis
 from ..tensor import SparseTensor, trusted_tensor
 from ..window import Shape, Window
 from .few_rows import call_on_rows
-from .lookalikes import warn_of_lookalikes
+from .lookalikes import refuse_lookalikes
 from .roles import Library, RowRule, declare_library
 
 Device = torch.device | str | None
@@ -106,7 +106,7 @@ def _is_plain(module: torch.nn.Module) -> bool:
 
 
 def _on_features(module: torch.nn.Module, x: SparseTensor) -> SparseTensor:
-    warn_of_lookalikes(module)
+    refuse_lookalikes(module)
     return x.with_features(call_on_rows(module, x.features))
 
 

@@ -11,6 +11,7 @@ from ..functional.product import Product, matched_operands, uncast_parameter
 from ..handover import Reader
 from ..ops.registry import autocast, autocast_type, needs_derivative
 from ..torch_private import UpgradesState, edit_count, is_call_watched, is_ordinary_call, registered
+from .frozen_weights import WeightSample, count_all_edits
 from .roles import Convolution
 
 
@@ -20,6 +21,7 @@ class _Packed(NamedTuple):
     state: tuple[Any, ...]  # what the weight was like, and what features it was packed for
     filters: Tensor
     cache: Cache
+    sample: WeightSample
 
 
 class Packing:
@@ -94,17 +96,22 @@ class Packable(UpgradesState):
             return None
         packed = packing.packed
         if packed and packed.weight is weight and packed.state == _state(weight, features):
-            return packed
-        # It must be frozen, be really there, and count its edits.
-        is_plain = isinstance(weight, Tensor) and is_ordinary_call(weight)
-        if not is_plain or weight.requires_grad or weight.is_inference():
-            packing.packed = None
+            if packed.sample.is_current():
+                return packed
+            torch.autograd.graph.increment_version(weight)  # torch has not counted this edit.
+        # Cache only a real tensor (not fake or meta) that needs no gradient and has a version.
+        packing.packed = None
+        if not isinstance(weight, Tensor) or weight.requires_grad or weight.is_inference():
             return None
         with torch.inference_mode(False):
             memory = weight.detach()  # A view of the parameter would keep torch from swapping it.
+            if not is_ordinary_call(memory):
+                return None
             filters = self._as_filters(uncast_parameter("weight", memory, features))
+            sample = WeightSample(filters)
+        count_all_edits(weight)
         state = _state(weight, features)
-        packed = _Packed(weight, memory, state, filters, Cache(subject=(id(self), state)))
+        packed = _Packed(weight, memory, state, filters, Cache(subject=(id(self), state)), sample)
         packing.packed = packed
         return packed
 
@@ -138,6 +145,8 @@ def start_packing(layer: Packable) -> None:
     has_our_forward = getattr(layer.forward, "__module__", "").startswith("sparseconv.")
     is_safe = has_our_forward and not is_call_watched(layer)
     layer._packing = Packing() if is_safe else None
+    if is_safe:
+        count_all_edits(registered(layer, layer._weight_name))
 
 
 def filters_of(layer: Packable) -> Tensor:

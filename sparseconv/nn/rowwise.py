@@ -11,6 +11,7 @@ from ..functional.norm import RELU, Activation
 from ..functional.product import check_channels, parameter
 from ..ops.registry import autocast
 from ..tensor import SparseTensor
+from ..torch_private import UpgradesState
 from .few_rows import call_on_rows
 from .module import SparseModule
 from .roles import Role, Unchanged, declare, role_of
@@ -28,7 +29,7 @@ class OnFeatures(SparseModule):
         return super().forward(features)
 
 
-class RowWise(OnFeatures):
+class RowWise(OnFeatures, UpgradesState):
     """Applies any torch module that treats each row alone to the features."""
 
     def __init__(self, module: torch.nn.Module) -> None:
@@ -38,6 +39,13 @@ class RowWise(OnFeatures):
 
     def _on_rows(self, features: Tensor) -> Tensor:
         return call_on_rows(self.module, features)
+
+    def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:
+        """Also loads what was saved before the module was wrapped."""
+        names = self.module.state_dict() if isinstance(self.module, torch.nn.Module) else {}
+        for name in names:
+            if prefix + name in state and f"{prefix}module.{name}" not in state:
+                state[f"{prefix}module.{name}"] = state.pop(prefix + name)
 
 
 class CELU(OnFeatures, torch.nn.CELU): ...

@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import assert_same_values_and_gradients, random_coords
+from torch.testing import assert_close
+from torch.utils._pytree import tree_map
 
 import sparseconv as sc
 from sparseconv import functional
@@ -58,7 +60,78 @@ def test_interpolation_follows_the_stride():
     ]
 
 
-def test_interpolation_after_centred_windows():
-    x = sc.SparseTensor(torch.arange(32.0)[:, None] + 0.5, F.pad(torch.arange(32)[:, None], (1, 0)))
-    y = functional.avg_pool(functional.avg_pool(x, 3, 2, 1), 3, 2, 1)
-    assert functional.interpolate(y, torch.tensor([[16.0]]), 1, origin=-(4 - 1) / 2).item() == 16
+def ramp():
+    """Each site's features are the position of its centre."""
+    centres = torch.cartesian_prod(torch.arange(64.0), torch.arange(64.0)).double() * 0.5 + 3.25
+    return sc.voxelize(centres, centres, 0.5, origin=3)[0]
+
+
+def mean_of_offsets(x):
+    weight = torch.eye(2).double()[:, :, None].expand(-1, -1, 2) / 2
+    return functional.offset_conv(x, weight, [(0, -1), (1, 3)], stride=2)
+
+
+def linear_upsampling(kernel, padding):
+    line = torch.tensor(kernel).double()
+    weight = torch.eye(2)[:, :, None, None] * line[:, None] * line
+    return lambda x: functional.conv_transpose(x, weight, stride=2, padding=padding)
+
+
+# Each averages its window evenly about the middle, and so keeps a ramp exact away from its borders.
+AVERAGES = [
+    lambda x: functional.avg_pool(x, 2),
+    lambda x: functional.avg_pool(x, 3, 2, 1),
+    lambda x: functional.avg_pool(x, 3, 2, 1, sites="parent"),
+    lambda x: functional.avg_pool(x, (3, 2), 1),
+    lambda x: functional.avg_pool(x, 1, (2, 3)),
+    lambda x: functional.sum_pool(x, 2, 2, 0, 3) / 4,
+    mean_of_offsets,
+    linear_upsampling([0.5, 1, 0.5], 0),
+    linear_upsampling([0.25, 0.75, 0.75, 0.25], 1),
+]
+POINTS = torch.tensor([[19.0, 19.0], [18.3, 20.1]]).double()
+
+
+def assert_gives_positions(x):
+    assert_close(functional.interpolate(x, POINTS, 0.5, origin=3), POINTS)
+
+
+@pytest.mark.parametrize("first", AVERAGES)
+def test_a_tensor_knows_its_centres_after_any_windows(first):
+    x = first(ramp())
+    for second in AVERAGES:
+        y = second(x)
+        assert_gives_positions(y)
+        shares = functional.splat(torch.ones(1, 1).double(), POINTS[1:], 0.5, target=y, origin=3)
+        assert_close((y * shares).features.sum(0), POINTS[1])
+
+
+def test_the_centres_travel_with_the_tensor(tmp_path):
+    x = functional.avg_pool(functional.avg_pool(ramp(), 3, 2, 1), 3, 2, 1)
+    assert x.offset == (-1.5, -1.5) and "offset=(-3/2, -3/2)" in repr(x)
+    torch.save([x, x.stride], tmp_path / "x.pt")
+    loaded, stride = torch.load(tmp_path / "x.pt", weights_only=True)
+    for y in (
+        loaded,
+        x[1:],
+        sc.batch([x]).unbind()[0],
+        sc.add(x[:9], x[9:], union=True),
+        tree_map(torch.clone, x),
+        sc.SparseTensor(x.features, x.coords, stride=stride),
+        sc.SparseTensor(x.features, x.coords, stride=x.stride, reduce="mean"),
+        sc.SparseTensor(x.features, x.coords, stride=4, offset=x.offset),
+    ):
+        assert_gives_positions(y)
+    with pytest.raises(ValueError, match="offsets"):
+        sc.batch([x, functional.avg_pool(ramp(), 4)])
+
+
+def test_a_compiled_graph_knows_the_centres():
+    def rebuilt(features, coords):
+        x = functional.avg_pool(sc.SparseTensor(features, coords), 3, 2, 1)
+        return sc.SparseTensor(x.features, x.coords, stride=x.stride)
+
+    x = ramp()
+    assert_gives_positions(
+        torch.compile(rebuilt, fullgraph=True, backend="eager")(x.features, x.coords)
+    )

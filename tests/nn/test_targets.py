@@ -89,7 +89,7 @@ def test_a_target_at_another_level_gives_a_warning(levels, layer, source, right,
     ],
 )
 def test_a_lookalike_names_our_layer(levels, layer, ours):
-    with pytest.warns(UserWarning, match=rf"use sparseconv\.nn\.{ours},"):
+    with pytest.raises(TypeError, match=rf"use sparseconv\.nn\.{ours},"):
         nn.Sequential(layer)(levels[0])
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -104,8 +104,16 @@ def test_a_target_that_cannot_reach_its_layer_is_refused(levels, others):
         layers(middle, target=fine)
 
 
-def test_a_subclass_of_a_lookalike_is_warned_of(levels):
+def test_a_subclass_of_a_lookalike_is_refused(levels):
     class GroupNorm32(torch.nn.GroupNorm): ...
 
-    with pytest.warns(UserWarning, match="use sparseconv.nn.GroupNorm"):
+    with pytest.raises(TypeError, match="use sparseconv.nn.GroupNorm"):
         nn.Sequential(GroupNorm32(2, 4))(levels[0])
+
+
+def test_a_state_dict_still_loads_once_a_lookalike_is_wrapped(levels):
+    norm = torch.nn.GroupNorm(2, 4)
+    torch.nn.init.normal_(norm.weight)
+    wrapped = nn.Sequential(nn.RowWise(torch.nn.GroupNorm(2, 4)))
+    wrapped.load_state_dict(nn.Sequential(norm).state_dict())
+    assert_close(wrapped(levels[0]).features, norm(levels[0].features))

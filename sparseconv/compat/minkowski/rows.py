@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ... import checks, ops
 from ...checks import Array
+from ...tensor_base import SparseTensorBase
 from .manager import CoordinateManager, Key, default_manager, rows_by_sample
 from .options import SparseTensorQuantizationMode as Mode
 from .sites import Points, Sites
@@ -24,7 +25,8 @@ _REDUCTIONS = {
 }
 
 
-class Rows:
+class Rows(SparseTensorBase):
+    _features_name = "_F"
     # Programs written for the original read and assign the first three.
     _F: Tensor
     _C: Tensor | None = None
@@ -58,6 +60,16 @@ class Rows:
         checks.same_rows("features", self._F, "coordinates", given)
         self._manager = manager or default_manager(given.shape[1] - 1)
         return given
+
+    def _move_sites(self, device: torch.device) -> None:
+        """A manager's sites are on one device, so on another these get a manager of their own."""
+        if self._places.coordinates().device != device:
+            coordinates, stride = self._places.coordinates().to(device), self.tensor_stride
+            self._manager, self._C, self._samples = CoordinateManager(self.D), None, None
+            self._key = self._insert(coordinates, stride)
+
+    def _insert(self, coordinates: Tensor, tensor_stride: list[int]) -> Key:
+        raise NotImplementedError
 
     @property
     def _places(self) -> Sites | Points:
@@ -126,18 +138,6 @@ class Rows:
     def shape(self) -> torch.Size:
         return self._F.shape
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._F.dtype
-
-    @property
-    def device(self) -> torch.device:
-        return self._F.device
-
-    @property
-    def requires_grad(self) -> bool:
-        return self._F.requires_grad
-
     def size(self) -> torch.Size:
         return self._F.shape
 
@@ -147,10 +147,7 @@ class Rows:
     def __len__(self) -> int:
         return len(self._F)
 
-    # Unlike torch's, these four change the tensor itself.
-
-    def requires_grad_(self: Self, requires_grad: bool = True) -> Self:
-        return self._become(self._F.requires_grad_(requires_grad))
+    # As in the original, these three change the tensor itself.
 
     def float(self: Self) -> Self:
         return self._become(self._F.float())

@@ -153,6 +153,9 @@ class SparseTensor(Rows):
         check_rows(X, TensorField)
         return with_features(X, self.features_at_coordinates(X.coordinates))
 
+    def _insert(self, coordinates: Tensor, tensor_stride: list[int]) -> Key:
+        return self._manager.insert_and_map(coordinates, tensor_stride)[0]
+
     @property
     def _places(self) -> Sites:
         return find_sites(self._manager, self._key)
@@ -263,6 +266,9 @@ class TensorField(Rows):
         return rows_in_cells(
             self._manager, self._places, find_sites(self._manager, sparse_tensor_map_key)
         )
+
+    def _insert(self, coordinates: Tensor, tensor_stride: list[int]) -> Key:
+        return self._manager.insert_field(coordinates, tensor_stride)
 
     @property
     def _places(self) -> Points:

@@ -81,6 +81,8 @@ class _Filtered(_Weighted):
         self._make_parameters((taps, self.groups, inputs, outputs), taps * inputs, bias)
 
     def _as_filters(self, weight: Tensor) -> Tensor:
+        if weight.shape[1] == 1:  # So that the gradient has the strides that DDP's buckets have.
+            return weight.squeeze(1).permute(2, 1, 0)[None]
         return weight.permute(1, 3, 2, 0)
 
     def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:

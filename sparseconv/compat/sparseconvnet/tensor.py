@@ -9,15 +9,18 @@ from ... import checks
 from ...functional.product import check_channels
 from ...nn.roles import Library, declare_library
 from ...tensor import SparseTensor
+from ...tensor_base import SparseTensorBase
 from ..arrays import is_empty
 from .metadata import Metadata, metadata_of, sites_at, size_tensor
 
 
-class SparseConvNetTensor:
+class SparseConvNetTensor(SparseTensorBase):
     """[N, C] features on the sites that `metadata` has at `spatial_size`.
 
     It may be made empty and its three fields assigned later, so layers check them on each use.
     """
+
+    _features_name = "features"
 
     def __init__(
         self, features: Any = None, metadata: Any = None, spatial_size: Any = None
@@ -34,23 +37,10 @@ class SparseConvNetTensor:
     def batch_size(self) -> int:
         return self.metadata.getBatchSize(self.spatial_size)
 
-    @property
-    def requires_grad(self) -> bool:
-        return self.features.requires_grad
-
-    def detach(self) -> "SparseConvNetTensor":
-        return with_features(self, self.features.detach())
-
-    def to(self, device: Any) -> "SparseConvNetTensor":
-        """Changes this tensor, as `cuda`, `cpu` and `type` do."""
-        self.features = self.features.to(device)
+    def to(self, *args: Any, **kwargs: Any) -> "SparseConvNetTensor":
+        """As in the original it changes this tensor, and so do `cuda`, `float` and their like."""
+        self.features = self.features.to(*args, **kwargs)
         return self
-
-    def cuda(self) -> "SparseConvNetTensor":
-        return self.to("cuda")
-
-    def cpu(self) -> "SparseConvNetTensor":
-        return self.to("cpu")
 
     def type(self, t: Any = None) -> Any:
         if t is None:

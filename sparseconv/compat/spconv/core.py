@@ -11,6 +11,7 @@ from torch import Tensor
 from ... import checks, ops
 from ...checks import PerAxis
 from ...tensor import SparseTensor
+from ...tensor_base import SparseTensorBase
 from ..unsupported import leaving_out, refuse
 from .sites import IndiceData, IndiceDict, Sites
 
@@ -26,12 +27,14 @@ class ConvAlgo(enum.Enum):
     MaskSplitImplicitGemm = 2
 
 
-class SparseConvTensor:
+class SparseConvTensor(SparseTensorBase):
     """[N, C] features at [N, 1 + D] indices, the sample index first.
 
     Sites may repeat. Any field may be assigned, and `indices` edited in place, so the fields need
     agree with each other only when a layer reads them.
     """
+
+    _features_name = "_features"
 
     def __init__(
         self,
@@ -74,6 +77,10 @@ class SparseConvTensor:
     @features.setter
     def features(self, features: Tensor) -> None:
         self._features = features
+
+    def _move_sites(self, device: torch.device) -> None:
+        if self.indices.device != device:  # The saved keys hold rows on the other device.
+            self.indices, self.indice_dict = self.indices.to(device), IndiceDict()
 
     @property
     def spatial_size(self) -> int:

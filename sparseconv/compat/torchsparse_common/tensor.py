@@ -11,45 +11,40 @@ from ...checks import PerAxis
 from ...metadata import lasting
 from ...nn.roles import Library, declare_library
 from ...ops.registry import is_eager
+from ...tensor_base import SparseTensorBase
 from ...window import Shape
 from ..sites import Sites
 
 Self = TypeVar("Self", bound="Fields")
 
 
-class Fields:
+class Fields(SparseTensorBase):
     """[N, C] `feats` at [N, 4] `coords`. Any field may be assigned, and `coords` edited in place.
 
     As in the original, the methods that move or convert a tensor change it in place.
     """
 
+    _features_name = "feats"
     feats: Any
     coords: Any
 
     F = property(lambda self: self.feats, lambda self, new: setattr(self, "feats", new))
     C = property(lambda self: self.coords, lambda self, new: setattr(self, "coords", new))
 
-    def to(self: Self, device: Any, non_blocking: bool = True) -> Self:
+    def to(self: Self, device: Any = None, non_blocking: bool = True, **options: Any) -> Self:
         """A copy to the CPU is always waited for, since the host reads it at once."""
         waits = not non_blocking or str(device) == "cpu"
-        return self._change(lambda each: each.to(device, non_blocking=not waits))
-
-    def cpu(self: Self) -> Self:
-        return self._change(Tensor.cpu)
-
-    def cuda(self: Self) -> Self:
-        return self._change(Tensor.cuda)
+        self.feats = self.feats.to(device, non_blocking=not waits, **options)
+        self._move_sites(self.feats.device, non_blocking=not waits)
+        return self
 
     def detach(self: Self) -> Self:
-        return self._change(Tensor.detach)
-
-    def half(self: Self) -> Self:
-        self.feats = self.feats.half()
+        self.feats, self.coords = self.feats.detach(), self.coords.detach()
         return self
 
-    def _change(self: Self, function: Callable[[Tensor], Tensor]) -> Self:
-        self.feats, self.coords = function(self.feats), function(self.coords)
-        return self
+    def _move_sites(self, device: torch.device, non_blocking: bool = False) -> None:
+        if isinstance(self.coords, Tensor):  # Before collation they may be an array.
+            self.coords = self.coords.to(device, non_blocking=non_blocking)
 
 
 class PointTensor(Fields):

@@ -5,6 +5,7 @@ a block it stood for its norm too. In a `Sequential` it had a second, folded cop
 """
 
 import copy
+import sys
 from typing import Any
 
 import torch
@@ -12,12 +13,33 @@ from torch import Tensor
 from torch.nn.utils import parametrize
 
 from ..functional.product import Product, as_filters
+from ..models import UNet
+from ..nn import OffsetConv, ResidualBlock, blocks
+from ..nn.convolution import Conv, ConvTranspose, SubmanifoldConv
+from ..nn.module import SparseModule, call
+from ..nn.packing import Packable, Packing, packing_of
 from ..tensor import SparseTensor, aligned_features, check_sparse, trusted_tensor
-from .module import SparseModule, call
-from .packing import Packable, Packing, packing_of
+from ..torch_private import migrate_state
 
 
-def upgrade_convolution(conv: Any, state: dict[str, Any], prefix: str) -> None:
+@migrate_state.register(ResidualBlock)
+def _migrate_block(block: ResidualBlock, state: dict[str, Any], prefix: str) -> None:
+    _restore_folded_norm(block, state, prefix, "conv1", "norm1")
+    _restore_folded_norm(block, state, prefix, "conv2", "norm2")
+
+
+@migrate_state.register(UNet)
+def _migrate_unet(unet: UNet, state: dict[str, Any], prefix: str) -> None:
+    for path in "down", "up":
+        for place, stage in enumerate(getattr(unet, path)):
+            _restore_folded_norm(stage, state, f"{prefix}{path}.{place}.", "conv", "norm")
+
+
+@migrate_state.register(Conv)
+@migrate_state.register(ConvTranspose)
+@migrate_state.register(OffsetConv)
+@migrate_state.register(SubmanifoldConv)
+def _migrate_convolution(conv: Any, state: dict[str, Any], prefix: str) -> None:
     """Rewrites a fused convolution's entries of such a `state_dict`, if they are those."""
     if (
         packing_of(conv)
@@ -36,11 +58,12 @@ def upgrade_convolution(conv: Any, state: dict[str, Any], prefix: str) -> None:
         del state[prefix + "bias"]
 
 
-def upgrade_folded_norm(
+def _restore_folded_norm(
     block: torch.nn.Module, state: dict[str, Any], prefix: str, conv_name: str, norm_name: str
 ) -> None:
     """Gives a norm that was folded away the entries of one that only adds the folded bias."""
-    conv, norm = getattr(block, conv_name), getattr(block, norm_name)
+    conv: Any = getattr(block, conv_name, None)
+    norm: Any = getattr(block, norm_name, None)
     conv_prefix, norm_prefix = f"{prefix}{conv_name}.", f"{prefix}{norm_name}."
     if getattr(norm, "running_mean", None) is None or norm_prefix + "running_mean" in state:
         return
@@ -116,3 +139,8 @@ class FusedBlock(SparseModule):
     def forward(self, x: SparseTensor) -> SparseTensor:
         y = self.conv1(x)
         return self.conv2(y, residual=aligned_features(call(self.shortcut, x), y))
+
+
+# Pickles look for those two classes under the names that they had when they were written.
+sys.modules["sparseconv.nn.fused"] = sys.modules[__name__]
+vars(blocks)["_FusedBlock"] = FusedBlock
