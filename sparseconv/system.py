@@ -13,7 +13,6 @@ _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.l
 _PATIENCE = 3  # seconds that Windows is given to let go of a file
 
 if sys.platform == "win32":
-    import ctypes
     import msvcrt
 
     def memory_limit() -> int:
@@ -53,16 +52,6 @@ if sys.platform == "win32":
                         f"cannot replace {target}: another program has it open, or it is read-only"
                     ) from error
             time.sleep(0.05)
-
-    def narrow_name(path: Path) -> bytes:
-        """The name to give C++ code that opens files by `char` strings. Its folder must exist."""
-        with suppress(UnicodeEncodeError):
-            return str(path).encode("mbcs")
-        short = ctypes.create_unicode_buffer(32768)  # Short names are ASCII, where a disk has them.
-        if ctypes.windll.kernel32.GetShortPathNameW(str(path.parent), short, len(short)):
-            with suppress(UnicodeEncodeError):
-                return str(Path(short.value, path.name)).encode("mbcs")
-        raise OSError(f"the name {path} has letters outside this system's code page; set TMPDIR")
 
     def expanded(argument: Path) -> list[Path]:
         """What a command's argument stands for. The shells here leave * and ? to the program."""
@@ -112,10 +101,6 @@ else:
     def replace(source: Path, target: Path) -> None:
         """Renames in one step."""
         source.replace(target)
-
-    def narrow_name(path: Path) -> bytes:
-        """The name to give C++ code that opens files by `char` strings."""
-        return os.fsencode(path)
 
     def expanded(argument: Path) -> list[Path]:
         """What a command's argument stands for: itself, since the shell has expanded it."""

@@ -33,6 +33,12 @@ def count_all_edits(weight: Any) -> None:
         _watch_optimizers()
 
 
+def restore_class(weight: Any) -> None:
+    """Undoes `count_all_edits`, since tracers such as `make_fx` refuse a subclass of `Parameter`."""
+    if type(weight) is VersionedParameter:
+        weight.__class__ = Parameter
+
+
 @functools.cache
 def _watch_optimizers() -> None:
     register_optimizer_step_post_hook(_count_step)

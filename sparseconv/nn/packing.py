@@ -11,7 +11,7 @@ from ..functional.product import Product, matched_operands, uncast_parameter
 from ..handover import Reader
 from ..ops.registry import autocast, autocast_type, needs_derivative
 from ..torch_private import UpgradesState, edit_count, is_call_watched, is_ordinary_call, registered
-from .frozen_weights import WeightSample, count_all_edits
+from .frozen_weights import WeightSample, count_all_edits, restore_class
 from .roles import Convolution
 
 
@@ -93,6 +93,10 @@ class Packable(UpgradesState):
     def _packed_weight(self, packing: Packing, weight: Tensor, features: Tensor) -> _Packed | None:
         """What is kept of the weight as it now is, or None if nothing can be."""
         if torch.compiler.is_compiling():
+            return None
+        if not is_ordinary_call():  # A tracer is at work, and it must see the weight itself.
+            packing.packed = None
+            restore_class(weight)
             return None
         packed = packing.packed
         if packed and packed.weight is weight and packed.state == _state(weight, features):

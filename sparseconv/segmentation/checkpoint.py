@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ..io.files import replacing
 from ..io.formats import explained
+from ..migrations.surveys import CHECKPOINT_VERSION, upgraded_record
 from .folder import check_finite, from_blueprint, set_weights
-from .migrations import CHECKPOINT_VERSION, upgraded_record
 from .settings import Settings, from_plain
 
 

@@ -15,8 +15,8 @@ from torch import Tensor
 from .. import checks
 from ..io.files import destination, making, replacing
 from ..io.formats import explained
+from ..migrations.surveys import upgraded_config
 from .classes import Class
-from .migrations import upgraded_config
 from .model import AerialSegmenter, FirstSegmenter, MetricSegmenter, Segmenter
 
 SETTINGS, WEIGHTS, CHECKPOINT = "settings.json", "weights.safetensors", "checkpoint.safetensors"

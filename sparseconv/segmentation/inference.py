@@ -1,6 +1,7 @@
 """Running a model over a cloud of any size, a tile at a time."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import partial
@@ -76,7 +77,11 @@ class Labeller:
         precision: str = "float32",
     ) -> None:
         self._votes = checks.integer("votes", votes, 1, MAX_VOTES)
-        self._model = fuse(model, precision=precision)
+        with warnings.catch_warnings(record=True) as skipped:
+            warnings.simplefilter("always", UserWarning)
+            self._model = fuse(model, precision=precision)
+        for warning in skipped:
+            notice(str(warning.message))
         self._mark_noise, self._folder, self._is_ground = mark_noise, folder, is_ground
 
     def label(

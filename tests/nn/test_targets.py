@@ -56,7 +56,9 @@ def test_a_sequential_with_a_target_compiles(levels):
     net = nn.Sequential(nn.ConvTranspose2d(4, 4, 2, 2), nn.ReLU())
     torch.compiler.reset()
     compiled = torch.compile(net, fullgraph=True, backend="aot_eager")
-    assert_close(compiled(levels[1], target=levels[0]).features, net(levels[1], levels[0]).features)
+    assert_close(
+        compiled(levels[1], target=levels[0]).features, net(levels[1], target=levels[0]).features
+    )
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ class AddCoords(Layer):
 
     def forward(self, input: SparseConvNetTensor) -> SparseConvNetTensor:
         x = to_native(input)
-        half = (constant(x.spatial_shape, x.coords) - 1).double() / 2
+        half = (constant(x.spatial_shape or (), x.coords) - 1).double() / 2
         scaled = (x.coords[:, 1:] - half) / half.clamp(min=0.5)  # An axis of one cell gives zero.
         return with_features(input, torch.cat([x.features, scaled.to(x.dtype)], 1))
 

@@ -1,6 +1,6 @@
-"""Brings what earlier releases stored into today's form. No other file knows the earlier forms.
+"""Brings the model folders and training checkpoints of earlier releases into today's form.
 
-The weights of a model cannot be converted, so each format version keeps its network in `model.py`.
+Weights cannot be converted, so each format version keeps its network in `segmentation/model.py`.
 """
 
 from collections.abc import Mapping
