@@ -30,20 +30,20 @@ def export_onnx(model: torch.nn.Module, example: Any, path: str | os.PathLike[st
             A tuple of plain tensors is instead the model's arguments, which become the inputs.
 
     Raises:
-        NotImplementedError: a layer cannot be exported. The message names it.
+        NotImplementedError: a layer or an operator cannot be exported. The message names it.
     """
     checks.instance("path", path, (str, os.PathLike), "a file's path")
     if not all(map(importlib.util.find_spec, ["onnxscript", "onnxruntime"])):
         raise ModuleNotFoundError(
             "export_onnx needs sparseconv's onnx extra, which is onnxscript and onnxruntime"
         )
-    from . import comparison, libraries, tracing, translation  # These are slow to import.
+    from . import comparison, libraries, refusals, tracing, translation  # These are slow to import.
 
     frozen = fuse(model).cpu()
     inputs = libraries.inputs_like(example, frozen)
     with replacing(Path(path)) as partial:
         # A plain run comes first, so that a fault of the model's own is told as it always is.
         expected = tracing.run_untraced(fuse(model).cpu(), inputs)
-        with tracing.naming_the_layer(frozen):
+        with refusals.naming_the_layer(frozen):
             translation.write(tracing.trace(frozen, inputs), partial)
         comparison.compare(partial, inputs, expected)

@@ -1,5 +1,6 @@
 """The operators on features, in ONNX. Each has the name and the arguments that `ops` gives it."""
 
+import functools
 import math
 
 from .graph import (
@@ -12,6 +13,7 @@ from .graph import (
     cast,
     constant,
     flat,
+    keeping_nan,
     length,
     op,
     take,
@@ -111,7 +113,8 @@ def gather_max(features: Value, table: Value, reverse: Value) -> tuple[Value, Va
     pairs, lowest = all_pairs(table), _row_of(-math.inf, features.shape[1])
     values = [op.Gather(features, rows) for rows in pairs.sources.values()]
     has_none = as_column(op.ReduceMax(table, [0], keepdims=0) < constant(0, INT32))
-    maxima = op.Where(has_none, 0.0, pairs.reduced(values, lowest, op.ReduceMax))
+    maxima = pairs.reduced(values, lowest, functools.partial(keeping_nan, op.ReduceMax))
+    maxima = op.Where(has_none, 0.0, maxima)
     return maxima, op.Expand(constant(-1, INT32), op.Shape(maxima))
 
 
@@ -174,11 +177,13 @@ def mean_rows(features: Value, index: Value, count: Value | int) -> tuple[Value,
 
 
 def argmax_rows(features: Value, index: Value, count: Value | int) -> Value:
+    """The first row that holds NaN, or else the first that holds the maximum."""
     maxima = _scattered(features, index, count, constant(-math.inf, features.dtype), "max")
-    wins = op.Or(op.Equal(features, op.Gather(maxima, index)), op.IsNaN(features))
     none = length(features)
-    winners = _scattered(op.Where(wins, as_column(arange(none)), none), index, count, none, "min")
-    return op.Where(winners < none, winners, -1)
+    rows = as_column(arange(none))
+    ranks = op.Where(op.Equal(features, op.Gather(maxima, index)), rows, none)
+    best = _scattered(op.Where(op.IsNaN(features), rows - none, ranks), index, count, none, "min")
+    return op.Where(best < 0, best + none, op.Where(best < none, best, -1))
 
 
 def _scattered(

@@ -14,7 +14,7 @@ _NOISE = 1e-6  # what rounding leaves of values that cancel
 
 
 def compare(path: Path, inputs: Inputs, expected: dict[str, Tensor]) -> None:
-    """Refuses a graph that does not load, and warns of one that gives other values.
+    """Refuses a graph that does not load or run, and warns of one that gives other values.
 
     That is not an error, since a model may break ties in its own way or draw random numbers.
     """
@@ -27,8 +27,7 @@ def compare(path: Path, inputs: Inputs, expected: dict[str, Tensor]) -> None:
     try:
         found = session.run(list(expected), {k: v.numpy() for k, v in inputs.examples.items()})
     except Exception as error:
-        warnings.warn(f"the ONNX graph fails on the example: {error}", stacklevel=3)
-        return
+        raise NotImplementedError(f"the ONNX graph fails on the example: {error}") from error
     pairs = zip(expected.items(), map(torch.from_numpy, found), strict=True)
     if wrong := [name for (name, ours), theirs in pairs if not _agree(ours, theirs)]:
         warnings.warn(

@@ -80,6 +80,12 @@ def any_true(mask: Value) -> Value:
     return op.Size(op.NonZero(flat(mask))) > 0
 
 
+def keeping_nan(reduce: Callable[..., Value], values: Value, axes: Any, keepdims: int = 1) -> Value:
+    """A maximum or a minimum of floats. A runtime's may skip NaN, but a sum of sizes cannot."""
+    total = op.ReduceL1(values, axes, keepdims=keepdims)
+    return op.Where(op.IsNaN(total), total, reduce(values, axes, keepdims=keepdims))
+
+
 def refuse_if(is_wrong: Value, message: str, values: Value) -> Value:
     """Integer `values` as they are, unless the scalar `is_wrong` is true: the run then fails.
 

@@ -1,28 +1,19 @@
-"""From a model to a torch program that holds for any number of rows, or to the layer at fault."""
+"""From a model to a torch program that holds for any number of rows."""
 
 import contextlib
 import io
-import logging
 import sys
-import traceback
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn import Module
 
 from ..functional.norm import affine, normalize_rows
 from ..ops.registry import unknown_size
 from ..torch_private import ASSERTION
 from .libraries import Inputs, outputs_of, own_global_caches
-
-_BY_THE_DATA = (
-    "it needs a value of the data, or the number of sites, as a Python number. That would fix the "
-    "example's in the graph; use x.shape[0] for len(x), and torch.where for a branch"
-)
 
 
 def _open_rows(inputs: list[Tensor]) -> list[Tensor]:
@@ -31,9 +22,9 @@ def _open_rows(inputs: list[Tensor]) -> list[Tensor]:
     return [each.new_empty(rows, *each.shape[1:]) for each in inputs]
 
 
-def _required(result: Tensor, conditions: list[bool]) -> Tensor:
-    """The result, in a graph that fails unless the conditions hold."""
-    return torch.empty_like(result)
+def _required(results: list[Tensor], conditions: list[bool]) -> list[Tensor]:
+    """The results, in a graph that fails unless the conditions hold."""
+    return [each.new_empty(each.shape) for each in results]
 
 
 def _define(shapes: Callable[..., Any], schema: str) -> None:
@@ -44,7 +35,7 @@ def _define(shapes: Callable[..., Any], schema: str) -> None:
 
 
 _define(_open_rows, "(Tensor[] inputs) -> Tensor[]")
-_define(_required, "(Tensor result, SymBool[] conditions) -> Tensor")
+_define(_required, "(Tensor[] results, SymBool[] conditions) -> Tensor[]")
 
 
 class Traced(NamedTuple):
@@ -63,7 +54,7 @@ class _OnPlainTensors(Module):
         with _OnAnyRows():
             outputs = outputs_of(self.model(*self.arguments(*inputs)))
         self.note_names(outputs)
-        return [each.clone() for each in outputs.values()]  # Each needs a name of its own.
+        return torch.ops.sparseconv_export.required(list(outputs.values()), [])
 
 
 class _OnAnyRows(torch.overrides.TorchFunctionMode):
@@ -117,6 +108,7 @@ def trace(model: Module, inputs: Inputs) -> Traced:
     with _for_inference(), contextlib.redirect_stderr(io.StringIO()) as said:
         program = torch.export.export(wrapped, (blanks,), dynamic_shapes=(shapes,), strict=False)
     print(said.getvalue(), end="", file=sys.stderr)
+    _match_bounds(program.graph)
     _keep_assertions(program.graph_module)
     return Traced(program, list(inputs.examples), names)
 
@@ -135,60 +127,21 @@ def _check_types(model: Module, inputs: Inputs) -> None:
         )
 
 
+def _match_bounds(graph: torch.fx.Graph) -> None:
+    """torch's exporter fails on `clamp(0, 0.5)`, with an integer for one bound only."""
+    aten = torch.ops.aten
+    for kind in (aten.clamp, aten.clamp_, aten.clip, aten.clip_):
+        for node in graph.find_nodes(op="call_function", target=kind.default):
+            if {type(bound) for bound in node.args[1:]} == {int, float}:
+                node.args = (node.args[0], *map(float, node.args[1:]))
+
+
 def _keep_assertions(module: torch.fx.GraphModule) -> None:
     """Makes the outputs depend on what the trace assumed of sizes, which torch's exporter drops."""
     graph = module.graph
     conditions = [node.args[0] for node in graph.nodes if node.target == ASSERTION]
-    output = graph.output_node()
-    for result in output.all_input_nodes:
-        with graph.inserting_before(output):
-            kept = graph.call_function(
-                torch.ops.sparseconv_export.required.default, (result, conditions)
-            )
-        kept.meta, kept.name, result.name = dict(result.meta), result.name, kept.name
-        output.replace_input_with(result, kept)
+    (required,) = graph.find_nodes(
+        op="call_function", target=torch.ops.sparseconv_export.required.default
+    )
+    required.update_arg(1, conditions)
     module.recompile()
-
-
-@contextlib.contextmanager
-def naming_the_layer(model: Module) -> Iterator[None]:
-    """Turns an error inside a layer into a refusal that names it, and quiets torch's logs."""
-    logs = [logging.getLogger(name) for name in ("torch.onnx", "torch.fx", "torch._subclasses")]
-    levels = [log.level for log in logs]
-    try:
-        for log in logs:
-            log.setLevel(logging.CRITICAL)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # about torch's own code
-            yield
-    except Exception as error:
-        chain = list(_causes(error))
-        if (name := _innermost_layer(chain, model)) is None:
-            raise
-        is_by_data = any(isinstance(each, GuardOnDataDependentSymNode) for each in chain)
-        reason = _BY_THE_DATA if is_by_data else str(chain[-1]).strip().partition("\n")[0]
-        layer = f"layer {name!r}" if name else "the model's own forward"
-        kind = type(model.get_submodule(name)).__name__
-        raise NotImplementedError(f"cannot export {layer} ({kind}) to ONNX: {reason}") from error
-    finally:
-        for log, level in zip(logs, levels, strict=True):
-            log.setLevel(level)
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
-
-
-def _innermost_layer(errors: list[BaseException], model: Module) -> str | None:
-    """The last layer that the tracebacks were running, or translating a node of."""
-    names, found = {id(layer): name for name, layer in model.named_modules()}, None
-    for error in errors:
-        for frame, _ in traceback.walk_tb(error.__traceback__):
-            found = names.get(id(frame.f_locals.get("self")), found)
-            if isinstance(node := frame.f_locals.get("node"), torch.fx.Node):
-                paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-                inside = [path.partition(".")[2] for path in paths if path]
-                found = next((name for name in reversed(inside) if name in names.values()), found)
-    return found

@@ -10,6 +10,7 @@ from onnx_ir.passes import common as passes
 from onnxscript import ir
 
 from . import arithmetic, sites
+from .accepted import refuse_other_operators
 from .corrections import CORRECTIONS
 from .graph import BOOL, OPSET, Value, constant, length, op, refuse_if
 from .tracing import Traced
@@ -19,18 +20,18 @@ _MAX_BYTES = 2**31 - 2**27  # of weights, which leaves room for the nodes within
 
 def _open_rows(inputs: list[Value]) -> list[Value]:
     same = [op.Equal(length(each), length(inputs[0])) for each in inputs]
-    message = "the inputs must have the same number of rows"
-    return [_checked(each, same, message) for each in inputs]
+    return _checked(inputs, same, "the inputs must have the same number of rows")
 
 
-def _required(result: Value, conditions: list[Value]) -> Value:
-    return _checked(result, conditions, "tensors that a layer combines differ in their sizes")
+def _required(results: list[Value], conditions: list[Value]) -> list[Value]:
+    return _checked(results, conditions, "tensors that a layer combines differ in their sizes")
 
 
-def _checked(values: Value, conditions: list[Value], message: str) -> Value:
-    """Values of any type, if all the scalar conditions hold."""
+def _checked(tensors: list[Value], conditions: list[Value], message: str) -> list[Value]:
+    """Tensors of any type, if all the scalar conditions hold."""
     holds = functools.reduce(op.And, conditions, constant(True, BOOL))
-    return op.Reshape(values, refuse_if(op.Not(holds), message, op.Shape(values)), allowzero=1)
+    zero = refuse_if(op.Not(holds), message, constant(0))
+    return [op.Reshape(each, op.Shape(each) + zero, allowzero=1) for each in tensors]
 
 
 _DEFINITIONS: list[Callable[..., Any]] = [
@@ -69,10 +70,7 @@ def write(traced: Traced, path: Path) -> None:
     table = {getattr(torch.ops.sparseconv, each.__name__).default: each for each in _DEFINITIONS}
     own = torch.ops.sparseconv_export
     table |= {own.open_rows.default: _open_rows, own.required.default: _required}
-    table |= CORRECTIONS
-    for node in traced.program.graph.nodes:
-        if getattr(node.target, "namespace", None) == "sparseconv" and node.target not in table:
-            raise NotImplementedError(f"{node.target.name()} has no form in standard operators")
+    refuse_other_operators(traced.program, table)
     size = sum(each.nbytes for each in traced.program.state_dict.values())
     if size > _MAX_BYTES:
         raise ValueError(f"the weights take {size / 2**30:.1f} GiB, and an ONNX file holds under 2")
@@ -80,7 +78,7 @@ def write(traced: Traced, path: Path) -> None:
     # Optimising is left to the runtime, which does it as it loads the graph, and far sooner.
     exported: Any = torch.onnx.export(
         traced.program,
-        custom_translation_table=table,
+        custom_translation_table=table | CORRECTIONS,
         opset_version=OPSET,
         input_names=traced.input_names,
         output_names=traced.output_names,

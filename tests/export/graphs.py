@@ -23,6 +23,13 @@ class Forward(torch.nn.Module):
         return self.function(*self.layers, x)
 
 
+class SideBySide(torch.nn.ModuleDict):
+    """Models on one input, whose results go by their names. One export costs less than many."""
+
+    def forward(self, x):
+        return {name: model(x) for name, model in self.items()}
+
+
 def with_statistics(model):
     """In evaluation mode, with norms that are far from the identity."""
     for name, values in [*model.named_parameters(), *model.named_buffers()]:
@@ -31,14 +38,16 @@ def with_statistics(model):
     return model.eval()
 
 
-def exported(model, example, folder):
+def exported(model, example, folder, threads=1):
     """A function from the graph's inputs to its outputs by name. The file must be standard ONNX."""
     path = folder / "model.onnx"
     sc.export_onnx(model, example, path)
     onnx.checker.check_model(path, full_check=True)
     stored = onnx.load(path)
     assert [each.domain for each in stored.opset_import] == [""] and not stored.functions
+    assert "ScatterND" not in {node.op_type for node in stored.graph.node}  # Its threads race.
     options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     session = onnxruntime.InferenceSession(path, options)
@@ -70,6 +79,16 @@ def assert_gives(found, values, coords=None):
     assert_close(found, expected, **CLOSE)
 
 
+def named(y, read, name="output"):
+    """A result as a graph's outputs. `read` gives a sparse tensor's features and coordinates."""
+    if isinstance(y, dict):
+        return {k: v for key in y for k, v in named(y[key], read, f"{name}_{key}").items()}
+    if isinstance(y, torch.Tensor):
+        return {name: y}
+    features, coords = read(y)
+    return {name: features, f"{name}_coords": coords.int()}
+
+
 def assert_exports(model, channels, shape, folder, bounded=False, **options):
     """The graph gives a native model's values and rows, on other clouds than the example."""
     example = sc.SparseTensor(torch.randn(3, channels), random_coords(3, shape), **options)
@@ -77,6 +96,5 @@ def assert_exports(model, channels, shape, folder, bounded=False, **options):
     for features, coords in clouds(channels, shape, bounded):
         with torch.no_grad():
             y = model.eval()(sc.SparseTensor(features, coords, **options))
-        parts = (y,) if isinstance(y, torch.Tensor) else (y.features, y.coords)
-        assert_gives(run(features, coords), *parts)
+        assert_close(run(features, coords), named(y, lambda y: (y.features, y.coords)), **CLOSE)
     return run

@@ -1,4 +1,4 @@
-"""torch's own operators that its exporter gets wrong, and the check that would find another."""
+"""torch's operators on coordinates and keys, and the check of a new graph against its model."""
 
 import pytest
 import torch
@@ -6,7 +6,8 @@ from graphs import Forward, exported
 from torch.testing import assert_close
 
 import sparseconv as sc
-from sparseconv.export import corrections
+from sparseconv.export import corrections, graph
+from sparseconv.export.libraries import outputs_of
 
 
 def mean_by_group(rows, include_self=False):
@@ -57,38 +58,33 @@ def rows_of(count):
     return torch.randint(-(2**29), 2**29, (count, 3))
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_a_graph_gives_torchs_values(name, tmp_path):
-    run = exported(Forward(FUNCTIONS[name]), (rows_of(5),), tmp_path)
-    for count in (40, 1, 0)[: 2 if name == "unique rows" else 3]:  # torch refuses no rows there.
-        expected = FUNCTIONS[name](rows := rows_of(count))
-        expected = expected if isinstance(expected, tuple) else (expected,)
-        assert_close(tuple(run(rows).values()), expected)
+@pytest.mark.parametrize("needs_rows", [False, True])
+def test_a_graph_gives_torchs_values(needs_rows, tmp_path):
+    names = [name for name in FUNCTIONS if (name == "unique rows") == needs_rows]
+    model = Forward(lambda rows: {name: FUNCTIONS[name](rows) for name in names})
+    run = exported(model, (rows_of(5),), tmp_path)
+    for rows in map(rows_of, (40, 1) if needs_rows else (40, 1, 0)):
+        assert_close(run(rows), outputs_of(model(rows)))
+
+
+def export_with(definition, path, monkeypatch):
+    monkeypatch.setitem(corrections.CORRECTIONS, torch.ops.aten.maximum.default, definition)
+    sc.export_onnx(Forward(lambda rows: rows.maximum(-rows)), (torch.full((4, 3), -1e-4),), path)
+
+
+def test_a_mistranslation_gives_a_warning(tmp_path, monkeypatch):
+    with pytest.warns(UserWarning, match="differs from the model in output"):
+        export_with(lambda one, other: graph.op.Identity(one), tmp_path / "a.onnx", monkeypatch)
 
 
 @pytest.mark.parametrize(
     ("wrong", "message"),
     [
-        (lambda values, other: values, "differs from the model in output"),
-        (lambda values, other: corrections.op.Gather(values, [99]), "fails on the example"),
+        (lambda one, other: graph.op.Max(one, graph.cast(other)), "cannot load"),
+        (lambda one, other: graph.op.Gather(one, [99]), "fails on the example"),
     ],
 )
-def test_a_mistranslation_gives_a_warning(wrong, message, tmp_path, monkeypatch):
-    def definition(values, other):
-        return corrections.op.Identity(wrong(values, other))
-
-    monkeypatch.setitem(corrections.CORRECTIONS, torch.ops.aten.maximum.default, definition)
-    model = Forward(lambda rows: rows.maximum(-rows))
-    with pytest.warns(UserWarning, match=message):
-        sc.export_onnx(model, (torch.full((4, 3), -1e-4),), tmp_path / "model.onnx")
-
-
-def test_a_graph_that_does_not_load_is_refused(tmp_path, monkeypatch):
-    def definition(values, other):
-        return corrections.op.Max(values, corrections.cast(other))
-
-    monkeypatch.setitem(corrections.CORRECTIONS, torch.ops.aten.maximum.default, definition)
-    model = Forward(lambda rows: rows.maximum(-rows))
-    with pytest.raises(NotImplementedError, match="cannot load"):
-        sc.export_onnx(model, (torch.ones(4, 3),), tmp_path / "model.onnx")
+def test_a_graph_that_does_not_load_or_run_is_refused(wrong, message, tmp_path, monkeypatch):
+    with pytest.raises(NotImplementedError, match=message):
+        export_with(wrong, tmp_path / "a.onnx", monkeypatch)
     assert not list(tmp_path.iterdir())

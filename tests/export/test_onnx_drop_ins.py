@@ -6,14 +6,26 @@ from pathlib import Path
 
 import pytest
 import torch
-from graphs import Forward, assert_gives, clouds, exported, with_statistics
+from cheaper import slow
+from graphs import (
+    CLOSE,
+    Forward,
+    SideBySide,
+    assert_gives,
+    clouds,
+    exported,
+    named,
+    with_statistics,
+)
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from torch.nn import BatchNorm1d, Linear, ReLU, Sequential
+from torch.testing import assert_close
 
 from sparseconv.compat import minkowski as ME
 from sparseconv.compat import sparseconvnet as scn
 from sparseconv.compat import spconv, spconv1, torchsparse, torchsparse1
 
+pytestmark = pytest.mark.filterwarnings("ignore:a strided layer dropped every site")
 C, SHAPE = 3, (8, 8, 8)
 RECORDED = Path(__file__).parents[1] / "compat/recorded"
 
@@ -27,7 +39,7 @@ def check(model, make, read, folder, bounded=False, repeats=False):
     for features, coords in given:
         with torch.no_grad():
             y = model(make(features, coords))
-        assert_gives(run(features, coords), *((y,) if isinstance(y, torch.Tensor) else read(y)))
+        assert_close(run(features, coords), named(y, read), **CLOSE)
     return run
 
 
@@ -85,9 +97,9 @@ SPCONV = {
 
 
 @pytest.mark.filterwarnings("ignore:layers with different kernels")
-@pytest.mark.parametrize("name", SPCONV)
-def test_spconv(name, tmp_path):
-    run = check(SPCONV[name](), spconv_tensor, lambda y: (y.features, y.indices), tmp_path, True)
+def test_spconv(tmp_path):
+    models = SideBySide({name: make() for name, make in SPCONV.items()})
+    run = check(models, spconv_tensor, lambda y: (y.features, y.indices), tmp_path, True)
     with pytest.raises(InvalidArgument, match="duplicate rows"):
         run(torch.ones(2, C), torch.zeros(2, 4, dtype=torch.int32))
 
@@ -135,9 +147,10 @@ def test_the_manuals_wrapper(tmp_path):
 
 
 def scn_network(mode):
-    unet = scn.UNet(3, 1, [4, 5], residual_blocks=True, leakiness=0.1)
-    first = scn.InputLayer(3, 8, mode), scn.SubmanifoldConvolution(3, C, 4, 3, False)
-    return scn.Sequential(*first, unet, scn.BatchNormReLU(4), scn.OutputLayer(3))
+    """A mode is a way to merge repeated sites, so one of them will do for a U-Net."""
+    unet = [scn.UNet(3, 1, [4, 5], residual_blocks=True, leakiness=0.1)] if mode == 0 else []
+    first = scn.InputLayer(3, 8, mode), scn.SubmanifoldConvolution(3, C, 4, 1 if mode else 3, False)
+    return scn.Sequential(*first, *unet, scn.BatchNormReLU(4), scn.OutputLayer(3))
 
 
 def as_list(features, coords):
@@ -148,20 +161,21 @@ def scn_parts(y):
     return y.features, y.get_spatial_locations().roll(1, 1)
 
 
-@pytest.mark.parametrize("mode", range(5))
-def test_sparseconvnet(mode, tmp_path):
-    check(scn_network(mode), as_list, None, tmp_path, bounded=True, repeats=mode > 0)
+@pytest.mark.parametrize("modes", [slow([0]), [1, 2, 3, 4]], ids=str)
+def test_sparseconvnet(modes, tmp_path):
+    models = SideBySide({str(mode): scn_network(mode) for mode in modes})
+    check(models, as_list, None, tmp_path, bounded=True, repeats=0 not in modes)
 
 
-@pytest.mark.parametrize("dense", [False, True])
-def test_sparseconvnet_from_its_tensor(dense, tmp_path):
+def test_sparseconvnet_from_its_tensor(tmp_path):
     layers = scn.MaxPooling(3, 2, 2), scn.FullConvolution(3, C, 2, 3, 2, True)
-    layers += scn.AveragePooling(3, 3, 3), *[scn.SparseToDense(3, 2)] * dense
+    ends = SideBySide({"sparse": scn.Identity(), "dense": scn.SparseToDense(3, 2)})
 
     def make(features, coords):
         return scn.InputLayer(3, 8)([coords.roll(-1, 1), features, 1])
 
-    check(scn.Sequential(*layers), make, scn_parts, tmp_path, bounded=True)
+    model = Sequential(scn.Sequential(*layers, scn.AveragePooling(3, 3, 3)), ends)
+    check(model, make, scn_parts, tmp_path, bounded=True)
 
 
 def me(kind, *arguments, **options):
@@ -203,12 +217,12 @@ MINKOWSKI = {
 }
 
 
-@pytest.mark.parametrize("name", MINKOWSKI)
+@pytest.mark.parametrize("name", ["a U-Net", slow("a generator"), slow("a classifier")])
 def test_minkowski(name, tmp_path):
     check(MINKOWSKI[name](), ME.SparseTensor, lambda y: (y.F, y.C), tmp_path, repeats=True)
 
 
-@pytest.mark.parametrize("options", [{}, {"shape": (5, 2, 5, 5, 5), "min_coordinate": -2}])
+@pytest.mark.parametrize("options", [slow({}), {"shape": (5, 2, 5, 5, 5), "min_coordinate": -2}])
 def test_minkowskis_dense(options, tmp_path):
     model = Forward(lambda conv, x: conv(x).dense(**options)[0], me("Convolution", C, 2, 2, 2))
     run = check(model, ME.SparseTensor, None, tmp_path, bounded=True)
@@ -220,7 +234,7 @@ def test_minkowskis_fields(tmp_path):
     def make(features, coords):
         return ME.TensorField(features, coords.float())
 
-    model = Forward(lambda conv, x: conv(x.sparse()).slice(x).F, me("Convolution", C, 2, 3))
+    model = Forward(lambda conv, x: conv(x.sparse()).slice(x).F, me("Convolution", C, 2, (1, 3, 1)))
     run, (features, coords) = (
         exported(model, make(*clouds(C, SHAPE)[0]), tmp_path),
         clouds(C, SHAPE)[4],
@@ -256,7 +270,7 @@ def torchsparse_network(library):
 
 
 @pytest.mark.filterwarnings("ignore:as in TorchSparse")
-@pytest.mark.parametrize("negative", [False, True])
+@pytest.mark.parametrize("negative", [False, slow(True)])
 def test_torchsparse(negative, tmp_path):
     torchsparse.tensor.set_allow_negative_coordinates(negative)
     try:
@@ -272,10 +286,11 @@ def test_torchsparses_union(tmp_path):
         moved.C = x.C + x.C.new_tensor([0, 0, 1, 0])
         return conv(torchsparse.generative_add(x, moved))
 
-    model = Forward(forward, torchsparse.nn.Conv3d(C, 2, 3))
+    model = Forward(forward, torchsparse.nn.Conv3d(C, 2, (1, 3, 1)))
     check(model, torchsparse.SparseTensor, lambda y: (y.F, y.C), tmp_path)
 
 
+@pytest.mark.slow
 def test_torchsparse1(tmp_path):
     def make(features, coords):
         return torchsparse1.SparseTensor(features, coords.roll(-1, 1))

@@ -3,7 +3,18 @@
 import pytest
 import torch
 from catalogue import CHANNELS, LAYERS, SIDE, SIMPLE
-from graphs import CLOSE, Forward, assert_exports, assert_gives, clouds, exported, with_statistics
+from cheaper import slow
+from graphs import (
+    CLOSE,
+    Forward,
+    SideBySide,
+    assert_exports,
+    assert_gives,
+    clouds,
+    exported,
+    named,
+    with_statistics,
+)
 from torch.testing import assert_close
 
 import sparseconv as sc
@@ -14,10 +25,25 @@ C, PLANE = CHANNELS, (SIDE, SIDE)
 WITH_SITES = [name for name in LAYERS if name not in SIMPLE and "broadcast" not in name]
 
 
-@pytest.mark.parametrize("name", WITH_SITES)
-def test_a_layer_of_the_catalogue(name, tmp_path):
-    layer = with_statistics(LAYERS[name].make(2))
-    assert_exports(layer, C, PLANE, tmp_path, LAYERS[name].bounded)
+@pytest.mark.parametrize("bounded", [False, True])
+def test_the_layers_of_the_catalogue(bounded, tmp_path):
+    layers = {name: LAYERS[name].make(2) for name in WITH_SITES if LAYERS[name].bounded == bounded}
+    assert_exports(with_statistics(SideBySide(layers)), C, PLANE, tmp_path, bounded)
+
+
+def test_nan_passes_through_a_maximum_and_a_relu(tmp_path):
+    layers = {
+        "pool": nn.MaxPool2d(2, 2),
+        "global": nn.GlobalMaxPool(),
+        "relu": nn.Sequential(nn.SubmanifoldConv2d(C, C, 1), nn.BatchNorm(C), nn.ReLU()),
+        "leaky": nn.Sequential(nn.Linear(C, C), nn.LeakyReLU()),
+    }
+    model, (features, coords) = with_statistics(SideBySide(layers)), clouds(C, PLANE)[0]
+    run = exported(model, sc.SparseTensor(features, coords), tmp_path)
+    features = features.sign().masked_fill(torch.rand(features.shape) < 0.1, torch.nan)
+    expected = named(model(sc.SparseTensor(features, coords)), lambda y: (y.features, y.coords))
+    assert all(expected[f"output_{name}"].isnan().any() for name in layers)
+    assert_close(run(features, coords), expected, equal_nan=True, **CLOSE)
 
 
 def test_every_row_wise_layer(tmp_path):
@@ -26,7 +52,7 @@ def test_every_row_wise_layer(tmp_path):
     assert_exports(with_statistics(model), C, PLANE, tmp_path)
 
 
-@pytest.mark.parametrize("d", [1, 2, 3, 4])
+@pytest.mark.parametrize("d", [1, slow(2), 3, slow(4)])
 def test_convolutions_in_any_dimension(d, tmp_path):
     def conv(kind, *arguments, **options):
         return getattr(nn, f"{kind}{d}d")(*arguments, **options)
@@ -86,29 +112,30 @@ COMPOSITES = {
 }
 
 
-@pytest.mark.parametrize("name", COMPOSITES)
-def test_a_composite(name, tmp_path):
-    assert_exports(with_statistics(COMPOSITES[name]()), C, PLANE, tmp_path)
+def test_composites(tmp_path):
+    models = SideBySide({name: make() for name, make in COMPOSITES.items()})
+    assert_exports(with_statistics(models), C, PLANE, tmp_path)
 
 
 @pytest.mark.parametrize("bounds", [None, PLANE])
 def test_to_dense(bounds, tmp_path):
     model = nn.Sequential(nn.Conv2d(C, 2, 2, 2), nn.ToDense(), torch.nn.Tanh())
+    head = [torch.nn.Conv2d(2, 2, 1), torch.nn.BatchNorm2d(2)] if bounds else []
+    model = with_statistics(torch.nn.Sequential(model, *head))
     assert_exports(model, C, PLANE, tmp_path, bounded=True, spatial_shape=bounds)
 
 
-SMALL = {"stem_channels": 4, "down_channels": [4, 6]}
+SMALL = {"stem_channels": 4, "down_channels": [6]}
 MODELS = {
-    "UNet": lambda: models.UNet(C, 3, **SMALL),
+    "UNet": lambda: models.UNet(C, 3, stem_channels=4, down_channels=[4, 6], dimensions=2),
     "UNet, checkpointed": lambda: models.UNet(C, 3, **SMALL, dimensions=2, checkpoint=True),
-    "ResNet": lambda: models.ResNet(C, 3, stem_channels=4, channels=[4, 6], blocks=1),
+    "ResNet": lambda: models.ResNet(C, 3, stem_channels=4, channels=[4, 6], blocks=1, dimensions=2),
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [slow("UNet"), "UNet, checkpointed", slow("ResNet")])
 def test_a_model(name, tmp_path):
-    shape = PLANE if "checkpointed" in name else (6, 5, 7)
-    assert_exports(with_statistics(MODELS[name]()), C, shape, tmp_path)
+    assert_exports(with_statistics(MODELS[name]()), C, PLANE, tmp_path)
 
 
 @pytest.mark.slow
@@ -117,6 +144,7 @@ def test_a_minkunet(name, tmp_path):
     assert_exports(with_statistics(getattr(models, name)(C, 5)), C, (9, 9, 9), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_detectors_backbone_with_all_its_levels(tmp_path):
     def heads(backbone, x):
         *levels, last = backbone.levels(x)
@@ -134,7 +162,7 @@ def test_a_detectors_backbone_with_all_its_levels(tmp_path):
         assert_close(run(features, coords), expected, **CLOSE)
 
 
-@pytest.mark.parametrize("samples", [1, 3])
+@pytest.mark.parametrize("samples", [slow(1), 3])
 def test_points_and_voxels(samples, tmp_path):
     def cloud(count, shift=0.0):
         points = torch.rand(count, 3, dtype=torch.float64) + shift
@@ -155,13 +183,14 @@ def test_a_lower_precision_is_exported_in_float32(tmp_path):
 
 
 def test_keys_near_the_limit_are_exact(tmp_path):
-    """Neighbours in opposite corners of a box of nearly 2^61 cells, where float64 cannot count."""
+    """Neighbours in opposite corners of boxes that int32 and float64 cannot count, up to 2^61."""
     model = nn.Sequential(nn.SubmanifoldConv3d(C, C, 3), nn.Conv3d(C, 2, 2, 2))
     features, coords = clouds(C, (4, 4, 4))[1]
     run = exported(model, sc.SparseTensor(features, coords), tmp_path)
-    corner = torch.tensor([0, 2**21 - 99, 2**20 - 99, 2**20 - 99], dtype=torch.int32)
-    x = sc.SparseTensor(torch.cat([features, -features]), torch.cat([coords + corner, coords]))
-    assert_gives(run(x.features, x.coords), model(x).features, model(x).coords)
+    for bits in (11, 10, 10), (11, 11, 10), (11, 11, 11), (18, 18, 18), (21, 20, 20):
+        corner = torch.IntTensor([0, *(2**n + (99 if n < 20 else -99) for n in bits)])
+        x = sc.SparseTensor(torch.cat([features, -features]), torch.cat([coords + corner, coords]))
+        assert_gives(run(x.features, x.coords), model(x).features, model(x).coords)
 
 
 def test_batches_are_joined(tmp_path):

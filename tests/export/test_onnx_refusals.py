@@ -44,7 +44,7 @@ def untranslatable(x):
     ],
 )
 def test_a_layer_is_refused_by_name_and_the_old_file_stays(layer, reason, tmp_path, capfd):
-    model = nn.Sequential(nn.SubmanifoldConv3d(C, C, 3), nn.Sequential(nn.ReLU()))
+    model = nn.Sequential(nn.SubmanifoldConv3d(C, C, 1), nn.Sequential(nn.ReLU()))
     model = Forward(lambda first, last, x: last(first(x)), model, layer)
     (path := tmp_path / "model.onnx").write_text("old")
     name = rf"layer 'layers\.1' \({type(layer).__name__}\) to ONNX: .*{reason}"
@@ -105,7 +105,7 @@ BAD_CLOUDS = [
 
 
 def test_a_graph_fails_on_a_bad_cloud(tmp_path):
-    model = nn.Sequential(nn.SubmanifoldConv3d(C, C, 3), nn.ConvTranspose3d(C, 2, 2, 2))
+    model = nn.Sequential(nn.SubmanifoldConv3d(C, C, 2), nn.ConvTranspose3d(C, 2, 2, 2))
     run = exported(model, example(), tmp_path)
     for coords, message in BAD_CLOUDS:
         with pytest.raises(InvalidArgument, match=f"sparseconv: .*{message}"):

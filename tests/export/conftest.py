@@ -1,0 +1,22 @@
+import functools
+
+import pytest
+from onnxscript import ir
+from torch.onnx._internal.exporter import _registration, _schemas
+
+SOURCES = functools.cache(_registration.onnxscript_apis.get_torchlib_ops)
+FUNCTIONS = functools.cache(_schemas.op_signature_from_function)
+SCHEMAS = {}
+
+
+def from_op_schema(schema, parse=ir.schemas.OpSignature.from_op_schema):
+    key = schema.domain, schema.name, schema.since_version
+    return SCHEMAS.get(key) or SCHEMAS.setdefault(key, parse(schema))
+
+
+@pytest.fixture(autouse=True)
+def cached_signatures(monkeypatch):
+    """torch's exporter parses its operators again for each export, which is half of a small one."""
+    monkeypatch.setattr(_registration.onnxscript_apis, "get_torchlib_ops", SOURCES)
+    monkeypatch.setattr(_schemas, "op_signature_from_function", FUNCTIONS)
+    monkeypatch.setattr(ir.schemas.OpSignature, "from_op_schema", from_op_schema)
