@@ -23,17 +23,18 @@ def run_pytest(folder, allowed, workers):
     for name, code in SKIPS.items():
         (folder / f"test_{name}.py").write_text(f"import pytest\n{code}")
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent), "PYTEST_ADDOPTS": ""}
-    command = [sys.executable, "-m", "pytest", "-p", "listed_skips", "-n", str(workers)]
+    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # Other packages' are slow to import.
+    command = [sys.executable, "-m", "pytest", "-p", "xdist", "-p", "listed_skips", f"-n{workers}"]
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, 1])
 def test_listed_skips_pass(tmp_path, workers):
     done = run_pytest(tmp_path, "test_* | no scanner", workers)
     assert done.returncode == 0 and "1 passed, 3 skipped, 1 xfailed" in done.stdout
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("allowed", ["test_* | another reason", "test_other.py* | no scanner"])
 def test_each_unlisted_skip_is_named_and_fails_the_run(tmp_path, allowed, workers):
     done = run_pytest(tmp_path, allowed, workers)

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from cheaper import in_new_process, slow
 from platforms import IS_WINDOWS
 from surveys import CLASSES, codes_in, refuses, run, write_survey
 
@@ -110,7 +111,7 @@ def test_every_format_is_written_read_and_replaced_under_any_name(
     assert list(folder.iterdir()) == [path]
 
 
-@pytest.mark.parametrize("encoding", ["cp437", "cp1252"])
+@pytest.mark.parametrize("encoding", [slow("cp437"), "cp1252"])
 def test_training_and_labelling_under_any_name_on_a_console_that_is_not_utf8(tmp_path, encoding):
     def command(*arguments):
         words = [sys.executable, "-m", "sparseconv", *map(str, arguments)]
@@ -184,8 +185,8 @@ print(len(ours - before), len(threads() - ours), len(ours - threads()))
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="Apple's compiler has no OpenMP")
 def test_the_kernels_start_threads_that_last_and_are_torchs_own():
-    started, added, ended = subprocess.check_output([sys.executable, "-c", THREADS]).split()
-    assert int(started) >= 4 and (added, ended) == (b"0", b"0")
+    started, added, ended = in_new_process(THREADS).split()
+    assert int(started) >= 4 and (added, ended) == ("0", "0")
 
 
 def test_one_python_file_and_one_cpp_file_know_the_operating_system():

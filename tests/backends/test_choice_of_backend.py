@@ -1,16 +1,14 @@
 """Which kernels a processor gets, and a CUDA device that lacks Triton or cuda-bindings."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
+from cheaper import in_new_process
 
 from sparseconv.backends import cpu
 
 SCRIPT = """
-import sys, warnings, torch, sparseconv
-sys.modules[sys.argv[1]] = None  # It cannot be imported now.
+import os, sys, warnings, torch, sparseconv
+sys.modules[os.environ["MISSING"]] = None  # It cannot be imported now.
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     for index in (0, 1, 0):
@@ -22,7 +20,7 @@ print(*(each.message for each in caught if "sparseconv" in str(each.message)), s
 
 def without(package):
     """The modules that multiply and that find neighbours, and the warnings."""
-    printed = subprocess.check_output([sys.executable, "-c", SCRIPT, package], text=True)
+    printed = in_new_process(SCRIPT, MISSING=package)
     homes, *warnings = printed.replace("sparseconv.backends.", "").splitlines()
     return homes.split(), warnings
 

@@ -1,12 +1,10 @@
 """The pool that the CPU kernels' scratch and large results come from."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
+from cheaper import in_new_process
 
 from sparseconv.backends import cpu
 
@@ -35,8 +33,7 @@ for size in range(2**22, 2**24, 2**18):  # Each is too large for what the last o
     del parts
 print((psutil.Process().memory_info().rss - before) >> 20)
 """
-    done = run_in_mode("on", code)
-    assert done.returncode == 0 and 60 < int(done.stdout) < 120, done  # MiB; the largest took 63.
+    assert 60 < int(in_new_process(code, SPARSECONV_POOL="on")) < 120  # MiB; the largest took 63.
 
 
 # Prints what new blocks hold. It runs in a process of its own, since the mode is read only once.
@@ -61,16 +58,8 @@ print(json.dumps({
 """
 
 
-def run_in_mode(mode, code):
-    environment = os.environ | {"SPARSECONV_POOL": mode}
-    command = [sys.executable, "-c", code]
-    return subprocess.run(command, env=environment, capture_output=True, text=True)
-
-
 def new_blocks(mode):
-    done = run_in_mode(mode, PROBE)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+    return json.loads(in_new_process(PROBE, SPARSECONV_POOL=mode))
 
 
 @pytest.mark.parametrize(("mode", "reused"), [("", True), ("on", True), ("off", False)])
@@ -89,5 +78,5 @@ def test_the_nan_mode_fills_small_large_and_reused_blocks():
 def test_an_unknown_mode_is_refused_by_the_first_layer():
     code = "import torch, sparseconv as sc\n"
     code += "sc.nn.Conv1d(1, 1, 1)(sc.SparseTensor.from_dense(torch.ones(1, 1, 3)))"
-    error = run_in_mode("of", code).stderr
-    assert "ValueError: SPARSECONV_POOL must be on, off or nan, got 'of'" in error
+    with pytest.raises(ValueError, match="SPARSECONV_POOL must be on, off or nan, got 'of'"):
+        in_new_process(code, SPARSECONV_POOL="of")

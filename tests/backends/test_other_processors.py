@@ -35,6 +35,7 @@ def passed(*command):
     return re.findall(r"(.+), \d+ lanes by \d vectors: \d{3} of", run.stdout)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(IS_WINDOWS, reason="it builds a program with a Unix compiler")
 def test_the_widest_tile_shapes_and_every_narrow_multiply_on_any_processor(tmp_path):
     assert len(passed(built(tmp_path, "c++", ["-O0", "-DWIDE"]))) == 13

@@ -1,9 +1,7 @@
 """`compat.install`, in a process of its own, since it changes what `import` gives."""
 
-import subprocess
-import sys
-
 import pytest
+from cheaper import in_new_process
 
 START = """
 import sys, types, warnings
@@ -91,8 +89,7 @@ if NAME == "torchsparse":
 
 
 def run(script):
-    done = subprocess.run([sys.executable, "-c", START + script], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    in_new_process(START + script)
 
 
 def test_the_original_names_resolve_only_when_asked_and_never_over_the_real_library():

@@ -8,6 +8,7 @@ import oracle
 import pytest
 import torch
 import torch.nn.functional as F
+from cheaper import seeds
 from oracle import assert_same_values_and_gradients, densify, random_coords, read, site_set
 from torch.testing import assert_close
 
@@ -74,7 +75,7 @@ class Case:
         assert_same_values_and_gradients(y.features, expected, self.leaves, **self.tolerance)
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", seeds(12, 36))
 def test_submanifold(every_kernel, seed):
     c = Case(seed)
     y = sc.functional.submanifold_conv(c.x, c.weight, c.bias, dilation=c.dilation, groups=c.groups)
@@ -82,7 +83,7 @@ def test_submanifold(every_kernel, seed):
     c.check(y, oracle.same_conv(*c.dense, c.dilation, c.groups))
 
 
-@pytest.mark.parametrize("seed", range(54))
+@pytest.mark.parametrize("seed", seeds(18, 54))
 @pytest.mark.filterwarnings("ignore:the target is at a level")
 def test_regular(every_kernel, seed):
     c, mode = Case(100 + seed), ("reach", "parent", "target")[seed // 6 % 3]
@@ -101,7 +102,7 @@ def test_regular(every_kernel, seed):
     c.check(y, dense)
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", seeds(12, 36))
 @pytest.mark.filterwarnings("ignore:the target is at a level")
 def test_transposed(every_kernel, seed):
     c = Case(200 + seed, transposed=True)

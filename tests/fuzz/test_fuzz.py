@@ -15,6 +15,7 @@ import numpy as np
 import parser_cases
 import pytest
 import torch
+from cheaper import slow
 
 import sparseconv as sc
 from sparseconv.backends import _native
@@ -29,11 +30,12 @@ def test_every_operator_and_native_function_has_a_case():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory needs Linux")
-def test_a_short_spell():
+@pytest.mark.parametrize("cases", ["40", slow("150")])
+def test_a_short_spell(cases):
     script = Path(__file__).with_name("fuzz.py")
-    command = [sys.executable, script, "native", "parsers", "--seed", "0", "--cases", "150"]
+    command = [sys.executable, script, "native", "parsers", "--seed", "0", "--cases", cases]
     printed = subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout
-    assert len(re.findall(r": 150 cases, \d+ refused, 0 failed", printed)) == 2, printed
+    assert len(re.findall(rf": {cases} cases, \d+ refused, 0 failed", printed)) == 2, printed
 
 
 def test_the_files_are_valid_before_they_are_damaged(tmp_path):

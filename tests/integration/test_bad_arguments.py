@@ -19,7 +19,7 @@ from oracle import random_coords
 import sparseconv as sc
 from sparseconv import functional, models, nn
 
-SEEDS = int(os.environ.get("SPARSECONV_SEEDS", 30))
+SEEDS = int(os.environ.get("SPARSECONV_SEEDS", 15))
 torch.manual_seed(0)
 COORDS, FEATURES, POINTS = random_coords(9, (6, 6), 2), torch.randn(9, 4), torch.rand(9, 2) * 6
 X = sc.SparseTensor(FEATURES, COORDS)

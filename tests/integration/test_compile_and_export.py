@@ -1,12 +1,11 @@
 """Layers and models under `torch.compile` and `torch.export`."""
 
 import copy
-import subprocess
-import sys
 
 import pytest
 import torch
 from catalogue import CHANNELS, LAYERS, SAMPLES, SIDE, SIMPLE, inputs, unet
+from cheaper import in_new_process, slow
 from platforms import COMPILER
 from torch.testing import assert_close
 
@@ -42,8 +41,9 @@ def assert_one_graph_serves(net, counts=(31, 55, 100), make=inputs, **options):
     return compiled
 
 
-def test_one_compiled_graph_serves_a_unet_at_every_size():
-    compiled = assert_one_graph_serves(FromRows(unet()), backend=COMPILER)
+@pytest.mark.parametrize("compiler", ["aot_eager", slow(COMPILER)])
+def test_one_compiled_graph_serves_a_unet_at_every_size(compiler):
+    compiled = assert_one_graph_serves(FromRows(unet()), backend=compiler)
     features, coords = inputs(40)
     coords[1] = coords[0]
     with pytest.raises(ValueError, match="duplicate"):
@@ -88,7 +88,8 @@ def test_a_compiled_model_takes_and_gives_sparse_tensors():
 
 
 LOAD_AND_RUN = """
-import torch, sparseconv
+import os, torch, sparseconv
+os.chdir(os.environ["FOLDER"])
 program = torch.export.load("program.pt2").module()
 with torch.no_grad():
     torch.save([program(*given) for given in torch.load("inputs.pt")], "outputs.pt")
@@ -101,7 +102,7 @@ def test_an_exported_unet_runs_on_other_clouds_in_a_new_process(tmp_path):
     with (tmp_path / "program.pt2").open("wb") as file:  # On Windows, torch opens only ASCII names.
         torch.export.save(program, file)
     torch.save(clouds, tmp_path / "inputs.pt")
-    subprocess.run([sys.executable, "-c", LOAD_AND_RUN], cwd=tmp_path, check=True)
+    in_new_process(LOAD_AND_RUN, FOLDER=str(tmp_path))
     for y, given in zip(torch.load(tmp_path / "outputs.pt"), clouds, strict=True):
         assert_close(y.to_dense(spatial_shape=SIDE), net(*given).to_dense(spatial_shape=SIDE))
 

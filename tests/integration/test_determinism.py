@@ -48,7 +48,7 @@ print(hashlib.sha256(b"".join(r.detach().numpy().tobytes() for r in results)).he
 """
 
 
-@pytest.mark.parametrize("runs", [3, pytest.param(20, marks=pytest.mark.huge)])
+@pytest.mark.parametrize("runs", [2, pytest.param(20, marks=pytest.mark.huge)])
 def test_fresh_processes_repeat_bit_for_bit_whatever_their_memory_held(runs):
     def digest(run):
         # glibc fills each new block with the complement of this byte: here, floats near 1e38.

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from cheaper import seeds
 
 ROOT = Path(__file__).parents[2]
 PAGES = [
@@ -24,12 +25,13 @@ PAGES = [
         ("training_loop", [120, 0], 0.95),  # All ground gives 0.75.
     ],
 )
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", seeds(1, 3))
 def test_an_example(name, size, least, seed):
     torch.manual_seed(seed)
     assert runpy.run_path(ROOT / "examples" / f"{name}.py")["main"](*size) > least
 
 
+@pytest.mark.slow
 def test_the_point_transformer_learns_real_lidar(data):
     main = runpy.run_path(ROOT / "examples/point_transformer.py")["main"]
     assert main(data / "lidar", 60) > 0.5  # One class for all gives under 0.2.

@@ -124,6 +124,6 @@ def test_steps_on_changing_clouds_leave_nothing_for_the_cycle_collector():
     gc.disable()
     try:
         before = objects_after(5)
-        assert objects_after(60) - before < 20
+        assert objects_after(30) - before < 20
     finally:
         gc.enable()

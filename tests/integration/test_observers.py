@@ -1,11 +1,9 @@
 """Whatever watches or alters operators sees ours, though an ordinary call skips the dispatcher."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 from catalogue import CHANNELS, LAYERS, SAMPLES, SIDE, SIMPLE, links
+from cheaper import in_new_process
 from oracle import random_coords
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -156,7 +154,7 @@ def test_forward_mode_is_refused_by_the_operator_that_a_saved_program_calls():
 )
 def test_the_formulas_are_registered_in_either_order_of_import(modules):
     check = "assert torch.ops.sparseconv.gather_multiply in torch.utils.flop_counter.flop_registry"
-    subprocess.run([sys.executable, "-c", f"import {modules}; {check}"], check=True)
+    in_new_process(f"import {modules}; {check}")
 
 
 def test_the_profiler_sees_operators_by_name():

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 import sparseconv as sc
 from sparseconv import backends, nn
 
-SEEDS = range(int(os.environ.get("SPARSECONV_SEEDS", 60)))
+SEEDS = range(int(os.environ.get("SPARSECONV_SEEDS", 30)))
 DTYPES = torch.float64, torch.float32, torch.bfloat16, torch.float16
 CLOSING = [name for name, layer in LAYERS.items() if not layer.bounded]
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from cheaper import slow
 from oracle import assert_same_values_and_gradients, random_coords
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -83,8 +84,8 @@ def test_under_autocast(name, dtype):
 
 @pytest.mark.parametrize(
     ("name", "compiler"),
-    [("shifted", "aot_eager"), ("hilbert", "aot_eager")]
-    + [pytest.param(name, "inductor", marks=pytest.mark.slow) for name in ("window", "z")],
+    [("shifted", "aot_eager"), slow("hilbert", "aot_eager")]
+    + [slow(name, "inductor") for name in ("window", "z")],
 )
 def test_one_compiled_graph_serves_every_size(name, compiler):
     torch.compiler.reset()

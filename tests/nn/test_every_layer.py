@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from catalogue import CHANNELS, LAYERS, SAMPLES, SIDE, SIMPLE, offsets_of
+from cheaper import slow
 from oracle import assert_same_values_and_gradients, random_coords, site_set
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -13,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import sparseconv as sc
 from sparseconv import nn
 
-CASES = [(name, d) for name in LAYERS for d in ([2] if name in SIMPLE else [1, 2, 3, 4])]
+CASES = [(name, d) for name in LAYERS for d in ([2] if name in SIMPLE else [1, 2, 3])]
+CASES += [slow(name, 4) for name in LAYERS if name not in SIMPLE]
 every_layer = pytest.mark.parametrize("name", LAYERS)
 
 

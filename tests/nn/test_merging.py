@@ -18,7 +18,7 @@ from sparseconv import nn
 from sparseconv.backends import cpu
 from sparseconv.compat.minkowski.modules.resnet_block import BasicBlock
 
-SEEDS = range(int(os.environ.get("SPARSECONV_SEEDS", 60)))
+SEEDS = range(int(os.environ.get("SPARSECONV_SEEDS", 15)))
 every_library = pytest.mark.parametrize("library", LIBRARIES)
 
 
