@@ -26,7 +26,7 @@ def export_onnx(model: torch.nn.Module, example: Any, path: str | os.PathLike[st
 
     Args:
         example: what the model takes: a `SparseTensor` of ours or of a drop-in, or SparseConvNet's
-            list `[coords, features]`. Its channels, axes, bounds and stride are fixed in the graph.
+            list `[coords, features]`. All but its rows and its batch size is fixed in the graph.
             A tuple of plain tensors is instead the model's arguments, which become the inputs.
 
     Raises:

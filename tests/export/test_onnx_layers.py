@@ -1,5 +1,7 @@
 """Native layers and models in ONNX Runtime."""
 
+from fractions import Fraction
+
 import pytest
 import torch
 from catalogue import CHANNELS, LAYERS, SIDE, SIMPLE
@@ -191,6 +193,16 @@ def test_keys_near_the_limit_are_exact(tmp_path):
         corner = torch.IntTensor([0, *(2**n + (99 if n < 20 else -99) for n in bits)])
         x = sc.SparseTensor(torch.cat([features, -features]), torch.cat([coords + corner, coords]))
         assert_gives(run(x.features, x.coords), model(x).features, model(x).coords)
+
+
+def test_the_examples_stride_and_offset_place_its_sites(tmp_path):
+    def at_centres(x):
+        centres = (x.coords[:, 1:] + 0.5) * 2 - 0.5
+        return functional.interpolate(x, centres.double(), 1.0, batch=x.coords[:, 0])
+
+    features, coords = clouds(C, PLANE)[0]
+    example = sc.SparseTensor(features, coords, stride=2, offset=Fraction(-1, 2))
+    assert_gives(exported(Forward(at_centres), example, tmp_path)(features, coords), features)
 
 
 def test_batches_are_joined(tmp_path):
