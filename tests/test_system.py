@@ -129,7 +129,8 @@ def test_training_and_labelling_under_any_name_on_a_console_that_is_not_utf8(tmp
     assert "forêt" in printed and r"\u6771\u4eac" in printed
     assert [known.name for known in segmentation.load(model).classes] == ["forêt", "地面"]
     assert NAMES[0] in command("predict", model, folder, "--out", folder / "étiqueté")
-    assert set(codes_in(folder / "étiqueté" / source.name)) <= {2, 4}
+    is_new = codes_in(source) != 6  # The model has no class for buildings, so they keep their code.
+    assert set(codes_in(folder / "étiqueté" / source.name)[is_new]) <= {2, 4}
 
 
 def test_wildcards_are_expanded_only_where_the_shell_does_not(tmp_path, capsys):

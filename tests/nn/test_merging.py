@@ -172,7 +172,9 @@ def test_a_layer_that_would_refuse_its_input_still_does():
         with pytest.raises(error), torch.no_grad():
             nn.Sequential(conv, norm).eval()(x)
     with pytest.raises(TypeError):
-        sc.fuse(torch.nn.Sequential(conv, torch.nn.ReLU()))(x)
+        sc.fuse(torch.nn.Sequential(conv, ME.MinkowskiBatchNorm(4).double()))(x)
+    fused = sc.fuse(torch.nn.Sequential(conv, torch.nn.ReLU()))
+    assert_close(fused(x).features, conv(x).features.relu())
 
 
 def test_a_class_whose_forward_was_replaced_is_called(monkeypatch):
