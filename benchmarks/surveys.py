@@ -70,7 +70,7 @@ def seams(model: Path, sources: list[Path], folder: Path) -> None:
         labelling = command(
             Path(sys.executable), "predict", model, *inputs, "--out", folder / "out"
         )
-        subprocess.check_output(labelling)
+        subprocess.check_output([*labelling, "--replace-unknown"])
     same = []
     for source in sources:
         whole = laspy.read(folder / "out" / source.name)

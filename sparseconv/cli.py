@@ -18,14 +18,12 @@ import torch
 from . import __version__, selfcheck, system
 from .backends import cpu
 from .backends.precision import EXACT, PRECISIONS
-from .io.crs import named
 from .io.files import destination
 from .segmentation import Class, Settings, samples
-from .segmentation.clouds import NO_CRS
 from .segmentation.commands import console, convert, fetch, label, look, score, train
 from .segmentation.inference import MAX_VOTES
-from .segmentation.settings import COLUMNS, UNITS
-from .segmentation.units import parse_units
+from .segmentation.settings import COLUMNS, CRS_HELP, UNITS
+from .segmentation.units import parse_crs, parse_units
 
 _DEFAULT = "(default: %(default)s)"
 _AS_EXACT = "multiplied as float32, since this SIMD level has nothing quicker"
@@ -131,8 +129,6 @@ def _add_predict(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", help="the only codes to replace", **_CODES)
     summary = "also replace codes that the model has no class for; by default only 0 and 1 are"
     parser.add_argument("--replace-unknown", action="store_true", help=summary)
-    summary = "the coordinate system, in place of any that files record: such as EPSG:2154, or none"
-    parser.add_argument("--crs", type=_crs, metavar="NAME", help=summary)
     summary = "give isolated low points the code 7, and isolated high ones 18"
     parser.add_argument("--mark-noise", action="store_true", help=summary)
     summary = "add the field HeightAboveGround, in z's unit"
@@ -237,7 +233,10 @@ def _add_model_and_files(parser: argparse.ArgumentParser) -> argparse.Action:
     summary = "codes of points to hide from the model, and to leave as they are"
     parser.add_argument("--exclude", default=[], help=summary, **_CODES)
     summary = "take each file alone, with no buffer from those that adjoin it"
-    parser.add_argument("--no-neighbours", dest="neighbours", action="store_false", help=summary)
+    buffers = parser.add_mutually_exclusive_group()
+    buffers.add_argument("--no-neighbours", dest="neighbours", action="store_false", help=summary)
+    summary = "take the files for parts of one cloud, even where they look like separate surveys"
+    buffers.add_argument("--one-survey", action="store_true", help=summary)
     _add_reading(parser)
     _add_recursive(parser)
     _add_device(parser)
@@ -247,7 +246,8 @@ def _add_model_and_files(parser: argparse.ArgumentParser) -> argparse.Action:
 def _add_reading(parser: argparse.ArgumentParser) -> None:
     summary = "the field of codes, if it is unusual"
     parser.add_argument("--label-field", metavar="NAME", help=summary)
-    parser.add_argument("--units", type=_units, metavar="NAME", help=UNITS)
+    parser.add_argument("--units", type=_checked_by(parse_units), metavar="NAME", help=UNITS)
+    parser.add_argument("--crs", type=_checked_by(parse_crs), metavar="NAME", help=CRS_HELP)
     _add_columns(parser)
 
 
@@ -263,19 +263,15 @@ def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split("," if "," in text else None)]
 
 
-def _units(text: str) -> str:
-    try:
-        parse_units(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-    return text
+def _checked_by(parse: Callable[[str], object]) -> Callable[[str], str]:
+    def checked(text: str) -> str:
+        try:
+            parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+        return text
 
-
-def _crs(text: str) -> Any:
-    try:
-        return text if text == NO_CRS else named(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+    return checked
 
 
 def _line(text: str) -> list[float]:

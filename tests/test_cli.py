@@ -212,7 +212,7 @@ def test_a_bad_file_does_not_stop_a_folder_and_a_rerun_does_the_rest(trained, tm
         write_survey(tmp_path / f"{name}.laz", 1, side=15)
     whole = (tmp_path / "b.laz").read_bytes()
     (tmp_path / "b.laz").write_bytes(whole[:3000])
-    arguments = "predict", trained, tmp_path, "--out", tmp_path / "out"
+    arguments = "predict", trained, tmp_path, "--out", tmp_path / "out", "--no-neighbours"
     refuses(capsys, "b.laz", *arguments)
     before = {path.name: path.stat().st_mtime_ns for path in (tmp_path / "out").iterdir()}
     assert sorted(before) == ["a.laz", "c.laz"]

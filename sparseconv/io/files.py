@@ -156,6 +156,11 @@ def identity(path: Path) -> tuple[int, int] | Path:
     return status.st_dev, status.st_ino
 
 
+def exists(path: Path) -> bool:
+    """False if its folder may not be searched, where `Path.exists` would raise."""
+    return os.path.exists(path)
+
+
 def is_disk_full(error: BaseException) -> bool:
     """Whether a write found no room: on the disk, in a quota, or under a limit on a file's size."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -1,9 +1,8 @@
 """Where the clouds of a job lie, and which of them are of one survey.
 
-Two clouds are of one survey if they share a frame and, wherever their footprints overlap, hold the
-same points or are lines of one flight. Map coordinates in one system are evidence of a shared
-frame. Other clouds must fit together, by such an overlap or along a seam, directly or through
-their neighbours.
+`neighbours` states the rule, and `relations` judges each pair. Map coordinates in one system are
+evidence of a shared frame. Other clouds must fit together, by an overlap or along a seam, directly
+or through their neighbours.
 
 Clouds are named by their positions, and everything is measured in the frame of the one that is to
 be labelled. A cloud is read only if its bounding box does not settle the matter.
@@ -20,12 +19,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ..io import PointCloud, fields
+from ..io import PointCloud
 from ..io.files import real
 from ..notices import notice
 from . import footprints, reprojection
 from .clouds import Columns, Records, Watcher, take
-from .footprints import Footprint, Relation
+from .footprints import Footprint
+from .model import MAX_EXTENT
+from .relations import Relation, relation
 from .spool import Spool
 from .units import Frame
 
@@ -35,13 +36,25 @@ Pair = tuple[int, int]
 _LOCAL = 10_000  # Within this many metres of zero, coordinates may be a scan's own.
 _MOST_LAYERS = 32  # More clouds than this on one spot are a sequence of scans, and not tiles.
 _FINEST_CELL, _WIDEST_SEAM = 1 / 8, 8  # in voxels
+_FARTHEST = 1e12  # in metres. An x or y beyond this stands for no data.
+_MOST_NAMED = 5  # files in a notice
 
 
 class Catalog:
-    """Clouds that were given together. Footprints are kept on the disk of `folder`."""
+    """Clouds that were given together. Footprints are kept on the disk of `folder`.
 
-    def __init__(self, clouds: Sequence[Columns], voxel_size: float, folder: Path | None) -> None:
-        self._clouds, self._voxel_size = clouds, voxel_size
+    Args:
+        one_survey: the user's word that they are all parts of one cloud.
+    """
+
+    def __init__(
+        self,
+        clouds: Sequence[Columns],
+        voxel_size: float,
+        folder: Path | None,
+        one_survey: bool = False,
+    ) -> None:
+        self._clouds, self._voxel_size, self._one_survey = clouds, voxel_size, one_survey
         self._cells = Spool(footprints.CELL, folder)
         # A key begins with that of the frame that the value is measured in.
         self._boxes: dict[Hashable, Box] = {}
@@ -71,30 +84,36 @@ class Catalog:
         """The others of this cloud's survey within `gap`, in an order that is not the job's."""
         frame = self._clouds[index].frame
         boxes, near = self.boxes(frame), self.near(frame, index, gap)
-        if len(near) < 2 or _is_stacked(boxes[index], boxes[near]):
-            return []
-        layers = boxes[near]
-        near = [at for at in near if not _is_stacked(boxes[at], layers)]
         near.sort(key=lambda at: (self._paths[at], boxes[at].tolist()))
-        surveys = self._surveys(frame, near)
-        strangers = [at for at in near if surveys[at] != surveys[index]]
-        if strangers and not self._has_told_of_surveys:
+        members, layers = near, boxes[near]
+        if len(near) > 1 and not self._one_survey:
+            if _is_stacked(boxes[index], layers):
+                members = [index]
+            else:
+                tiles = [at for at in near if not _is_stacked(boxes[at], layers)]
+                surveys = self._surveys(frame, tiles)
+                members = [at for at in tiles if surveys[at] == surveys[index]]
+        if len(members) < len(near) and not self._has_told_of_surveys:
             self._has_told_of_surveys = True
+            names = [self._clouds[at].name for at in sorted({*near} - {*members})]
+            others = ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED)
             notice(
-                f"{self._clouds[index].name} and {self._clouds[strangers[0]].name} are of "
-                "different surveys or frames, and such files give each other no buffer"
+                f"{self._clouds[index].name} is taken for another survey or frame than {others}, "
+                "and such files give each other no buffer; if all are parts of one cloud, "
+                "label them with --one-survey"
             )
-        return [at for at in near if surveys[at] == surveys[index] and at != index]
+        return [at for at in members if at != index]
 
     def chunks(self, frame: Frame, index: int, watcher: Watcher | None = None) -> Iterator[Records]:
-        """A cloud's records, in that frame."""
+        """A cloud's records, in that frame, without those that no tile could hold."""
         cloud, is_moved = self._clouds[index], self._is_moved(frame, index)
+        limits = _FARTHEST, _FARTHEST, MAX_EXTENT / 4 * self._voxel_size
         for records in cloud.chunks(watcher):
+            points = records["points"]
             if is_moved:
-                places = reprojection.moved(records["points"][:, :2], cloud.frame, frame)
-                records["points"][:, :2] = places
-                records = take(records, np.flatnonzero(np.isfinite(places).all(1)))
-            yield records
+                points[:, :2] = reprojection.moved(points[:, :2], cloud.frame, frame)
+            x, y, z = (abs(points) < limits).T
+            yield take(records, np.flatnonzero(x & y & z))
         cloud.drop_sample()
 
     def _surveys(self, frame: Frame, clouds: list[int]) -> dict[int, int]:
@@ -115,16 +134,20 @@ class Catalog:
         def pairs(wanted: Relation) -> list[Pair]:
             return [pair for pair, found in relations.items() if found is wanted]
 
-        rivals, links = pairs(Relation.RESURVEYED), pairs(Relation.ADJOINING)
+        def likeness(pair: Pair) -> tuple[int, int]:
+            return _likeness(*(self._paths[at] for at in pair))
+
+        resurveys, links = pairs(Relation.RESURVEYED), pairs(Relation.FITTING)
+        rivals = resurveys + pairs(Relation.ABOVE)
         for system in dict.fromkeys(systems.values()):
             members = [at for at in clouds if systems[at] == system]
             links += itertools.combinations(members, 2) if rivals else itertools.pairwise(members)
-        links.sort(key=lambda pair: _likeness(*(self._paths[at] for at in pair)), reverse=True)
         surveys = {at: at for at in clouds}
-        for one, other in pairs(Relation.OVERLAPPING) + links:
-            kept, gone = both = surveys[one], surveys[other]
-            if kept != gone and all({surveys[a], surveys[b]} != {*both} for a, b in rivals):
-                surveys = {at: kept if each == gone else each for at, each in surveys.items()}
+        for joins, barred in (pairs(Relation.OVERLAPPING), resurveys), (links, rivals):
+            for one, other in sorted(joins, key=likeness, reverse=True):
+                kept, gone = both = surveys[one], surveys[other]
+                if kept != gone and all({surveys[a], surveys[b]} != {*both} for a, b in barred):
+                    surveys = {at: kept if each == gone else each for at, each in surveys.items()}
         return surveys
 
     def _system(self, frame: Frame, index: int) -> Hashable:
@@ -140,7 +163,7 @@ class Catalog:
     def _relation(self, frame: Frame, one: int, other: int) -> Relation:
         if (key := (frame.key, one, other)) not in self._relations:
             both = self._footprint(frame, one), self._footprint(frame, other)
-            self._relations[key] = footprints.relation(*both)
+            self._relations[key] = relation(*both)
         return self._relations[key]
 
     def _footprint(self, frame: Frame, index: int) -> Footprint:
@@ -154,20 +177,24 @@ class Catalog:
         return found._replace(cells=cells)
 
     def _traced(self, frame: Frame, index: int) -> Footprint:
-        times, finest = list[float](), _FINEST_CELL * self._voxel_size
+        cloud, finest = self._clouds[index], _FINEST_CELL * self._voxel_size
+        latest: list[tuple[PointCloud, int]] = []  # the chunk being read, and its first row
 
-        def note_times(chunk: PointCloud, hidden: NDArray[np.bool_]) -> None:
-            name = fields.find(chunk.attributes, "gps_time")
-            if name and (values := chunk.attributes[name]).dtype.kind == "f" and values.size:
-                times.extend([values.min(), values.max()])
+        def note(chunk: PointCloud, hidden: NDArray[np.bool_]) -> None:
+            latest[:] = [(chunk, cloud.rows)]
+
+        def parts() -> Iterator[PointCloud]:
+            for records in self.chunks(frame, index, note):
+                ((chunk, first),) = latest
+                yield PointCloud(
+                    records["points"], footprints.traits(chunk, records["row"] - first)
+                )
 
         try:
-            chunks = (records["points"] for records in self.chunks(frame, index, note_times))
-            found = footprints.footprint_of(chunks, finest)
+            return footprints.footprint_of(parts(), finest)
         except ValueError as error:
             notice_no_buffer(error)
             return footprints.footprint_of([], finest)
-        return found._replace(period=(min(times), max(times))) if times else found
 
     @cached_property
     def _own_boxes(self) -> Box:
@@ -183,10 +210,7 @@ class Catalog:
 
 
 def notice_no_buffer(error: Exception) -> None:
-    notice(
-        "A file gives its neighbours no buffer, so label them again with --overwrite once it is "
-        f"fixed: {error}"
-    )
+    notice(f"A file gives its neighbours no buffer, so label them again once it is fixed: {error}")
 
 
 def _box_of(cloud: Columns) -> Box:
@@ -195,11 +219,12 @@ def _box_of(cloud: Columns) -> Box:
     try:
         bounds = cloud.source.bounds if cloud.source else None
         # Some sensors store a miss as a point at zero, which a header's bounds would take in.
-        if cloud.frame.kind == "plane" and bounds is not None and bounds[:, :2].all():
+        is_sound = bounds is not None and bounds[:, :2].all() and abs(bounds).max() < _FARTHEST
+        if cloud.frame.kind == "plane" and bounds is not None and is_sound:
             return cloud.frame.to_metres(bounds)[:, :2]
         for records in cloud.chunks():
             x, y, _ = records["points"].T
-            if (is_hit := (x != 0) | (y != 0)).any():
+            if (is_hit := ((x != 0) | (y != 0)) & (np.maximum(abs(x), abs(y)) < _FARTHEST)).any():
                 x, y = x[is_hit], y[is_hit]
                 box = np.array(
                     [np.fmin(box[0], [x.min(), y.min()]), np.fmax(box[1], [x.max(), y.max()])]

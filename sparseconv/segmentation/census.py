@@ -212,7 +212,8 @@ class Census:
 
 
 def reading_of(settings: Settings, kind: type[Segmenter]) -> Reading:
-    return reading_as(kind, settings.classes, settings.units, settings.columns, settings.exclude)
+    given = settings.units, settings.columns, settings.exclude, settings.crs
+    return reading_as(kind, settings.classes, *given)
 
 
 def learnable(codes: Iterable[int], settings: Settings, is_las: bool) -> list[int]:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from ..io import PointCloud, colours, fields
 from ..io.cloud import checked, label_field_of
-from ..io.crs import named
 from ..io.degrees import look_like_degrees
 from ..io.formats import explained
 from ..io.source import Source, open_cloud
@@ -30,7 +29,6 @@ Watcher = Callable[[PointCloud, NDArray[np.bool_]], None]  # is shown a chunk, a
 RETURNS = ("return_number", "number_of_returns")
 _BANDS = (*fields.COLOURS, "nir")
 _SAMPLE = 2**19
-NO_CRS = "none"  # as a user's system, it sets aside the one that a file records
 
 
 @dataclass(frozen=True)
@@ -90,7 +88,7 @@ class Columns:
             self.fields += [name for name in fields.COLOURS if not fields.find(self.fields, name)]
         self.is_las = self.name.lower().endswith((".las", ".laz"))
         given = self._reading.crs
-        self._crs = whole.crs if given is None else None if str(given) == NO_CRS else named(given)
+        self._crs = whole.crs if given is None else units.parse_crs(given)
         self._recorded = units.frame_of(self._crs, self._reading.units)
         self.stated, self.frame = self._frames()
         self._is_stated = bool(self.stated.crs or self._reading.units)
@@ -109,7 +107,11 @@ class Columns:
         layout = [("points", "f8", 3), ("row", "i8"), ("values", "f4", (len(attributes),))]
         self.dtype = np.dtype([*layout, ("code", "i4")], align=True)
         self._bands = [at for at, name in enumerate(attributes) if fields.plain(name) in _BANDS]
-        self._full_colour = 0  # the value of white, once it is known
+        bands = (fields.find(whole.attributes, attributes[at]) for at in self._bands)
+        types = [whole.attributes[name].dtype if name else np.dtype(np.uint8) for name in bands]
+        # This is the type that its colours are stored in, if they are to be scaled.
+        self.colour_type = np.result_type(*types) if types and self._reading.is_metric else None
+        self.survey_white = 0  # The other files of its survey may show that white is this.
         # These are known once the chunks have been read.
         self.rows, self.hidden = 0, 0
         self.corner, self.sample = np.full(3, np.inf), np.empty(0, self.dtype)
@@ -182,9 +184,8 @@ class Columns:
         points = self.frame.to_metres(chunk.points)
         records["points"], records["row"] = points, self.rows + np.arange(len(records))
         records["values"] = self._values(chunk)
-        if self._reading.is_metric and self._bands:
-            self._full_colour = self._full_colour or self._white(records["values"])
-            records["values"][:, self._bands] /= self._full_colour
+        if self.colour_type is not None:
+            records["values"][:, self._bands] /= self.survey_white or self.own_white
         codes = np.zeros(len(records), np.int64)
         if self._labelled:  # Every chunk must use the field that the first did.
             self._label_field = self._label_field or label_field_of(chunk)
@@ -211,14 +212,15 @@ class Columns:
             result[:, column] = values.reshape(-1)
         return result
 
-    def _white(self, first: NDArray[np.float32]) -> int:
-        """Even in LAS, colours may run to 1, 255 or 65535. Dark points leave it to later ones."""
-        brightest = 0.0
-        for values in chain([first], map(self._values, self._chunks())):
+    @cached_property
+    def own_white(self) -> int:
+        """Even in LAS, colours may run to 1, 255 or 65535. This file's brightest one decides."""
+        brightest, enough = 0.0, 1 if self.colour_type == np.uint8 else 255
+        for values in map(self._values, self._chunks()):
             brightest = np.fmax.reduce(values[:, self._bands], None, initial=brightest)
-            if brightest > 255:
-                return 65535
-        return 255 if brightest > 1 else 1
+            if brightest > enough:
+                break
+        return 65535 if brightest > 255 else 255 if brightest > 1 else 1
 
     def _hidden(self, chunk: PointCloud, codes: NDArray[np.int64]) -> NDArray[np.bool_]:
         hidden = among(codes, self._reading.exclude)

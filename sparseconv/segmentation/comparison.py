@@ -36,6 +36,7 @@ class Pair:
         columns: Sequence[str] | None = None,
         exclude: Sequence[int] = (),
         units: str | None = None,
+        crs: str | None = None,
     ) -> None:
         # `columns` is for whichever of the two can take it. If neither can, opening says so.
         takers = [
@@ -47,7 +48,7 @@ class Pair:
         )
         # A labelled file is scored on all that its reference shows, even where it says noise.
         everything = Reading(noise=(), hides_withheld=False)
-        shown = Reading(units=units, exclude=exclude, noise=noise_codes(classes))
+        shown = Reading(units=units, exclude=exclude, noise=noise_codes(classes), crs=crs)
         self.labelled = Columns(given, (), True, label_field, everything)
         self.reference = Columns(truth, (), True, reference_field, shown)
         is_angles = self.reference.stated.kind == "angles"

@@ -59,7 +59,9 @@ class Crops:
     ) -> None:
         self._model, self._clouds, self._settings = model, clouds, settings or Settings()
         settings = self._settings
-        reading = reading_for(model, settings.units, settings.columns, settings.exclude)
+        reading = reading_for(
+            model, settings.units, settings.columns, settings.exclude, settings.crs
+        )
         census = census or Census(clouds, settings, model.attributes, reading)
         self._census = census
         self._labels = Labels(model.classes, settings.any_of)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import closing
+from typing import TYPE_CHECKING
 
 from ..notices import notice, notice_once_each
 from .census import BLOCK_VOXELS
@@ -13,6 +14,9 @@ from .labels import Labels
 from .metrics import Scores
 from .model import Segmenter, reading_for
 from .neighbours import Neighbours
+
+if TYPE_CHECKING:
+    from pyproj import CRS
 
 _HELD_OUT_POINTS, _HELD_OUT_FILES = 500_000, 20
 
@@ -31,21 +35,24 @@ def evaluate(
     any_of: Sequence[str] = (),
     precision: str = "float32",
     on_error: OnError | None = None,
+    crs: "str | int | CRS | None" = None,
+    one_survey: bool = False,
 ) -> Scores:
     """Scores the model on every point that is not hidden and whose code is in one of its classes.
 
-    `votes`, `units`, `columns`, `exclude` and `precision` are as in `predict`.
+    `votes`, `units`, `columns`, `exclude`, `precision` and `crs` are as in `predict`.
 
     Args:
         neighbours: whether clouds that adjoin give each other a buffer.
         any_of: codes that may be any of several classes, as in the training setting.
         on_error: is given the error of each cloud that fails, while the others are scored.
             By default, or if all fail, an error is raised.
+        one_survey: take the clouds for parts of one cloud, even with no evidence of it.
     """
-    reading = reading_for(model, units, columns, exclude)
+    reading = reading_for(model, units, columns, exclude, crs)
     opened = _opened(model, clouds, label_field, reading, on_error)
     notice_once_each(remark for each in opened for remark in each.remarks())
-    return scored(model, opened, votes, report, neighbours, any_of, precision, on_error)
+    return scored(model, opened, votes, report, neighbours, any_of, precision, on_error, one_survey)
 
 
 def not_scored(error: Exception) -> None:
@@ -73,17 +80,18 @@ def scored(
     any_of: Sequence[str] = (),
     precision: str = "float32",
     on_error: OnError | None = None,
+    one_survey: bool = False,
 ) -> Scores:
     labels = Labels(model.classes, any_of)
     scores, labeller = Scores(model.classes), Labeller(model, votes, precision=precision)
 
     def include(at: int) -> None:
         cloud, own = opened[at], Scores(model.classes)
-        for part in labeller.label(cloud, survey.lent_to(at) if neighbours else (), report):
+        for part in labeller.label(cloud, survey.buffer_of(at) if neighbours else (), report):
             labels.score(own, cloud.name, part.records["code"], part.labels)
         scores.include(cloud.name if cloud.source else f"cloud {at + 1}", own)
 
-    with closing(Neighbours(model, opened, range(len(opened)))) as survey:
+    with closing(Neighbours(model, opened, range(len(opened)), None, one_survey)) as survey:
         successes(include, range(len(opened)), on_error)
     if math.isnan(scores.accuracy):
         raise ValueError("no point to be scored has a code of the model's classes")

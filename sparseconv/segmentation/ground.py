@@ -16,8 +16,8 @@ Floats = NDArray[np.float64]
 def heights_over_ground(points: Tensor, is_ground: Tensor) -> Floats:
     """For float64 points in voxels. The ground's own are zero, and those far from any are NaN.
 
-    The surface is the ground's Delaunay triangulation. Beyond its rim, and in the slivers along
-    the rim, it has the level of the nearest ground.
+    The surface is the ground's Delaunay triangulation. Beyond its hull, and in the slivers along
+    the hull, it has the level of the nearest ground.
     """
     from scipy.spatial import KDTree
 

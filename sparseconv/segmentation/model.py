@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -19,11 +20,14 @@ from .classes import Class, check_classes, noise_codes
 from .clouds import RETURNS, Columns, Reading, Records
 from .features import BLOCK, HEIGHTS, Scales, Surroundings, large_empty
 
+if TYPE_CHECKING:
+    from pyproj import CRS
+
 CHANNELS = (24, 32, 48, 64)
 ATTRIBUTES = ("intensity", *RETURNS)
 _MAX_LEVELS, _HIDDEN = 16, 32
 _NO_RETURNS = 0.3  # the share of crops that an aerial model learns from without them
-_MAX_EXTENT = checks.MAX_COORDINATE / 4
+MAX_EXTENT = checks.MAX_COORDINATE / 4
 # The world's grid starts here, in metres, so that no point stored in millimetres is on a border.
 _ORIGIN = -0.0045
 
@@ -91,7 +95,7 @@ class Segmenter(torch.nn.Module):
             floor: the lowest points far around, for a model that looks so far.
         """
         points = in_voxels(self, columns, records)
-        if (extent := float(np.ptp(points.numpy().T.copy(), axis=1).max())) >= _MAX_EXTENT:
+        if (extent := float(np.ptp(points.numpy().T.copy(), axis=1).max())) >= MAX_EXTENT:
             raise ValueError(
                 f"{columns.name} is {extent:.3g} voxels of {self.voxel_size:g} "
                 "across, and the limit is 2^28; remove stray points, or use larger voxels"
@@ -230,8 +234,9 @@ def reading_for(
     units: str | None = None,
     columns: Sequence[str] | None = None,
     exclude: Sequence[int] = (),
+    crs: "str | int | CRS | None" = None,
 ) -> Reading:
-    return reading_as(type(model), model.classes, units, columns, exclude)
+    return reading_as(type(model), model.classes, units, columns, exclude, crs)
 
 
 def reading_as(
@@ -240,11 +245,14 @@ def reading_as(
     units: str | None,
     columns: Sequence[str] | None,
     exclude: Sequence[int],
+    crs: "str | int | CRS | None",
 ) -> Reading:
     """For a model that is yet to be made."""
     optional = RETURNS if issubclass(kind, AerialSegmenter) else ()
     is_metric = issubclass(kind, MetricSegmenter)
-    return Reading(is_metric, units, columns, exclude, noise_codes(classes), optional=optional)
+    return Reading(
+        is_metric, units, columns, exclude, noise_codes(classes), optional=optional, crs=crs
+    )
 
 
 def _interval(name: str, ends: Sequence[float]) -> list[float]:

@@ -1,11 +1,13 @@
 """Buffers, which keep the seams between files out of their labels.
 
 A file's buffer is the points around it from the other files of its survey. Two files are of one
-survey if they share a frame and, wherever their footprints overlap, hold the same points or are
-lines of one flight. `catalog` decides that.
+survey if they share a frame and, wherever their footprints overlap, hold the same points, are of
+one flight, or divide the points by height, class or return. `catalog` decides that.
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,6 +42,7 @@ class Neighbours:
     Args:
         waiting: the positions of the clouds that are going to be labelled.
         folder: whose disk to use.
+        one_survey: the user's word that they are all parts of one cloud.
     """
 
     def __init__(
@@ -48,29 +51,61 @@ class Neighbours:
         clouds: Sequence[Columns],
         waiting: Iterable[int],
         folder: Path | None = None,
+        one_survey: bool = False,
     ) -> None:
         self._model, self._clouds, self._waiting, self._folder = model, clouds, set(waiting), folder
-        self._catalog, self._width = (
-            Catalog(clouds, model.voxel_size, folder),
-            _WIDTH * reach(model),
-        )
+        self._catalog = Catalog(clouds, model.voxel_size, folder, one_survey)
+        self._width = _WIDTH * reach(model)
         self._far = max(self._width, far_reach(model))
         self._extracts: dict[tuple[Hashable, int], _Extract] = {}  # by frame and neighbour
+        self._surveys: dict[int, list[int]] = {}
 
-    def lent_to(self, index: int) -> Iterator[Records]:
-        """This cloud's buffer. Call it before reading the cloud, since it may read that too."""
+    def around(self, index: int) -> list[int]:
+        """The clouds that give this one its buffer."""
         if len(self._clouds) < 2 or not isinstance(self._model, MetricSegmenter):
-            return iter(())
+            return []
+        if index not in self._surveys:
+            self._surveys[index] = self._catalog.survey(index, self._far)
+        return self._surveys[index]
+
+    def buffer_of(self, index: int) -> Iterator[Records]:
+        """Call it before reading the cloud: it may read that too, and settles its colour depth."""
         for key, extract in list(self._extracts.items()):
             if not extract.clouds & self._waiting:
                 self._extracts.pop(key).points.close()
         self._waiting.discard(index)
-        return self._buffer(index, self._catalog.survey(index, self._far))
+        if not (neighbours := self.around(index)):
+            return iter(())
+        if not self._clouds[index].survey_white and len({*self._whites.values()}) > 1:
+            self._share_depth(index)
+        return self._buffer(index, neighbours)
 
     def close(self) -> None:
         self._catalog.close()
         while self._extracts:
             self._extracts.popitem()[1].points.close()
+
+    @cached_property
+    def _whites(self) -> dict[int, int]:
+        """The value of white that each cloud with colours suggests."""
+        whites = {}
+        for at, cloud in enumerate(self._clouds):
+            with suppress(OSError, ValueError):  # It is reported when its points are needed.
+                if cloud.colour_type is not None:
+                    whites[at] = cloud.own_white
+        return whites
+
+    def _share_depth(self, index: int) -> None:
+        """The files of a survey that store colours in one type get the depth of the brightest."""
+        survey, pending = {index}, [index]
+        while pending:
+            found = set(self.around(pending.pop())) - survey
+            survey |= found
+            pending += found
+        members = sorted(survey & self._whites.keys(), key=self._whites.__getitem__)
+        deepest = {self._clouds[at].colour_type: self._whites[at] for at in members}
+        for at in members:
+            self._clouds[at].survey_white = deepest[self._clouds[at].colour_type]
 
     def _buffer(self, index: int, neighbours: list[int]) -> Iterator[Records]:
         """The points near its box and, for a model that looks far, the lowest beyond those."""

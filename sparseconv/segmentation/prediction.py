@@ -4,7 +4,6 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -56,7 +55,7 @@ def predict(
         precision: "bfloat16" or "int8" runs the network sooner, and changes a few labels.
         crs: the coordinate system, in place of any that the cloud records. "none" sets that aside.
     """
-    reading = replace(reading_for(model, units, columns, exclude), crs=crs)
+    reading = reading_for(model, units, columns, exclude, crs)
     opened = Columns(cloud, model.attributes, reading=reading)
     notice_once_each(opened.remarks())
     parts = Labeller(model, votes, precision=precision).label(opened)
@@ -90,6 +89,7 @@ def predict_file(
     precision: str = "float32",
     replace_unknown: bool = False,
     crs: "str | int | CRS | None" = None,
+    one_survey: bool = False,
 ) -> int:
     """Writes `source` again as `target`, with each point's class code. Returns the points' count.
 
@@ -109,6 +109,7 @@ def predict_file(
         vegetation_heights: where codes 4 and 5 begin, in metres, for a class that has 3, 4 and 5.
             A model with far context, as the aerial one, takes 0.5 and 2 by default.
         replace_unknown: also replace the codes that the model has no class for.
+        one_survey: take the `neighbours` for parts of the same cloud, even with no evidence of it.
     """
     target = destination(target)
     if target.exists() and not overwrite:
@@ -134,8 +135,9 @@ def predict_file(
     notice_once_each(job.columns.remarks())
     target.parent.mkdir(parents=True, exist_ok=True)
     labeller = labeller_for(model, votes, coding, target.parent, precision)
-    with closing(Neighbours(model, [job.columns, *others], [0], target.parent)) as survey:
-        count = job.run(labeller, survey.lent_to(0), report)
+    clouds = [job.columns, *others]
+    with closing(Neighbours(model, clouds, [0], target.parent, one_survey)) as survey:
+        count = job.run(labeller, survey.buffer_of(0), report)
     notice_unknown_codes(job.unknown)
     return count
 
@@ -159,9 +161,8 @@ def labeller_for(
 def open_for(model: Segmenter, path: Path, options: Options) -> Columns:
     """A file that is to be labelled, or to give a buffer."""
     source = open_cloud(path, options.columns)
-    reading = reading_for(model, options.units, options.columns, options.exclude)
+    reading = reading_for(model, options.units, options.columns, options.exclude, options.crs)
     field = _field_of_codes(source.fields, source.label_field(options.label_field))
-    reading = replace(reading, crs=options.crs)
     return Columns(source, model.attributes, options.keeps_some, field, reading)
 
 

@@ -14,7 +14,7 @@ from ..io.formats import explained
 from .classes import Class, check_classes
 from .folder import beside
 from .labels import Meaning
-from .units import parse_units
+from .units import parse_crs, parse_units
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -30,6 +30,7 @@ def _setting(
 
 
 UNITS = "of files that record none: m, cm, mm, ft, us-ft or degrees, then z's if it differs: m,ft"
+CRS_HELP = "the coordinate system, in place of any that files record: such as EPSG:2154, or none"
 COLUMNS = "a name for each column of text, .bin or plain arrays, such as id,y,x,z"
 _TINY = sys.float_info.min  # as a least value, for "above zero"
 
@@ -87,6 +88,7 @@ class Settings:
         None, bool, "tell the model of the land for 240 voxels around, as the aerial model is"
     )
     crop_points: int = _setting(0, int, "widen a crop that has fewer points than this", 0, 200_000)
+    crs: str | None = _setting(None, str, CRS_HELP)
 
     def __post_init__(self) -> None:
         for spec in dataclasses.fields(self):
@@ -103,6 +105,8 @@ class Settings:
                 _check(spec, item)
         if self.units is not None:
             parse_units(self.units)
+        if self.crs is not None:
+            parse_crs(self.crs)
         for meaning in map(Meaning.parse, self.any_of):
             if meaning.code in (*self.ignore, *self.exclude):
                 raise ValueError(f"code {meaning.code} is both in any_of and ignored or excluded")

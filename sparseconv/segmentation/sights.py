@@ -21,19 +21,19 @@ class Sight:
     def __init__(self, cloud: Columns, matches: Matches) -> None:
         self._spool, self.codes = Spool(_POINT, None), set[int]()
         try:
-            for records, codes in matches:
-                entries = np.empty(len(records), _POINT)
-                entries["points"], entries["codes"] = (
-                    records["points"],
-                    np.c_[records["code"], codes],
-                )
-                self.codes.update(np.unique(entries["codes"]).tolist())
-                self._spool.append(entries)
-            if not self.codes:
-                raise ValueError(f"{cloud.name} has no points to show")
+            self._read(cloud, matches)
         except BaseException:
             self.close()
             raise
+
+    def _read(self, cloud: Columns, matches: Matches) -> None:
+        for records, codes in matches:
+            entries = np.empty(len(records), _POINT)
+            entries["points"], entries["codes"] = records["points"], np.c_[records["code"], codes]
+            self.codes.update(np.unique(entries["codes"]).tolist())
+            self._spool.append(entries)
+        if not self.codes:
+            raise ValueError(f"{cloud.name} has no points to show")
         step, stated = self._spool.count // _DRAWN_POINTS + 1, cloud.stated
         shown = np.concatenate([piece[::step].copy() for piece in self._spool.pieces()])
         is_even = stated.kind == "plane" and stated.across == stated.up

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..io.crs import named
+
 if TYPE_CHECKING:
     from pyproj import CRS
 
@@ -95,6 +97,11 @@ def parse_units(text: str) -> Frame:
         )
     kind = "angles" if across == "degree" else "plane"
     return Frame(METRES.get(across, 1.0), METRES[up], kind)
+
+
+def parse_crs(name: "str | int | CRS") -> "CRS | None":
+    """The system that a user gave. "none" sets aside the one that a file records."""
+    return None if str(name) == "none" else named(name)
 
 
 def frame_of(crs: "CRS | None", units: str | None) -> Frame:

@@ -1,5 +1,6 @@
 """`sparseconv convert`, and each format's conventions."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -73,7 +74,7 @@ def test_a_system_is_given_fields_are_dropped_and_losses_are_told(convert, tmp_p
         ("a.las --out link.las --overwrite", "one of the inputs"),
         ("a.las a.ply --to ply --out . --overwrite", "one of the inputs"),
         ("a.las --out a.ply", "--overwrite replaces it"),
-        ("a.las a.ply --to laz --out out", "would both be written"),
+        ("a.las a.ply --to laz --out out", "2 inputs would be written"),
         ("a.las a.ply --out b.laz", "must be a folder"),
         ("a.las --out b.lazz", "names no format"),
         ("a.las --out b.e57", "only read"),
@@ -241,3 +242,23 @@ def test_gps_times_keep_their_meaning(convert, tmp_path, first, version, offset)
 def test_gps_times_of_unknown_origin(tmp_path, times, kind):
     path = saved(tmp_path / "a.las", sc.io.PointCloud(np.eye(3)[:2], {"gps_time": times}))
     assert laspy.read(path).header.global_encoding.gps_time_type == kind
+
+
+def test_a_folder_that_cannot_be_searched_stops_only_its_own_files(convert, tmp_path, monkeypatch):
+    for name in "closed", "open":
+        (tmp_path / "in" / name).mkdir(parents=True)
+        (tmp_path / "in" / name / "a.xyz").write_text("1 2 3\n4 5 6\n")
+
+    def refusing(call):  # Permissions would not stop root.
+        def refuse(path, *arguments, **keywords):
+            if f"out{os.sep}closed" in str(path):
+                raise PermissionError(13, "Permission denied", str(path))
+            return call(path, *arguments, **keywords)
+
+        return refuse
+
+    for name in "stat", "mkdir":
+        monkeypatch.setattr(f"os.{name}", refusing(getattr(os, name)))
+    status, said = convert("in --recursive --to ply --out out")
+    assert status == 1 and "Permission denied" in said
+    assert (tmp_path / "out/open/a.ply").exists()

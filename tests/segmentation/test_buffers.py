@@ -10,8 +10,11 @@ from cuts import CUTS, cut
 from surveys import changed, rows_of, run
 
 import sparseconv as sc
+from sparseconv import segmentation
 from sparseconv.segmentation import catalog, footprints, synthetic
 from sparseconv.segmentation.clouds import Columns, Reading
+from sparseconv.segmentation.model import MetricSegmenter
+from sparseconv.segmentation.neighbours import Neighbours
 
 SEEDS = range(int(os.environ.get("SPARSECONV_SEEDS", len(CUTS))))
 MAP = np.array([2_600_000, 1_200_000, 400])
@@ -24,9 +27,10 @@ def written(folder, clouds):
     return [folder / name for name in clouds]
 
 
-def confidences(model, paths, out):
+def confidences(model, paths, out, *flags):
     """They tell of a wrong buffer more surely than labels do."""
-    assert run("predict", model, *paths, "--out", out, "--confidence", "--replace-unknown") == 0
+    flags += "--confidence", "--replace-unknown"
+    assert run("predict", model, *paths, "--out", out, *flags) == 0
     clouds = {path.name: sc.io.read(out / path.name) for path in paths}
     return {name: each.labels() + each.field("confidence") for name, each in clouds.items()}
 
@@ -130,7 +134,7 @@ def test_two_tiled_surveys_keep_apart_even_where_one_goes_farther(name, caplog):
     for order in slice(None), slice(None, None, -1):
         found = surveys_of(dict(zip(names[order], clouds[order], strict=True)))
         assert found[names[1]] == names[:1] and found[names[4]] == names[2:4]
-    assert "different surveys" in caplog.text
+    assert "another survey" in caplog.text
 
 
 def test_overlapping_tiles_may_round_their_points_differently():
@@ -141,7 +145,7 @@ def test_overlapping_tiles_may_round_their_points_differently():
 
 
 @pytest.mark.parametrize(
-    ("later", "rise", "expected"), [(600, 0, ["b"]), (600, 1, []), (0, 0, []), (1e8, 0, [])]
+    ("later", "rise", "expected"), [(600, 0, ["b"]), (600, 1, []), (0, 1, []), (1e8, 0, [])]
 )
 def test_lines_of_one_flight_are_one_survey(later, rise, expected):
     times = np.linspace(3e8, 3e8 + 60, 3000)
@@ -172,7 +176,127 @@ def test_plain_tiles_and_sequences_of_scans_need_no_footprints(monkeypatch):
 def test_a_footprint_is_bounded_and_does_not_depend_on_the_order_of_points(monkeypatch):
     monkeypatch.setattr(footprints, "_MOST_CELLS", 100)
     points = field(0, -20, 20) - MAP
-    one = footprints.footprint_of([points], 0.1)
-    other = footprints.footprint_of(np.array_split(points[points[:, 0].argsort()], 7), 0.1)
+    cloud = sc.io.PointCloud(points, {"gps_time": np.arange(len(points), dtype=float)})
+    one = footprints.footprint_of([cloud], 0.1)
+    parts = np.array_split(points[:, 0].argsort(), 7)
+    other = footprints.footprint_of([rows_of(cloud, rows) for rows in parts], 0.1)
     assert one.side == other.side == 3.2 and np.array_equal(one.cells, other.cells)
     assert one.cells["count"].sum() == len(points) and len(one.cells) == 14 * 7
+
+
+def flown(cloud, start=3e8):
+    """With the times of a scanner that moves east at 50 m/s. A pulse's echoes are near in time."""
+    return changed(cloud, gps_time=start + (cloud.points[:, 0] - cloud.points[:, 0].min()) / 50)
+
+
+def layers(how, cloud):
+    """Each file's rows, in a cut that leaves the files over one another."""
+    z, codes = cloud.points[:, 2], cloud.labels()
+    numbers = {
+        "class": codes,
+        "ground": codes == 2,
+        "height": np.digitize(z, np.percentile(z, [50, 85])),
+        "return": cloud.field("return_number"),
+        "random": np.random.default_rng(0).integers(0, 3, len(z)),
+    }[how]
+    return [numbers == number for number in np.unique(numbers)]
+
+
+@pytest.mark.parametrize("seed", SEEDS[:3])
+@pytest.mark.parametrize(
+    ("how", "evidence"),
+    [
+        *((how, "gps_time") for how in ("class", "ground", "height", "return", "random")),
+        ("class", "classification"),
+        ("return", "return_number"),
+        ("ground", None),
+        ("height", None),
+    ],
+)
+def test_layers_of_a_cloud_are_one_survey_and_a_second_survey_is_not(how, evidence, seed):
+    cloud = synthetic.survey(seed, 40)
+    cloud = changed(cloud, cloud.points + MAP)
+    random = np.random.default_rng(seed)
+    moves = [[0, 0, 1], random.normal(0, [0.2, 0.2, 0.03], cloud.points.shape), [0, 0, 48]]
+    again = flown(changed(cloud, cloud.points + moves[seed]), 4e8)
+    files = {
+        f"2019_{at}": rows_of(flown(cloud), rows) for at, rows in enumerate(layers(how, cloud))
+    }
+    names = [*files]
+    for name, each in (files | {"2024": again}).items():
+        files[name] = sc.io.PointCloud(
+            each.points, {evidence: each.field(evidence)} if evidence else {}
+        )
+    found = surveys_of(files)
+    assert found == {name: [n for n in names if n != name] for name in names} | {"2024": []}
+
+
+@pytest.mark.parametrize("noise", [0, 0.05])
+def test_a_flight_that_was_processed_twice_is_two_surveys(noise):
+    cloud = flown(sc.io.PointCloud(field(0, 0, 30), {}))
+    moves = np.random.default_rng(0).normal([0, 0, 0.1], noise, cloud.points.shape)
+    assert surveys_of({"a": cloud, "b": changed(cloud, cloud.points + moves)})["a"] == []
+
+
+def test_a_slope_in_a_datum_that_is_just_above_it_is_another_survey():
+    one, other = (field(seed, 0, 20) for seed in range(2))
+    for points, datum in (one, 0), (other, 1.05):
+        points[:, 2] = datum + (points[:, 0] - MAP[0]) / 20
+    assert surveys_of({"a": one, "b": other})["a"] == []
+
+
+def test_storeys_are_one_survey():
+    storeys = {str(at): room(at, (5, 4, 2.7), (0, 0, 3 * at)) for at in range(3)}
+    assert surveys_of(storeys) == {"0": ["1", "2"], "1": ["0", "2"], "2": ["0", "1"]}
+
+
+@pytest.mark.parametrize("has_times", [False, True])
+def test_random_parts_get_the_merged_labels_or_one_notice(trained, tmp_path, caplog, has_times):
+    cloud = synthetic.survey(1, 16)
+    cloud = flown(cloud) if has_times else cloud
+    parts = layers("random", cloud)
+    paths = written(tmp_path, {f"{at}.ply": rows_of(cloud, rows) for at, rows in enumerate(parts)})
+    found = confidences(trained, paths, tmp_path / "out")
+    assert caplog.text.count("--one-survey") == (not has_times)
+    if not has_times:
+        assert all(str(path) in caplog.text for path in paths)
+        found = confidences(trained, paths, tmp_path / "told", "--one-survey")
+    merged = confidences(trained, written(tmp_path, {"all.ply": cloud}), tmp_path / "out")
+    for at, rows in enumerate(parts):
+        np.testing.assert_allclose(found[f"{at}.ply"], merged["all.ply"][rows], atol=1e-3)
+
+
+@pytest.mark.parametrize("model", ["trained", "aerial"])
+@pytest.mark.parametrize(("axis", "value"), [(2, -3.4e38), (2, 1e9), (0, -1e308)])
+def test_a_neighbours_absurd_points_are_in_no_buffer(trained, tmp_path, model, axis, value):
+    cloud, model = synthetic.survey(1, 12), trained if model == "trained" else model
+    west, east = (rows_of(cloud, (cloud.points[:, 0] > 6) == side) for side in (False, True))
+    spoilt = rows_of(east, np.r_[np.arange(len(east.points)), :5])
+    spoilt.points[-5:, axis] = value
+    results = []
+    for name, neighbour in ("sound", east), ("spoilt", spoilt):
+        source, other = written(tmp_path / name, {"w.ply": west, "e.ply": neighbour})
+        target = tmp_path / f"{name}.ply"
+        segmentation.predict_file(
+            segmentation.load(model), source, target, confidence=True, neighbours=[other]
+        )
+        results.append(sc.io.read(target).field("confidence"))
+    np.testing.assert_allclose(*results, atol=1e-5)
+
+
+def test_dark_tiles_have_the_colour_depth_of_their_survey_and_of_no_other():
+    def tile(seed, west, red, dtype=np.uint16):
+        points = field(seed, west, west + 30)
+        cloud = sc.io.PointCloud(points, {"red": np.full(len(points), red, dtype)})
+        return Columns(cloud, ["red"], reading=Reading(is_metric=True))
+
+    reds = 0, 200, 200, 200, 40_000  # The bright tile is beyond the first one's buffer.
+    clouds = [tile(at, 30 * at, red) for at, red in enumerate(reds)]
+    clouds += [tile(5, 150, 200, np.uint8), tile(6, 1000, 200)]
+    classes = synthetic.CLASSES
+    model = MetricSegmenter(classes, 0.5, [8, 8], ["red"], {"red": [0, 1]}, [1, 10])
+    with closing(Neighbours(model, clouds, range(len(clouds)))) as survey:
+        buffers = [list(survey.buffer_of(at)) for at in range(len(clouds))]
+    found = [next(cloud.chunks())["values"][0, 0] for cloud in clouds]
+    assert found == pytest.approx([red / 65535 for red in reds] + [200 / 255] * 2)
+    assert buffers[0][0]["values"] == pytest.approx(200 / 65535)

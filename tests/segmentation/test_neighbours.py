@@ -102,11 +102,23 @@ def test_the_library_takes_neighbours_too(trained, survey, tmp_path):
     assert agreement(survey, tmp_path / "out") > 0.999
 
 
-def test_a_damaged_neighbour_stops_no_other_tile(trained, survey, tmp_path, capsys, caplog):
-    (survey / "1.laz").write_bytes((survey / "1.laz").read_bytes()[:5000])
-    refuses(capsys, "1.laz", "predict", trained, survey, "--out", tmp_path / "out")
-    assert len(list((tmp_path / "out").iterdir())) == 3
+@pytest.mark.parametrize("length", [50, 5000])  # It cannot be opened, or cannot be read.
+def test_a_damaged_tile_stops_no_other_and_leaves_no_wrong_labels_once_repaired(
+    trained, survey, tmp_path, capsys, caplog, length
+):
+    content, out = (survey / "1.laz").read_bytes(), tmp_path / "out"
+    (survey / "1.laz").write_bytes(content[:length])
+    command = "predict", trained, survey, "--out", out, "--confidence"
+    refuses(capsys, "1.laz", *command)
+    outputs = list(out.iterdir())
+    assert len(outputs) == 3
     assert "no buffer, so label them again" in caplog.text and "1.laz" in caplog.text
+    (survey / "1.laz").write_bytes(content)
+    for _ in range(2):
+        refuses(capsys, "1.laz is newer.*removing .*0.laz, .*2.laz, .*3.laz", *command)
+    for path in outputs:
+        path.unlink()
+    assert run(*command) == 0 and agreement(survey, out) > 0.999
 
 
 @pytest.mark.parametrize("failing", [2, 3, 4])  # The first file's own points are written first.

@@ -133,6 +133,27 @@ def test_the_user_overrides_a_recorded_system(trained, tmp_path, flags, keywords
     assert run("predict", trained, source, "--out", tmp_path / "b.laz", *flags) == 0
     _, codes = assert_same_but_for_classes(source, tmp_path / "b.laz")
     assert np.array_equal(codes, np.array([2, 4, 6])[expected])
+    assert segmentation.evaluate(model, [tmp_path / "b.laz"], **keywords).accuracy == 1
+
+
+def test_every_command_obeys_a_given_system(trained, tmp_path, capsys):
+    cloud = scene()
+    true, false = (
+        write(tmp_path / f"{crs}.las", cloud, cloud.points, crs) for crs in (32618, 2263)
+    )
+
+    def results(source, *flags):
+        out = tmp_path / f"{source.stem}-{len(flags)}"
+        assert run("train", source, "--out", out, "--steps", 1, "--channels", 8, 8, *flags) == 0
+        capsys.readouterr()
+        assert run("evaluate", trained, source, *flags) == 0
+        return segmentation.load(out).density, capsys.readouterr().out
+
+    expected = results(true)
+    assert results(false, "--crs", UTM) == expected
+    assert all(one != other for one, other in zip(results(false), expected, strict=True))
+    assert run("view", false, "--crs", "EPSG:4326", "--out", tmp_path / "a.png") == 1
+    assert "cannot be longitude and latitude" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("crs", [None, UTM, "EPSG:3857"])

@@ -1,7 +1,8 @@
 """What the commands that write a file for each input share."""
 
 import os
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -9,17 +10,11 @@ from pathlib import Path
 import torch
 from torch import distributed
 
-from ...io.files import find_clouds, identity, real
+from ...io.files import SUFFIXES, exists, find_clouds, identity, real
 from . import console
 
 FILE_ERRORS = OSError, ValueError, MemoryError, torch.OutOfMemoryError  # These stop one file only.
 _LONGEST_JOB = timedelta(days=20)
-
-
-def share(sources: list[Path]) -> list[Path]:
-    """This process's files. They are consecutive, since those tend to have the same neighbours."""
-    rank, processes = console.place()
-    return sources[len(sources) * rank // processes : len(sources) * (rank + 1) // processes]
 
 
 @contextmanager
@@ -39,27 +34,80 @@ def ending_together() -> Iterator[None]:
             store.wait(keys, _LONGEST_JOB)
 
 
-def complain(source: Path, error: Exception) -> None:
-    """A full disk or memory does not say which file it stopped."""
-    reason = str(error) or type(error).__name__
-    console.complain(error if str(source) in reason else ValueError(f"{source}: {reason}"))
+def names_a_file(out: Path, inputs: list[Path], other_suffixes: Iterable[str] = ()) -> bool:
+    """Whether `--out` is a file and not a folder. Raises if the inputs need a folder."""
+    is_file = out.suffix.lower() in (*SUFFIXES, *other_suffixes) and not out.is_dir()
+    if is_file and (len(inputs) > 1 or inputs[0].is_dir()):
+        raise ValueError(f"--out {out} must be a folder, since the input is not one file")
+    return is_file
 
 
-class Originals:
-    """The files that no output may replace: the inputs, and all under an input folder."""
+class Batch:
+    """Sources, each with its target. One that fails does not stop the others.
 
-    def __init__(self, inputs: list[Path], recursive: bool) -> None:
+    Args:
+        inputs: the paths that the user gave. No output replaces them, or a file under them.
+    """
+
+    def __init__(
+        self, targets: dict[Path, Path], inputs: list[Path], recursive: bool, overwrite: bool
+    ) -> None:
+        self.targets, self._overwrite, self._failures = targets, overwrite, 0
+        (rank, processes), count = console.place(), len(targets)
+        # This process's sources are consecutive, since those tend to have the same neighbours.
+        self.share = list(targets)[count * rank // processes : count * (rank + 1) // processes]
         self._folders = [path for path in inputs if path.is_dir()]
         # This search takes in the folder of outputs, to which a link may lead.
-        self.files = set(map(identity, find_clouds(inputs, recursive, tell=lambda line: None)))
+        self.originals = set(map(identity, find_clouds(inputs, recursive, tell=lambda line: None)))
+        self._claims = Counter(map(_folded, targets.values()))
 
-    def protect(self, target: Path, source: Path) -> None:
-        """Raises if the target, which exists, is one of them."""
+    @contextmanager
+    def attempt(self, source: Path) -> Iterator[None]:
+        """Reports and counts a failure of the work on this source."""
+        try:
+            yield
+        except FILE_ERRORS as error:
+            reason = str(error) or type(error).__name__  # A full disk or memory names no file.
+            console.complain(error if str(source) in reason else ValueError(f"{source}: {reason}"))
+            self._failures += 1
+
+    def is_done(self, source: Path) -> bool:
+        """Whether it has an output that is to stay."""
+        target = self.targets[source]
+        is_other = exists(target) and identity(target) != identity(source)
+        return is_other and not self._overwrite
+
+    def skip(
+        self, source: Path, why: str = "already exists, and --overwrite was not given"
+    ) -> None:
+        console.say(f"Skipping {source}: {self.targets[source]} {why}")
+
+    def check_unique(self, source: Path) -> None:
+        if (count := self._claims[_folded(target := self.targets[source])]) > 1:
+            raise ValueError(f"{count} inputs would be written as {target}; give them separately")
+
+    def check_replaceable(self, file: Path, source: Path) -> None:
+        """Raises if the file exists, and the work on this source may not replace it."""
+        if not exists(file):
+            return
         for folder in self._folders:
-            if real(target.parent).is_relative_to(real(folder)):
+            if real(file.parent).is_relative_to(real(folder)):
                 raise ValueError(
-                    f"cannot write {target} from {source}: it is under {folder}, one of the "
+                    f"cannot write {file} from {source}: it is under {folder}, one of the "
                     "inputs; remove it first, or give --out a folder elsewhere"
                 )
-        if identity(target) in self.files:
-            raise ValueError(f"cannot write {target} from {source}: it is one of the inputs")
+        if identity(file) in self.originals:
+            raise ValueError(f"cannot write {file} from {source}: it is one of the inputs")
+        if not self._overwrite:
+            raise FileExistsError(f"{file} already exists; --overwrite replaces it")
+
+    def finish(self, participle: str) -> int:
+        """Says and returns how many files failed."""
+        if self._failures and len(self.share) > 1:
+            console.say(f"{self._failures} of {len(self.share)} files could not be {participle}")
+        return self._failures
+
+
+def _folded(target: Path) -> str:
+    """Some disks take names that differ only in case for one name."""
+    return str(target).casefold()

@@ -1,12 +1,11 @@
 """`sparseconv convert`."""
 
-from collections import Counter
 from functools import cache
 from pathlib import Path
 
 from ...io import conversion, kitti
 from ...io.crs import named
-from ...io.files import SUFFIXES, identity
+from ...io.files import exists, identity
 from ...io.formats import WRITTEN_SUFFIXES, suffix_of, writer_of
 from ...io.source import open_cloud
 from . import batch, console
@@ -25,26 +24,24 @@ def convert(
 ) -> int:
     """Returns how many files failed. One that fails does not stop the others."""
     system = None if crs is None else named(crs)
-    jobs, failures = _jobs(inputs, out, to, recursive), 0
-    share, originals = batch.share(list(jobs)), batch.Originals(inputs, recursive)
-    originals.files.update(identity(file) for source in jobs for file in _labels_read(source))
-    claims = Counter(str(target).casefold() for target in jobs.values())
+    jobs = _jobs(inputs, out, to, recursive)
+    work = batch.Batch(jobs, inputs, recursive, overwrite)
+    work.originals.update(identity(file) for source in jobs for file in _labels_read(source))
     # Every input counts, even one that is done or another process's, so that all get one rule.
     brightest = cache(lambda: conversion.brightest_colour(jobs, columns) if len(jobs) > 1 else 0)
-    for source in share:
+    for source in work.share:
         target = jobs[source]
-        try:
-            is_source = identity(target) == identity(source)
-            if target.exists() and (is_source or not overwrite) and target != out:
-                why = "is that file" if is_source else "already exists"
-                console.say(f"Skipping {source}: {target} {why}")
-                continue
-            for old in _files_replaced(target):
-                originals.protect(old, source)
-                if not overwrite:
-                    raise FileExistsError(f"{old} already exists; --overwrite replaces it")
-            if claims[str(target).casefold()] > 1:
-                raise ValueError(f"{source} and another input would both be written as {target}")
+        if target != out and work.is_done(source):
+            work.skip(source)
+            continue
+        if target != out and identity(target) == identity(source):
+            work.skip(source, "is that file")
+            continue
+        with work.attempt(source):
+            work.check_replaceable(target, source)
+            if suffix_of(target) == ".bin":
+                work.check_replaceable(target.with_suffix(".label"), source)
+            work.check_unique(source)
             file = open_cloud(source, columns)
             for notice in file.notices:
                 console.notify(notice)
@@ -52,12 +49,7 @@ def convert(
             for notice in conversion.convert(file, target, system, drop, brightest):
                 console.notify(notice)
             console.say(f"Wrote {target}")
-        except batch.FILE_ERRORS as error:
-            batch.complain(source, error)
-            failures += 1
-    if failures and len(share) > 1:
-        console.say(f"{failures} of {len(share)} files could not be converted")
-    return failures
+    return work.finish("converted")
 
 
 def _jobs(inputs: list[Path], out: Path, to: str | None, recursive: bool) -> dict[Path, Path]:
@@ -65,13 +57,11 @@ def _jobs(inputs: list[Path], out: Path, to: str | None, recursive: bool) -> dic
     suffix = None if to is None else f".{to.lower().removeprefix('.')}"
     if suffix and suffix not in WRITTEN_SUFFIXES:
         raise ValueError(f"--to must be one of {', '.join(WRITTEN_SUFFIXES)}, but is {to!r}")
-    is_file = out.suffix.lower() in SUFFIXES and not out.is_dir()
+    is_file = batch.names_a_file(out, inputs)
     sources = console.clouds_in(inputs, recursive, None if is_file else out)
     console.check_writable(out.parent if is_file else out)
     if is_file:
         writer_of(out)
-        if len(inputs) > 1 or inputs[0].is_dir():
-            raise ValueError(f"--out {out} must be a folder, since the input is not one file")
         if suffix not in (None, suffix_of(out)):
             raise ValueError(f"--to {to} and --out {out} name different formats")
         return dict.fromkeys(sources, out)
@@ -84,9 +74,4 @@ def _jobs(inputs: list[Path], out: Path, to: str | None, recursive: bool) -> dic
 def _labels_read(source: Path) -> list[Path]:
     """A KITTI scan's labels are an input too."""
     labels = kitti.label_paths(source) if suffix_of(source) == ".bin" else ()
-    return [file for file in labels if file.exists()]
-
-
-def _files_replaced(target: Path) -> list[Path]:
-    labels = [target.with_suffix(".label")] if suffix_of(target) == ".bin" else []
-    return [file for file in (target, *labels) if file.exists()]
+    return [file for file in labels if exists(file)]

@@ -1,5 +1,6 @@
 """`sparseconv predict`."""
 
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
@@ -7,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from ...io import fields
-from ...io.files import SUFFIXES, identity
 from ...io.source import output_name
 from ...notices import notice_once_each
 from ..catalog import notice_no_buffer
@@ -31,6 +31,7 @@ def predict(
     confidence: bool,
     probability_field: str | None,
     neighbours: bool,
+    one_survey: bool,
     recursive: bool,
     device: str | None,
     overwrite: bool,
@@ -42,38 +43,38 @@ def predict(
     options = Options(confidence=probability_field or confidence, **flags)
     coding = Coding(segmenter, options)
     folder, targets = _targets(inputs, out, recursive)
-    share, originals = batch.share(list(targets)), batch.Originals(inputs, recursive)
-    jobs: dict[Path, Job] = {}
-    failures = 0
-    for source in share:  # Every file is checked before the first is labelled.
-        target = targets[source]
-        try:
-            if target.exists() and not overwrite and identity(target) != identity(source):
-                say(f"Skipping {source}: {target} already exists, and --overwrite was not given")
-                continue
-            job = Job(segmenter, source, target, coding)
-            if target.exists():
-                originals.protect(target, source)
+    work, jobs = batch.Batch(targets, inputs, recursive, overwrite), dict[Path, Job]()
+    for source in targets:
+        work.check_unique(source)
+    for source in work.share:  # Every file is checked before the first is labelled.
+        if work.is_done(source):
+            work.skip(source)
+            continue
+        with work.attempt(source):
+            job = Job(segmenter, source, targets[source], coding)
+            work.check_replaceable(job.target, source)
             jobs[source] = job
             _announce_fields(job, options)
-        except batch.FILE_ERRORS as error:
-            batch.complain(source, error)
-            failures += 1
     notice_once_each(remark for job in jobs.values() for remark in job.columns.remarks())
 
     if jobs:
         # Every input gives a buffer, even one that is done or another process's: labels must not
         # depend on how the work was shared or interrupted.
         clouds = dict(_opened(segmenter, list(targets) if neighbours else [], jobs, options))
-        positions = {source: at for at, source in enumerate(clouds)}
+        sources, positions = [*clouds], {source: at for at, source in enumerate(clouds)}
         waiting = [positions[source] for source in jobs if neighbours]
         folder.mkdir(parents=True, exist_ok=True)
         labeller = labeller_for(segmenter, votes, coding, folder, precision)
         unknown = Counter[int]()
-        with closing(Neighbours(segmenter, list(clouds.values()), waiting, folder)) as survey:
+        survey = Neighbours(segmenter, [*clouds.values()], waiting, folder, one_survey)
+        with closing(survey):
             for number, (source, job) in enumerate(jobs.items(), 1):
-                try:
-                    buffer = survey.lent_to(positions[source]) if neighbours else ()
+                with work.attempt(source):
+                    around = survey.around(positions[source]) if neighbours else []
+                    _check_up_to_date(
+                        work, source, [sources[at] for at in around if sources[at] not in jobs]
+                    )
+                    buffer = survey.buffer_of(positions[source]) if neighbours else ()
                     with console.reporting(f"{number}/{len(jobs)} {source.name}") as report:
                         count = job.run(labeller, buffer, report)
                     unknown.update(job.unknown)
@@ -81,36 +82,41 @@ def predict(
                     if options.mark_noise:
                         low, high = job.marked[LOW_NOISE], job.marked[HIGH_NOISE]
                         say(f"Found {low:,} points of low noise and {high:,} of high noise in it")
-                except batch.FILE_ERRORS as error:
-                    batch.complain(source, error)
-                    failures += 1
         notice_unknown_codes(unknown)
-    if failures and len(share) > 1:
-        say(f"{failures} of {len(share)} files could not be labelled")
-    return failures
+    return work.finish("labelled")
+
+
+def _check_up_to_date(work: batch.Batch, source: Path, neighbours: list[Path]) -> None:
+    """Raises if neighbours were labelled before this file was there, or before it was repaired.
+
+    The file is left unlabelled, so that every rerun fails until their labels are right.
+    """
+    status = source.stat()
+    # A copy may keep an old mtime, and an archive may give one that is in the future.
+    times = status.st_mtime_ns, status.st_ctime_ns
+    changed = max((each for each in times if each <= time.time_ns()), default=0)
+    outputs = (work.targets[each] for each in neighbours if work.is_done(each))
+    if stale := [str(each) for each in outputs if each.stat().st_mtime_ns <= changed]:
+        raise ValueError(
+            f"{source} is newer than the labels of its neighbours, so they lack its buffer; "
+            f"give --overwrite, or run again after removing {', '.join(stale)}"
+        )
 
 
 def _targets(inputs: list[Path], out: Path, recursive: bool) -> tuple[Path, dict[Path, Path]]:
     """The folder of outputs, and each source's labelled copy."""
     several = len(inputs) > 1 or inputs[0].is_dir()
-    is_file = out.suffix.lower() in (*SUFFIXES, ".label") and not out.is_dir()
+    is_file = batch.names_a_file(out, inputs, [".label"])
     names = console.clouds_in(inputs, recursive, out if recursive and not is_file else None)
-    if several and is_file:
-        raise ValueError(f"--out {out} must be a folder, since the input is not one file")
     if out.suffix and not (several or is_file or out.is_dir()):
         raise ValueError(f"--out {out} must be a point-cloud file, as out.laz is, or a folder")
     if not names:
         raise ValueError(f"every input is inside --out {out}; give the outputs another folder")
     console.check_writable(folder := out.parent if is_file else out)
-    targets = {
+    return folder, {
         source: out if is_file else out / name.with_name(output_name(source))
         for source, name in names.items()
     }
-    claims = Counter(str(target).casefold() for target in targets.values())  # as some disks see it
-    for target in targets.values():
-        if (count := claims[str(target).casefold()]) > 1:
-            raise ValueError(f"{count} inputs would be written as {target}; label them separately")
-    return folder, targets
 
 
 def _opened(

@@ -33,6 +33,7 @@ def view(
     reference_field: str | None,
     section: list[float] | None,
     units: str | None,
+    crs: str | None,
     columns: list[str] | None,
     overwrite: bool,
 ) -> None:
@@ -50,12 +51,12 @@ def view(
             raise FileExistsError(f"{out} already exists; pass --overwrite to replace it")
     known = named_classes(classes, config, model)
     if reference:
-        pair = Pair(file, reference, known, label_field, reference_field, columns, units=units)
+        pair = Pair(file, reference, known, label_field, reference_field, columns, (), units, crs)
         cloud, sight = pair.reference, pair.gathered(lambda found: Sight(pair.reference, found))
     else:
         source = open_cloud(file, columns)
         labelled = bool(label_field or fields.label_fields(source.fields))
-        everything = Reading(units=units, noise=(), hides_withheld=False)
+        everything = Reading(units=units, noise=(), hides_withheld=False, crs=crs)
         cloud = Columns(source, (), labelled, label_field, everything)
         sight = Sight(cloud, ((records, records["code"]) for records in cloud.chunks()))
     notice_once_each(cloud.guesses())

@@ -22,6 +22,7 @@ _FOR_MODELS: dict[str, Any] = {
     "device": None,
     "units": None,
     "neighbours": True,
+    "one_survey": False,
     "any_of": [],
 }
 _FOR_REFERENCES = {"classes": None, "config": None, "reference_field": None}
