@@ -34,7 +34,7 @@ def count_all_edits(weight: Any) -> None:
 
 
 def restore_class(weight: Any) -> None:
-    """Undoes `count_all_edits`, since tracers such as `make_fx` refuse a subclass of `Parameter`."""
+    """Undoes `count_all_edits`, since tracers such as `make_fx` refuse a subclass."""
     if type(weight) is VersionedParameter:
         weight.__class__ = Parameter
 

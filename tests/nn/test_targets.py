@@ -109,7 +109,7 @@ def test_a_target_that_cannot_reach_its_layer_is_refused(levels, others):
 def test_a_subclass_of_a_lookalike_is_refused(levels):
     class GroupNorm32(torch.nn.GroupNorm): ...
 
-    with pytest.raises(TypeError, match="use sparseconv.nn.GroupNorm"):
+    with pytest.raises(TypeError, match=r"use sparseconv\.nn\.GroupNorm"):
         nn.Sequential(GroupNorm32(2, 4))(levels[0])
 
 
