@@ -38,18 +38,26 @@ def after_window(
     """That of a layer's output. A coarse site lies at the centre of its window of fine ones."""
     strides, offsets = [], []
     axes = zip(transform.stride, transform.offset, window.stride, window.span, strict=True)
-    for (up, down), (shift, divisor), step, (first, last) in axes:
-        # How far the window's centre is from that of `step` cells that tile, in half fine cells.
-        halves = first + last - (step - 1)
-        if transposed:
-            down, halves = down * step, -halves
-        strides.append(_reduced(up if transposed else up * step, down))
-        offsets.append(_reduced(2 * down * shift + halves * up * divisor, 2 * down * divisor))
+    for stride, offset, step, (first, last) in axes:
+        new_stride = _product(stride, (1, step) if transposed else (step, 1))
+        # The window's centre lies this many fine cells past that of `step` cells that tile.
+        cells = first + last - (step - 1), 2
+        shift = _product(new_stride, (-cells[0], 2)) if transposed else _product(stride, cells)
+        strides.append(new_stride)
+        offsets.append(_sum(offset, shift))
     return GridTransform(tuple(strides), tuple(offsets))
 
 
+def _product(a: Ratio, b: Ratio) -> Ratio:
+    return _reduced(a[0] * b[0], a[1] * b[1])
+
+
+def _sum(a: Ratio, b: Ratio) -> Ratio:
+    return _reduced(a[0] * b[1] + b[0] * a[1], a[1] * b[1])
+
+
 def as_numbers(ratios: Ratios) -> tuple[int | Fraction, ...]:
-    return tuple(up if down == 1 else Fraction(up, down) for up, down in ratios)
+    return tuple(ratio[0] if ratio[1] == 1 else Fraction(*ratio) for ratio in ratios)
 
 
 def public_stride(transform: GridTransform) -> tuple[int | Fraction, ...]:
@@ -84,17 +92,17 @@ def restored_transform(stride: Any, offset: Any, dimensions: int) -> GridTransfo
 def _checked_numbers(name: str, value: Rational, dimensions: int, least: int) -> Ratios:
     given = checks.each_axis(name, value, dimensions)
     pairs = [(n.numerator, n.denominator) if isinstance(n, Fraction) else (n, 1) for n in given]
-    return tuple(_reduced(checks.integer(name, up, least, 2**63), down) for up, down in pairs)
+    return tuple(_reduced(checks.integer(name, a, least, 2**63), b) for a, b in pairs)
 
 
 def _checked_ratios(name: str, value: Any, dimensions: int, least: int) -> Ratios:
     given = checks.each_axis(name, value, dimensions)
     pairs = [checks.integers(name, pair, 2, least, LARGEST) for pair in given]
-    return tuple(_reduced(up, checks.integer(name, down, 1, LARGEST)) for up, down in pairs)
+    return tuple(_reduced(a, checks.integer(name, b, 1, LARGEST)) for a, b in pairs)
 
 
-def _reduced(up: int, down: int) -> Ratio:
+def _reduced(numerator: int, denominator: int) -> Ratio:
     # A compiled graph may take either as a symbol, and `index` makes it a number again.
-    up, down = operator.index(up), operator.index(down)
-    common = math.gcd(up, down)
-    return up // common, down // common
+    numerator, denominator = operator.index(numerator), operator.index(denominator)
+    common = math.gcd(numerator, denominator)
+    return numerator // common, denominator // common

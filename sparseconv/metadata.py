@@ -208,6 +208,14 @@ def restored_metadata(
     return sites
 
 
+def exposed_coords(sites: Metadata) -> Tensor:
+    """The coordinates, for code that may be a user's and may edit them."""
+    coords = sites.coords
+    if not sites._snapshot.is_exposed:
+        sites._snapshot.is_exposed = True
+    return coords
+
+
 def check_unedited(sites: Metadata) -> None:
     """Nothing may rely on the sites being distinct, in bounds or cached until this has passed."""
     coords = sites.coords  # After a load, this checks the sites and replaces the snapshot.

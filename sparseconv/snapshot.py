@@ -12,28 +12,36 @@ class Snapshot:
 
     On the host it keeps the values, which reveals any edit, even one through NumPy. Comparing them
     would synchronise a GPU, so there it relies on torch's version counter alone.
+
+    Attributes:
+        is_exposed: whether a user's code may hold the tensor. A compiled graph checks only those,
+            since each check adds a pass over the values.
     """
 
     def __init__(self, tensor: Tensor) -> None:
-        self._version: int | None = None  # It is None if a compiled graph made the tensor.
+        self.is_exposed = not torch.compiler.is_compiling()
+        self._version: int | None = None
         self._bytes: bytearray | None = None
         self._values: Tensor | None = None
         if not isinstance(tensor, Tensor):  # A pytree may have any leaves.
             return
-        if is_ordinary_call(tensor):
+        if torch.compiler.is_dynamo_compiling():  # It cannot read a version counter.
+            if placement.on_host(tensor) and not torch.compiler.is_exporting():
+                self._values = tensor.flatten().clone()
+        elif torch.compiler.is_exporting():
+            self._version = edit_count(tensor)
+        elif is_ordinary_call(tensor):
             self._version = edit_count(tensor)
             if placement.on_host(tensor) and tensor.numel():
                 # Comparing bytes is many times faster than `torch.equal`.
                 self._bytes = bytearray(tensor.contiguous().numpy().data)
                 with torch.inference_mode(False):
                     self._values = torch.frombuffer(self._bytes, dtype=tensor.dtype)
-        elif _is_compiling() and placement.on_host(tensor):
-            self._values = tensor.flatten().clone()
 
     def require_unchanged(self, tensor: Tensor, message: str) -> None:
         """Raises a `RuntimeError` if the tensor has been edited, in a compiled graph too."""
-        if torch.compiler.is_compiling():
-            if _is_compiling() and self._values is not None and self._version is not None:
+        if torch.compiler.is_dynamo_compiling():
+            if self.is_exposed and self._values is not None and not torch.compiler.is_exporting():
                 assert_in_graph((tensor.flatten() == self._values).all(), message)
             return
         if self._values is None or not is_ordinary_call(tensor):
@@ -44,8 +52,3 @@ class Snapshot:
             is_same = self._bytes == tensor.contiguous().numpy().data
         if not is_same:
             raise RuntimeError(message)
-
-
-def _is_compiling() -> bool:
-    """An exported program builds its sites afresh from its arguments, so it has nothing stale."""
-    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()

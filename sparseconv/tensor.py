@@ -19,6 +19,7 @@ from .metadata import (
     check_one_row_each,
     check_unedited,
     checked_sites,
+    exposed_coords,
     on_same_grid,
     summary,
     transform_of,
@@ -107,7 +108,7 @@ class SparseTensor(SparseTensorBase, has_own_pytree_node=True):
     @property
     def coords(self) -> Tensor:
         """int32 [N, 1 + D]. To move sites, build a new tensor: an edit in place is refused."""
-        return self._metadata.coords
+        return exposed_coords(self._metadata)
 
     @property
     def batch_size(self) -> int:
@@ -137,8 +138,9 @@ class SparseTensor(SparseTensorBase, has_own_pytree_node=True):
         non_blocking = kwargs.get("non_blocking", any(each is True for each in args))
         return SparseTensor(features, self._metadata.to(features.device, non_blocking=non_blocking))
 
-    def _move_sites(self, device: torch.device) -> None:
-        self._metadata = self._metadata.to(device)
+    def _follow_features(self) -> None:
+        """It also refuses features that do not have a row for each site."""
+        self._metadata = self._metadata.to(self._features.device)
         check_one_row_each(self._features, self._metadata)
 
     def pin_memory(self) -> "SparseTensor":

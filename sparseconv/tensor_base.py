@@ -5,12 +5,12 @@ Tools that walk a model's inputs and outputs see it as a dataclass or a pytree n
 they can cast or hook the features and put the tensor together again, with its rulebooks.
 """
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
-import torch
 from torch import Tensor
 
 from .streams import record_stream
@@ -23,26 +23,47 @@ class Structure:
     """A sparse tensor without its features. It is opaque, so no tool casts or copies the sites."""
 
     def __init__(self, x: "SparseTensorBase") -> None:
-        self.kind, self.attributes = type(x), dict(vars(x))
-        del self.attributes[x._features_name]
+        hidden = vars(x).keys() - {x._features_name, *x._differentiable}
+        self.kind, self.attributes = type(x), {k: v for k, v in vars(x).items() if k in hidden}
 
-    def filled(self, features: Any) -> Any:
+    def filled(self, features: Any, differentiable: dict[str, Any] | None = None) -> Any:
         """A sparse tensor of this structure, with these features."""
         x = object.__new__(self.kind)
-        x._structure, x._values = self, features
+        x._fill(self, features, differentiable or {})
         return x
+
+    def __eq__(self, other: object) -> bool:
+        """Whether both have the very same sites, so that their features match row by row."""
+        if not isinstance(other, Structure) or self.kind is not other.kind:
+            return False
+        pairs = (
+            (self.attributes[k], v) for k, v in other.attributes.items() if k in self.attributes
+        )
+        return all(a is b or (isinstance(a, (int, list, tuple)) and a == b) for a, b in pairs)
 
 
 @dataclasses.dataclass(init=False, repr=False, eq=False, match_args=False)
 class _Fields:
-    _structure: Any
     _values: Any
+    _structure: Any
+    _differentiable: Any
+
+
+class _FromFeatures:
+    """An attribute of the features. Unlike a property, it lets a program assign its own."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, x: Any, owner: type) -> Any:
+        return self if x is None else getattr(x._values, self._name)
 
 
 class SparseTensorBase(_Fields):
     """Its conversions are torch's, on the features. The result is on the same sites."""
 
     _features_name: ClassVar[str]  # the attribute that holds the features
+    dtype, device, requires_grad = _FromFeatures(), _FromFeatures(), _FromFeatures()
 
     def __init_subclass__(cls, has_own_pytree_node: bool = False, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -51,22 +72,11 @@ class SparseTensorBase(_Fields):
         if not has_own_pytree_node:
             pytree.register_pytree_node(
                 cls,
-                lambda x: ([x._values], x._structure),
-                lambda leaves, structure: structure.filled(*leaves),
-                flatten_with_keys_fn=lambda x: (
-                    [(pytree.GetAttrKey(x._features_name), x._values)],
-                    x._structure,
-                ),
+                lambda x: ([x._values, x._differentiable], x._structure),
+                lambda children, structure: structure.filled(*children),
+                flatten_with_keys_fn=_flatten_with_keys,
             )
         ignore_backward_hook_warning(cls)
-
-    @property
-    def _structure(self) -> Structure:
-        return Structure(self)
-
-    @_structure.setter
-    def _structure(self, structure: Structure) -> None:
-        vars(self).update(structure.attributes)
 
     @property
     def _values(self) -> Any:
@@ -74,24 +84,44 @@ class SparseTensorBase(_Fields):
 
     @_values.setter
     def _values(self, features: Any) -> None:
-        setattr(self, self._features_name, features)
+        self._fill(self._structure, features, {})
+
+    @property
+    def _structure(self) -> Structure:
+        return Structure(self)
+
+    @_structure.setter
+    def _structure(self, structure: Structure) -> None:
+        self._fill(structure, self._values, {})
+
+    @property
+    def _differentiable(self) -> dict[str, Any]:
+        """The attributes in which a program has left other results that gradients flow through."""
+        others = (item for item in vars(self).items() if item[0] != self._features_name)
+        return {name: value for name, value in others if _requires_grad(value)}
+
+    @_differentiable.setter
+    def _differentiable(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+
+    def _fill(self, structure: Structure, features: Any, differentiable: dict[str, Any]) -> None:
+        vars(self).update({**structure.attributes, **differentiable, self._features_name: features})
         if isinstance(features, Tensor):  # A pytree may have any leaves.
-            self._move_sites(features.device)
+            self._follow_features()
 
-    def _move_sites(self, device: torch.device) -> None:
-        """Brings the coordinates to the features' device, if they are elsewhere."""
+    def _follow_features(self) -> None:
+        """After new features are put in, brings the sites to their device."""
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._values.dtype
+    def _holding(self: Self, features: Tensor) -> Self:
+        return self._structure.filled(features, self._differentiable)
 
-    @property
-    def device(self) -> torch.device:
-        return self._values.device
-
-    @property
-    def requires_grad(self) -> bool:
-        return self._values.requires_grad
+    def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
+        """A copy that is told to share the features, as Lightning's is, shares the sites too."""
+        if memo.get(id(self._values), self) is self._values:
+            return self._holding(self._values)
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def is_floating_point(self) -> bool:
         return self._values.is_floating_point()
@@ -102,7 +132,7 @@ class SparseTensorBase(_Fields):
 
     def to(self: Self, *args: Any, **kwargs: Any) -> Self:
         """As `Tensor.to` on the features. The sites follow them to another device."""
-        return self._structure.filled(self._values.to(*args, **kwargs))
+        return self._holding(self._values.to(*args, **kwargs))
 
     def cpu(self: Self) -> Self:
         return self.to("cpu")
@@ -111,30 +141,45 @@ class SparseTensorBase(_Fields):
         return self.to("cuda" if device is None else device, non_blocking=non_blocking)
 
     def bfloat16(self: Self) -> Self:
-        return self.to(torch.bfloat16)
+        return self._holding(self._values.bfloat16())
 
     def half(self: Self) -> Self:
-        return self.to(torch.float16)
+        return self._holding(self._values.half())
 
     def float(self: Self) -> Self:
-        return self.to(torch.float32)
+        return self._holding(self._values.float())
 
     def double(self: Self) -> Self:
-        return self.to(torch.float64)
+        return self._holding(self._values.double())
 
     def detach(self: Self) -> Self:
-        return self._structure.filled(self._values.detach())
+        return self._holding(self._values.detach())
 
     def clone(self: Self) -> Self:
-        """A copy of the features, on the same sites."""
-        return self._structure.filled(self._values.clone())
+        """It copies the features, and any coordinates and sizes that a program may edit."""
+        twin = self._holding(self._values)
+        for name, value in vars(self).items():
+            if isinstance(value, (Tensor, list)):
+                vars(twin)[name] = value.clone() if isinstance(value, Tensor) else list(value)
+        return twin
 
     def contiguous(self: Self) -> Self:
-        return self._structure.filled(self._values.contiguous())
+        return self._holding(self._values.contiguous())
 
     def record_stream(self, stream: Any) -> None:
         """As `Tensor.record_stream`, for the features, the coordinates and the rulebooks."""
         record_stream(self, stream)
+
+
+def _requires_grad(value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        return any(map(_requires_grad, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, (Tensor, SparseTensorBase)) and value.requires_grad
+
+
+def _flatten_with_keys(x: SparseTensorBase) -> tuple[list[Any], Structure]:
+    names = x._features_name, "_differentiable"
+    return [(pytree.GetAttrKey(name), getattr(x, name)) for name in names], x._structure
 
 
 def _accepting_fields(initialize: Callable[..., None]) -> Callable[..., None]:
@@ -143,7 +188,7 @@ def _accepting_fields(initialize: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(initialize)
     def either(self: SparseTensorBase, /, *args: Any, **kwargs: Any) -> None:
         if "_structure" in kwargs:
-            self._structure, self._values = kwargs["_structure"], kwargs["_values"]
+            self._fill(kwargs["_structure"], kwargs["_values"], kwargs["_differentiable"])
         else:
             initialize(self, *args, **kwargs)
 
@@ -156,7 +201,8 @@ def split_features(value: Any) -> tuple[Any, Callable[[Any], Any]]:
     The function takes other features. It holds none itself, so it keeps no activations alive.
     """
     if isinstance(value, SparseTensorBase):
-        return value._values, value._structure.filled
+        others = value._differentiable
+        return value._values, functools.partial(value._structure.filled, differentiable=others)
     if not (isinstance(value, tuple) and any(isinstance(v, SparseTensorBase) for v in value)):
         return value, lambda same: same
     parts, joins = zip(*map(split_features, value), strict=True)

@@ -167,8 +167,12 @@ def unwrap_for_autograd(split: Callable[[Any], tuple[Any, Callable[[Any], Any]]]
 
         return on_tensors
 
-    def apply_checkpoint(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
-        tensors, join_arguments = split(args)
+    def apply_checkpoint(kind: Any, *arguments: Any) -> Any:
+        apply_to_tensors = super(checkpoint.CheckpointFunction, kind).apply
+        if kind is not checkpoint.CheckpointFunction:  # A subclass may take other arguments.
+            return apply_to_tensors(*arguments)
+        function, preserve_rng_state, *args = arguments
+        tensors, join_arguments = split(tuple(args))
         join_results: Any = None
 
         def on_tensors(*given: Any) -> Any:
@@ -181,8 +185,7 @@ def unwrap_for_autograd(split: Callable[[Any], tuple[Any, Callable[[Any], Any]]]
 
     for name in "setup_input_hook", "setup_output_hook":
         setattr(hooks.BackwardHook, name, unwrapping(getattr(hooks.BackwardHook, name)))
-    apply_to_tensors = checkpoint.CheckpointFunction.apply
-    checkpoint.CheckpointFunction.apply = staticmethod(apply_checkpoint)  # type: ignore[method-assign]
+    checkpoint.CheckpointFunction.apply = classmethod(apply_checkpoint)  # type: ignore[method-assign]
 
 
 def ignore_backward_hook_warning(kind: type) -> None:

@@ -72,8 +72,23 @@ def test_a_compiled_graph_refuses_an_edited_argument_and_its_result_is_watched()
         compiled(x)
     y = compiled(cloud())
     y.coords.mul_(2)
+    for layer in pool, compiled:
+        with pytest.raises(RuntimeError, match="edited in place"):
+            layer(y)
+
+
+def test_an_edit_inside_a_graph_is_refused():
+    class Editing(torch.nn.Module):
+        def forward(self, features, coords):
+            x = sc.SparseTensor(features, coords)
+            x.coords.mul_(2)
+            return functional.sum_pool(x, 2).features
+
+    arguments = (x := cloud()).features, x.coords
     with pytest.raises(RuntimeError, match="edited in place"):
-        pool(y)
+        torch.compile(Editing(), fullgraph=True, backend="aot_eager")(*arguments)
+    with pytest.raises(RuntimeError, match="edited in place"):
+        torch.export.export(Editing(), arguments)
 
 
 def test_the_order_along_a_curve_is_the_callers_own():

@@ -12,7 +12,7 @@ from libraries import LIBRARIES, gradients
 from small_scenes import cloud, forbid_site_work, unet
 from torch.testing import assert_close
 from torch.utils import _pytree as pytree
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 import sparseconv as sc
 from sparseconv.compat import torchsparse
@@ -83,6 +83,43 @@ def test_the_sites_follow_the_features_to_a_device(name, coords):
     x = LIBRARIES[name].cloud()
     assert getattr(through_a_dataclass(x, lambda t: t.to("meta")), coords).is_meta
     assert getattr(x, coords).is_cpu and getattr(x.to("meta"), coords).is_meta
+
+
+def test_a_walk_reaches_results_that_were_left_in_attributes(library):
+    x, weight = library.cloud(), torch.ones(2, requires_grad=True)
+    x.scores, x.device = [library.features(x) @ weight], "the program's own"
+    fields = [getattr(x, field.name) for field in dataclasses.fields(x)]
+    assert any(leaf is x.scores[0] for leaf in pytree.tree_leaves(fields))
+    shared = copy.deepcopy(x, {id(field): field for field in fields})  # as Lightning copies
+    for y in shared, dataclasses.replace(x), x.double():
+        assert y.scores is x.scores and y.device == "the program's own"
+
+
+def test_two_tensors_on_the_same_sites_map_together(library):
+    x = library.cloud()
+    total = pytree.tree_map(lambda a, b: a + b if a.is_floating_point() else a, x, x.double())
+    assert_close(library.features(total), 2 * library.features(x).double())
+
+
+def test_a_drop_ins_new_conversions_leave_it_alone():
+    x = LIBRARIES["spconv"].cloud()
+    x.clone().indices.zero_(), x.clone().spatial_shape.clear()
+    assert x.indices.any() and x.spatial_shape == [8] * 3
+    for name in "sparseconvnet", "torchsparse":
+        x = LIBRARIES[name].cloud()
+        assert (x.bfloat16().dtype, x.dtype) == (torch.bfloat16, torch.float32)
+        assert x.to("cpu", torch.float64).dtype == torch.float64
+
+
+def test_a_subclass_of_torchs_checkpoint_function_keeps_its_own_backward():
+    class Reversed(CheckpointFunction):
+        @staticmethod
+        def backward(ctx, gradient):
+            return None, None, -gradient
+
+    x = torch.ones(1, requires_grad=True)
+    Reversed.apply(torch.clone, False, x).backward()
+    assert x.grad == -1
 
 
 def test_a_walk_cannot_change_the_number_of_rows():

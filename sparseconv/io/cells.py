@@ -16,15 +16,22 @@ from . import fields
 
 NUMBER = re.compile(r"[-+\u2212]?([\d.,']*\d\.?(e[-+]?\d+)?|nan|inf)", re.I)  # even a bad one
 SWAP_MARKS = str.maketrans(",.", ".,")  # Parsers know only the decimal point.
-_MISSING = {"", "na", "n/a", "#n/a", "null", "none"}
+_MISSING = {"", "na", "n/a", "#n/a", "null", "none", "-", "--"}
 _PLAIN = r"[-+\u2212]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)"
 _PLAIN_NUMBER, _FORMULA = re.compile(_PLAIN, re.I), re.compile(r"['\s]*[-+=@]")
 # As in a spreadsheet, an apostrophe marks as text what would be taken for something else.
-_MARKABLE = re.compile(rf"['\s]*([-+=@].*|{_PLAIN}|na|n/a|#n/a|null|none)\s*", re.I | re.S)
+_MARKABLE = re.compile(
+    rf"['\s]*([-+=@].*|{_PLAIN}|{'|'.join(sorted(_MISSING - {''}))})\s*", re.I | re.S
+)
 # Columns under these names may well mix numbers and words, as 101, 102 and CP1.
 _TEXT_NAMES = re.compile(
     r"(point|pt)?(id|name|number|no|code|notes?|desc|description|comments?|remarks?)|point|pt"
 )
+# So may a column of whole numbers under any name but these, if its words read as names do.
+_MEASUREMENTS = re.compile(
+    "|".join([*fields.COLOURS, *fields.LABELS, "intensity", "(gps)?time", ".*return.*"])
+)
+_NAME = re.compile(r"[^\W\d_][\w .-]+")
 
 
 @dataclass
@@ -37,6 +44,9 @@ class Column:
     numbers: int = 0  # the cells that are plain numbers
     words: int = 0  # those that are neither numbers nor missing
     has_gaps: bool = False
+    has_only_names: bool = (
+        True  # whether each cell is missing, a whole number or a name such as CP1
+    )
     has_long_integers: bool = False  # which float64 would round
     longest: int = 1  # of its cells, once they are text
     flaw: str = ""  # says which cell was the first that is not a number
@@ -50,6 +60,7 @@ class Column:
             if values is not None and not (self.has_long_integers and self.kind is float):
                 gaps = np.isnan(values)
                 self.numbers += len(values) - int(gaps.sum())
+                self.has_only_names &= bool((gaps | (values == np.rint(values))).all())
                 self.has_gaps = self.has_gaps or bool(gaps.any())
                 return values
             self.kind = float if self.kind is int else object
@@ -57,6 +68,7 @@ class Column:
         counts = Counter(cells)
         numbers, words = _numbers_and_words(counts)
         self.numbers, self.words = self.numbers + numbers, self.words + words
+        self.has_only_names = self.has_only_names and all(map(_may_be_name, counts))
         typed = {cell: _unmarked(cell.translate(marks).strip()) for cell in counts}
         self.longest = max(self.longest, *map(len, typed.values()))
         texts = [typed[cell] for cell in cells]
@@ -68,7 +80,9 @@ class Column:
 
     def is_damaged(self) -> bool:
         """Whether it is a column of numbers, but for a few cells."""
-        is_text = _TEXT_NAMES.fullmatch(fields.plain(self.name))
+        name = fields.plain(self.name)
+        are_names = self.has_only_names and not _MEASUREMENTS.fullmatch(name)
+        is_text = are_names or _TEXT_NAMES.fullmatch(name)
         return bool(self.flaw) and not is_text and _are_numbers(self.numbers, self.words)
 
 
@@ -78,10 +92,15 @@ def marked(texts: list[str]) -> list[str]:
     Those are formulas, which a spreadsheet would run, and numbers that have few words among them.
     """
     counts = Counter(texts)
-    all_too = _are_numbers(*_numbers_and_words(counts))
+    look_numeric = _are_numbers(*_numbers_and_words(counts))
     markable = filter(_MARKABLE.fullmatch, counts)
-    needy = {text for text in markable if all_too or _FORMULA.match(text) or "'" in text}
-    return [f"'{text}" if text in needy else text for text in texts]
+    ambiguous = {text for text in markable if look_numeric or _FORMULA.match(text) or "'" in text}
+    return [f"'{text}" if text in ambiguous else text for text in texts]
+
+
+def _may_be_name(cell: str) -> bool:
+    cell = cell.strip()
+    return cell.isdecimal() or cell.lower() in _MISSING or bool(_NAME.fullmatch(cell))
 
 
 def _has_long_integers(cells: NDArray[Any], values: NDArray[Any]) -> bool:

@@ -1,8 +1,10 @@
 """Colours, which each format stores in its own way.
 
-Their depth is told from their type, so that a dark tile is treated as a bright one is.
+Many LAS files keep 8-bit colours in 16-bit fields. So a depth is told from the brightest value in
+all the files of a job, and a dark tile is treated as its bright neighbour is.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -32,24 +34,37 @@ def separated(columns: fields.Columns) -> dict[str, NDArray[Any]]:
         return dict(columns)
     others = {name: values for name, values in columns.items() if name != packed}
     if any(fields.find(columns, name) for name in fields.COLOURS):
-        is_preview = np.array_equal(_packed(columns), columns[packed].view(np.uint32))
-        return others if is_preview else dict(columns)
+        is_redundant = np.array_equal(_packed(columns), columns[packed].view(np.uint32))
+        return others if is_redundant else dict(columns)
     parts = unpacked(columns[packed])
     if fields.plain(packed) == "rgba" and not fields.find(columns, "alpha"):
         parts["alpha"] = (columns[packed].view(np.uint32) >> 24).astype(np.uint8)
     return others | parts
 
 
-def has_no_depth(columns: fields.Columns) -> bool:
+def lacks_depth_type(columns: fields.Columns) -> bool:
     """Whether there are colours whose type does not tell their depth, as those of text."""
     channels = _channels(columns).values()
     return any(values.dtype not in (np.uint8, np.uint16) for values in channels)
 
 
 def brightest_of(columns: fields.Columns) -> float:
-    """Of colours whose type does not tell their depth, or else 0."""
-    channels = _channels(columns).values() if has_no_depth(columns) else ()
-    return max((float(values.max(initial=0)) for values in channels), default=0)
+    """The highest value of any colour, or 0 if there are none."""
+    return max((float(values.max(initial=0)) for values in _channels(columns).values()), default=0)
+
+
+def narrowed(
+    columns: fields.Columns, brightest: Callable[[], float] = float
+) -> dict[str, NDArray[Any]]:
+    """With uint16 colours as uint8, if every value fits. Viewers would else show them black.
+
+    Args:
+        brightest: finds the brightest value in the other files of the same job.
+    """
+    wide = {name: v for name, v in _channels(columns).items() if v.dtype == np.uint16}
+    if not wide or brightest_of(columns) > 255 or brightest() > 255:
+        return dict(columns)
+    return {**columns, **{name: values.astype(np.uint8) for name, values in wide.items()}}
 
 
 def with_depth(
@@ -67,7 +82,7 @@ def with_depth(
     channels = _channels(columns)
     own, scale, originals = brightest_of(columns), 1, {}
     deepest = np.result_type(np.uint8, *channels.values())
-    if has_no_depth(columns):
+    if lacks_depth_type(columns):
         is_whole = all(fields.holds(np.uint16, values) for values in channels.values())
         brightest = max(own, brightest) if is_whole or own > 1 else own
         deepest = np.dtype(np.uint16 if brightest > 255 else np.uint8)
@@ -105,7 +120,7 @@ def in_one_field(columns: fields.Columns) -> dict[str, NDArray[Any]]:
 def _packed(columns: fields.Columns) -> NDArray[Any]:
     """The highest eight bits of each colour. It is empty unless their type tells their depth."""
     channels = _channels(columns).values()
-    if not channels or has_no_depth(columns):
+    if not channels or lacks_depth_type(columns):
         return np.empty(0, np.uint32)
     red, green, blue = (v.astype(np.uint32) >> 8 * (v.itemsize - 1) for v in channels)
     return red << 16 | green << 8 | blue

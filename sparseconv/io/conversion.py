@@ -10,7 +10,7 @@ import numpy as np
 
 from . import colours, fields, pcd
 from .cloud import PointCloud
-from .formats import explained, write
+from .formats import explained, write_in_job
 from .las_parts import ADJUSTED_TIME_OFFSET
 from .source import Source, open_cloud
 
@@ -48,22 +48,23 @@ def convert(
         return notices
     whole = source.cloud()
     kept = {name: values for name, values in whole.attributes.items() if name not in dropped}
-    if suffix in _SURVEY_FORMATS and colours.has_no_depth(kept):
+    if suffix in _SURVEY_FORMATS and colours.lacks_depth_type(kept):
         kept = colours.with_depth(kept, brightest(), np.uint16 if suffix in _LAS else np.uint8)
     cloud = replace(whole, attributes=kept, crs=own or crs)
-    write(target, cloud, overwrite=True)
+    write_in_job(target, cloud, True, brightest)
     losses = [*_losses(cloud, suffix), *["its format cannot hold waveforms"] * source.has_waveforms]
     return [*notices, *(f"{target}: {loss}" for loss in losses)]
 
 
 def brightest_colour(paths: Iterable[Path], columns: Sequence[str] | None) -> float:
-    """Of those whose type does not tell their depth. A file that cannot be read does not count."""
+    """It stops at the first value that needs 16 bits. A file that cannot be read does not count."""
     brightest = 0.0
     for path in paths:
         with suppress(OSError, ValueError):
             source = open_cloud(path, columns)
-            chunks = source.chunks() if colours.has_no_depth(source.empty.attributes) else ()
-            brightest = max([brightest, *(colours.brightest_of(c.attributes) for c in chunks)])
+            for chunk in source.chunks() if fields.find_all(source.fields, fields.COLOURS) else ():
+                if (brightest := max(brightest, colours.brightest_of(chunk.attributes))) > 255:
+                    return brightest
     return brightest
 
 

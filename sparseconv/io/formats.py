@@ -55,7 +55,13 @@ def writer_of(path: Path) -> Writer:
 
 def write(path: str | os.PathLike[str], cloud: PointCloud, *, overwrite: bool = False) -> None:
     """Saves the cloud in the format that the suffix names. The file appears only when whole."""
-    path = Path(path)
+    write_in_job(Path(path), cloud, overwrite, lambda: 0)
+
+
+def write_in_job(
+    path: Path, cloud: PointCloud, overwrite: bool, brightest: Callable[[], float]
+) -> None:
+    """`write`, for one of several files. `brightest` finds the brightest colour in them all."""
     writer_of(path)
     labels = path.with_suffix(".label") if path.suffix.lower() == ".bin" else None
     for target in filter(None, (path, labels)):
@@ -63,6 +69,8 @@ def write(path: str | os.PathLike[str], cloud: PointCloud, *, overwrite: bool = 
             raise FileExistsError(f"{target} already exists; pass overwrite=True to replace it")
     with explained(f"cannot write {path}", ValueError):
         cloud = checked(cloud)
+        if suffix_of(path) in (".ply", ".pcd"):  # There a colour's type gives its depth.
+            cloud = replace(cloud, attributes=colours.narrowed(cloud.attributes, brightest))
         beside = [labels] if labels and kitti.has_labels(cloud) else []
         with writing_all([path, *beside]) as (stream, *others):
             encode(stream, path, cloud)

@@ -67,5 +67,7 @@ def _colours(values: NDArray[Any]) -> NDArray[Any]:
     """Open3D scales integers by their type, so that must be one which tells their depth."""
     if values.dtype.kind == "f" or values.shape[1:] != (3,):
         return values
-    channels = colours.with_depth(dict(zip(fields.COLOURS, values.T, strict=True)))
+    channels = colours.narrowed(
+        colours.with_depth(dict(zip(fields.COLOURS, values.T, strict=True)))
+    )
     return np.stack([channels[name] for name in fields.COLOURS], axis=1)

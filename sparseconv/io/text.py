@@ -44,13 +44,13 @@ class TextReader(reader.Editor):
         attributes = [column for column in self._columns if column.is_attribute]
 
         self.count = 0
-        self._last: Lines = {}  # the last point's line
+        self._last: Lines = {}  # the last few points' lines
         for _, points in self._blocks():  # Bad coordinates mostly show in the first block.
             summaries.check_labels(points, layout)
             self._values(points, attributes if self.count else self._columns)
             self.count += len(points)
-            self._last = dict(islice(reversed(points.items()), 1)) or self._last
-        summaries.check_labels(self._last, layout, is_last=True)
+            self._last = dict([*self._last.items(), *points.items()][-summaries.LAST_ROWS :])
+        summaries.check_labels(dict([*self._last.items()][-1:]), layout, is_last=True)
         if damaged := [column.flaw for column in attributes if column.is_damaged()]:
             raise ValueError(
                 f"{damaged[0]}; correct it, or use --columns to skip the column with _ "
@@ -72,8 +72,7 @@ class TextReader(reader.Editor):
         while parts := list(islice(clouds, max(1, reader.CHUNK_POINTS // BLOCK_ROWS))):
             sums.add((chunk := concatenated(parts)).points)
             yield chunk
-        for line in self._last:
-            sums.check(line)
+        sums.check(self._last)
 
     def _blocks(self) -> Iterator[tuple[Lines, Lines]]:
         """The file's lines, a few at a time, and those of them that are points."""

@@ -9,6 +9,7 @@ import torch
 from .. import checks, functional, nn
 from ..checks import PerAxis
 from ..nn.module import Device, placed
+from ..nn.rowwise import call_linear
 from ..tensor import SparseTensor
 from .checkpointing import run_stage
 from .unet import unbounded
@@ -79,7 +80,7 @@ class PointTransformerV3(nn.SparseModule):
             self.pools = torch.nn.ModuleList(map(_pool, channels, channels[1:]))
             self.unpools = torch.nn.ModuleList(map(_Unpool, rising[1:], channels, rising))
             self.decoder = blocks(decoder_channels, decoder_depths)
-            self.head = torch.nn.Linear(rising[0], checks.integer("out_channels", out_channels))
+            self.head = nn.Linear(rising[0], checks.integer("out_channels", out_channels))
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         y, skips = self._stage(self.encoder[0], self.stem(unbounded(x))), []
@@ -88,7 +89,7 @@ class PointTransformerV3(nn.SparseModule):
             y = self._stage(self.encoder[level + 1], pool(y))
         for level in reversed(range(len(skips))):
             y = self._stage(self.decoder[level], self.unpools[level](y, skips.pop()))
-        return x.with_features(self.head(y.features))
+        return x.with_features(call_linear(self.head, y).features)
 
     def _stage(self, blocks: Any, x: SparseTensor) -> SparseTensor:
         count, is_shuffled = len(_ORDERS), self.training and self.shuffle_orders

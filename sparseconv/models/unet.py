@@ -12,6 +12,7 @@ from ..nn.convolution import Conv, ConvTranspose, SubmanifoldConv
 from ..nn.merging import run, run_joined
 from ..nn.module import Device, member_of, placed
 from ..nn.roles import Chain, Given, declare
+from ..nn.rowwise import call_linear
 from ..tensor import SparseTensor, check_sparse
 from ..torch_private import UpgradesState
 from .checkpointing import run_stage
@@ -101,7 +102,7 @@ class UNet(UpgradesState, nn.SparseModule):
             y = run_stage(stage, self.checkpoint, y)
         for stage in self.up:
             y = run_stage(stage, self.checkpoint, y, skips.pop())
-        return x.with_features(self.head(y.features))
+        return x.with_features(call_linear(self.head, y).features)
 
 
 class _Stage(nn.SparseModule):

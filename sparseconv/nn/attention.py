@@ -9,7 +9,7 @@ from ..checks import PerAxis
 from ..functional.attention import checked_curve, checked_window
 from ..tensor import SparseTensor, check_sparse
 from .module import Device, SparseModule
-from .rowwise import Linear
+from .rowwise import Linear, call_linear
 
 
 class _Attention(SparseModule):
@@ -25,11 +25,6 @@ class _Attention(SparseModule):
             raise ValueError(f"heads={heads} must divide channels={channels}")
         self.qkv = Linear(self.channels, 3 * self.channels, bias, device, dtype)
         self.proj = Linear(self.channels, self.channels, bias, device, dtype)
-
-
-def _linear(layer: torch.nn.Module, x: SparseTensor) -> SparseTensor:
-    """An adapter in a linear layer's place, such as LoRA's, is given the features."""
-    return layer(x) if isinstance(layer, SparseModule) else x.with_features(layer(x.features))
 
 
 class WindowAttention(_Attention):
@@ -57,9 +52,9 @@ class WindowAttention(_Attention):
     def forward(self, x: SparseTensor) -> SparseTensor:
         check_sparse("the input", x)
         mixed = functional.window_attention(
-            _linear(self.qkv, x), self.heads, self.window_size, self.shift
+            call_linear(self.qkv, x), self.heads, self.window_size, self.shift
         )
-        return _linear(self.proj, mixed)
+        return call_linear(self.proj, mixed)
 
     def extra_repr(self) -> str:
         return f"heads={self.heads}, window_size={self.window_size}, shift={self.shift}"
@@ -93,8 +88,8 @@ class SerializedAttention(_Attention):
     ) -> SparseTensor:
         check_sparse("the input", x)
         curve, axes = self.curve if curve is None else curve, self.axes if axes is None else axes
-        qkv = _linear(self.qkv, x)
-        return _linear(
+        qkv = call_linear(self.qkv, x)
+        return call_linear(
             self.proj,
             functional.serialized_attention(qkv, self.heads, self.patch_size, curve, axes=axes),
         )

@@ -11,8 +11,8 @@ from ..functional.product import Product, matched_operands, uncast_parameter
 from ..handover import Reader
 from ..ops.registry import autocast, autocast_type, needs_derivative
 from ..torch_private import UpgradesState, edit_count, is_call_watched, is_ordinary_call, registered
-from .frozen_weights import WeightSample, count_all_edits, restore_class
 from .roles import Convolution
+from .weight_edits import WeightSample, restore_class, watch_edits
 
 
 class _Packed(NamedTuple):
@@ -113,7 +113,7 @@ class Packable(UpgradesState):
                 return None
             filters = self._as_filters(uncast_parameter("weight", memory, features))
             sample = WeightSample(filters)
-        count_all_edits(weight)
+        watch_edits(weight)
         state = _state(weight, features)
         packed = _Packed(weight, memory, state, filters, Cache(subject=(id(self), state)), sample)
         packing.packed = packed
@@ -150,7 +150,7 @@ def start_packing(layer: Packable) -> None:
     is_safe = has_our_forward and not is_call_watched(layer)
     layer._packing = Packing() if is_safe else None
     if is_safe:
-        count_all_edits(registered(layer, layer._weight_name))
+        watch_edits(registered(layer, layer._weight_name))
 
 
 def filters_of(layer: Packable) -> Tensor:

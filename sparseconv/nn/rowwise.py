@@ -120,6 +120,15 @@ class Linear(OnFeatures, torch.nn.Linear):
         return torch.nn.functional.linear(features, weight, self.bias)
 
 
+def call_linear(layer: torch.nn.Module, x: SparseTensor) -> SparseTensor:
+    """Calls what stands in a `Linear`'s place. An adapter around it, as LoRA's, gets features."""
+    if not isinstance(layer, SparseModule):
+        sparse = [each for each in layer.modules() if isinstance(each, SparseModule)]
+        if len(sparse) == 1 and isinstance(sparse[0], Linear):
+            return x.with_features(layer(x.features))
+    return layer(x)
+
+
 _ANY = SparseTensor, Tensor
 
 

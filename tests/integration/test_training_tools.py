@@ -181,6 +181,8 @@ def test_an_adapter_in_one_of_our_models_is_given_plain_features():
             if isinstance(layer, torch.nn.Linear):
                 model.set_submodule(name, Adapter(layer))
         assert_close(model(x).features, expected)
+        model.head = torch.nn.Sequential(sc.nn.SubmanifoldConv3d(model.head.base.in_features, 5, 3))
+        assert model(x).features.shape == (30, 5)
 
 
 def sharded(model, mesh, parts, **options):

@@ -56,3 +56,14 @@ def test_eight_bits_stay_so_but_in_las(tmp_path, levels, dtype, in_las):
 def test_fractions_that_are_rounded_are_also_kept(tmp_path, suffix):
     path = saved(tmp_path / f"a.{suffix}", coloured([0, 0.1234567, 1], "f8"))
     assert sc.io.read(path).field("original_red").tolist() == [0, 0.1234567, 1]
+
+
+def test_eight_bit_colours_in_las_files_are_not_shown_black(convert, tmp_path):
+    for name in "ab":
+        saved(tmp_path / f"{name}.las", coloured([0, 51, 255], "u2"))
+    assert convert(". --to pcd --out job")[0] == convert("a.las --out a.ply")[0] == 0
+    sc.io.write("alone.pcd", sc.io.read("a.las"))
+    for path in "job/a.pcd", "alone.pcd":
+        assert pypcd4.PointCloud.from_path(path).pc_data["rgb"].tolist() == [0, 0x333333, 0xFFFFFF]
+    red = sc.io.read("a.ply").field("red")
+    assert red.dtype == np.uint8 and red.tolist() == [0, 51, 255]

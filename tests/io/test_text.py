@@ -166,7 +166,9 @@ def test_a_damaged_cell_is_an_error(tmp_path, row, name):
     assert not with_column(tmp_path, [""] * row + ["oak"], name).notices
 
 
-@pytest.mark.parametrize(("name", "words"), [("Point_ID", 1), ("code", 1), ("label", 20)])
+@pytest.mark.parametrize(
+    ("name", "words"), [("Point_ID", 1), ("code", 1), ("station", 1), ("label", 20)]
+)
 def test_words_among_numbers_may_be_meant(tmp_path, name, words):
     source = with_column(tmp_path, cells := ["10"] * 20 + ["CP1"] * words, name)
     (notice,) = source.notices
@@ -182,6 +184,12 @@ def test_words_among_numbers_may_be_meant(tmp_path, name, words):
         '"Grand total:",,,,',
         "Summe,1,2,3,",
         "MAX,13,23,6,",
+        "Total (3 points),12,22,5,",
+        "Average value,12,22,5,",
+        "Std Dev,1,1,1,",
+        "Sum of Z,,,15,",
+        ",,,15,",
+        "\u5408\u8ba1,36,66,15,\n\u5e73\u5747,12,22,5,",
         "North Total,1,2,3,\nE,1,2,3,",
         ",,,,Total",
         "\u5408\u8ba1,36,66,15,",
@@ -189,10 +197,19 @@ def test_words_among_numbers_may_be_meant(tmp_path, name, words):
     ],
 )
 def test_a_row_of_totals_is_no_point(tmp_path, rest, columns):
-    text = "name,x,y,z,note\nMax,11,21,4,total\nSummit,12,22,5,\nC,13,23,6,total\n"
+    text = "name,x,y,z,note\nMax,11,21,4,total\nSUM,12,22,5,\nC,13,23,6,total\n"
     assert len(sc.io.read(typed(tmp_path, text), columns=columns).points) == 3
     with pytest.raises(ValueError, match=r"a\.txt.*line 5 is .*not a point"):
         sc.io.read(typed(tmp_path, text + rest), columns=columns)
+
+
+@pytest.mark.parametrize(
+    "cells", [["10"] * 9 + ["#DIV/0!"], ["10"] * 9 + ["1O"], ["1.5"] * 9 + ["abc"]]
+)
+def test_damage_is_told_from_names_under_any_heading(tmp_path, cells):
+    with pytest.raises(ValueError, match="line 11 has"):
+        with_column(tmp_path, cells, "girth")
+    assert np.isnan(with_column(tmp_path, [*cells[:-1], "-"], "girth").cloud().field("girth")[-1])
 
 
 def test_a_corner_of_a_grid_is_no_total(tmp_path):

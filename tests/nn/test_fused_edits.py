@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import sparseconv as sc
 from sparseconv.backends import cpu
-from sparseconv.nn import frozen_weights
+from sparseconv.nn import weight_edits
 
 
 def by_fused_optimizer(weight):
@@ -63,7 +63,7 @@ def test_an_edit_of_the_weights_is_obeyed(name, edit):
 @pytest.mark.parametrize("edit", COUNTED)
 def test_so_it_is_where_values_cannot_be_read_as_on_a_gpu(edit, duplicate, monkeypatch):
     elsewhere = types.SimpleNamespace(on_host=lambda tensor: False)
-    monkeypatch.setattr(frozen_weights, "placement", elsewhere)
+    monkeypatch.setattr(weight_edits, "placement", elsewhere)
     assert_obeys(LIBRARIES["native"], COUNTED[edit], duplicate)
 
 
@@ -173,6 +173,47 @@ def test_a_function_that_can_reach_only_the_original_is_named():
         sc.fuse(GLOBAL)
     with pytest.raises(ValueError, match=r"through_a_trainer.<locals>.<lambda>"):
         sc.fuse(Staged(through_a_trainer))
+
+
+def through_a_parent(model):
+    parent = torch.nn.ModuleDict({"net": model})
+    return lambda x: parent.net.both(x)
+
+
+def through_a_callable(model):
+    class Stage:
+        def __call__(self, x):
+            return model.both(x)
+
+    return Stage()
+
+
+@pytest.mark.parametrize(
+    "attach",
+    [
+        through_a_parent,
+        through_a_callable,
+        lambda model: functools.lru_cache(model.both),
+        lambda model: lambda x, proxy=weakref.proxy(model): proxy.both(x),  # noqa: B008
+        lambda model: lambda x, rest=sc.nn.Sequential(model.conv, model.norm): rest(x),  # noqa: B008
+        lambda model: lambda x, holder=Trainer(model): getattr(holder, "model").both(x),  # noqa: B008, B009
+    ],
+)
+def test_other_ways_back_to_the_original_are_refused(attach):
+    with pytest.raises(ValueError, match="the copy would run the original"):
+        sc.fuse(Staged(attach))
+
+
+ACTIVATION = sc.nn.ReLU()
+
+
+def test_a_shared_activation_and_a_record_by_layer_are_harmless():
+    model, x, record = Staged(lambda model: lambda x: ACTIVATION(model.both(x))), cloud(), {}
+    model.activation = ACTIVATION
+    model.conv.register_forward_hook(lambda layer, given, y: record.update({layer: y}))
+    expected, fused = model.eval()(x).features, sc.fuse(model)
+    assert_close(fused(x).features, expected)
+    assert list(record) == [model.conv, fused.conv]
 
 
 def test_a_hook_still_reports_to_its_owner_and_shares_global_data():

@@ -61,12 +61,12 @@ class Rows(SparseTensorBase):
         self._manager = manager or default_manager(given.shape[1] - 1)
         return given
 
-    def _move_sites(self, device: torch.device) -> None:
+    def _follow_features(self) -> None:
         """A manager's sites are on one device, so on another these get a manager of their own."""
-        if self._places.coordinates().device != device:
-            coordinates, stride = self._places.coordinates().to(device), self.tensor_stride
+        coordinates, stride = self._places.coordinates(), self.tensor_stride
+        if coordinates.device != self._F.device:
             self._manager, self._C, self._samples = CoordinateManager(self.D), None, None
-            self._key = self._insert(coordinates, stride)
+            self._key = self._insert(coordinates.to(self._F.device), stride)
 
     def _insert(self, coordinates: Tensor, tensor_stride: list[int]) -> Key:
         raise NotImplementedError

@@ -38,7 +38,7 @@ class SparseConvNetTensor(SparseTensorBase):
         return self.metadata.getBatchSize(self.spatial_size)
 
     def to(self, *args: Any, **kwargs: Any) -> "SparseConvNetTensor":
-        """As in the original it changes this tensor, and so do `cuda`, `float` and their like."""
+        """As in the original it changes this tensor, and so do `cuda`, `cpu` and `type`."""
         self.features = self.features.to(*args, **kwargs)
         return self
 

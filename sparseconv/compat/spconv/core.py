@@ -78,7 +78,8 @@ class SparseConvTensor(SparseTensorBase):
     def features(self, features: Tensor) -> None:
         self._features = features
 
-    def _move_sites(self, device: torch.device) -> None:
+    def _follow_features(self) -> None:
+        device = self._features.device
         if self.indices.device != device:  # The saved keys hold rows on the other device.
             self.indices, self.indice_dict = self.indices.to(device), IndiceDict()
 

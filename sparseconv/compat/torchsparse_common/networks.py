@@ -34,7 +34,7 @@ class _Version:
         return [self.Conv3d(*sizes, **options), BatchNorm(sizes[1])]
 
     def _activated(self, *sizes: Any, **options: Any) -> list[torch.nn.Module]:
-        return [*self._normed(*sizes, **options), ReLU(True)]
+        return [*self._normed(*sizes, **options), ReLU()]
 
 
 class ConvBlock(_Version, _Layers):
@@ -79,7 +79,7 @@ class ResBlock(_Version, torch.nn.Module):
         self.shortcut: torch.nn.Module = torch.nn.Identity()
         if in_channels != out_channels or math.prod(make_ntuple(stride, 3)) > 1:
             self.shortcut = _Layers(*self._normed(in_channels, out_channels, 1, stride))
-        self.relu = ReLU(True)
+        self.relu = ReLU()
 
     def forward(self, x: Voxels) -> Any:
         total = Sum(type(x), lambda branches: branches[0] + branches[1])

@@ -21,7 +21,7 @@ Self = TypeVar("Self", bound="Fields")
 class Fields(SparseTensorBase):
     """[N, C] `feats` at [N, 4] `coords`. Any field may be assigned, and `coords` edited in place.
 
-    As in the original, the methods that move or convert a tensor change it in place.
+    As in the original, `to`, `cpu`, `cuda`, `half` and `detach` change the tensor in place.
     """
 
     _features_name = "feats"
@@ -31,20 +31,25 @@ class Fields(SparseTensorBase):
     F = property(lambda self: self.feats, lambda self, new: setattr(self, "feats", new))
     C = property(lambda self: self.coords, lambda self, new: setattr(self, "coords", new))
 
-    def to(self: Self, device: Any = None, non_blocking: bool = True, **options: Any) -> Self:
+    def to(self: Self, device: Any = None, *args: Any, **options: Any) -> Self:
         """A copy to the CPU is always waited for, since the host reads it at once."""
-        waits = not non_blocking or str(device) == "cpu"
-        self.feats = self.feats.to(device, non_blocking=not waits, **options)
-        self._move_sites(self.feats.device, non_blocking=not waits)
+        flags = [each for each in args if isinstance(each, bool)]
+        non_blocking = options.pop("non_blocking", all(flags)) and str(device) != "cpu"
+        types = [each for each in args if not isinstance(each, bool)]
+        self.feats = self.feats.to(device, *types, non_blocking=non_blocking, **options)
+        self._follow_features(non_blocking)
         return self
 
     def detach(self: Self) -> Self:
         self.feats, self.coords = self.feats.detach(), self.coords.detach()
         return self
 
-    def _move_sites(self, device: torch.device, non_blocking: bool = False) -> None:
+    def half(self: Self) -> Self:
+        return self.to(torch.float16)
+
+    def _follow_features(self, non_blocking: bool = False) -> None:
         if isinstance(self.coords, Tensor):  # Before collation they may be an array.
-            self.coords = self.coords.to(device, non_blocking=non_blocking)
+            self.coords = self.coords.to(self.feats.device, non_blocking=non_blocking)
 
 
 class PointTensor(Fields):

@@ -62,7 +62,7 @@ class BasicBlock(_Block):
         self.norm1 = MinkowskiBatchNorm(planes, momentum=bn_momentum)
         self.conv2 = MinkowskiConvolution(planes, planes, 3, 1, dilation, dimension=dimension)
         self.norm2 = MinkowskiBatchNorm(planes, momentum=bn_momentum)
-        self.relu, self.downsample = MinkowskiReLU(inplace=True), downsample
+        self.relu, self.downsample = MinkowskiReLU(), downsample
 
     def _body_layers(self) -> list[Any]:
         return [self.conv1, self.norm1, self.relu, self.conv2, self.norm2]
@@ -90,7 +90,7 @@ class Bottleneck(_Block):
         self.norm2 = MinkowskiBatchNorm(planes, momentum=bn_momentum)
         self.conv3 = MinkowskiConvolution(planes, planes * self.expansion, 1, dimension=dimension)
         self.norm3 = MinkowskiBatchNorm(planes * self.expansion, momentum=bn_momentum)
-        self.relu, self.downsample = MinkowskiReLU(inplace=True), downsample
+        self.relu, self.downsample = MinkowskiReLU(), downsample
 
     def _body_layers(self) -> list[Any]:
         narrow = self.conv1, self.norm1, self.relu, self.conv2, self.norm2, self.relu

@@ -26,7 +26,7 @@ class VersionedParameter(Parameter):
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
 
 
-def count_all_edits(weight: Any) -> None:
+def watch_edits(weight: Any) -> None:
     """Makes a plain parameter count edits through `.data` and by fused optimisers."""
     if type(weight) is Parameter:
         weight.__class__ = VersionedParameter
@@ -34,7 +34,7 @@ def count_all_edits(weight: Any) -> None:
 
 
 def restore_class(weight: Any) -> None:
-    """Undoes `count_all_edits`, since tracers such as `make_fx` refuse a subclass."""
+    """Undoes `watch_edits`, since tracers such as `make_fx` refuse a subclass."""
     if type(weight) is VersionedParameter:
         weight.__class__ = Parameter
 

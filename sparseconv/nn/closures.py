@@ -1,0 +1,122 @@
+"""Finding, without running it, the objects that a function may use when it is called."""
+
+import dis
+import inspect
+import sys
+import weakref
+from collections import deque
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from functools import partial
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+# The code of these packages names no user's model, so it is not read.
+_LIBRARIES = frozenset(["sparseconv", "torch", "numpy", *sys.stdlib_module_names])
+
+
+def used_by(start: Any, model: Module, skipped: Collection[int]) -> Iterator[Any]:
+    """All that calling `start` may reach, or if it is a layer's class, calling its `forward`.
+
+    It follows closures, global variables and containers. In any other object it follows only the
+    attributes that the code names, so a hook may log to a trainer that also holds the model.
+
+    Args:
+        model: the one whose layers are being looked for.
+        skipped: the ids of objects that are not to be looked into.
+    """
+    names = {"__call__", "__wrapped__", *["forward"] * isinstance(start, type)}
+    waiting, objects, seen = [start], list[Any](), dict[int, Any]()
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen or issubclass(type(value), (str, int, float, type(None))):
+            continue
+        seen[id(value)] = value  # Holding it keeps its id from being used again.
+        yield value
+        if id(value) in skipped and value is not start:
+            continue
+        if (contents := _contents(value, model)) is None:
+            objects.append(value)
+            contents = _attributes([value], names)
+        waiting += contents
+        if type(value) is FunctionType and not _is_library(value.__globals__.get("__name__")):
+            new = _names_in(value.__code__) - names
+            names |= new
+            waiting += _attributes(objects, new)
+
+
+def _contents(value: Any, model: Module) -> list[Any] | None:
+    """What a function, a wrapper or a container holds. None for any other object."""
+    if type(value) in weakref.ProxyTypes:
+        with suppress(ReferenceError):
+            return [value.__repr__.__self__]  # A proxy hands on its referent's own methods.
+        return []
+    if isinstance(value, FunctionType):
+        return [value.__closure__, value.__defaults__, value.__kwdefaults__, *_globals(value)]
+    if isinstance(value, CellType):
+        with suppress(ValueError):  # Its variable has not been assigned.
+            return [value.cell_contents]
+    if isinstance(value, (MethodType, BuiltinMethodType)):
+        return [value.__self__, getattr(value, "__func__", None)]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, weakref.ref):
+        return [value()]
+    if isinstance(value, (dict, list, tuple, set, deque)):
+        return list(value.values() if isinstance(value, dict) else value)
+    if isinstance(value, Module):
+        # One that holds the whole model, as a training task does, is an object like any other.
+        holds_model = value is not model and any(each is model for each in value.modules())
+        return None if holds_model else list(value.children())
+    return [] if isinstance(value, Tensor) else None
+
+
+def _attributes(objects: list[Any], names: set[str]) -> list[Any]:
+    """It runs no user's code: a method or a property comes as its function."""
+    found = []
+    for each in objects:
+        if isinstance(each, ModuleType) and _is_library(each.__name__):
+            continue
+        children = dict(each.named_children()) if isinstance(each, Module) else {}
+        for name in names:
+            value = inspect.getattr_static(each, name, children.get(name))
+            if isinstance(value, MemberDescriptorType) and not isinstance(each, type):
+                value = getattr(each, name, None)  # It is in `__slots__`.
+            found.append(value.fget if isinstance(value, property) else value)
+    return found
+
+
+def _globals(function: FunctionType) -> list[Any]:
+    """The values of the global variables that it reads."""
+    if _is_library(function.__globals__.get("__name__")):
+        return []
+    steps = [step for code in _nested(function.__code__) for step in dis.get_instructions(code)]
+    return [function.__globals__.get(step.argval) for step in steps if step.opname == "LOAD_GLOBAL"]
+
+
+def _names_in(function: CodeType) -> set[str]:
+    """Its attributes' names, and its strings, which it may give to `getattr`."""
+    words = (word for code in _nested(function) for word in (*code.co_names, *code.co_consts))
+    return {word for word in words if isinstance(word, str) and word.isidentifier()}
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _is_library(module_name: str | None) -> bool:
+    return (module_name or "").partition(".")[0] in _LIBRARIES
