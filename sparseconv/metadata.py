@@ -14,6 +14,7 @@ from torch import Tensor
 
 from . import checks, ops
 from .backends import placement
+from .backends.streams import LastStream, record_stream
 from .cache import Cache, TableCache
 from .checks import Array, PerAxis
 from .grid_transform import (
@@ -28,7 +29,6 @@ from .grid_transform import (
 )
 from .rulebook import Rulebook
 from .snapshot import Snapshot
-from .streams import record_stream
 from .torch_private import is_ordinary_call, may_be_unfilled
 from .window import Offsets, Shape, Window
 
@@ -171,6 +171,7 @@ class Metadata:
         self._coords, self._batch_size, self._spatial_shape = lasting(coords), batch_size, shape
         self._transform = identity(self.dimensions) if transform is None else transform
         self._caches, self._snapshot = Caches(), Snapshot(self._coords)
+        self._last_stream = LastStream(self._coords)
 
     def _restore(self, *fields: Any) -> None:
         vars(self).update(vars(restored_metadata(*fields)), _is_checked=True)
@@ -223,7 +224,9 @@ def check_unedited(sites: Metadata) -> None:
 
 
 def caches_of(sites: Metadata) -> Caches:
+    """They are safe to use on the current CUDA stream, whichever stream filled them."""
     check_unedited(sites)
+    sites._last_stream.follow(sites, sites._coords)
     return sites._caches
 
 

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor
 
-from .streams import record_stream
+from .backends.streams import record_stream
 from .torch_private import ignore_backward_hook_warning, pytree
 
 Self = TypeVar("Self", bound="SparseTensorBase")

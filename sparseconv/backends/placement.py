@@ -33,6 +33,11 @@ def is_capturing(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
+def stream_handle(tensor: Tensor) -> int | None:
+    """The current CUDA stream of its device, or None if that has no streams."""
+    return current_cuda_stream(tensor.get_device()) if tensor.is_cuda else None
+
+
 def constant(values: Sequence[float], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A few numbers as a vector on the device of `like`, and by default of its type.
 
@@ -45,12 +50,11 @@ def constant(values: Sequence[float], like: Tensor, dtype: torch.dtype | None = 
     if is_capturing(like):
         # A graph outlives any cache entry, so it fills in its own copy from kernel arguments.
         return torch.stack([like.new_full((), value, dtype=dtype) for value in values])
-    stream = current_cuda_stream(like.get_device()) if like.is_cuda else 0
-    return _uploaded(tuple(values), dtype, like.device, stream)
+    return _uploaded(tuple(values), dtype, like.device, stream_handle(like))
 
 
 @functools.lru_cache(maxsize=256)
-def _uploaded(values: tuple[float, ...], dtype: torch.dtype, to: torch.device, _: int) -> Tensor:
+def _uploaded(values: tuple[float, ...], dtype: torch.dtype, to: torch.device, _: object) -> Tensor:
     """The last argument is the stream. Each has its own copy, which is ready in its own order."""
     with torch.inference_mode(False):  # Autograd may save the result in a later call.
         pinned = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=to.type == "cuda")

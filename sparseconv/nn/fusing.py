@@ -79,7 +79,7 @@ def _lower_precision(model: Module, precision: str) -> dict[str, str | None]:
             reason = _CUSTOMISED
         elif reason is None and packing is not None:
             packing.precision = precision
-            if filters.is_cpu and not cpu.narrow_instruction(precision):
+            if placement.on_host(filters) and not cpu.narrow_instruction(precision):
                 reason = f"this processor has no instruction that makes {precision} faster"
         reasons[name or type(layer).__name__] = reason
     return reasons

@@ -231,6 +231,7 @@ def test_flattening_an_axis():
 
 @both
 @pytest.mark.parametrize("count", [0, 1, 150])
+@pytest.mark.filterwarnings("ignore:a strided layer dropped")  # The cloud is too small for it.
 def test_a_backbone_trains_fuses_and_pickles(library, count):
     model, x = (
         library.backbones.SparseResUNet42(in_channels=3, width_multiplier=0.5),

@@ -69,6 +69,18 @@ def test_prefetching_on_a_side_stream(gpu, problem, planned):
 
 
 @torch.no_grad()
+def test_a_rulebook_that_another_stream_has_yet_to_build(gpu, problem):
+    layer = sc.nn.SubmanifoldConv3d(4, 8, 3, device=gpu.device)
+    features, coords = (part.to(gpu.device) for part in problem[1:])
+    known, x = (sc.SparseTensor(features, rows) for rows in (coords, coords.clone()))
+    expected = layer(known).features.cpu()
+    with torch.cuda.stream(torch.cuda.Stream(gpu.device)):
+        torch.cuda._sleep(2 * 10**9)
+        layer(x)
+    assert torch.equal(layer(x).features.cpu(), expected)
+
+
+@torch.no_grad()
 def test_one_fused_model_on_two_streams_at_once(gpu, problem):
     """The first stream is held up before it has packed the weights or cleared its scratch."""
     model, features, coords = (part.to(gpu.device) for part in problem)

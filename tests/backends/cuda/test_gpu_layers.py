@@ -179,6 +179,33 @@ def test_a_fused_layer_under_autocast_casts_its_weight_once_for_each_stream(emul
 
 
 @pytest.mark.emulated
+def test_a_stream_waits_for_the_one_that_last_used_the_sites(monkeypatch):
+    from sparseconv.backends import placement
+
+    class Stream(int):
+        def wait_stream(self, other):
+            waits.add((self, other))
+
+    def waits_of(stream, call):
+        monkeypatch.setattr(placement, "stream_handle", lambda tensor: stream)
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: Stream(stream))
+        waits.clear()
+        results.append(call())
+        return waits
+
+    layer, waits, results = sc.nn.Conv2d(4, 4, 2, 2), set(), []
+    assert not waits_of(0, lambda: sc.SparseTensor(torch.ones(9, 4), random_coords(9, (5, 5))))
+    (x,) = results
+    assert not waits_of(0, lambda: layer(x))
+    assert waits_of(1, lambda: layer(x)) == {(1, 0)}
+    assert not waits_of(1, lambda: layer(layer(x)))
+    assert waits_of(1, lambda: x.record_stream(Stream(2))) == {(2, 1)}
+    assert not waits_of(2, lambda: layer(layer(x)))  # A second wait would be for the next batch.
+    monkeypatch.setattr(placement, "is_capturing", lambda tensor: True)
+    assert not waits_of(3, lambda: layer(x))
+
+
+@pytest.mark.emulated
 def test_streams_share_no_buffer_that_the_backend_made(emulated, large_paths, monkeypatch):
     """torch frees memory in the order of the stream that allocated it, and in no other's."""
     from sparseconv.backends.cuda import device, programs
