@@ -22,7 +22,6 @@ from torch.utils import _device, _python_dispatch, _pytree, checkpoint, hooks
 pytree = _pytree
 BatchNormBase = batchnorm._BatchNorm
 ASSERTION = torch.ops.aten._assert_scalar.default  # what `check_when_run` leaves in a graph
-UNIQUE = torch.ops.aten._unique2.default  # and what `torch.unique` does, given no `dim`
 
 
 def _key_bits(*names: str) -> int:

@@ -1,3 +1,5 @@
+import gc
+import logging
 import os
 from pathlib import Path
 
@@ -15,6 +17,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Tracing makes many objects, and by default spends an eighth of its time collecting them.
+    gc.set_threshold(20_000)
+    # pytest gives a handler to a logger that does not propagate, which would turn this one on.
+    logging.getLogger("torch.__trace").propagate = True
     if not config.getoption("--device"):
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.
 

@@ -196,15 +196,6 @@ def test_an_export_keeps_its_checks_and_leaves_untraced_tensors_real():
         program.module()(torch.tensor(2))
 
 
-def test_unique_is_traced_as_its_private_operator():
-    class Unique(torch.nn.Module):
-        def forward(self, x):
-            return x.unique()
-
-    program = torch.export.export(Unique(), (torch.arange(5),))
-    assert private.UNIQUE in [node.target for node in program.graph.nodes]
-
-
 def test_autograd_can_be_turned_on_inside_an_operator():
     def slope(x):
         with private.with_autograd():
