@@ -16,10 +16,10 @@ WORKERS := auto
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n $(WORKERS) --maxprocesses 4 --dist worksteal
 
 # The tests of the CPU kernels and of the layers built on them. Left out are the cases that
-# run on the reference backend alone, and one that builds kernels of its own.
+# run on the reference backend alone, and those whose time goes to torch's compiler.
 KERNEL_TESTS := tests/backends tests/functional tests/nn tests/test_metadata.py \
   tests/integration/test_error_messages.py \
-  --ignore tests/backends/cuda -k "(not reference or match_the_reference) and not widest_tile and not a_graph_keeps"
+  --ignore tests/backends/cuda -k "(not reference or match_the_reference) and not compile and not exported and not a_graph_keeps"
 
 # How many seeds `make test-slow` gives the random tests.
 SEEDS := 1200
@@ -34,7 +34,7 @@ test-nan: .venv/dev
 test-slow: .venv/dev
 	$(PYTEST) -m slow
 	SPARSECONV_SEEDS=$(SEEDS) $(PYTEST) tests/integration/test_random_chains.py \
-	  tests/integration/test_bad_arguments.py tests/nn/test_merging.py
+	  tests/integration/test_bad_arguments.py tests/nn/test_merging.py tests/segmentation/test_buffers.py
 
 test-arm: .venv/dev
 	$(BIN)/pytest -m arm
