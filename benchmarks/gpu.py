@@ -173,6 +173,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--samples", type=int, nargs="+", default=[1])
     parser.add_argument("--repeats", type=int, default=21)
+    parser.add_argument("--require-ratio", action="store_true", help="fail if no peer was timed")
     parser.add_argument("--full-tuning", action="store_true", help="let spconv-triton try all")
     parser.add_argument("--cold", action="store_true", help="only time a start with empty caches")
     parser.add_argument("--first-call", nargs="+", help=argparse.SUPPRESS)
@@ -209,6 +210,8 @@ def main() -> None:
                 cell(sides, *pair, options.repeats) for pair in zip(modes, expected, strict=True)
             ]
             print(f"| `{name}` | {samples} | {' | '.join(cells)} |", flush=True)
+            if options.require_ratio and not all(each.startswith("**") for each in cells):
+                raise SystemExit("There is no ratio, since no peer gave the right values")
 
 
 if __name__ == "__main__":

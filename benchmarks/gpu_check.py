@@ -30,7 +30,7 @@ def stages() -> dict[str, list[list[str]]]:
     workers = ["-n", "auto", "--maxprocesses", "14"] * bool(importlib.util.find_spec("xdist"))
     uncached = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1"]  # Or a stray access could go unseen.
     small = "-k", "awkward_counts and 257 or overfull or split_the_sum or any_table"
-    beside_spconv = "aerial", "--modes", "inference", "--peers", "spconv"
+    beside_spconv = "aerial", "--modes", "inference", "--peers", "spconv", "--require-ratio"
     return {
         "quick": [script("gpu_values", "--quick"), script("gpu", *beside_spconv)],
         "values": [script("gpu_values"), [*PYTEST, *workers, "tests/backends/cuda"]],

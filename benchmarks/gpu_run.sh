@@ -27,4 +27,5 @@ if [ ! -e built ]; then
     echo "Unpacked and built in $SECONDS s"
   } 2>&1 | tee "$results/build.txt"
 fi
-exec "$python" benchmarks/gpu_check.py --results "$results" "${@:-quick}"
+if [[ "${1:--}" == -* ]]; then set -- quick "$@"; fi # Stages come before options.
+exec "$python" benchmarks/gpu_check.py --results "$results" "$@"

@@ -57,5 +57,9 @@ def constant(values: Sequence[float], like: Tensor, dtype: torch.dtype | None = 
 def _uploaded(values: tuple[float, ...], dtype: torch.dtype, to: torch.device, _: object) -> Tensor:
     """The last argument is the stream. Each has its own copy, which is ready in its own order."""
     with torch.inference_mode(False):  # Autograd may save the result in a later call.
-        pinned = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=to.type == "cuda")
-        return torch.empty(len(values), dtype=dtype, device=to).copy_(pinned, non_blocking=True)
+        # Only pinned memory is kept until an asynchronous copy has read it, so others must wait.
+        waits = to.type not in ("cuda", "cpu")
+        source = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=to.type == "cuda")
+        return torch.empty(len(values), dtype=dtype, device=to).copy_(
+            source, non_blocking=not waits
+        )

@@ -33,6 +33,7 @@ class LastStream:
     def hand_to(self, stream: Any) -> None:
         if self._stream is not None and self._stream != stream:
             stream.wait_stream(self._stream)
+            # The handle is unknown here, so the next `follow` looks it up.
             self._stream, self._handle = stream, None
 
 
