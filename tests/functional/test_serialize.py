@@ -6,6 +6,7 @@ from oracle import random_coords
 
 import sparseconv as sc
 from sparseconv.functional import serialize
+from sparseconv.metadata import caches_of
 
 
 def ordered(coords, *arguments, **options):
@@ -66,6 +67,8 @@ def test_axes_are_a_change_of_columns():
 
 def test_it_is_cached_with_the_sites():
     x = sc.SparseTensor(torch.ones(20, 1), random_coords(20, (9, 9)))
-    assert serialize(x, "hilbert") is serialize(-x, "hilbert", axes=[0, 1])
-    assert serialize(x) is not serialize(x, "hilbert")
+    assert serialize(x, "hilbert").equal(serialize(-x, "hilbert", axes=[0, 1]))
+    assert len(caches_of(x.metadata).row_indices) == 1
+    assert not serialize(x).equal(serialize(x, "hilbert"))
+    assert len(caches_of(x.metadata).row_indices) == 2
     assert serialize(x[[]]).tolist() == []

@@ -15,7 +15,7 @@ def test_a_killed_run_resumes_to_the_same_model(tmp_path, threads, monkeypatch):
     threads(1)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     source, killed = write_survey(tmp_path / "a.laz", 1, side=20), tmp_path / "killed"
-    command = "train", source, *CLASSES, "--voxel-size", 1, "--crops", 1, "--steps", 80
+    command = "train", source, *CLASSES, "--channels", 4, 8, "--crop-size", 16, "--steps", 80
     often = "--checkpoint-seconds", 0.01
     words = [sys.executable, "-m", "sparseconv", *command, *often, "--out", killed]
     with subprocess.Popen(list(map(str, words))) as process:
