@@ -1,10 +1,13 @@
 """Where a tensor's cells lie in the first grid, after any chain of windowed layers."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
+
+import torch
 
 from . import checks
 from .window import Offsets, Window
@@ -36,6 +39,13 @@ def after_window(
     transform: GridTransform, window: Window | Offsets, transposed: bool = False
 ) -> GridTransform:
     """That of a layer's output. A coarse site lies at the centre of its window of fine ones."""
+    compute = _after_window if torch.compiler.is_compiling() else _cached_after_window
+    return compute(transform, window, transposed)
+
+
+def _after_window(
+    transform: GridTransform, window: Window | Offsets, transposed: bool
+) -> GridTransform:
     strides, offsets = [], []
     axes = zip(transform.stride, transform.offset, window.stride, window.span, strict=True)
     for stride, offset, step, (first, last) in axes:
@@ -46,6 +56,9 @@ def after_window(
         strides.append(new_stride)
         offsets.append(_sum(offset, shift))
     return GridTransform(tuple(strides), tuple(offsets))
+
+
+_cached_after_window = functools.lru_cache(maxsize=256)(_after_window)
 
 
 def _product(a: Ratio, b: Ratio) -> Ratio:

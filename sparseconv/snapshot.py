@@ -1,5 +1,8 @@
 """Finding out whether a tensor was edited in place after something was cached from it."""
 
+import ctypes
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -22,6 +25,7 @@ class Snapshot:
         self.is_exposed = not torch.compiler.is_compiling()
         self._version: int | None = None
         self._bytes: bytearray | None = None
+        self._memory: Any = None  # the tensor's own bytes, for as long as it stays at their address
         self._values: Tensor | None = None
         if not isinstance(tensor, Tensor):  # A pytree may have any leaves.
             return
@@ -33,10 +37,11 @@ class Snapshot:
         elif is_ordinary_call(tensor):
             self._version = edit_count(tensor)
             if placement.on_host(tensor) and tensor.numel():
-                # Comparing bytes is many times faster than `torch.equal`.
                 self._bytes = bytearray(tensor.contiguous().numpy().data)
                 with torch.inference_mode(False):
                     self._values = torch.frombuffer(self._bytes, dtype=tensor.dtype)
+                if tensor.is_contiguous():
+                    self._memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
 
     def require_unchanged(self, tensor: Tensor, message: str) -> None:
         """Raises a `RuntimeError` if the tensor has been edited, in a compiled graph too."""
@@ -44,11 +49,11 @@ class Snapshot:
             if self.is_exposed and self._values is not None and not torch.compiler.is_exporting():
                 assert_in_graph((tensor.flatten() == self._values).all(), message)
             return
-        if self._values is None or not is_ordinary_call(tensor):
+        if self._memory is not None and ctypes.addressof(self._memory) == tensor.data_ptr():
+            is_same = self._bytes == self._memory  # This is many times faster than `torch.equal`.
+        elif self._values is None or not is_ordinary_call(tensor):
             is_same = self._version is None or self._version == edit_count(tensor)
-        elif self._bytes is None:
-            is_same = torch.equal(tensor.flatten(), self._values)
         else:
-            is_same = self._bytes == tensor.contiguous().numpy().data
+            is_same = torch.equal(tensor.flatten(), self._values)
         if not is_same:
             raise RuntimeError(message)

@@ -96,3 +96,12 @@ def test_the_order_along_a_curve_is_the_callers_own():
     expected = functional.serialize(x).tolist()
     functional.serialize(x).zero_()
     assert functional.serialize(x).tolist() == expected
+
+
+def test_coordinates_whose_memory_has_moved_are_still_watched():
+    x = cloud()
+    x.coords.share_memory_()
+    assert len(x[:5].coords) == 5
+    EDITS["numpy"](x.coords)
+    with pytest.raises(RuntimeError, match="edited in place"):
+        x[:5]
