@@ -127,7 +127,7 @@ def _add_predict(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--probability-field", metavar="NAME", help=summary)
     parser.add_argument("--keep", default=[], help="codes to leave as they are", **_CODES)
     parser.add_argument("--only", help="the only codes to replace", **_CODES)
-    summary = "also replace codes that the model has no class for; by default only 0 and 1 are"
+    summary = "also replace codes that the model cannot write, as 0 and 1 always are"
     parser.add_argument("--replace-unknown", action="store_true", help=summary)
     summary = "give isolated low points the code 7, and isolated high ones 18"
     parser.add_argument("--mark-noise", action="store_true", help=summary)

@@ -11,7 +11,7 @@ be labelled. A cloud is read only if its bounding box does not settle the matter
 import itertools
 import operator
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -26,7 +26,7 @@ from . import footprints, reprojection
 from .clouds import Columns, Records, Watcher, take
 from .footprints import Footprint
 from .model import MAX_EXTENT
-from .relations import Relation, relation
+from .relations import Relation, nearness_in_time, relation
 from .spool import Spool
 from .units import Frame
 
@@ -45,6 +45,7 @@ class Catalog:
 
     Args:
         one_survey: the user's word that they are all parts of one cloud.
+        quiet: whether to give no notice of clouds that are kept apart.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Catalog:
         voxel_size: float,
         folder: Path | None,
         one_survey: bool = False,
+        quiet: bool = False,
     ) -> None:
         self._clouds, self._voxel_size, self._one_survey = clouds, voxel_size, one_survey
         self._cells = Spool(footprints.CELL, folder)
@@ -60,7 +62,7 @@ class Catalog:
         self._boxes: dict[Hashable, Box] = {}
         self._footprints: dict[tuple[Hashable, int], tuple[Footprint, int, int]] = {}
         self._relations: dict[tuple[Hashable, int, int], Relation] = {}
-        self._has_told_of_surveys = False
+        self._is_quiet = quiet
 
     def close(self) -> None:
         self._cells.close()
@@ -93,8 +95,8 @@ class Catalog:
                 tiles = [at for at in near if not _is_stacked(boxes[at], layers)]
                 surveys = self._surveys(frame, tiles)
                 members = [at for at in tiles if surveys[at] == surveys[index]]
-        if len(members) < len(near) and not self._has_told_of_surveys:
-            self._has_told_of_surveys = True
+        if len(members) < len(near) and not self._is_quiet:
+            self._is_quiet = True  # One notice is enough.
             names = [self._clouds[at].name for at in sorted({*near} - {*members})]
             others = ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED)
             notice(
@@ -119,43 +121,54 @@ class Catalog:
     def _surveys(self, frame: Frame, clouds: list[int]) -> dict[int, int]:
         """A number for each cloud's survey.
 
-        Pairs that share a frame are joined one by one, unless that would put a cloud in the same
-        survey as its resurvey. Where that leaves a choice, the most alike paths go together.
+        Each cloud starts as a survey of its own. Surveys are then merged pair by pair, the best
+        evidence first, unless that would put two clouds that conflict in one survey.
         """
-        systems = {at: self._system(frame, at) for at in clouds}
-        boxes, relations = self.boxes(frame)[clouds], dict[Pair, Relation]()
-        for place, one in enumerate(clouds):
-            overlaps = _overlap(boxes[:place], boxes[place]) / self._voxel_size
-            for before in np.flatnonzero(overlaps > -_WIDEST_SEAM).tolist():
-                other = clouds[before]
-                if overlaps[before] > _FINEST_CELL or systems[one] != systems[other]:
-                    relations[other, one] = self._relation(frame, other, one)
+        datums = {at: self._datums(frame, at) for at in clouds}
+        boxes = self.boxes(frame)[clouds]
+        overlaps = {
+            (clouds[before], one): overlap
+            for place, one in enumerate(clouds)
+            for before, overlap in enumerate(_overlap(boxes[:place], boxes[place]).tolist())
+            if overlap > -_WIDEST_SEAM * self._voxel_size
+        }
+        judged = defaultdict[Relation, list[Pair]](list)
+        for (one, other), overlap in overlaps.items():
+            if overlap > _FINEST_CELL * self._voxel_size or datums[one] != datums[other]:
+                judged[self._relation(frame, one, other)].append((one, other))
+        conflicts = judged[Relation.RESURVEYED] + judged[Relation.ABOVE]
+        adjoining = judged[Relation.FITTING]
+        for each in dict.fromkeys(datums.values()):
+            members = [at for at in clouds if datums[at] == each]
+            adjoining += (
+                itertools.combinations(members, 2) if conflicts else itertools.pairwise(members)
+            )
 
-        def pairs(wanted: Relation) -> list[Pair]:
-            return [pair for pair, found in relations.items() if found is wanted]
+        def evidence(pair: Pair) -> tuple[int, ...]:
+            """GPS times count most, then a seam with no step, and then the likeness of paths."""
+            in_time = nearness_in_time(*(self._summary(frame, at) for at in pair))
+            has_step = pair not in overlaps or self._relation(frame, *pair) is Relation.APART
+            return in_time, not has_step, *_likeness(*(self._paths[at] for at in pair))
 
-        def likeness(pair: Pair) -> tuple[int, int]:
-            return _likeness(*(self._paths[at] for at in pair))
-
-        resurveys, links = pairs(Relation.RESURVEYED), pairs(Relation.FITTING)
-        rivals = resurveys + pairs(Relation.ABOVE)
-        for system in dict.fromkeys(systems.values()):
-            members = [at for at in clouds if systems[at] == system]
-            links += itertools.combinations(members, 2) if rivals else itertools.pairwise(members)
         surveys = {at: at for at in clouds}
-        for joins, barred in (pairs(Relation.OVERLAPPING), resurveys), (links, rivals):
-            for one, other in sorted(joins, key=likeness, reverse=True):
-                kept, gone = both = surveys[one], surveys[other]
-                if kept != gone and all({surveys[a], surveys[b]} != {*both} for a, b in barred):
-                    surveys = {at: kept if each == gone else each for at, each in surveys.items()}
+        # Overlaps go first, since a storey between two others shows that those do not conflict.
+        rounds = (judged[Relation.OVERLAPPING], judged[Relation.RESURVEYED]), (adjoining, conflicts)
+        for pairs, barred in rounds:
+            for one, other in sorted(pairs, key=evidence, reverse=True) if barred else pairs:
+                merged = {surveys[one], surveys[other]}
+                if len(merged) == 2 and all({surveys[a], surveys[b]} != merged for a, b in barred):
+                    surveys |= {at: min(merged) for at in clouds if surveys[at] in merged}
         return surveys
 
-    def _system(self, frame: Frame, index: int) -> Hashable:
-        """A value that is equal for clouds whose map coordinates are in one system."""
+    def _datums(self, frame: Frame, index: int) -> Hashable:
+        """A value that is equal for clouds in one horizontal and one vertical system.
+
+        A cloud in local coordinates has a value of its own.
+        """
         own, (low, high) = self._clouds[index].frame, self._own_boxes[index]
         if not reprojection.is_georeferenced(own) and np.maximum(low, -high).max() < _LOCAL:
             return index
-        return own.key if self._is_moved(frame, index) else frame.key
+        return own.key if self._is_moved(frame, index) else frame.key, own.vertical_datum
 
     def _is_moved(self, frame: Frame, index: int) -> bool:
         return not np.array_equal(self.boxes(frame)[index], self._own_boxes[index])
@@ -166,13 +179,18 @@ class Catalog:
             self._relations[key] = relation(*both)
         return self._relations[key]
 
-    def _footprint(self, frame: Frame, index: int) -> Footprint:
+    def _summary(self, frame: Frame, index: int) -> Footprint:
+        """A cloud's footprint without its cells, which go to the disk."""
         if (key := (frame.key, index)) not in self._footprints:
             found, start = self._traced(frame, index), self._cells.count
             self._cells.append(found.cells)
             without_cells = found._replace(cells=np.empty(0, footprints.CELL))
             self._footprints[key] = without_cells, start, len(found.cells)
-        found, start, count = self._footprints[key]
+        return self._footprints[key][0]
+
+    def _footprint(self, frame: Frame, index: int) -> Footprint:
+        found = self._summary(frame, index)
+        _, start, count = self._footprints[frame.key, index]
         self._cells.read_into(cells := np.empty(count, footprints.CELL), start)
         return found._replace(cells=cells)
 

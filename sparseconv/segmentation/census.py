@@ -13,6 +13,7 @@ from ..notices import notice
 from . import grid
 from .classes import MAX_CODE
 from .clouds import RETURNS, Cloud, Columns, Reading, Records, random_part
+from .colour_depth import share_colour_depth_in_training
 from .failures import caught
 from .labels import Meaning
 from .model import ATTRIBUTES, MetricSegmenter, Segmenter, reading_as
@@ -54,7 +55,11 @@ class Census:
         self.skips_unclassified = skips_unclassified
         self.skipped: set[int] = set()
         errors: dict[int, Exception] = {}
+        self._whites: dict[int, int] = {}  # each cloud's `survey_white`
         opened = self._open_all(attributes or (), errors)
+        share_colour_depth_in_training(opened)
+        usable = (index for index in range(len(clouds)) if index not in errors)
+        self._whites = {at: each.survey_white for at, each in zip(usable, opened, strict=True)}
         self.is_las = all(each.is_las for each in opened)
         self._given_size = settings.voxel_size and settings.voxel_size * _common_length(opened)
         shared = [n for n in ATTRIBUTES if all(fields.find(each.fields, n) for each in opened)]
@@ -88,7 +93,7 @@ class Census:
             notice(f"Reading {len(others):,} more file(s) for their codes; --classes saves that")
         for index in others:
             with caught(partial(self.skip, index)):
-                columns, found = self.columns(self._clouds[index], ()), set[int]()
+                columns, found = self.columns(index, ()), set[int]()
                 for records in columns.chunks():
                     found.update(np.unique(records["code"]).tolist())
                 if learnable(found, self._settings, columns.is_las):
@@ -96,9 +101,12 @@ class Census:
                 codes |= found
         return codes
 
-    def columns(self, cloud: Cloud, attributes: Sequence[str]) -> Columns:
+    def columns(self, index: int, attributes: Sequence[str]) -> Columns:
         """A cloud, opened as training reads it."""
-        return Columns(cloud, attributes, True, self._settings.label_field, self.reading)
+        field = self._settings.label_field
+        opened = Columns(self._clouds[index], attributes, True, field, self.reading)
+        opened.survey_white = self._whites.get(index, 0)
+        return opened
 
     def skip(self, index: int, error: Exception) -> None:
         """Leaves a cloud out of the run from now on."""
@@ -152,9 +160,9 @@ class Census:
     def _open_all(self, attributes: Sequence[str], errors: dict[int, Exception]) -> list[Columns]:
         """Those that can be opened. The errors of the others are added to `errors`."""
         opened = []
-        for index, cloud in enumerate(self._clouds):
+        for index in range(len(self._clouds)):
             with caught(partial(errors.__setitem__, index)):
-                opened.append(self.columns(cloud, attributes))
+                opened.append(self.columns(index, attributes))
         if not opened:
             self._skip_or_raise(errors)
         for meaning in map(Meaning.parse, self._settings.any_of):
@@ -171,7 +179,7 @@ class Census:
             is_full = len(self.sizes) >= _SAMPLED_FILES or sum(self.sizes) >= _SAMPLED_POINTS
             if not is_full and index not in met:
                 with caught(partial(errors.__setitem__, index)):
-                    is_labelled = self._count(self.columns(self._clouds[index], self._candidates))
+                    is_labelled = self._count(self.columns(index, self._candidates))
                     (self.labelled if is_labelled else self.unlabelled).append(index)
 
     def _skip_or_raise(self, errors: dict[int, Exception]) -> None:

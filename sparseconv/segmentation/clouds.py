@@ -140,8 +140,11 @@ class Columns:
         reading, stated, found = self._reading, self.stated, []
         if not reading.is_metric and not stated.is_metres:
             found.append("it is not in metres, and this older model takes coordinates as they are")
+        elif not reading.is_metric and self.source and not self._is_stated:
+            found.append("it records no unit, and this older model takes coordinates as they are")
         if reading.is_metric and self._crs and stated is not self._recorded:
             unit = reading.units or ("metres" if stated.across == 1 else "feet")
+            unit = "geocentric" if stated.kind == "geocentric" else unit
             found.append(
                 f"its coordinates contradict its system, {self._crs.name}, so they are taken as "
                 f"{unit}; --crs gives the true system, and --units the true unit"

@@ -68,8 +68,10 @@ class Coding:
         named = options.confidence if isinstance(options.confidence, str) else None
         check_output_fields(model.attributes, options.label_field, named)
         self.codes = written_codes(classes)
-        self._replaceable = [*UNCLASSIFIED, *(options.only or ())]
-        self._replaceable += [code for known in classes for code in known.codes]
+        self._replaceable = [*UNCLASSIFIED, *(options.only or ()), *self.codes.tolist()]
+        for known in classes:  # The heights of vegetation are one class, whichever is written.
+            if known.codes[0] in VEGETATION:
+                self._replaceable += {*known.codes} & {*VEGETATION}
         self._ground, self._vegetation = _ground_class(classes), _vegetation_class(classes)
         self._splits = options.vegetation_heights
         if self._splits is not None and self._vegetation is None:
@@ -93,7 +95,7 @@ class Coding:
             notice(f"Heights are measured from the class {name}, as its code is {GROUND}")
 
     def are_unknown(self, codes: NDArray[np.int64]) -> NDArray[np.bool_]:
-        """Which codes the model has no class for. A negative one, like 0 and 1, says nothing."""
+        """Which codes the model cannot write. A negative one, like 0 and 1, says nothing."""
         return (codes >= 0) & ~among(codes, self._replaceable)
 
     def is_ground(self, records: Records, labels: NDArray[np.int64]) -> NDArray[np.bool_]:

@@ -131,7 +131,7 @@ class Crops:
         parts = (scene.part for (cloud, _), scene in self._held.items() if cloud == index)
         part = next((part for part in parts if part.is_whole), None)
         if part is None:
-            columns = self._census.columns(self._clouds[index], self._model.attributes)
+            columns = self._census.columns(index, self._model.attributes)
             part = Part(self._model, columns, self._labels, self._limit, [*self._seed, 2, visit])
             self._check_codes(part)
         return Scene(self._model, part, self._settings, [*self._seed, 3, visit])

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ..notices import notice, notice_once_each
 from .census import BLOCK_VOXELS
 from .clouds import Cloud, Columns, Reading, Records, random_part
+from .colour_depth import share_colour_depth_in_training
 from .failures import OnError, caught, successes
 from .inference import Labeller, Report, quietly
 from .labels import Labels
@@ -111,6 +112,7 @@ class HeldOut:
     ) -> None:
         self._model, self._labels = model, Labels(model.classes, any_of)
         self.clouds = _opened(model, clouds, label_field, reading, not_scored)
+        share_colour_depth_in_training(self.clouds)
         count = len(self.clouds)
         self._limit = _HELD_OUT_POINTS // min(count, _HELD_OUT_FILES)
         step = -(-count // _HELD_OUT_FILES)

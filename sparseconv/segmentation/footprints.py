@@ -1,7 +1,7 @@
 """A cloud's footprint, the ground that it covers in plan.
 
 A footprint is a sparse raster on the world's grid. Its cells are just large enough to have few gaps
-between them, and each records its points' count, their range of z and of GPS time, and one of them.
+between them, and each records its points' count, their range of z and of GPS time, and two hashes.
 """
 
 from collections.abc import Iterable
@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 
 from ..io import PointCloud, fields
 from .clouds import RETURNS, Records, joined, take
+from .grid import ORIGIN
 
-# Times are NaN if there are none. A `sample` is the point with the least hash of its measurements:
-# that hash, and then the bits of its z. Files that hold the same points have the same samples.
+# Times are NaN if there are none. `echo` is the least hash of a point's measurements, followed by
+# the bits of that point's z. `position` is the least hash of a point's x, y and z. Both are
+# MinHashes: two files have the same one in a cell as often as they share its points.
 CELL = np.dtype(
     [
         ("key", "i8"),
@@ -23,12 +25,12 @@ CELL = np.dtype(
         ("high", "f4"),
         ("first", "f8"),
         ("last", "f8"),
-        ("sample", "u8"),
+        ("echo", "u8"),
+        ("position", "u8"),
     ]
 )
 
 _MOST_CELLS = 2**17
-_ORIGIN = -0.0045  # in metres, so that no point stored in millimetres is on a cell's border
 _ROW = 2**32  # A cell's key is its x times this, plus its y.
 _AROUND = np.array([x * _ROW + y for x in (-1, 0, 1) for y in (-1, 0, 1) if x or y])
 _MEASUREMENTS = ("gps_time", "intensity", *RETURNS)
@@ -39,7 +41,8 @@ _COMBINED: dict[str, np.ufunc] = {
     "high": np.maximum,
     "first": np.fmin,
     "last": np.fmax,
-    "sample": np.minimum,
+    "echo": np.minimum,
+    "position": np.minimum,
 }
 
 
@@ -48,6 +51,7 @@ class Footprint(NamedTuple):
     cells: Records  # of the type CELL, in the order of their keys
     codes: frozenset[int] = frozenset()  # the class codes above 1
     returns: frozenset[int] = frozenset()  # twice each return number, plus one if it is the last
+    times: tuple[float, float] = (np.nan, np.nan)  # the first and the last GPS time
 
     def coarsened(self, side: float) -> "Footprint":
         """With cells of that side, which is its own times a power of two."""
@@ -87,19 +91,22 @@ def footprint_of(chunks: Iterable[PointCloud], finest: float) -> Footprint:
             kinds = 2 * number + (number == given.get(RETURNS[1], 0))
             returns.update(np.unique(kinds[number > 0]).tolist())
         # The grid repeats after two billion cells, so that no coordinate is too large for a key.
-        places = (np.floor((points[:, :2] - _ORIGIN) / finest) + _ROW // 4) % (_ROW // 2)
+        places = (np.floor((points[:, :2] - ORIGIN) / finest) + _ROW // 4) % (_ROW // 2)
         x, y = ((places.astype(np.int64) - _ROW // 4) // round(found.side / finest)).T
         cells = np.ones(len(points), CELL)
         cells["key"], cells["low"], cells["high"] = x * _ROW + y, points[:, 2], points[:, 2]
         cells["first"] = cells["last"] = given.get("gps_time", np.nan)
-        cells["sample"] = _hashes(chunk) >> 32 << 32 | cells["low"].view(np.uint32)
+        measured = (given[name] for name in _MEASUREMENTS if name in given)
+        cells["echo"] = _hashes(measured, len(points)) >> 32 << 32 | cells["low"].view(np.uint32)
+        cells["position"] = _hashes(np.floor((points - ORIGIN) * 1000).T, len(points))
         found = found._replace(cells=_merged(joined(found.cells, cells)))
         while len(found.cells) > _MOST_CELLS:
             found = found.coarsened(2 * found.side)
     first, last = found.cells["first"], found.cells["last"]
-    if np.fmin.reduce(first, initial=np.inf) == np.fmax.reduce(last, initial=-np.inf):
-        first[:] = last[:] = np.nan  # One time for all points is a filler.
-    levels = [found._replace(codes=frozenset(codes), returns=frozenset(returns))]
+    times = np.fmin.reduce(first, initial=np.nan), np.fmax.reduce(last, initial=np.nan)
+    if times[0] == times[1]:  # One time for all points is a filler.
+        first[:], last[:], times = np.nan, np.nan, (np.nan, np.nan)
+    levels = [found._replace(codes=frozenset(codes), returns=frozenset(returns), times=times)]
     while len(levels[-1].cells) > 4:
         levels.append(levels[-1].coarsened(2 * levels[-1].side))
     # The finest level is taken whose cells have nearly as many neighbours as at the fullest.
@@ -107,10 +114,10 @@ def footprint_of(chunks: Iterable[PointCloud], finest: float) -> Footprint:
     return levels[int(np.argmax(np.array(fullness) >= 7 / 8 * max(fullness)))]
 
 
-def _hashes(chunk: PointCloud) -> NDArray[np.uint64]:
-    result = np.zeros(len(chunk.points), np.uint64)
-    for name in filter(chunk.attributes.__contains__, _MEASUREMENTS):
-        result ^= chunk.attributes[name].astype(np.float64).view(np.uint64)
+def _hashes(columns: Iterable[NDArray[Any]], rows: int) -> NDArray[np.uint64]:
+    result = np.zeros(rows, np.uint64)
+    for column in columns:
+        result ^= column.astype(np.float64).view(np.uint64)
         result = (result ^ result >> 32) * _MIXER
     return result
 

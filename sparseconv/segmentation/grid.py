@@ -10,6 +10,8 @@ from torch import Tensor
 from .. import checks, ops
 from ..functional import voxelize
 
+# The world's grid starts here, in metres, so that no point stored in millimetres is on a border.
+ORIGIN = -0.0045
 # The sides of the cell that one point can stand for, in voxels.
 GRAIN = torch.tensor([1 / 3, 1 / 3, 1 / 6], dtype=torch.float64)
 _SPAN = checks.MAX_COORDINATE - 2**16

@@ -19,6 +19,7 @@ from . import outlook
 from .classes import Class, check_classes, noise_codes
 from .clouds import RETURNS, Columns, Reading, Records
 from .features import BLOCK, HEIGHTS, Scales, Surroundings, large_empty
+from .grid import ORIGIN
 
 if TYPE_CHECKING:
     from pyproj import CRS
@@ -28,8 +29,6 @@ ATTRIBUTES = ("intensity", *RETURNS)
 _MAX_LEVELS, _HIDDEN = 16, 32
 _NO_RETURNS = 0.3  # the share of crops that an aerial model learns from without them
 MAX_EXTENT = checks.MAX_COORDINATE / 4
-# The world's grid starts here, in metres, so that no point stored in millimetres is on a border.
-_ORIGIN = -0.0045
 
 
 class Segmenter(torch.nn.Module):
@@ -225,7 +224,7 @@ class FirstSegmenter(Segmenter):
 
 def in_voxels(model: Segmenter, columns: Columns, records: Records) -> Tensor:
     """The records' points on the model's grid: the world's, or from the cloud's own corner."""
-    origin = _ORIGIN if isinstance(model, MetricSegmenter) else torch.from_numpy(columns.corner)
+    origin = ORIGIN if isinstance(model, MetricSegmenter) else torch.from_numpy(columns.corner)
     return (torch.from_numpy(records["points"]).contiguous() - origin).div_(model.voxel_size)
 
 

@@ -2,12 +2,10 @@
 
 A file's buffer is the points around it from the other files of its survey. Two files are of one
 survey if they share a frame and, wherever their footprints overlap, hold the same points, are of
-one flight, or divide the points by height, class or return. `catalog` decides that.
+one flight over unchanged ground, or divide the points by height, class or return.
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +15,7 @@ from numpy.typing import NDArray
 from . import outlook
 from .catalog import Box, Catalog, notice_no_buffer
 from .clouds import Columns, Records, joined, take
+from .colour_depth import share_colour_depth
 from .inference import far_reach, reach
 from .model import MetricSegmenter, Segmenter, in_voxels
 from .spool import Spool
@@ -59,6 +58,7 @@ class Neighbours:
         self._far = max(self._width, far_reach(model))
         self._extracts: dict[tuple[Hashable, int], _Extract] = {}  # by frame and neighbour
         self._surveys: dict[int, list[int]] = {}
+        self._has_colour_depth = False
 
     def around(self, index: int) -> list[int]:
         """The clouds that give this one its buffer."""
@@ -76,36 +76,15 @@ class Neighbours:
         self._waiting.discard(index)
         if not (neighbours := self.around(index)):
             return iter(())
-        if not self._clouds[index].survey_white and len({*self._whites.values()}) > 1:
-            self._share_depth(index)
+        if not self._has_colour_depth:
+            share_colour_depth(self._clouds, self.around)
+            self._has_colour_depth = True
         return self._buffer(index, neighbours)
 
     def close(self) -> None:
         self._catalog.close()
         while self._extracts:
             self._extracts.popitem()[1].points.close()
-
-    @cached_property
-    def _whites(self) -> dict[int, int]:
-        """The value of white that each cloud with colours suggests."""
-        whites = {}
-        for at, cloud in enumerate(self._clouds):
-            with suppress(OSError, ValueError):  # It is reported when its points are needed.
-                if cloud.colour_type is not None:
-                    whites[at] = cloud.own_white
-        return whites
-
-    def _share_depth(self, index: int) -> None:
-        """The files of a survey that store colours in one type get the depth of the brightest."""
-        survey, pending = {index}, [index]
-        while pending:
-            found = set(self.around(pending.pop())) - survey
-            survey |= found
-            pending += found
-        members = sorted(survey & self._whites.keys(), key=self._whites.__getitem__)
-        deepest = {self._clouds[at].colour_type: self._whites[at] for at in members}
-        for at in members:
-            self._clouds[at].survey_white = deepest[self._clouds[at].colour_type]
 
     def _buffer(self, index: int, neighbours: list[int]) -> Iterator[Records]:
         """The points near its box and, for a model that looks far, the lowest beyond those."""

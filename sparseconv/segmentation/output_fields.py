@@ -9,6 +9,10 @@ from .clouds import RETURNS
 _COORDINATES = (*fields.AXES, "easting", "northing", "elevation", "height")
 _MEASUREMENTS = (
     *("intensity", *RETURNS, "gps_time", "withheld"),
+    *("scan_angle", "scan_angle_rank", "scan_direction_flag", "edge_of_flight_line"),
+    *("scanner_channel", "synthetic", "key_point", "overlap"),
+    *("wavepacket_index", "wavepacket_offset", "wavepacket_size", "return_point_wave_location"),
+    *("x_t", "y_t", "z_t", "amplitude", "reflectance", "deviation", "time", "timestamp"),
     *(*fields.COLOURS, "nir", *colours.PACKED),
     *(*fields.NORMALS, *fields.PCL_NORMALS),
 )
@@ -18,7 +22,8 @@ def check_output_fields(
     attributes: Sequence[str], label_field: str | None, probability_field: str | None
 ) -> None:
     """For the fields that a user named, and a model that takes those attributes."""
-    taken = dict.fromkeys(map(fields.plain, (*_MEASUREMENTS, *attributes)), "an input")
+    taken = dict.fromkeys(map(fields.plain, _MEASUREMENTS), "a measurement")
+    taken |= dict.fromkeys(map(fields.plain, attributes), "an input")
     taken |= dict.fromkeys(_COORDINATES, "a coordinate")
     labels = dict.fromkeys(fields.LABELS, "class codes")
     for name, what, meanings in (

@@ -93,8 +93,8 @@ def predict_file(
 ) -> int:
     """Writes `source` again as `target`, with each point's class code. Returns the points' count.
 
-    Hidden points keep their codes, and so do points whose code is in none of the model's classes
-    and is not 0 or 1. The arguments that `predict` also has are as there.
+    Hidden points keep their codes, and so do points with a code that the model cannot write,
+    but for 0 and 1. The arguments that `predict` also has are as there.
 
     Args:
         confidence: also write the chosen class's probability, in a field of that name. If the
@@ -108,7 +108,7 @@ def predict_file(
         height_above_ground: also write that, in z's unit, as the field `HeightAboveGround`.
         vegetation_heights: where codes 4 and 5 begin, in metres, for a class that has 3, 4 and 5.
             A model with far context, as the aerial one, takes 0.5 and 2 by default.
-        replace_unknown: also replace the codes that the model has no class for.
+        replace_unknown: also replace the codes that the model cannot write.
         one_survey: take the `neighbours` for parts of the same cloud, even with no evidence of it.
     """
     target = destination(target)
@@ -146,7 +146,7 @@ def notice_unknown_codes(points: Counter[int]) -> None:
     if points:
         codes = ", ".join(map(str, sorted(points)[:10])) + ", ..." * (len(points) > 10)
         notice(
-            f"{points.total():,} points keep codes that the model has no class for ({codes}); "
+            f"{points.total():,} points keep codes that the model cannot write ({codes}); "
             "--replace-unknown labels them too"
         )
 
@@ -198,12 +198,13 @@ class Job:
                 raise
             self.probability = _SECOND_CONFIDENCE
             self._check_output()
-        # Nothing is lost to a new field, nor to KITTI's separate file of labels.
+        # Only a label field holds codes, and KITTI's separate file of labels replaces none.
         present = self.file.empty.attributes.get(self.field)
         has_codes = present is not None and present.dtype.kind in "iuf"
+        has_codes &= bool(fields.label_fields([self.field]))
         is_separate = target.suffix.lower() == ".label"
         self._keeps_unknown = has_codes and not is_separate and not options.replace_unknown
-        self.unknown = Counter[int]()  # the points that keep a code of no class, by that code
+        self.unknown = Counter[int]()  # the points that keep an unknown code, by that code
 
     def run(self, labeller: Labeller, buffer: Iterable[Records], report: Report) -> int:
         self.target.parent.mkdir(parents=True, exist_ok=True)

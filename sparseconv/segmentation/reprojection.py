@@ -21,8 +21,8 @@ def is_georeferenced(frame: Frame) -> bool:
 
 def moved(places: Places, source: Frame, target: Frame) -> Places:
     """Both frames are georeferenced. A place that cannot be projected is not finite."""
-    x, y = _transformer(source, target).transform(*_in_system(places, source))
-    unit = _system(target).axis_info[0].unit_conversion_factor
+    x, y = _transformer(source, target).transform(*_in_crs_units(places, source))
+    unit = _horizontal_crs(target).axis_info[0].unit_conversion_factor
     if target.kind == "plane":
         return np.c_[x, y] * unit
     return np.stack(utm(target.zone).transform(*np.degrees(np.array([x, y]) * unit)), 1)
@@ -60,8 +60,8 @@ def _moved_box(box: Places, source: Frame, target: Frame, wanted: Places) -> Pla
 
 def _on_sphere(box: Places, frame: Frame) -> NDArray[np.float64]:
     """Roughly, the geocentric coordinates of the box's middle."""
-    system = _system(frame)
-    x, y = _in_system(box.mean(0, keepdims=True), frame)
+    system = _horizontal_crs(frame)
+    x, y = _in_crs_units(box.mean(0, keepdims=True), frame)
     if frame.kind == "plane":
         x, y = _unprojection(frame).transform(x, y)
         system = system.geodetic_crs
@@ -72,16 +72,16 @@ def _on_sphere(box: Places, frame: Frame) -> NDArray[np.float64]:
         return _EARTH * np.r_[across, np.sin(latitude)]
 
 
-def _in_system(places: Places, frame: Frame) -> NDArray[np.float64]:
-    """[2, N], in the coordinates of `_system`."""
-    unit = _system(frame).axis_info[0].unit_conversion_factor
+def _in_crs_units(places: Places, frame: Frame) -> NDArray[np.float64]:
+    """[2, N], in the coordinates of `_horizontal_crs`."""
+    unit = _horizontal_crs(frame).axis_info[0].unit_conversion_factor
     if frame.kind == "plane":
         return places.T / unit
     return np.radians(utm(frame.zone).transform(*places.T.copy(), direction="INVERSE")) / unit
 
 
 @lru_cache(maxsize=64)
-def _system(frame: Frame) -> Any:
+def _horizontal_crs(frame: Frame) -> Any:
     """The frame's own if it is a plane, or else that of the angles that it was projected from."""
     import pyproj
 
@@ -95,11 +95,15 @@ def _system(frame: Frame) -> Any:
 def _transformer(source: Frame, target: Frame) -> Any:
     import pyproj
 
-    return pyproj.Transformer.from_crs(_system(source), _system(target), always_xy=True)
+    return pyproj.Transformer.from_crs(
+        _horizontal_crs(source), _horizontal_crs(target), always_xy=True
+    )
 
 
 @lru_cache(maxsize=64)
 def _unprojection(frame: Frame) -> Any:
     import pyproj
 
-    return pyproj.Transformer.from_crs(frame.crs, _system(frame).geodetic_crs, always_xy=True)
+    return pyproj.Transformer.from_crs(
+        frame.crs, _horizontal_crs(frame).geodetic_crs, always_xy=True
+    )

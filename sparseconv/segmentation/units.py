@@ -31,13 +31,14 @@ class Frame:
     kind: str = "plane"  # or one that must be projected: "angles", "stretched" or "geocentric"
     crs: "CRS | None" = None  # of x and y
     zone: int = 0  # the UTM zone that it is projected to, once `near` has chosen it
+    vertical_datum: str | None = None  # its name, if the file records one
 
     def __hash__(self) -> int:
         return hash(self.key)  # A system's own hash is slow.
 
     @property
     def key(self) -> Hashable:
-        """Equal for frames whose x and y are given in the same words."""
+        """Equal for frames with the same unit of x and y, and the same text for their system."""
         return self.across, self.kind, self.zone, self.crs and self.crs.srs
 
     @property
@@ -118,20 +119,28 @@ def frame_of(crs: "CRS | None", units: str | None) -> Frame:
     elif flat.coordinate_operation and flat.coordinate_operation.method_name.startswith(_STRETCHED):
         kind = "stretched"
 
+    datum = None
     if len(crs.axis_info) > 2:
+        datum = _vertical_datum(crs)
         height = crs.axis_info[2]
         up = height.unit_conversion_factor * (-1 if height.direction == "down" else 1)
     elif units and "," in units:
         up = given.up
     else:
         up = 1.0 if kind == "angles" else across
-    return Frame(across, up, kind, flat)
+    return Frame(across, up, kind, flat, vertical_datum=datum)
 
 
 def _horizontal(crs: "CRS") -> "CRS":
     while crs.is_compound or crs.is_bound:
         crs = crs.source_crs if crs.is_bound and crs.source_crs else crs.sub_crs_list[0]
     return crs
+
+
+def _vertical_datum(crs: "CRS") -> str:
+    while crs.is_compound or crs.is_bound:
+        crs = crs.source_crs if crs.is_bound and crs.source_crs else crs.sub_crs_list[-1]
+    return (crs.datum or crs).name
 
 
 def utm(zone: int) -> Any:

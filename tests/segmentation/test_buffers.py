@@ -7,17 +7,18 @@ import numpy as np
 import pyproj
 import pytest
 from cuts import CUTS, cut
+from sites import MAP, field, flown, surveys_of
 from surveys import changed, rows_of, run
 
 import sparseconv as sc
 from sparseconv import segmentation
-from sparseconv.segmentation import catalog, footprints, synthetic
+from sparseconv.segmentation import footprints, synthetic
+from sparseconv.segmentation.census import Census
 from sparseconv.segmentation.clouds import Columns, Reading
 from sparseconv.segmentation.model import MetricSegmenter
 from sparseconv.segmentation.neighbours import Neighbours
 
-SEEDS = range(int(os.environ.get("SPARSECONV_SEEDS", len(CUTS))))
-MAP = np.array([2_600_000, 1_200_000, 400])
+SEEDS = range(max(int(os.environ.get("SPARSECONV_SEEDS", 0)) // 10, len(CUTS)))
 
 
 def written(folder, clouds):
@@ -35,8 +36,8 @@ def confidences(model, paths, out, *flags):
     return {name: each.labels() + each.field("confidence") for name, each in clouds.items()}
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_any_cut_anywhere_gives_the_merged_labels_despite_a_second_survey(trained, tmp_path, seed):
+def two_surveys(seed):
+    """A cloud, the rows of its files, and those files with the files of a second survey."""
     random = np.random.default_rng(seed)
     cloud = rows_of(synthetic.survey(seed, 24), slice(None, None, 2))
     place = random.uniform(-1, 1, 3) * [2e7, 1e7, 3000] if seed % 4 else [-12, -9, 0]
@@ -44,17 +45,30 @@ def test_any_cut_anywhere_gives_the_merged_labels_despite_a_second_survey(traine
     cloud = changed(cloud, (cloud.points + place)[:, axes])
     # The second survey has another height datum, or else only other samples of the same surface.
     moves = [0, 0, 1] if seed % 2 else random.normal(0, [0.2, 0.2, 0.03], cloud.points.shape)
-    again = changed(cloud, cloud.points + moves)
+    again = changed(cloud, cloud.points + moves, confidence=cloud.labels())
 
     parts = cut(CUTS[seed % len(CUTS)], cloud.points, random)
     files = {f"2019_{at}.ply": rows_of(cloud, rows) for at, rows in enumerate(parts)}
     for at, rows in enumerate(cut(random.choice(CUTS), again.points, random)):
         files[f"2024_{at}.ply"] = rows_of(again, rows)
-    paths = random.permutation(written(tmp_path / "cut", files))
+    return cloud, parts, files
+
+
+@pytest.mark.parametrize("seed", [328, 392, 524, 540, 560, 600, 648, 652, 776, 876, 1052, 1508])
+def test_slivers_and_rough_seams_in_local_coordinates_keep_to_their_survey(seed):
+    files = two_surveys(seed)[2]
+    found, names = surveys_of(files, 0.7), [name for name in files if name.startswith("2019")]
+    assert all(found[name] == [each for each in names if each != name] for name in names)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_any_cut_anywhere_gives_the_merged_labels_despite_a_second_survey(trained, tmp_path, seed):
+    cloud, parts, files = two_surveys(seed)
+    paths = np.random.default_rng(seed).permutation(written(tmp_path / "cut", files))
     (tmp_path / "out").mkdir()
     for path in paths:  # The second survey is done already, which saves time and changes nothing.
         if path.name.startswith("2024"):
-            sc.io.write(tmp_path / "out" / path.name, changed(again, confidence=again.labels()))
+            sc.io.write(tmp_path / "out" / path.name, files[path.name])
     found = confidences(trained, paths, tmp_path / "out")
     merged = confidences(trained, written(tmp_path, {"all.ply": cloud}), tmp_path / "out")
     for at, rows in enumerate(parts):
@@ -85,24 +99,6 @@ def test_a_file_in_another_system_is_reprojected_for_a_buffer(trained, tmp_path,
     whole = written(tmp_path, {"all.ply": in_system(west, slice(None))})
     merged = confidences(trained, whole, tmp_path / "out")
     np.testing.assert_allclose(found["w.ply"], merged["all.ply"][is_west], atol=1e-3)
-
-
-def surveys_of(clouds):
-    """For each of the clouds by name, the names of the others that give it a buffer."""
-    opened = []
-    for name, cloud in clouds.items():
-        cloud = cloud if isinstance(cloud, sc.io.PointCloud) else sc.io.PointCloud(cloud, {})
-        opened.append(Columns(cloud, (), reading=Reading(is_metric=True)))
-        opened[-1].name = name
-    with closing(catalog.Catalog(opened, 0.75, None)) as found:
-        near = [found.survey(at, 100) for at in range(len(opened))]
-    return {name: [opened[at].name for at in each] for name, each in zip(clouds, near, strict=True)}
-
-
-def field(seed, west, east):
-    """Rough ground, 20 m from south to north."""
-    random = np.random.default_rng(seed)
-    return MAP + random.uniform([west, 0, 0], [east, 20, 0.1], (100 * (east - west), 3))
 
 
 def room(seed, size, corner):
@@ -182,11 +178,6 @@ def test_a_footprint_is_bounded_and_does_not_depend_on_the_order_of_points(monke
     other = footprints.footprint_of([rows_of(cloud, rows) for rows in parts], 0.1)
     assert one.side == other.side == 3.2 and np.array_equal(one.cells, other.cells)
     assert one.cells["count"].sum() == len(points) and len(one.cells) == 14 * 7
-
-
-def flown(cloud, start=3e8):
-    """With the times of a scanner that moves east at 50 m/s. A pulse's echoes are near in time."""
-    return changed(cloud, gps_time=start + (cloud.points[:, 0] - cloud.points[:, 0].min()) / 50)
 
 
 def layers(how, cloud):
@@ -288,15 +279,19 @@ def test_dark_tiles_have_the_colour_depth_of_their_survey_and_of_no_other():
     def tile(seed, west, red, dtype=np.uint16):
         points = field(seed, west, west + 30)
         cloud = sc.io.PointCloud(points, {"red": np.full(len(points), red, dtype)})
-        return Columns(cloud, ["red"], reading=Reading(is_metric=True))
+        return changed(cloud, label=np.full(len(points), 2))
 
     reds = 0, 200, 200, 200, 40_000  # The bright tile is beyond the first one's buffer.
     clouds = [tile(at, 30 * at, red) for at, red in enumerate(reds)]
     clouds += [tile(5, 150, 200, np.uint8), tile(6, 1000, 200)]
+    census = Census(clouds, segmentation.Settings(voxel_size=0.5), ["red"])
+    in_training = [census.columns(at, ["red"]) for at in range(len(clouds))]
+    clouds = [Columns(cloud, ["red"], reading=Reading(is_metric=True)) for cloud in clouds]
     classes = synthetic.CLASSES
     model = MetricSegmenter(classes, 0.5, [8, 8], ["red"], {"red": [0, 1]}, [1, 10])
     with closing(Neighbours(model, clouds, range(len(clouds)))) as survey:
         buffers = [list(survey.buffer_of(at)) for at in range(len(clouds))]
-    found = [next(cloud.chunks())["values"][0, 0] for cloud in clouds]
-    assert found == pytest.approx([red / 65535 for red in reds] + [200 / 255] * 2)
+    for opened in clouds, in_training:
+        found = [next(cloud.chunks())["values"][0, 0] for cloud in opened]
+        assert found == pytest.approx([red / 65535 for red in reds] + [200 / 255] * 2)
     assert buffers[0][0]["values"] == pytest.approx(200 / 65535)

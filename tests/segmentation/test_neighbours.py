@@ -208,6 +208,20 @@ def test_a_mirrored_name_never_replaces_another_input(trained, tmp_path, capsys)
     assert (tmp_path / "sub/a.laz").read_bytes() == before
 
 
+@pytest.mark.parametrize("command", ["predict", "convert"])
+def test_a_raw_file_among_the_inputs_is_not_taken_for_an_output(trained, tmp_path, capsys, command):
+    (tmp_path / "a").mkdir()
+    write_survey(tmp_path / "t.laz", 1, side=5, rows=slice(100))
+    raw = write_survey(tmp_path / "a/t.laz", 2, side=5, rows=slice(100))
+    first = ("predict", trained) if command == "predict" else ("convert", "--to", "laz")
+    arguments = *first, tmp_path, "--recursive", "--out", tmp_path / "a"
+    assert run(*arguments) == 1 and "one of the inputs" in capsys.readouterr().err
+    raw.unlink()
+    assert run(*arguments) == run(*arguments) == 0
+    said = capsys.readouterr().out
+    assert "Skipping" in said and "--overwrite" not in said
+
+
 @pytest.mark.parametrize("flags", [[], ["--recursive"]])
 def test_no_file_under_an_input_folder_is_replaced(trained, tmp_path, capsys, flags):
     (tmp_path / "a").mkdir()

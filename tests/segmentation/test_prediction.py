@@ -50,6 +50,25 @@ def test_codes_of_no_class_stay_unless_they_are_to_be_replaced(trained, tmp_path
     assert np.array_equal(sc.io.read(target).labels(), given)
 
 
+def test_a_code_that_a_class_was_taught_but_is_never_written_stays(tmp_path):
+    cloud = synthetic.survey(4, 6)
+    before = np.resize(np.array([1, 3, 4, 5, 14, 17], np.uint8), len(cloud.points))
+    for name, codes in ("raw", np.ones_like(before)), ("coded", before):
+        sc.io.write(source := tmp_path / f"{name}.laz", changed(cloud, classification=codes))
+        assert run("predict", "aerial", source, "--out", tmp_path / "out") == 0
+    raw, coded = (sc.io.read(tmp_path / f"out/{name}.laz").labels() for name in ("raw", "coded"))
+    assert np.array_equal(coded, np.where(before >= 14, before, raw))
+
+
+def test_the_values_of_a_field_that_is_no_label_field_are_not_codes(trained, tmp_path):
+    cloud = synthetic.survey(4, 6)
+    source, target = tmp_path / "a.laz", tmp_path / "b.laz"
+    sc.io.write(source, changed(cloud, user_data=np.full(len(cloud.points), 50, np.uint8)))
+    assert run("predict", trained, source, "--out", target, "--label-field", "user_data") == 0
+    given = np.array([2, 4, 6])[segmentation.predict(segmentation.load(trained), source)]
+    assert np.array_equal(sc.io.read(target).field("user_data"), given)
+
+
 @pytest.mark.parametrize(
     ("flag", "name", "meaning"),
     [
@@ -58,7 +77,9 @@ def test_codes_of_no_class_stay_unless_they_are_to_be_replaced(trained, tmp_path
         ("--label-field", "scalar_Z", "a coordinate"),
         ("--probability-field", "height", "a coordinate"),
         ("--label-field", "Intensity", "an input"),
-        ("--probability-field", "red", "an input"),
+        ("--probability-field", "red", "a measurement"),
+        ("--label-field", "scan_angle", "a measurement"),
+        ("--label-field", "ScanAngleRank", "a measurement"),
         ("--probability-field", "class", "class codes"),
     ],
 )

@@ -90,6 +90,7 @@ def in_metres(cloud, **reading):
         ("EPSG:4326", (0, 0, 0), 1),
         ("EPSG:4269+6360", (300_000, 60_000, 30), US_FOOT),
         ("EPSG:2991", (193_800, 258_800, 130), FOOT),  # Oregon's system in metres
+        (UTM, (585_000, 4_511_000, 30), FOOT),
         ("EPSG:2263", (300_000, 60_000, 30), 1),  # Long Island's in feet
     ],
 )
@@ -101,6 +102,23 @@ def test_a_system_that_the_coordinates_contradict_is_not_used(tmp_path, crs, cor
     assert "contradict its system" in remarks
 
 
+@pytest.mark.parametrize("size", [(15, 15, 40), (100, 3, 30)])
+def test_a_steep_or_narrow_tile_under_a_false_geocentric_system_stays_upright(size):
+    given = np.random.default_rng(0).random((500, 3)) * size + [500_000, 6_355_000, 900]
+    points, remarks = in_metres(sc.io.PointCloud(given, {}, "EPSG:4978"))
+    assert np.array_equal(points, given) and "contradict its system" in remarks
+
+
+@pytest.mark.parametrize("crs", [UTM, "EPSG:4326"])
+def test_geocentric_coordinates_under_another_system_are_stood_upright(tmp_path, crs):
+    cloud = scene(5)
+    to_centre = pyproj.Transformer.from_crs(pyproj.CRS(UTM).to_3d(), "EPSG:4978")
+    given = np.stack(to_centre.transform(*cloud.points.T), 1)
+    points, remarks = in_metres(write(tmp_path / "a.las", cloud, given, crs))
+    np.testing.assert_allclose(points, cloud.points, rtol=0, atol=1e-3)
+    assert "taken as geocentric" in remarks
+
+
 @pytest.mark.parametrize(
     ("crs", "corners"),
     [
@@ -108,6 +126,7 @@ def test_a_system_that_the_coordinates_contradict_is_not_used(tmp_path, crs, cor
         ("EPSG:4326", [(179.9998, -17, 0), (-180, -17, 0)]),
         ("EPSG:4326", [(5, 52, 0), (12, 41, 0)]),
         ("EPSG:25833", [(1_090_000, 7_850_000, 0)]),  # Norway uses this zone far beyond its edge.
+        ("EPSG:32633", [(1_090_000, 7_850_000, 0)]),
     ],
 )
 def test_a_true_system_is_used_in_odd_places(crs, corners):
@@ -201,6 +220,8 @@ def test_an_older_model_takes_coordinates_as_they_are_and_says_so(tmp_path, capl
         source = write(tmp_path / f"{name}.laz", cloud, cloud.points, crs)
         assert run("predict", model, source, "--out", tmp_path / "out", "--replace-unknown") == 0
     assert "ft.laz: it is not in metres" in caplog.text
+    segmentation.predict(segmentation.load(model), write(source, cloud, cloud.points, None))
+    assert "ft.laz: it records no unit, and this older model" in caplog.text
     assert np.array_equal(codes_in(tmp_path / "out/m.laz"), codes_in(tmp_path / "out/ft.laz"))
 
 

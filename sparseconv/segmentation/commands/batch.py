@@ -2,15 +2,18 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import distributed
 
 from ...io.files import SUFFIXES, exists, find_clouds, identity, real
+from ...io.source import open_cloud
 from . import console
 
 FILE_ERRORS = OSError, ValueError, MemoryError, torch.OutOfMemoryError  # These stop one file only.
@@ -47,19 +50,26 @@ class Batch:
 
     Args:
         inputs: the paths that the user gave. No output replaces them, or a file under them.
+        columns: the names that the user gave for the sources' columns.
     """
 
     def __init__(
-        self, targets: dict[Path, Path], inputs: list[Path], recursive: bool, overwrite: bool
+        self,
+        targets: dict[Path, Path],
+        inputs: list[Path],
+        recursive: bool,
+        overwrite: bool,
+        columns: Sequence[str] | None,
     ) -> None:
         self.targets, self._overwrite, self._failures = targets, overwrite, 0
         (rank, processes), count = console.place(), len(targets)
         # This process's sources are consecutive, since those tend to have the same neighbours.
         self.share = list(targets)[count * rank // processes : count * (rank + 1) // processes]
         self._folders = [path for path in inputs if path.is_dir()]
-        # This search takes in the folder of outputs, to which a link may lead.
+        # Unlike the sources, these include the files under --out, if that is in an input folder.
         self.originals = set(map(identity, find_clouds(inputs, recursive, tell=lambda line: None)))
         self._claims = Counter(map(_folded, targets.values()))
+        self._columns, self._are_copies = columns, dict[Path, bool]()
 
     @contextmanager
     def attempt(self, source: Path) -> Iterator[None]:
@@ -74,13 +84,23 @@ class Batch:
     def is_done(self, source: Path) -> bool:
         """Whether it has an output that is to stay."""
         target = self.targets[source]
-        is_other = exists(target) and identity(target) != identity(source)
-        return is_other and not self._overwrite
+        if self._overwrite or not exists(target) or identity(target) == identity(source):
+            return False
+        if not self.is_protected(target) or target.suffix.lower() == ".label":
+            return True
+        # Among the inputs, a file of that name may be another cloud and no output at all.
+        if source not in self._are_copies:
+            self._are_copies[source] = _have_the_same_points(source, target, self._columns)
+        return self._are_copies[source]
 
-    def skip(
-        self, source: Path, why: str = "already exists, and --overwrite was not given"
-    ) -> None:
-        console.say(f"Skipping {source}: {self.targets[source]} {why}")
+    def is_protected(self, file: Path) -> bool:
+        """Whether even --overwrite would not replace it."""
+        return self._folder_over(file) is not None or identity(file) in self.originals
+
+    def skip(self, source: Path, why: str | None = None) -> None:
+        target = self.targets[source]
+        advice = "" if self.is_protected(target) else ", and --overwrite was not given"
+        console.say(f"Skipping {source}: {target} {why or f'already exists{advice}'}")
 
     def check_unique(self, source: Path) -> None:
         if (count := self._claims[_folded(target := self.targets[source])]) > 1:
@@ -90,12 +110,11 @@ class Batch:
         """Raises if the file exists, and the work on this source may not replace it."""
         if not exists(file):
             return
-        for folder in self._folders:
-            if real(file.parent).is_relative_to(real(folder)):
-                raise ValueError(
-                    f"cannot write {file} from {source}: it is under {folder}, one of the "
-                    "inputs; remove it first, or give --out a folder elsewhere"
-                )
+        if folder := self._folder_over(file):
+            raise ValueError(
+                f"cannot write {file} from {source}: it is under {folder}, one of the "
+                "inputs; remove it first, or give --out a folder elsewhere"
+            )
         if identity(file) in self.originals:
             raise ValueError(f"cannot write {file} from {source}: it is one of the inputs")
         if not self._overwrite:
@@ -106,6 +125,32 @@ class Batch:
         if self._failures and len(self.share) > 1:
             console.say(f"{self._failures} of {len(self.share)} files could not be {participle}")
         return self._failures
+
+    def _folder_over(self, file: Path) -> Path | None:
+        """The input folder that it is under, if any."""
+        parent = real(file.parent)
+        return next((each for each in self._folders if parent.is_relative_to(real(each))), None)
+
+
+def _have_the_same_points(source: Path, target: Path, columns: Sequence[str] | None) -> bool:
+    """Judged by their count and their mean, which a change of order or of format keeps."""
+    # A copy in another format records its own columns.
+    target_columns = columns if target.suffix.lower() == source.suffix.lower() else None
+    try:
+        count, mean = _count_and_mean(source, columns)
+        other_count, other_mean = _count_and_mean(target, target_columns)
+    except FILE_ERRORS:
+        return False
+    return count == other_count and np.allclose(mean, other_mean, rtol=1e-7, atol=0.01)
+
+
+def _count_and_mean(path: Path, columns: Sequence[str] | None) -> tuple[int, NDArray[np.float64]]:
+    """Of the file's finite points."""
+    count, total = 0, np.zeros(3)
+    for chunk in open_cloud(path, columns).chunks():
+        finite = chunk.points[np.isfinite(chunk.points).all(1)]
+        count, total = count + len(finite), total + finite.sum(0)
+    return count, total / max(count, 1)
 
 
 def _folded(target: Path) -> str:

@@ -25,7 +25,7 @@ def convert(
     """Returns how many files failed. One that fails does not stop the others."""
     system = None if crs is None else named(crs)
     jobs = _jobs(inputs, out, to, recursive)
-    work = batch.Batch(jobs, inputs, recursive, overwrite)
+    work = batch.Batch(jobs, inputs, recursive, overwrite, columns)
     work.originals.update(identity(file) for source in jobs for file in _labels_read(source))
     # Every input counts, even one that is done or another process's, so that all get one rule.
     brightest = cache(lambda: conversion.brightest_colour(jobs, columns) if len(jobs) > 1 else 0)

@@ -43,7 +43,8 @@ def predict(
     options = Options(confidence=probability_field or confidence, **flags)
     coding = Coding(segmenter, options)
     folder, targets = _targets(inputs, out, recursive)
-    work, jobs = batch.Batch(targets, inputs, recursive, overwrite), dict[Path, Job]()
+    work = batch.Batch(targets, inputs, recursive, overwrite, options.columns)
+    jobs = dict[Path, Job]()
     for source in targets:
         work.check_unique(source)
     for source in work.share:  # Every file is checked before the first is labelled.
@@ -96,10 +97,11 @@ def _check_up_to_date(work: batch.Batch, source: Path, neighbours: list[Path]) -
     times = status.st_mtime_ns, status.st_ctime_ns
     changed = max((each for each in times if each <= time.time_ns()), default=0)
     outputs = (work.targets[each] for each in neighbours if work.is_done(each))
-    if stale := [str(each) for each in outputs if each.stat().st_mtime_ns <= changed]:
+    if stale := [each for each in outputs if each.stat().st_mtime_ns <= changed]:
+        advice = "" if any(map(work.is_protected, stale)) else "give --overwrite, or "
         raise ValueError(
             f"{source} is newer than the labels of its neighbours, so they lack its buffer; "
-            f"give --overwrite, or run again after removing {', '.join(stale)}"
+            f"{advice}run again after removing {', '.join(map(str, stale))}"
         )
 
 

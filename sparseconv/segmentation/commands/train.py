@@ -83,7 +83,7 @@ def train(
                 _introduce(run, len(inputs) - len(run.census.skipped))
             _fit(run, keep, checkpoint_seconds)
         if rank == 0:
-            _finish(run, inputs, out)
+            _finish(run, out)
 
 
 def demo(out: Path, **duration: Any) -> None:
@@ -239,7 +239,7 @@ def _write_log(path: Path, run: Training) -> None:
             writer.writerow(dict(zip(names, cells, strict=False)))
 
 
-def _finish(run: Training, inputs: list[Path], out: Path) -> None:
+def _finish(run: Training, out: Path) -> None:
     from ..picture import save_curves
 
     (out / SCORES).unlink(missing_ok=True)  # First, so that they never stand beside a new model.
@@ -248,19 +248,19 @@ def _finish(run: Training, inputs: list[Path], out: Path) -> None:
         save_curves(out / CURVES, run.history, run.validations)
     say(f"Saved the model in {out}, after {len(run.history):,} steps")
     with caught(not_scored):
-        _score(run, inputs, out)
+        _score(run, out)
     (out / CHECKPOINT).unlink()
 
 
-def _score(run: Training, inputs: list[Path], out: Path) -> None:
+def _score(run: Training, out: Path) -> None:
     census, model = run.census, run.model
     if run.held_out:
         clouds = run.held_out.clouds
     else:
         usual = sum(census.sizes) / len(census.sizes)
-        used = [inputs[at] for at in census.labelled if at not in census.skipped]
+        used = [at for at in census.labelled if at not in census.skipped]
         chosen = used[: int(_SCORED_POINTS / usual) or 1]
-        clouds = successes(lambda path: census.columns(path, model.attributes), chosen, not_scored)
+        clouds = successes(lambda at: census.columns(at, model.attributes), chosen, not_scored)
     with console.reporting("Scoring") as report:
         scores = scored(model, clouds, 1, report, any_of=run.settings.any_of, on_error=not_scored)
     trained_on = f"{len(scores.files)} training file(s) (no --val)"
