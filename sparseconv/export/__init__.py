@@ -22,7 +22,7 @@ def export_onnx(model: torch.nn.Module, example: Any, path: str | os.PathLike[st
 
     The graph's inputs are float32 `features` and int32 `coords`, the sample index first. A sparse
     result gives the outputs `output` and `output_coords`, and a dense one `output` alone. The graph
-    is run once on the example, with a warning if it differs from the model.
+    is run on the example, and is written only if it gives the model's values there.
 
     Args:
         example: what the model takes: a `SparseTensor` of ours or of a drop-in, or SparseConvNet's
@@ -30,7 +30,8 @@ def export_onnx(model: torch.nn.Module, example: Any, path: str | os.PathLike[st
             A tuple of plain tensors is instead the model's arguments, which become the inputs.
 
     Raises:
-        NotImplementedError: a layer or an operator cannot be exported. The message names it.
+        NotImplementedError: a layer or an operator cannot be exported, and the message names it.
+            Or the graph differs from the model on the example.
     """
     checks.instance("path", path, (str, os.PathLike), "a file's path")
     if not all(map(importlib.util.find_spec, ["onnxscript", "onnxruntime"])):
@@ -39,11 +40,14 @@ def export_onnx(model: torch.nn.Module, example: Any, path: str | os.PathLike[st
         )
     from . import comparison, libraries, refusals, tracing, translation  # These are slow to import.
 
+    def run(given: libraries.Inputs) -> dict[str, torch.Tensor]:
+        return tracing.run_untraced(fuse(model).cpu(), given)
+
     frozen = fuse(model).cpu()
     inputs = libraries.inputs_like(example, frozen)
     with replacing(Path(path)) as partial:
         # A plain run comes first, so that a fault of the model's own is told as it always is.
-        expected = tracing.run_untraced(fuse(model).cpu(), inputs)
+        expected = run(inputs)
         with refusals.naming_the_layer(frozen):
             translation.write(tracing.trace(frozen, inputs), partial)
-        comparison.compare(partial, inputs, expected)
+        comparison.compare(partial, inputs, expected, run)

@@ -5,13 +5,15 @@ import logging
 import re
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import onnxscript
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn import Module
+
+from .accepted import name_of
 
 _BY_THE_DATA = (
     "it needs a value of the data, or the number of sites, as a Python number. That would fix the "
@@ -37,15 +39,31 @@ def naming_the_layer(model: Module) -> Iterator[None]:
         name, line = _culprit(chain, model)
         if name is None:
             raise
-        is_by_data = any(isinstance(each, GuardOnDataDependentSymNode) for each in chain)
-        reason = _BY_THE_DATA if is_by_data else str(chain[-1]).strip().partition("\n")[0]
         layer = f"layer {name!r}" if name else "the model's own forward"
         kind = type(model.get_submodule(name)).__name__
-        message = f"cannot export {layer} ({kind}) to ONNX: {reason}{line}"
+        message = f"cannot export {layer} ({kind}) to ONNX: {_reason(chain)}{line}"
         raise NotImplementedError(message) from error
     finally:
         for log, level in zip(logs, levels, strict=True):
             log.setLevel(level)
+
+
+def needs_fixed_size(operator: str) -> str:
+    return (
+        f"torch can trace {operator} only on fixed sizes, and here a size comes from the data, as "
+        "the number of sites does; write it with simpler operators"
+    )
+
+
+def _reason(errors: Sequence[BaseException]) -> str:
+    if refusals := [each for each in errors if isinstance(each, NotImplementedError)]:
+        errors = refusals
+    elif any(isinstance(each, GuardOnDataDependentSymNode) for each in errors):
+        # If there is a node, the model's own code has been traced already.
+        frames = (frame for each in errors for frame, _ in traceback.walk_tb(each.__traceback__))
+        nodes = [n for f in frames if isinstance(n := f.f_locals.get("node"), torch.fx.Node)]
+        return needs_fixed_size(name_of(nodes[-1].target)) if nodes else _BY_THE_DATA
+    return str(errors[-1]).strip().partition("\n")[0]
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn import Module
 
-from ..functional.norm import affine, normalize_rows
+from ..functional.norm import normalize_rows
 from ..ops.registry import unknown_size
 from ..torch_private import ASSERTION
 from .libraries import Inputs, outputs_of, own_global_caches
+from .refusals import needs_fixed_size
 
 
 def _open_rows(inputs: list[Tensor]) -> list[Tensor]:
@@ -27,15 +29,27 @@ def _required(results: list[Tensor], conditions: list[bool]) -> list[Tensor]:
     return [each.new_empty(each.shape) for each in results]
 
 
+def _same_shape(values: Tensor, *arguments: Any) -> Tensor:
+    return values.new_empty(values.shape)
+
+
+def _reduced_shape(values: Tensor, dim: list[int], keepdim: bool) -> Tensor:
+    return (values * 1.0).sum(dim, keepdim)
+
+
 def _define(shapes: Callable[..., Any], schema: str) -> None:
     """An operator that only an export's graph holds, so it has shapes and no kernel."""
-    name = f"sparseconv_export::{shapes.__name__.lstrip('_')}"
-    torch.library.define(name, schema)
-    torch.library.register_fake(name, shapes)
+    name, bracket, rest = schema.partition("(")
+    torch.library.define(f"sparseconv_export::{name}", bracket + rest)
+    torch.library.register_fake(f"sparseconv_export::{name}", shapes)
 
 
-_define(_open_rows, "(Tensor[] inputs) -> Tensor[]")
-_define(_required, "(Tensor[] results, SymBool[] conditions) -> Tensor[]")
+_define(_open_rows, "open_rows(Tensor[] inputs) -> Tensor[]")
+_define(_required, "required(Tensor[] results, SymBool[] conditions) -> Tensor[]")
+# These three have the definitions of torch's operators, and trace on any number of rows.
+_define(_same_shape, "group_norm(Tensor x, int groups, Tensor? w, Tensor? b, float eps) -> Tensor")
+_define(_reduced_shape, "logsumexp(Tensor x, int[] dim, bool keepdim) -> Tensor")
+_define(_same_shape, "roll(Tensor x, SymInt[] shifts, int[] dims) -> Tensor")
 
 
 class Traced(NamedTuple):
@@ -64,22 +78,41 @@ class _OnAnyRows(torch.overrides.TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch.nn.functional.batch_norm and args[0].ndim == 2:
             return normalize_rows(*args, **kwargs)
-        if func is torch.nn.functional.group_norm and args[0].ndim == 2:
-            return _within_rows(*args, **kwargs)
-        if func is Tensor.roll and len(args) == 3 and args[0].ndim == 2 and args[2] in (1, -1):
-            return args[0][:, torch.arange(args[0].shape[1]).roll(args[1])]
-        return func(*args, **kwargs)
+        try:
+            return _SUBSTITUTES.get(func, func)(*args, **kwargs)
+        except GuardOnDataDependentSymNode as error:
+            if func.__name__.startswith("__"):  # The model's own Python asked, as by `bool(x)`.
+                raise
+            raise NotImplementedError(needs_fixed_size(func.__name__)) from error
 
 
-def _within_rows(
-    rows: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
-) -> Tensor:
-    """torch's group norm of [N, C]."""
-    groups = rows.unflatten(1, (num_groups, rows.shape[1] // num_groups))
-    centred = groups - groups.mean(2, keepdim=True)
-    normal = (centred * (centred.square().mean(2, keepdim=True) + eps).rsqrt()).flatten(1)
-    weight, bias = affine(rows, weight, bias)
-    return normal * weight + bias
+def _group_norm(
+    input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Any:
+    return torch.ops.sparseconv_export.group_norm(input, num_groups, weight, bias, eps)
+
+
+def _logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Any:
+    return torch.ops.sparseconv_export.logsumexp(input, _listed(dim), keepdim)
+
+
+def _roll(input: Tensor, shifts: Any, dims: Any = None) -> Any:
+    return torch.ops.sparseconv_export.roll(
+        input, _listed(shifts), _listed(() if dims is None else dims)
+    )
+
+
+def _listed(numbers: Any) -> list[Any]:
+    return list(numbers) if isinstance(numbers, (list, tuple)) else [numbers]
+
+
+_SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    torch.nn.functional.group_norm: _group_norm,
+    torch.logsumexp: _logsumexp,
+    Tensor.logsumexp: _logsumexp,
+    torch.roll: _roll,
+    Tensor.roll: _roll,
+}
 
 
 @contextlib.contextmanager

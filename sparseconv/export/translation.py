@@ -11,7 +11,7 @@ from onnxscript import ir
 
 from . import arithmetic, sites
 from .accepted import refuse_other_operators
-from .corrections import CORRECTIONS
+from .corrections import CORRECTIONS, indexing, layers, reductions
 from .graph import BOOL, OPSET, Value, constant, length, op, refuse_if
 from .tracing import Traced
 
@@ -70,6 +70,11 @@ def write(traced: Traced, path: Path) -> None:
     table = {getattr(torch.ops.sparseconv, each.__name__).default: each for each in _DEFINITIONS}
     own = torch.ops.sparseconv_export
     table |= {own.open_rows.default: _open_rows, own.required.default: _required}
+    table |= {
+        own.group_norm.default: layers.group_norm,
+        own.logsumexp.default: reductions.logsumexp,
+        own.roll.default: indexing.roll,
+    }
     refuse_other_operators(traced.program, table)
     size = sum(each.nbytes for each in traced.program.state_dict.values())
     if size > _MAX_BYTES:

@@ -3,6 +3,7 @@
 import onnx
 import onnxruntime
 import torch
+from onnxscript import ir
 from oracle import random_coords
 from torch.testing import assert_close
 
@@ -45,7 +46,8 @@ def exported(model, example, folder, threads=1):
     onnx.checker.check_model(path, full_check=True)
     stored = onnx.load(path)
     assert [each.domain for each in stored.opset_import] == [""] and not stored.functions
-    assert "ScatterND" not in {node.op_type for node in stored.graph.node}  # Its threads race.
+    nodes = ir.traversal.RecursiveGraphIterator(ir.from_proto(stored).graph)
+    assert "ScatterND" not in {node.op_type for node in nodes}  # Its threads race.
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4

@@ -56,7 +56,8 @@ CASES = {
         x.arccos(); x.arctan(); x.arctan2(y); x.asinh(); x.acosh(); x.atanh(); x.deg2rad()
         x.rad2deg(); 1 / -x; 1 / x.round(); 1 / x.log1p(); 1 / x.atan2(y); z.float_power(2)
         z.ldexp(k[:, None]); torch.special.expm1(x); torch.special.log1p(x); torch.special.logit(x)
-        near(x.sinc())
+        near(x.sinc()); near(torch.special.sinc(a)); torch.special.exp2(x); torch.special.round(x)
+        torch.special.xlogy(x, y)
         x.arcsinh(); x.arccosh(); x.arctanh()
     """,
     "comparisons, bits and types": """
@@ -80,6 +81,11 @@ CASES = {
         d.floor(); d.abs().sqrt(); d > 6e6 + 0.09; d.nonzero(); d.deg2rad(); d.rad2deg(); d.log10()
         d.log2(); d.sub(3, alpha=0.1); d.add(d, alpha=0.1); torch.full_like(d, 0.1)
         d.new_full((2,), 0.1); d.clone().fill_(0.1); x.clone().requires_grad_(False)
+        F.hardtanh(d, 6e6 + 0.2, 6e6 + 0.3); F.leaky_relu(-d, 0.1); F.hardswish(d % 3)
+        F.softplus(d % 3, 0.3, 0.1); F.threshold(d, 6e6 + 0.11, 0.1); (d % 1).sinc()
+        d.addcmul(d, d.sign(), value=0.1); d.addcdiv(d, d, value=0.1); d * (x.shape[0] / 7)
+        torch.linspace(5e6, 5000000.9, 16, dtype=d.dtype); k + math.floor((x.shape[0] + 50) * 0.7)
+        d.abs().addmm(d.abs(), ramp(4, 4).double().abs(), beta=0.1, alpha=0.3)
     """,
     "activations": """
         x.relu(); F.relu6(x); F.leaky_relu(x, 0.2); F.prelu(x, ramp(4)); F.elu(x, 2); F.celu(x, 2)
@@ -90,6 +96,7 @@ CASES = {
         F.alpha_dropout(x, 0.5); F.feature_alpha_dropout(g, 0.5); torch.special.softmax(z, 1)
         near(z.log_softmax(1)); near(a.log_softmax(0)); near(F.gelu(x.clamp(-9, 1e30)))
         near(F.gelu(z, approximate="tanh")); near(F.tanhshrink(x))
+        near(torch.special.log_softmax(z, 1))
     """,
     "reductions": """
         z.sum(); z.sum(0); z.sum(-1, True); i.sum(); i.sum(-1); i.sum(0, True); m.sum(1)
@@ -103,11 +110,13 @@ CASES = {
         a.std(1, correction=0); torch.var_mean(a, 1); torch.std_mean(a, 1, keepdim=True)
         z.norm(dim=1); a.norm(); z.norm(1, 1); z.norm(inf, 1); z.norm(0, 1); a.norm(3, 0)
         torch.linalg.norm(a, dim=1); F.normalize(z); F.cosine_similarity(a, a + 1)
-        F.pairwise_distance(a, z); F.mse_loss(a, a * 2); F.l1_loss(a, a * 2); s.logsumexp(1)
+        F.pairwise_distance(a, z); F.mse_loss(a, a * 2); F.l1_loss(a, a * 2); z.logsumexp(1)
         torch.cdist(q, ramp(30, 4) + 9); s.trace(); torch.linalg.matrix_norm(q); q.dist(ramp(4))
         F.smooth_l1_loss(z, a, reduction="none"); F.cross_entropy(q, torch.arange(5) % 4)
         F.binary_cross_entropy_with_logits(z, a, reduction="none")
-        torch.linalg.vector_norm(z, -inf, 1)
+        torch.linalg.vector_norm(z, -inf, 1); z.logsumexp(0); torch.special.logsumexp(s, 1)
+        F.huber_loss(z, a, reduction="none"); F.kl_div(a, a.softmax(1), reduction="none")
+        F.binary_cross_entropy(q.sin().abs(), q.cos().abs()); F.nll_loss(q, torch.arange(5) % 4)
     """,
     "sorting": """
         z.sort(stable=True); z.sort(dim=0, descending=True, stable=True); i.sort(dim=0, stable=True)
@@ -142,6 +151,7 @@ CASES = {
         by_group(z * 0 - inf, k, "amax")
         x.scatter_reduce(1, k[:, None].expand(-1, 4), z, "amax", include_self=False)
         s.take_along_dim(q.argsort(), 1); ramp(5).scatter(0, k, z[:, 0], reduce="add")
+        x.narrow_copy(1, 0, 2)
     """,
     "shapes and sizes": """
         x.view(-1, 2); x.reshape(x.shape[0], 2, 2); x.T.reshape(4, x.shape[0]); x.view_as(y)
@@ -173,13 +183,15 @@ CASES = {
         k + torch.sym_ite(((n := x.shape[0]) > 1) & (n < 9) | (n == 0) | (n >= 9) & (n != 7), n, -n)
         k + torch.sym_ite(torch.sym_not(x.shape[0] <= 1), x.shape[0], x.shape[0] * 2)
         torch.cond(m.any(), lambda v: v.log1p(), lambda v: -v, (x,)); with_gradients(x)
-        in_float32(x); s.roll((1, -7), (0, 1)); s.roll(3); s.kron(ramp(2, 2))
+        in_float32(x); x.roll((1, -7), (0, 1)); x.roll(3); s.kron(ramp(2, 2))
         torch.block_diag(s, ramp(2)); s.hsplit(2); torch.triu_indices(3, 4, 1)
         torch.tril_indices(3, 4); torch.logspace(-1, 2, 4); torch.empty(2).normal_().isnan()
         k + torch.sym_sum([x.shape[0], m.sum().item(), 1]); k + (x.shape[0] + 1); s.vsplit([2])
         k + torch.sym_ite(torch.sym_not(((n := x.shape[0]) > 1) & (n < 99)), n, n * 2)
         torch.randint_like(k, 3, 4); torch.row_stack([x, y]); aten._unsafe_view(x, [-1, 2])
         k + aten._local_scalar_dense(k.sum()); aten._to_copy(i, dtype=torch.float64)
+        torch.hann_window(6); torch.hann_window(1); torch.hann_window(5, False); g.mH; g.adjoint()
+        s.H; torch.linspace(0, 10, 7, dtype=torch.int64); torch.linspace(2, 3, 1)
     """,
     "dense layers": """
         z @ ramp(4, 3); a.T @ a; z.mm(ramp(4, 3)); a.mv(ramp(4)); a[:, 0].dot(a[:, 1])
@@ -242,6 +254,20 @@ CASES = {
         F.interpolate(s[None, None, None], 3, mode="nearest-exact")
         torch.linalg.multi_dot([q, q.T, q])
         F.interpolate(q[None, None], 3, mode="bicubic", antialias=True)
+        F.interpolate(q[None, None], None, (0.5, 1.1), "bilinear", antialias=True)
+        F.interpolate(q[None, None], (3, 9), None, "bicubic", True, antialias=True)
+        F.interpolate(h, None, (1.1, 0.7), "bicubic")
+        F.interpolate(h, None, (1.1, 2.1), "bilinear")
+        F.interpolate(g, None, (1.1, 2.1)); F.interpolate(g, None, (1.1, 20.7))
+        F.interpolate(g[:, None], None, 1.1); F.max_pool2d(g, 2, 2, 1, ceil_mode=True)
+        F.avg_pool2d(h, 2, 2, 1, True); LAYERS.spectral_norm(a); LAYERS.relu_rnn(q[None, :2])
+        LAYERS.rnn_cell(q); LAYERS.relu_rnn_cell(q); q[:4].det()
+        aten.reflection_pad2d(g, [1, 1, 0, 2]); aten.replication_pad2d(g, [1, 1, 0, 2])
+    """,
+    "complex numbers": """
+        near(torch.view_as_real(torch.view_as_complex(z.view(-1, 2, 2)) * torch.polar(a, a)[:, :2]))
+        torch.complex(x, y).view(-1, 2).real; torch.complex(x, y).reshape(-1, 2).imag
+        near(torch.view_as_real((c := torch.complex(a, a.flip(1))) + c * 1j - a))
     """,
 }
 # torch itself refuses these on no rows, or gives another type there.
@@ -263,6 +289,10 @@ with torch.random.fork_rng():
             "rnn": torch.nn.RNN(4, 3, batch_first=True),
             "lstm_cell": torch.nn.LSTMCell(4, 3),
             "gru_cell": torch.nn.GRUCell(4, 3),
+            "relu_rnn": torch.nn.RNN(4, 3, nonlinearity="relu", batch_first=True),
+            "rnn_cell": torch.nn.RNNCell(4, 3),
+            "relu_rnn_cell": torch.nn.RNNCell(4, 3, nonlinearity="relu"),
+            "spectral_norm": torch.nn.utils.parametrizations.spectral_norm(torch.nn.Linear(4, 2)),
             "weight_norm": torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(4, 2)),
         }
     )

@@ -1,5 +1,7 @@
 """torch's operators on coordinates and keys, and the check of a new graph against its model."""
 
+import warnings
+
 import pytest
 import torch
 from graphs import Forward, exported
@@ -72,19 +74,47 @@ def export_with(definition, path, monkeypatch):
     sc.export_onnx(Forward(lambda rows: rows.maximum(-rows)), (torch.full((4, 3), -1e-4),), path)
 
 
-def test_a_mistranslation_gives_a_warning(tmp_path, monkeypatch):
-    with pytest.warns(UserWarning, match="differs from the model in output"):
-        export_with(lambda one, other: graph.op.Identity(one), tmp_path / "a.onnx", monkeypatch)
+def test_a_random_output_is_written_with_a_warning(tmp_path):
+    model = Forward(lambda rows: (rows, torch.rand_like(rows)))
+    with pytest.warns(UserWarning, match="graph's output_1 could not be checked"):
+        sc.export_onnx(model, (torch.ones(4, 3),), tmp_path / "a.onnx")
+    assert (tmp_path / "a.onnx").exists()
+
+
+def test_a_threshold_within_rounding_is_written_with_a_warning(tmp_path, monkeypatch):
+    monkeypatch.setitem(
+        corrections.CORRECTIONS, torch.ops.aten.neg.default, lambda x: x * -1.000001
+    )
+    with pytest.warns(UserWarning, match="sensitive to rounding"):
+        exported(Forward(lambda x: x[-x < -1]), (torch.ones(9),), tmp_path)
+
+
+def test_ties_and_padded_rows_are_no_difference(tmp_path):
+    def forward(encoder, x):
+        padding = torch.tensor([[False, True]])
+        return encoder(x.view(-1, 2, 4).sum(0, True), None, padding), x[:, 0].topk(5, sorted=False)
+
+    layer = torch.nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
+    model = Forward(forward, torch.nn.TransformerEncoder(layer, 1)).eval()
+    x = torch.eye(4).repeat(10, 2)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*could not be checked")
+        warnings.filterwarnings("ignore", ".*nested tensors")
+        found = exported(model, (x,), tmp_path)(x)
+    assert_close(found["output_0"], model(x)[0])  # With gradients on, torch has no fast path.
+    assert found["output_1_1"].tolist() == [0, 4, 8, 12, 16]
 
 
 @pytest.mark.parametrize(
     ("wrong", "message"),
     [
         (lambda one, other: graph.op.Max(one, graph.cast(other)), "cannot load"),
+        (lambda one, other: graph.op.Identity(one), "differs from the model in output"),
         (lambda one, other: graph.op.Gather(one, [99]), "fails on the example"),
     ],
 )
-def test_a_graph_that_does_not_load_or_run_is_refused(wrong, message, tmp_path, monkeypatch):
+def test_a_graph_that_fails_or_differs_is_refused(wrong, message, tmp_path, monkeypatch):
+    (path := tmp_path / "a.onnx").write_text("old")
     with pytest.raises(NotImplementedError, match=message):
-        export_with(wrong, tmp_path / "a.onnx", monkeypatch)
-    assert not list(tmp_path.iterdir())
+        export_with(wrong, path, monkeypatch)
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"

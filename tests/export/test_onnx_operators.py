@@ -42,8 +42,9 @@ def test_each_accepted_operator_gives_torchs_values(kind, tmp_path, monkeypatch)
     monkeypatch.setattr(translation, "refuse_other_operators", noting)
     run = exported(model, tuple(inputs(1).values()), tmp_path)
     assert accepted.ACCEPTED[kind] - used == set(), "these need an expression in CASES"
+    assert kind != "complex numbers" or used >= accepted.ON_COMPLEX
     # In a sum with weights of both signs, huge values would cancel and leave only rounding.
-    extremes = NOT_FINITE + [1e30] * (kind != "dense layers")
+    extremes = NOT_FINITE + [1e30] * (kind not in ("dense layers", "complex numbers"))
     for given in inputs(160, extremes), inputs(40), inputs(1, extremes), inputs(0):
         assert differences(model, run, given, ABSOLUTE.get(kind, 1e-37)) == {}
 
@@ -55,10 +56,19 @@ def test_operators_that_need_a_row(tmp_path):
         assert differences(model, run, given, 0) == {}
 
 
-def test_an_extreme_of_no_rows_fails_as_in_torch(tmp_path):
-    run = exported(Forward(lambda x: x[x > 0].max()), (torch.ones(2),), tmp_path)
-    with pytest.raises(InvalidArgument, match="sparseconv: "):
-        run(-torch.ones(2))
+def test_a_graph_fails_on_sizes_that_it_has_no_right_answer_for(tmp_path):
+    def forward(x):
+        rows, volume = x[x > 0], x[x < 0].expand(1, 4, 1, 1, -1)
+        return rows.max(), rows.squeeze(), F.interpolate(F.pad(volume, (0, 4)), None, (1, 1, 1.1))
+
+    def given(positive, negative):
+        return torch.cat([torch.arange(positive) + 1.0, -1.0 - torch.arange(negative)])
+
+    run = exported(Forward(forward), (given(2, 8),), tmp_path)
+    assert_close((*run(given(3, 20)).values(),), forward(given(3, 20)))
+    for counts, cause in ((0, 8), "of no values"), ((1, 8), "squeeze"), ((2, 4), "memory layout"):
+        with pytest.raises(InvalidArgument, match=f"sparseconv: .*{cause}"):
+            run(given(*counts))
 
 
 def test_sums_of_many_rows_do_not_drift(tmp_path):
@@ -107,6 +117,9 @@ class Head(torch.nn.Module):
         (torch.erfc, "erfc has no form"),
         (lambda x: x.clone().bernoulli_(), "bernoulli has no form"),
         (lambda x: x / len(x), "as a Python number"),
+        (lambda x: torch.cdist(x, x), "cdist only on fixed sizes"),
+        (lambda x: x.diff(dim=0), "diff only on fixed sizes"),
+        (lambda x: torch.complex(x, x).abs(), "abs of complex numbers"),
         (lambda x: x * x.double().sum().item(), "item of a float64"),
         (lambda x: F.avg_pool2d(x[:, None, None], 1, divisor_override=2), "divisor_override"),
     ],

@@ -4,7 +4,28 @@ The *usual* form is the one in torch's exporter, as ONNX Runtime runs it. A defi
 operator's arguments, with a type as its ONNX number, or as -1 if there is none.
 """
 
-from . import creation, elementwise, indexing, layers, reductions, sorting
+from . import (
+    activations,
+    creation,
+    elementwise,
+    indexing,
+    layers,
+    reductions,
+    resizing,
+    scalars,
+    sorting,
+)
 from .registry import CORRECTIONS
 
-__all__ = ["CORRECTIONS", "creation", "elementwise", "indexing", "layers", "reductions", "sorting"]
+__all__ = [
+    "CORRECTIONS",
+    "activations",
+    "creation",
+    "elementwise",
+    "indexing",
+    "layers",
+    "reductions",
+    "resizing",
+    "scalars",
+    "sorting",
+]

@@ -1,14 +1,13 @@
-"""Tensors made from numbers, and numbers taken from tensors.
+"""Tensors made from numbers.
 
 The usual forms round a Python number to float32 on its way to float64.
 """
 
-import operator
+import math
 from typing import Any
 
-from ..graph import DOUBLE, FLOAT, INT64, Value, arange, cast, flat, op
-from .elementwise import floor_divide
-from .registry import CORRECTIONS, corrects, ordered, promoted, type_or, typed
+from ..graph import DOUBLE, FLOAT, INT64, Value, arange, cast, constant, op
+from .registry import corrects, ordered, promoted, type_or, typed
 
 
 @corrects("scalar_tensor")
@@ -66,16 +65,22 @@ def _arange(start: Any, end: Any, step: Any = 1, dtype: int = -1, **placement: A
     return cast(start + cast(arange(cast(op.Ceil((end - start) / step))), DOUBLE) * step, kind)
 
 
-@corrects("_local_scalar_dense")
-def _item(value: Value) -> Value:
-    if value.dtype == DOUBLE:
-        raise NotImplementedError("a graph would hold the item of a float64 tensor as float32")
-    return cast(op.Gather(flat(value), 0), INT64 if value.dtype.is_integer() else value.dtype)
+@corrects("hann_window")
+def _hann_window(size: Any, dtype: int = -1, **placement: Any) -> Value:
+    """That of one value is 1, where the usual one is 0."""
+    count = typed(size, INT64)
+    sines = op.Sin(cast(arange(count), DOUBLE) * constant(math.pi, DOUBLE) / cast(count, DOUBLE))
+    return cast(sines * sines + cast(op.Equal(count, 1), DOUBLE), type_or(dtype, FLOAT))
 
 
-def _floor_divide_sizes(size: Any, other: Any) -> Value:
-    """Python's `//`. The usual one rounds a negative quotient up."""
-    return floor_divide(*promoted(size, other))
-
-
-CORRECTIONS[operator.floordiv] = _floor_divide_sizes
+@corrects("linspace")
+def _linspace(start: Any, end: Any, steps: Any, dtype: int = -1, **placement: Any) -> Value:
+    """As in torch, the second half counts back from the end, which is then exact."""
+    kind, count = type_or(dtype, FLOAT), typed(steps, INT64)
+    start, end = (cast(typed(each, kind), DOUBLE) for each in (start, end))
+    step, index = (end - start) / cast(op.Max(count - 1, 1), DOUBLE), arange(count)
+    rising, falling = (
+        start + step * cast(index, DOUBLE),
+        end - step * cast(count - 1 - index, DOUBLE),
+    )
+    return cast(op.Where(index < op.Max(op.Div(count, 2), 1), rising, falling), kind)

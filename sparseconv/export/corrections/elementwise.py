@@ -1,4 +1,4 @@
-"""Arithmetic and activations. Unless a definition says so, torch has promoted its operands.
+"""Arithmetic. Unless a definition says so, torch has promoted its operands.
 
 ONNX Runtime's `Where` keeps the sign of a zero only in its last argument, so such values go there.
 """
@@ -14,23 +14,38 @@ from .registry import corrects, is_zero, promoted, typed
 
 @corrects("add.Tensor")
 def _add(values: Value, other: Any, alpha: float = 1) -> Value:
-    """The usual one rounds `alpha` to float32, as those of the next three round their factors."""
+    """The usual one rounds `alpha` to float32."""
     return usual.aten_add(values, other if alpha == 1 else _scaled(other, alpha, values))
 
 
 @corrects("sub.Tensor")
 def _subtract(values: Value, other: Any, alpha: float = 1) -> Value:
+    """The usual one rounds `alpha` to float32."""
     return usual.aten_sub(values, other if alpha == 1 else _scaled(other, alpha, values))
 
 
 @corrects("deg2rad")
 def _radians(values: Value) -> Value:
+    """The usual one rounds the factor to float32."""
     return values * math.radians(1)
 
 
 @corrects("rad2deg")
 def _degrees(values: Value) -> Value:
+    """The usual one rounds the factor to float32."""
     return values * math.degrees(1)
+
+
+@corrects("addcmul")
+def _add_product(values: Value, one: Value, other: Value, value: float = 1) -> Value:
+    """The usual one rounds `value` to float32."""
+    return values + _scaled(one, value, values) * other
+
+
+@corrects("addcdiv")
+def _add_quotient(values: Value, one: Value, other: Value, value: float = 1) -> Value:
+    """The usual one rounds `value` to float32."""
+    return values + _scaled(one, value, values) / other
 
 
 def _scaled(values: Any, factor: float, like: Value) -> Value:
@@ -59,8 +74,8 @@ def floor_divide(values: Value, other: Any) -> Value:
 
 
 @corrects("remainder.Scalar remainder.Tensor remainder.Scalar_Tensor")
-def _remainder(values: Any, other: Any) -> Value:
-    """The usual one has the same fault."""
+def remainder(values: Any, other: Any) -> Value:
+    """The usual one subtracts the floor of a rounded quotient, so it can be off by a divisor."""
     values, other = promoted(values, other)
     if values.dtype.is_integer():
         return op.Mod(values, other)
@@ -188,6 +203,13 @@ def _log1p(values: Value) -> Value:
     return values * op.Where(is_own_logarithm, one, op.Log(total) / (total - one))
 
 
+@corrects("sinc")
+def _sinc(values: Value) -> Value:
+    """The usual one rounds pi to float32."""
+    angles = values * typed(math.pi, values.dtype)
+    return op.Where(is_zero(values), typed(1, values.dtype), op.Sin(angles) / angles)
+
+
 @corrects("log2")
 def _log2(values: Value) -> Value:
     return op.Log(values) / typed(math.log(2), values.dtype)
@@ -213,14 +235,14 @@ def _xlogy(x: Any, y: Any) -> Value:
 
 
 @corrects("expm1")
-def _expm1(values: Value) -> Value:
+def expm1(values: Value) -> Value:
     """tanh(x / 2) * (exp(x) + 1), in which nothing cancels."""
     return op.Tanh(values * 0.5) * (op.Exp(values) + typed(1, values.dtype))
 
 
 @corrects("special_expm1")
 def _special_expm1(values: Value) -> Value:
-    return _expm1(promoted(values, 1.0)[0])
+    return expm1(promoted(values, 1.0)[0])
 
 
 @corrects("logaddexp")
@@ -228,42 +250,3 @@ def _logaddexp(one: Value, other: Value) -> Value:
     """The usual one overflows."""
     gap = op.Where(op.Equal(one, other), typed(0, one.dtype), -op.Abs(one - other))
     return op.Max(one, other) + op.Softplus(gap)
-
-
-@corrects("sigmoid")
-def _sigmoid(values: Value) -> Value:
-    """ONNX Runtime's is off by up to 1e-7, which is all of a small probability."""
-    return op.Reciprocal(op.Exp(-values) + typed(1, values.dtype))
-
-
-@corrects("silu")
-def _silu(values: Value) -> Value:
-    return values * _sigmoid(values)
-
-
-@corrects("glu")
-def _glu(values: Value, dim: int = -1) -> Value:
-    signal, gate = op.Split(values, axis=dim, num_outputs=2)
-    return signal * _sigmoid(typed(gate, values.dtype))
-
-
-@corrects("log_sigmoid")
-def _log_sigmoid(values: Value) -> Value:
-    return -op.Softplus(-values)
-
-
-@corrects("elu")
-def _elu(values: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
-    """ONNX Runtime's subtracts one from the exponential, so small values vanish."""
-    below = _expm1(typed(values * float(input_scale), values.dtype))
-    return op.Where(values > 0.0, values * float(scale), below * typed(alpha * scale, values.dtype))
-
-
-@corrects("celu")
-def _celu(values: Value, alpha: float = 1) -> Value:
-    return _elu(values, alpha, 1, 1 / alpha)
-
-
-@corrects("selu")
-def _selu(values: Value) -> Value:
-    return _elu(values, 1.6732632423543772, 1.0507009873554805)

@@ -17,6 +17,7 @@ from ..graph import (
     FLOAT,
     INT64,
     Value,
+    any_true,
     arange,
     as_column,
     cast,
@@ -25,6 +26,7 @@ from ..graph import (
     flat,
     length,
     op,
+    refuse_if,
     where_true,
 )
 from .elementwise import divide
@@ -101,7 +103,7 @@ def _index_put(
     return _permuted(result, np.argsort(chosen.axes))
 
 
-def _spread(index: Value, dim: int, like: Value) -> Value:
+def _index_along(index: Value, dim: int, like: Value) -> Value:
     """A flat index along one axis of a tensor, repeated along the others."""
     rank = len(like.shape)
     shape = [length(index) if axis == dim % rank else 1 for axis in range(rank)]
@@ -114,7 +116,7 @@ def _slice_scatter(
 ) -> Value:
     size = length(values, dim)
     bounds = [0 if start is None else start], [size if end is None else end]
-    index = _spread(op.Slice(arange(size), *bounds, [0], [step]), dim, source)
+    index = _index_along(op.Slice(arange(size), *bounds, [0], [step]), dim, source)
     return op.ScatterElements(values, index, cast(source, values.dtype), axis=dim)
 
 
@@ -177,7 +179,7 @@ def _scatter_reduce(
 def _index_reduce(
     values: Value, dim: int, index: Value, source: Value, reduce: str, include_self: bool = True
 ) -> Value:
-    spread = _spread(flat(index), dim, source)
+    spread = _index_along(flat(index), dim, source)
     return _scatter_reduce(values, dim, spread, source, reduce, include_self)
 
 
@@ -219,7 +221,7 @@ def wrapped(values: Value, dim: int, start: Any, count: Value) -> Value:
 
 
 @corrects("roll")
-def _roll(values: Value, shifts: list[Any], dims: Sequence[int] = ()) -> Value:
+def roll(values: Value, shifts: list[Any], dims: Sequence[int] = ()) -> Value:
     result = values if dims else flat(values)
     for shift, dim in zip(shifts, dims or [0], strict=True):
         result = wrapped(result, dim, -shift, length(result, dim))
@@ -245,8 +247,15 @@ def _nonzero(values: Value) -> Value:
     return op.Transpose(op.NonZero(cast(values, BOOL)))
 
 
-@corrects("squeeze.dim")
-def _squeeze(values: Value, dim: int) -> Value:
-    """The usual one fails on an axis that is longer than one."""
-    is_single = len(values.shape) and values.shape[dim] == 1
-    return op.Squeeze(values, [dim]) if is_single else op.Identity(values)
+@corrects("squeeze squeeze.dim squeeze.dims")
+def _squeeze(values: Value, dim: Sequence[int] | int | None = None) -> Value:
+    """The trace keeps an axis whose size comes from the data, so the run fails if that is one."""
+    sizes = list(values.shape)
+    named = range(len(sizes)) if dim is None else [dim] if isinstance(dim, int) else dim
+    axes = list(named) if sizes else []
+    if unknown := [axis for axis in axes if not isinstance(sizes[axis], int)]:
+        is_single = any_true(op.Equal(op.Gather(op.Shape(values), unknown), 1))
+        message = "squeeze would drop an axis whose size comes from the data; name only other axes"
+        values = op.Reshape(values, refuse_if(is_single, message, op.Shape(values)), allowzero=1)
+    single = [axis for axis in axes if sizes[axis] == 1]
+    return op.Squeeze(values, single) if single else op.Identity(values)

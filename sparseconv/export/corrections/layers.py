@@ -1,4 +1,4 @@
-"""Dense layers: convolution, padding, pooling, resizing, norms and attention."""
+"""Dense layers: convolution, padding, pooling, norms and attention."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -27,6 +27,24 @@ def _convolution(
     return usual.aten_convolution(values, weight, bias, stride, padding, dilation, groups=groups)
 
 
+def _added_to(multiply: Callable[[Value, Value], Value]) -> Callable[..., Value]:
+    """The usual ones round `alpha` and `beta` to float32. A `beta` of zero ignores even NaN."""
+
+    def definition(
+        values: Value, one: Value, other: Value, beta: float = 1, alpha: float = 1
+    ) -> Value:
+        product = multiply(one, other)
+        product = product if alpha == 1 else product * typed(alpha, values.dtype)
+        return product + values * typed(beta, values.dtype) if beta else product
+
+    return definition
+
+
+corrects("addmm addmv baddbmm")(_added_to(op.MatMul))
+corrects("addbmm")(_added_to(lambda a, b: op.ReduceSum(op.MatMul(a, b), [0], keepdims=0)))
+corrects("addr")(_added_to(lambda a, b: as_column(a) * b))
+
+
 @corrects("pad")
 def _pad(values: Value, pad: list[Any], mode: str = "constant", value: Any = None) -> Value:
     """Our opset has no circular padding."""
@@ -37,24 +55,40 @@ def _pad(values: Value, pad: list[Any], mode: str = "constant", value: Any = Non
     return values
 
 
+def _without_padding_windows(pool: Callable[..., Any], axes: int, ceil_mode_at: int) -> Any:
+    """With `ceil_mode`, torch and ONNX Runtime drop a last window that starts in the padding.
+
+    The shape inference of our opset counts it, so a slice states the true size.
+    """
+
+    def definition(values: Value, *window: Any) -> Any:
+        found = pool(values, *window)
+        if len(window) <= ceil_mode_at or not window[ceil_mode_at]:
+            return found
+        stride, padding = constant(window[1] or window[0]), constant(window[2])
+        ends = op.Div(op.Shape(values, start=-axes) + padding + stride - 1, stride)
+        bounds = [0] * axes, ends, list(range(-axes, 0))
+        if isinstance(found, tuple):
+            return tuple(op.Slice(each, *bounds) for each in found)
+        return op.Slice(found, *bounds)
+
+    return definition
+
+
 def _max_pool(pool: Callable[..., Any]) -> Callable[..., Any]:
     """ONNX Runtime's skips NaN, and gives the lowest finite number for a window of -inf."""
 
-    def definition(values: Value, *window: Any, **options: Any) -> Any:
+    def definition(values: Value, *window: Any) -> Any:
         kind, lowest = values.dtype, typed(-math.inf, values.dtype)
         marks = typed(cast(values > lowest, FLOAT) + cast(op.IsNaN(values), FLOAT) * 2.0, FLOAT)
         marks.shape = values.shape
-        found, marked = pool(values, *window, **options), pool(marks, *window, **options)
+        found, marked = pool(values, *window), pool(marks, *window)
         has_indices = isinstance(found, tuple)
         maxima, mark = (found[0], marked[0]) if has_indices else (found, marked)
         maxima = op.Where(mark > 1.0, typed(math.nan, kind), op.Where(mark < 1.0, lowest, maxima))
         return (maxima, op.Where(mark > 1.0, marked[1], found[1])) if has_indices else maxima
 
     return definition
-
-
-for _name in (f"max_pool{d}d{suffix}" for d in (1, 2, 3) for suffix in ("", "_with_indices")):
-    corrects(_name)(_max_pool(getattr(usual_nn, f"aten_{_name}")))
 
 
 def _average_pool(pool: Callable[..., Value]) -> Callable[..., Value]:
@@ -66,24 +100,14 @@ def _average_pool(pool: Callable[..., Value]) -> Callable[..., Value]:
     return definition
 
 
-corrects("avg_pool2d")(_average_pool(usual_nn.aten_avg_pool2d))
-corrects("avg_pool3d")(_average_pool(usual_nn.aten_avg_pool3d))
-
-
-@corrects("upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec")
-def _nearest(values: Value, sizes: list[Any] | None, factors: list[float] | None) -> Value:
-    """`Resize` divides by a scale where torch multiplies, so some cells would take a neighbour."""
-    for axis in range(2, len(values.shape)):
-        old = length(values, axis)
-        if factors is None:
-            new = (sizes or [])[axis - 2]
-            step = cast(old, FLOAT) / typed(new, FLOAT)
-        else:
-            new = cast(cast(old, DOUBLE) * constant(factors[axis - 2], DOUBLE))
-            step = constant(1 / factors[axis - 2], FLOAT)
-        index = op.Min(cast(cast(arange(new), FLOAT) * step), old - 1)
-        values = op.Gather(values, index, axis=axis)
-    return values
+for _axes in (1, 2, 3):
+    for _name, _corrected, _ceil_mode_at in [
+        (f"max_pool{_axes}d", _max_pool, 4),
+        (f"max_pool{_axes}d_with_indices", _max_pool, 4),
+        (f"avg_pool{_axes}d", _average_pool, 3),
+    ]:
+        _usual = getattr(usual_nn, f"aten_{_name}")
+        corrects(_name)(_corrected(_without_padding_windows(_usual, _axes, _ceil_mode_at)))
 
 
 def _standardized(values: Value, axes: list[int], eps: float, like: Value) -> Value:
@@ -99,7 +123,7 @@ def _affine(values: Value, weight: Value | None, bias: Value | None, rank: int) 
 
 
 @corrects("group_norm")
-def _group_norm(
+def group_norm(
     values: Value,
     groups: int,
     weight: Value | None = None,

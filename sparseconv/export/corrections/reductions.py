@@ -25,7 +25,7 @@ from ..graph import (
     op,
     refuse_if,
 )
-from .registry import corrects, is_zero, ordered, type_or, typed
+from .registry import corrects, is_zero, ordered, promoted, type_or, typed
 
 Axes = Sequence[int] | int | None
 
@@ -116,7 +116,7 @@ def moments(values: Value, axes: list[int], correction: float = 0) -> tuple[Valu
     return _total(centred * centred, axes) / op.Relu(count - float(correction)), mean
 
 
-def _spread(finish: Callable[[Value], Value], with_mean: bool) -> Callable[..., Any]:
+def _variance(finish: Callable[[Value], Value], with_mean: bool) -> Callable[..., Any]:
     def definition(
         values: Value, dim: Axes = None, correction: float | None = None, keepdim: bool = False
     ) -> Any:
@@ -128,10 +128,10 @@ def _spread(finish: Callable[[Value], Value], with_mean: bool) -> Callable[..., 
     return definition
 
 
-corrects("var.correction")(_spread(op.Identity, False))
-corrects("std.correction")(_spread(op.Sqrt, False))
-corrects("var_mean.correction")(_spread(op.Identity, True))
-corrects("std_mean.correction")(_spread(op.Sqrt, True))
+corrects("var.correction")(_variance(op.Identity, False))
+corrects("std.correction")(_variance(op.Sqrt, False))
+corrects("var_mean.correction")(_variance(op.Identity, True))
+corrects("std_mean.correction")(_variance(op.Sqrt, True))
 
 
 @corrects("linalg_vector_norm")
@@ -151,10 +151,10 @@ def _norm(
 
 
 @corrects("logsumexp")
-def _logsumexp(values: Value, dim: Axes, keepdim: bool = False) -> Value:
+def logsumexp(values: Value, dim: Axes, keepdim: bool = False) -> Value:
     axes = _axes(values, dim)
     result = op.ReduceLogSumExp(cast(values, DOUBLE), axes or None)
-    return cast(_dropped(result, axes, keepdim), values.dtype)
+    return cast(_dropped(result, axes, keepdim), promoted(values, 1.0)[0].dtype)
 
 
 @corrects("any any.dim any.dims")

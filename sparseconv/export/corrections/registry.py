@@ -11,6 +11,9 @@ from ..graph import BOOL, FLOAT, INT32, INT64, Value, cast, constant, op
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 
 CORRECTIONS: dict[Any, Callable[..., Any]] = {}
+IN_FLOAT64 = (
+    "in float64"  # the key of a Python float's exact value, in the `meta` of its rounded one
+)
 
 
 def corrects(names: str) -> Callable[[Definition], Definition]:
@@ -29,7 +32,10 @@ def corrects(names: str) -> Callable[[Definition], Definition]:
 
 def typed(value: Any, dtype: ir.DataType) -> Value:
     """A tensor or a Python number as that type, which numbers combined with it will take too."""
-    result = cast(value, dtype) if isinstance(value, ir.Value) else constant(value, dtype)
+    if isinstance(value, ir.Value):
+        result = cast(value.meta.get(IN_FLOAT64, value), dtype)
+    else:
+        result = constant(value, dtype)
     result.dtype = dtype
     return result
 

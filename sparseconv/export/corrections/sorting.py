@@ -17,6 +17,12 @@ def _sort(
     return cast(result, values.dtype), order
 
 
+@corrects("topk")
+def _topk(values: Value, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    """It always sorts, so that its order does not depend on the runtime."""
+    return op.TopK(values, [k], axis=dim, largest=largest)
+
+
 def _runs(vector: Value) -> tuple[Value, Value, Value]:
     """Each run of equal values' value, each value's run, and each run's length."""
     repeats = op.Equal(op.Slice(vector, [1], op.Shape(vector)), op.Slice(vector, [0], [-1]))
