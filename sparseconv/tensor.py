@@ -26,18 +26,11 @@ from .metadata import (
     trusted_metadata,
 )
 from .tensor_base import SparseTensorBase
+from .torch_functions import call_torch_function
 from .window import Shape
 
 REDUCTIONS = ("mean", "sum", "max", "first")
 _SAMPLE_BYTES = 2048  # of the objects around one sample
-_ROW_WISE = frozenset(
-    getattr(module, name)
-    for module, names in (
-        (torch, "relu sigmoid tanh"),
-        (torch.nn.functional, "dropout elu gelu layer_norm leaky_relu linear relu silu"),
-    )
-    for name in names.split()
-)
 Operand = Union["SparseTensor", Array, float]
 
 
@@ -256,12 +249,7 @@ class SparseTensor(SparseTensorBase, has_own_pytree_node=True):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Runs torch's row-wise functions on the features, as an adapter around `Linear` needs."""
-        if func not in _ROW_WISE or not (args and isinstance(args[0], SparseTensor)):
-            raise TypeError(
-                f"torch's {getattr(func, '__name__', func)} does not take a SparseTensor; use "
-                "sparseconv's own layer or function, or give it x.features"
-            )
-        return args[0].with_features(func(args[0].features, *args[1:], **(kwargs or {})))
+        return call_torch_function(func, args, kwargs or {})
 
     def __neg__(self) -> "SparseTensor":
         return self.with_features(-self._features)

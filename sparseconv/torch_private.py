@@ -113,6 +113,16 @@ def assert_in_graph(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
+def is_higher_order(function: Any) -> bool:
+    """Whether it is an operator that takes functions, as `cond` and a compiled checkpoint are."""
+    return isinstance(function, torch._ops.HigherOrderOperator)
+
+
+def without_torch_function() -> Any:
+    """A context in which no argument's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
 def untraced() -> Any:
     """A context in which new tensors have their values, even while a model is being exported."""
     return _python_dispatch._disable_current_modes()

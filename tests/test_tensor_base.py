@@ -184,6 +184,15 @@ def test_a_checkpoint_passes_gradients_through_a_sparse_tensor(library, reentran
     assert_close(gradients(model), gradients(plain))
 
 
+def test_a_compiled_checkpoint_takes_a_sparse_tensor():
+    layer, x = sc.nn.Linear(2, 3), cloud()
+
+    def checkpointed(x):
+        return checkpoint(layer, x, use_reentrant=False).features
+
+    assert_close(torch.compile(checkpointed, fullgraph=True, backend="eager")(x), layer(x).features)
+
+
 def test_a_reentrant_checkpoint_makes_no_cycle():
     gc.disable()
     try:
