@@ -194,7 +194,7 @@ def unwrap_for_autograd(split: Callable[[Any], tuple[Any, Callable[[Any], Any]]]
 
     for name in "setup_input_hook", "setup_output_hook":
         setattr(hooks.BackwardHook, name, unwrapping(getattr(hooks.BackwardHook, name)))
-    checkpoint.CheckpointFunction.apply = classmethod(apply_checkpoint)  # type: ignore[method-assign]
+    checkpoint.CheckpointFunction.apply = classmethod(apply_checkpoint)  # type: ignore[assignment]
 
 
 def ignore_backward_hook_warning(kind: type) -> None:

@@ -36,7 +36,7 @@ def watch_edits(weight: Any) -> None:
 def restore_class(weight: Any) -> None:
     """Undoes `watch_edits`, since tracers such as `make_fx` refuse a subclass."""
     if type(weight) is VersionedParameter:
-        weight.__class__ = Parameter
+        weight.__class__ = Parameter  # type: ignore[assignment]
 
 
 @functools.cache
