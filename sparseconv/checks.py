@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import system
-from .torch_private import check_when_run
+from .torch_private import check_when_run, is_exporting
 
 MAX_DIMENSIONS = 6
 MAX_COORDINATE = 2**30
@@ -42,7 +42,7 @@ def integer(name: str, value: Any, least: int = 1, most: int = MAX_COORDINATE) -
 
 def within(count: int, least: int, most: int) -> bool:
     """An exported graph may know the count only when it runs, and checks it then."""
-    if isinstance(count, torch.SymInt) and torch.compiler.is_exporting():
+    if isinstance(count, torch.SymInt) and is_exporting():
         check_when_run(count >= least)
         check_when_run(count <= most)
         return True

@@ -29,7 +29,7 @@ from .grid_transform import (
 )
 from .rulebook import Rulebook
 from .snapshot import Snapshot
-from .torch_private import is_ordinary_call, may_be_unfilled
+from .torch_private import is_exporting, is_ordinary_call, may_be_unfilled
 from .window import Offsets, Shape, Window
 
 _REMEDY = "enlarge that or leave it out"  # For a site outside `spatial_shape`.
@@ -284,7 +284,7 @@ def _batch_size(given: int | None, needed: Tensor) -> Any:
 def sample_count(needed: Tensor) -> Any:
     """The batch size that an operator found: a number, or in an export a symbol within limits."""
     count = needed.item()
-    return checks.integer("batch_size", count) if torch.compiler.is_exporting() else count
+    return checks.integer("batch_size", count) if is_exporting() else count
 
 
 def _checked_arguments(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .backends import placement
-from .torch_private import assert_in_graph, edit_count, is_ordinary_call
+from .torch_private import assert_in_graph, edit_count, is_exporting, is_ordinary_call
 
 
 class Snapshot:
@@ -30,9 +30,9 @@ class Snapshot:
         if not isinstance(tensor, Tensor):  # A pytree may have any leaves.
             return
         if torch.compiler.is_dynamo_compiling():  # It cannot read a version counter.
-            if placement.on_host(tensor) and not torch.compiler.is_exporting():
+            if placement.on_host(tensor) and not is_exporting():
                 self._values = tensor.flatten().clone()
-        elif torch.compiler.is_exporting():
+        elif is_exporting():
             self._version = edit_count(tensor)
         elif is_ordinary_call(tensor):
             self._version = edit_count(tensor)
@@ -46,7 +46,7 @@ class Snapshot:
     def require_unchanged(self, tensor: Tensor, message: str) -> None:
         """Raises a `RuntimeError` if the tensor has been edited, in a compiled graph too."""
         if torch.compiler.is_dynamo_compiling():
-            if self.is_exposed and self._values is not None and not torch.compiler.is_exporting():
+            if self.is_exposed and self._values is not None and not is_exporting():
                 assert_in_graph((tensor.flatten() == self._values).all(), message)
             return
         if self._memory is not None and ctypes.addressof(self._memory) == tensor.data_ptr():

@@ -66,6 +66,11 @@ def _only_sets_default_device() -> bool:
     return all(type(mode) is _device.DeviceContext for mode in modes)
 
 
+def is_exporting() -> bool:
+    """As `torch.compiler.is_exporting`, which in torch 2.11 is also true under `torch.compile`."""
+    return torch.compiler._is_exporting_flag
+
+
 def in_forward_mode() -> bool:
     """Whether forward-mode differentiation is on, so that a tensor may carry a tangent."""
     return forward_ad._current_level >= 0

@@ -196,6 +196,17 @@ def test_an_export_keeps_its_checks_and_leaves_untraced_tensors_real():
         program.module()(torch.tensor(2))
 
 
+def test_exporting_is_told_from_compiling():
+    class Marked(torch.nn.Module):
+        def forward(self, x):
+            return x + private.is_exporting()
+
+    zero = torch.zeros(1)
+    compiled = torch.compile(Marked(), fullgraph=True, backend="eager")
+    exported = torch.export.export(Marked(), (zero,)).module()
+    assert [float(each(zero)) for each in (Marked(), compiled, exported)] == [0, 0, 1]
+
+
 def test_autograd_can_be_turned_on_inside_an_operator():
     def slope(x):
         with private.with_autograd():

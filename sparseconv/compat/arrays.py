@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from .. import checks, ops
+from ..torch_private import is_exporting
 
 
 def is_empty(rows: Tensor) -> bool:
     """Whether there are surely no rows. An exported graph must serve any number of them."""
-    return not torch.compiler.is_exporting() and len(rows) == 0
+    return not is_exporting() and len(rows) == 0
 
 
 def extent(rows: Tensor) -> tuple[Tensor, Tensor]:

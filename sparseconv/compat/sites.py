@@ -9,7 +9,7 @@ from .. import checks, ops
 from ..backends import placement
 from ..metadata import Metadata, caches_of, lasting, on_same_grid, sample_count, trusted_metadata
 from ..tensor import SparseTensor
-from ..torch_private import edit_count
+from ..torch_private import edit_count, is_exporting
 from ..window import Shape
 
 Self = TypeVar("Self", bound="Sites")
@@ -34,7 +34,7 @@ class Sites:
     def of(cls: type[Self], indices: Tensor, batch_size: int | None, shape: Shape | None) -> Self:
         """From [N, 1 + D] integers, the sample index first. An exported graph refuses repeats."""
         checks.integral("indices", indices, "convert it with .int()")
-        remedy, refuses = "enlarge that or drop the row", torch.compiler.is_exporting()
+        remedy, refuses = "enlarge that or drop the row", is_exporting()
         coords, needed, grid, count = ops.indexed_coords(
             indices, batch_size, shape, remedy, refuses
         )
@@ -61,7 +61,7 @@ class Sites:
         if indices.device != self.coords.device:
             return False
         # Comparing values finds every edit, even one made through NumPy, but waits for a GPU.
-        has_values = not torch.compiler.is_exporting()
+        has_values = not is_exporting()
         seen = None if has_values and placement.on_host(indices) else self._seen
         if seen and seen[0] is indices and seen[1] == edit_count(indices):
             return True

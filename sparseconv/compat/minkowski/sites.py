@@ -10,6 +10,7 @@ from ...backends.placement import constant
 from ...derived import is_distinct, rows_at, rulebook_between
 from ...metadata import Metadata, checked_sites, on_same_grid, trusted_metadata
 from ...rulebook import Rulebook
+from ...torch_private import is_exporting
 from ...window import Shape
 from ..lost_samples import check_samples
 from .kernels import KernelGenerator, cell_window, native_window
@@ -105,7 +106,7 @@ class Points:
 def distinct_sites(coordinates: Tensor, stride: Shape) -> tuple[Sites, Tensor, Tensor]:
     """The sites in the order first met, the first row on each, and the site of each row."""
     coords, batch_size = floored(coordinates)
-    unit, has_values = (1,) * len(stride), not torch.compiler.is_exporting()
+    unit, has_values = (1,) * len(stride), not is_exporting()
     may_divide = has_values and min(stride) > 0 and stride != unit
     if may_divide and not (coords[:, 1:] % constant(stride, coords)).any():
         coords, unit = coords // constant([1, *stride], coords), stride
@@ -120,7 +121,7 @@ def distinct_sites(coordinates: Tensor, stride: Shape) -> tuple[Sites, Tensor, T
 
 def has_repeats(count: int, rows: Tensor) -> bool:
     """Whether some of these rows may share one of `count` sites."""
-    return torch.compiler.is_exporting() or count < len(rows)
+    return is_exporting() or count < len(rows)
 
 
 def floored(coordinates: Tensor) -> tuple[Tensor, int]:
@@ -132,7 +133,7 @@ def whole(values: Tensor) -> Tensor:
     """Rounded down to integers. Those too large stay too large, for the core to refuse."""
     if not values.is_floating_point():
         return values
-    if torch.compiler.is_exporting():
+    if is_exporting():
         values = values.where(values == values, 2**40)
     elif not values.isfinite().all():
         raise ValueError("coordinates must be finite, but some are NaN or infinite")

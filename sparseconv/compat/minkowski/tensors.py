@@ -11,6 +11,7 @@ from ...checks import Array, PerAxis
 from ...functional.interpolation import surrounding_rows
 from ...metadata import trusted_metadata
 from ...nn.roles import Library, declare_library
+from ...torch_private import is_exporting
 from ..arrays import extent
 from .kernels import KernelGenerator
 from .manager import (
@@ -98,7 +99,7 @@ class SparseTensor(Rows):
         """
         lowest = self._corner("min_coordinate", min_coordinate)
         # In an exported graph, `to_dense` refuses them.
-        if min_coordinate is None and not torch.compiler.is_exporting() and (lowest < 0).any():
+        if min_coordinate is None and not is_exporting() and (lowest < 0).any():
             raise ValueError(f"coordinates go down to {lowest[0].tolist()}; give min_coordinate")
         index = self._index(0 * lowest if min_coordinate is None else lowest, contract_stride)
         if shape is None:

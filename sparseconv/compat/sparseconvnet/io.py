@@ -13,6 +13,7 @@ from ...derived import is_distinct
 from ...functional.windowed import check_dimensions
 from ...metadata import checked_sites, trusted_metadata
 from ...tensor import SparseTensor, merge_duplicates
+from ...torch_private import is_exporting
 from ...window import Shape
 from .metadata import (
     InputRows,
@@ -208,7 +209,7 @@ def native_coords(locations: Tensor, size: Shape) -> tuple[Tensor, int]:
             f"coords must have {len(size)} columns, or one more for the sample index, but has "
             f"{locations.shape[1]}"
         )
-    if torch.compiler.is_exporting():  # The graph checks them when it runs.
+    if is_exporting():  # The graph checks them when it runs.
         return checked_sites(locations.roll(1, 1), None, size)[:2]
     outside = (locations < 0) | (locations >= constant([*size, checks.MAX_COORDINATE], locations))
     if outside.any():

@@ -7,6 +7,7 @@ import torch
 
 from ... import checks, ops
 from ...tensor import merge_duplicates
+from ...torch_private import is_exporting
 from ..unsupported import leaving_out
 from .core import SparseConvTensor, check_tensor, sites_of
 from .sites import IndiceDict
@@ -37,7 +38,7 @@ def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
     )
     features = ops.take_rows(torch.cat([x.features for x in tens]), longest_first)
     features, indices, _ = merge_duplicates(features, torch.cat(parts)[longest_first], "sum")
-    if torch.compiler.is_exporting():  # A graph cannot tell which is longest, unless all are one.
+    if is_exporting():  # A graph cannot tell which is longest, unless all are one.
         longest, has_all = tens[0], all(part is parts[0] for part in parts)
     else:
         longest = max(tens, key=lambda x: len(x.indices))

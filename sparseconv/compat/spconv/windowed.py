@@ -14,7 +14,7 @@ from ...functional.windowed import check_dimensions
 from ...metadata import Metadata
 from ...nn.packing import finished
 from ...tensor import trusted_tensor
-from ...torch_private import UpgradesState
+from ...torch_private import UpgradesState, is_exporting
 from ...window import Window, make_window, submanifold_window
 from ..lost_samples import check_samples
 from .core import ConvAlgo, SparseConvTensor, check_tensor, moved_to, sites_of
@@ -98,7 +98,7 @@ class Windowed(UpgradesState, SparseModule):
                 sites,
                 out_sites,
             )
-        if (count := self.get_max_num_voxels()) is not None and not torch.compiler.is_exporting():
+        if (count := self.get_max_num_voxels()) is not None and not is_exporting():
             count.clamp_(min=len(indices))
         return work, output
 

@@ -14,6 +14,7 @@ from ...checks import PerAxis
 from ...derived import rulebook_between
 from ...nn.packing import as_convolution
 from ...nn.roles import declare
+from ...torch_private import is_exporting
 from ...window import Offsets, Shape, Window, make_window
 from ..arrays import extent, is_empty
 from ..torchsparse_common import convolution as common
@@ -152,7 +153,7 @@ def _coarse_level(
         low = (lows - margins).sign() * ((lows - margins).abs() // steps)  # towards zero
     else:
         low = torch.zeros_like(lows)
-        if not torch.compiler.is_exporting() and lows.min() < 0:
+        if not is_exporting() and lows.min() < 0:
             warnings.warn(
                 "as in TorchSparse, a strided layer drops sites with negative coordinates; shift "
                 "them, or call torchsparse.tensor.set_allow_negative_coordinates(True)",
