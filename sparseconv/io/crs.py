@@ -100,7 +100,7 @@ def _parsed(text: str) -> Found:
         return Found()
     import pyproj
 
-    if not re.fullmatch(r"EPSG:\d+(\+\d+)?", text, re.IGNORECASE):
+    if not re.fullmatch(r"EPSG:\d+(\+\d+)?|\+proj=.*", text, re.IGNORECASE):
         crs, vertical, notices = wkt.parsed(text)
         return _completed(crs, vertical, notices) if crs else Found(vertical, notices)
     try:

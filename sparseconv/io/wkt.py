@@ -20,6 +20,11 @@ _UNIT = re.compile(
     r'\b(?:LENGTH)?UNIT\s*\[\s*"([^"]*)"\s*,\s*(\d+(?:\.\d*)?(?:e[-+]?\d+)?)\s*[],]', re.IGNORECASE
 )
 _ANGLE = re.compile("deg|grad|rad|gon|arc", re.IGNORECASE)
+# A name that speaks of feet gives the unit, where the text has no unit that can be read.
+_FEET = {
+    re.compile(r"ft_?US|Foot_US|US[ _]survey[ _]f", re.IGNORECASE): ("US survey foot", 1200 / 3937),
+    re.compile(r"(?<![a-z])(ft|feet|foot)(?![a-z])", re.IGNORECASE): ("foot", 0.3048),
+}
 _QUOTED = re.compile(r'"[^"]*"')
 
 
@@ -27,7 +32,7 @@ def parsed(text: str) -> tuple["CRS | None", "CRS | None", tuple[str, ...]]:
     """The system, a vertical one that it may lack, and a notice for what cannot be read."""
     first, second = _HORIZONTAL.search(text), _VERTICAL.search(text)
     # PROJ passes over whatever follows the bracket that closes the first.
-    whole = _system(text) if _is_one_node(text) else None
+    whole = _from_wkt(text) if _is_one_node(text) else None
     if whole and (len(whole.axis_info) != 2 or not second):
         return whole, None, ()
 
@@ -47,12 +52,14 @@ def parsed(text: str) -> tuple["CRS | None", "CRS | None", tuple[str, ...]]:
 def _recovered(text: str, is_vertical: bool) -> "CRS | None":
     """The system that the text begins with or names, or else one that has only its unit."""
     open_text = text.rstrip("], \t\r\n")
-    closed = _system(open_text + "]" * _depths(open_text)[-1])
+    closed = _from_wkt(open_text + "]" * _depths(open_text)[-1])
     if text[:4].upper() in ("GEOG", "GEOD"):  # Its last length may be the ellipsoid's.
         return closed or _by_name(text, is_vertical)
     lengths = [(name, float(size)) for name, size in _UNIT.findall(text) if not _ANGLE.search(name)]
     if not (lengths and 0 < lengths[-1][1] < inf):  # PROJ would take it to be in metres.
-        return _by_name(text, is_vertical)
+        lengths = [unit for words, unit in _FEET.items() if words.search(text)][:1]
+        if (known := _by_name(text, is_vertical)) or not lengths:
+            return known
     name, size = lengths[-1]
     for crs in closed, _by_name(text, is_vertical):
         if crs and isclose(crs.axis_info[0].unit_conversion_factor, size, rel_tol=1e-6):
@@ -71,7 +78,7 @@ def _by_name(text: str, is_vertical: bool) -> "CRS | None":
     return None
 
 
-def _system(text: str) -> "CRS | None":
+def _from_wkt(text: str) -> "CRS | None":
     from pyproj import CRS, exceptions
 
     with suppress(exceptions.CRSError):

@@ -109,6 +109,13 @@ MALFORMED = {
     "one bracket more": (f"{PLAN}]", [US_FOOT] * 2, True),
     "closed before its unit": (f"{PLAN[:IN_FEET]}]{PLAN[IN_FEET:]}", [US_FOOT] * 2, True),
     "cut in its unit": (PLAN[: IN_FEET + 27], [US_FOOT] * 2, True),
+    "without quotes": (PLAN.replace('"', ""), [US_FOOT] * 2, False),
+    "cut after a name in feet": (
+        'PROJCS["StatePlane_FIPS_3104_Feet",GEOGCS["GC',
+        [FOOT] * 2,
+        False,
+    ),
+    "a PROJ string": ("+proj=utm +zone=18 +datum=NAD83 +units=us-ft", [US_FOOT] * 2, True),
     "unknown and broken": ('PROJCS["site",GEOGCS[],UNIT["foot",0.3048]]', [FOOT] * 2, False),
 }
 
