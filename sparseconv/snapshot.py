@@ -1,13 +1,15 @@
 """Finding out whether a tensor was edited in place after something was cached from it."""
 
 import ctypes
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .backends import placement
 from .torch_private import assert_in_graph, edit_count, is_exporting, is_ordinary_call
+
+# One type serves every size, because ctypes would make a class for each, which is slow to free.
+_Bytes = ctypes.c_char * 2**40
 
 
 class Snapshot:
@@ -25,7 +27,8 @@ class Snapshot:
         self.is_exposed = not torch.compiler.is_compiling()
         self._version: int | None = None
         self._bytes: bytearray | None = None
-        self._memory: Any = None  # the tensor's own bytes, for as long as it stays at their address
+        self._address = 0
+        self._memory: memoryview | None = None  # the tensor's own, while it stays at that address
         self._values: Tensor | None = None
         if not isinstance(tensor, Tensor):  # A pytree may have any leaves.
             return
@@ -41,7 +44,8 @@ class Snapshot:
                 with torch.inference_mode(False):
                     self._values = torch.frombuffer(self._bytes, dtype=tensor.dtype)
                 if tensor.is_contiguous():
-                    self._memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+                    self._address = tensor.data_ptr()
+                    self._memory = memoryview(_Bytes.from_address(self._address))[: tensor.nbytes]
 
     def require_unchanged(self, tensor: Tensor, message: str) -> None:
         """Raises a `RuntimeError` if the tensor has been edited, in a compiled graph too."""
@@ -49,7 +53,7 @@ class Snapshot:
             if self.is_exposed and self._values is not None and not is_exporting():
                 assert_in_graph((tensor.flatten() == self._values).all(), message)
             return
-        if self._memory is not None and ctypes.addressof(self._memory) == tensor.data_ptr():
+        if self._memory is not None and self._address == tensor.data_ptr():
             is_same = self._bytes == self._memory  # This is many times faster than `torch.equal`.
         elif self._values is None or not is_ordinary_call(tensor):
             is_same = self._version is None or self._version == edit_count(tensor)
