@@ -28,7 +28,7 @@ class Snapshot:
         self._version: int | None = None
         self._bytes: bytearray | None = None
         self._address = 0
-        self._memory: memoryview | None = None  # the tensor's own, while it stays at that address
+        self._memory: object = None  # a view of the tensor, while it stays at that address
         self._values: Tensor | None = None
         if not isinstance(tensor, Tensor):  # A pytree may have any leaves.
             return
