@@ -31,8 +31,9 @@ test: .venv/dev
 test-nan: .venv/dev
 	SPARSECONV_POOL=nan $(PYTEST) tests/ops tests/models $(KERNEL_TESTS)
 
+# ONLY is a pytest expression that chooses among the slow tests.
 test-slow: .venv/dev
-	$(PYTEST) -m slow
+	$(PYTEST) -m slow -k "$(ONLY)"
 	SPARSECONV_SEEDS=$(SEEDS) $(PYTEST) tests/integration/test_random_chains.py \
 	  tests/integration/test_bad_arguments.py tests/nn/test_merging.py tests/segmentation/test_buffers.py
 
