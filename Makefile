@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-NATIVE := $(wildcard sparseconv/csrc/*/*)
+NATIVE := $(wildcard csrc/*/*)
 FORMATTED := $(NATIVE) $(wildcard tests/backends/*/*.h tests/backends/*/*.cpp tests/backends/*/*.c benchmarks/*.cpp wheels/*.c)
 
 .PHONY: demo test test-nan test-slow test-arm test-huge test-install sanitize fuzz lint format bench bench-steadiness bench-surveys aerial bench-aerial gpu-counts gpu-host gpu-check gpu-tune gpu-bundle in-place clouds clean
@@ -27,7 +27,7 @@ SEEDS := 1200
 test: .venv/dev
 	$(PYTEST)
 
-# With every block of the kernels' memory full of NaN at first: see sparseconv/csrc/cpu/memory.h.
+# With every block of the kernels' memory full of NaN at first: see csrc/cpu/memory.h.
 test-nan: .venv/dev
 	SPARSECONV_POOL=nan $(PYTEST) tests/ops tests/models $(KERNEL_TESTS)
 
@@ -70,7 +70,7 @@ sanitized-package: .venv/dev
 build/races: tests/backends/native/races.cpp $(NATIVE)
 	@mkdir -p build
 	$(CXX) -std=c++17 -O1 -g1 -fno-strict-aliasing -fsanitize=thread -pthread -o $@ $< \
-	  $(patsubst %,sparseconv/csrc/cpu/%.cpp,sites distinct memory system)
+	  $(patsubst %,csrc/cpu/%.cpp,sites distinct memory system)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -16,7 +16,7 @@ from setuptools.errors import CompileError, LinkError
 NANOBIND = Path(nanobind.source_dir()).parent
 # Kept out of the extension's `sources`, which may name only files of this project.
 NANOBIND_SOURCE = str(NANOBIND / "src" / "nb_combined.cpp")
-SOURCES = Path("sparseconv/csrc")
+SOURCES = Path("csrc")
 JOBS = int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)
 # For `make sanitize`. Python's own -fwrapv would hide signed overflow.
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]

@@ -359,3 +359,47 @@ def _has_norm_kernel(features: Tensor, weight: Tensor) -> bool:
 def _new_table(like: Tensor, taps: int, rows: int) -> Tensor:
     checks.table(taps, rows, like.device)
     return empty(like, taps, rows)
+
+
+# TEMPORARY adapters, to be replaced by the real thing.
+def settings():
+    return None
+
+
+def prepare_weight(filters, dtype, precision="float32", packs=False):
+    import types
+    from sparseconv.cache import Cache
+
+    return types.SimpleNamespace(
+        filters=filters, precision=precision, cache=Cache() if packs else None, input_format=None
+    )
+
+
+def prepare_convolution(weight, epilogue, output_format=None, keeps_floats=True):
+    def kernel(features, rulebook, residual):
+        from sparseconv.rulebook import Rulebook
+
+        if rulebook is None:
+            rulebook = Rulebook(torch.arange(len(features), dtype=torch.int32)[None], None)
+        bias, norm, activation = epilogue
+        slope = activation.slope if activation and "relu" in activation.name else None
+        output = fused_multiply(
+            features,
+            weight.filters,
+            bias,
+            rulebook.table,
+            rulebook.mirrored,
+            residual,
+            slope,
+            norm,
+            rulebook.cache,
+            weight.cache,
+            weight.precision,
+        )
+        return activation.apply(output) if activation and slope is None else output, None
+
+    kernel.output_format = None
+    return kernel
+
+
+join_quantized = reference.join_quantized

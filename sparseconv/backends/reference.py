@@ -1,20 +1,22 @@
 """The primitives in plain torch: the definition of each, for any device.
 
 Coordinates are int32 [N, 1 + D]. `stride` is [D] and `offsets` is a flat [taps, D]. A backend
-may keep what it works out from a table or an index in `cache`, and from a weight in `weight_cache`.
+may keep what it works out from a table or an index in `cache`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..cache import Cache, TableCache
 from ..checks import MAX_COORDINATE, SITE_OUT_OF_RANGE, widened
-from ..handover import Handover
+from ..rulebook import Rulebook
+from .interface import Epilogue, QuantizedActivations
+from .interface import FixedNorm as FixedNorm
+from .interface import Running as Running
 from .precision import EXACT, rounded_operands
-from .reference_norms import FixedNorm as FixedNorm
-from .reference_norms import Running as Running
 from .reference_norms import batch_norm as batch_norm
 from .reference_norms import batch_norm_gradient as batch_norm_gradient
 from .reference_norms import finished as finished
@@ -160,6 +162,51 @@ def gather_multiply(
     return (output if bias is None else output + bias).to(features.dtype)
 
 
+def settings() -> None:
+    return None
+
+
+class _Weight(NamedTuple):
+    filters: Tensor
+    precision: str
+    input_format: None = None
+
+
+class _Convolution(NamedTuple):
+    weight: _Weight
+    epilogue: Epilogue
+    output_format: None = None
+
+    def __call__(
+        self, features: Tensor, rulebook: Rulebook | None, residual: Tensor | None
+    ) -> tuple[Tensor, None]:
+        """A backend may multiply more exactly than a precision asks, if rounding gains no time."""
+        bias, norm, activation = self.epilogue
+        if rulebook is None:
+            rulebook = Rulebook(torch.arange(len(features), device=features.device)[None], None)
+        factors = rounded_operands(features, self.weight.filters, self.weight.precision)
+        output = gather_multiply(*factors, bias, rulebook.table, rulebook.mirrored)
+        output = output if norm is None else normalize(output, *norm, None, False)
+        output = finished(output, residual, None)
+        return output if activation is None else activation.apply(output), None
+
+
+def prepare_weight(
+    filters: Tensor, dtype: torch.dtype, precision: str = EXACT, packs: bool = False
+) -> _Weight:
+    return _Weight(filters, precision)
+
+
+def prepare_convolution(
+    weight: _Weight, epilogue: Epilogue, output_format: Hashable = None, keeps_floats: bool = True
+) -> _Convolution:
+    return _Convolution(weight, epilogue)
+
+
+def join_quantized(first: Tensor, second: Tensor, format: Hashable) -> QuantizedActivations:
+    raise ValueError("no weight of this backend reads quantised activations")
+
+
 def fused_multiply(
     features: Tensor,
     weight: Tensor,
@@ -172,7 +219,6 @@ def fused_multiply(
     cache: TableCache | None = None,
     weight_cache: Cache | None = None,
     precision: str = EXACT,
-    handover: Handover | None = None,
 ) -> Tensor:
     """`gather_multiply`, a norm, a residual added, and what is negative multiplied by `slope`.
 
@@ -314,7 +360,7 @@ def argmax_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
     return winners.scatter_reduce_(0, spread, candidates, "amin", include_self=False)
 
 
-def join(first: Tensor, second: Tensor, handover: Handover | None = None) -> Tensor:
+def join(first: Tensor, second: Tensor) -> Tensor:
     """Two matrices of one type, side by side."""
     return torch.cat([first, second], 1)
 

@@ -3,39 +3,11 @@
 *Moments* are [3, C]: each channel's count of rows, its mean and its biased variance.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from ..checks import widened
-
-
-class FixedNorm(NamedTuple):
-    """A batch norm by given statistics, which comes to a scale and a shift for each channel."""
-
-    mean: Tensor
-    variance: Tensor
-    weight: Tensor
-    bias: Tensor
-    eps: float
-
-    def summed_as(self, features: Tensor) -> "FixedNorm":
-        """The same in the type that sums of these features are kept in."""
-        wide = torch.float64 if features.dtype == torch.float64 else torch.float32
-        mean, variance, weight, bias, eps = self
-        if mean.dtype == variance.dtype == weight.dtype == bias.dtype == wide:
-            return self
-        return FixedNorm(mean.to(wide), variance.to(wide), weight.to(wide), bias.to(wide), eps)
-
-
-class Running(NamedTuple):
-    """What a norm keeps of the batches so far."""
-
-    mean: Tensor | None
-    variance: Tensor | None
-    batches: Tensor | None
-    momentum: float | None  # a new batch's share. None makes a plain average of all the batches.
+from .interface import FixedNorm, Running
 
 
 def track(running: Running | None, mean: Tensor, variance: Tensor, rows: int | Tensor) -> None:

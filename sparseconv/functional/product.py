@@ -1,5 +1,6 @@
 """A convolution's arithmetic, checked and ready to run, whichever layer or function it is for."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -63,6 +64,19 @@ class Product(NamedTuple):
         operands = features if words is None else words, filters, bias, rulebook
         epilogue = norm, residual, slope
         return ops.fused_multiply(*operands, *epilogue, weight_cache, precision, handover)
+
+
+def multiply(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    as_operands: Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor | None]],
+    rulebook: Rulebook | None,
+) -> Tensor:
+    """A convolution's checked arithmetic. `as_operands` views its parameters as filters and a vector."""
+    features = autocast(features)
+    filters, bias = as_operands(uncast_parameter("weight", weight, features), bias)
+    return Product(rulebook, *matched_operands(features, filters, bias)).compute()
 
 
 def as_filters(weight: Tensor, groups: int, transposed: bool) -> Tensor:

@@ -1,5 +1,6 @@
 """The base of every convolution layer, ours and the drop-ins', and a fused one's packed weight."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +11,15 @@ from ..cache import Cache
 from ..functional.product import Product, matched_operands, uncast_parameter
 from ..handover import Reader
 from ..ops.registry import autocast, autocast_type, needs_derivative
+from ..rulebook import Rulebook
 from ..torch_private import UpgradesState, edit_count, is_call_watched, is_ordinary_call, registered
 from .roles import Convolution
 from .weight_edits import WeightSample, restore_class, watch_edits
+
+# How a convolution's output reads its input: through a rulebook, or row by row if that is None.
+# Where a drop-in's original does something else, as on repeated sites, it is a function from the
+# input's features to the output's.
+Rule = Rulebook | None | Callable[[Tensor], Tensor]
 
 
 class _Packed(NamedTuple):
@@ -50,9 +57,37 @@ class Packable(UpgradesState):
     _weight_name = "weight"
     _reads_numbers = False  # whether `_prepare_work` may read the values of its input's features
 
-    def _prepare_work(self, x: Any) -> tuple[Product | Tensor, Any]:
-        """A `Convolution`'s `prepare`."""
+    def _route(self, x: Any, target: Any = None) -> tuple[Rule, Any]:
+        """Checks the input and finds the output sites, without reading the features' values.
+
+        It returns the rule by which the output reads the input, and a new sparse tensor on the
+        output sites, whose features the caller sets.
+        """
         raise NotImplementedError
+
+    def _convolve(self, x: Any, target: Any = None) -> Any:
+        """A layer's `forward`."""
+        work, output = self._prepare_work(x, target)
+        setattr(output, output._features_name, finished(work))
+        return output
+
+    def _multiply(self, features: Tensor, rulebook: Rulebook | None) -> Tensor:
+        """The layer's product alone, for a rule that is a function."""
+        return self._product_of(features, rulebook).compute()
+
+    def _as_operands(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Views of the layer's parameters as filters and as a vector."""
+        return self._as_filters(weight), bias
+
+    def _product_of(self, features: Tensor, rulebook: Rulebook | None) -> Product:
+        weight, bias = registered(self, self._weight_name), getattr(self, "bias", None)
+        return Product(
+            rulebook, *self._operands(features, weight, self._as_operands(weight, bias)[1])
+        )
+
+    def _prepare_work(self, x: Any, target: Any = None) -> tuple[Product | Tensor, Any]:
+        rule, output = self._route(x, target)
+        return rule(x._values) if callable(rule) else self._product_of(x._values, rule), output
 
     def _reader(self, like: Tensor) -> Reader | None:
         """A `Convolution`'s `reader`."""

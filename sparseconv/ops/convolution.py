@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .. import backends
+from ..backends.interface import Epilogue, FixedNorm, leaky_relu
 from ..backends.precision import EXACT
-from ..backends.reference import FixedNorm
 from ..cache import Cache, TableCache, cache_in_graph
 from ..checks import widened
 from ..handover import Handover
@@ -173,10 +173,11 @@ def _fused_multiply(
         norm = FixedNorm(mean, variance, norm_weight, norm_bias, eps)
     elif not (mean is variance is norm_weight is norm_bias):
         raise ValueError("a norm needs all of mean, variance, norm_weight and norm_bias")
-    operands = features, weight, bias, table, mirrored, residual, slope, norm
     backend = backends.for_device(features.device)
-    cache = cache or cache_in_graph(table)
-    return backend.fused_multiply(*operands, cache, weight_cache, precision, handover)
+    epilogue = Epilogue(bias, norm, None if slope is None else leaky_relu(slope))
+    prepared = backend.prepare_weight(weight, features.dtype, precision)
+    rulebook = Rulebook(table, None, mirrored, cache or cache_in_graph(table))
+    return backend.prepare_convolution(prepared, epilogue)(features, rulebook, residual)[0]
 
 
 def _outer_shape(

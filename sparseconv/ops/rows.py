@@ -111,4 +111,4 @@ def take_rows_or_zero(features: Tensor, index: Tensor) -> Tensor:
 )
 def join(first: Tensor, second: Tensor, *, handover: Handover | None = None) -> Tensor:
     """`torch.cat` of two matrices' channels, in the backend's own memory."""
-    return backends.for_device(first.device).join(first, second, handover)
+    return backends.for_device(first.device).join(first, second)

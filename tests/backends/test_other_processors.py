@@ -15,7 +15,7 @@ PARTS = "gather_multiply packing weight_gradient norm memory system sites simd_b
 def built(folder, compiler, flags, parts=PARTS):
     sources = [
         ROOT / "tests/backends/native/kernels.cpp",
-        *(ROOT / f"sparseconv/csrc/cpu/{n}.cpp" for n in parts.split()),
+        *(ROOT / f"csrc/cpu/{n}.cpp" for n in parts.split()),
     ]
     command = [compiler, "-std=c++17", "-pthread", "-fno-strict-aliasing", "-Wno-psabi", *flags]
     with ThreadPoolExecutor(2) as pool:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from cuda.bindings import nvrtc
 
-SOURCES = Path(__file__).parents[2] / "csrc"
+SOURCES = Path(__file__).parents[3] / "csrc"
 MAIN = SOURCES / "cuda" / "sites.cu"
 _HEADERS = sorted(SOURCES.glob("grid/*.h"))
 

@@ -6,13 +6,13 @@
 #include <random>
 #include <string>
 
-#include "../../../sparseconv/csrc/cpu/convolution.h"
-#include "../../../sparseconv/csrc/cpu/norm.h"
-#include "../../../sparseconv/csrc/cpu/sites.h"
+#include "../../../csrc/cpu/convolution.h"
+#include "../../../csrc/cpu/norm.h"
+#include "../../../csrc/cpu/sites.h"
 
 #ifdef WIDE
-#include "../../../sparseconv/csrc/cpu/simd_kernels.h"
-#include "../../../sparseconv/csrc/cpu/simd_units.h"
+#include "../../../csrc/cpu/simd_kernels.h"
+#include "../../../csrc/cpu/simd_units.h"
 #endif
 
 using namespace sparseconv;

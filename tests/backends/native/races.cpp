@@ -5,8 +5,8 @@
 #include <random>
 #include <vector>
 
-#include "../../../sparseconv/csrc/cpu/sites.h"
-#include "../../../sparseconv/csrc/grid/hash_grid.h"
+#include "../../../csrc/cpu/sites.h"
+#include "../../../csrc/grid/hash_grid.h"
 
 using namespace sparseconv;
 
