@@ -1,12 +1,12 @@
 // The Python module. It takes DLPack capsules of tensors that torch allocated, checks them, and
 // runs the kernel without the GIL.
-#include "../grid/hash_grid.h"
 #include "arguments.h"
 #include "channelwise.h"
 #include "merge.h"
 
 namespace sparseconv {
 
+void bind_sites(nb::module_& module);
 void bind_products(nb::module_& module);
 
 namespace {
@@ -28,70 +28,6 @@ nb::ndarray<> allocate(const std::vector<std::size_t>& shape, bool floating,
   const nb::dlpack::dtype type{static_cast<std::uint8_t>(code),
                                static_cast<std::uint8_t>(8 * item_size), 1};
   return nb::ndarray<>(block->data(), shape.size(), shape.data(), owner, nullptr, type);
-}
-
-void bind_sites(nb::module_& module) {
-  define(module, "hash_grid", [](Array coords, Result grid, int threads) {
-    const Unlocked unlocked;
-    const Coords sites = coords_view(coords);
-    return hash_grid(sites, elements<i64>("grid", grid, {grid_words(sites.rows)}), threads);
-  });
-
-  define(module, "distinct", [](Array coords, Result first, Result inverse, int threads) {
-    const Unlocked unlocked;
-    const Coords sites = coords_view(coords);
-    return distinct(sites, elements<i64>("first", first, {sites.rows}),
-                    elements<i64>("inverse", inverse, {sites.rows}), threads);
-  });
-
-  define(module, "neighbours",
-         [](Array coords, Array grid, Array queries, const Integers& stride,
-            const Integers& offsets, Result table, int threads) {
-           const Unlocked unlocked;
-           const Coords sites = coords_view(coords);
-           const Coords asked = matrix<const i32>("queries", queries, kAny, sites.columns);
-           const auto taps = offsets_view(sites, stride, offsets);
-           neighbours(sites, elements<const i64>("grid", grid, {grid_words(sites.rows)}), asked,
-                      stride.data(), taps, matrix<i32>("table", table, taps.rows, asked.rows),
-                      threads);
-         });
-
-  define(module, "reach",
-         [](Array coords, const Integers& stride, const Integers& offsets, bool transposed,
-            const Integers& shape, nb::callable allocate, int threads) {
-           Result list;
-           const Unlocked unlocked;
-           const Coords sites = coords_view(coords);
-           require(shape.empty() || shape.size() == stride.size(), "shape",
-                   "needs one value per axis");
-           const auto allocate_list = [&](i64 count) {
-             const nb::gil_scoped_acquire locked;
-             list = nb::cast<Result>(allocate(count));
-             require_apart({Extent(list), Extent(coords)});
-             return matrix<i32>("list", list, count, sites.columns).data;
-           };
-           reach(sites, stride.data(), offsets_view(sites, stride, offsets), transposed,
-                 shape.empty() ? nullptr : shape.data(), allocate_list, threads);
-         });
-
-  define(module, "reverse", [](Array table, Result reversed, int threads) {
-    const Unlocked unlocked;
-    const auto forward = matrix<const i32>("table", table);
-    reverse(forward, matrix<i32>("reversed", reversed, forward.rows), threads);
-  });
-
-  define(module, "quantize",
-         [](Array points, const std::vector<double>& origin, const std::vector<double>& size,
-            Result coords, int threads) {
-           const Unlocked unlocked;
-           require(origin.size() == size.size(), "origin", "needs one value per axis");
-           coords_view(coords);
-           return with_float(points, [&](auto zero) {
-             const auto from = matrix<const decltype(zero)>("points", points, kAny, size.size());
-             return quantize(from, origin.data(), size.data(),
-                             matrix<i32>("coords", coords, from.rows, 1 + from.columns), threads);
-           });
-         });
 }
 
 void bind_norm(nb::module_& module) {

@@ -6,12 +6,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from .. import checks
 from ..cache import Cache, TableCache
 from ..handover import Handover, unwritten
 from . import cpu_words, reference
+from .cpu_sites import ancestors as ancestors
+from .cpu_sites import distinct as distinct
+from .cpu_sites import extent as extent
+from .cpu_sites import hash_grid as hash_grid
+from .cpu_sites import neighbours as neighbours
+from .cpu_sites import parents as parents
+from .cpu_sites import quantize as quantize
+from .cpu_sites import reach as reach
+from .cpu_sites import reverse as reverse
 from .locality import in_working_order
 from .native import call, module, stored_rows, wide_rows
 from .native import empty as empty
@@ -50,65 +58,6 @@ def join(first: Tensor, second: Tensor, handover: Handover | None = None) -> Ten
             return unwritten(first, *shape)
     output = empty(first, *shape)
     return torch.cat([first, second], 1, out=output)
-
-
-def hash_grid(coords: Tensor) -> tuple[Tensor, int]:
-    grid = empty(coords, 3 * len(coords) + 1, dtype=torch.int64)
-    return grid, call(module.hash_grid, coords.contiguous(), grid)
-
-
-def extent(coords: Tensor) -> Tensor:
-    """Column by column, which torch does several times sooner than all at once."""
-    return torch.stack([end for column in coords.T for end in column.aminmax()]).view(-1, 2).T
-
-
-def distinct(coords: Tensor) -> tuple[Tensor, Tensor]:
-    first, inverse = (empty(coords, len(coords), dtype=torch.int64) for _ in range(2))
-    count = call(module.distinct, coords.contiguous(), first, inverse)
-    return first[:count] if 2 * count > len(first) else first[:count].clone(), inverse
-
-
-def neighbours(
-    coords: Tensor, grid: Tensor, queries: Tensor, stride: list[int], offsets: list[int]
-) -> Tensor:
-    table = _new_table(coords, len(offsets) // len(stride), len(queries))
-    coords, queries = coords.contiguous(), queries.contiguous()
-    call(module.neighbours, coords, grid, queries, stride, offsets, table)
-    return table
-
-
-def reach(
-    coords: Tensor, stride: list[int], offsets: list[int], transposed: bool, shape: list[int] | None
-) -> Tensor:
-    sites = coords.new_empty(0)
-
-    def allocate(count: int) -> Any:
-        checks.links(count, len(stride), coords.device)
-        return to_dlpack(sites.resize_(count, coords.shape[1]))
-
-    call(module.reach, coords.contiguous(), stride, offsets, transposed, shape or [], allocate)
-    return sites.index_select(0, distinct(sites)[0])
-
-
-def parents(coords: Tensor, stride: list[int], shape: list[int] | None) -> Tensor:
-    checks.integers("stride", stride, coords.shape[1] - 1)
-    sites = reference.list_parents(coords, stride, shape)
-    return sites.index_select(0, distinct(sites)[0])
-
-
-def ancestors(coords: Tensor, stride: list[int], shapes: list[list[int] | None]) -> list[Tensor]:
-    return reference.ancestors(coords, stride, shapes, parents)
-
-
-def reverse(table: Tensor, rows: int) -> Tensor:
-    result = _new_table(table, len(table), rows)
-    call(module.reverse, table.contiguous(), result)
-    return result
-
-
-def quantize(points: Tensor, origin: list[float], size: list[float]) -> tuple[Tensor, int]:
-    coords = empty(points, len(points), 1 + len(size), dtype=torch.int32)
-    return coords, call(module.quantize, wide_rows(points), origin, size, coords)
 
 
 def gather_multiply(
@@ -354,11 +303,6 @@ def _has_norm_kernel(features: Tensor, weight: Tensor) -> bool:
     """If not, torch's kernel reads float16 without a copy."""
     types = features.dtype, weight.dtype
     return types[0] == types[1] or types == (torch.bfloat16, torch.float32)
-
-
-def _new_table(like: Tensor, taps: int, rows: int) -> Tensor:
-    checks.table(taps, rows, like.device)
-    return empty(like, taps, rows)
 
 
 # TEMPORARY adapters, to be replaced by the real thing.

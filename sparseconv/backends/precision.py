@@ -16,6 +16,7 @@ PRECISIONS = EXACT, "bfloat16", "int8"
 ONLY_ON_CPUS = "precision 'int8' is for CPUs; on a GPU use 'bfloat16', which the tensor cores run"
 
 _MIN_CHANNELS = 16  # With fewer, a layer's time goes to moving rows and not to multiplying them.
+_MIN_LINEAR_CHANNELS = 64
 _MAX_INPUTS = 2**15  # With more, a sum of int8 products might not fit 32 bits.
 _LEAST_PEAK = 2.0**-100  # so that a scale has an inverse
 _UNEVEN = 2  # octaves from the usual, past which an input channel gets a gain
@@ -39,6 +40,13 @@ def unsuited(shape: Sequence[int]) -> str | None:
     if min(outputs, inputs) < _MIN_CHANNELS:
         return f"under {_MIN_CHANNELS} channels, rounding gains no time"
     return f"sums of over {_MAX_INPUTS:,} inputs could overflow" if inputs > _MAX_INPUTS else None
+
+
+def unsuited_linear(outputs: int, inputs: int) -> str | None:
+    """Why a linear layer of this size is never rounded, or None if it can be."""
+    if min(outputs, inputs) < _MIN_LINEAR_CHANNELS:
+        return f"under {_MIN_LINEAR_CHANNELS} channels, rounding gains a linear layer no time"
+    return unsuited((1, outputs, inputs, 1))
 
 
 class WholeWeight(NamedTuple):

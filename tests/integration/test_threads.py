@@ -12,7 +12,7 @@ from small_scenes import assert_same, cloud, unet
 from torch.testing import assert_close
 
 import sparseconv as sc
-from sparseconv.backends import cpu
+from sparseconv.backends import cpu, cpu_sites
 
 
 @pytest.fixture
@@ -57,7 +57,8 @@ def test_another_thread_runs_during_each_kernel(switch_interval, monkeypatch):
 
         return inner(watched, *arguments)
 
-    monkeypatch.setattr(cpu, "call", call)
+    for module in cpu, cpu_sites:
+        monkeypatch.setattr(module, "call", call)
     model = sc.nn.Sequential(unet().train(), sc.nn.MaxPool2d(3, 2), sc.nn.GlobalAvgPool())
     switch_interval(1000)
     (other := threading.Thread(target=count_turns)).start()
