@@ -84,9 +84,9 @@ class Sites:
         """[sites, C]: which of each site's rows has the greatest of [N, C] `values`."""
         return ops.argmax_rows(values.detach(), self.inverse, len(self.metadata.coords))
 
-    def spread(self, x: SparseTensor) -> Tensor:
+    def spread(self, features: Tensor) -> Tensor:
         """Each row gets its site's features."""
-        return x.features if self.inverse is None else ops.take_rows(x.features, self.inverse)
+        return features if self.inverse is None else ops.take_rows(features, self.inverse)
 
     def by_sample(self, features: Tensor) -> SparseTensor:
         """Every row, repeats too, for an operation that reads only the sample index."""

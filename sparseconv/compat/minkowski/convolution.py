@@ -8,14 +8,13 @@ from torch.nn import Parameter
 
 from ... import checks
 from ...checks import PerAxis
-from ...functional.product import Product
-from ...nn.packing import Packable, as_convolution
+from ...nn.packing import Packable, Rule, as_convolution
 from ...nn.roles import declare
 from .kernels import KernelGenerator
 from .module import Target, Windowed
 from .options import renamed
 from .rows import with_features
-from .tensors import SparseTensor, to_native
+from .tensors import SparseTensor
 
 
 class _Weighted(Packable, Windowed):
@@ -37,15 +36,12 @@ class _Weighted(Packable, Windowed):
         self.bias = Parameter(torch.empty(1, self.out_channels)) if bias else None
         self.reset_parameters(self.is_transpose)
 
-    def _prepare_work(self, x: SparseTensor, target: Target = None) -> tuple[Product, SparseTensor]:
+    def _route(self, x: SparseTensor, target: Target = None) -> tuple[Rule, SparseTensor]:
         key, rulebook = self._rules(x, target, is_pool=False)
-        features, bias = to_native(x).features, self.bias
-        operands = self._operands(features, self.kernel, None if bias is None else bias.flatten())
-        return Product(rulebook, *operands), with_features(x, features, key)
+        return rulebook, with_features(x, x._F, key)
 
-    def _convolve(self, x: SparseTensor, target: Target) -> SparseTensor:
-        product, output = self._prepare_work(x, target)
-        return with_features(output, product.compute())
+    def _as_operands(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        return self._as_filters(weight), None if bias is None else bias.flatten()
 
 
 class MinkowskiConvolutionBase(_Weighted):
@@ -83,8 +79,8 @@ class MinkowskiConvolutionBase(_Weighted):
         """`coordinates` are sites to compute on: a tensor's, a key's, or new ones."""
         return self._convolve(input, coordinates)
 
-    def _prepare_work(self, x: SparseTensor, target: Target = None) -> tuple[Product, SparseTensor]:
-        return super()._prepare_work(x, x if self.use_mm and target is None else target)
+    def _route(self, x: SparseTensor, target: Target = None) -> tuple[Rule, SparseTensor]:
+        return super()._route(x, x if self.use_mm and target is None else target)
 
     def _as_filters(self, weight: Tensor) -> Tensor:
         return (weight[None] if self.use_mm else weight).permute(2, 1, 0)[None]

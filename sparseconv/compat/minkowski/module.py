@@ -9,6 +9,7 @@ from torch import Tensor
 from ... import checks
 from ...checks import PerAxis
 from ...rulebook import Rulebook
+from ..features import check_features
 from .kernels import KernelGenerator, kernel_settings
 from .manager import Key, find_sites, layer_rulebook, output_key, output_stride
 from .rows import check_rows, check_same_manager, places_of
@@ -58,6 +59,7 @@ class Windowed(MinkowskiModuleBase):
     def _rules(self, x: SparseTensor, target: Target, is_pool: bool) -> tuple[Key, Rulebook]:
         check_rows(x, SparseTensor)
         check_dimension(x, self.dimension)
+        check_features("features", x._F, "its sites", places_of(x).metadata.coords)
         manager, window = x.coordinate_manager, (self.kernel_generator, self.is_transpose)
         if target is None:
             key = output_key(manager, x.coordinate_key, *window)

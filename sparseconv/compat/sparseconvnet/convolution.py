@@ -9,17 +9,17 @@ from torch import Tensor
 from ... import checks
 from ...checks import PerAxis
 from ...derived import rulebook_between, transposed_sites
-from ...functional.product import Product
-from ...functional.windowed import conv_rules
 from ...metadata import Metadata as Sites
-from ...nn.packing import Packable, as_convolution
+from ...nn.packing import Packable, Rule, as_convolution
 from ...nn.roles import declare
 from ...rulebook import Rulebook
 from ...tensor import trusted_tensor
-from ...window import Shape, Window
+from ...window import Shape, Window, make_window
+from ..arrays import is_empty
+from ..features import for_empty_input
 from .metadata import Metadata, checked_dimension, metadata_of, size_tensor
 from .resampling import Down, Resampling, Up, fine_size, unpadded
-from .tensor import Layer, SparseConvNetTensor, features_of, from_native, to_native, with_features
+from .tensor import Layer, SparseConvNetTensor, check_tensor, from_native, sites_of, with_features
 
 
 class _Weighted(Packable, Layer):
@@ -32,17 +32,22 @@ class _Weighted(Packable, Layer):
             self.bias = torch.nn.Parameter(torch.zeros(self.nOut))
 
     def forward(self, input: SparseConvNetTensor) -> SparseConvNetTensor:
-        product, output = self._prepare_work(input)
-        output.features = product.compute()
-        return output
+        return self._convolve(input)
 
-    def _prepare_work(self, input: SparseConvNetTensor) -> tuple[Product, SparseConvNetTensor]:
+    def _route(
+        self, x: SparseConvNetTensor, target: None = None
+    ) -> tuple[Rule, SparseConvNetTensor]:
+        check_tensor(x)
+        rulebook, output = self._rules(x)
+        if x.features.shape[1] == 0 and is_empty(x.features):
+            # An InputBatch with no vectors does not know its width. No layer's output is like that,
+            # so this rule is never given quantised activations.
+            return for_empty_input(self, rulebook, self.nIn), output
+        return rulebook, output
+
+    def _rules(self, x: SparseConvNetTensor) -> tuple[Rulebook | None, SparseConvNetTensor]:
+        """The rulebook, and a new tensor on the output sites."""
         raise NotImplementedError
-
-    def _product(self, features: Tensor, rulebook: Rulebook | None) -> Product:
-        return Product(
-            rulebook, *self._operands(features, self.weight, getattr(self, "bias", None))
-        )
 
 
 class NetworkInNetwork(_Weighted):
@@ -55,9 +60,8 @@ class NetworkInNetwork(_Weighted):
         self.nIn, self.nOut = checks.integer("nIn", nIn), checks.integer("nOut", nOut)
         self._make_parameters((self.nIn, self.nOut), self.nIn, bias)
 
-    def _prepare_work(self, input: SparseConvNetTensor) -> tuple[Product, SparseConvNetTensor]:
-        features = features_of(input, self.nIn)
-        return self._product(features, None), with_features(input, features)
+    def _rules(self, x: SparseConvNetTensor) -> tuple[None, SparseConvNetTensor]:
+        return None, with_features(x, x.features)
 
     def _as_filters(self, weight: Tensor) -> Tensor:
         return weight.T[None, :, :, None]
@@ -94,11 +98,11 @@ class _Filtered(_Weighted):
 class SubmanifoldConvolution(_Filtered):
     """Convolves on the input's sites. An even filter reaches one further back than forward."""
 
-    def _prepare_work(self, input: SparseConvNetTensor) -> tuple[Product, SparseConvNetTensor]:
-        x, sizes = to_native(input, self.nIn), tuple(self.filter_size.tolist())
+    def _rules(self, x: SparseConvNetTensor) -> tuple[Rulebook, SparseConvNetTensor]:
+        sites, sizes = sites_of(x, self.dimension), tuple(self.filter_size.tolist())
         ones, padding = (1,) * len(sizes), tuple(size // 2 for size in sizes)
-        _, rulebook = conv_rules(x, sizes, ones, padding, ones, "reach", x)
-        return self._product(x.features, rulebook), with_features(input, x.features)
+        window = make_window(self.dimension, sizes, ones, padding, ones)
+        return rulebook_between(sites, window, sites), with_features(x, x.features)
 
 
 class ValidConvolution(SubmanifoldConvolution):
@@ -124,10 +128,10 @@ class _Strided(_Filtered, Resampling):
     def _window(self) -> Window:
         return unpadded(self.filter_size, self.filter_stride)
 
-    def _prepare_work(self, input: SparseConvNetTensor) -> tuple[Product, SparseConvNetTensor]:
-        x, window, target, metadata = self._resample(input)
+    def _rules(self, x: SparseConvNetTensor) -> tuple[Rulebook, SparseConvNetTensor]:
+        sites, window, target, metadata = self._resample(x)
         output = from_native(trusted_tensor(x.features, target), metadata)
-        return self._product(x.features, self._rulebook(x.metadata, window, target)), output
+        return self._rulebook(sites, window, target), output
 
     def _rulebook(self, sites: Sites, window: Window, target: Sites) -> Rulebook:
         raise NotImplementedError

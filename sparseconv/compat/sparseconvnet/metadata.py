@@ -70,7 +70,7 @@ def size_tensor(name: str, value: Any, dimension: int) -> Tensor:
         return torch.tensor(sizes, device="cpu")
 
 
-def sites_at(metadata: Metadata, spatial_size: Any, device: torch.device) -> Sites:
+def sites_at(metadata: Metadata, spatial_size: Any, device: torch.device | None) -> Sites:
     """Users move features alone, so the sites follow them when next needed."""
     size = per_axis("spatial_size", spatial_size, metadata._dimension)
     if size not in metadata._levels:
@@ -79,7 +79,9 @@ def sites_at(metadata: Metadata, spatial_size: Any, device: torch.device) -> Sit
             "Deconvolution and UnPooling must return to an earlier size, whereas "
             "FullConvolution makes new sites"
         )
-    sites = metadata._levels[size] = metadata._levels[size].to(device)
+    sites = metadata._levels[size]
+    if device is not None and device != sites.coords.device:
+        sites = metadata._levels[size] = sites.to(device)
     return sites
 
 

@@ -7,7 +7,7 @@ from ...tensor import SparseTensor
 from ...window import Window
 from .metadata import checked_dimension, size_tensor
 from .resampling import Down, Resampling, Up, unpadded
-from .tensor import SparseConvNetTensor, from_native
+from .tensor import SparseConvNetTensor, from_native, to_native
 
 
 class _Pooling(Resampling):
@@ -23,7 +23,8 @@ class _Pooling(Resampling):
         self.nFeaturesToDrop = checks.integer("nFeaturesToDrop", nFeaturesToDrop, 0)
 
     def forward(self, input: SparseConvNetTensor) -> SparseConvNetTensor:
-        x, window, target, metadata = self._resample(input)
+        x = to_native(input)
+        _, window, target, metadata = self._resample(input)
         return from_native(self._compute(x, window, target), metadata)
 
     def _compute(self, x: SparseTensor, window: Window, target: Sites) -> SparseTensor:

@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 
 from ...derived import output_sites
-from ...functional.windowed import check_dimensions
 from ...metadata import Metadata as Sites
-from ...tensor import SparseTensor
 from ...window import Shape, Window, make_window
 from ..lost_samples import check_samples
 from .metadata import Metadata, per_axis, sites_at, with_level
-from .tensor import Layer, SparseConvNetTensor, to_native
+from .tensor import Layer, SparseConvNetTensor, sites_of
 
 
 class Resampling(Layer, ABC):
@@ -28,12 +26,11 @@ class Resampling(Layer, ABC):
     ) -> tuple[Metadata, Shape]:
         """The output's metadata and spatial size."""
 
-    def _resample(self, input: SparseConvNetTensor) -> tuple[SparseTensor, Window, Sites, Metadata]:
-        """The input as a native tensor, the window, the output's sites, and metadata with them."""
-        x, window = to_native(input, getattr(self, "nIn", None)), self._window()
-        check_dimensions(x, self.dimension)
-        metadata, size = self._destination(input.metadata, x.metadata, window)
-        return x, window, sites_at(metadata, size, x.device), metadata
+    def _resample(self, x: SparseConvNetTensor) -> tuple[Sites, Window, Sites, Metadata]:
+        """The input's sites, the window, the output's sites, and metadata that holds them."""
+        sites, window = sites_of(x, self.dimension), self._window()
+        metadata, size = self._destination(x.metadata, sites, window)
+        return sites, window, sites_at(metadata, size, sites.coords.device), metadata
 
 
 class Down(Resampling):

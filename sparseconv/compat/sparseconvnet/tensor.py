@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import checks
 from ...functional.product import check_channels
+from ...functional.windowed import check_dimensions
+from ...metadata import Metadata as Sites
 from ...nn.roles import Library, declare_library
-from ...tensor import SparseTensor
+from ...tensor import SparseTensor, trusted_tensor
 from ...tensor_base import SparseTensorBase
 from ..arrays import is_empty
+from ..features import check_features, check_matrix
 from .metadata import Metadata, metadata_of, sites_at, size_tensor
 
 
@@ -69,14 +71,19 @@ class Layer(torch.nn.Module):
         )
 
 
-def features_of(x: SparseConvNetTensor, channels: int | None = None) -> Tensor:
-    """[N, C], checked."""
+def check_tensor(x: SparseConvNetTensor) -> None:
     if not isinstance(x, SparseConvNetTensor):
         raise TypeError(
             f"the input must be a SparseConvNetTensor, not {type(x).__name__}; make one with "
             "InputLayer or DenseToSparse"
         )
-    features = checks.tensor("features", x.features, "N", "C")
+    check_matrix("features", x.features)
+
+
+def features_of(x: SparseConvNetTensor, channels: int | None = None) -> Tensor:
+    """[N, C], checked."""
+    check_tensor(x)
+    features = x.features
     if channels is not None:
         # An InputBatch with no vectors does not know its width.
         if features.shape[1] == 0 and is_empty(features):
@@ -89,13 +96,22 @@ def with_features(x: SparseConvNetTensor, features: Tensor) -> SparseConvNetTens
     return SparseConvNetTensor(features, x.metadata, x.spatial_size)
 
 
-def to_native(x: SparseConvNetTensor, channels: int | None = None) -> SparseTensor:
-    features = features_of(x, channels)
+def sites_of(x: SparseConvNetTensor, dimension: int | None = None) -> Sites:
+    """The sites of a tensor that has passed `check_tensor`, for a layer of this dimension."""
     if not isinstance(x.metadata, Metadata):
         raise TypeError(
             f"the input's metadata must be that of an earlier tensor, but is {x.metadata!r}"
         )
-    return SparseTensor(features, sites_at(x.metadata, x.spatial_size, features.device))
+    # The layer that made quantised activations has brought the sites to their device.
+    sites = sites_at(x.metadata, x.spatial_size, getattr(x.features, "device", None))
+    check_features("features", x.features, "the metadata", sites.coords)
+    if dimension is not None:
+        check_dimensions(trusted_tensor(x.features, sites), dimension)
+    return sites
+
+
+def to_native(x: SparseConvNetTensor, channels: int | None = None) -> SparseTensor:
+    return SparseTensor(features_of(x, channels), sites_of(x))
 
 
 def from_native(x: SparseTensor, metadata: Metadata | None = None) -> SparseConvNetTensor:

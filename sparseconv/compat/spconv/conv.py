@@ -9,17 +9,18 @@ from torch import Tensor
 
 from ... import checks, functional, ops
 from ...checks import PerAxis
-from ...derived import transposed_sites
-from ...functional.product import Product, check_channels, parameter
-from ...functional.windowed import regular_rules, transposed_rules
+from ...derived import rulebook_between, transposed_sites
+from ...functional.product import check_channels, parameter
 from ...metadata import Metadata
 from ...nn.module import Device
-from ...nn.packing import as_convolution
+from ...nn.packing import Rule, as_convolution
 from ...nn.roles import declare
 from ...ops.registry import autocast
+from ...rulebook import Rulebook
 from ...tensor import SparseTensor
 from ...window import Window
 from ..arrays import is_empty
+from ..features import check_matrix, for_empty_input
 from ..unsupported import refuse
 from . import constants
 from .core import ConvAlgo, SparseConvTensor, check_tensor, moved_to
@@ -124,32 +125,40 @@ class SparseConvolution(Windowed, SparseConvolutionBase):
         self, input: SparseConvTensor, add_input: SparseConvTensor | None = None
     ) -> SparseConvTensor:
         """`add_input` is added to the result, row to row."""
-        output = super().forward(input)
+        output = self._convolve(input)
         return output if add_input is None else output + add_input
 
-    def _prepare_work(self, input: SparseConvTensor) -> tuple[Product | Tensor, SparseConvTensor]:
-        check_tensor(input)
-        if is_empty(input.features):  # A container may have skipped a change of width.
-            input = input.replace_feature(input.features.reshape(0, self.in_channels))
-        if self.conv1x1:
-            return self._pointwise(input)
-        return self._undo(input) if self.inverse else super()._prepare_work(input)
-
     _reads_numbers = True  # It sums the rows of a repeated site.
+
+    def _route(self, x: SparseConvTensor, target: None = None) -> tuple[Rule, SparseConvTensor]:
+        check_tensor(x)
+        rule: Rule
+        if self.conv1x1:
+            rule, output = None, self._pointwise_output(x)
+        elif self.inverse:
+            rule, output = self._route_back(x)
+        else:
+            sites, window, out_sites, output = self._place(x)
+            rule = self._rule(sites, window, out_sites)
+        if x._features.shape[1] != self.in_channels and is_empty(x._features):
+            # A container skips its dense layers on an empty input, and so any change of width.
+            return for_empty_input(self, rule, self.in_channels), output
+        return rule, output
 
     def _as_filters(self, weight: Tensor) -> Tensor:
         if self.conv1x1:  # spconv reads this weight's memory as [in, out].
             return weight.reshape(1, self.in_channels, self.out_channels, 1).transpose(1, 2)
-        return weight.flatten(1, -2).transpose(1, 2)[None]
+        return as_filters(weight)
 
-    def _pointwise(self, x: SparseConvTensor) -> tuple[Product, SparseConvTensor]:
+    def _pointwise_output(self, x: SparseConvTensor) -> SparseConvTensor:
         """One tap needs no sites and no key."""
-        features, output = checks.tensor("features", x.features, "N", "C"), x.shadow_copy()
+        check_matrix("features", x._features)
+        output = x.shadow_copy()
         if self.transposed:
             output.spatial_shape = self._transposed_shape(x.spatial_shape)
-        return Product(None, *self._operands(features, self.weight, self.bias)), output
+        return output
 
-    def _undo(self, x: SparseConvTensor) -> tuple[Product | Tensor, SparseConvTensor]:
+    def _route_back(self, x: SparseConvTensor) -> tuple[Rule, SparseConvTensor]:
         """Back to the rows that the keyed layer read, taking the input's to be those it wrote."""
         saved = x.find_indice_pair(self.indice_key)
         if saved is None or saved.is_subm:
@@ -159,28 +168,23 @@ class SparseConvolution(Windowed, SparseConvolutionBase):
                 f"pooling, one of {keys}, but has {self.indice_key!r}"
             )
         self._check_same("kernel_size", saved.ksize, self.kernel_size)
+        check_matrix("features", x._features)
         self._check_rows(saved, x)
-        source = SparseTensor(x.features, saved.out_sites.metadata)
+        checks.same_device("features", x._features, "the key's indices", saved.out_sites.coords)
         sites = saved.sites
-        product = self._product(source, saved.window, sites.metadata, not saved.transposed)
-        work = product if sites.inverse is None else ops.take_rows(product.compute(), sites.inverse)
-        return work, moved_to(x, x.features, sites, saved.indices)
+        rulebook = _rulebook(saved.out_sites, saved.window, sites, not saved.transposed)
+        output = moved_to(x, x._features, sites, saved.indices)
+        if sites.inverse is None:
+            return rulebook, output
+        return lambda features: sites.spread(self._multiply(features, rulebook)), output
 
-    def _compute(
-        self, features: Tensor, sites: Sites, window: Window, target: Metadata
-    ) -> Product | Tensor:
+    def _rule(self, sites: Sites, window: Window, out_sites: Sites) -> Rule:
         if self.subm and sites.inverse is not None:
-            return self._with_duplicates(features, sites, window)
-        transposed = self.transposed and not self.subm
-        return self._product(sites.summed(features), window, target, transposed)
-
-    def _product(
-        self, x: SparseTensor, window: Window, target: Metadata, transposed: bool
-    ) -> Product:
-        operands = self._operands(x.features, self.weight, self.bias)
-        if transposed:
-            return Product(transposed_rules(x, window, 0, target)[1], *operands)
-        return Product(regular_rules(x, window, "reach", target)[1], *operands)
+            return lambda features: self._with_duplicates(features, sites, window)
+        rulebook = _rulebook(sites, window, out_sites, self.transposed and not self.subm)
+        if sites.inverse is None:
+            return rulebook
+        return lambda features: self._multiply(sites.summed(features).features, rulebook)
 
     def _with_duplicates(self, features: Tensor, sites: Sites, window: Window) -> Tensor:
         """spconv's rule on a CPU, where a site's first row owns it.
@@ -198,7 +202,7 @@ class SparseConvolution(Windowed, SparseConvolutionBase):
         earlier = functional.offset_conv(
             sites.summed(features), weight[..., :centre], taps[:centre]
         )
-        output = _linear(features, weight[..., centre], self.bias) + sites.spread(later)
+        output = _linear(features, weight[..., centre], self.bias) + sites.spread(later.features)
         return output + ops.sum_rows(earlier.features, sites.first, len(features))
 
     def _output_sites(self, metadata: Metadata, window: Window) -> Metadata:
@@ -219,6 +223,17 @@ class SparseConvolution(Windowed, SparseConvolutionBase):
                 # Every version reads the memory of a one-tap weight in the same way.
                 state[key] = state[key].reshape(weight.shape) if self.conv1x1 else weight
         super()._upgrade_state(state, prefix)
+
+
+def as_filters(weight: Tensor) -> Tensor:
+    """A view of [out, *kernel, in] as [1, out, in, taps]."""
+    return weight.flatten(1, -2).transpose(1, 2)[None]
+
+
+def _rulebook(sites: Sites, window: Window, out_sites: Sites, transposed: bool) -> Rulebook:
+    if transposed:
+        return rulebook_between(out_sites.metadata, window, sites.metadata).reversed()
+    return rulebook_between(sites.metadata, window, out_sites.metadata)
 
 
 def _linear(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -29,17 +29,29 @@ __all__ = [
 ]
 
 
-class SparseMaxPool(Windowed):
+class _Pool(Windowed):
+    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
+        check_tensor(input)
+        sites, window, out_sites, output = self._place(input)
+        output.features = self._compute(input.features, sites, window, out_sites.metadata)
+        return output
+
+    def _compute(self, features: Tensor, sites: Sites, window: Window, target: Metadata) -> Tensor:
+        """A row for each of the target's sites or, if submanifold, for each row of the input."""
+        raise NotImplementedError
+
+
+class SparseMaxPool(_Pool):
     """The maximum of zero and each window's rows."""
 
     def _compute(self, features: Tensor, sites: Sites, window: Window, target: Metadata) -> Tensor:
         if sites.inverse is not None:
             features = features.gather(0, sites.greatest(features))
         y = functional.max_pool(SparseTensor(features, sites.metadata), *window, target=target)
-        return (sites.spread(y) if self.subm else y.features).clamp(min=0)
+        return (sites.spread(y.features) if self.subm else y.features).clamp(min=0)
 
 
-class SparseAvgPool(Windowed):
+class SparseAvgPool(_Pool):
     """The mean of each window's rows."""
 
     def _compute(self, features: Tensor, sites: Sites, window: Window, target: Metadata) -> Tensor:
@@ -49,7 +61,7 @@ class SparseAvgPool(Windowed):
             for rows in (wide, wide.new_ones(wide.shape[0], 1))
         )
         y = sums.with_features((sums.features / counts.features).to(features.dtype))
-        return sites.spread(y) if self.subm else y.features
+        return sites.spread(y.features) if self.subm else y.features
 
 
 class _OfFixedDimensions(Windowed):

@@ -9,15 +9,13 @@ from torch import Tensor
 from ... import checks
 from ...checks import PerAxis
 from ...derived import output_sites
-from ...functional.product import Product
 from ...functional.windowed import check_dimensions
 from ...metadata import Metadata
-from ...nn.packing import finished
 from ...tensor import trusted_tensor
 from ...torch_private import UpgradesState, is_exporting
 from ...window import Window, make_window, submanifold_window
 from ..lost_samples import check_samples
-from .core import ConvAlgo, SparseConvTensor, check_tensor, moved_to, sites_of
+from .core import ConvAlgo, SparseConvTensor, moved_to, sites_of
 from .modules import SparseModule
 from .sites import IndiceData, Sites
 
@@ -68,14 +66,8 @@ class Windowed(UpgradesState, SparseModule):
         names = "kernel_size", "stride", "padding", "dilation", "indice_key"
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
-    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        work, output = self._prepare_work(input)
-        output.features = finished(work)
-        return output
-
-    def _prepare_work(self, input: SparseConvTensor) -> tuple[Product | Tensor, SparseConvTensor]:
-        """The work on the features, and the output with the input's features in their place."""
-        check_tensor(input)
+    def _place(self, input: SparseConvTensor) -> tuple[Sites, Window, Sites, SparseConvTensor]:
+        """The input's sites, the window, the output's sites, and a new tensor on those."""
         sites = sites_of(input)
         window = self._window_on(sites)
         check_dimensions(trusted_tensor(input.features, sites.metadata), self.ndim)
@@ -83,7 +75,6 @@ class Windowed(UpgradesState, SparseModule):
         if saved is not None:
             self._check_reuse(saved, input, window)
         out_sites = sites if self.subm else Sites(self._output_sites(sites.metadata, window))
-        work = self._compute(input.features, sites, window, out_sites.metadata)
         indices = input.indices if self.subm else out_sites.new_indices()
         output = moved_to(input, input.features, out_sites, indices)
         if self.indice_key is not None and saved is None:
@@ -100,13 +91,7 @@ class Windowed(UpgradesState, SparseModule):
             )
         if (count := self.get_max_num_voxels()) is not None and not is_exporting():
             count.clamp_(min=len(indices))
-        return work, output
-
-    def _compute(
-        self, features: Tensor, sites: Sites, window: Window, target: Metadata
-    ) -> Product | Tensor:
-        """A row for each of the target's sites or, if submanifold, for each row of the input."""
-        raise NotImplementedError
+        return sites, window, out_sites, output
 
     def _window(self) -> Window:
         kernel_size, dilation = tuple(self.kernel_size), tuple(self.dilation)

@@ -8,13 +8,15 @@ import abc
 import functools
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
-from ...functional.product import Product
-from ...metadata import Metadata
-from ...nn.packing import as_convolution
+from torch import Tensor
+
+from ...functional.product import multiply
+from ...nn.packing import Rule, as_convolution
 from ...nn.roles import declare
-from ...tensor import SparseTensor
+from ...rulebook import Rulebook
 from ...window import Window
 from ..spconv import conv
 from ..spconv.core import SparseConvTensor
@@ -46,16 +48,19 @@ class SparseConvolution(conv.SparseConvolution, metaclass=_Twin):
             _warn_once()
         return first
 
-    def _product(
-        self, x: SparseTensor, window: Window, target: Metadata, transposed: bool
-    ) -> Product:
-        product, taps = (
-            super()._product(x, window, target, transposed),
-            math.prod(window.kernel_size),
-        )
-        if taps == product.filters.shape[3]:
-            return product
-        return product._replace(filters=product.filters[..., :taps], weight_cache=None)
+    def _rule(self, sites: Sites, window: Window, out_sites: Sites) -> Rule:
+        rule = super()._rule(sites, window, out_sites)
+        if not isinstance(rule, Rulebook) or rule.table.shape[0] == math.prod(self.kernel_size):
+            return rule
+        # The layer has more filters than the key has taps, so its last filters go unused.
+        first_filters = _first_filters(rule.table.shape[0])
+        return lambda features: multiply(features, self.weight, self.bias, first_filters, rule)
+
+
+@functools.cache
+def _first_filters(taps: int) -> Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor | None]]:
+    """One `as_operands` for each number of taps, because plans are keyed by that function."""
+    return lambda weight, bias: (conv.as_filters(weight)[..., :taps], bias)
 
 
 @functools.cache

@@ -57,10 +57,9 @@ class Conv3d(common.ConvBase):
         self.generative, self._config = generative, config
         self._make_parameters(self.kernel_size == self.stride == _ONES, bias)
 
-    def _route(self, x: SparseTensor, level: Level) -> Step:
-        return _route(
-            x, self._key(), self.padding, self._config, self.transposed, self.generative, level
-        )
+    def _step(self, x: SparseTensor, level: Level) -> Step:
+        settings = self._key(), self.padding, self._config, self.transposed, self.generative
+        return _step(*settings, x, level)
 
 
 def conv3d(
@@ -78,10 +77,8 @@ def conv3d(
 ) -> SparseTensor:
     """`training` only chooses among the original's algorithms."""
     key = common.checked_kernel(kernel_size, stride, dilation)
-    route = functools.partial(_route, input, key, padding, config, transposed, generative)
-    return common.convolve(
-        common.prepare(input, key[0], key[1], route, common.given_operands(weight, bias))
-    )
+    step = functools.partial(_step, key, padding, config, transposed, generative)
+    return common.convolve(input, weight, bias, key, step)
 
 
 def spdownsample(
@@ -98,13 +95,13 @@ def spdownsample(
     return _coarse_level(level, window, spatial_range, "hashmap", downsample_mode).new_indices()
 
 
-def _route(
-    x: SparseTensor,
+def _step(
     key: tuple[Shape, ...],
     padding: PerAxis,
     config: Any,
     transposed: bool,
     generative: bool,
+    x: SparseTensor,
     level: Level,
 ) -> Step:
     checks.instance("the input", x, SparseTensor, "a SparseTensor of TorchSparse 2.1's drop-in")

@@ -41,8 +41,8 @@ class Conv3d(common.ConvBase):
         self.config = {} if config is None else config
         self._make_parameters(self.kernel_volume == 1, bias)
 
-    def _route(self, x: SparseTensor, level: Level) -> Step:
-        return _route(x, self._key(), self.transposed, level)
+    def _step(self, x: SparseTensor, level: Level) -> Step:
+        return _step(self._key(), self.transposed, x, level)
 
 
 def conv3d(
@@ -59,10 +59,7 @@ def conv3d(
 ) -> SparseTensor:
     """The last three only choose among 2.0's algorithms."""
     key = common.checked_kernel(kernel_size, stride, dilation)
-    route = functools.partial(_route, input, key, transposed)
-    return common.convolve(
-        common.prepare(input, key[0], key[1], route, common.given_operands(weight, bias))
-    )
+    return common.convolve(input, weight, bias, key, functools.partial(_step, key, transposed))
 
 
 def spdownsample(
@@ -74,7 +71,7 @@ def spdownsample(
     return _coarse_level(x, x.read_level(coords), sizes, strides).new_indices()
 
 
-def _route(x: SparseTensor, key: tuple[Shape, ...], transposed: bool, level: Level) -> Step:
+def _step(key: tuple[Shape, ...], transposed: bool, x: SparseTensor, level: Level) -> Step:
     checks.instance("the input", x, SparseTensor, "a SparseTensor of TorchSparse 1.4's drop-in")
     sizes, stride, _ = key
     if transposed:

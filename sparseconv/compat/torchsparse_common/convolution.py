@@ -13,16 +13,14 @@ from torch import Tensor
 from ... import checks, ops
 from ...checks import PerAxis
 from ...derived import rulebook_between
-from ...functional.product import Product, matched_operands, uncast_parameter
+from ...functional.product import multiply
 from ...metadata import on_same_grid
-from ...nn.packing import Packable, finished
-from ...ops.registry import autocast
+from ...nn.packing import Packable, Rule
 from ...rulebook import Rulebook
 from ...window import Offsets, Shape, make_offsets, make_window
+from ..features import check_matrix
 from ..lost_samples import kept_sites
 from .tensor import Level, Voxels, check_tensor, level_of, make_ntuple, moved
-
-Operands = Callable[[Tensor], tuple[Any, ...]]  # from features, a `Product`'s later fields
 
 
 class Step(NamedTuple):
@@ -132,44 +130,44 @@ def ascend(x: Voxels, level: Level, key: Any, stride: Shape) -> Step:
     return Step(output, fine, rulebook_between(fine.metadata, taps, level.metadata).reversed())
 
 
-def prepare(
-    x: Voxels, kernel_size: Shape, stride: Shape, route: Callable[[Level], Step], operands: Operands
-) -> tuple[Product | Tensor, Any]:
-    """The work on the features, and the output with the input's features in their place.
+def route(
+    x: Voxels,
+    kernel_size: Shape,
+    stride: Shape,
+    step: Callable[[Any, Level], Step],
+    product: Callable[[Tensor, Rulebook | None], Tensor],
+) -> tuple[Rule, Any]:
+    """The `_route` of a layer or of the function, given its version's `step` and its `product`.
 
     Of rows on one site, only the first is read, and all get the site's result.
     """
-    check_tensor(x)
     if kernel_size == stride == (1, 1, 1):
-        features = checks.tensor("feats", x.feats, "N", "C")
-        return Product(None, *operands(features)), x.with_feats(features)
+        check_tensor(x)
+        check_matrix("feats", x.feats)
+        return None, x.with_feats(x.feats)
     source = level_of(x)
-    output, level, rulebook = route(source)
-    product = Product(rulebook, *operands(source.firsts(x.feats)))
-    if product.filters.shape[3] != rulebook.table.shape[0]:
-        raise ValueError(
-            f"the weight has {product.filters.shape[3]} taps, but kernel_size is {kernel_size}"
-        )
-    if level.inverse is None:
-        return product, output
-    return ops.take_rows(product.compute(), level.inverse), output
+    output, level, rulebook = step(x, source)
+    if source.inverse is None and level.inverse is None:
+        return rulebook, output
+    return lambda features: level.spread(product(source.firsts(features), rulebook)), output
 
 
-def convolve(prepared: tuple[Product | Tensor, Any]) -> Any:
-    work, output = prepared
-    output.feats = finished(work)
+def convolve(
+    x: Voxels,
+    weight: Tensor,
+    bias: Tensor | None,
+    key: tuple[Shape, ...],
+    step: Callable[[Any, Level], Step],
+) -> Any:
+    """Either version's `conv3d`."""
+
+    def product(features: Tensor, rulebook: Rulebook | None) -> Tensor:
+        _check_taps(checks.tensor("weight", weight), key[0])
+        return multiply(features, weight, bias, _as_operands, rulebook)
+
+    rule, output = route(x, key[0], key[1], step, product)
+    output.feats = rule(x.feats) if callable(rule) else product(x.feats, rule)
     return output
-
-
-def given_operands(weight: Tensor, bias: Tensor | None) -> Operands:
-    """For the function, which has no layer to keep a packed weight."""
-
-    def operands(features: Tensor) -> tuple[Any, ...]:
-        features = autocast(features)
-        filters = _filters(uncast_parameter("weight", weight, features))
-        return matched_operands(features, filters, bias)
-
-    return operands
 
 
 def checked_kernel(kernel_size: PerAxis, stride: PerAxis, dilation: PerAxis) -> tuple[Shape, ...]:
@@ -185,18 +183,24 @@ def checked_kernel(kernel_size: PerAxis, stride: PerAxis, dilation: PerAxis) -> 
     return sizes, strides, dilations
 
 
-def _filters(weight: Tensor) -> Tensor:
+def _check_taps(weight: Tensor, kernel_size: Shape) -> None:
     if weight.ndim not in (2, 3):
         raise ValueError(f"weight must be [taps, in, out], but has shape {list(weight.shape)}")
-    return (weight[None] if weight.ndim == 2 else weight).permute(2, 1, 0)[None]
+    taps = 1 if weight.ndim == 2 else weight.shape[0]
+    if taps != math.prod(kernel_size):
+        raise ValueError(f"the weight has {taps} taps, but kernel_size is {kernel_size}")
+
+
+def _as_operands(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    return (weight[None] if weight.ndim == 2 else weight).permute(2, 1, 0)[None], bias
 
 
 class ConvBase(Packable):
-    """The parameters of a `Conv3d`. A version gives `_route`."""
+    """The parameters of a `Conv3d`. A version gives `_step`."""
 
     _weight_name = "kernel"
     _reads_numbers = True  # It picks among the rows of a repeated site.
-    _route: Callable[[Any, Level], Step]
+    _step: Callable[[Any, Level], Step]
     bias: Tensor | None
 
     def __init__(
@@ -222,7 +226,7 @@ class ConvBase(Packable):
             torch.nn.init.uniform_(values, -bound, bound)
 
     def forward(self, input: Voxels) -> Any:
-        return convolve(self._prepare_work(input))
+        return self._convolve(input)
 
     def extra_repr(self) -> str:
         sizes = f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"
@@ -238,10 +242,9 @@ class ConvBase(Packable):
     def _key(self) -> tuple[Shape, ...]:
         return self.kernel_size, self.stride, make_ntuple(self.dilation, 3)
 
-    def _prepare_work(self, x: Voxels) -> tuple[Product | Tensor, Any]:
-        route = functools.partial(self._route, x)
-        operands = functools.partial(self._operands, weight=self.kernel, bias=self.bias)
-        return prepare(x, self.kernel_size, self.stride, route, operands)
+    def _route(self, x: Voxels, target: None = None) -> tuple[Rule, Any]:
+        return route(x, self.kernel_size, self.stride, self._step, self._multiply)
 
     def _as_filters(self, weight: Tensor) -> Tensor:
-        return _filters(weight)
+        _check_taps(weight, self.kernel_size)
+        return _as_operands(weight, None)[0]
