@@ -20,7 +20,9 @@ from torch import Tensor
 from sparseconv.backends import cuda
 from sparseconv.backends.cuda import convolution, device, outer_products, tiles
 from sparseconv.backends.cuda.tiles import Tile
-from sparseconv.cache import Cache, TableCache
+from sparseconv.backends.interface import RELU, ConvolutionKernel, Epilogue
+from sparseconv.cache import TableCache
+from sparseconv.rulebook import Rulebook
 from sparseconv.window import submanifold_window
 
 KERNELS = "multiply", "multiply few", "gradient"
@@ -49,15 +51,20 @@ def calls(key: str, tile: Tile | None) -> Iterator[Callable[[], Tensor]]:
     if tile is not None:
         keys = [key] if kernel == "gradient" else [f"{k} {arithmetic} {width}" for k in KERNELS[:2]]
         tiles.TABLES[device.describe(0).architecture] = dict.fromkeys(keys, tile)
-    tiles.choose.cache_clear(), convolution._plans.cache_clear()
+    tiles.choose.cache_clear(), convolution.matrix_product.cache_clear()
     for level in LEVELS[kernel]:
         table, cache = table_at(level)
         x, weight = operands(level, int(width), torch.half if arithmetic == "half" else torch.float)
         if kernel == "gradient":
             yield functools.partial(cuda.weight_gradient, x, x, table, 1, None, True, cache)
         else:
-            epilogue = x, 0.0, None, cache, Cache()
-            yield functools.partial(cuda.fused_multiply, x, weight, None, table, False, *epilogue)
+            prepared = cuda.prepare_weight(weight, x.dtype, packs=True)
+            layer = cuda.prepare_convolution(prepared, Epilogue(activation=RELU))
+            yield functools.partial(convolve, layer, x, Rulebook(table, None, cache=cache))
+
+
+def convolve(layer: ConvolutionKernel, x: Tensor, rulebook: Rulebook) -> Tensor:
+    return layer(x, rulebook, x)[0]
 
 
 def candidates(key: str) -> list[Tile]:
@@ -87,7 +94,7 @@ def is_sensible(tile: Tile, is_gradient: bool) -> bool:
 def is_usable(key: str, tile: Tile) -> bool:
     """Compiles it, into Triton's cache on disk. It must fit, and spill no register."""
     kernel = outer_products._outer_products if key.startswith("gradient") else convolution._multiply
-    kernel.jit.device_caches.clear(), kernel._compiled.clear()
+    kernel.jit.device_caches.clear(), kernel.launcher.cache_clear()
     try:
         for call in calls(key, tile):
             call()

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from .. import backends, ops
 from ..backends import cpu, reference
-from ..backends.reference import FixedNorm, Running
+from ..backends.interface import Epilogue, FixedNorm, Running, leaky_relu
 from ..cache import Cache, TableCache
+from ..rulebook import Rulebook
 from ..window import Window, make_window, submanifold_window
 
 _CUBE, _DOWN = submanifold_window(3, 3, 1), make_window(3, 2, 2, 0, 1)
@@ -197,9 +198,10 @@ def _fused(
     *vectors: Tensor,
 ) -> Tensor:
     mean, variance, scale, shift = vectors
-    epilogue = residual, 0.25, FixedNorm(mean, variance, scale, shift, _EPS)
-    caches = TableCache(), Cache()
-    return backend.fused_multiply(features, weight, bias, table, False, *epilogue, *caches)
+    epilogue = Epilogue(bias, FixedNorm(mean, variance, scale, shift, _EPS), leaky_relu(0.25))
+    prepared = backend.prepare_weight(weight, features.dtype, packs=True)
+    kernel = backend.prepare_convolution(prepared, epilogue)
+    return kernel(features, Rulebook(table, None, cache=TableCache()), residual)[0]
 
 
 def _input_gradient(

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from . import channelwise, convolution, local, norm, outer_products, rows, statistics
+from . import channelwise, convolution, local, norm, outer_products, prepared, rows, statistics
 
 _coordinates: Any = reference
 if not torch.version.hip:
@@ -54,9 +54,13 @@ reverse = _coordinates.reverse
 extent = reference.extent
 join = reference.join
 
-ready_weight = _unless_double(convolution.ready_weight)
+settings = prepared.settings
+prepare_weight = prepared.prepare_weight
+prepare_convolution = prepared.prepare_convolution
+join_quantized = reference.join_quantized  # No weight here reads quantised activations.
+
+ready_weight = convolution.ready_weight
 gather_multiply = convolution.gather_multiply
-fused_multiply = convolution.fused_multiply
 weight_gradient = _unless_double(outer_products.weight_gradient)
 batch_norm = _unless_double(norm.batch_norm)
 normalize = _unless_double(norm.normalize)
@@ -73,47 +77,3 @@ blend = _unless_double(channelwise.blend)
 sum_rows = _unless_double(rows.sum_rows)
 mean_rows = _unless_double(rows.mean_rows)
 argmax_rows = _unless_double(rows.argmax_rows)
-
-
-# TEMPORARY adapters, to be replaced by the real thing.
-def settings():
-    return None
-
-
-def prepare_weight(filters, dtype, precision="float32", packs=False):
-    import types
-    from sparseconv.cache import Cache
-
-    return types.SimpleNamespace(
-        filters=filters, precision=precision, cache=Cache() if packs else None, input_format=None
-    )
-
-
-def prepare_convolution(weight, epilogue, output_format=None, keeps_floats=True):
-    def kernel(features, rulebook, residual):
-        from sparseconv.rulebook import Rulebook
-
-        if rulebook is None:
-            rulebook = Rulebook(torch.arange(len(features), dtype=torch.int32)[None], None)
-        bias, norm, activation = epilogue
-        slope = activation.slope if activation and "relu" in activation.name else None
-        output = fused_multiply(
-            features,
-            weight.filters,
-            bias,
-            rulebook.table,
-            rulebook.mirrored,
-            residual,
-            slope,
-            norm,
-            rulebook.cache,
-            weight.cache,
-            weight.precision,
-        )
-        return activation.apply(output) if activation and slope is None else output, None
-
-    kernel.output_format = None
-    return kernel
-
-
-join_quantized = reference.join_quantized

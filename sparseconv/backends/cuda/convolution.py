@@ -1,130 +1,139 @@
 """Convolution as an implicit matrix product on tensor cores: rows are gathered as they are used."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...cache import Cache, TableCache
+from ...cache import TableCache
 from ...checks import MAX_ROWS
-from ...handover import Handover
 from .. import reference
-from ..precision import EXACT, ONLY_ON_CPUS, precision_for
-from ..reference import FixedNorm
-from . import channelwise, device, norm, schedules, tiles
-from .operands import features_and_table, floats, require
+from . import channelwise, device, schedules, tiles
+from .epilogue import NO_NORM, store_with_epilogue
+from .operands import features_and_table, floats, plain, plain_features, require
 from .programs import (
     Kernel,
-    Options,
+    Launcher,
+    Pointers,
     blocks,
     gather_group,
     is_last,
     multiply_add,
-    per_channel,
     shared,
     span,
+    split_block,
 )
 
 _PROGRAMS = 2  # for each processor. With fewer, a layer splits its sums to make more.
 _STEPS_PER_SPLIT = 8  # were every tap active. Fewer would not repay a sum's trip to memory.
 _MAX_SPLITS = 8
-_NO_VECTORS: Sequence[Tensor | None] = (None,) * 5  # for the bias and a norm
-_NO_SCRATCH: Sequence[Tensor | None] = None, None
+_NO_SCHEDULE = None, None, None, None
+_NO_SCRATCH: tuple[Tensor | None, Tensor | None] = None, None
 
 
-class _Plan(NamedTuple):
+class _Tiling(NamedTuple):
     """How to launch a layer with one shape of tile."""
 
     height: int  # of a tile
     area: int
     across: int  # programs for each tile of rows
-    wanted: int  # programs, to fill the GPU
     most_splits: int
-    constants: tuple[Any, ...]
-    options: Options
+    launcher: Launcher
 
 
-class _Layer:
-    """All about a layer's launches that does not depend on its sites. A fused layer keeps it."""
+class MatrixProduct:
+    """The launches of all layers of one shape, type and device. `matrix_product` keeps each.
 
-    def __init__(self, weight: Tensor, features: Tensor, arithmetic: str) -> None:
-        shape, self._device = weight.shape, features.get_device()
-        fits = weight.get_device() == self._device and weight.is_floating_point()
-        require(fits and 0 not in shape, "weight has the wrong type, shape or device")
-        # In a half type, tensor cores read a transpose as quickly: that is the input gradient's.
-        is_half = arithmetic == "half" and weight.dtype == features.dtype
-        transposed = is_half and _layout(shape, weight.stride()) == "transposed"
-        self._filters = weight if transposed else ready_weight(weight, features)
-        self._plans = _plans(device.describe(self._device), arithmetic, shape, transposed)
-        groups, outputs, inputs, taps = shape
-        self._width = groups * outputs
-        self._channels, self._taps, self._dtype = groups * inputs, taps, features.dtype
+    Args:
+        transposed: whether the filters lie with their outputs, not their inputs, side by side.
+        smooth_activation: the epilogue's activation, unless a slope below zero expresses it.
+    """
 
-    def multiply(
+    def __init__(
+        self,
+        index: int,
+        shape: torch.Size,
+        dtype: torch.dtype,
+        arithmetic: str,
+        transposed: bool,
+        smooth_activation: str | None,
+    ) -> None:
+        gpu, (groups, outputs, inputs, taps) = device.describe(index), shape
+
+        def tiling(kernel: str) -> _Tiling:
+            tile, options, is_tf32 = tiles.choose(gpu, kernel, arithmetic, outputs, inputs)
+            sizes = tile.rows, *split_block(tile.outputs), tile.inputs
+            constants = *shape, transposed, *sizes, is_tf32, smooth_activation
+            steps = taps * blocks(inputs, tile.inputs)
+            return _Tiling(
+                height=tile.rows,
+                area=tile.rows * tile.outputs,
+                across=groups * blocks(outputs, tile.outputs),
+                most_splits=min(steps // _STEPS_PER_SPLIT, _MAX_SPLITS),
+                launcher=_multiply.launcher(index, constants, options),
+            )
+
+        self._index, self._dtype, self._taps = index, dtype, taps
+        self._channels, self._width = groups * inputs, groups * outputs
+        self._wanted = _PROGRAMS * gpu.processors  # programs, to fill the GPU
+        self._for_many, self._for_few = many, _ = tiling("multiply"), tiling("multiply few")
+        self._few_rows = (blocks(self._wanted, many.across) - 1) * many.height  # at most
+
+    def run(
         self,
         features: Tensor,
-        bias: Tensor | None,
-        table: Tensor,
+        table: Tensor | None,
         mirrored: bool,
-        residual: Tensor | None,
-        slope: float | None,
-        fixed: FixedNorm | None,
         cache: TableCache | None,
+        residual: Tensor | None,
         result_type: torch.dtype,
+        parameters: Pointers,
+        eps: float,
+        slope: float,
     ) -> Tensor:
-        (input_rows, channels), (taps, rows), width = features.shape, table.shape, self._width
-        if not (
-            (channels == self._channels and features.dtype is self._dtype)
-            and (taps == self._taps and table.dtype is torch.int32)
-            and features.get_device() == table.get_device() == self._device
-            and input_rows <= MAX_ROWS >= rows
-        ):
-            features_and_table(features, table)  # It names the fault, if that is in one of them.
-            raise ValueError("weight has the wrong shape for these features and this table")
-        vectors, eps = _NO_VECTORS, 0.0
-        if fixed is not None:
-            vectors, eps = floats("a vector", features, (width,), bias, *fixed[:4]), fixed.eps
-        elif bias is not None:
-            vectors = floats("bias", features, (width,), bias, *_NO_VECTORS[1:])
-        if residual is not None:
-            (residual,) = floats("residual", features, (rows, width), residual)
+        """With no table, each row reads itself through one tap.
 
-        for_many, for_few = self._plans
-        is_many = blocks(rows, for_many.height) * for_many.across >= for_many.wanted
-        height, area, across, wanted, most_splits, constants, options = (
-            for_many if is_many else for_few
-        )
+        `parameters` are the packed filters, the bias and a norm's four vectors, which the caller
+        has checked. The other operands are checked here.
+        """
+        index, width, shape = self._index, self._width, features.shape
+        taps, rows = (1, shape[0]) if table is None else table.shape
+        if not (
+            (features.ndim == 2 and shape[1] == self._channels and features.dtype is self._dtype)
+            and (features.get_device() == index and shape[0] <= MAX_ROWS >= rows)
+            and (table is None or (table.dtype is torch.int32 and table.get_device() == index))
+            and taps == self._taps
+        ):
+            # These name the fault, if it is in the features or the table.
+            plain_features(features) if table is None else features_and_table(features, table)
+            raise ValueError("weight has the wrong type, shape or device for the operands")
+        if residual is not None:
+            residual = plain("residual", residual, features, result_type, rows, width)
+
+        tiling = self._for_many if rows > self._few_rows else self._for_few
+        height, area, across, most_splits, launcher = tiling
         programs = blocks(rows, height) * across
-        splits = min(wanted // (programs or 1), most_splits) or 1
+        splits = min(self._wanted // (programs or 1), most_splits) or 1
         scratch = _NO_SCRATCH
         if splits > 1:
             scratch = device.scratch(features, programs * splits * area, programs)
+        schedule: tuple[Tensor | None, ...] = _NO_SCHEDULE
+        if table is not None:
+            schedule = schedules.tiles(table.contiguous(), shape[0], height, cache)
         output = features.new_empty(rows, width, dtype=result_type)
-        tiled = schedules.tiles(table.contiguous(), input_rows, height, cache)
-        # fmt: off
-        _multiply.run(
+        launcher.launch(
             programs * splits,
-            features.contiguous(), self._filters, *vectors, residual, output, *scratch, *tiled,
-            eps, 1.0 if slope is None else slope, input_rows, rows, int(mirrored), splits,
-            *constants, options=options,
+            (features.contiguous(), residual, output, *scratch, *schedule),
+            (eps, slope, shape[0], rows, int(mirrored), splits),
+            parameters,
         )
-        # fmt: on
         return output
 
 
-def ready_weight(weight: Tensor, features: Tensor) -> Tensor:
-    """One copy casts it and puts the inputs side by side, as tensor cores want them."""
-    _, outputs, inputs, taps = shape = weight.shape
-    if outputs == inputs == 1:
-        return reference.rounded(weight, features.dtype)
-    if weight.dtype == features.dtype and _layout(shape, weight.stride()) == "by tap":
-        return weight
-    steps = taps * outputs * inputs, inputs, 1, outputs * inputs
-    return features.new_empty_strided(shape, steps).copy_(weight)
+matrix_product = functools.cache(MatrixProduct)
 
 
 def gather_multiply(
@@ -135,92 +144,80 @@ def gather_multiply(
     mirrored: bool,
     cache: TableCache | None = None,
 ) -> Tensor:
-    return fused_multiply(features, weight, bias, table, mirrored, None, None, None, cache)
+    dtype, shape = features.dtype, weight.shape
+    if dtype is torch.float64:
+        return reference.gather_multiply(features, weight, bias, table, mirrored)
+    if shape[1] == shape[2] == 1:
+        return channelwise.depthwise_multiply(features, weight, bias, table, mirrored)
+    index, layout = features.get_device(), readable_layout(weight, dtype)
+    require(weight.get_device() == index, "weight is on another device")
+    is_transposed = layout == "transposed"
+    product = matrix_product(index, shape, dtype, tiles.arithmetic(dtype), is_transposed, None)
+    if bias is not None:
+        (bias,) = floats("bias", weight, (shape[0] * shape[1],), bias)
+    parameters = Pointers(weight if layout else packed(weight, dtype), bias, *NO_NORM)
+    return product.run(features, table, mirrored, cache, None, dtype, parameters, 0.0, 1.0)
 
 
-def fused_multiply(
-    features: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    table: Tensor,
-    mirrored: bool,
-    residual: Tensor | None,
-    slope: float | None,
-    fixed: FixedNorm | None = None,
-    cache: TableCache | None = None,
-    weight_cache: Cache | None = None,
-    precision: str = EXACT,
-    handover: Handover | None = None,
-) -> Tensor:
-    dtype = features.dtype
-    if precision != EXACT:
-        require(precision != "int8", ONLY_ON_CPUS)
-        if precision_for(precision, weight.shape, dtype) != EXACT:
-            features = features.bfloat16()
-    kind, (_, outputs, inputs, _) = tiles.arithmetic(features.dtype), weight.shape
-    if kind == "double":
-        operands = features, weight, bias, table, mirrored, residual, slope, fixed
-        return reference.fused_multiply(*operands)
-    if outputs == inputs == 1:
-        output = channelwise.depthwise_multiply(features, weight, bias, table, mirrored)
-        output = output if fixed is None else norm.normalize(output, *fixed, None, False)
-        return reference.finished(output, residual, slope)
-    layer = device.kept(weight_cache, kind, features, _Layer, weight, features, kind)
-    return layer.multiply(features, bias, table, mirrored, residual, slope, fixed, cache, dtype)
+def ready_weight(weight: Tensor, features: Tensor) -> Tensor:
+    dtype, (_, outputs, inputs, _) = features.dtype, weight.shape
+    if outputs == inputs == 1 or dtype is torch.float64:
+        return reference.rounded(weight, dtype)
+    return weight if readable_layout(weight, dtype) == "by tap" else packed(weight, dtype)
+
+
+def packed(filters: Tensor, dtype: torch.dtype) -> Tensor:
+    """One copy casts them and puts the inputs side by side, as tensor cores want them."""
+    _, outputs, inputs, taps = shape = filters.shape
+    strides = taps * outputs * inputs, inputs, 1, outputs * inputs
+    return filters.new_empty_strided(shape, strides, dtype=dtype).copy_(filters)
+
+
+def readable_layout(filters: Tensor, dtype: torch.dtype) -> str | None:
+    """How the kernel can read them in place for features of this type, or None if it cannot.
+
+    "by tap" is [groups, taps, outputs, inputs] in memory, and "transposed" swaps the last two.
+    """
+    return _layout(filters.shape, filters.stride(), filters.dtype, dtype)
 
 
 @functools.cache
-def _layout(shape: torch.Size, strides: tuple[int, ...]) -> str | None:
-    """Whether a weight lies as [groups, taps, outputs, inputs], or with the last two swapped."""
+def _layout(
+    shape: torch.Size, strides: tuple[int, ...], own_type: torch.dtype, dtype: torch.dtype
+) -> str | None:
+    fits = len(shape) == 4 and 0 not in shape and own_type.is_floating_point
+    require(fits, f"weight has the wrong type or shape: {own_type} {list(shape)}")
+    if own_type != dtype:
+        return None
     _, outputs, inputs, taps = shape
-    for name, inner in ("by tap", (inputs, 1)), ("transposed", (1, outputs)):
+    layouts = {"by tap": (inputs, 1)}
+    # In a half type, tensor cores read a transpose as quickly: that is the input gradient's.
+    if dtype != torch.float32:
+        layouts["transposed"] = 1, outputs
+    for name, inner in layouts.items():
         wanted = taps * outputs * inputs, *inner, outputs * inputs
         if all(size == 1 or a == b for size, a, b in zip(shape, strides, wanted, strict=True)):
             return name
     return None
 
 
-@functools.cache
-def _plans(
-    gpu: device.Gpu, arithmetic: str, shape: torch.Size, transposed: bool
-) -> tuple[_Plan, _Plan]:
-    """For a layer with enough rows to fill the GPU, and for one with fewer."""
-    groups, outputs, inputs, taps = shape
-
-    def plan(kernel: str) -> _Plan:
-        tile, options, is_tf32 = tiles.choose(gpu, kernel, arithmetic, outputs, inputs)
-        columns = 1 << tile.outputs.bit_length() - 1
-        sizes = tile.rows, columns, tile.outputs - columns, tile.inputs
-        return _Plan(
-            height=tile.rows,
-            area=tile.rows * tile.outputs,
-            across=groups * blocks(outputs, tile.outputs),
-            wanted=_PROGRAMS * gpu.processors,
-            most_splits=min(taps * blocks(inputs, tile.inputs) // _STEPS_PER_SPLIT, _MAX_SPLITS),
-            constants=(*shape, transposed, *sizes, is_tf32),
-            options=options,
-        )
-
-    return plan("multiply"), plan("multiply few")
-
-
 @Kernel
 def _multiply(
     features: tl.tensor,
+    residual: tl.tensor,
+    output: tl.tensor,
+    partial: tl.tensor,  # [programs, ROWS, COLUMNS + TAIL], if the sums are split
+    counters: tl.tensor,
+    order: tl.tensor,  # This and the next three are `schedules.Tiles`, or all None for no table.
+    sources: tl.tensor,
+    tile_taps: tl.tensor,
+    counts: tl.tensor,
     filters: tl.tensor,  # [groups, taps, outputs, inputs], with the last two swapped if TRANSPOSED
     bias: tl.tensor,
     mean: tl.tensor,  # This and the next three, with `eps`, are a `FixedNorm`.
     variance: tl.tensor,
     norm_weight: tl.tensor,
     norm_bias: tl.tensor,
-    residual: tl.tensor,
-    output: tl.tensor,
-    partial: tl.tensor,  # [programs, ROWS, COLUMNS + TAIL], if the sums are split
-    counters: tl.tensor,
-    order: tl.tensor,  # This and the next three are `schedules.Tiles`.
-    sources: tl.tensor,
-    tile_taps: tl.tensor,
-    counts: tl.tensor,
     eps: tl.float32,
     slope: tl.float32,
     input_rows: tl.int32,
@@ -237,6 +234,7 @@ def _multiply(
     TAIL: tl.constexpr,
     DEPTH: tl.constexpr,
     TF32: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
     """A program owns a tile's rows by a block of outputs, or one split of their sum.
 
@@ -260,7 +258,9 @@ def _multiply(
     share = tl.cdiv(steps, splits)
     for step in range(split * share, tl.minimum(steps, (split + 1) * share)):
         slot, channel = tl.cast(step // STEPS, tl.int64), step % STEPS * DEPTH + tl.arange(0, DEPTH)
-        if order is None:
+        if sources is None:
+            source, tap = place, slot
+        elif order is None:
             source, tap = tl.load(sources + slot * rows + place, place < rows, -1), slot
         else:
             slot += tile * TAPS
@@ -288,11 +288,12 @@ def _multiply(
 
     row = place if order is None else tl.load(order + place, is_row, 0)
     # fmt: off
-    _finish(total, row, is_row, group, column, bias, mean, variance, norm_weight, norm_bias,
-            residual, output, eps, slope, GROUPS, OUTPUTS)
+    store_with_epilogue(total, row, is_row, group, column, bias, mean, variance, norm_weight,
+                        norm_bias, residual, output, eps, slope, GROUPS, OUTPUTS, ACTIVATION)
     if TAIL:
-        _finish(tail, row, is_row, group, tail_column, bias, mean, variance, norm_weight, norm_bias,
-                residual, output, eps, slope, GROUPS, OUTPUTS)
+        store_with_epilogue(tail, row, is_row, group, tail_column, bias, mean, variance,
+                            norm_weight, norm_bias, residual, output, eps, slope, GROUPS, OUTPUTS,
+                            ACTIVATION)
     # fmt: on
 
 
@@ -320,38 +321,3 @@ def _added(first: tl.tensor, count: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
     for part in range(count):
         total += shared(first + part * STEP, part < count)
     return total
-
-
-@triton.jit
-def _finish(
-    total: tl.tensor,
-    row: tl.tensor,
-    is_row: tl.tensor,
-    group: tl.tensor,
-    column: tl.tensor,
-    bias: tl.tensor,
-    mean: tl.tensor,
-    variance: tl.tensor,
-    norm_weight: tl.tensor,
-    norm_bias: tl.tensor,
-    residual: tl.tensor,
-    output: tl.tensor,
-    eps: tl.tensor,
-    slope: tl.tensor,
-    GROUPS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-) -> None:
-    """The epilogue: stores a block of sums, after whatever is given of the steps that follow."""
-    own, is_own = group * OUTPUTS + column, column < OUTPUTS
-    if bias is not None:
-        total += per_channel(bias, own, is_own).to(output.dtype.element_ty).to(tl.float32)
-    if mean is not None:
-        deviation = tl.sqrt_rn(per_channel(variance, own, is_own) + eps)
-        scale = per_channel(norm_weight, own, is_own) / deviation
-        shift = per_channel(norm_bias, own, is_own) - per_channel(mean, own, is_own) * scale
-        total = total * scale + shift
-    at, inside = row[:, None] * (GROUPS * OUTPUTS) + own[None, :], is_row[:, None] & is_own[None, :]
-    if residual is not None:
-        total += tl.load(residual + at, inside, 0.0).to(tl.float32)
-    total = tl.where(total < 0, tl.where(slope == 0, 0.0, total * slope), total)
-    tl.store(output + at, total.to(output.dtype.element_ty), inside)

@@ -6,12 +6,15 @@ number of rows. Sums are float32, and no kernel uses a floating-point atomic.
 """
 
 import contextlib
-from collections.abc import Callable
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from . import device
 
@@ -29,8 +32,20 @@ class Options(NamedTuple):
         return {**given, "enable_fp_fusion": True}  # Its default is changing, and it warns of that.
 
 
+class Pointers:
+    """A kernel's last pointer arguments, whose addresses and types are read once for many launches.
+
+    Nothing may move these tensors to other memory while this is in use.
+    """
+
+    def __init__(self, *tensors: Tensor | None) -> None:
+        self.tensors = tensors
+        self.addresses = [0 if each is None else each.data_ptr() for each in tensors]
+        self.types = [None if each is None else each.dtype for each in tensors]
+
+
 _USUAL = Options()
-_NO_HOOKS = None, None, None  # what they would be told, and those for before and after a launch
+_NO_POINTERS = Pointers()
 
 
 class Kernel:
@@ -45,42 +60,71 @@ class Kernel:
         sizes = [name for name, kind in kinds.items() if kind is tl.int32 or kind is tl.int64]
         self.name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
         self.jit = triton.jit(function, do_not_specialize=sizes)
+        self.launcher = functools.cache(functools.partial(Launcher, self))
         self._pointers = sum(kind is tl.tensor for kind in kinds.values())
         self._variables = sum(kind is not tl.constexpr for kind in kinds.values())
-        self._compiled: dict[tuple[Any, ...] | None, Any] = {}
 
     def run(self, programs: int, *arguments: Any, options: Options = _USUAL) -> None:
-        """Launches on the current stream of the first argument's device.
+        """Launches on the current stream of the first argument's device."""
+        pointers, variables = self._pointers, self._variables
+        launcher = self.launcher(arguments[0].get_device(), arguments[variables:], options)
+        launcher.launch(programs, arguments[:pointers], arguments[pointers:variables])
 
-        Triton's dispatch takes longer than many kernels do, so it serves only a variant's first
-        launch. Later ones go straight to the launcher that it compiled.
-        """
-        if programs == 0:
-            return
-        index, addresses, bits = arguments[0].get_device(), [], 0
-        variant = [index, options, *arguments[self._variables :]]
-        for tensor in arguments[: self._pointers]:
-            if tensor is None:
-                addresses.append(0)
-                variant.append(None)
-            else:
-                address = tensor.data_ptr()
-                addresses.append(address)
-                variant.append(tensor.dtype)
-                bits |= address
-        # Triton has other variants for unaligned memory and, on AMD's GPUs, for over 2 GiB of it.
-        key = None if bits % 16 or torch.version.hip else tuple(variant)
-        known = self._compiled.get(key)
-        if known is not None and device.is_current(index):
-            handles = device.current_stream(index), known.function, known.packed_metadata
-            addresses += arguments[self._pointers :]
-            known.run(programs, 1, 1, *handles, *_NO_HOOKS, *addresses)
-            return
+    def dispatch(self, programs: int, *arguments: Any, options: Options = _USUAL) -> Any:
+        """Launches through Triton's dispatch. Returns the compiled variant, unless interpreting."""
+        index = arguments[0].get_device()
         # Triton launches on torch's current device, whatever its arguments' is.
         with contextlib.nullcontext() if device.is_current(index) else torch.cuda.device(index):
-            compiled = self.jit[programs,](*arguments, **options.for_triton())
-        if key is not None and compiled is not None:  # Triton's interpreter compiles nothing.
-            self._compiled[key] = compiled
+            return self.jit[programs,](*arguments, **options.for_triton())
+
+
+class Launcher:
+    """A kernel on one device with one set of constants. `Kernel.launcher` keeps each.
+
+    Triton's dispatch takes longer than many kernels do, so it serves only the first launch with
+    each set of pointer types. Later ones go straight to the launcher that it compiled.
+    """
+
+    def __init__(
+        self, kernel: Kernel, index: int, constants: tuple[Any, ...], options: Options = _USUAL
+    ) -> None:
+        self._kernel, self._index = kernel, index
+        self._constants, self._options = constants, options
+        self._variants: dict[tuple[torch.dtype | None, ...], Any] = {}
+
+    def launch(
+        self,
+        programs: int,
+        tensors: Sequence[Tensor | None],
+        numbers: Sequence[float],
+        last: Pointers = _NO_POINTERS,
+    ) -> None:
+        """Launches on the device's current stream. The pointers are `tensors` and then `last`."""
+        if programs == 0:
+            return
+        addresses = [0 if each is None else each.data_ptr() for each in tensors] + last.addresses
+        types = *[None if each is None else each.dtype for each in tensors], *last.types
+        # Triton has other variants for unaligned memory and, on AMD's GPUs, for over 2 GiB of it.
+        is_usual = math.gcd(16, *addresses) == 16 and not torch.version.hip
+        if not is_usual or types not in self._variants:
+            operands = *tensors, *last.tensors, *numbers, *self._constants
+            compiled = self._kernel.dispatch(programs, *operands, options=self._options)
+            if is_usual and compiled is not None:
+                self._variants[types] = compiled
+            return
+        index, compiled = self._index, self._variants[types]
+        # fmt: off
+        arguments = (
+            programs, 1, 1, device.current_stream(index), compiled.function,
+            compiled.packed_metadata, None, None, None,  # Triton's launch hooks are not called.
+            *addresses, *numbers, *self._constants,
+        )
+        # fmt: on
+        if device.is_current(index):
+            compiled.run(*arguments)
+        else:
+            with torch.cuda.device(index):  # The function belongs to that device's context.
+                compiled.run(*arguments)
 
 
 def blocks(size: int, block: int) -> int:
@@ -90,6 +134,12 @@ def blocks(size: int, block: int) -> int:
 def block_for(size: int, least: int, most: int) -> int:
     """The power of two that covers `size`, within limits."""
     return max(least, min(most, 1 << (size - 1).bit_length()))
+
+
+def split_block(size: int) -> tuple[int, int]:
+    """Triton's sizes are powers of two, so a block of 96 is 64 and a tail of 32."""
+    head = 1 << size.bit_length() - 1
+    return head, size - head
 
 
 def vector_for(channels: int) -> int:

@@ -17,7 +17,8 @@ from triton.backends.compiler import GPUTarget
 
 from sparseconv.backends import cuda
 from sparseconv.backends.cuda import device, programs, tiles
-from sparseconv.backends.reference import FixedNorm, Running
+from sparseconv.backends.interface import RELU, Activation, Epilogue, FixedNorm, Running
+from sparseconv.rulebook import Rulebook
 
 MANY, FEW = 40_000, 9  # rows
 ARITHMETICS = (torch.half, "ieee"), (torch.float, "tf32"), (torch.float, "ieee")
@@ -35,11 +36,11 @@ def compile_only(architecture):
         )
     )
 
-    def run(kernel, count, *arguments, options=programs._USUAL):
+    def dispatch(kernel, count, *arguments, options=programs._USUAL):
         binary = kernel.jit.warmup(*arguments, grid=(1,), **options.for_triton())
         compiled[binary.hash] = kernel.name, arguments[0], binary
 
-    programs.Kernel.run = run
+    programs.Kernel.dispatch = dispatch
     device.current_stream = lambda index: 0
     device.describe = lambda index: device.Gpu(architecture, 132)
     return compiled
@@ -73,16 +74,23 @@ def spilled_bytes(kernel):
     return sum(map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", usage)))
 
 
-def matrix_kernels(dtype, outputs, inputs, rows, taps=27):
-    """With the whole epilogue, which takes the most registers, and the gradients."""
+def convolve(features, weight, table, residual, activation, precision="float32"):
+    """With the whole epilogue, which takes the most registers."""
+    norm = FixedNorm(*torch.ones(4, weight.shape[1]), 0.1)
+    prepared = cuda.prepare_weight(weight, features.dtype, precision)
+    kernel = cuda.prepare_convolution(prepared, Epilogue(norm.bias, norm, activation))
+    kernel(features, None if table is None else Rulebook(table, None), residual)
+
+
+def matrix_kernels(dtype, outputs, inputs, rows, taps=27, activation=RELU):
+    """A convolution and its gradients."""
     table = torch.empty(taps, rows, dtype=torch.int32)
     features, grad = (
         torch.empty(FEW, inputs, dtype=dtype),
         torch.empty(rows, outputs, dtype=dtype),
     )
-    weight, norm = torch.zeros(1, outputs, inputs, taps), FixedNorm(*torch.ones(4, outputs), 0.1)
-    weight = cuda.ready_weight(weight, features)
-    cuda.fused_multiply(features, weight, norm.bias, table, False, grad, 0.0, norm)
+    weight = cuda.ready_weight(torch.zeros(1, outputs, inputs, taps), features)
+    convolve(features, weight, table, grad, activation)
     cuda.weight_gradient(features, grad, table, 1)
     if dtype != torch.float32:
         cuda.gather_multiply(grad, weight.transpose(1, 2), None, table, True)
@@ -118,9 +126,8 @@ def every_tile():
                 if used not in seen:
                     seen.append(used)
                     matrix_kernels(dtype, width, width, rows)
-    rows, table = torch.empty(MANY, 96), torch.empty(27, MANY, dtype=torch.int32)
-    operands = rows, torch.zeros(1, 96, 96, 27), None, table, False, rows, 0.0
-    cuda.fused_multiply(*operands, FixedNorm(*torch.ones(4, 96), 0.1), precision="bfloat16")
+    rows = torch.empty(MANY, 96)
+    convolve(rows, torch.zeros(1, 96, 96, 1), None, rows, Activation("gelu"), "bfloat16")
     matrix_kernels(torch.float16, 127, 127, FEW)
     matrix_kernels(torch.float32, 127, 127, FEW)
 
@@ -129,8 +136,8 @@ def main(architecture, extent):
     """`extent` is "every tile", or "every kernel" for few variants of the matrix kernels."""
     compiled = compile_only(architecture)
     torch.backends.cuda.matmul.fp32_precision = "tf32"
-    matrix_kernels(torch.float32, 32, 32, MANY)
-    matrix_kernels(torch.bfloat16, 32, 4, MANY, taps=8)
+    matrix_kernels(torch.float32, 32, 32, MANY, activation=Activation("silu"))
+    matrix_kernels(torch.bfloat16, 32, 4, MANY, taps=8, activation=Activation("gelu_tanh"))
     other_kernels(*{"sm_80": (torch.float32, 5)}.get(architecture, (torch.bfloat16, 64)))
     if extent == "every tile":
         every_tile()

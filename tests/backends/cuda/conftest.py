@@ -106,9 +106,9 @@ def large_paths(monkeypatch):
 
     monkeypatch.setattr(schedules, "_FEW_ROWS", 0)
     monkeypatch.setattr(convolution, "_PROGRAMS", 0)
-    convolution._plans.cache_clear()
+    convolution.matrix_product.cache_clear()
     yield
-    convolution._plans.cache_clear()
+    convolution.matrix_product.cache_clear()
 
 
 @pytest.fixture

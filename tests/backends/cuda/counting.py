@@ -37,7 +37,7 @@ class Tally(TorchDispatchMode):
 
         self._patches = contextlib.ExitStack()
         patch = self._patches.enter_context(pytest.MonkeyPatch.context())
-        run, launch, tolist = programs.Kernel.run, sites.launch, torch.Tensor.tolist
+        run, launch, tolist = programs.Kernel.dispatch, sites.launch, torch.Tensor.tolist
 
         def counted_run(kernel, count, *arguments, **options):
             self.calls[kernel.name] += count > 0
@@ -69,7 +69,7 @@ class Tally(TorchDispatchMode):
         count_uploads(torch.Tensor, "new_tensor", lambda like, *_, **__: like not in self._on_host)
         count_uploads(torch, "tensor", goes_to_a_tensors_device)
         count_uploads(torch, "as_tensor", goes_to_a_tensors_device)
-        patch.setattr(programs.Kernel, "run", counted_run)
+        patch.setattr(programs.Kernel, "dispatch", counted_run)
         patch.setattr(sites, "launch", counted_launch)
         patch.setattr(torch.Tensor, "tolist", counted_tolist, raising=False)
         # The library must take this mode for none, or it would go its way for tracers.

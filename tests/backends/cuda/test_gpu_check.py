@@ -54,7 +54,7 @@ def break_kernel(patch, name):
     """A Triton kernel's numbers come out 5% large, or its integers zero. A CUDA one stops short."""
     from sparseconv.backends.cuda import programs, sites
 
-    run, launch = programs.Kernel.run, sites.launch
+    run, launch = programs.Kernel.dispatch, sites.launch
 
     def broken_run(kernel, count, *arguments, **options):
         tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
@@ -67,7 +67,7 @@ def break_kernel(patch, name):
     def broken_launch(kernel, dimensions, items, *arguments):
         launch(kernel, dimensions, items // 2 if f"sites.{kernel}" == name else items, *arguments)
 
-    patch.setattr(programs.Kernel, "run", broken_run)
+    patch.setattr(programs.Kernel, "dispatch", broken_run)
     patch.setattr(sites, "launch", broken_launch)
 
 
@@ -108,16 +108,16 @@ def test_breaking_the_keys_fails_their_test(emulated, large_paths, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("broken", [None, "fused_multiply", "weight_gradient"])
+@pytest.mark.parametrize("broken", [None, "prepare_weight", "weight_gradient"])
 def test_the_benchmark_times_no_network_with_wrong_deep_layers(monkeypatch, broken):
     import gpu
 
-    def zeros_if_wide(features, second, *rest):
-        result = right(features, second, *rest)
-        return result * 0 if features.shape[1] >= 256 else result
+    def zeros_if_wide(first, *rest, **options):
+        """`first` is the filters or the features."""
+        return right(first * 0 if first.shape[1] >= 256 else first, *rest, **options)
 
     batch = gpu.Batch(selfcheck.rolling_ground(70), 1, "cpu")
-    ours, mode = gpu.calibrated(batch), "inference" if broken == "fused_multiply" else "training"
+    ours, mode = gpu.calibrated(batch), "inference" if broken == "prepare_weight" else "training"
     with gpu.on_reference():
         expected = gpu.Side("reference", ours, batch).results(mode)
     if broken:
@@ -131,14 +131,25 @@ def test_the_network_in_tf32_passes_if_factors_are_rounded_and_fails_if_truncate
     import gpu_values
 
     def passes_with(to_tf32):
-        def in_tf32(features, weight, *rest, **options):
-            return multiply(to_tf32(features), to_tf32(weight), *rest, **options)
+        def rounding_weight(filters, *rest, **options):
+            return prepare_weight(to_tf32(filters), *rest, **options)
 
-        monkeypatch.setattr(backends.cpu, "fused_multiply", in_tf32)
+        def rounding_convolution(*arguments, **options):
+            def kernel(features, *rest):
+                return exact(to_tf32(features), *rest)
+
+            exact, kernel.output_format = prepare_convolution(*arguments, **options), None
+            return kernel
+
+        monkeypatch.setattr(backends.cpu, "prepare_weight", rounding_weight)
+        monkeypatch.setattr(backends.cpu, "prepare_convolution", rounding_convolution)
         (outcome,) = gpu_values.network_in_tf32(selfcheck.rolling_ground(50), CPU, False)
         return outcome.passed
 
-    multiply = backends.cpu.fused_multiply
+    prepare_weight, prepare_convolution = (
+        backends.cpu.prepare_weight,
+        backends.cpu.prepare_convolution,
+    )
     assert passes_with(lambda values: nearest_tf32(values).float())
     assert not passes_with(lambda values: (values.view(torch.int32) & -0x2000).view(torch.float32))
 

@@ -86,6 +86,8 @@ def test_a_direct_launch_is_what_tritons_dispatch_would_make(tmp_path):
     assert [each["is_direct"] for each in records] == [True] * 11 + [False]  # That is unaligned.
     for first, second, dispatched in (each["launches"] for each in records):
         assert first == second == dispatched
+    # The second batch of five is for a device that is not current, so torch must switch to it.
+    assert [bool(each["launches"][1][1]) for each in records] == [n // 5 == 1 for n in range(12)]
 
 
 def test_a_gpu_newer_than_nvrtc_gets_ptx_and_an_older_one_an_error(compiler):

@@ -221,7 +221,7 @@ def test_streams_share_no_buffer_that_the_backend_made(emulated, large_paths, mo
     def memory(tensors):
         return {tensor.untyped_storage().data_ptr() for tensor in tensors}
 
-    monkeypatch.setattr(programs.Kernel, "run", note)
+    monkeypatch.setattr(programs.Kernel, "dispatch", note)
     for stream in used:
         monkeypatch.setattr(device, "current_stream", lambda index, stream=stream: stream)
         sc.nn.GlobalAvgPool()(model(x)).sum().backward()
