@@ -18,7 +18,6 @@ from .grid_transform import after_window
 from .metadata import (
     Metadata,
     caches_of,
-    check_unedited,
     lasting,
     new_rulebook,
     transform_of,
@@ -31,6 +30,14 @@ from .window import Offsets, Shape, Window
 _MAX_BOUND = 2**31 - 1  # The kernels take bounds as int32.
 _LEVELS = 4  # that a GPU finds at once, as most networks go so deep
 _MAX_LISTED = 2**26  # rows for all those levels. So many take far longer than a wait does.
+
+
+def check_dimensions(sites: Metadata, dimensions: int) -> None:
+    if sites.dimensions != dimensions:
+        raise ValueError(
+            f"this layer is {dimensions}-dimensional, so coords needs {1 + dimensions} columns, "
+            f"the sample index first, but has {1 + sites.dimensions}"
+        )
 
 
 def hash_grid_of(sites: Metadata) -> Tensor:
@@ -77,17 +84,19 @@ def within_bounds(sites: Metadata, shape: Shape | None, remedy: str = "") -> Met
 
 def output_sites(sites: Metadata, window: Window | Offsets, rule: str) -> Metadata:
     """Where a regular layer computes: on all that it can `"reach"`, or on each `"parent"`."""
-    if isinstance(window, Window) and window.is_identity:
-        return sites
-    if isinstance(window, Window) and window.is_tiling:
-        rule = "parent"  # The same sites, and quicker to find.
     caches, origin = caches_of(sites), ("_output_sites", window, rule)
     if origin in caches.derived:
         return caches.derived[origin]
+    check_dimensions(sites, len(window.stride))
+    if isinstance(window, Window) and window.is_identity:
+        return sites
+    is_tiling = isinstance(window, Window) and window.is_tiling
+    if is_tiling and rule == "parent":  # The two rules give the same sites, which are cached once.
+        return output_sites(sites, window, "reach")
     shape = sites.spatial_shape and window.output_shape(sites.spatial_shape)
     if shape is not None:
         checks.integers("this layer's output spatial_shape", shape, len(shape), 1, _MAX_BOUND)
-    if rule == "parent":
+    if is_tiling or rule == "parent":
         coords, *further = _levels_below(sites, window, shape)
     else:
         coords, further = ops.reach(sites.coords, window.stride, window.offsets, False, shape), []
@@ -140,10 +149,11 @@ def rulebook_between(sites: Metadata, window: Window | Offsets, output: Metadata
     """The rules by which `output` reads `sites`. A transposed layer reverses them."""
     caches = caches_of(sites)
     if output is not sites:
-        check_unedited(output)
+        caches_of(output)  # It checks them for edits.
     for known_window, known_output, rulebook in caches.rulebooks:
         if known_output() is output and known_window == window:
             return rulebook
+    check_dimensions(sites, len(window.stride))
     offsets, is_own_mirror = window.offsets, output is sites and window.is_centred
     if is_own_mirror and len(offsets) == sites.dimensions:
         table = ops.own_rows(sites.coords)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from . import checks, ops
 from .backends import placement
-from .backends.streams import LastStream, record_stream
+from .backends.streams import last_stream, record_stream
 from .cache import Cache, TableCache
 from .checks import Array, PerAxis
 from .grid_transform import (
@@ -171,7 +171,7 @@ class Metadata:
         self._coords, self._batch_size, self._spatial_shape = lasting(coords), batch_size, shape
         self._transform = identity(self.dimensions) if transform is None else transform
         self._caches, self._snapshot = Caches(), Snapshot(self._coords)
-        self._last_stream = LastStream(self._coords)
+        self._last_stream = last_stream(self._coords)
 
     def _restore(self, *fields: Any) -> None:
         vars(self).update(vars(restored_metadata(*fields)), _is_checked=True)
@@ -217,23 +217,33 @@ def exposed_coords(sites: Metadata) -> Tensor:
     return coords
 
 
+def caches_of(sites: Metadata) -> Caches:
+    """The caches, after a check that the coordinates have not been edited.
+
+    They are safe to use on the current CUDA stream, whichever stream filled them.
+    """
+    # After a load, the property checks the sites and replaces the snapshot.
+    coords = sites._coords if sites._is_checked else sites.coords
+    sites._snapshot.require_unchanged(coords, _EDITED)
+    if sites._last_stream is not None:
+        sites._last_stream.follow(sites, coords)
+    return sites._caches
+
+
 def check_unedited(sites: Metadata) -> None:
     """Nothing may rely on the sites being distinct, in bounds or cached until this has passed."""
-    coords = sites.coords  # After a load, this checks the sites and replaces the snapshot.
-    sites._snapshot.require_unchanged(coords, _EDITED)
-
-
-def caches_of(sites: Metadata) -> Caches:
-    """They are safe to use on the current CUDA stream, whichever stream filled them."""
-    check_unedited(sites)
-    sites._last_stream.follow(sites, sites._coords)
-    return sites._caches
+    caches_of(sites)
 
 
 def transform_of(sites: Metadata) -> GridTransform:
     """Sites that are made from these inherit it, so it checks them as `caches_of` does."""
-    check_unedited(sites)
+    caches_of(sites)
     return sites._transform
+
+
+def known_output(sites: Metadata, window: Window | Offsets, rule: str) -> Metadata | None:
+    """The cached result of `derived.output_sites`. The caller must check both for edits."""
+    return sites._caches.derived.get(("_output_sites", window, rule))
 
 
 def check_one_row_each(features: Tensor, sites: Metadata) -> None:

@@ -5,7 +5,7 @@ import itertools
 import math
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -13,7 +13,8 @@ from . import checks
 from .checks import PerAxis
 
 Shape = tuple[int, ...]
-_INTEGERS = frozenset([int])
+_INTEGERS, _TUPLES = frozenset([int]), frozenset([tuple, torch.Size])
+_Result = TypeVar("_Result")
 
 
 class Window(NamedTuple):
@@ -122,17 +123,22 @@ def make_offsets(offsets: Any, stride: PerAxis) -> Offsets:
     return Offsets(taps, checks.integers("stride", stride, dimensions))
 
 
-def _remembered(make: Callable[..., Window]) -> Callable[..., Window]:
-    """Caches a function of integer tuples, since checking them takes as long as a small kernel."""
-    cached = functools.lru_cache(maxsize=256, typed=True)(make)
+def _remembered(make: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Caches a function that checks integers, since that takes as long as a small kernel.
 
-    def lookup(dimensions: int, *arguments: Any) -> Window:
-        if torch.compiler.is_compiling():
-            return make(dimensions, *arguments)
-        for argument in arguments:  # Exact types, since a cache takes 5.0 for 5, and True for 1.
-            if not isinstance(argument, tuple) or not _INTEGERS.issuperset(map(type, argument)):
-                return make(dimensions, *arguments)
-        return cached(dimensions, *arguments)
+    Its first argument is trusted. A cache would take 5.0 for 5 and True for 1, so it is used only
+    if each of the others is exactly an integer or a tuple of them.
+    """
+    cached = functools.lru_cache(maxsize=256)(make)
+
+    def lookup(first: Any, *arguments: Any) -> _Result:
+        if torch.compiler.is_dynamo_compiling():
+            return make(first, *arguments)
+        for argument in arguments:
+            numbers = argument if type(argument) in _TUPLES else (argument,)
+            if not {*map(type, numbers)} <= _INTEGERS:
+                return make(first, *arguments)
+        return cached(first, *arguments)
 
     return lookup
 
@@ -169,3 +175,6 @@ def submanifold_window(dimensions: int, kernel_size: PerAxis, dilation: PerAxis)
     window = make_window(dimensions, kernel_size, 1, 0, dilation)
     padding = tuple(d * (k - 1) // 2 for k, _, _, d in window._axes())
     return Window(window.kernel_size, window.stride, padding, window.dilation)
+
+
+checked_output_padding = _remembered(Window.output_padding)

@@ -15,14 +15,13 @@ class LastStream:
     Users cannot see when a layer fills a cache, so they cannot order those writes themselves.
     """
 
-    def __init__(self, like: Tensor) -> None:
-        is_real = isinstance(like, Tensor) and is_ordinary_call(like)
-        self._handle = placement.stream_handle(like) if is_real else None
-        self._stream = None if self._handle is None else torch.cuda.current_stream(like.device)
+    def __init__(self, like: Tensor, handle: int) -> None:
+        self._handle: int | None = handle
+        self._stream = torch.cuda.current_stream(like.device)
 
     def follow(self, owner: object, like: Tensor) -> None:
         """Hands `owner`, which holds this and the cache, to the current stream if that is new."""
-        if torch.compiler.is_compiling() or self._stream is None:
+        if torch.compiler.is_dynamo_compiling():
             return
         handle = placement.stream_handle(like)
         # A capture may not wait for work outside it, and `torch.cuda.graph` synchronises first.
@@ -31,10 +30,17 @@ class LastStream:
             self._handle = handle
 
     def hand_to(self, stream: Any) -> None:
-        if self._stream is not None and self._stream != stream:
+        if self._stream != stream:
             stream.wait_stream(self._stream)
             # The handle is unknown here, so the next `follow` looks it up.
             self._stream, self._handle = stream, None
+
+
+def last_stream(like: Tensor) -> LastStream | None:
+    """For a new cache on the device of `like`. None if that has no streams."""
+    is_real = isinstance(like, Tensor) and is_ordinary_call(like)
+    handle = placement.stream_handle(like) if is_real else None
+    return None if handle is None else LastStream(like, handle)
 
 
 def record_stream(owner: object, stream: Any) -> None:

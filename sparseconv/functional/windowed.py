@@ -1,18 +1,30 @@
-"""The output sites and the rulebook of any windowed layer."""
+"""The output sites and the rulebook of any windowed layer.
+
+A cached rulebook shows that its window and its two sides fit each other. So the checks of that
+are made only when it is built, and a layer's usual call costs a few lookups.
+"""
 
 import warnings
-from typing import Any, cast
+from typing import Any
 
 import torch
 
-from .. import checks
+from .. import checks, derived
 from ..checks import PerAxis
 from ..derived import output_sites, rulebook_between, transposed_sites
 from ..grid_transform import after_window
-from ..metadata import Metadata, transform_of
+from ..metadata import Metadata, known_output, transform_of
 from ..rulebook import Rulebook
 from ..tensor import SparseTensor
-from ..window import Offsets, Shape, Window, make_offsets, make_window, submanifold_window
+from ..window import (
+    Offsets,
+    Shape,
+    Window,
+    checked_output_padding,
+    make_offsets,
+    make_window,
+    submanifold_window,
+)
 
 SITES = ("reach", "parent")
 Target = SparseTensor | Metadata | None
@@ -22,26 +34,32 @@ def regular_rules(
     x: SparseTensor, window: Window | Offsets, sites: str, target: Target
 ) -> tuple[Metadata, Rulebook]:
     checks.one_of("sites", sites, SITES)
+    fine = x.metadata
+    output = known_output(fine, window, sites)
     if target is None:
-        output = output_sites(x.metadata, window, sites)
-    else:
+        output = output_sites(fine, window, sites) if output is None else output
+    elif output is not metadata_of(target):
+        check_dimensions(x, len(window.stride))
         output = target_sites(x, target)
-        warn_of_levels(x.metadata, window, output)
-    return output, rulebook_between(x.metadata, window, output)
+        warn_of_levels(fine, window, output)
+    return output, rulebook_between(fine, window, output)
 
 
 def transposed_rules(
     x: SparseTensor, window: Window, output_padding: PerAxis, target: Target
 ) -> tuple[Metadata, Rulebook]:
     """Going back up to a target reuses the rulebook that came down from it."""
-    extra = window.output_padding(output_padding)
+    coarse, extra = x.metadata, checked_output_padding(window, output_padding)
     if target is None:
-        shape = x.spatial_shape and window.transposed_shape(x.spatial_shape, extra)
-        output = transposed_sites(x.metadata, window, shape)
+        check_dimensions(x, len(window.stride))
+        shape = coarse.spatial_shape and window.transposed_shape(coarse.spatial_shape, extra)
+        output = transposed_sites(coarse, window, shape)
     else:
-        output = target_sites(x, target)
-        warn_of_levels(output, window, x.metadata)
-    return output, rulebook_between(output, window, x.metadata).reversed()
+        output = metadata_of(target)
+        if known_output(output, window, "reach") is not coarse:
+            check_dimensions(x, len(window.stride))
+            warn_of_levels(target_sites(x, output), window, coarse)
+    return output, rulebook_between(output, window, coarse).reversed()
 
 
 # The rule of each kind of convolution, for its function and for its layer. `kernel_size` is the
@@ -51,7 +69,6 @@ def transposed_rules(
 def submanifold_rules(
     x: SparseTensor, kernel_size: Shape, dilation: PerAxis
 ) -> tuple[Metadata, Rulebook]:
-    check_dimensions(x, len(kernel_size))
     sites, window = x.metadata, submanifold_window(len(kernel_size), kernel_size, dilation)
     return sites, rulebook_between(sites, window, sites)
 
@@ -65,7 +82,6 @@ def conv_rules(
     sites: str,
     target: Target,
 ) -> tuple[Metadata, Rulebook]:
-    check_dimensions(x, len(kernel_size))
     window = make_window(len(kernel_size), kernel_size, stride, padding, dilation)
     return regular_rules(x, window, sites, target)
 
@@ -79,7 +95,6 @@ def conv_transpose_rules(
     output_padding: PerAxis,
     target: Target,
 ) -> tuple[Metadata, Rulebook]:
-    check_dimensions(x, len(kernel_size))
     window = make_window(len(kernel_size), kernel_size, stride, padding, dilation)
     return transposed_rules(x, window, output_padding, target)
 
@@ -100,9 +115,12 @@ def offset_rules(
 
 
 def metadata_of(target: Target) -> Metadata:
-    metadata = target.metadata if isinstance(target, SparseTensor) else target
-    checks.instance("target", metadata, Metadata, "a SparseTensor or a Metadata")
-    return cast(Metadata, metadata)
+    if isinstance(target, SparseTensor):
+        return target.metadata
+    if not isinstance(target, Metadata):
+        kind = checks.kind_of(target)
+        raise TypeError(f"target must be a SparseTensor or a Metadata, not {kind}")
+    return target
 
 
 def target_sites(x: SparseTensor, target: Target) -> Metadata:
@@ -119,6 +137,8 @@ def warn_of_levels(fine: Metadata, window: Window | Offsets, coarse: Metadata) -
     """Warns if a layer's stride does not lead from one of its two sides to the other."""
     if torch.compiler.is_compiling():  # A graph cannot hold a warning.
         return
+    if fine is coarse and max(window.stride) == 1:
+        return
     if after_window(transform_of(fine), window).stride != transform_of(coarse).stride:
         warnings.warn(
             f"the target is at a level that this layer cannot reach: its stride of {window.stride} "
@@ -129,8 +149,4 @@ def warn_of_levels(fine: Metadata, window: Window | Offsets, coarse: Metadata) -
 
 
 def check_dimensions(x: SparseTensor, dimensions: int) -> None:
-    if x.metadata.dimensions != dimensions:
-        raise ValueError(
-            f"this layer is {dimensions}-dimensional, so coords needs {1 + dimensions} columns, "
-            f"the sample index first, but has {x.coords.shape[1]}"
-        )
+    derived.check_dimensions(x.metadata, dimensions)
