@@ -2,9 +2,9 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/variant.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <array>
@@ -12,25 +12,16 @@
 #include <stdexcept>
 #include <tuple>
 
+#include "array.h"
 #include "convolution.h"
 #include "norm.h"
 #include "sites.h"
 
-template <>
-struct nanobind::detail::dtype_traits<sparseconv::BFloat16> {
-  static constexpr dlpack::dtype value{static_cast<std::uint8_t>(dlpack::dtype_code::Bfloat), 16,
-                                       1};
-  static constexpr auto name = const_name("bfloat16");
-};
-
 namespace sparseconv {
 
-namespace nb = nanobind;
-
-using Array = nb::ndarray<nb::ro, nb::device::cpu>;
-using Result = nb::ndarray<nb::device::cpu>;
-using Optional = std::variant<bool, Array>;  // False for an operand that is absent.
-using OptionalResult = std::variant<bool, Result>;
+using Optional = std::optional<Array>;
+using OptionalResult = std::optional<Result>;
+using NormArgument = std::tuple<Array, Array, Array, Array, double>;  // Python's `FixedNorm`
 using Integers = std::vector<i32>;
 using Unlocked = nb::gil_scoped_release;
 
@@ -42,51 +33,69 @@ inline void require(bool holds, const char* name, const char* complaint) {
   if (!holds) throw std::invalid_argument(std::string(name) + " " + complaint);
 }
 
-// The bytes from an argument's lowest element to its highest, or none.
+// Calls `visit` on each tensor in an argument, which may be optional or a tuple of others.
+template <class Argument, class Visit>
+void each_array(const Argument& argument, Visit visit);
+
+template <class Inner, class Visit>
+void each_array(const std::optional<Inner>& argument, Visit visit);
+
+template <class... Items, class Visit>
+void each_array(const std::tuple<Items...>& argument, Visit visit) {
+  std::apply([&](const auto&... items) { (each_array(items, visit), ...); }, argument);
+}
+
+template <class Inner, class Visit>
+void each_array(const std::optional<Inner>& argument, Visit visit) {
+  if (argument) each_array(*argument, visit);
+}
+
+template <class Argument, class Visit>
+void each_array(const Argument& argument, Visit visit) {
+  if constexpr (std::is_base_of_v<Array, Argument>) visit(argument);
+}
+
+// The bytes from a tensor's lowest element to its highest, or none.
 struct Extent {
   std::uintptr_t begin = 0, end = 0;
-  bool is_result = false;
 
-  template <class Other>
-  explicit Extent(const Other&) {}
-
-  template <class Operand>
-  explicit Extent(const std::variant<bool, Operand>& operand) {
-    if (operand.index()) *this = Extent(std::get<Operand>(operand));
-  }
-
-  template <class... Traits>
-  explicit Extent(const nb::ndarray<Traits...>& array)
-      : is_result(std::is_same_v<nb::ndarray<Traits...>, Result>) {
+  explicit Extent(const Array& array) {
     if (array.size() == 0) return;
     begin = reinterpret_cast<std::uintptr_t>(array.data()), end = begin + array.itemsize();
-    for (std::size_t axis = 0; axis < array.ndim(); ++axis) {
+    for (int axis = 0; axis < array.axes(); ++axis) {
       const i64 stride = array.stride(axis);
-      (stride < 0 ? begin : end) += (array.shape(axis) - 1) * stride * array.itemsize();
+      (stride < 0 ? begin : end) += u64(array.shape(axis) - 1) * stride * array.itemsize();
     }
   }
 };
 
 // A result written over another argument could change an index that has already been checked.
-inline void require_apart(std::initializer_list<Extent> extents) {
-  for (const Extent& result : extents) {
-    if (!result.is_result) continue;
-    for (const Extent& other : extents) {
-      require(&other == &result || other.end <= result.begin || result.end <= other.begin,
-              "a result", "shares memory with another argument");
+template <class... Arguments>
+void require_apart(const Arguments&... arguments) {
+  const auto all = std::tie(arguments...);
+  each_array(all, [&](const auto& result) {
+    if constexpr (std::is_same_v<decltype(result), const Result&>) {
+      const Extent written(result);
+      each_array(all, [&](const Array& array) {
+        const Extent other(array);
+        require(&array == &result || other.end <= written.begin || written.end <= other.begin,
+                "a result", "shares memory with another argument");
+      });
     }
-  }
+  });
 }
 
 // Binds a kernel, with the checks that all need. Its last argument is the number of threads.
 template <class Returned, class... Arguments>
 void define(nb::module_& module, const char* name, Returned (*kernel)(Arguments...)) {
-  module.def(name, [kernel](Arguments... arguments) {
+  const auto checked = [kernel](const std::decay_t<Arguments>&... arguments) {
     const int threads = std::get<sizeof...(Arguments) - 1>(std::tie(arguments...));
     require(threads >= 1 && threads <= kMaxThreads, "threads", "is not from 1 to 4096");
-    require_apart({Extent(arguments)...});
-    return kernel(std::forward<Arguments>(arguments)...);
-  });
+    require_apart(arguments...);
+    return kernel(arguments...);
+  };
+  // This lets None reach each argument's own conversion, where only an optional one accepts it.
+  module.def(name, checked, (void(sizeof(Arguments)), nb::arg().none())...);
 }
 
 template <class Lambda>
@@ -114,27 +123,26 @@ T* elements(const char* name, const Operand& array, std::initializer_list<i64> s
 }
 
 template <class T, class Operand>
-T* optional(const char* name, const std::variant<bool, Operand>& operand,
+T* optional(const char* name, const std::optional<Operand>& operand,
             std::initializer_list<i64> shape) {
-  const Operand* array = std::get_if<Operand>(&operand);
-  return array ? elements<T>(name, *array, shape) : nullptr;
+  return operand ? elements<T>(name, *operand, shape) : nullptr;
 }
 
 template <class T, class Operand>
 Matrix<T> matrix(const char* name, const Operand& array, i64 rows = kAny, i64 columns = kAny) {
   T* data = elements<T>(name, array, {rows, columns});
   require(array.shape(0) <= kMaxRows && array.shape(1) <= kMaxRows, name, "is 2^31 long or more");
-  return {data, static_cast<i64>(array.shape(0)), static_cast<i64>(array.shape(1))};
+  return {data, array.shape(0), array.shape(1)};
 }
 
 template <class T, class Operand>
 Weight<T> weight_view(const Operand& array, bool contiguous = !std::is_const_v<T>) {
   T* data = elements<T>("weight", array, {kAny, kAny, kAny, kAny}, contiguous);
   require(array.size() > 0, "weight", "is empty");
-  require(array.size() <= kMaxWeight, "weight", "has over 2^48 elements");
-  const i64* size = array.shape_ptr();
-  const i64* stride = array.stride_ptr();
-  return {data, size[0], size[1], size[2], size[3], stride[0], stride[1], stride[2], stride[3]};
+  require(array.size() <= u64{kMaxWeight}, "weight", "has over 2^48 elements");
+  return {data,           array.shape(0),  array.shape(1),  array.shape(2),
+          array.shape(3), array.stride(0), array.stride(1), array.stride(2),
+          array.stride(3)};
 }
 
 // A weight's gradient, in any order of axes that `weight_gradient` can write.
@@ -171,23 +179,14 @@ inline Table table_view(const Array& array, const Optional& order, i64 taps) {
   return {table, rows};
 }
 
-inline std::array<const Array*, 4> all_given(std::array<const Optional*, 4> vectors) {
-  std::array<const Array*, 4> given;
-  for (int at = 0; at < 4; ++at) {
-    given[at] = std::get_if<Array>(vectors[at]);
-    require(given[at], "a vector of the norm", "is missing");
-  }
-  return given;
-}
-
 template <class T>
-Normalisation<T> norm_view(std::array<const Array*, 4> vectors, i64 channels, double eps,
-                           bool relu) {
+Normalisation<T> norm_view(const NormArgument& norm, i64 channels, bool relu) {
   require(channels > 0, "features", "has no channels");
-  const auto vector = [&](int at) {
-    return elements<const T>("a vector of the norm", *vectors[at], {channels});
+  const auto vector = [&](const Array& array) {
+    return elements<const T>("a vector of the norm", array, {channels});
   };
-  return {vector(0), vector(1), vector(2), vector(3), eps, relu};
+  const auto& [mean, variance, weight, bias, eps] = norm;
+  return {vector(mean), vector(variance), vector(weight), vector(bias), eps, relu};
 }
 
 template <class Operand>
@@ -231,51 +230,8 @@ inline const SimdLevel& simd_named(const std::string& name) {
   for (const SimdLevel& level : simd_levels()) {
     if (name == level.name) return level;
   }
-  if (name == stand_in_level().name) return stand_in_level();
+  if (name == emulated_level().name) return emulated_level();
   throw std::invalid_argument("this processor cannot run the SIMD level " + name);
-}
-
-// Calls `body` with a zero of the type that rows are stored in, and the kernels for them.
-// `arithmetic` names that type, or is "as bfloat16" or "as int8" for float32 rows that are rounded.
-template <class Body>
-auto with_arithmetic(const std::string& arithmetic, const std::string& simd, Body body) {
-  const SimdLevel& level = simd_named(simd);
-  if (arithmetic == "float64") return body(0.0, level.float64);
-  if (arithmetic == "bfloat16") return body(BFloat16{}, level.bfloat16);
-  const Multiply<float>* multiply = arithmetic == "float32"       ? &level.float32
-                                    : arithmetic == "as bfloat16" ? level.as_bfloat16
-                                    : arithmetic == "as int8"     ? level.as_int8
-                                                                  : nullptr;
-  require(multiply, "arithmetic", "is not one that this SIMD level has");
-  return body(0.0f, level.float32.with(*multiply));
-}
-
-// The words of a row that has so many groups of so many channels.
-inline i64 checked_words(i64 groups, i64 channels, Format format) {
-  require(groups > 0 && groups <= kMaxRows && channels > 0 && channels <= kMaxRows, "channels",
-          "are not from 1 to 2^31 - 1");
-  require(!has_bytes(format) || (channels >= kMinByteChannels && channels <= kMaxByteChannels),
-          "channels", "are too few or too many for int8");
-  return groups * row_words(channels, format);
-}
-
-// Rows to multiply: numbers if they need no encoding, or else words, which Python holds as int32.
-template <class T, class Operand>
-Matrix<T> words_view(const char* name, const Operand& array, i64 rows, i64 width, Format format) {
-  if (format == Format::kExact) return matrix<T>(name, array, rows, width);
-  const auto words =
-      matrix<std::conditional_t<std::is_const_v<T>, const i32, i32>>(name, array, rows, width);
-  return {reinterpret_cast<T*>(words.data), words.rows, words.columns};
-}
-
-// Where rows of so many channels are to go as words.
-template <class T>
-Words<T> words_target(const Result& words, const Optional& gains, i64 rows, i64 groups,
-                      i64 channels, Format format) {
-  require(groups > 0 && channels % groups == 0, "groups", "does not divide the channels");
-  const i64 width = checked_words(groups, channels / groups, format);
-  return {words_view<T>("words", words, rows, width, format).data, width,
-          optional<const T>("gains", gains, {channels})};
 }
 
 }  // namespace sparseconv

@@ -14,21 +14,28 @@ i64 tile_rows(i64 channels) {
   return std::clamp<i64>(kTileBytes / sizeof(T) / std::max<i64>(channels, 1), 64, 1024);
 }
 
-// For each tile of the output, calls `start(begin, end)` and then `visit(pairs)` for every tap.
-template <class T, class Start, class Visit>
+struct Nothing {
+  void operator()(i64, i64) const {}
+};
+
+// Sets each tile of the output to zero, calls `start(begin, end)`, then `visit(pairs)` for every
+// tap, and then `finish(begin, end)`.
+template <class T, class Visit, class Start = Nothing, class Finish = Nothing>
 void for_each_tile(Matrix<const i32> table, i64 input_rows, Matrix<T> output,
-                   const Kernels<T>& kernels, int threads, Start start, Visit visit) {
+                   const Kernels<T>& kernels, int threads, Visit visit, Start start = {},
+                   Finish finish = {}) {
   const i64 rows = tile_rows<T>(output.columns);
   parallel_for(output.rows, 8 * rows, threads, [&](i64 top, i64 bottom, int) {
     Pairs pairs(rows);
     for (i64 begin = top; begin < bottom; begin += rows) {
       const i64 end = std::min(begin + rows, bottom);
+      std::fill(output[begin], output[end], T{0});
       start(begin, end);
       for (pairs.tap = 0; pairs.tap < table.rows; ++pairs.tap) {
-        pairs.count = 0;
-        pairs.append(kernels.compact, table[pairs.tap], begin, end, input_rows);
+        pairs.assign(kernels.compact, table, 0, begin, end, input_rows);
         visit(pairs);
       }
+      finish(begin, end);
     }
   });
 }
@@ -41,9 +48,9 @@ PairRows<T> pair_rows(const Pairs& pairs, Matrix<const T> input, T* output) {
 }  // namespace
 
 template <class T>
-void depthwise_multiply(Matrix<const T> input, Weight<const T> weight, bool mirrored, const T* bias,
-                        Matrix<const i32> table, Matrix<T> output, const Kernels<T>& kernels,
-                        int threads) {
+void depthwise_multiply(Matrix<const T> input, Weight<const T> weight, bool mirrored,
+                        Epilogue<T> epilogue, Matrix<const i32> table, Matrix<T> output,
+                        const Kernels<T>& kernels, int threads) {
   if (output.rows == 0) return;
   const i64 channels = weight.groups;
   const Buffer<T> factors(weight.taps * channels);
@@ -51,13 +58,16 @@ void depthwise_multiply(Matrix<const T> input, Weight<const T> weight, bool mirr
                     factors.data(), channels);
   for_each_tile(
       table, input.rows, output, kernels, threads,
-      [&](i64 begin, i64 end) {
-        if (!bias) return std::fill(output[begin], output[end], T{0});
-        for (i64 row = begin; row < end; ++row) std::copy_n(bias, channels, output[row]);
-      },
       [&](const Pairs& pairs) {
         const i64 tap = mirrored ? weight.taps - 1 - pairs.tap : pairs.tap;
         kernels.rows.add_scaled(pair_rows(pairs, input, output.data), &factors[tap * channels]);
+      },
+      Nothing{},
+      [&](i64 begin, i64 end) {
+        if (epilogue.is_identity()) return;
+        Epilogue<T> own = epilogue;
+        own.residual = offset(epilogue.residual, begin * channels);
+        kernels.finish_rows(own, {output[begin], end - begin, channels});
       });
 }
 
@@ -92,41 +102,36 @@ void gather_max(Matrix<const T> input, Matrix<const i32> table, Matrix<T> output
                 const Kernels<T>& kernels, int threads) {
   for_each_tile(
       table, input.rows, output, kernels, threads,
-      [&](i64 begin, i64 end) {
-        std::fill(output[begin], output[end], T{0});
-        std::fill(winners + begin * output.columns, winners + end * output.columns, kNoRow);
-      },
       [&](const Pairs& pairs) {
         kernels.rows.keep_greater(pair_rows(pairs, input, output.data), winners);
+      },
+      [&](i64 begin, i64 end) {
+        std::fill(winners + begin * output.columns, winners + end * output.columns, kNoRow);
       });
 }
 
 template <class T>
-void gather_won(Matrix<const T> input, const i32* winners, Matrix<const i32> table,
-                Matrix<T> output, const Kernels<T>& kernels, int threads) {
-  for_each_tile(
-      table, input.rows, output, kernels, threads,
-      [&](i64 begin, i64 end) { std::fill(output[begin], output[end], T{0}); },
-      [&](const Pairs& pairs) {
-        kernels.rows.add_won(pair_rows(pairs, input, output.data), winners);
-      });
+void max_pool_backward(Matrix<const T> input, const i32* winners, Matrix<const i32> table,
+                       Matrix<T> output, const Kernels<T>& kernels, int threads) {
+  for_each_tile(table, input.rows, output, kernels, threads, [&](const Pairs& pairs) {
+    kernels.rows.add_won(pair_rows(pairs, input, output.data), winners);
+  });
 }
 
 template <class T>
-void blend(Matrix<const T> input, Matrix<const i32> table, const T* shares, bool adjoint,
-           Matrix<T> output, const Kernels<T>& kernels, int threads) {
-  const auto clear = [&](i64 begin, i64 end) { std::fill(output[begin], output[end], T{0}); };
+void weighted_gather(Matrix<const T> input, Matrix<const i32> table, const T* shares, bool adjoint,
+                     Matrix<T> output, const Kernels<T>& kernels, int threads) {
   const auto add = [&](const Pairs& pairs) {
     const i32* columns = adjoint ? pairs.sources.data() : pairs.targets.data();
     kernels.rows.add_shares(pair_rows(pairs, input, output.data),
                             shares + pairs.tap * table.columns, columns);
   };
-  if (!adjoint) return for_each_tile(table, input.rows, output, kernels, threads, clear, add);
+  if (!adjoint) return for_each_tile(table, input.rows, output, kernels, threads, add);
 
   // Many columns may name one row, so each thread reads them all and acts on its own rows.
   const i64 columns = tile_rows<T>(input.columns);
   parallel_for(output.rows, output.rows / threads + 1, threads, [&](i64 begin, i64 end, int) {
-    clear(begin, end);
+    std::fill(output[begin], output[end], T{0});
     Pairs pairs(columns);
     for (i64 left = 0; left < table.columns; left += columns) {
       for (pairs.tap = 0; pairs.tap < table.rows; ++pairs.tap) {
@@ -143,16 +148,16 @@ void blend(Matrix<const T> input, Matrix<const i32> table, const T* shares, bool
 }
 
 #define SC_INSTANTIATE(T)                                                                          \
-  template void depthwise_multiply(Matrix<const T>, Weight<const T>, bool, const T*,               \
+  template void depthwise_multiply(Matrix<const T>, Weight<const T>, bool, Epilogue<T>,            \
                                    Matrix<const i32>, Matrix<T>, const Kernels<T>&, int);          \
   template void depthwise_gradient(Matrix<const T>, Matrix<const T>, Matrix<const i32>, Weight<T>, \
                                    const Kernels<T>&, int);                                        \
   template void gather_max(Matrix<const T>, Matrix<const i32>, Matrix<T>, i32*, const Kernels<T>&, \
                            int);                                                                   \
-  template void gather_won(Matrix<const T>, const i32*, Matrix<const i32>, Matrix<T>,              \
-                           const Kernels<T>&, int);                                                \
-  template void blend(Matrix<const T>, Matrix<const i32>, const T*, bool, Matrix<T>,               \
-                      const Kernels<T>&, int);
+  template void max_pool_backward(Matrix<const T>, const i32*, Matrix<const i32>, Matrix<T>,       \
+                                  const Kernels<T>&, int);                                         \
+  template void weighted_gather(Matrix<const T>, Matrix<const i32>, const T*, bool, Matrix<T>,     \
+                                const Kernels<T>&, int);
 SC_INSTANTIATE(float)
 SC_INSTANTIATE(double)
 

@@ -9,9 +9,9 @@ namespace sparseconv {
 
 // gather_multiply and weight_gradient, for a weight with one input and one output per group.
 template <class T>
-void depthwise_multiply(Matrix<const T> input, Weight<const T> weight, bool mirrored, const T* bias,
-                        Matrix<const i32> table, Matrix<T> output, const Kernels<T>& kernels,
-                        int threads);
+void depthwise_multiply(Matrix<const T> input, Weight<const T> weight, bool mirrored,
+                        Epilogue<T> epilogue, Matrix<const i32> table, Matrix<T> output,
+                        const Kernels<T>& kernels, int threads);
 template <class T>
 void depthwise_gradient(Matrix<const T> input, Matrix<const T> grad, Matrix<const i32> table,
                         Weight<T> result, const Kernels<T>& kernels, int threads);
@@ -24,13 +24,13 @@ void gather_max(Matrix<const T> input, Matrix<const i32> table, Matrix<T> output
 
 // output[row][c] = the sum of input[r][c] over the r = table[tap][row] with winners[r][c] == row.
 template <class T>
-void gather_won(Matrix<const T> input, const i32* winners, Matrix<const i32> table,
-                Matrix<T> output, const Kernels<T>& kernels, int threads);
+void max_pool_backward(Matrix<const T> input, const i32* winners, Matrix<const i32> table,
+                       Matrix<T> output, const Kernels<T>& kernels, int threads);
 
 // output[row] = the sum over taps of shares[tap][row] * input[table[tap][row]]. If `adjoint`, each
 // input row is instead added into the output rows that its column of the table names.
 template <class T>
-void blend(Matrix<const T> input, Matrix<const i32> table, const T* shares, bool adjoint,
-           Matrix<T> output, const Kernels<T>& kernels, int threads);
+void weighted_gather(Matrix<const T> input, Matrix<const i32> table, const T* shares, bool adjoint,
+                     Matrix<T> output, const Kernels<T>& kernels, int threads);
 
 }  // namespace sparseconv

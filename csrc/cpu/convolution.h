@@ -8,7 +8,8 @@
 namespace sparseconv {
 
 // Unless `order` is null, column `c` is for output row `order[c]`: the work then follows the sites
-// through space, though their rows lie anywhere.
+// through space, though their rows lie anywhere. For `gather_multiply`, a table of one tap may have
+// no data, and each row then reads itself.
 struct Table : Matrix<const i32> {
   const i32* order;
 };
@@ -18,25 +19,25 @@ template <class S>
 i64 packed_size(Weight<const Sum<S>> weight, const Kernels<S>& kernels);
 
 // Lays a weight out in the order in which `gather_multiply` reads it, and in the kernels' format.
-// For bytes it must hold whole numbers from -127 to 127.
+// For bytes it must hold integers from -127 to 127.
 template <class S>
 void pack(Weight<const Sum<S>> weight, Sum<S>* packed, const Kernels<S>& kernels, int threads);
 
-// Each row's groups of channels as `row_words` words each. If `joined` has columns, they follow
-// those of `input`.
+// Encodes each group of a row's channels as `encoded_width` words. If `joined` has columns, they
+// follow those of `input`.
 template <class S>
-void encode(Matrix<const S> input, Matrix<const S> joined, i64 groups, Words<Sum<S>> words,
+void encode(Matrix<const S> input, Matrix<const S> joined, i64 groups, EncodedRows<Sum<S>> encoded,
             const Kernels<S>& kernels, int threads);
 
 // Where `gather_multiply` puts its result. With one group of floats it may write that as `encode`
 // would too, or only so: `data` is then null.
 template <class S>
 struct Output : Matrix<S> {
-  Words<Sum<S>> words;
+  EncodedRows<Sum<S>> encoded;
 };
 
 // output[row] = epilogue(the sum over taps of weight[:, :, :, tap] @ input[table[tap][row]]), with
-// the weight's taps in reverse order if `mirrored`. The input is words. If `packed` is null, the
+// the weight's taps in reverse order if `mirrored`. The input is encoded. If `packed` is null, the
 // weight is packed anew. The bits of the result depend on neither `threads` nor the table's order.
 template <class S, class T>
 void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* packed, bool mirrored,

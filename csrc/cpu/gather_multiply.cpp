@@ -49,7 +49,7 @@ i64 own_strip_vectors(Weight<const T> weight, i64 rows, const Kernels<S>& kernel
 }  // namespace
 
 template <class S>
-void encode(Matrix<const S> input, Matrix<const S> joined, i64 groups, Words<Sum<S>> words,
+void encode(Matrix<const S> input, Matrix<const S> joined, i64 groups, EncodedRows<Sum<S>> encoded,
             const Kernels<S>& kernels, int threads) {
   const i64 width = input.columns + joined.columns, channels = width / groups;
   parallel_for(input.rows, divide_up(1 << 16, width), threads, [&](i64 begin, i64 end, int) {
@@ -61,8 +61,9 @@ void encode(Matrix<const S> input, Matrix<const S> joined, i64 groups, Words<Sum
         from = whole.data();
       }
       for (i64 group = 0; group < groups; ++group) {
-        kernels.encode_row(from + group * channels, channels, offset(words.gains, group * channels),
-                           words.data + row * words.stride + group * (words.stride / groups));
+        kernels.encode_row(from + group * channels, channels,
+                           offset(encoded.channel_scales, group * channels),
+                           encoded.data + row * encoded.stride + group * (encoded.stride / groups));
       }
     }
   });
@@ -74,11 +75,12 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* pac
                      int threads) {
   if (output.rows == 0) return;
   const Format format = kernels.format;
-  const i64 depth = depth_of(weight.inputs, format), group_words = row_words(weight.inputs, format);
+  const i64 depth = depth_of(weight.inputs, format),
+            group_width = encoded_width(weight.inputs, format);
   const i64 depth_step = has_bytes(format) ? depth : even_part(depth, kMaxDepth);
 
   const i64 vectors =
-      packed || output.words.data ? 0 : own_strip_vectors(weight, output.rows, kernels, threads);
+      packed || output.encoded.data ? 0 : own_strip_vectors(weight, output.rows, kernels, threads);
   const bool packs_late = vectors > 0;
   const Panels panels(weight.outputs, kernels.lanes, packs_late ? vectors : kernels.max_vectors);
   const Packing<T> packing(weight, format, panels);
@@ -88,7 +90,7 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* pac
   const Buffer<T> fresh(packed ? 0 : packs_late ? threads * weights_size : weights_size);
   if (!packed && !packs_late) pack(weight, fresh.data(), kernels, threads), packed = fresh.data();
 
-  const i64 channels = output.words.data ? strips * step : kMaxTileChannels;
+  const i64 channels = output.encoded.data ? strips * step : kMaxTileChannels;
   const Tiling tiles = packs_late ? Tiling{1, strips, output.rows}
                                   : tiling(packing, channels, depth, output.rows, threads);
   const i64 sums_stride = tiles.strips * step, sums_size = odd_lines<T>(tiles.rows * sums_stride);
@@ -120,7 +122,7 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* pac
     Lookahead lookahead;
     const auto multiply = [&] {
       for (i64 s = 0; s < count && now.count; ++s) {
-        const T* const words = input.data + strip[s].group * group_words + row_header(format);
+        const T* const words = input.data + strip[s].group * group_width + row_header(format);
         for (i64 done = 0; done < depth; done += depth_step) {
           kernels.pair_product(
               {words + done, input.columns, now.sources.data(), now.targets.data(), now.count,
@@ -133,8 +135,8 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* pac
 
     // While one tap is multiplied, what the next needs is fetched.
     for (i64 tap = 0; tap < weight.taps; ++tap) {
-      next.tap = tap, next.count = 0;
-      next.append(kernels.compact, table[tap] + top, 0, rows, input.rows);
+      next.tap = tap;
+      next.assign(kernels.compact, table, top, 0, rows, input.rows);
       if (next.count == 0) continue;
       lookahead.clear();
       if (tap + 1 < weight.taps) lookahead.add(table[tap + 1] + top, rows);
@@ -146,21 +148,21 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* pac
 
     std::iota(now.targets.begin(), now.targets.begin() + rows, top);
     const i32* const places = table.order ? table.order + top : now.targets.data();
-    for (i64 s = 0; s < (output.words.data ? 1 : count); ++s) {  // Words take whole rows at once.
+    // Encoding needs a whole row at once.
+    for (i64 s = 0; s < (output.encoded.data ? 1 : count); ++s) {
       const i64 channel = strip[s].group * weight.outputs + strip[s].first_output;
-      const Epilogue<S> own{offset(epilogue.bias, channel), offset(epilogue.residual, channel),
-                            epilogue.slope, offset(epilogue.scale, channel)};
       kernels.store_rows({sums + s * step, sums_stride, places, rows,
-                          output.words.data ? output.columns : strip[s].outputs, own,
-                          offset(output.data, channel), output.columns, output.words,
-                          kernels.encode_row});
+                          output.encoded.data ? output.columns : strip[s].outputs,
+                          epilogue.from_channel(channel), offset(output.data, channel),
+                          output.columns, output.encoded, kernels.encode_row});
     }
   };
   parallel_for(divide_up(output.rows, tiles.rows) * tiles.across, 1, threads, compute_tile);
 }
 
 #define SC_INSTANTIATE(S, T)                                                                     \
-  template void encode(Matrix<const S>, Matrix<const S>, i64, Words<T>, const Kernels<S>&, int); \
+  template void encode(Matrix<const S>, Matrix<const S>, i64, EncodedRows<T>, const Kernels<S>&, \
+                       int);                                                                     \
   template void gather_multiply(Matrix<const T>, Weight<const T>, const T*, bool, Epilogue<S>,   \
                                 Table, Output<S>, const Kernels<S>&, int);
 SC_INSTANTIATE(float, float)

@@ -1,4 +1,4 @@
-// The Python module. It takes DLPack capsules of tensors that torch allocated, checks them, and
+// The Python module. It takes tensors that torch allocated, checks them, and
 // runs the kernel without the GIL.
 #include "arguments.h"
 #include "channelwise.h"
@@ -53,44 +53,41 @@ void bind_norm(nb::module_& module) {
          });
 
   define(module, "normalize",
-         [](Array features, Array mean, Array variance, Array weight, Array bias, double eps,
-            bool relu, Optional residual, Result output, const std::string& simd, int threads) {
+         [](Array features, const NormArgument& norm, bool relu, Optional residual, Result output,
+            const std::string& simd, int threads) {
            const Unlocked unlocked;
            with_stored(features, [&](auto zero) {
              using S = decltype(zero);
              using T = Sum<S>;
              const auto input = matrix<const S>("features", features);
-             normalize(input,
-                       norm_view<T>({&mean, &variance, &weight, &bias}, input.columns, eps, relu),
+             normalize(input, norm_view<T>(norm, input.columns, relu),
                        optional<const S>("residual", residual, {input.rows, input.columns}),
                        elements<S>("output", output, {input.rows, input.columns}),
                        simd_named(simd).on(zero), threads);
            });
          });
 
-  define(
-      module, "normalize_gradient",
-      [](Array features, Array mean, Array variance, Array weight, Array bias, double eps,
-         bool relu, Optional output, Array grad, Result grad_features, OptionalResult grad_residual,
-         Result grad_weight, Result grad_bias, const std::string& simd, int threads) {
-        const Unlocked unlocked;
-        with_stored(features, [&](auto zero) {
-          using S = decltype(zero);
-          using T = Sum<S>;
-          const auto input = matrix<const S>("features", features);
-          const std::initializer_list<i64> shape = {input.rows, input.columns};
-          require(output.index() || !grad_residual.index(), "output",
-                  "is needed for grad_residual");
-          normalize_gradient(
-              input, norm_view<T>({&mean, &variance, &weight, &bias}, input.columns, eps, relu),
-              optional<const S>("output", output, shape), elements<const S>("grad", grad, shape),
-              elements<S>("grad_features", grad_features, shape),
-              optional<S>("grad_residual", grad_residual, shape),
-              elements<T>("grad_weight", grad_weight, {input.columns}),
-              elements<T>("grad_bias", grad_bias, {input.columns}), simd_named(simd).on(zero),
-              threads);
-        });
-      });
+  define(module, "normalize_gradient",
+         [](Array features, const NormArgument& norm, bool relu, Optional output, Array grad,
+            Result grad_features, OptionalResult grad_residual, Result grad_weight,
+            Result grad_bias, const std::string& simd, int threads) {
+           const Unlocked unlocked;
+           with_stored(features, [&](auto zero) {
+             using S = decltype(zero);
+             using T = Sum<S>;
+             const auto input = matrix<const S>("features", features);
+             const std::initializer_list<i64> shape = {input.rows, input.columns};
+             require(output || !grad_residual, "output", "is needed for grad_residual");
+             normalize_gradient(input, norm_view<T>(norm, input.columns, relu),
+                                optional<const S>("output", output, shape),
+                                elements<const S>("grad", grad, shape),
+                                elements<S>("grad_features", grad_features, shape),
+                                optional<S>("grad_residual", grad_residual, shape),
+                                elements<T>("grad_weight", grad_weight, {input.columns}),
+                                elements<T>("grad_bias", grad_bias, {input.columns}),
+                                simd_named(simd).on(zero), threads);
+           });
+         });
 }
 
 void bind_reductions(nb::module_& module) {
@@ -108,7 +105,7 @@ void bind_reductions(nb::module_& module) {
            });
          });
 
-  define(module, "gather_won",
+  define(module, "max_pool_backward",
          [](Array features, Array winners, Array table, Result output, const std::string& simd,
             int threads) {
            const Unlocked unlocked;
@@ -116,14 +113,15 @@ void bind_reductions(nb::module_& module) {
              using T = decltype(zero);
              const auto input = matrix<const T>("features", features);
              const auto rules = matrix<const i32>("table", table);
-             gather_won(input, elements<const i32>("winners", winners, {input.rows, input.columns}),
-                        rules, matrix<T>("output", output, rules.columns, input.columns),
-                        simd_named(simd).on(zero), threads);
+             max_pool_backward(input,
+                               elements<const i32>("winners", winners, {input.rows, input.columns}),
+                               rules, matrix<T>("output", output, rules.columns, input.columns),
+                               simd_named(simd).on(zero), threads);
            });
          });
 
   define(
-      module, "blend",
+      module, "weighted_gather",
       [](Array features, Array table, Array shares, bool adjoint, Result output,
          const std::string& simd, int threads) {
         const Unlocked unlocked;
@@ -131,9 +129,10 @@ void bind_reductions(nb::module_& module) {
           using T = decltype(zero);
           const auto rules = matrix<const i32>("table", table);
           const auto input = matrix<const T>("features", features, adjoint ? rules.columns : kAny);
-          blend(input, rules, elements<const T>("shares", shares, {rules.rows, rules.columns}),
-                adjoint, matrix<T>("output", output, adjoint ? kAny : rules.columns, input.columns),
-                simd_named(simd).on(zero), threads);
+          weighted_gather(
+              input, rules, elements<const T>("shares", shares, {rules.rows, rules.columns}),
+              adjoint, matrix<T>("output", output, adjoint ? kAny : rules.columns, input.columns),
+              simd_named(simd).on(zero), threads);
         });
       });
 

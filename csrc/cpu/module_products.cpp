@@ -4,9 +4,135 @@
 #include "local.h"
 
 namespace sparseconv {
+namespace {
+
+using Name = const std::string&;
+// These are Python's `Activation`, `Epilogue` and `Filters`, field by field.
+using ActivationArgument = std::tuple<std::string, double>;
+using EpilogueArgument =
+    std::tuple<Optional, std::optional<NormArgument>, std::optional<ActivationArgument>>;
+using FiltersArgument = std::tuple<Array, std::string, std::string, Optional, Optional, Optional>;
+
+// Calls `body` with a zero of the type that rows are stored in, and the kernels for them.
+// `arithmetic` names that type, or is "as bfloat16" or "as int8" for float32 rows that are rounded.
+template <class Body>
+auto with_arithmetic(Name arithmetic, Name simd, Body body) {
+  const SimdLevel& level = simd_named(simd);
+  if (arithmetic == "float32") return body(0.0f, level.float32);
+  if (arithmetic == "float64") return body(0.0, level.float64);
+  if (arithmetic == "bfloat16") return body(BFloat16{}, level.bfloat16);
+  const Multiply<float>* multiply = arithmetic == "as bfloat16" ? level.as_bfloat16
+                                    : arithmetic == "as int8"   ? level.as_int8
+                                                                : nullptr;
+  require(multiply, "arithmetic", "is not one that this SIMD level has");
+  return body(0.0f, level.float32.with(*multiply));
+}
+
+// The width of an encoded row that has so many groups of so many channels.
+i64 checked_width(i64 groups, i64 channels, Format format) {
+  require(groups > 0 && groups <= kMaxRows && channels > 0 && channels <= kMaxRows, "channels",
+          "are not from 1 to 2^31 - 1");
+  require(!has_bytes(format) || (channels >= kMinByteChannels && channels <= kMaxByteChannels),
+          "channels", "are too few or too many for int8");
+  return groups * encoded_width(channels, format);
+}
+
+// Where quantised activations of one group are to go. Python holds them as int32.
+template <class S>
+EncodedRows<Sum<S>> quantized_view(const Result& data, const Optional& channel_scales, i64 rows,
+                                   i64 channels, const Kernels<S>& kernels) {
+  require(std::is_same_v<S, float> && kernels.format != Format::kExact, "arithmetic",
+          "does not quantise");
+  const i64 width = checked_width(1, channels, kernels.format);
+  return {reinterpret_cast<Sum<S>*>(matrix<i32>("quantized", data, rows, width).data), width,
+          optional<const Sum<S>>("channel_scales", channel_scales, {channels})};
+}
+
+// The features as the kernels multiply them. If they are not yet so, they are encoded in `scratch`.
+template <class S, class T>
+Matrix<const T> encoded_view(const Array& features, Weight<const T> weight,
+                             const Optional& channel_scales, std::optional<Buffer<T>>& scratch,
+                             const Kernels<S>& kernels, int threads) {
+  const i64 channels = weight.groups * weight.inputs;
+  const i64 width = checked_width(weight.groups, weight.inputs, kernels.format);
+  const bool is_exact = kernels.format == Format::kExact;
+  if (!is_exact && std::is_same_v<S, float> && features.dtype() == nb::dtype<i32>()) {
+    const auto quantized = matrix<const i32>("features", features, kAny, width);
+    return {reinterpret_cast<const T*>(quantized.data), quantized.rows, width};
+  }
+  const auto rows = matrix<const S>("features", features, kAny, channels);
+  const bool are_pairs = std::is_same_v<S, BFloat16> && 2 * width == channels &&
+                         reinterpret_cast<std::uintptr_t>(rows.data) % sizeof(T) == 0;
+  if (is_exact || are_pairs) return {reinterpret_cast<const T*>(rows.data), rows.rows, width};
+  const T* const scales = optional<const T>("channel_scales", channel_scales, {channels});
+  encode<S>(rows, {}, weight.groups, {scratch.emplace(rows.rows * width).data(), width, scales},
+            kernels, threads);
+  return {scratch->data(), rows.rows, width};
+}
+
+Activation activation_view(const std::optional<ActivationArgument>& activation) {
+  if (!activation) return {};
+  const auto& [name, slope] = *activation;
+  if (name == "relu") return {Activation::kRelu};
+  if (name == "leaky_relu") return {Activation::kLeakyRelu, slope};
+  if (name == "silu") return {Activation::kSilu};
+  if (name == "gelu") return {Activation::kGelu};
+  require(name == "gelu_tanh", "activation", "is unknown");
+  return {Activation::kGeluTanh};
+}
+
+// With no table, each row reads itself. The result goes to `output`, to `quantized`, or to both.
+void convolve(const Array& features, const FiltersArgument& filters, const Optional& table,
+              const Optional& order, bool mirrored, const EpilogueArgument& finish,
+              const Optional& residual, const OptionalResult& output,
+              const OptionalResult& quantized, const Optional& output_channel_scales, int threads) {
+  const Unlocked unlocked;
+  with_arithmetic(std::get<1>(filters), std::get<2>(filters), [&](auto zero, const auto& kernels) {
+    using S = decltype(zero);
+    using T = Sum<S>;
+    const auto& [values, arithmetic, simd, packed, weight_scales, channel_scales] = filters;
+    const auto& [bias, norm, activation] = finish;
+    const auto weight = weight_view<const T>(values);
+    std::optional<Buffer<T>> scratch;
+    const auto input = encoded_view(features, weight, channel_scales, scratch, kernels, threads);
+    require(table || weight.taps == 1, "a weight of several taps", "needs a table");
+    const Table rules =
+        table ? table_view(*table, order, weight.taps) : Table{{nullptr, 1, input.rows}, nullptr};
+
+    const i64 rows = rules.columns, outputs = weight.groups * weight.outputs;
+    require(output || quantized, "output", "is missing");
+    Output<S> result{{optional<S>("output", output, {rows, outputs}), rows, outputs}, {}};
+    if (quantized) {
+      require(weight.groups == 1, "a layer with groups", "cannot quantise its result");
+      result.encoded = quantized_view(*quantized, output_channel_scales, rows, outputs, kernels);
+    }
+
+    Epilogue<S> epilogue{optional<const T>("weight_scales", weight_scales, {outputs}),
+                         optional<const T>("bias", bias, {outputs}),
+                         optional<const S>("residual", residual, {rows, outputs}),
+                         activation_view(activation)};
+    ScaleAndShift<T> folded;
+    if (norm) {
+      folded = fold(norm_view<T>(*norm, outputs, false), epilogue.scale, epilogue.bias, outputs);
+      epilogue.scale = folded.scale.data(), epilogue.bias = folded.shift.data();
+    }
+
+    if constexpr (std::is_same_v<S, T>) {
+      if (weight.is_depthwise() && kernels.format == Format::kExact && !rules.order) {
+        return depthwise_multiply<T>(input, weight, mirrored, epilogue, rules, result, kernels,
+                                     threads);
+      }
+    }
+    gather_multiply(input, weight,
+                    optional<const T>("packed", packed, {packed_size(weight, kernels)}), mirrored,
+                    epilogue, rules, result, kernels, threads);
+  });
+}
+
+}  // namespace
 
 void bind_products(nb::module_& module) {
-  using Name = const std::string&;
+  define(module, "convolve", convolve);
 
   define(module, "instruction", [](Name arithmetic, Name simd, int) -> std::string {
     const SimdLevel& level = simd_named(simd);
@@ -16,27 +142,24 @@ void bind_products(nb::module_& module) {
                            [](auto, const auto& kernels) { return kernels.instruction; });
   });
 
-  define(module, "row_words", [](i64 groups, i64 channels, Name arithmetic, Name simd, int) {
+  define(module, "encoded_width", [](i64 channels, Name arithmetic, Name simd, int) {
     return with_arithmetic(arithmetic, simd, [&](auto, const auto& kernels) {
-      return checked_words(groups, channels, kernels.format);
+      return checked_width(1, channels, kernels.format);
     });
   });
 
-  define(module, "encode",
-         [](Array features, Optional joined, i64 groups, Optional gains, Result words,
-            Name arithmetic, Name simd, int threads) {
+  define(module, "join_quantized",
+         [](Array first, Array second, Optional channel_scales, Result quantized, Name arithmetic,
+            Name simd, int threads) {
            const Unlocked unlocked;
            with_arithmetic(arithmetic, simd, [&](auto zero, const auto& kernels) {
              using S = decltype(zero);
-             const auto input = matrix<const S>("features", features);
-             const auto more = joined.index()
-                                   ? matrix<const S>("joined", std::get<Array>(joined), input.rows)
-                                   : Matrix<const S>{};
-             const i64 channels = input.columns + more.columns;
-             encode(
-                 input, more, groups,
-                 words_target<Sum<S>>(words, gains, input.rows, groups, channels, kernels.format),
-                 kernels, threads);
+             const auto left = matrix<const S>("first", first);
+             const auto right = matrix<const S>("second", second, left.rows);
+             const i64 channels = left.columns + right.columns;
+             encode(left, right, 1,
+                    quantized_view(quantized, channel_scales, left.rows, channels, kernels),
+                    kernels, threads);
            });
          });
 
@@ -55,57 +178,6 @@ void bind_products(nb::module_& module) {
            threads);
     });
   });
-
-  define(module, "gather_multiply",
-         [](Array words, Array weight, Optional packed, Optional weight_scales, Optional bias,
-            Optional mean, Optional variance, Optional norm_weight, Optional norm_bias, double eps,
-            Optional residual, double slope, Array table, Optional order, bool mirrored,
-            OptionalResult output, OptionalResult output_words, Optional output_gains,
-            Name arithmetic, Name simd, int threads) {
-           const Unlocked unlocked;
-           with_arithmetic(arithmetic, simd, [&](auto zero, const auto& kernels) {
-             using S = decltype(zero);
-             using T = Sum<S>;
-             const auto filters = weight_view<const T>(weight);
-             const i64 outputs = filters.groups * filters.outputs;
-             const auto rules = table_view(table, order, filters.taps);
-             const i64 width = checked_words(filters.groups, filters.inputs, kernels.format);
-             const auto input = words_view<const T>("features", words, kAny, width, kernels.format);
-             Output<S> result{
-                 {optional<S>("output", output, {rules.columns, outputs}), rules.columns, outputs},
-                 {}};
-             require(output.index() || output_words.index(), "output", "is missing");
-             if (output_words.index()) {
-               require(filters.groups == 1 && std::is_same_v<S, T>, "words",
-                       "can be made only of one group of floats");
-               result.words = words_target<T>(std::get<Result>(output_words), output_gains,
-                                              result.rows, 1, outputs, kernels.format);
-             }
-             Epilogue<S> epilogue{optional<const T>("bias", bias, {outputs}),
-                                  optional<const S>("residual", residual, {rules.columns, outputs}),
-                                  static_cast<T>(slope),
-                                  optional<const T>("weight_scales", weight_scales, {outputs})};
-             ScaleAndShift<T> folded;
-             if (mean.index()) {
-               const auto vectors = all_given({&mean, &variance, &norm_weight, &norm_bias});
-               folded = fold(norm_view<T>(vectors, outputs, eps, false), epilogue.scale,
-                             epilogue.bias, outputs);
-               epilogue.scale = folded.scale.data(), epilogue.bias = folded.shift.data();
-             }
-             if constexpr (std::is_same_v<S, T>) {
-               const bool only_bias = !epilogue.scale && !epilogue.residual && slope == 1;
-               const bool is_plain =
-                   kernels.format == Format::kExact && !result.words.data && !rules.order;
-               if (filters.is_depthwise() && is_plain && only_bias) {
-                 return depthwise_multiply<T>(input, filters, mirrored, epilogue.bias, rules,
-                                              result, kernels, threads);
-               }
-             }
-             gather_multiply(input, filters,
-                             optional<const T>("packed", packed, {packed_size(filters, kernels)}),
-                             mirrored, epilogue, rules, result, kernels, threads);
-           });
-         });
 
   define(module, "weight_gradient",
          [](Array features, Array grad, Array table, Optional order, Result result, Name simd,

@@ -32,17 +32,17 @@ void bind_sites(nb::module_& module) {
 
   define(module, "reach",
          [](Array coords, const Integers& stride, const Integers& offsets, bool transposed,
-            const Integers& shape, nb::callable allocate, int threads) {
-           Result list;
+            const Integers& shape, const nb::callable& allocate, int threads) {
+           nb::object list;
            const Unlocked unlocked;
            const Coords sites = coords_view(coords);
            require(shape.empty() || shape.size() == stride.size(), "shape",
                    "needs one value per axis");
            const auto allocate_list = [&](i64 count) {
              const nb::gil_scoped_acquire locked;
-             list = nb::cast<Result>(allocate(count));
-             require_apart({Extent(list), Extent(coords)});
-             return matrix<i32>("list", list, count, sites.columns).data;
+             const Result sites_list = nb::cast<Result>(list = allocate(count));
+             require_apart(sites_list, coords);
+             return matrix<i32>("list", sites_list, count, sites.columns).data;
            };
            reach(sites, stride.data(), offsets_view(sites, stride, offsets), transposed,
                  shape.empty() ? nullptr : shape.data(), allocate_list, threads);

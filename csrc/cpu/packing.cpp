@@ -7,7 +7,7 @@ namespace {
 
 constexpr i64 kPackedInputs = 16;  // packed at a time: a cache line of them, and whole words
 
-// Lays some inputs of a strip out as numbers. Tap `t`'s [inputs, width] go to `to + t * stride`.
+// Lays some inputs of a strip out as floats. Tap `t`'s [inputs, width] go to `to + t * stride`.
 template <class S, class T>
 void lay_out(Weight<const T> weight, const Strip& strip, i64 first, i64 inputs, T* to, i64 stride,
              const Kernels<S>& kernels) {
@@ -33,19 +33,19 @@ void pack_inputs(Weight<const T> weight, const Strip& strip, i64 begin, i64 end,
                  i64 tap_stride, const Kernels<S>& kernels) {
   const bool is_exact = kernels.format == Format::kExact;
   const i64 stride = odd_lines<T>(std::min(kPackedInputs, end - begin) * strip.width);
-  const Buffer<T> numbers(is_exact ? 0 : weight.taps * stride);
+  const Buffer<T> floats(is_exact ? 0 : weight.taps * stride);
   for (i64 first = begin; first < end; first += kPackedInputs) {
     const i64 inputs = std::min(kPackedInputs, end - first);
-    T* const to = panels + panel_words(first, kernels.format) * strip.width;
-    lay_out(weight, strip, first, inputs, is_exact ? to : numbers.data(),
+    T* const to = panels + panel_height(first, kernels.format) * strip.width;
+    lay_out(weight, strip, first, inputs, is_exact ? to : floats.data(),
             is_exact ? tap_stride : stride, kernels);
     for (i64 tap = 0; !is_exact && tap < weight.taps; ++tap) {
-      kernels.encode_panel(&numbers[tap * stride], inputs, strip.width, to + tap * tap_stride);
+      kernels.encode_panel(&floats[tap * stride], inputs, strip.width, to + tap * tap_stride);
     }
   }
 }
 
-// Fills the header of a packed panel of bytes: see words.h.
+// Fills the header of a packed panel of bytes: see formats.h.
 void write_header(void* panel, i64 inputs, i64 width, Format format) {
   u32 *const for_unsigned = static_cast<u32*>(panel), *const for_signed = for_unsigned + width;
   std::fill_n(for_unsigned, 2 * width, 0);

@@ -14,7 +14,7 @@ struct Strip {
 
 template <class T>
 i64 packed_tap_size(Weight<const T> weight, Format format, Panels panels) {
-  return odd_lines<T>(weight.groups * panel_words(weight.inputs, format) * panels.padded);
+  return odd_lines<T>(weight.groups * panel_height(weight.inputs, format) * panels.padded);
 }
 
 template <class T>
@@ -26,7 +26,7 @@ struct Packing {
 
   Packing(Weight<const T> weight, Format format, Panels panels)
       : panels(panels),
-        words(panel_words(weight.inputs, format)),
+        words(panel_height(weight.inputs, format)),
         tap_stride(packed_tap_size(weight, format, panels)) {
     for (i64 group = 0; group < weight.groups; ++group) {
       for (i64 first = 0; first < panels.padded; first += panels.step) {

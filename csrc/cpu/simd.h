@@ -1,17 +1,17 @@
 // The register-blocked kernels of one instruction set, and the choice between sets.
 //
 // A panel is a strip of a matrix, a few vectors wide, stored row after row without gaps.
-// `S` is the type that rows are stored in, and `T` that of sums and of words: see words.h.
+// `S` is the type that rows are stored in, and `T` that of sums and of words: see formats.h.
 #pragma once
 
 #include <utility>
 #include <vector>
 
 #include "bfloat16.h"
+#include "formats.h"
 #include "matrix.h"
 #include "memory.h"
 #include "parallel.h"
-#include "words.h"
 
 namespace sparseconv {
 
@@ -82,30 +82,45 @@ struct RowGather {
   i64 packed_stride;
 };
 
-// What becomes of a finished sum: it is multiplied by `scale`, `bias` and `residual` are added, and
-// what is then negative is multiplied by `slope`. Each of the pointers may be null.
-template <class S, class T = Sum<S>>
-struct Epilogue {
-  const T* bias;
-  const S* residual;  // laid out as the output is
-  T slope;
-  const T* scale = nullptr;
+struct Activation {
+  // Those from kSilu on are smooth, and need an exponential.
+  enum Kind { kIdentity, kRelu, kLeakyRelu, kSilu, kGelu, kGeluTanh } kind = kIdentity;
+  double slope = 0;  // of a leaky ReLU, below zero
+
+  bool is_smooth() const { return kind >= kSilu; }
 };
 
-// A row as words. For bytes, each channel is first multiplied by its gain, if there are any.
-template <class S>
-using EncodeRow = void(const S* row, i64 channels, const Sum<S>* gains, Sum<S>* words);
+// What becomes of a finished sum: it is multiplied by `scale`, `bias` and `residual` are added, and
+// the activation is applied. Each of the pointers may be null.
+template <class S, class T = Sum<S>>
+struct Epilogue {
+  const T *scale = nullptr, *bias = nullptr;
+  const S* residual = nullptr;  // laid out as the output is
+  Activation activation;
 
-// Where rows are to go as words, if `data` is not null.
+  bool is_identity() const {
+    return !scale && !bias && !residual && activation.kind == Activation::kIdentity;
+  }
+
+  Epilogue from_channel(i64 first) const {
+    return {offset(scale, first), offset(bias, first), offset(residual, first), activation};
+  }
+};
+
+// Encodes a row. For bytes, it is first multiplied by the channel scales, if there are any.
+template <class S>
+using EncodeRow = void(const S* row, i64 channels, const Sum<S>* channel_scales, Sum<S>* words);
+
+// Where encoded rows are to go, if `data` is not null.
 template <class T>
-struct Words {
+struct EncodedRows {
   T* data = nullptr;
   i64 stride = 0;
-  const T* gains = nullptr;
+  const T* channel_scales = nullptr;
 };
 
 // output[places[r]][0:width] = epilogue(sums[r][0:width]), and the sums go back to zero. Whole rows
-// of floats may also go to `words`, and then `output` may be null.
+// of floats may also go to `encoded`, and then `output` may be null.
 template <class S, class T = Sum<S>>
 struct RowStore {
   T* sums;
@@ -116,7 +131,7 @@ struct RowStore {
   Epilogue<S> epilogue;
   S* output;
   i64 output_stride;
-  Words<T> words;
+  EncodedRows<T> encoded;
   EncodeRow<S>* encode_row;
 };
 
@@ -185,6 +200,7 @@ struct Multiply {
 template <class S, class T = Sum<S>>
 struct Kernels : Multiply<S> {
   void (*store_rows)(const RowStore<S>&);
+  void (*finish_rows)(const Epilogue<S>&, Matrix<T> sums);  // applies the epilogue in place
   // to[c * to_stride + r] = from[r * from_stride + c * step]. torch keeps a weight's taps innermost
   // and the kernels want its outputs there, so every weight passes through here.
   void (*transpose)(const T* from, i64 from_stride, i64 step, i64 rows, i64 columns, T* to,
@@ -223,13 +239,13 @@ struct PairMultiplies {
 extern const SimdLevel kBaseline, kAvx2, kAvx512;
 extern const Multiply<float> kAvx2Bytes, kAvx2Vnni, kAvx512Bytes, kAvx512Vnni, kAmxBytes, kNeonDot;
 extern const PairMultiplies kAvx512Bf16, kAmxPairs, kNeonBf16;
-extern const Multiply<float> kStandInBytes;
-extern const PairMultiplies kStandInPairs;
+extern const Multiply<float> kEmulatedBytes;
+extern const PairMultiplies kEmulatedPairs;
 
 // The levels that this processor can run, slowest first.
 const std::vector<SimdLevel>& simd_levels();
 
-// The baseline, with portable stand-ins for the narrow instructions. It is slow, and is for tests.
-const SimdLevel& stand_in_level();
+// The baseline, with portable emulations of the narrow instructions. It is slow, and is for tests.
+const SimdLevel& emulated_level();
 
 }  // namespace sparseconv

@@ -10,8 +10,8 @@
 #pragma GCC target("avx512f,avx512bw,avx512vl,fma,popcnt")
 #endif
 
+#include "simd_amx.h"
 #include "simd_kernels.h"
-#include "simd_units.h"
 
 namespace sparseconv {
 
@@ -35,9 +35,9 @@ const SimdLevel kAvx512 = simd_level<64, 32>("avx512", compact_by_sixteen);
 const Multiply<float> kAvx512Bytes = multiply_by<float, 64, 32, BytesInSteps>();
 const Multiply<float> kAvx512Vnni = multiply_by<float, 64, 32, Avx512Vnni>();
 const PairMultiplies kAvx512Bf16 = pair_multiplies<64, 32, Avx512Bf16>();
-const Multiply<float> kAmxBytes = multiply_on<float, Amx<Format::kBytes>>();
-const PairMultiplies kAmxPairs = {multiply_on<BFloat16, Amx<Format::kPairs>>(),
-                                  multiply_on<float, Amx<Format::kPairs>>()};
+const Multiply<float> kAmxBytes = multiply_by_tiles<float, Amx<Format::kBytes>>();
+const PairMultiplies kAmxPairs = {multiply_by_tiles<BFloat16, Amx<Format::kPairs>>(),
+                                  multiply_by_tiles<float, Amx<Format::kPairs>>()};
 
 }  // namespace sparseconv
 

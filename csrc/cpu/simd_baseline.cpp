@@ -23,7 +23,7 @@ const SimdLevel kBaseline = simd_level<16, 32>("neon");
 const SimdLevel kBaseline = simd_level<16, 16>("baseline");
 #endif
 
-const Multiply<float> kStandInBytes = multiply_by<float, 16, 16, StandIn<Format::kBytes>>();
-const PairMultiplies kStandInPairs = pair_multiplies<16, 16, StandIn<Format::kPairs>>();
+const Multiply<float> kEmulatedBytes = multiply_by<float, 16, 16, Emulated<Format::kBytes>>();
+const PairMultiplies kEmulatedPairs = pair_multiplies<16, 16, Emulated<Format::kPairs>>();
 
 }  // namespace sparseconv

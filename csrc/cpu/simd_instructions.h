@@ -1,4 +1,4 @@
-// The instructions that multiply narrow numbers, and a portable stand-in for each format. See
+// The instructions that multiply narrow numbers, and a portable emulation of each format. See
 // simd_multiply.h for what their members mean.
 //
 // They are written in assembly, so that the compiler need not know of them and cannot use them
@@ -55,7 +55,7 @@ SC_INSTRUCTION(NeonDot, "NEON dot product", kSignedBytes, "sdot %0.4s, %1.16b, %
 
 // What a format's instructions compute, a lane at a time.
 template <Format Kind, int Spare = 2>
-struct StandIn {
+struct Emulated {
   static constexpr const char* kName = "stand-in";
   static constexpr Format kFormat = Kind;
   static constexpr int kSpare = Spare;

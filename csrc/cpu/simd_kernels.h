@@ -2,6 +2,7 @@
 // Included as simd_vectors.h is.
 #pragma once
 
+#include "simd_activations.h"
 #include "simd_multiply.h"
 #include "simd_norm.h"
 #include "simd_rows.h"
@@ -9,20 +10,22 @@
 namespace sparseconv {
 namespace {
 
-// Finishes `Lanes` of a row at a time, and what is left over in narrower vectors.
-template <int Lanes, class S>
+// Applies all of an epilogue but a smooth activation: to `Lanes` of a row at a time, and to what is
+// left over in narrower vectors.
+template <int Lanes, class S, class Stored>
 SC_INLINE void store_row(const Epilogue<S>& epilogue, const S* residual, const Sum<S>* sums,
-                         S* output, i64 at, i64 width) {
+                         Stored* output, i64 at, i64 width) {
   using Part = Vector<Sum<S>, Lanes>;
+  const Sum<S> slope = epilogue.activation.slope;
   for (; at + Lanes <= width; at += Lanes) {
     Part value = load<Lanes>(sums + at);
     if (epilogue.scale) value *= load<Lanes>(epilogue.scale + at);
     if (epilogue.bias) value += load<Lanes>(epilogue.bias + at);
     if (residual) value += load<Lanes>(residual + at);
-    if (epilogue.slope == 0) {
+    if (epilogue.activation.kind == Activation::kRelu) {
       value = value < 0 ? Part{} : value;
-    } else if (epilogue.slope != 1) {
-      value = value < 0 ? value * epilogue.slope : value;
+    } else if (epilogue.activation.kind == Activation::kLeakyRelu) {
+      value = value < 0 ? value * slope : value;
     }
     store<Lanes>(output + at, value);
   }
@@ -31,8 +34,11 @@ SC_INLINE void store_row(const Epilogue<S>& epilogue, const S* residual, const S
   }
 }
 
-template <int Lanes, class S>
+template <int Lanes, class S, bool IsSmooth = false>
 void store_rows(const RowStore<S>& shared) {
+  if constexpr (!IsSmooth) {
+    if (shared.epilogue.activation.is_smooth()) return store_rows<Lanes, S, true>(shared);
+  }
   const RowStore<S> job = shared;
   const S* const residual = job.epilogue.residual;
   for (i64 row = 0; row < job.count; ++row) {
@@ -40,16 +46,36 @@ void store_rows(const RowStore<S>& shared) {
     const i64 later = job.places[row + 8 < job.count ? row + 8 : row] * job.output_stride;
     Sum<S>* const sums = job.sums + row * job.sums_stride;
     S* const output = job.output ? job.output + start : reinterpret_cast<S*>(sums);
-    store_row<Lanes>(job.epilogue, offset(residual, start), sums, output, 0, job.width);
-    if (job.words.data) {
-      job.encode_row(output, job.width, job.words.gains,
-                     job.words.data + job.places[row] * job.words.stride);
+    if constexpr (IsSmooth) {  // A row of sums is padded to whole vectors.
+      store_row<Lanes>(job.epilogue, offset(residual, start), sums, sums, 0, job.width);
+      SmoothActivations<Sum<S>, Lanes>::apply(job.epilogue.activation.kind, sums,
+                                              round_up(job.width, Lanes));
+      convert<Lanes>(sums, output, job.width);
+    } else {
+      store_row<Lanes>(job.epilogue, offset(residual, start), sums, output, 0, job.width);
+    }
+    if (job.encoded.data) {
+      job.encode_row(output, job.width, job.encoded.channel_scales,
+                     job.encoded.data + job.places[row] * job.encoded.stride);
     }
     for (i64 at = 0; at < job.width; at += Lanes) {
       if (job.output) __builtin_prefetch(job.output + later + at, 1, 2);
       if (residual) __builtin_prefetch(residual + later + at, 0, 2);
       store<Lanes>(sums + at, Vector<Sum<S>, Lanes>{});
     }
+  }
+}
+
+template <int Lanes, class S>
+void finish_rows(const Epilogue<S>& shared, Matrix<Sum<S>> sums) {
+  const Epilogue<S> epilogue = shared;
+  for (i64 row = 0; row < sums.rows; ++row) {
+    store_row<Lanes>(epilogue, offset(epilogue.residual, row * sums.columns), sums[row], sums[row],
+                     0, sums.columns);
+  }
+  if (epilogue.activation.is_smooth()) {
+    SmoothActivations<Sum<S>, Lanes>::apply(epilogue.activation.kind, sums.data,
+                                            sums.rows * sums.columns);
   }
 }
 
@@ -83,6 +109,7 @@ constexpr Kernels<S> kernels_for(Compact* compact) {
   constexpr Format kFormat = std::is_same_v<S, T> ? Format::kExact : Format::kRounded;
   return {multiply_by<S, VectorBytes, Registers, MultiplyAdd, kFormat>(),
           store_rows<kLanes, S>,
+          finish_rows<kLanes, S>,
           transpose<kLanes, T>,
           compact,
           RowLoops<T>::kKernels,

@@ -90,9 +90,9 @@ const std::vector<SimdLevel>& simd_levels() {
   return found;
 }
 
-const SimdLevel& stand_in_level() {
+const SimdLevel& emulated_level() {
   static const SimdLevel level =
-      with(with(kBaseline, "", kStandInBytes), "stand-in", kStandInPairs);
+      with(with(kBaseline, "", kEmulatedBytes), "stand-in", kEmulatedPairs);
   return level;
 }
 

@@ -8,7 +8,7 @@
 // Vectors are typed as floats whatever their bits stand for.
 #pragma once
 
-#include "simd_words.h"
+#include "simd_encoding.h"
 
 namespace sparseconv {
 namespace {
@@ -43,7 +43,7 @@ SC_INLINE const float* starts_for(float header, const float* panel, i64 width) {
 
 template <class T, int Lanes, int Registers, class Instruction>
 struct Blocks {
-  using Numbers = Vector<T, Lanes>;
+  using Floats = Vector<T, Lanes>;
   static constexpr int kMaxVectors = Registers / 8;
   static constexpr bool kHasBytes = has_bytes(Instruction::kFormat);
 
@@ -54,7 +54,7 @@ struct Blocks {
 
   template <int Rows, int Vectors>
   static SC_INLINE void multiply_step(const T* const* rows, i64 at, const T* weights,
-                                      Numbers (&block)[Rows][Vectors]) {
+                                      Floats (&block)[Rows][Vectors]) {
     SC_UNROLL for (int r = 0; r < Rows; ++r) {
       SC_UNROLL for (int v = 0; v < Vectors; ++v) {
         block[r][v] = Instruction::add(block[r][v], load<Lanes>(weights + v * Lanes), rows[r] + at);
@@ -67,7 +67,7 @@ struct Blocks {
   static SC_INLINE void multiply_block(const T* const* rows, i64 step, const T* panel, i64 depth,
                                        T* const* sums, Lookahead& lookahead) {
     constexpr i64 kWidth = Vectors * Lanes;
-    Numbers block[Rows][Vectors] = {};
+    Floats block[Rows][Vectors] = {};
     if constexpr (kHasBytes) {
       SC_UNROLL for (int r = 0; r < Rows; ++r) {
         const T* start = starts_for(rows[r][-1], panel, kWidth);
@@ -91,9 +91,9 @@ struct Blocks {
       T* const to = sums[r];
       const T scale = kHasBytes ? __builtin_fabs(rows[r][-1]) : 1;
       SC_UNROLL for (int v = 0; v < Vectors; ++v) {
-        Numbers part = block[r][v];
+        Floats part = block[r][v];
         if constexpr (kHasBytes) {
-          part = __builtin_convertvector(Vector<i32, Lanes>(part), Numbers) * scale;
+          part = __builtin_convertvector(Vector<i32, Lanes>(part), Floats) * scale;
         }
         store<Lanes>(to + v * Lanes, load<Lanes>(to + v * Lanes) + part);
       }

@@ -26,7 +26,7 @@ extern Mapping (*const grow_pages)(Mapping old, std::size_t size);
 // Has `before` called ahead of each fork, and `after` in both processes, where there are forks.
 void around_forks(void (*before)(), void (*after)());
 
-// Asks to use the registers of Intel's matrix unit, and returns whether this process now may.
+// Asks to use Intel's AMX tile registers, and returns whether this process now may.
 bool request_amx();
 
 // What the system says that an Arm processor adds to NEON.

@@ -1,6 +1,8 @@
 // How the two matrix primitives cut up and lay out their work.
 #pragma once
 
+#include <numeric>
+
 #include "simd.h"
 
 namespace sparseconv {
@@ -29,6 +31,17 @@ struct Pairs {
 
   void append(Compact* compact, const i32* entries, i64 begin, i64 end, i64 input_rows) {
     count += compact(entries, begin, end, input_rows, &sources[count], &targets[count]);
+  }
+
+  // Lists the pairs of columns `first + begin` to `first + end`, whose targets count from `first`.
+  // In a table with no data, each row reads itself.
+  void assign(Compact* compact, Matrix<const i32> table, i64 first, i64 begin, i64 end,
+              i64 input_rows) {
+    count = 0;
+    if (table.data) return append(compact, table[tap] + first, begin, end, input_rows);
+    count = end - begin;
+    std::iota(sources.begin(), sources.begin() + count, first + begin);
+    std::iota(targets.begin(), targets.begin() + count, begin);
   }
 };
 

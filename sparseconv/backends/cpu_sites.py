@@ -1,10 +1,7 @@
 """The CPU backend's primitives on coordinates and neighbour tables."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from .. import checks
 from . import reference
@@ -41,9 +38,9 @@ def reach(
 ) -> Tensor:
     sites = coords.new_empty(0)
 
-    def allocate(count: int) -> Any:
+    def allocate(count: int) -> Tensor:
         checks.links(count, len(stride), coords.device)
-        return to_dlpack(sites.resize_(count, coords.shape[1]))
+        return sites.resize_(count, coords.shape[1])
 
     call(module.reach, coords.contiguous(), stride, offsets, transposed, shape or [], allocate)
     return sites.index_select(0, distinct(sites)[0])

@@ -3,6 +3,8 @@
 A tile of shuffled rows shares no neighbours, so each pair would cost a trip to memory.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -15,10 +17,13 @@ _NEAR = 16  # cells, between one row's site and the next's
 
 
 def in_working_order(
-    table: Tensor, weight: Tensor, cache: TableCache | None, in_int8: bool = False
-) -> tuple[Tensor, Tensor | bool]:
-    """The table and False, or the table with its columns in a better order and that order."""
-    groups, outputs, inputs, _ = weight.shape
+    table: Tensor, shape: Sequence[int], cache: TableCache | None, in_int8: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """The table and None, or the table with its columns in a better order and that order.
+
+    `shape` is that of the filters.
+    """
+    groups, outputs, inputs, _ = shape
     count = table.shape[1] * groups * inputs
     is_large = (
         count > _CACHED_INT8 if in_int8 else count * 4 > _CACHED_BYTES
@@ -27,7 +32,7 @@ def in_working_order(
         order = cache.sites_cache.get("order", _order, cache.sites)
         if order is not None:
             return cache.get("reordered", _reordered, table, order)
-    return table.contiguous(), False
+    return table.contiguous(), None
 
 
 def _reordered(table: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:

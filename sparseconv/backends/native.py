@@ -1,11 +1,10 @@
 """The native module, and how tensors pass into it and out."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack, to_dlpack
+from torch.utils.dlpack import from_dlpack
 
 from .. import checks
 
@@ -27,14 +26,16 @@ _POOLED = *STORED, torch.int32, torch.int64
 
 
 def call(kernel: Any, *arguments: Any) -> Any:
-    buffers = [to_dlpack(item) if isinstance(item, Tensor) else item for item in arguments]
-    return kernel(*buffers, torch.get_num_threads())
+    """Runs a native function on torch's number of threads. None stands for an absent tensor."""
+    return kernel(*arguments, torch.get_num_threads())
 
 
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """`like.new_empty`. A large tensor gets memory that is reused, and so cannot be resized."""
     dtype = dtype or like.dtype
-    size = math.prod(shape) * dtype.itemsize
+    size = dtype.itemsize
+    for length in shape:
+        size *= length
     if size < module.large_bytes or dtype not in _POOLED:
         return torch.empty(shape, dtype=dtype, device=_DEVICE)
     checks.fits_in_memory(f"a result of shape {list(shape)}", size, "use fewer sites or channels")
@@ -51,9 +52,8 @@ def wide_rows(values: Tensor) -> Tensor:
     return wide(values).contiguous()
 
 
-def stored_rows(values: Tensor) -> Tensor:
-    """Contiguous, and of a `STORED` type."""
-    dtype = values.dtype if values.dtype in STORED else torch.float32
+def contiguous(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """The values as a contiguous tensor of this type, which is a copy only if it must be."""
     if values.dtype == dtype and values.is_contiguous():
         return values
     return empty(values, *values.shape, dtype=dtype).copy_(values)

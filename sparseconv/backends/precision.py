@@ -19,9 +19,9 @@ _MIN_CHANNELS = 16  # With fewer, a layer's time goes to moving rows and not to 
 _MIN_LINEAR_CHANNELS = 64
 _MAX_INPUTS = 2**15  # With more, a sum of int8 products might not fit 32 bits.
 _LEAST_PEAK = 2.0**-100  # so that a scale has an inverse
-_UNEVEN = 2  # octaves from the usual, past which an input channel gets a gain
+_UNEVEN = 2  # octaves from the usual, past which an input gets a channel scale
 _DISPUTED = 3  # octaves between two measures of an input's effect, past which neither will do
-_MAX_GAIN = 60  # octaves
+_MAX_SCALE = 60  # octaves
 
 
 def precision_for(wanted: str, shape: Sequence[int], dtype: torch.dtype) -> str:
@@ -49,23 +49,24 @@ def unsuited_linear(outputs: int, inputs: int) -> str | None:
     return unsuited((1, outputs, inputs, 1))
 
 
-class WholeWeight(NamedTuple):
-    """A weight in int8. It stands for `steps * scales * gains`."""
+class Int8Weight(NamedTuple):
+    """A weight in int8. It stands for `steps * scales * channel_scales`."""
 
-    steps: Tensor  # [1, outputs, inputs, taps]: whole numbers from -127 to 127, as floats
+    steps: Tensor  # [1, outputs, inputs, taps]: integers from -127 to 127, as floats
     scales: Tensor  # [outputs]
-    gains: Tensor | None  # [inputs], which rows are to be multiplied by. None if all are one.
+    channel_scales: Tensor | None  # [inputs], which rows are multiplied by. None if all are one.
 
 
-def whole_weight(weight: Tensor) -> WholeWeight | None:
+def quantize_weight(weight: Tensor) -> Int8Weight | None:
     """Rounds [1, outputs, inputs, taps] to multiples of a scale for each output channel.
 
     The scale also keeps each sum of an even input's step and the next's within 128. Some
     processors add those two products in 16 bits, and so that cannot saturate.
 
     Small weights may meet large features, whose size would leave the row's other channels no
-    steps. So an input with unusual weights gets a gain, and is rounded in proportion to its effect.
-    If that effect is far greater on some outputs than on most, no gain suits all: None says so.
+    steps. So an input with unusual weights gets a channel scale, and is rounded in proportion to
+    its effect. If that effect is far greater on some outputs than on most, no channel scale suits
+    all, and the result is None.
     """
     sizes = weight[0].abs().amax(2)
     effects = (sizes / sizes.amax(1, keepdim=True)).nan_to_num(0)  # [outputs, inputs]
@@ -74,16 +75,16 @@ def whole_weight(weight: Tensor) -> WholeWeight | None:
         return None
     octaves = ((on_average + at_most) / 2).round()
     is_uneven = octaves.abs() > _UNEVEN
-    gains = (octaves * is_uneven).exp2() if is_uneven.any() else None
+    channel_scales = (octaves * is_uneven).exp2() if is_uneven.any() else None
 
-    weight = weight if gains is None else weight / gains[:, None]
+    weight = weight if channel_scales is None else weight / channel_scales[:, None]
     pairs = weight[:, :, 0:-1:2] + weight[:, :, 1::2]
     peaks = torch.maximum(*(each.abs().amax((2, 3), keepdim=True) for each in (weight, pairs)))
     scales = _scales(peaks, 127)
-    return WholeWeight((weight / scales).round_().nan_to_num_(0), scales.flatten(), gains)
+    return Int8Weight((weight / scales).round_().nan_to_num_(0), scales.flatten(), channel_scales)
 
 
-def whole_rows(features: Tensor) -> Tensor:
+def quantize_rows(features: Tensor) -> Tensor:
     """Each row as multiples of its own scale: 0 to 255 or, if any is negative, -127 to 127.
 
     A row with an infinity or a NaN becomes all NaN.
@@ -99,9 +100,9 @@ def rounded_operands(features: Tensor, weight: Tensor, precision: str) -> tuple[
     precision = precision_for(precision, weight.shape, features.dtype)
     if precision == "bfloat16":
         return features.bfloat16().float(), weight.bfloat16().float()
-    if precision == "int8" and (whole := whole_weight(weight)):
-        steps, scales, gains = whole
-        rows = whole_rows(features if gains is None else features * gains)
+    if precision == "int8" and (quantized := quantize_weight(weight)):
+        steps, scales, channel_scales = quantized
+        rows = quantize_rows(features if channel_scales is None else features * channel_scales)
         return rows, steps * scales[:, None, None]
     return features, weight
 
@@ -113,4 +114,4 @@ def _scales(peaks: Tensor, steps: Tensor | int) -> Tensor:
 def _octaves(effects: Tensor) -> Tensor:
     """How far each is above or below the usual."""
     usual = effects.where(effects > 0, torch.nan).nanmedian()
-    return (effects / usual).log2().nan_to_num(0).clamp(-_MAX_GAIN, _MAX_GAIN)
+    return (effects / usual).log2().nan_to_num(0).clamp(-_MAX_SCALE, _MAX_SCALE)

@@ -207,29 +207,6 @@ def join_quantized(first: Tensor, second: Tensor, format: Hashable) -> Quantized
     raise ValueError("no weight of this backend reads quantised activations")
 
 
-def fused_multiply(
-    features: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    table: Tensor,
-    mirrored: bool,
-    residual: Tensor | None,
-    slope: float | None,
-    norm: FixedNorm | None = None,
-    cache: TableCache | None = None,
-    weight_cache: Cache | None = None,
-    precision: str = EXACT,
-) -> Tensor:
-    """`gather_multiply`, a norm, a residual added, and what is negative multiplied by `slope`.
-
-    A backend may multiply more exactly than `precision` asks, where rounding would gain it nothing.
-    """
-    features, weight = rounded_operands(features, weight, precision)
-    output = gather_multiply(features, weight, bias, table, mirrored)
-    output = output if norm is None else normalize(output, *norm, None, False)
-    return finished(output, residual, slope)
-
-
 def weight_gradient(
     features: Tensor,
     grad: Tensor,

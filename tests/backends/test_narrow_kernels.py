@@ -4,12 +4,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from sparseconv.backends import cpu, precision, reference
-from sparseconv.backends.reference import FixedNorm, Running
+from sparseconv.backends import cpu, cpu_weights, precision, reference
+from sparseconv.backends.interface import Epilogue, FixedNorm, Running, leaky_relu
+from sparseconv.rulebook import Rulebook
 
 LEVELS = [*cpu.SIMD_LEVELS, "stand-in"]
 SIZES = [(0, 16, 16), (1, 16, 17), (37, 19, 70), (600, 33, 48), (1100, 24, 130), (20, 530, 16)]
-SIZES += [(70, 64, 128), (200, 1030, 290)]  # whole squares of a matrix unit, and several panels
+SIZES += [(70, 64, 128), (200, 1030, 290)]  # whole AMX tiles, and several panels
 
 
 @pytest.fixture(params=LEVELS)
@@ -17,7 +18,7 @@ def level(request, monkeypatch):
     monkeypatch.setattr(cpu, "SIMD", request.param)
 
 
-@pytest.fixture(params=[each for each in LEVELS if cpu.cpu_words.instruction("as int8", each)])
+@pytest.fixture(params=[each for each in LEVELS if cpu_weights.instruction("as int8", each)])
 def int8_level(request, monkeypatch):
     monkeypatch.setattr(cpu, "SIMD", request.param)
 
@@ -33,11 +34,14 @@ def varied_rows(rows, channels):
     return x
 
 
+def convolved(backend, precision, x, weight, rulebook=None, residual=None, **epilogue):
+    prepared = backend.prepare_weight(weight, x.dtype, precision)
+    return backend.prepare_convolution(prepared, Epilogue(**epilogue))(x, rulebook, residual)[0]
+
+
 def in_int8(x, weight, backend=cpu):
     """Each row times a [outputs, inputs] matrix."""
-    table = torch.arange(len(x), dtype=torch.int32)[None]
-    operands = x, weight[None, :, :, None], None, table, False, None, None
-    return backend.fused_multiply(*operands, precision="int8")
+    return convolved(backend, "int8", x, weight[None, :, :, None])
 
 
 def assert_near(found, expected, share):
@@ -50,23 +54,24 @@ def assert_near(found, expected, share):
 def test_a_fused_product_rounds_as_its_twin_does(level, name, rows, inputs, outputs):
     x, weight = varied_rows(rows, inputs), torch.randn(1, outputs, inputs, 5)
     norm = FixedNorm(*torch.rand(4, outputs), 0.1)
-    epilogue = torch.randn(rows, outputs), 0.1, norm
-    operands = x, weight, torch.randn(outputs), table_of(rows), True, *epilogue
+    epilogue = {"bias": torch.randn(outputs), "norm": norm, "activation": leaky_relu(0.1)}
+    operands = x, weight, Rulebook(table_of(rows), None, True), torch.randn(rows, outputs)
     twin = name if cpu.narrow_instruction(name) else "float32"
-    found = cpu.fused_multiply(*operands, precision=name)
+    found = convolved(cpu, name, *operands, **epilogue)
     assert found.dtype == torch.float32
-    assert_near(found, reference.fused_multiply(*operands, precision=twin), 1e-5)
-    assert_near(found, reference.fused_multiply(*operands), 0.04 if name == "int8" else 0.01)
+    assert_near(found, convolved(reference, twin, *operands, **epilogue), 1e-5)
+    exact = convolved(reference, "float32", *operands, **epilogue)
+    assert_near(found, exact, 0.04 if name == "int8" else 0.01)
 
 
 def test_the_twin_of_int8_on_a_worked_example():
     rows = torch.tensor([[510, 3, 2.9, 0], [-254, 3, 5, 127.1]])
-    assert precision.whole_rows(rows).tolist() == [[510, 4, 2, 0], [-254, 4, 4, 128]]
+    assert precision.quantize_rows(rows).tolist() == [[510, 4, 2, 0], [-254, 4, 4, 128]]
     # The first channel's scale comes from its peak, and the second's from a pair's sum.
     weight = torch.tensor([[254, -200, 101, 97.0], [200, 181, -190, 100]])[None, :, :, None]
-    steps, scales, gains = precision.whole_weight(weight)
+    steps, scales, channel_scales = precision.quantize_weight(weight)
     assert steps.flatten(2).tolist() == [[[127, -100, 50, 48], [67, 60, -63, 33]]]
-    assert (scales.tolist(), gains) == ([2, 3], None)
+    assert (scales.tolist(), channel_scales) == ([2, 3], None)
 
 
 @pytest.mark.parametrize("inputs", [16, 2**15])
@@ -100,7 +105,7 @@ def test_int8_takes_channels_in_different_units(int8_level):
         (torch.rand(16, 32) + 1) * torch.randn(16, 32).sign() / units,
     )
     x[:, 5], weight[:, 5] = 1e6, 0
-    assert precision.whole_weight(weight[None, :, :, None]).gains is not None
+    assert precision.quantize_weight(weight[None, :, :, None]).channel_scales is not None
     assert_near(in_int8(x, weight), x @ weight.T, 0.03)
     assert_near(in_int8(x, weight), in_int8(x, weight, reference), 1e-5)
 
@@ -110,7 +115,7 @@ def test_int8_takes_channels_in_different_units(int8_level):
 def test_what_is_not_finite_spoils_its_readers_and_no_others(level, name, bad):
     x, weight, table = torch.randn(60, 21), torch.randn(1, 18, 21, 5), table_of(60)
     x[7, 20], weight[0, 4, 2, 1], table[1, 0] = bad, bad, 3
-    found = cpu.fused_multiply(x, weight, None, table, False, None, None, precision=name)
+    found = convolved(cpu, name, x, weight, Rulebook(table, None))
     is_spoilt = (table == 7).any(0)[:, None].repeat(1, 18)
     is_spoilt[table[1] >= 0, 4] = True
     others = torch.arange(18) != 4  # In int8 a bad weight spoils its whole channel.
@@ -146,9 +151,9 @@ def test_bfloat16_is_rounded_as_torch_rounds_it(level):
     in_a_weight = cpu.gather_multiply(one, values.view(1, -1, 1, 1), None, table, False)
     ones, zeros = torch.ones_like(values), torch.zeros_like(values)
     norm = FixedNorm(zeros, ones, ones, values, 0.0)
-    operands = one, zeros.view(1, -1, 1, 1), None, table, False, None, None, norm
+    in_an_epilogue = convolved(cpu, "float32", one, zeros.view(1, -1, 1, 1), norm=norm)
     in_a_norm = cpu.normalize(zeros[None].bfloat16(), *norm, None, False)
-    for found in in_a_weight, cpu.fused_multiply(*operands), in_a_norm:
+    for found in in_a_weight, in_an_epilogue, in_a_norm:
         assert_close(found[0], values.bfloat16(), rtol=0, atol=0, equal_nan=True)
 
 

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch.utils.dlpack import to_dlpack
 
 from sparseconv import SparseTensor
 from sparseconv.backends import _native, cpu, native
@@ -16,7 +15,7 @@ def integers(*shape):
 def test_an_absurd_number_of_threads_is_refused(count):
     tensors = torch.ones(2, 1), integers(2).long(), torch.ones(1, 1)
     with pytest.raises(ValueError, match="threads"):
-        _native.sum_rows(*map(to_dlpack, tensors), False, count)
+        _native.sum_rows(*tensors, None, count)
 
 
 @pytest.mark.parametrize("order", [[0, 0, 0], [2, 1, 1], [0, 1, 3], [0, 1, -1]])
@@ -33,7 +32,7 @@ def test_a_result_may_not_lie_over_an_argument():
     with pytest.raises(ValueError, match="shares memory"):
         native.call(_native.hash_grid, coords, grid)
     with pytest.raises(ValueError, match="shares memory"):
-        native.call(_native.reach, coords, [1], [0], False, [], lambda _: to_dlpack(coords))
+        native.call(_native.reach, coords, [1], [0], False, [], lambda _: coords)
 
 
 def test_memory_that_is_freed_or_askew_is_refused():
@@ -42,6 +41,15 @@ def test_memory_that_is_freed_or_askew_is_refused():
     for coords, message in (freed, "has no memory"), (askew, "not aligned"):
         with pytest.raises(ValueError, match=message):
             torch.ops.sparseconv.distinct(coords)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [None, [[0, 1]], integers(1, 2).numpy(), integers(1, 2).to("meta"), integers(1, 2).to_sparse()],
+)
+def test_only_a_dense_tensor_on_the_cpu_is_an_operand(other):
+    with pytest.raises(TypeError, match="incompatible function arguments"):
+        native.call(_native.reverse, other, integers(1, 2))
 
 
 def test_sizes_with_no_memory_behind_them_cost_nothing():

@@ -9,7 +9,6 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from sparseconv.backends import _native, cpu, native
 from sparseconv.backends.precision import PRECISIONS
@@ -19,7 +18,7 @@ OPERATORS = {
     "argmax_rows": "features index count",
     "batch_norm": "features vector vector eps maybe_like flag",
     "batch_norm_gradient": "features vector vector vector vector kept like eps relu masked",
-    "blend": "blended shares table adjoint blend_count",
+    "blend": "gathered shares table adjoint gather_count",
     "checked_coords": "coords batch_size nothing text",
     "checked_rows": "coords some_rows",
     "curve_order": "coords curve axes",
@@ -58,19 +57,19 @@ NORM = "features vector vector vector vector eps flag"
 FUNCTIONS = {
     "allocate": "block_shape flag item_size",
     "argmax_rows": "features index best_rows threads",
-    "blend": "blended table shares adjoint blend_output simd threads",
+    "convolve": "input_rows weight arithmetic simd maybe_packed maybe_bias maybe_vector "
+    "table_if_needed maybe_order flag maybe_bias bias bias bias bias eps activation slope "
+    "maybe_grad output quantized_output maybe_bias threads",
     "distinct": "coords index index threads",
-    "encode": "first_part second_part groups maybe_vector words arithmetic simd threads",
+    "encoded_width": "inputs arithmetic simd threads",
     "gather_max": "features table pooled pooled_winners simd threads",
-    "gather_multiply": "words weight maybe_packed maybe_bias bias norm_vector norm_vector "
-    "norm_vector norm_vector eps maybe_grad eps table maybe_order flag output next_words "
-    "maybe_bias arithmetic simd threads",
-    "gather_won": "features winners table pooled simd threads",
     "hash_grid": "coords grid threads",
     "instruction": "arithmetic simd threads",
+    "join_quantized": "first_part second_part maybe_vector joined arithmetic simd threads",
     "local_gradient": "features grad table output_positions filters simd threads",
     "local_multiply": "features filters table flag input_positions output_positions flag grad "
     "simd threads",
+    "max_pool_backward": "features winners table pooled simd threads",
     "moments": "some_features vector vector maybe_vector maybe_vector maybe_batches eps "
     "simd threads",
     "neighbours": "coords grid queries stride offsets site_table threads",
@@ -81,9 +80,9 @@ FUNCTIONS = {
     "quantize": "points lengths lengths coords threads",
     "reach": "coords stride offsets flag shape allocator threads",
     "reverse": "table reverse threads",
-    "row_words": "groups inputs arithmetic simd threads",
     "sum_rows": "features index sums maybe_sizes threads",
     "weight_gradient": "features grad table maybe_order weight simd threads",
+    "weighted_gather": "gathered table shares adjoint gather_output simd threads",
 }
 # The native functions that take rows of bfloat16, and those that take an arithmetic.
 STORING = {"moments", "normalize", "normalize_gradient", "weight_gradient"}
@@ -102,7 +101,7 @@ class Scene:
     """Sizes that agree with each other. Each use of an argument's name makes a new value."""
 
     def __init__(self, random, name, is_native):
-        self.random, self.is_native, pick = random, is_native, random.choice
+        self.random, pick = random, random.choice
         is_long = random.random() < 0.15  # enough for several tiles and tasks, or else wide
         rows = [513, 1025, 4097, 9000] if is_long else [0, 1, 1, 2, 3, 7, 16, 33, 65, 130]
         widths = [1, 1, 2, 3, 8, 17] + ([] if is_long else [16, 33, 70, 130, 257])
@@ -122,16 +121,22 @@ class Scene:
         can_round = self.dtype == torch.float32 and self.inputs >= 16
         if can_round and _native.instruction(rounding, self.simd, 1) and random.random() < 0.8:
             self.arithmetic = rounding
+        if name == "join_quantized" and is_native:
+            self.dtype, self.channels = torch.float32, max(self.channels, 16)
+            self.arithmetic = rounding
+            if not _native.instruction(rounding, self.simd, 1):
+                self.simd = "stand-in"
         self.split = random.randint(0, self.channels)
-        is_whole = self.groups == 1 and self.outputs >= 16 and self.dtype in WIDE
-        self.hands_over = is_whole and self.flag()
+        self.can_quantize = self.arithmetic == rounding and self.groups == 1
+        self.requantizes = self.can_quantize and self.outputs >= 16 and self.flag()
+        self.has_table = self.taps > 1 or name != "convolve" or self.flag()
+        self.columns = self.columns if self.has_table else self.rows
         self.adjoint, self.masked, self.item_size = self.flag(), self.flag(), pick([2, 4, 8])
-        self.has_norm = self.flag()
-        self.blend_count = self.rows if self.adjoint else self.columns
+        self.gather_count = self.rows if self.adjoint else self.columns
 
     def __getitem__(self, name):
         if name == "nothing" or (name.startswith("maybe_") and self.flag()):
-            return False if self.is_native else None
+            return None
         value = getattr(self, name.removeprefix("maybe_"))
         return value() if callable(value) else value
 
@@ -182,22 +187,21 @@ class Scene:
 
         def allocate(count):
             sites = torch.empty(count, 1 + self.dimensions, dtype=torch.int32)
-            return to_dlpack(guarded(spoilt(sites, self.random) if spoils else sites))
+            return guarded(spoilt(sites, self.random) if spoils else sites)
 
         return allocate
 
     def packed(self):
-        size = _native.packed_size(to_dlpack(self.weight()), self.arithmetic, self.simd, 1)
+        size = _native.packed_size(self.weight(), self.arithmetic, self.simd, 1)
         return self.numbers(size)
 
     def numbers(self, *shape):
         """Of the type that weights and biases have."""
         return torch.rand(shape, dtype=self.sums_type)
 
-    def words_of(self, rows, groups, channels):
-        width = _native.row_words(groups, channels, self.arithmetic, self.simd, 1)
-        words = self.numbers(rows, width)
-        return words if self.arithmetic in ("float32", "float64") else words.view(torch.int32)
+    def quantized(self, rows, channels):
+        width = _native.encoded_width(channels, self.arithmetic, self.simd, 1)
+        return torch.rand(rows, width).view(torch.int32)
 
     def vector(self):
         return torch.rand(self.channels, dtype=torch.promote_types(self.dtype, torch.float32))
@@ -217,13 +221,17 @@ class Scene:
     some_features = lambda s: s.floats(s.rows + 1, s.channels)
     grad = lambda s: s.floats(s.columns, s.results)
     bias = lambda s: s.numbers(s.results)
-    norm_vector = lambda s: s.has_norm and s.bias()
     weight = lambda s: s.numbers(s.groups, s.outputs, s.inputs, s.taps)
-    words = lambda s: s.words_of(s.rows, s.groups, s.inputs)
-    next_words = lambda s: s.hands_over and s.words_of(s.columns, 1, s.outputs)
-    output = lambda s: s["maybe_grad"] if s.hands_over else s.grad()
+    activation = lambda s: s.random.choice(["relu", "leaky_relu", "silu", "gelu", "gelu_tanh"])
+    input_rows = lambda s: (
+        s.quantized(s.rows, s.inputs) if s.can_quantize and s.flag() else s.features()
+    )
+    table_if_needed = lambda s: s.table() if s.has_table else None
+    quantized_output = lambda s: s.quantized(s.columns, s.outputs) if s.requantizes else None
+    output = lambda s: s["maybe_grad"] if s.requantizes else s.grad()
     first_part = lambda s: s.floats(s.rows, s.split)
-    second_part = lambda s: s.split < s.channels and s.floats(s.rows, s.channels - s.split)
+    second_part = lambda s: s.floats(s.rows, s.channels - s.split)
+    joined = lambda s: s.quantized(s.rows, s.channels)
     batches = lambda s: torch.tensor(s.count)
     filters = lambda s: s.floats(s.positions, s.results, s.channels, s.taps)
     table = site_table = lambda s: s.entries(s.rows, s.taps, s.columns)
@@ -239,8 +247,8 @@ class Scene:
     pooled = lambda s: s.floats(s.columns, s.channels)
     pooled_winners = lambda s: s.pooled().int()
     shares = lambda s: s.floats(s.taps, s.columns)
-    blended = lambda s: s.pooled() if s.adjoint else s.features()
-    blend_output = lambda s: s.features() if s.adjoint else s.pooled()
+    gathered = lambda s: s.pooled() if s.adjoint else s.features()
+    gather_output = lambda s: s.features() if s.adjoint else s.pooled()
 
 
 def guarded(tensor, slack=0):
@@ -359,6 +367,18 @@ def described(value):
     return repr(value)
 
 
+def in_records(name, flat, scene):
+    """A native function's arguments, with the fields of each record gathered in a tuple."""
+    if name.startswith("normalize"):
+        return flat[0], tuple(flat[1:6]), *flat[6:]
+    if name != "convolve":
+        return flat
+    norm, activation = (
+        tuple(each) if scene.flag() else None for each in (flat[11:16], flat[16:18])
+    )
+    return flat[0], tuple(flat[1:7]), *flat[7:10], (flat[10], norm, activation), *flat[18:]
+
+
 def call_operator(name, arguments, differentiates):
     floats = [a for a in arguments if isinstance(a, Tensor) and a.is_floating_point()]
     for tensor in floats:
@@ -392,9 +412,7 @@ def run(random, folder):
     torch.set_num_threads(scene.threads)
     try:
         if is_native:
-            getattr(_native, name)(
-                *(to_dlpack(a) if isinstance(a, Tensor) else a for a in arguments)
-            )
+            getattr(_native, name)(*in_records(name, arguments, scene))
         else:
             call_operator(name, arguments, changes > 0 and not asks_much and scene.flag())
     except Exception as error:

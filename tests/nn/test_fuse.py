@@ -17,7 +17,7 @@ import sparseconv.compat.minkowski as ME
 import sparseconv.compat.sparseconvnet as scn
 import sparseconv.compat.spconv as spconv
 from sparseconv import nn
-from sparseconv.backends import cpu_words
+from sparseconv.backends import cpu_weights
 from sparseconv.compat.minkowski.modules.resnet_block import Bottleneck
 
 
@@ -39,9 +39,9 @@ def layer_by_layer(model, x):
 @pytest.fixture
 def packs(monkeypatch):
     """The weights that the CPU backend has packed to keep."""
-    weights, pack = [], cpu_words._packed
+    weights, pack = [], cpu_weights._packed
     monkeypatch.setattr(
-        cpu_words, "_packed", lambda *given: weights.append(given[0].shape) or pack(*given)
+        cpu_weights, "_packed", lambda *given: weights.append(given[0].shape) or pack(*given)
     )
     return weights
 
@@ -272,14 +272,14 @@ def test_the_edits_that_a_fused_model_sees(packs):
 
 
 def test_packed_weights_die_with_their_layer(monkeypatch):
-    kept, pack = [], cpu_words._packed
+    kept, pack = [], cpu_weights._packed
 
     def watched(*given):
         kept.append(weakref.ref(packed := pack(*given)))
         return packed
 
     fused = sc.fuse(torch.nn.Sequential(nn.ResidualBlock(4, 4).double()))
-    monkeypatch.setattr(cpu_words, "_packed", watched)
+    monkeypatch.setattr(cpu_weights, "_packed", watched)
     gc.disable()
     try:
         fused(cloud())

@@ -81,11 +81,11 @@ def test_in_inference_a_block_is_one_kernel_for_each_convolution(monkeypatch, fu
     block, x, kernels = disturbed(nn.ResidualBlock(4, 6)).eval(), cloud(), []
     block = sc.fuse(block) if fused else block
     block(x)
-    call = cpu.call
-    monkeypatch.setattr(cpu, "call", lambda k, *a: kernels.append(k.__name__) or call(k, *a))
+    convolve = cpu.module.convolve
+    monkeypatch.setattr(cpu.module, "convolve", lambda *a: kernels.append(1) or convolve(*a))
     with torch.profiler.profile() as profile:
         block(x)
-    assert kernels == ["gather_multiply"] * 3
+    assert len(kernels) == 3
     assert not {"aten::add", "aten::relu", "aten::relu_"} & {e.name for e in profile.events()}
 
 

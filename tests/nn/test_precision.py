@@ -15,7 +15,7 @@ import sparseconv.compat.minkowski as ME
 import sparseconv.compat.sparseconvnet as scn
 import sparseconv.compat.spconv as spconv
 from sparseconv import nn
-from sparseconv.backends import cpu, cpu_words, placement
+from sparseconv.backends import cpu, cpu_weights, placement
 from sparseconv.compat.minkowski.modules.resnet_block import BasicBlock
 
 TOLERANCES = {"bfloat16": 0.01, "int8": 0.04}
@@ -84,7 +84,7 @@ def test_a_network_is_near_float32_and_the_same_with_and_without_words(
     found = fused(x).features
     assert found.dtype == torch.float32
     assert 1e-6 < error(found, sc.fuse(model)(x).features) < TOLERANCES[precision]
-    monkeypatch.setattr(cpu_words, "wanted_by", lambda *_: None)
+    monkeypatch.setattr(cpu_weights, "wanted_by", lambda *_: None)
     assert torch.equal(found, fused(x).features)
 
 
@@ -93,9 +93,9 @@ def test_within_blocks_rows_are_rounded_as_they_are_stored(monkeypatch, precisio
     fused, passes, encoded = (
         sc.fuse(nn.Sequential(*blocks), precision=precision),
         [],
-        cpu_words.encoded,
+        cpu_weights.encoded,
     )
-    monkeypatch.setattr(cpu_words, "encoded", lambda *given: passes.append(1) or encoded(*given))
+    monkeypatch.setattr(cpu_weights, "encoded", lambda *given: passes.append(1) or encoded(*given))
     fused(cloud())
     assert len(passes) == 1  # for the rows of the exact stem
 
@@ -120,13 +120,13 @@ def test_a_layer_that_changes_while_its_block_runs_is_an_error_and_not_nan(preci
 
 def test_a_layer_takes_its_words_though_another_thread_has_packed_it_anew(monkeypatch, precision):
     fused, x = sc.fuse(nn.Sequential(conv(), conv(), conv()), precision=precision), cloud()
-    expected, hand_over = fused(x).features, cpu_words.hand_over
+    expected, hand_over = fused(x).features, cpu_weights.hand_over
 
     def interrupted(*given):
         fused[2]._packing.packed = None
         return hand_over(*given)
 
-    monkeypatch.setattr(cpu_words, "hand_over", interrupted)
+    monkeypatch.setattr(cpu_weights, "hand_over", interrupted)
     assert torch.equal(fused(x).features, expected)
 
 

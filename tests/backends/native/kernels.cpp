@@ -1,6 +1,6 @@
 // The CPU kernels against plain loops, with no Python, so that it can be built for any processor.
 // With -DWIDE it runs every instruction set's shapes of block on whatever instructions the compiler
-// may use, with a stand-in for each narrow multiply.
+// may use, with an emulation of each narrow multiply.
 #include <cmath>
 #include <cstdio>
 #include <random>
@@ -11,8 +11,8 @@
 #include "../../../csrc/cpu/sites.h"
 
 #ifdef WIDE
+#include "../../../csrc/cpu/simd_amx.h"
 #include "../../../csrc/cpu/simd_kernels.h"
-#include "../../../csrc/cpu/simd_units.h"
 #endif
 
 using namespace sparseconv;
@@ -29,26 +29,27 @@ std::vector<float> noise(i64 size) {
   return values;
 }
 
-void compare(const char* what, const std::vector<float>& ours, const std::vector<double>& exact) {
+void compare(const char* what, const std::vector<float>& ours, const std::vector<double>& exact,
+             double limit = 1e-3) {
   bool close = true;
-  for (std::size_t at = 0; at < ours.size(); ++at) close &= std::abs(ours[at] - exact[at]) < 1e-3;
+  for (std::size_t at = 0; at < ours.size(); ++at) close &= std::abs(ours[at] - exact[at]) < limit;
   ++cases, failures += !close;
   if (!close) std::printf("%s is wrong in case %d\n", what, cases);
 }
 
-// Whole numbers from `low` to `high`, which every format holds exactly.
-std::vector<float> whole(i64 size, int low, int high) {
+// Integers from `low` to `high`, which every format holds exactly.
+std::vector<float> integers(i64 size, int low, int high) {
   std::vector<float> values(size);
   for (float& value : values) value = low + int(generator() % (high - low + 1));
   return values;
 }
 
 // Rows of both kinds that bytes have, at several scales.
-std::vector<float> whole_rows(i64 rows, i64 channels) {
+std::vector<float> int8_rows(i64 rows, i64 channels) {
   std::vector<float> values;
   for (i64 row = 0; row < rows; ++row) {
     const bool is_signed = generator() % 2;
-    auto own = whole(channels, is_signed ? -127 : 0, is_signed ? 127 : 255);
+    auto own = integers(channels, is_signed ? -127 : 0, is_signed ? 127 : 255);
     own[generator() % channels] = is_signed ? -127 : 255;
     for (const float value : own) values.push_back(value / (64 << row % 3));
   }
@@ -60,8 +61,8 @@ void check_convolution(const Kernels<S>& kernels, i64 rows, i64 inputs, i64 outp
   constexpr i64 kTaps = 3;
   std::vector<i32> entries(kTaps * rows);
   for (i32& entry : entries) entry = generator() % 2 ? generator() % rows : kNoRow;
-  const auto x = whole_rows(rows, inputs), grad = whole(rows * outputs, -3, 3);
-  const auto w = whole(outputs * inputs * kTaps, -64, 64), bias = whole(outputs, -9, 9);
+  const auto x = int8_rows(rows, inputs), grad = integers(rows * outputs, -3, 3);
+  const auto w = integers(outputs * inputs * kTaps, -64, 64), bias = integers(outputs, -9, 9);
   std::vector<double> y(grad.begin(), grad.end()), dw(w.size());
   for (i64 row = 0; row < rows; ++row) {
     for (i64 o = 0; o < outputs; ++o) {
@@ -79,14 +80,15 @@ void check_convolution(const Kernels<S>& kernels, i64 rows, i64 inputs, i64 outp
   const Table table{{entries.data(), kTaps, rows}, nullptr};
   const std::vector<S> stored(x.begin(), x.end()), stored_grad(grad.begin(), grad.end());
   const Matrix<const S> input{stored.data(), rows, inputs};
-  const i64 width = row_words(inputs, kernels.format);
-  std::vector<float> words(rows * width, NAN), result(w.size(), NAN);
+  const i64 width = encoded_width(inputs, kernels.format);
+  std::vector<float> encoded(rows * width, NAN), result(w.size(), NAN);
   std::vector<S> output(y.size(), NAN);
-  encode<S>(input, {}, 1, {words.data(), width}, kernels, kThreads);
-  gather_multiply<S, float>({words.data(), rows, width},
-                            {w.data(), 1, outputs, inputs, kTaps, 0, inputs * kTaps, kTaps, 1},
-                            nullptr, false, {bias.data(), stored_grad.data(), 0.25f}, table,
-                            {{output.data(), rows, outputs}, {}}, kernels, kThreads);
+  encode<S>(input, {}, 1, {encoded.data(), width}, kernels, kThreads);
+  gather_multiply<S, float>(
+      {encoded.data(), rows, width},
+      {w.data(), 1, outputs, inputs, kTaps, 0, inputs * kTaps, kTaps, 1}, nullptr, false,
+      {nullptr, bias.data(), stored_grad.data(), {Activation::kLeakyRelu, 0.25}}, table,
+      {{output.data(), rows, outputs}, {}}, kernels, kThreads);
   compare("gather_multiply", {output.begin(), output.end()}, y);
   if (!kernels.outer_product) return;
   weight_gradient<S, float>(input, {stored_grad.data(), rows, outputs}, table,
@@ -113,18 +115,35 @@ void check_multiply(const char* name, const Kernels<S>& kernels) {
 
 #ifdef WIDE
 template <class S, int VectorBytes, int Registers, Format Kind, int Spare = 2>
-void check_stand_in(const char* name) {
+void check_emulated(const char* name) {
   const auto kernels = kernels_for<S, VectorBytes, Registers>(compact_one_by_one);
   check_multiply(name,
-                 kernels.with(multiply_by<S, VectorBytes, Registers, StandIn<Kind, Spare>>()));
+                 kernels.with(multiply_by<S, VectorBytes, Registers, Emulated<Kind, Spare>>()));
 }
 
 template <class S, Format Kind>
-void check_unit(const char* name) {
+void check_amx(const char* name) {
   const auto kernels = kernels_for<S, 64, 32>(compact_one_by_one);
-  check_multiply(name, kernels.with(multiply_on<S, StandInUnit<Kind, 16>>()));
+  check_multiply(name, kernels.with(multiply_by_tiles<S, EmulatedAmx<Kind, 16>>()));
 }
 #endif
+
+// The smooth activations, against the C library, on a count that leaves part of a vector over.
+void check_activations(const Kernels<float>& kernels) {
+  for (const auto kind : {Activation::kSilu, Activation::kGelu, Activation::kGeluTanh}) {
+    std::vector<float> values = noise(1001);
+    std::vector<double> exact;
+    for (float& value : values) {
+      const double x = value *= 4;
+      const double inner = std::sqrt(2 / std::acos(-1.0)) * (x + 0.044715 * x * x * x);
+      exact.push_back(kind == Activation::kSilu   ? x / (1 + std::exp(-x))
+                      : kind == Activation::kGelu ? x * std::erfc(-x / std::sqrt(2.0)) / 2
+                                                  : x * (1 + std::tanh(inner)) / 2);
+    }
+    kernels.finish_rows({nullptr, nullptr, nullptr, {kind}}, {values.data(), 143, 7});
+    compare("an activation", values, exact, 4e-6);
+  }
+}
 
 void check_norm(const Kernels<float>& kernels, i64 rows, i64 channels) {
   const auto x = noise(rows * channels), weight = noise(channels), bias = noise(channels);
@@ -166,17 +185,17 @@ void check_sites(i32 rows) {
 int main() {
 #ifdef WIDE
   const SimdLevel level = simd_level<64, 32>("avx512");
-  check_stand_in<float, 32, 16, Format::kBytes, 3>("avx2 int8");
-  check_stand_in<float, 32, 16, Format::kBytes>("avx2+vnni int8");
-  check_stand_in<float, 64, 32, Format::kBytes, 3>("avx512 int8");
-  check_stand_in<float, 64, 32, Format::kBytes>("avx512+vnni int8");
-  check_unit<float, Format::kBytes>("avx512+amx int8");
-  check_unit<float, Format::kPairs>("avx512+amx as bfloat16");
-  check_unit<BFloat16, Format::kPairs>("avx512+amx bfloat16");
-  check_stand_in<float, 16, 32, Format::kSignedBytes>("neon+dot int8");
-  check_stand_in<float, 64, 32, Format::kPairs>("avx512+vnni+bf16 as bfloat16");
-  check_stand_in<BFloat16, 64, 32, Format::kPairs>("avx512+vnni+bf16 bfloat16");
-  check_stand_in<BFloat16, 16, 32, Format::kPairs>("neon+dot+bf16 bfloat16");
+  check_emulated<float, 32, 16, Format::kBytes, 3>("avx2 int8");
+  check_emulated<float, 32, 16, Format::kBytes>("avx2+vnni int8");
+  check_emulated<float, 64, 32, Format::kBytes, 3>("avx512 int8");
+  check_emulated<float, 64, 32, Format::kBytes>("avx512+vnni int8");
+  check_amx<float, Format::kBytes>("avx512+amx int8");
+  check_amx<float, Format::kPairs>("avx512+amx as bfloat16");
+  check_amx<BFloat16, Format::kPairs>("avx512+amx bfloat16");
+  check_emulated<float, 16, 32, Format::kSignedBytes>("neon+dot int8");
+  check_emulated<float, 64, 32, Format::kPairs>("avx512+vnni+bf16 as bfloat16");
+  check_emulated<BFloat16, 64, 32, Format::kPairs>("avx512+vnni+bf16 bfloat16");
+  check_emulated<BFloat16, 16, 32, Format::kPairs>("neon+dot+bf16 bfloat16");
 #else
   const SimdLevel& level = simd_levels().back();
   for (const Multiply<float>* multiply : {level.as_int8, level.as_bfloat16}) {
@@ -186,6 +205,7 @@ int main() {
   check_multiply((level.name + std::string(" float32")).c_str(), level.float32);
   check_multiply((level.name + std::string(" bfloat16")).c_str(), level.bfloat16);
   for (const i64 channels : {1, 7, 16, 33, 130}) check_norm(level.float32, 700, channels);
+  check_activations(level.float32);
   check_sites(20'000);
   return failures > 0;
 }

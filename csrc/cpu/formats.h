@@ -8,8 +8,8 @@
 
 namespace sparseconv {
 
-// In both formats of bytes a row has a scale of its own, and is whole multiples of it: 0 to 255, or
-// -127 to 127 if it has a negative number. Its header is that scale, negated in the second case.
+// In both formats of bytes a row has a scale of its own, and is integer multiples of it: 0 to 255,
+// or -127 to 127 if it has a negative number. Its header is that scale, negated in the second case.
 // The instruction takes one of the two ranges, so the other is stored shifted by 128. A panel's
 // header is the sums to start from, which undo the shift: a row of them for each case.
 enum class Format {
@@ -33,10 +33,10 @@ constexpr i64 panel_header(Format format) { return has_bytes(format) ? 2 : 0; }
 constexpr i64 depth_of(i64 channels, Format format) {
   return divide_up(channels, word_channels(format));
 }
-constexpr i64 row_words(i64 channels, Format format) {
+constexpr i64 encoded_width(i64 channels, Format format) {
   return row_header(format) + depth_of(channels, format);
 }
-constexpr i64 panel_words(i64 channels, Format format) {
+constexpr i64 panel_height(i64 channels, Format format) {
   return panel_header(format) + depth_of(channels, format);
 }
 

@@ -1,4 +1,4 @@
-// Making the words of each format from rows and weights. Included as simd_vectors.h is.
+// Encoding rows and weights in each format. Included as simd_vectors.h is.
 #pragma once
 
 #include "simd_vectors.h"
@@ -9,17 +9,17 @@ namespace {
 template <class S, int Lanes, Format Kind>
 struct Encoding {
   using T = Sum<S>;
-  using Numbers = Vector<T, Lanes>;
+  using Floats = Vector<T, Lanes>;
   using Bits = Vector<u32, Lanes>;
 
-  // A float from 2^23 to 2^24 is a whole number, which its low bits hold.
-  static constexpr float kWhole = 0x1.8p23f;
+  // A float from 2^23 to 2^24 is an integer, which its low bits hold.
+  static constexpr float kRounder = 0x1.8p23f;
   static constexpr float kLeastPeak = 0x1p-100f;  // so that a row's scale has an inverse
 
-  static void encode_row(const S* row, i64 channels, const T* gains, T* words) {
+  static void encode_row(const S* row, i64 channels, const T* channel_scales, T* words) {
     if constexpr (has_bytes(Kind)) {
-      gains ? quantize<true>(row, channels, gains, words)
-            : quantize<false>(row, channels, gains, words);
+      channel_scales ? quantize<true>(row, channels, channel_scales, words)
+                     : quantize<false>(row, channels, channel_scales, words);
     } else if constexpr (Kind == Format::kPairs) {
       words[(channels - 1) / 2] = 0;
       convert<Lanes>(row, reinterpret_cast<BFloat16*>(words), channels);
@@ -28,7 +28,7 @@ struct Encoding {
     }
   }
 
-  // For bytes, the weights are whole numbers already.
+  // For bytes, the weights are integers already.
   static void encode_panel(const T* weights, i64 inputs, i64 width, T* words) {
     constexpr int kChannels = word_channels(Kind), kBits = 32 / kChannels;
     if constexpr (Kind != Format::kExact) {
@@ -37,12 +37,12 @@ struct Encoding {
           Bits word = {};
           SC_UNROLL for (int part = 0; part < kChannels; ++part) {
             if (first + part == inputs) break;
-            const Numbers values = load<Lanes>(weights + (first + part) * width + at);
-            const Bits bits = has_bytes(Kind) ? Bits(values + kWhole) & 0xff
+            const Floats values = load<Lanes>(weights + (first + part) * width + at);
+            const Bits bits = has_bytes(Kind) ? Bits(values + kRounder) & 0xff
                                               : rounded<Lanes>(values) >> (32 - kBits);
             word |= bits << part * kBits;
           }
-          store<Lanes>(words + at, Numbers(word));
+          store<Lanes>(words + at, Floats(word));
         }
       }
     }
@@ -60,10 +60,9 @@ struct Encoding {
       const i64 start = start_of(index);
       const i64 second = kRows == 2 && index + 1 < job.count ? start_of(index + 1) : size;
       for (i64 at = 0; at < width; at += Lanes) {
-        Numbers words = load_within(job.matrix.data, start + at, size);
+        Floats words = load_within(job.matrix.data, start + at, size);
         if constexpr (kRows == 2) {
-          words =
-              Numbers(Bits(words) >> 16 | Bits(load_within(job.matrix.data, second + at, size)));
+          words = Floats(Bits(words) >> 16 | Bits(load_within(job.matrix.data, second + at, size)));
         }
         store<Lanes>(to + at, words);
       }
@@ -72,22 +71,23 @@ struct Encoding {
 
  private:
   // Zero for what lies past `size`.
-  static SC_INLINE Numbers load_within(const S* data, i64 at, i64 size) {
+  static SC_INLINE Floats load_within(const S* data, i64 at, i64 size) {
     if (__builtin_expect(at + Lanes <= size, true)) return load<Lanes>(data + at);
     T last[Lanes] = {};
     for (i64 lane = 0; at + lane < size; ++lane) last[lane] = data[at + lane];
     return load<Lanes>(last);
   }
 
-  template <bool HasGains>
-  static SC_INLINE void quantize(const float* row, i64 channels, const float* gains, float* words) {
+  template <bool HasScales>
+  static SC_INLINE void quantize(const float* row, i64 channels, const float* channel_scales,
+                                 float* words) {
     const i64 last = channels - Lanes;  // The last vector overlaps the one before.
     // As integers, the bits order magnitudes, with infinity and NaN greatest.
     Bits magnitudes = {}, highest = {};
     for (i64 next = 0; next < channels; next += Lanes) {
       const i64 at = next < last ? next : last;
-      const Bits bits =
-          Bits(HasGains ? load<Lanes>(row + at) * load<Lanes>(gains + at) : load<Lanes>(row + at));
+      const Bits bits = Bits(HasScales ? load<Lanes>(row + at) * load<Lanes>(channel_scales + at)
+                                       : load<Lanes>(row + at));
       const Bits magnitude = bits & 0x7fffffff;
       magnitudes = magnitude > magnitudes ? magnitude : magnitudes;
       highest = bits > highest ? bits : highest;
@@ -97,26 +97,26 @@ struct Encoding {
     const float peak = found < kLeastPeak ? kLeastPeak : found, steps = is_signed ? 127 : 255;
     const float scale = peak < __builtin_inff() ? peak / steps : __builtin_nanf("");
     const float inverse = steps / peak;
-    const float zero = kWhole + (is_signed == (Kind == Format::kBytes) ? 128 : 0);
+    const float zero = kRounder + (is_signed == (Kind == Format::kBytes) ? 128 : 0);
 
     words[0] = is_signed ? -scale : scale;
     words[depth_of(channels, Kind)] = 0;
     std::uint8_t* const bytes = reinterpret_cast<std::uint8_t*>(words + 1);
     for (i64 next = 0; next < channels; next += Lanes) {
       const i64 at = next < last ? next : last;
-      const Numbers values =
-          HasGains ? load<Lanes>(row + at) * load<Lanes>(gains + at) : load<Lanes>(row + at);
+      const Floats values = HasScales ? load<Lanes>(row + at) * load<Lanes>(channel_scales + at)
+                                      : load<Lanes>(row + at);
       store<Lanes>(bytes + at, truncated<std::uint8_t, Lanes>(Bits(fused(values, inverse, zero))));
     }
   }
 
   // values * factor + addend, rounded once. Compilers make one instruction of it.
-  static SC_INLINE Numbers fused(Numbers values, float factor, float addend) {
+  static SC_INLINE Floats fused(Floats values, float factor, float addend) {
 #if defined(__x86_64__)
     if constexpr (Lanes == 4) {  // SSE2 has none, but a double holds the product.
       using Wide = Vector<double, Lanes>;
       const Wide exact = __builtin_convertvector(values, Wide) * double{factor};
-      return __builtin_convertvector(exact + double{addend}, Numbers);
+      return __builtin_convertvector(exact + double{addend}, Floats);
     }
 #endif
     return values * factor + addend;

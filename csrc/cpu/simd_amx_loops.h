@@ -1,9 +1,9 @@
-// The matrix loop for a matrix unit, whose registers each hold a square of words. It reads the same
+// The matrix loop for Intel's AMX, whose registers each hold a tile of words. It reads the same
 // rows and panels as the loop of simd_multiply.h. Included as simd_vectors.h is.
 //
-// A `Unit` is a class with these members. Its registers last as long as an object of it does.
+// `Tiles` is a class with these members. Its registers last as long as an object of it does.
 //   kName, kFormat
-//   kSide                        of a square, which is also the lanes of a vector
+//   kSide                        of a tile, which is also the lanes of a vector
 //   clear<R>(), load<R>(from, stride), store<R>(to, stride)
 //   add<Sums, Rows, Weights>()   adds the product of two registers to a third
 //   first(words, count)          a vector of so many words, and then zeros
@@ -14,12 +14,12 @@
 namespace sparseconv {
 namespace {
 
-template <class Unit>
-class Squares {
-  static constexpr int kSide = Unit::kSide;
-  static constexpr i64 kBlock = 2 * kSide;  // A block of sums is two squares by two.
+template <class Tiles>
+class AmxLoops {
+  static constexpr int kSide = Tiles::kSide;
+  static constexpr i64 kBlock = 2 * kSide;  // A block of sums is two tiles by two.
   static constexpr i64 kFetchedLines = 8;   // of the lookahead, at each step down a panel
-  using Numbers = Vector<float, kSide>;
+  using Floats = Vector<float, kSide>;
 
  public:
   static constexpr int kMaxVectors = 8;
@@ -36,20 +36,20 @@ class Squares {
           store<kSide>(rows + word * kBlock, load<kSide>(row + word));
         }
         if (word < job.depth) {
-          store<kSide>(rows + word * kBlock, Unit::first(row + word, job.depth - word));
+          store<kSide>(rows + word * kBlock, Tiles::first(row + word, job.depth - word));
         }
       }
     };
 
     const auto add = [&](i64 pair, i64 column, auto vectors, const float* products) {
       float* const to = job.sums + job.targets[pair] * job.sums_stride + column;
-      const float header = has_bytes(Unit::kFormat) ? row_of(pair)[-1] : 0;
+      const float header = has_bytes(Tiles::kFormat) ? row_of(pair)[-1] : 0;
       for (int at = 0; at < vectors * kSide; at += kSide) {
-        Numbers part = load<kSide>(products + at);
-        if constexpr (has_bytes(Unit::kFormat)) {
-          using Whole = Vector<i32, kSide>;
-          const Numbers start = load<kSide>(starts_for(header, job.panel, job.width) + column + at);
-          part = __builtin_convertvector(Whole(part) + Whole(start), Numbers);
+        Floats part = load<kSide>(products + at);
+        if constexpr (has_bytes(Tiles::kFormat)) {
+          using Integers = Vector<i32, kSide>;
+          const Floats start = load<kSide>(starts_for(header, job.panel, job.width) + column + at);
+          part = __builtin_convertvector(Integers(part) + Integers(start), Floats);
           part *= __builtin_fabsf(header);
         }
         store<kSide>(to + at, load<kSide>(to + at) + part);
@@ -81,7 +81,7 @@ class Squares {
   }
 
  private:
-  // A panel as whole squares: its last rows are a copy, with zeros after them.
+  // A panel as whole tiles: its last rows are a copy, with zeros after them.
   class Panel {
    public:
     const i64 depth, width;
@@ -90,8 +90,7 @@ class Squares {
         : depth(depth), width(width), words_(words), whole_(depth / kSide * kSide) {
       const float* const last = words + whole_ * width;
       for (i64 at = 0; whole_ < depth && at < kSide * width; at += kSide) {
-        store<kSide>(rest_ + at,
-                     at < (depth - whole_) * width ? load<kSide>(last + at) : Numbers{});
+        store<kSide>(rest_ + at, at < (depth - whole_) * width ? load<kSide>(last + at) : Floats{});
       }
     }
 
@@ -115,9 +114,9 @@ class Squares {
 
   // Multiplies a matrix of `height` rows by a panel, a block at a time.
   //
-  // `fill(first, count, rows)` lays some rows out as squares: word `d` of row `r` goes to
-  // [d / kSide][r][d % kSide], with zeros up to a whole square. `add(row, column, vectors,
-  // products)` takes part of a row of the result. Both run while the unit works on another block.
+  // `fill(first, count, rows)` lays some rows out as tiles: word `d` of row `r` goes to
+  // [d / kSide][r][d % kSide], with zeros up to a whole tile. `add(row, column, vectors,
+  // products)` takes part of a row of the result. Both run while AMX works on another block.
   template <class Fill, class Add>
   static SC_INLINE void product(i64 height, const Panel& panel, Fill fill, Add add,
                                 Lookahead& lookahead) {
@@ -135,20 +134,20 @@ class Squares {
       }
     };
 
-    Unit unit;
+    Tiles tiles;
     fill(0, std::min(kBlock, height), rows);
     for (i64 first = 0; first < height; first += kBlock, std::swap(rows, next_rows)) {
       for (i64 column = 0; column < panel.width; column += kBlock) {
         const Block block{first, std::min(kBlock, height - first), column,
                           std::min(kBlock, panel.width - column)};
-        multiply(unit, block, rows, panel, lookahead);
+        multiply(tiles, block, rows, panel, lookahead);
         if (column == 0) fill(first + kBlock, std::min(kBlock, height - first - kBlock), next_rows);
         add_finished();
-        unit.template store<0>(&products[0][0], kBlock);
-        if (block.is_wide()) unit.template store<1>(&products[0][kSide], kBlock);
-        if (block.is_tall()) unit.template store<2>(&products[kSide][0], kBlock);
+        tiles.template store<0>(&products[0][0], kBlock);
+        if (block.is_wide()) tiles.template store<1>(&products[0][kSide], kBlock);
+        if (block.is_tall()) tiles.template store<2>(&products[kSide][0], kBlock);
         if (block.is_tall() && block.is_wide()) {
-          unit.template store<3>(&products[kSide][kSide], kBlock);
+          tiles.template store<3>(&products[kSide][kSide], kBlock);
         }
         finished = block;
       }
@@ -157,23 +156,23 @@ class Squares {
   }
 
   // Registers 0 to 3 take the block's sums, 4 and 5 its rows, and 6 and 7 its weights.
-  static SC_INLINE void multiply(Unit& unit, Block block, const float* rows, const Panel& panel,
+  static SC_INLINE void multiply(Tiles& tiles, Block block, const float* rows, const Panel& panel,
                                  Lookahead& lookahead) {
-    unit.template clear<0>(), unit.template clear<1>();
-    unit.template clear<2>(), unit.template clear<3>();
+    tiles.template clear<0>(), tiles.template clear<1>();
+    tiles.template clear<2>(), tiles.template clear<3>();
     for (i64 word = 0; word < panel.depth; word += kSide, rows += kSide * kBlock) {
       const float* const weights = panel[word] + block.column;
-      unit.template load<4>(rows, kSide);
-      unit.template load<6>(weights, panel.width);
-      unit.template add<0, 4, 6>();
+      tiles.template load<4>(rows, kSide);
+      tiles.template load<6>(weights, panel.width);
+      tiles.template add<0, 4, 6>();
       if (block.is_wide()) {
-        unit.template load<7>(weights + kSide, panel.width);
-        unit.template add<1, 4, 7>();
+        tiles.template load<7>(weights + kSide, panel.width);
+        tiles.template add<1, 4, 7>();
       }
       if (block.is_tall()) {
-        unit.template load<5>(rows + kSide * kSide, kSide);
-        unit.template add<2, 5, 6>();
-        if (block.is_wide()) unit.template add<3, 5, 7>();
+        tiles.template load<5>(rows + kSide * kSide, kSide);
+        tiles.template add<2, 5, 6>();
+        if (block.is_wide()) tiles.template add<3, 5, 7>();
       }
       const i64 lines = std::min<i64>(kFetchedLines, lookahead.end - lookahead.next);
       for (i64 line = 0; line < lines; ++line) __builtin_prefetch(lookahead.next[line], 0, 2);
@@ -182,10 +181,10 @@ class Squares {
   }
 };
 
-// A matrix unit's `Multiply`.
-template <class S, class Unit>
-constexpr Multiply<S> multiply_on() {
-  return multiply_with<S, Unit::kSide, Unit::kFormat, Squares<Unit>>(Unit::kName);
+// The `Multiply` of AMX or its emulation.
+template <class S, class Tiles>
+constexpr Multiply<S> multiply_by_tiles() {
+  return multiply_with<S, Tiles::kSide, Tiles::kFormat, AmxLoops<Tiles>>(Tiles::kName);
 }
 
 }  // namespace

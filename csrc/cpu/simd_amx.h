@@ -1,9 +1,9 @@
-// Intel's matrix unit, and a portable stand-in for it. See simd_squares.h for what their members
+// Intel's AMX tiles, and a portable emulation of them. See simd_amx_loops.h for what their members
 // mean, and simd_instructions.h for why they are in assembly.
 #pragma once
 
+#include "simd_amx_loops.h"
 #include "simd_instructions.h"
-#include "simd_squares.h"
 
 namespace sparseconv {
 namespace {
@@ -62,9 +62,9 @@ struct Amx {
 };
 #endif
 
-// What a matrix unit computes, a word at a time.
+// What AMX computes, a word at a time.
 template <Format Kind, int Side>
-struct StandInUnit {
+struct EmulatedAmx {
   static constexpr const char* kName = "stand-in";
   static constexpr Format kFormat = Kind;
   static constexpr int kSide = Side;
@@ -92,7 +92,8 @@ struct StandInUnit {
       for (int word = 0; word < Side; ++word) {
         for (int c = 0; c < Side; ++c) {
           float& sum = registers[Sums][r][c];
-          sum = StandIn<Kind>::add_word(sum, registers[Weights][word][c], registers[Rows][r][word]);
+          sum =
+              Emulated<Kind>::add_word(sum, registers[Weights][word][c], registers[Rows][r][word]);
         }
       }
     }
