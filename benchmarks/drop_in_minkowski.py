@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 import sparseconv.compat.minkowski as ME
-from sparseconv.compat.minkowski.modules.resnet_block import BasicBlock
 
 
 def network(ours: Any) -> torch.nn.Module:
@@ -17,14 +16,14 @@ def network(ours: Any) -> torch.nn.Module:
 class MinkUNet(torch.nn.Module):
     def __init__(self, ours: Any) -> None:
         super().__init__()
-        self.stem = _activated(ours.stem[0], ours.stem[1])
+        self.stem = Activated(ours.stem[0], ours.stem[1])
         self.down = torch.nn.ModuleList(
-            torch.nn.Sequential(_activated(stage.conv, stage.norm), *map(_block, stage.blocks))
+            torch.nn.Sequential(Activated(stage.conv, stage.norm), *map(Block, stage.blocks))
             for stage in ours.down
         )
-        self.up = torch.nn.ModuleList(_activated(stage.conv, stage.norm) for stage in ours.up)
+        self.up = torch.nn.ModuleList(Activated(stage.conv, stage.norm) for stage in ours.up)
         self.up_blocks = torch.nn.ModuleList(
-            torch.nn.Sequential(*map(_block, stage.blocks)) for stage in ours.up
+            torch.nn.Sequential(*map(Block, stage.blocks)) for stage in ours.up
         )
         self.head = ME.MinkowskiLinear(ours.head.in_features, ours.head.out_features)
         self.head.linear.load_state_dict(ours.head.state_dict())
@@ -40,17 +39,30 @@ class MinkUNet(torch.nn.Module):
         return self.head(x).F
 
 
-def _activated(conv: Any, norm: Any) -> torch.nn.Module:
-    return torch.nn.Sequential(_conv(conv), _norm(norm), ME.MinkowskiReLU(inplace=True))
+class Activated(torch.nn.Module):
+    def __init__(self, conv: Any, norm: Any) -> None:
+        super().__init__()
+        self.conv, self.norm, self.relu = _conv(conv), _norm(norm), ME.MinkowskiReLU(inplace=True)
+
+    def forward(self, x: Any) -> Any:
+        return self.relu(self.norm(self.conv(x)))
 
 
-def _block(ours: Any) -> BasicBlock:
-    block = BasicBlock(ours.conv1.in_channels, ours.conv1.out_channels, dimension=3)
-    block.conv1, block.norm1 = _conv(ours.conv1), _norm(ours.norm1)
-    block.conv2, block.norm2 = _conv(ours.conv2), _norm(ours.norm2)
-    if len(ours.shortcut):
-        block.downsample = torch.nn.Sequential(_conv(ours.shortcut[0]), _norm(ours.shortcut[1]))
-    return block
+class Block(torch.nn.Module):
+    """It calls each layer and adds in place, as models that bring their own block do."""
+
+    def __init__(self, ours: Any) -> None:
+        super().__init__()
+        self.first = Activated(ours.conv1, ours.norm1)
+        self.conv, self.norm = _conv(ours.conv2), _norm(ours.norm2)
+        self.downsample, self.relu = None, ME.MinkowskiReLU(inplace=True)
+        if len(ours.shortcut):
+            self.downsample = torch.nn.Sequential(_conv(ours.shortcut[0]), _norm(ours.shortcut[1]))
+
+    def forward(self, x: Any) -> Any:
+        y = self.norm(self.conv(self.first(x)))
+        y += x if self.downsample is None else self.downsample(x)
+        return self.relu(y)
 
 
 def _conv(ours: Any) -> Any:
