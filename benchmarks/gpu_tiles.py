@@ -51,7 +51,8 @@ def calls(key: str, tile: Tile | None) -> Iterator[Callable[[], Tensor]]:
     if tile is not None:
         keys = [key] if kernel == "gradient" else [f"{k} {arithmetic} {width}" for k in KERNELS[:2]]
         tiles.TABLES[device.describe(0).architecture] = dict.fromkeys(keys, tile)
-    tiles.choose.cache_clear(), convolution.matrix_product.cache_clear()
+    for cached in (tiles.choose, convolution.matrix_product, outer_products.tiling):
+        cached.cache_clear()
     for level in LEVELS[kernel]:
         table, cache = table_at(level)
         x, weight = operands(level, int(width), torch.half if arithmetic == "half" else torch.float)
@@ -72,7 +73,7 @@ def candidates(key: str) -> list[Tile]:
     width, depths = int(text), (32, 64, 128) if arithmetic == "half" else (32, 64)
     if kernel == "gradient":
         side = min(triton.next_power_of_2(width), 128)
-        sizes = [(pairs, side, side) for pairs in depths]
+        sizes = [(pairs, side, inputs) for pairs in depths for inputs in {side, min(width, side)}]
     else:
         outputs = {width, min(width, 128), min(width, 64) if kernel != "multiply" else width}
         inputs = [depth for depth in depths if width % depth == 0]

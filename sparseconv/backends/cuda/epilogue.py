@@ -66,10 +66,23 @@ def _activated(x: tl.tensor, slope: tl.tensor, ACTIVATION: tl.constexpr) -> tl.t
     if ACTIVATION == "silu":
         x *= tl.sigmoid(x)
     elif ACTIVATION == "gelu":
-        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)  # The factor is sqrt(1 / 2).
+        x *= _normal_cdf(x)
     elif ACTIVATION == "gelu_tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2 u), so the factor is 2 sqrt(2 / pi).
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     else:
         x = tl.where(x < 0, tl.where(slope == 0, 0.0, x * slope), x)
     return x
+
+
+@triton.jit
+def _normal_cdf(x: tl.tensor) -> tl.tensor:
+    """(1 + erf(x / sqrt(2))) / 2 within 1e-7, by Abramowitz and Stegun's formula 7.1.26.
+
+    `tl.erf` takes so many registers that some tiles would spill them.
+    """
+    t = 1 / (1 + 0.3275911 * 0.7071067811865476 * tl.abs(x))
+    series = 1.421413741 + t * (-1.453152027 + t * 1.061405429)
+    series = t * (0.254829592 + t * (-0.284496736 + t * series))
+    tail = 0.5 * series * tl.exp(-0.5 * x * x)
+    return tl.where(x < 0, tail, 1 - tail)

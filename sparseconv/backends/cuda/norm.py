@@ -10,19 +10,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..reference import FixedNorm, Running
+from ..interface import FixedNorm, Running
 from .norm_blocks import (
-    BLOCK_CHANNELS,
-    BLOCK_ROWS,
-    OPTIONS,
     checked_matrix,
-    cut_into_pieces,
+    for_each_block,
     load_parts,
     new_vectors,
     own_block,
+    sum_over_rows,
 )
 from .operands import floats
-from .programs import Kernel, blocks, gather, is_last, per_channel, put, span
+from .programs import Kernel, gather, is_last, per_channel, put, span
 from .statistics import tracked_moments
 
 
@@ -36,8 +34,11 @@ def batch_norm(
     running: Running | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     features = checked_matrix(features)
+    operands = _checked_operands(features, (weight, bias), residual)
     mean, variance = tracked_moments(features, running)
-    return normalize(features, mean, variance, weight, bias, eps, residual, relu), mean, variance
+    output = torch.empty_like(features)
+    for_each_block(_normalize, features, (mean, variance, *operands, output), eps, relu)
+    return output, mean, variance
 
 
 def normalize(
@@ -51,9 +52,9 @@ def normalize(
     relu: bool,
 ) -> Tensor:
     features = checked_matrix(features)
-    operands = _operands(features, FixedNorm(mean, variance, weight, bias, eps), residual)
+    operands = _checked_operands(features, (mean, variance, weight, bias), residual)
     output = torch.empty_like(features)
-    _for_each_block(_normalize, features, *operands, output, eps, relu=relu)
+    for_each_block(_normalize, features, (*operands, output), eps, relu)
     return output
 
 
@@ -70,20 +71,21 @@ def batch_norm_gradient(
     masked: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     features = checked_matrix(features)
-    operands = _operands(features, FixedNorm(mean, variance, weight, bias, eps), output, grad)
-    grad_weight, grad_bias = sums = new_vectors(features, 2)
-    _find_sums(features, operands, *sums, eps=eps, relu=relu)
+    operands = _checked_operands(features, (mean, variance, weight, bias), output, grad)
+    grad_weight, grad_bias = sums = new_vectors(features)
+    sum_over_rows(_sums, features, (*operands, *sums), eps, relu)
     result = torch.empty_like(features)
     before_relu = torch.empty_like(features) if masked else features.new_empty(0)
-    results = result, before_relu if masked else None
-    _for_each_block(_input_gradient, features, *operands, *sums, None, *results, eps, relu=relu)
+    tensors = *operands, *sums, None, result, before_relu if masked else None
+    for_each_block(_input_gradient, features, tensors, eps, relu)
     return result, grad_weight, grad_bias, before_relu
 
 
 def norm_sums(features: Tensor, norm: FixedNorm, grad: Tensor) -> Tensor:
     features = checked_matrix(features)
+    operands = _checked_operands(features, norm[:4], None, grad)
     sums = features.new_empty(2, features.shape[1], dtype=torch.float32)
-    _find_sums(features, _operands(features, norm, None, grad), *sums, eps=norm.eps, relu=False)
+    sum_over_rows(_sums, features, (*operands, *sums), norm.eps, False)
     return sums
 
 
@@ -91,32 +93,19 @@ def norm_input_gradient(
     features: Tensor, norm: FixedNorm, grad: Tensor, sums: Tensor, count: Tensor
 ) -> Tensor:
     features = checked_matrix(features)
-    operands, result = _operands(features, norm, None, grad), torch.empty_like(features)
+    operands = _checked_operands(features, norm[:4], None, grad)
     operands += floats("the sums", features, features.shape[1:], sums[0], sums[1], count)
-    _for_each_block(_input_gradient, features, *operands, result, None, norm.eps, relu=False)
+    result = torch.empty_like(features)
+    for_each_block(_input_gradient, features, (*operands, result, None), norm.eps, False)
     return result
 
 
-def _operands(features: Tensor, norm: FixedNorm, *matrices: Tensor | None) -> list[Any]:
-    """The norm's four vectors and then the matrices, checked."""
+def _checked_operands(
+    features: Tensor, vectors: tuple[Tensor, ...], *matrices: Tensor | None
+) -> list[Any]:
+    """Vectors with a value for each channel, and then matrices of the features' shape."""
     shape, name = features.shape, "an operand of the norm"
-    return floats(name, features, (shape[1],), *norm[:4]) + floats(name, features, shape, *matrices)
-
-
-def _find_sums(
-    features: Tensor, operands: list[Any], *sums: Tensor, eps: float, relu: bool
-) -> None:
-    programs, scratch, sizes = cut_into_pieces(features, 2)
-    _sums.run(programs, features, *operands, *scratch, *sums, eps, *sizes, relu, options=OPTIONS)
-
-
-def _for_each_block(kernel: Kernel, features: Tensor, *arguments: Any, relu: bool) -> None:
-    rows, channels = features.shape
-    programs, sizes = (
-        blocks(rows, BLOCK_ROWS) * blocks(channels, BLOCK_CHANNELS),
-        (BLOCK_ROWS, BLOCK_CHANNELS),
-    )
-    kernel.run(programs, features, *arguments, rows, channels, *sizes, relu, options=OPTIONS)
+    return floats(name, features, (shape[1],), *vectors) + floats(name, features, shape, *matrices)
 
 
 @triton.jit
@@ -189,14 +178,14 @@ def _before_relu(
 @Kernel
 def _sums(
     features: tl.tensor,
+    partial: tl.tensor,  # [pieces, 2, WIDTH]
+    counters: tl.tensor,
     mean: tl.tensor,
     variance: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     output: tl.tensor,
     grad: tl.tensor,
-    partial: tl.tensor,  # [pieces, 2, WIDTH]
-    counters: tl.tensor,
     grad_weight: tl.tensor,
     grad_bias: tl.tensor,
     eps: tl.float32,

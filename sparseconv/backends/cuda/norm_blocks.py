@@ -1,5 +1,6 @@
 """How the kernels of `statistics` and `norm` cut a matrix into blocks, and a sum into pieces."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,11 +10,12 @@ from torch import Tensor
 
 from . import device
 from .operands import plain_features, require
-from .programs import Options, blocks, shared
+from .programs import Kernel, Options, blocks, shared
 
 BLOCK_CHANNELS, BLOCK_ROWS = 32, 128  # of a program's block
 MAX_PIECES = 256  # at most, into which a sum over the rows is cut
 OPTIONS = Options(warps=8)
+_MAX_SUMS = 3  # that a piece stores for each channel
 
 
 def checked_matrix(features: Tensor) -> Tensor:
@@ -22,23 +24,34 @@ def checked_matrix(features: Tensor) -> Tensor:
     return features
 
 
-def new_vectors(features: Tensor, count: int) -> list[Tensor]:
-    channels = features.shape[1]
-    return [features.new_empty(channels, dtype=torch.float32) for _ in range(count)]
+def new_vectors(features: Tensor) -> tuple[Tensor, Tensor]:
+    """Room for two float32 sums for each channel."""
+    first = features.new_empty(features.shape[1], dtype=torch.float32)
+    return first, torch.empty_like(first)
 
 
-def cut_into_pieces(
-    features: Tensor, sums: int
-) -> tuple[int, tuple[Tensor, Tensor], tuple[int, ...]]:
-    """For a kernel that makes so many sums over the rows: its programs, scratch and sizes."""
+def for_each_block(
+    kernel: Kernel, features: Tensor, tensors: Sequence[Tensor | None], eps: float, relu: bool
+) -> None:
+    """Launches a kernel that works row by row, on `features` and then `tensors`."""
     rows, channels = features.shape
-    pieces, across = (
-        min(blocks(rows, BLOCK_ROWS), MAX_PIECES) or 1,
-        blocks(channels, BLOCK_CHANNELS),
-    )
-    scratch = device.scratch(features, pieces * sums * channels, across)
-    sizes = rows, pieces, channels, MAX_PIECES, BLOCK_ROWS, BLOCK_CHANNELS
-    return pieces * across, scratch, sizes
+    constants = channels, BLOCK_ROWS, BLOCK_CHANNELS, relu
+    launcher = kernel.launcher(features.get_device(), constants, OPTIONS)
+    programs = blocks(rows, BLOCK_ROWS) * blocks(channels, BLOCK_CHANNELS)
+    launcher.launch(programs, (features, *tensors), (eps, rows))
+
+
+def sum_over_rows(
+    kernel: Kernel, features: Tensor, tensors: Sequence[Tensor | None], number: float, *flags: bool
+) -> None:
+    """Launches a kernel that cuts its sums into pieces, on `features`, scratch and `tensors`."""
+    rows, channels = features.shape
+    pieces = min(blocks(rows, BLOCK_ROWS), MAX_PIECES) or 1
+    across = blocks(channels, BLOCK_CHANNELS)
+    scratch = device.scratch(features, pieces * _MAX_SUMS * channels, across)
+    constants = channels, MAX_PIECES, BLOCK_ROWS, BLOCK_CHANNELS, *flags
+    launcher = kernel.launcher(features.get_device(), constants, OPTIONS)
+    launcher.launch(pieces * across, (features, *scratch, *tensors), (number, rows, pieces))
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """A convolution's weight gradient: each tap's sum of outer products, on tensor cores."""
 
 import functools
+from typing import NamedTuple
 
 import torch
 import triton
@@ -11,11 +12,19 @@ from ...cache import TableCache
 from .. import reference
 from . import channelwise, device, schedules, tiles
 from .operands import features_and_table, plain, require
-from .programs import Kernel, blocks, gather_group, multiply_add, put, span
+from .programs import Kernel, Launcher, blocks, gather_group, multiply_add, put, span, split_block
 
 _PROGRAMS = 4  # for each processor
 _ENTRIES_PER_PIECE = 2048  # of the table. Fewer would not repay a sum's trip to memory.
 _SUM_BLOCK = 2048
+
+
+class _Tiling(NamedTuple):
+    """How to launch the products of all layers of one shape, type and device."""
+
+    programs: int  # for each piece of the pairs
+    most_pieces: int
+    launcher: Launcher
 
 
 def weight_gradient(
@@ -28,39 +37,53 @@ def weight_gradient(
     cache: TableCache | None = None,
 ) -> Tensor:
     features, table = features_and_table(features, table)
-    (taps, rows), (input_rows, channels) = table.shape, features.shape
-    grad = plain("grad", grad, features, features.dtype, rows, None)
+    (taps, rows), (input_rows, channels), dtype = table.shape, features.shape, features.dtype
+    grad = plain("grad", grad, features, dtype, rows, None)
     width = grad.shape[1]
     divides = min(groups, width, channels) > 0 and width % groups == channels % groups == 0
     require(divides, "groups does not divide the channels")
     outputs, inputs = width // groups, channels // groups
-    empty = functools.partial(features.new_empty, dtype=torch.float32 if wide else None)
-    result = reference.laid_out(empty, (groups, outputs, inputs, taps), layout)
+    shape = groups, outputs, inputs, taps
+    strides = _strides(shape, None if layout is None else tuple(layout))
+    result = features.new_empty_strided(shape, strides, dtype=torch.float32 if wide else dtype)
     if outputs == inputs == 1:
         return result.copy_(channelwise.depthwise_gradient(features, grad, table))
 
-    gpu, arithmetic = device.describe(features.get_device()), tiles.arithmetic(features.dtype)
-    tile, options, is_tf32 = tiles.choose(gpu, "gradient", arithmetic, outputs, inputs)
-    programs = groups * blocks(outputs, tile.outputs) * blocks(inputs, tile.inputs)
-    pieces = min(_PROGRAMS * gpu.processors // programs, taps * rows // _ENTRIES_PER_PIECE) or 1
-    pairs, elements = schedules.pairs(table, input_rows, cache), groups * outputs * inputs
-    require(elements < 2**31 - _SUM_BLOCK, "one tap of the weight has too many entries")
+    index, elements = features.get_device(), groups * outputs * inputs
+    programs, most_pieces, launcher = tiling(index, tiles.arithmetic(dtype), *shape[:3])
+    pieces = min(most_pieces, taps * rows // _ENTRIES_PER_PIECE) or 1
+    pairs = schedules.pairs(table, input_rows, cache)
     partial = features.new_empty(pieces + taps, elements, dtype=torch.float32)
-    _outer_products.run(
+    launcher.launch(
         programs * (pieces + taps),
-        *(features, grad, partial, *pairs),
-        *(input_rows, rows, taps, pieces),
-        *(groups, outputs, inputs, tile.rows, tile.outputs, tile.inputs, is_tf32),
-        options=options,
+        (features, grad, partial, *pairs),
+        (input_rows, rows, taps, pieces),
     )
     height = 16 if pieces > 4 * taps else 1  # how many of a tap's sums are read at once
-    _sum_slots.run(
+    _sum_slots.launcher(index, (height, _SUM_BLOCK // height)).launch(
         taps * blocks(elements, _SUM_BLOCK // height),
-        *(partial, pairs.bounds, result),
-        *(*result.stride(), elements, outputs, inputs, rows, taps, pieces),
-        *(height, _SUM_BLOCK // height),
+        (partial, pairs.bounds, result),
+        (*strides, elements, outputs, inputs, rows, taps, pieces),
     )
     return result
+
+
+@functools.cache
+def _strides(shape: tuple[int, ...], layout: tuple[int, ...] | None) -> tuple[int, ...]:
+    empty = functools.partial(torch.empty, device="meta")
+    return reference.laid_out(empty, shape, None if layout is None else list(layout)).stride()
+
+
+@functools.cache
+def tiling(index: int, arithmetic: str, groups: int, outputs: int, inputs: int) -> _Tiling:
+    fits = groups * outputs * inputs < 2**31 - _SUM_BLOCK
+    require(fits, "one tap of the weight has too many entries")
+    gpu = device.describe(index)
+    tile, options, is_tf32 = tiles.choose(gpu, "gradient", arithmetic, outputs, inputs)
+    programs = groups * blocks(outputs, tile.outputs) * blocks(inputs, tile.inputs)
+    sizes = tile.rows, tile.outputs, *split_block(tile.inputs)
+    launcher = _outer_products.launcher(index, (groups, outputs, inputs, *sizes, is_tf32), options)
+    return _Tiling(programs, _PROGRAMS * gpu.processors // programs, launcher)
 
 
 @triton.jit
@@ -87,17 +110,22 @@ def _outer_products(
     PAIRS: tl.constexpr,
     COLUMNS: tl.constexpr,
     CHANNELS: tl.constexpr,
+    TAIL: tl.constexpr,
     TF32: tl.constexpr,
 ) -> None:
     """The list of pairs is cut into equal pieces, however unequal the taps are.
 
     What a piece has of a tap is summed in slot `piece + tap`. Both numbers only rise along the
     list, so no slot is wanted twice, and the host knows their count without knowing the pairs'.
+
+    A program owns `COLUMNS` outputs by a block of inputs, which is `CHANNELS` and then a `TAIL`: 96
+    is 64 and 32. The outputs have no tail, since several warps would repeat its products.
     """
-    ACROSS: tl.constexpr = (INPUTS + CHANNELS - 1) // CHANNELS
+    WIDTH: tl.constexpr = CHANNELS + TAIL
+    ACROSS: tl.constexpr = (INPUTS + WIDTH - 1) // WIDTH
     DOWN: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     rest = tl.program_id(0)
-    channel, rest = rest % ACROSS * CHANNELS + tl.arange(0, CHANNELS), rest // ACROSS
+    channel_start, rest = rest % ACROSS * WIDTH, rest // ACROSS
     column, rest = rest % DOWN * COLUMNS + tl.arange(0, COLUMNS), rest // DOWN
     group, slot = rest % GROUPS, (rest // GROUPS).to(tl.int64)
 
@@ -110,7 +138,11 @@ def _outer_products(
     end = tl.minimum((slot - tap + 1) * size, _first_pair(bounds, tap + 1, rows))
     count = (end - start).to(tl.int32)
 
+    channel = channel_start + tl.arange(0, CHANNELS)
     total = tl.zeros((COLUMNS, CHANNELS), tl.float32)
+    if TAIL:
+        tail_channel = channel_start + CHANNELS + tl.arange(0, TAIL)
+        tail = tl.zeros((COLUMNS, TAIL), tl.float32)
     for first in range(0, count, PAIRS):
         pair = first + tl.arange(0, PAIRS)
         source = tl.load(sources + start + pair, pair < count, -1)
@@ -119,10 +151,15 @@ def _outer_products(
         else:
             target = tl.load(targets + start + pair, pair < count, -1)
         values = gather_group(features, source, input_rows, group, channel, GROUPS, INPUTS)
-        grads = gather_group(grad, target, rows, group, column, GROUPS, OUTPUTS)
-        total = multiply_add(tl.trans(grads), values, total, TF32)
+        grads = tl.trans(gather_group(grad, target, rows, group, column, GROUPS, OUTPUTS))
+        total = multiply_add(grads, values, total, TF32)
+        if TAIL:
+            others = gather_group(features, source, input_rows, group, tail_channel, GROUPS, INPUTS)
+            tail = multiply_add(grads, others, tail, TF32)
     matrix = partial + (slot * GROUPS + group) * OUTPUTS * INPUTS
     put(matrix, column, channel, OUTPUTS, INPUTS, total)
+    if TAIL:
+        put(matrix, column, tail_channel, OUTPUTS, INPUTS, tail)
 
 
 @Kernel

@@ -8,16 +8,16 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import reference
-from ..reference import Running
+from ..interface import Running
 from .norm_blocks import (
     BLOCK_CHANNELS,
     MAX_PIECES,
     OPTIONS,
     checked_matrix,
-    cut_into_pieces,
     load_parts,
     new_vectors,
     own_block,
+    sum_over_rows,
 )
 from .operands import floats, plain
 from .programs import Kernel, blocks, gather, is_last, span
@@ -27,7 +27,7 @@ _NOT_IN_KERNEL = None, None, None, 0.0
 
 def tracked_moments(features: Tensor, running: Running | None) -> tuple[Tensor, Tensor]:
     """The mean and the biased variance of a checked matrix. `running` takes them in."""
-    mean, variance = new_vectors(features, 2)
+    mean, variance = new_vectors(features)
     in_kernel = _as_arguments(running, features)
     _find_moments(features, None, mean, variance, in_kernel)
     if in_kernel is _NOT_IN_KERNEL:
@@ -71,9 +71,8 @@ def _as_arguments(running: Running | None, like: Tensor) -> tuple[Any, ...]:
 def _find_moments(
     features: Tensor, count: Tensor | None, mean: Tensor, variance: Tensor, running: tuple[Any, ...]
 ) -> None:
-    programs, scratch, sizes = cut_into_pieces(features, 3)
-    results = count, mean, variance
-    _moments.run(programs, features, *scratch, *results, *running, *sizes, options=OPTIONS)
+    *statistics, momentum = running
+    sum_over_rows(_moments, features, (count, mean, variance, *statistics), momentum)
 
 
 @Kernel

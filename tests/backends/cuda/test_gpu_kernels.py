@@ -235,7 +235,8 @@ def test_a_relu_gives_zero_for_minus_infinity_and_keeps_nan(gpu):
 def test_smooth_activations(gpu, name, define, outputs):
     values = torch.cat([torch.linspace(-8, 8, 65), torch.tensor([-1e30, -99, 99, 1e30, torch.nan])])
     expected = define(values.double()).float()[:, None].expand(-1, outputs)
-    assert_close(activated(gpu, values, Activation(name), outputs), expected, equal_nan=True)
+    actual = activated(gpu, values, Activation(name), outputs)
+    assert_close(actual, expected, rtol=1e-6, atol=1e-6, equal_nan=True)
 
 
 @pytest.mark.parametrize("inputs", [5, 300])  # The second splits the sum.
