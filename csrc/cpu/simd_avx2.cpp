@@ -1,10 +1,12 @@
 #ifdef __x86_64__
+#include <immintrin.h>
+
 #include "simd.h"
 
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx2,fma"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx2,fma,popcnt"))), apply_to = function)
 #else
-#pragma GCC target("avx2,fma")
+#pragma GCC target("avx2,fma,popcnt")
 #endif
 
 #include "simd_instructions.h"
@@ -12,7 +14,34 @@
 
 namespace sparseconv {
 
-const SimdLevel kAvx2 = simd_level<32, 16>("avx2");
+// For each mask of eight bits, the positions of its set bits from the lowest up, a byte for each.
+static constexpr struct SetBits {
+  u64 of[256] = {};
+
+  constexpr SetBits() {
+    for (int mask = 0; mask < 256; ++mask) {
+      for (int bit = 7; bit >= 0; --bit) {
+        if (mask >> bit & 1) of[mask] = of[mask] << 8 | bit;
+      }
+    }
+  }
+} kSetBits;
+
+static i64 compact_by_eight(const i32* entries, i64 begin, i64 end, u32 limit, i32* kept,
+                            i32* positions) {
+  i64 count = 0;
+  for (; begin + 8 <= end; begin += 8) {
+    const auto loaded = load<8>(entries + begin);
+    const int keep = _mm256_movemask_ps(__m256(Vector<u32, 8>(loaded) < limit));
+    const __m256i lanes = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kSetBits.of[keep]));
+    store<8>(kept + count, Vector<i32, 8>(_mm256_permutevar8x32_epi32(__m256i(loaded), lanes)));
+    store<8>(positions + count, Vector<i32, 8>(lanes) + i32(begin));
+    count += __builtin_popcount(keep);
+  }
+  return count + compact_one_by_one(entries, begin, end, limit, kept + count, positions + count);
+}
+
+const SimdLevel kAvx2 = simd_level<32, 16>("avx2", compact_by_eight);
 const Multiply<float> kAvx2Bytes = multiply_by<float, 32, 16, BytesInSteps>();
 const Multiply<float> kAvx2Vnni = multiply_by<float, 32, 16, AvxVnni>();
 

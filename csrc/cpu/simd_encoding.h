@@ -59,7 +59,12 @@ struct Encoding {
     for (i64 index = 0; index < job.count; index += kRows, to += job.packed_stride) {
       const i64 start = start_of(index);
       const i64 second = kRows == 2 && index + 1 < job.count ? start_of(index + 1) : size;
-      for (i64 at = 0; at < width; at += Lanes) {
+      i64 at = 0;
+      if (kRows == 1 && start + width <= size) {
+        for (; at < width; at += Lanes)
+          store<Lanes>(to + at, load<Lanes>(job.matrix.data + start + at));
+      }
+      for (; at < width; at += Lanes) {
         Floats words = load_within(job.matrix.data, start + at, size);
         if constexpr (kRows == 2) {
           words = Floats(Bits(words) >> 16 | Bits(load_within(job.matrix.data, second + at, size)));

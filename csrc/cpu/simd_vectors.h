@@ -28,10 +28,14 @@ SC_INLINE auto pick(V values, std::integer_sequence<int, Lane...>) {
   return __builtin_shufflevector(values, values, (First + Step * Lane)...);
 }
 
-// The lanes of two vectors in turn, from lane `First` of each.
-template <int First, class V, int... Lane>
+// Within each `Span` of lanes: runs of `Run` lanes from two vectors in turn, which are those of the
+// span's lower half if `Half` is 0, and of its upper half if that is 1.
+template <int Half, int Run, int Span, class V, int... Lane>
 SC_INLINE V zip(V one, V other, std::integer_sequence<int, Lane...>) {
-  return __builtin_shufflevector(one, other, (First + Lane / 2 + Lane % 2 * sizeof...(Lane))...);
+  return __builtin_shufflevector(
+      one, other,
+      (Lane / Span * Span + Half * Span / 2 + Lane % Span / (2 * Run) * Run + Lane % Run +
+       Lane / Run % 2 * sizeof...(Lane))...);
 }
 
 // The low bits of each word.
@@ -83,22 +87,34 @@ SC_INLINE void convert(const From* from, To* to, i64 count, i64 at = 0) {
   }
 }
 
-// Zipping the upper half of a square's rows with the lower, log2(Side) times over, transposes it.
-// Rows from `height` on are taken as zeros.
+// Transposes the squares of runs that lie in each span of the rows 0, Run, 2 * Run and so on, by
+// zipping the upper half of those rows with the lower half, once for each factor of two.
+template <int Run, int Span, int Side, class T>
+SC_INLINE void transpose_runs(Vector<T, Side>* rows) {
+  constexpr int kCount = Span / Run;
+  Vector<T, Side> zipped[kCount];
+  SC_UNROLL for (int round = 0; round < __builtin_ctz(kCount); ++round) {
+    SC_UNROLL for (int r = 0; r < kCount / 2; ++r) {
+      const Vector<T, Side> upper = rows[r * Run], lower = rows[r * Run + Span / 2];
+      zipped[2 * r] = zip<0, Run, Span>(upper, lower, EachLane<Side>{});
+      zipped[2 * r + 1] = zip<1, Run, Span>(upper, lower, EachLane<Side>{});
+    }
+    SC_UNROLL for (int r = 0; r < kCount; ++r) rows[r * Run] = zipped[r];
+  }
+}
+
+// Shuffles are fastest within 16 bytes. So this transposes each small square of that width, and
+// then moves those whole. Rows from `height` on are taken as zeros.
 template <int Side, class T>
 SC_INLINE void transpose_square(const T* from, i64 from_stride, T* to, i64 to_stride,
                                 i64 height = Side) {
-  Vector<T, Side> rows[Side], zipped[Side];
+  constexpr int kSmall = std::min<int>(Side, 16 / sizeof(T));
+  Vector<T, Side> rows[Side];
   SC_UNROLL for (int r = 0; r < Side; ++r) {
     rows[r] = r < height ? load<Side>(from + r * from_stride) : Vector<T, Side>{};
   }
-  SC_UNROLL for (int round = 0; round < __builtin_ctz(Side); ++round) {
-    SC_UNROLL for (int r = 0; r < Side / 2; ++r) {
-      zipped[2 * r] = zip<0>(rows[r], rows[r + Side / 2], EachLane<Side>{});
-      zipped[2 * r + 1] = zip<Side / 2>(rows[r], rows[r + Side / 2], EachLane<Side>{});
-    }
-    SC_UNROLL for (int r = 0; r < Side; ++r) rows[r] = zipped[r];
-  }
+  SC_UNROLL for (int r = 0; r < Side; r += kSmall) transpose_runs<1, kSmall, Side, T>(rows + r);
+  SC_UNROLL for (int r = 0; r < kSmall; ++r) transpose_runs<kSmall, Side, Side, T>(rows + r);
   SC_UNROLL for (int r = 0; r < Side; ++r) store<Side>(to + r * to_stride, rows[r]);
 }
 

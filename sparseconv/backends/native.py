@@ -37,7 +37,7 @@ def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor
     for length in shape:
         size *= length
     if size < module.large_bytes or dtype not in _POOLED:
-        return torch.empty(shape, dtype=dtype, device=_DEVICE)
+        return torch.empty(size=shape, dtype=dtype, device=_DEVICE)
     checks.fits_in_memory(f"a result of shape {list(shape)}", size, "use fewer sites or channels")
     return from_dlpack(module.allocate(shape, dtype.is_floating_point, dtype.itemsize))
 

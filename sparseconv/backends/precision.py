@@ -16,7 +16,8 @@ PRECISIONS = EXACT, "bfloat16", "int8"
 ONLY_ON_CPUS = "precision 'int8' is for CPUs; on a GPU use 'bfloat16', which the tensor cores run"
 
 _MIN_CHANNELS = 16  # With fewer, a layer's time goes to moving rows and not to multiplying them.
-_MIN_LINEAR_CHANNELS = 64
+# Below either, torch's float32 product is as fast as quantising the rows and multiplying them.
+_MIN_LINEAR_INPUTS, _MIN_LINEAR_WEIGHTS = 64, 2**13
 _MAX_INPUTS = 2**15  # With more, a sum of int8 products might not fit 32 bits.
 _LEAST_PEAK = 2.0**-100  # so that a scale has an inverse
 _UNEVEN = 2  # octaves from the usual, past which an input gets a channel scale
@@ -44,8 +45,10 @@ def unsuited(shape: Sequence[int]) -> str | None:
 
 def unsuited_linear(outputs: int, inputs: int) -> str | None:
     """Why a linear layer of this size is never rounded, or None if it can be."""
-    if min(outputs, inputs) < _MIN_LINEAR_CHANNELS:
-        return f"under {_MIN_LINEAR_CHANNELS} channels, rounding gains a linear layer no time"
+    if inputs < _MIN_LINEAR_INPUTS:
+        return f"under {_MIN_LINEAR_INPUTS} inputs, a linear layer is as fast in float32"
+    if outputs * inputs < _MIN_LINEAR_WEIGHTS:
+        return f"under {_MIN_LINEAR_WEIGHTS:,} weights, a linear layer is as fast in float32"
     return unsuited((1, outputs, inputs, 1))
 
 

@@ -4,6 +4,7 @@ Coordinates are int32 [N, 1 + D]. `stride` is [D] and `offsets` is a flat [taps,
 may keep what it works out from a table or an index in `cache`.
 """
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ from .reference_norms import pool_moments as pool_moments
 from .reference_norms import track as track
 
 HALF_TYPES = torch.float16, torch.bfloat16
+_INVERSE_LAYOUTS = {axes: [*map(axes.index, range(4))] for axes in itertools.permutations(range(4))}
 
 
 def hash_grid(coords: Tensor) -> tuple[Tensor, int]:
@@ -236,9 +238,9 @@ def laid_out(
     """An uninitialised weight of this shape, with its axes in that order in memory."""
     if layout is None:
         return empty(*shape)
-    if sorted(layout) != [0, 1, 2, 3]:
+    if (inverse := _INVERSE_LAYOUTS.get(tuple(layout))) is None:
         raise ValueError(f"layout must order the four axes of a weight, but is {layout}")
-    return empty(*(shape[axis] for axis in layout)).permute([layout.index(a) for a in range(4)])
+    return empty(*[shape[axis] for axis in layout]).permute(*inverse)
 
 
 def local_multiply(

@@ -74,6 +74,14 @@ def test_the_twin_of_int8_on_a_worked_example():
     assert (scales.tolist(), channel_scales) == ([2, 3], None)
 
 
+def test_only_large_linear_layers_are_quantised():
+    assert precision.unsuited_linear(128, 64) is precision.unsuited_linear(16, 512) is None
+    assert "64 inputs" in precision.unsuited_linear(4096, 63)
+    assert "8,192 weights" in precision.unsuited_linear(127, 64)
+    assert "16 channels" in precision.unsuited_linear(15, 4096)
+    assert "overflow" in precision.unsuited_linear(16, 2**15 + 1)
+
+
 @pytest.mark.parametrize("inputs", [16, 2**15])
 @pytest.mark.parametrize("signs", [(1, 1), (-1, -1), (1, -1), (1, 0)])
 def test_the_greatest_products_do_not_saturate(int8_level, inputs, signs):
