@@ -1,5 +1,6 @@
-"""Measuring and telling apart rows of integers, of any width and size."""
+"""Arithmetic on strides, and measuring and telling apart rows of integers of any size."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,17 @@ from torch import Tensor
 
 from .. import checks, ops
 from ..torch_private import is_exporting
+from ..window import Shape
+
+
+@functools.lru_cache(maxsize=256)
+def times(first: Shape, second: Shape) -> Shape:
+    return tuple(int(a * b) for a, b in zip(first, second, strict=True))
+
+
+@functools.lru_cache(maxsize=256)
+def over(first: Shape, second: Shape) -> Shape:
+    return tuple(int(a // b) for a, b in zip(first, second, strict=True))
 
 
 def is_empty(rows: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import checks
@@ -9,19 +10,34 @@ from ..backends.interface import QuantizedActivations
 from ..nn.packing import Packable, Rule
 
 
+def as_matrix(name: str, value: Any, columns: str = "C") -> Tensor:
+    """A constructor's argument as [N, columns].
+
+    Of a tensor it reads only the shape, so that `sparseconv.compile` can fuse across it.
+    """
+    if isinstance(value, Tensor) and len(value.shape) == 2:
+        return value
+    return checks.tensor(name, value, "N", columns)
+
+
 def check_matrix(name: str, features: Any) -> None:
     """They must be [N, C]. Between two fused layers they may be quantised activations."""
-    if type(features) is QuantizedActivations:
-        return
-    checks.instance(name, features, Tensor, "a tensor")
-    checks.tensor(name, features, "N", "C")
+    is_matrix = isinstance(features, Tensor) and len(features.shape) == 2
+    if not is_matrix and type(features) is not QuantizedActivations:
+        checks.instance(name, features, Tensor, "a tensor")
+        checks.tensor(name, features, "N", "C")
 
 
 def check_features(name: str, features: Any, coords_name: str, coords: Tensor) -> None:
-    """They must also have a row for each row of `coords`, and be on the same device."""
-    if type(features) is not QuantizedActivations:
-        check_matrix(name, features)
-        checks.same_rows(name, features, coords_name, coords)
+    """They must also be dense, on the device of `coords`, and have a row for each of its rows."""
+    if isinstance(features, Tensor) and features.ndim == 2 and features.layout == torch.strided:
+        rows, wanted = features.shape[0], coords.shape[0]
+        are_known = type(rows) is type(wanted) is int  # In an export they are symbols.
+        if not (are_known and rows == wanted and features.device == coords.device):
+            checks.same_rows(name, features, coords_name, coords)
+    elif type(features) is not QuantizedActivations:  # The previous layer made those to fit.
+        checks.instance(name, features, Tensor, "a tensor")
+        checks.tensor(name, features, "N", "C")
 
 
 def for_empty_input(layer: Packable, rule: Rule, channels: int) -> Rule:

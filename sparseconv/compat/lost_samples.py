@@ -22,9 +22,9 @@ def check_samples(before: Metadata, window: Window | Offsets, after: Tensor) -> 
 
     It reads from a GPU only if the window can miss a site and there are several samples.
     """
-    if not _has_values(before, after) or _covers_every_cell(window, before.spatial_shape):
+    if torch.compiler.is_compiling() or _covers_every_cell(window, before.spatial_shape):
         return
-    if before.batch_size > 1 or len(after) == 0:
+    if _has_values(before, after) and (before.batch_size > 1 or len(after) == 0):
         _warn(int(_last_lost(before, after[:, 0])))
 
 
@@ -32,6 +32,8 @@ def kept_sites(before: Metadata, reached: Tensor, is_kept: Tensor) -> Tensor:
     """`reached[is_kept]`, which is checked in the read from a GPU that finds its size."""
     if not _has_values(before, reached):
         return reached[is_kept]
+    if placement.on_host(is_kept) and is_kept.all():
+        return reached
     lost = _last_lost(before, reached[:, 0].where(is_kept, before.batch_size))
     sample, count = torch.stack([lost, is_kept.sum()]).tolist()
     _warn(sample)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from .. import checks, ops
-from ..backends import placement
 from ..metadata import Metadata, caches_of, lasting, on_same_grid, sample_count, trusted_metadata
+from ..snapshot import Snapshot
 from ..tensor import SparseTensor
-from ..torch_private import edit_count, is_exporting
+from ..torch_private import is_exporting, is_ordinary_call
 from ..window import Shape
 
 Self = TypeVar("Self", bound="Sites")
@@ -28,7 +28,7 @@ class Sites:
         self.metadata, self.coords = metadata, metadata.coords
         self.first: Tensor | None = None
         self.inverse: Tensor | None = None
-        self._seen: tuple[Tensor, int] | None = None  # a tensor and version that equal `coords`
+        self._seen: tuple[Tensor, Snapshot] | None = None  # the last tensor to equal `coords`
 
     @classmethod
     def of(cls: type[Self], indices: Tensor, batch_size: int | None, shape: Shape | None) -> Self:
@@ -58,14 +58,16 @@ class Sites:
 
     def holds(self, indices: Tensor) -> bool:
         """Whether these are still the coordinates."""
-        if indices.device != self.coords.device:
+        seen = self._seen
+        if seen and seen[0] is indices and not torch.compiler.is_dynamo_compiling():
+            try:
+                seen[1].require_unchanged(indices, "")
+                return True
+            except RuntimeError:  # The edit may have left the same values.
+                pass
+        if is_exporting() or indices.device != self.coords.device:
             return False
-        # Comparing values finds every edit, even one made through NumPy, but waits for a GPU.
-        has_values = not is_exporting()
-        seen = None if has_values and placement.on_host(indices) else self._seen
-        if seen and seen[0] is indices and seen[1] == edit_count(indices):
-            return True
-        if not (has_values and torch.equal(indices, self.coords)):
+        if not torch.equal(indices, self.coords):  # It synchronises a GPU.
             return False
         self._note(indices)
         return True
@@ -100,4 +102,7 @@ class Sites:
         return {**self.__dict__, "_seen": None}  # A copied tensor counts its versions afresh.
 
     def _note(self, indices: Tensor) -> None:
-        self._seen = None if indices.is_inference() else (indices, edit_count(indices))
+        """Takes a snapshot of a tensor that equals `coords`, if one would reveal its edits."""
+        can_watch = is_exporting() or (is_ordinary_call(indices) and indices.is_contiguous())
+        can_watch = can_watch and not indices.is_inference()
+        self._seen = (indices, Snapshot(indices)) if can_watch else None

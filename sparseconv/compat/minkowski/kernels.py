@@ -10,6 +10,7 @@ from torch import Tensor
 from ... import checks
 from ...checks import PerAxis
 from ...window import Offsets, Shape, make_offsets
+from ..arrays import over, times
 from .options import RegionType
 
 
@@ -58,7 +59,6 @@ class KernelGenerator:
         return f"KernelGenerator({kernel_settings(self)}, region_type={self.region_type.name})"
 
 
-@functools.lru_cache(maxsize=256)
 def _cube(sizes: Shape, steps: Shape, stride: Shape) -> Offsets:
     """An odd axis is centred and an even one starts at zero."""
     axes = [
@@ -68,7 +68,6 @@ def _cube(sizes: Shape, steps: Shape, stride: Shape) -> Offsets:
     return _first_axis_fastest(axes, stride)
 
 
-@functools.lru_cache(maxsize=256)
 def _cross(sizes: Shape, steps: Shape, stride: Shape) -> Offsets:
     """The centre, and then on each axis 1 to r followed by -r to -1."""
     axes = range(len(sizes))
@@ -91,11 +90,18 @@ def _first_axis_fastest(axes: Sequence[Sequence[int]], stride: Shape) -> Offsets
     return make_offsets([tap[::-1] for tap in itertools.product(*axes[::-1])], stride)
 
 
-def native_window(kernel: KernelGenerator, spacing: Shape, stride: Shape) -> Offsets:
-    """For the core, whose sites are `spacing` apart and whose outputs are `stride` apart."""
-    steps = tuple(a * b for a, b in zip(kernel.kernel_dilation, spacing, strict=True))
-    region = _cross if kernel.region_type == RegionType.HYPER_CROSS else _cube
-    return region(tuple(kernel.kernel_size), steps, stride)
+def native_window(kernel: KernelGenerator, spacing: Shape, unit: Shape, step: Shape) -> Offsets:
+    """For the core, which counts in `unit`s: taps `spacing` apart, and outputs `step` apart."""
+    sizes, dilation = tuple(kernel.kernel_size), tuple(kernel.kernel_dilation)
+    return _region(kernel.region_type, sizes, dilation, spacing, unit, step)
+
+
+@functools.lru_cache(maxsize=256)
+def _region(
+    kind: RegionType, sizes: Shape, dilation: Shape, spacing: Shape, unit: Shape, step: Shape
+) -> Offsets:
+    region = _cross if kind == RegionType.HYPER_CROSS else _cube
+    return region(sizes, times(dilation, over(spacing, unit)), over(step, unit))
 
 
 def kernel_settings(kernel: KernelGenerator) -> str:

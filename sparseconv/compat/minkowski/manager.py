@@ -11,10 +11,11 @@ from ... import checks
 from ...checks import PerAxis
 from ...rulebook import Rulebook
 from ...window import Shape
+from ..arrays import over, times
 from ..unsupported import left_out
 from .kernels import KernelGenerator
 from .options import RegionType, SparseTensorOperationMode
-from .sites import Points, Sites, distinct_sites, floored, lasting, over
+from .sites import Points, Sites, distinct_sites, floored, lasting
 
 Name = tuple[Shape, str]
 
@@ -112,12 +113,8 @@ class CoordinateManager:
 
     def stride(self, coordinate_map_key: Key, stride: PerAxis, string_id: str = "") -> Key:
         """The sites of the same name at a coarser stride: the parents, unless some are there."""
-        sites = find_sites(self, coordinate_map_key)
-        coarser = _times(sites.stride, checks.integers("stride", stride, self.D))
-        key = Key(coarser, string_id or coordinate_map_key.get_key()[1])
-        if key not in self._sites:
-            self._sites[key] = sites.parents(coarser)
-        return key
+        steps = checks.integers("stride", stride, self.D)
+        return _strided_key(self, coordinate_map_key, steps, string_id)
 
     @lasting
     def origin(self) -> Key:
@@ -197,19 +194,24 @@ class CoordinateManager:
         if not isinstance(key, Key):
             stride = list(checks.integers("tensor_stride", key, self.D, 0))
             key = next((k for k in entries if k.get_tensor_stride() == stride), Key(stride))
-        if key not in entries:
+        if (entry := entries.get(key)) is None:
             raise ValueError(f"{key} is not in this coordinate manager, which has {list(entries)}")
-        return entries[key]
+        return entry
+
+
+def _strided_key(manager: CoordinateManager, key: Key, steps: Shape, string_id: str = "") -> Key:
+    sites = find_sites(manager, key)
+    coarser = times(sites.stride, steps)
+    strided = Key(coarser, string_id or key.get_key()[1])
+    if strided not in manager._sites:
+        manager._sites[strided] = sites.parents(coarser)
+    return strided
 
 
 def _unused_key(entries: Mapping[Key, Any], stride: Shape, string_id: str) -> Key:
     numbered = (f"{string_id}-{number}" for number in itertools.count(len(entries)))
     keys = (Key(stride, name) for name in itertools.chain([string_id], numbered))
     return next(key for key in keys if key not in entries)
-
-
-def _times(stride: Shape, steps: Shape) -> Shape:
-    return tuple(a * b for a, b in zip(stride, steps, strict=True))
 
 
 def _numbered(rows: Tensor) -> Tensor:
@@ -286,12 +288,12 @@ def output_stride(
     manager: CoordinateManager, key: Key, kernel: KernelGenerator, is_transpose: bool
 ) -> Shape:
     given, steps = find_sites(manager, key).stride, tuple(kernel.kernel_stride)
-    if is_transpose and _times(over(given, steps), steps) != given:
+    if is_transpose and times(over(given, steps), steps) != given:
         raise ValueError(
             f"a transposed layer of stride {list(steps)} needs a tensor stride that is a "
             f"multiple of it, but the input's is {list(given)}"
         )
-    return over(given, steps) if is_transpose else _times(given, steps)
+    return over(given, steps) if is_transpose else times(given, steps)
 
 
 def output_key(
@@ -299,7 +301,8 @@ def output_key(
 ) -> Key:
     """Where a layer computes. Going up, that is the unnamed sites of its stride, if any."""
     if not (is_transpose or kernel.expand_coordinates):
-        return manager.stride(key, kernel.kernel_stride)
+        steps = tuple(kernel.kernel_stride)
+        return key if max(steps) == 1 else _strided_key(manager, key, steps)
     stride, sites = output_stride(manager, key, kernel, is_transpose), find_sites(manager, key)
     if not kernel.expand_coordinates and Key(stride) in manager._sites:
         return Key(stride)

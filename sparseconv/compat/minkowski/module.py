@@ -12,7 +12,7 @@ from ...rulebook import Rulebook
 from ..features import check_features
 from .kernels import KernelGenerator, kernel_settings
 from .manager import Key, find_sites, layer_rulebook, output_key, output_stride
-from .rows import check_rows, check_same_manager, places_of
+from .rows import check_rows, check_same_manager
 from .tensors import SparseTensor
 
 Target = Tensor | Key | SparseTensor | None
@@ -58,22 +58,23 @@ class Windowed(MinkowskiModuleBase):
 
     def _rules(self, x: SparseTensor, target: Target, is_pool: bool) -> tuple[Key, Rulebook]:
         check_rows(x, SparseTensor)
-        check_dimension(x, self.dimension)
-        check_features("features", x._F, "its sites", places_of(x).metadata.coords)
-        manager, window = x.coordinate_manager, (self.kernel_generator, self.is_transpose)
+        manager, window = x._manager, (self.kernel_generator, self.is_transpose)
+        if self.dimension != manager.D:
+            check_dimension(x, self.dimension)
+        sites = find_sites(manager, x._key)
+        check_features("features", x._F, "its sites", sites.metadata.coords)
         if target is None:
-            key = output_key(manager, x.coordinate_key, *window)
+            key = output_key(manager, x._key, *window)
         elif isinstance(target, Key):
             key = target
         elif isinstance(target, SparseTensor):
             check_same_manager(x, target)
-            key = target.coordinate_key
+            key = target._key
         else:
-            given = checks.tensor("coordinates", target).to(x.device)
-            key, _ = manager.insert_and_map(
-                given, output_stride(manager, x.coordinate_key, *window)
-            )
-        return key, layer_rulebook(places_of(x), find_sites(manager, key), *window, is_pool)
+            given = checks.tensor("coordinates", target).to(sites.device)
+            key, _ = manager.insert_and_map(given, output_stride(manager, x._key, *window))
+        output = sites if key is x._key else find_sites(manager, key)
+        return key, layer_rulebook(sites, output, *window, is_pool)
 
 
 def check_dimension(x: SparseTensor, dimension: int) -> None:

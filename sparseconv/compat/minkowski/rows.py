@@ -10,6 +10,7 @@ from torch import Tensor
 from ... import checks, ops
 from ...checks import Array
 from ...tensor_base import SparseTensorBase
+from ..features import as_matrix
 from .manager import CoordinateManager, Key, default_manager, rows_by_sample
 from .options import SparseTensorQuantizationMode as Mode
 from .sites import Points, Sites
@@ -45,7 +46,8 @@ class Rows(SparseTensorBase):
         device: torch.device | str | None,
     ) -> Tensor | None:
         """Takes a constructor's arguments, and returns the coordinates if they need a key."""
-        self._F = checks.tensor("features", features, "N", "C").to(device)
+        features = as_matrix("features", features)
+        self._F = features if device is None else features.to(device)
         self.quantization_mode = Mode(mode)
         if coordinates is None and key is not None and manager is not None:
             self._key, self._manager = key, manager
@@ -63,10 +65,10 @@ class Rows(SparseTensorBase):
 
     def _follow_features(self) -> None:
         """A manager's sites are on one device, so on another these get a manager of their own."""
-        coordinates, stride = self._places.coordinates(), self.tensor_stride
-        if coordinates.device != self._F.device:
+        places, stride = self._places, self.tensor_stride
+        if places.device != self._F.device:
             self._manager, self._C, self._samples = CoordinateManager(self.D), None, None
-            self._key = self._insert(coordinates.to(self._F.device), stride)
+            self._key = self._insert(places.coordinates().to(self._F.device), stride)
 
     def _insert(self, coordinates: Tensor, tensor_stride: list[int]) -> Key:
         raise NotImplementedError
@@ -200,8 +202,9 @@ Operand = Rows | Tensor | float
 
 
 def check_rows(x: object, kind: type[Rows] = Rows) -> None:
-    wanted = "SparseTensor or TensorField" if kind is Rows else kind.__name__
-    checks.instance("the input", x, kind, f"a MinkowskiEngine {wanted}")
+    if not isinstance(x, kind):
+        wanted = "SparseTensor or TensorField" if kind is Rows else kind.__name__
+        checks.instance("the input", x, kind, f"a MinkowskiEngine {wanted}")
 
 
 def reduction_for(mode: Mode) -> str:
@@ -234,7 +237,8 @@ def operand_features(x: Rows, other: "Operand") -> Any:
     if not isinstance(other, Rows):
         return other
     check_same_manager(x, other)
-    if other._places is not x._places:
+    share_key = other._key is x._key and type(other) is type(x)
+    if not share_key and other._places is not x._places:
         raise ValueError(
             f"the tensors must be of one kind and have one key, but are {x} and {other}; "
             "to add on different sites, use + or MinkowskiUnion"

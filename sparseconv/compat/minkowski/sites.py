@@ -12,6 +12,7 @@ from ...metadata import Metadata, checked_sites, on_same_grid, trusted_metadata
 from ...rulebook import Rulebook
 from ...torch_private import is_exporting
 from ...window import Shape
+from ..arrays import over, times
 from ..lost_samples import check_samples
 from .kernels import KernelGenerator, cell_window, native_window
 
@@ -33,6 +34,10 @@ class Sites:
     def count(self) -> int:
         return self.metadata.coords.shape[0]
 
+    @property
+    def device(self) -> torch.device:
+        return self.metadata.coords.device
+
     @lasting
     def coordinates(self) -> Tensor:
         """A new int32 [N, 1 + D] tensor, in the library's units."""
@@ -48,7 +53,7 @@ class Sites:
 
     def expanded(self, kernel: KernelGenerator, stride: Shape) -> "Sites":
         """Each site plus each offset, where that is a multiple of a coarser tensor stride."""
-        window = native_window(kernel, over(self.stride, self.unit), over(stride, self.unit))
+        window = native_window(kernel, self.stride, self.unit, stride)
         negated = [-offset for offset in window.offsets]
         coords = ops.reach(self.metadata.coords, window.stride, negated, False, None)
         check_samples(self.metadata, window, coords)
@@ -57,20 +62,21 @@ class Sites:
     def generated(self, kernel: KernelGenerator, stride: Shape) -> "Sites":
         """Each site plus each offset, at a finer tensor stride."""
         unit = tuple(map(math.gcd, self.unit, stride))
-        window = native_window(kernel, over(stride, unit), over(self.unit, unit))
+        window = native_window(kernel, stride, unit, self.unit)
         coords = ops.reach(self.metadata.coords, window.stride, window.offsets, True, None)
         return self.like(coords, stride, unit)
 
     def rulebook(self, kernel: KernelGenerator | None, output: "Sites") -> Rulebook:
         """The rules by which `output` reads these sites: with no kernel, each its own cell."""
-        checks.same_device("the target", output.metadata.coords, "the input", self.metadata.coords)
-        if any(theirs % ours for theirs, ours in zip(output.unit, self.unit, strict=True)):
-            return self._in_original_units().rulebook(kernel, output)
-        stride = over(output.unit, self.unit)
+        if output is not self:
+            coords = output.metadata.coords
+            checks.same_device("the target", coords, "the input", self.metadata.coords)
+            if times(over(output.unit, self.unit), self.unit) != output.unit:
+                return self._in_original_units().rulebook(kernel, output)
         if kernel is None:
-            window = cell_window(over(output.stride, self.unit), stride)
+            window = cell_window(over(output.stride, self.unit), over(output.unit, self.unit))
         else:
-            window = native_window(kernel, over(self.stride, self.unit), stride)
+            window = native_window(kernel, self.stride, self.unit, output.unit)
         return rulebook_between(self.metadata, window, output.metadata)
 
     def cell_rows(self, coordinates: Tensor) -> Tensor:
@@ -96,6 +102,10 @@ class Points:
     @property
     def count(self) -> int:
         return self._coordinates.shape[0]
+
+    @property
+    def device(self) -> torch.device:
+        return self._coordinates.device
 
     @lasting
     def coordinates(self) -> Tensor:
@@ -138,7 +148,3 @@ def whole(values: Tensor) -> Tensor:
     elif not values.isfinite().all():
         raise ValueError("coordinates must be finite, but some are NaN or infinite")
     return checks.widened(values.detach()).floor().clamp(-(2**40), 2**40).long()
-
-
-def over(numerators: Shape, denominators: Shape) -> Shape:
-    return tuple(a // b for a, b in zip(numerators, denominators, strict=True))

@@ -163,7 +163,7 @@ class SparseTensor(Rows):
 
     def _combine(self, operation: Operation, other: Operand) -> "SparseTensor":
         """On a union, a missing left operand is zero, and a missing right one changes nothing."""
-        if not isinstance(other, SparseTensor) or other.coordinate_key == self._key:
+        if not isinstance(other, SparseTensor) or other._key == self._key:
             return super()._combine(operation, other)
         check_same_manager(self, other)
         key = Key(1 + self.D)

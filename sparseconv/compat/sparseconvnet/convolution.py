@@ -1,5 +1,6 @@
 """The convolutions. `weight` is [taps, groups, in / groups, out / groups], last axis fastest."""
 
+import functools
 import math
 from typing import Any
 
@@ -99,10 +100,13 @@ class SubmanifoldConvolution(_Filtered):
     """Convolves on the input's sites. An even filter reaches one further back than forward."""
 
     def _rules(self, x: SparseConvNetTensor) -> tuple[Rulebook, SparseConvNetTensor]:
-        sites, sizes = sites_of(x, self.dimension), tuple(self.filter_size.tolist())
-        ones, padding = (1,) * len(sizes), tuple(size // 2 for size in sizes)
-        window = make_window(self.dimension, sizes, ones, padding, ones)
+        sites, window = sites_of(x, self.dimension), _same_window(tuple(self.filter_size.tolist()))
         return rulebook_between(sites, window, sites), with_features(x, x.features)
+
+
+@functools.lru_cache(maxsize=256)
+def _same_window(sizes: Shape) -> Window:
+    return make_window(len(sizes), sizes, 1, [size // 2 for size in sizes], 1)
 
 
 class ValidConvolution(SubmanifoldConvolution):

@@ -13,8 +13,8 @@ from ...derived import is_distinct
 from ...functional.windowed import check_dimensions
 from ...metadata import checked_sites, trusted_metadata
 from ...tensor import SparseTensor, merge_duplicates
-from ...torch_private import is_exporting
 from ...window import Shape
+from ..arrays import is_empty
 from .metadata import (
     InputRows,
     checked_dimension,
@@ -43,7 +43,8 @@ class _Input(Layer):
         return self
 
     def _unpack(self, input: Sequence[Any], *axes: str) -> tuple[Tensor, Tensor]:
-        coords = checks.tensor("coords", input[0], *axes, "D").long()
+        coords = checks.tensor("coords", input[0], *axes, "D")
+        coords = coords if coords.dtype == torch.int32 else coords.long()
         features = checks.tensor("features", input[1], *axes, "C")
         checks.floating("features", features)
         if coords.shape[:-1] != features.shape[:-1]:
@@ -203,21 +204,22 @@ class SparseToDense(_Dimensioned):
 
 
 def native_coords(locations: Tensor, size: Shape) -> tuple[Tensor, int]:
-    """int64 [N, D + 1] as the core's int32 [N, 1 + D], checked; and the batch size they need."""
+    """Integer [N, D + 1] as the core's int32 [N, 1 + D], checked; and the batch size they need."""
     if locations.shape[1] != len(size) + 1:
         raise ValueError(
             f"coords must have {len(size)} columns, or one more for the sample index, but has "
             f"{locations.shape[1]}"
         )
-    if is_exporting():  # The graph checks them when it runs.
-        return checked_sites(locations.roll(1, 1), None, size)[:2]
-    outside = (locations < 0) | (locations >= constant([*size, checks.MAX_COORDINATE], locations))
-    if outside.any():
+    try:
+        coords, batch_size, _ = checked_sites(locations.roll(1, 1), None, size)
+    except ValueError:
+        bounds = constant([*size, checks.MAX_COORDINATE], locations)
+        outside = ((locations < 0) | (locations >= bounds)).any(1)
         raise ValueError(
-            f"location {locations[outside.any(1)][0].tolist()}, with its sample index last, is "
+            f"location {locations[outside][0].tolist()}, with its sample index last, is "
             f"negative or outside spatial size {size}; move or drop it, or enlarge that"
-        )
-    return locations.int().roll(1, 1), int(locations[:, -1].max()) + 1 if len(locations) else 0
+        ) from None
+    return coords, 0 if is_empty(coords) else batch_size
 
 
 def one_per_site(coords: Tensor, overwrites: Tensor | bool) -> Tensor:

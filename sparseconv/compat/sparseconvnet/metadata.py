@@ -64,15 +64,22 @@ def per_axis(name: str, value: Any, dimension: int) -> Shape:
 
 
 def size_tensor(name: str, value: Any, dimension: int) -> Tensor:
+    return as_size_tensor(per_axis(name, value, dimension))
+
+
+def as_size_tensor(sizes: Shape | None) -> Tensor:
     """int64 [D] on the CPU, which is how SparseConvNet shows every size."""
-    sizes = per_axis(name, value, dimension)
     with untraced():
         return torch.tensor(sizes, device="cpu")
 
 
 def sites_at(metadata: Metadata, spatial_size: Any, device: torch.device | None) -> Sites:
     """Users move features alone, so the sites follow them when next needed."""
-    size = per_axis("spatial_size", spatial_size, metadata._dimension)
+    size = spatial_size
+    if type(size) is Tensor and size.ndim == 1:
+        size = tuple(size.tolist())
+    if type(size) is not tuple or size not in metadata._levels:
+        size = per_axis("spatial_size", spatial_size, metadata._dimension)
     if size not in metadata._levels:
         raise ValueError(
             f"the metadata has no sites at spatial size {size}, only at {list(metadata._levels)}; "

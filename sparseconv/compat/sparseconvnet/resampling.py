@@ -1,16 +1,15 @@
 """The layers that change the spatial size. Their windows have no padding, and must tile it."""
 
+import functools
 from abc import ABC, abstractmethod
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...derived import output_sites
 from ...metadata import Metadata as Sites
 from ...window import Shape, Window, make_window
 from ..lost_samples import check_samples
-from .metadata import Metadata, per_axis, sites_at, with_level
+from .metadata import Metadata, as_size_tensor, per_axis, sites_at, with_level
 from .tensor import Layer, SparseConvNetTensor, sites_of
 
 
@@ -45,7 +44,8 @@ class Down(Resampling):
         return with_level(metadata, output), size
 
     def input_spatial_size(self, out_size: Tensor) -> Tensor:
-        return torch.tensor(fine_size(out_size, self._window()), device="cpu")
+        size = per_axis("spatial_size", out_size, self.dimension)
+        return as_size_tensor(fine_size(size, self._window()))
 
 
 class Up(Resampling):
@@ -57,29 +57,32 @@ class Up(Resampling):
         return metadata, fine_size(sites.spatial_shape, window)
 
     def input_spatial_size(self, out_size: Tensor) -> Tensor:
-        return torch.tensor(coarse_size(out_size, self._window()), device="cpu")
+        size = per_axis("spatial_size", out_size, self.dimension)
+        return as_size_tensor(coarse_size(size, self._window()))
 
 
 def unpadded(size: Tensor, stride: Tensor) -> Window:
-    ones = (1,) * len(size)
-    return make_window(
-        len(size), tuple(size.tolist()), tuple(stride.tolist()), (0,) * len(size), ones
-    )
+    return _unpadded(tuple(size.tolist()), tuple(stride.tolist()))
 
 
-def fine_size(coarse: Any, window: Window) -> Shape:
-    size = per_axis("spatial_size", coarse, len(window.stride))
-    return window.transposed_shape(size, (0,) * len(size))
+@functools.lru_cache(maxsize=256)
+def _unpadded(size: Shape, stride: Shape) -> Window:
+    return make_window(len(size), size, stride, 0, 1)
 
 
-def coarse_size(fine: Any, window: Window) -> Shape:
-    size = per_axis("spatial_size", fine, len(window.stride))
-    if not tiles(size, window):
+@functools.lru_cache(maxsize=256)
+def fine_size(coarse: Shape, window: Window) -> Shape:
+    return window.transposed_shape(coarse, (0,) * len(coarse))
+
+
+@functools.lru_cache(maxsize=256)
+def coarse_size(fine: Shape, window: Window) -> Shape:
+    if not tiles(fine, window):
         raise ValueError(
             f"windows of size {window.kernel_size} and stride {window.stride} do not tile spatial "
-            f"size {size}; a network's input_spatial_size gives a size that fits"
+            f"size {fine}; a network's input_spatial_size gives a size that fits"
         )
-    return window.output_shape(size)
+    return window.output_shape(fine)
 
 
 def tiles(size: Shape, window: Window) -> bool:

@@ -13,7 +13,7 @@ from ...tensor import SparseTensor, trusted_tensor
 from ...tensor_base import SparseTensorBase
 from ..arrays import is_empty
 from ..features import check_features, check_matrix
-from .metadata import Metadata, metadata_of, sites_at, size_tensor
+from .metadata import Metadata, as_size_tensor, metadata_of, sites_at
 
 
 class SparseConvNetTensor(SparseTensorBase):
@@ -93,7 +93,9 @@ def features_of(x: SparseConvNetTensor, channels: int | None = None) -> Tensor:
 
 
 def with_features(x: SparseConvNetTensor, features: Tensor) -> SparseConvNetTensor:
-    return SparseConvNetTensor(features, x.metadata, x.spatial_size)
+    twin = object.__new__(SparseConvNetTensor)
+    twin.features, twin.metadata, twin.spatial_size = features, x.metadata, x.spatial_size
+    return twin
 
 
 def sites_of(x: SparseConvNetTensor, dimension: int | None = None) -> Sites:
@@ -105,7 +107,7 @@ def sites_of(x: SparseConvNetTensor, dimension: int | None = None) -> Sites:
     # The layer that made quantised activations has brought the sites to their device.
     sites = sites_at(x.metadata, x.spatial_size, getattr(x.features, "device", None))
     check_features("features", x.features, "the metadata", sites.coords)
-    if dimension is not None:
+    if dimension is not None and dimension != x.metadata._dimension:
         check_dimensions(trusted_tensor(x.features, sites), dimension)
     return sites
 
@@ -117,7 +119,7 @@ def to_native(x: SparseConvNetTensor, channels: int | None = None) -> SparseTens
 def from_native(x: SparseTensor, metadata: Metadata | None = None) -> SparseConvNetTensor:
     """On `metadata`, which must hold the sites of `x`, or else on metadata of its own."""
     sites = x.metadata
-    size = size_tensor("spatial_size", sites.spatial_shape, sites.dimensions)
+    size = as_size_tensor(sites.spatial_shape)
     return SparseConvNetTensor(x.features, metadata or metadata_of(sites), size)
 
 

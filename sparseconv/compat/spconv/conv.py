@@ -20,7 +20,7 @@ from ...rulebook import Rulebook
 from ...tensor import SparseTensor
 from ...window import Window
 from ..arrays import is_empty
-from ..features import check_matrix, for_empty_input
+from ..features import check_features, check_matrix, for_empty_input
 from ..unsupported import refuse
 from . import constants
 from .core import ConvAlgo, SparseConvTensor, check_tensor, moved_to
@@ -131,7 +131,8 @@ class SparseConvolution(Windowed, SparseConvolutionBase):
     _reads_numbers = True  # It sums the rows of a repeated site.
 
     def _route(self, x: SparseConvTensor, target: None = None) -> tuple[Rule, SparseConvTensor]:
-        check_tensor(x)
+        if type(x) is not SparseConvTensor:
+            check_tensor(x)
         rule: Rule
         if self.conv1x1:
             rule, output = None, self._pointwise_output(x)
@@ -167,21 +168,23 @@ class SparseConvolution(Windowed, SparseConvolutionBase):
                 "an inverse convolution needs the indice_key of an earlier regular convolution or "
                 f"pooling, one of {keys}, but has {self.indice_key!r}"
             )
-        self._check_same("kernel_size", saved.ksize, self.kernel_size)
+        self._check_same("kernel_size", list(saved.window.kernel_size), self.kernel_size)
         check_matrix("features", x._features)
         self._check_rows(saved, x)
-        checks.same_device("features", x._features, "the key's indices", saved.out_sites.coords)
+        check_features("features", x._features, "the key's indices", saved.out_sites.coords)
         sites = saved.sites
         rulebook = _rulebook(saved.out_sites, saved.window, sites, not saved.transposed)
-        output = moved_to(x, x._features, sites, saved.indices)
+        output = moved_to(x, sites, saved.indices)
         if sites.inverse is None:
             return rulebook, output
         return lambda features: sites.spread(self._multiply(features, rulebook)), output
 
     def _rule(self, sites: Sites, window: Window, out_sites: Sites) -> Rule:
-        if self.subm and sites.inverse is not None:
+        if self.subm and sites.inverse is None:
+            return rulebook_between(sites.metadata, window, sites.metadata)
+        if self.subm:
             return lambda features: self._with_duplicates(features, sites, window)
-        rulebook = _rulebook(sites, window, out_sites, self.transposed and not self.subm)
+        rulebook = _rulebook(sites, window, out_sites, self.transposed)
         if sites.inverse is None:
             return rulebook
         return lambda features: self._multiply(sites.summed(features).features, rulebook)

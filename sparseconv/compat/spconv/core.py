@@ -12,11 +12,14 @@ from ... import checks, ops
 from ...checks import PerAxis
 from ...tensor import SparseTensor
 from ...tensor_base import SparseTensorBase
+from ..features import as_matrix, check_features
 from ..unsupported import leaving_out, refuse
 from .sites import IndiceData, IndiceDict, Sites
 
 __all__ = ["ConvAlgo", "SparseConvTensor", "expand_nd"]
 __getattr__ = leaving_out("spconv.core", "AlgoHint", "ImplicitGemmIndiceData", "scatter_nd")
+
+_NO_GRID = torch.empty(0, device="cpu")
 
 
 class ConvAlgo(enum.Enum):
@@ -51,15 +54,15 @@ class SparseConvTensor(SparseTensorBase):
         force_algo: ConvAlgo | None = None,
     ) -> None:
         refuse(benchmark=benchmark, enable_timer=enable_timer)
-        self._features = checks.tensor("features", features, "N", "C")
-        self.indices = checks.tensor("indices", indices, "N", "1 + D")
+        self._features = as_matrix("features", features)
+        self.indices = as_matrix("indices", indices, "1 + D")
         checks.integral("indices", self.indices, "convert it with .int()")
-        self.spatial_shape = list(map(_size, spatial_shape))
+        self.spatial_shape = [n if type(n) is int else _size(n) for n in spatial_shape]
         checks.each_axis("spatial_shape", self.spatial_shape, self.indices.shape[1] - 1)
         self.batch_size = checks.integer("batch_size", batch_size)
         self.indice_dict = IndiceDict() if indice_dict is None else indice_dict
         # No layer reads the rest, but models copy it from tensor to tensor.
-        self.grid: Tensor | None = torch.empty(0) if grid is None else grid
+        self.grid: Tensor | None = _NO_GRID if grid is None else grid
         self.voxel_num, self.benchmark, self.force_algo = voxel_num, benchmark, force_algo
         self.benchmark_record: dict[str, Any] = {}
         self.thrust_allocator = self._timer = self.int8_scale = None
@@ -94,8 +97,7 @@ class SparseConvTensor(SparseTensorBase):
     def shadow_copy(self) -> "SparseConvTensor":
         """Another record with the same fields."""
         twin = object.__new__(type(self))  # `copy.copy` takes several times as long.
-        vars(twin).update(vars(self))
-        twin.spatial_shape = list(self.spatial_shape)
+        twin.__dict__ = {**self.__dict__, "spatial_shape": list(self.spatial_shape)}
         return twin
 
     def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
@@ -126,7 +128,7 @@ class SparseConvTensor(SparseTensorBase):
 
     def __add__(self, other: "SparseConvTensor | Tensor") -> "SparseConvTensor":
         """Adds row to row, without looking at the indices."""
-        addend = other.features if isinstance(other, SparseConvTensor) else other
+        addend = other._features if isinstance(other, SparseConvTensor) else other
         return self.replace_feature(self._features + addend)
 
     __radd__ = __add__
@@ -151,24 +153,26 @@ def check_tensor(value: object) -> None:
 
 def sites_of(x: SparseConvTensor) -> Sites:
     """The sites as the fields now stand, with their rulebooks if nothing has changed."""
-    features = checks.tensor("features", x._features, "N", "C")
-    checks.same_rows("features", features, "indices", x.indices)
-    shape = checks.integers("spatial_shape", x.spatial_shape, x.indices.shape[1] - 1)
-    fields = x.indices, torch.sym_int(x.batch_size), shape
-    sites: Sites | None = getattr(x.indice_dict, "sites", None)
-    if sites is None or not sites.describes(*fields):
-        sites = Sites.of(*fields)
-        if isinstance(x.indice_dict, IndiceDict):
-            x.indice_dict.sites = sites
+    check_features("features", x._features, "indices", x.indices)
+    keys, batch_size, shape = x.indice_dict, x.batch_size, x.spatial_shape
+    sites = keys.sites if type(keys) is IndiceDict else None
+    if sites is None or type(shape) is not list or (batch_size, shape) != sites.grid:
+        batch_size = torch.sym_int(batch_size)
+        shape = list(checks.integers("spatial_shape", shape, x.indices.shape[1] - 1))
+    if sites is None or (batch_size, shape) != sites.grid or not sites.holds(x.indices):
+        sites = Sites.of(x.indices, batch_size, tuple(shape))
+        if type(keys) is IndiceDict:
+            keys.sites = sites
     return sites
 
 
-def moved_to(
-    x: SparseConvTensor, features: Tensor, sites: Sites, indices: Tensor
-) -> SparseConvTensor:
-    """A layer's result. It has an `indice_dict` of its own, so branches may use one key."""
-    result = x.replace_feature(features)
-    result.indices, result.spatial_shape = indices, list(sites.metadata.spatial_shape or ())
+def moved_to(x: SparseConvTensor, sites: Sites, indices: Tensor) -> SparseConvTensor:
+    """A layer's result, which for now has the features of `x`.
+
+    It has an `indice_dict` of its own, so branches may use one key.
+    """
+    result = x.shadow_copy()
+    result.indices, result.spatial_shape = indices, list(sites.grid[1])
     result.indice_dict = keys = IndiceDict(x.indice_dict)
     keys.sites = sites
     return result

@@ -1,11 +1,12 @@
 """What spconv's tensors carry from layer to layer: their sites, and each key's rows."""
 
 import dataclasses
+import functools
 from collections.abc import Hashable
 
 from torch import Tensor
 
-from ...window import Shape, Window
+from ...window import Window
 from .. import sites
 from ..unsupported import left_out
 
@@ -13,9 +14,10 @@ from ..unsupported import left_out
 class Sites(sites.Sites):
     """What a tensor's `indices` held at one moment."""
 
-    def describes(self, indices: Tensor, batch_size: int, shape: Shape) -> bool:
-        grid = self.metadata.batch_size, self.metadata.spatial_shape
-        return grid == (batch_size, shape) and self.holds(indices)
+    @functools.cached_property
+    def grid(self) -> tuple[int, list[int]]:
+        """The `batch_size` and the `spatial_shape` that go with them."""
+        return self.metadata.batch_size, list(self.metadata.spatial_shape or ())
 
     def first_window(self, key: Hashable, window: Window) -> Window:
         """The first window that was used on these sites with this key, in any branch."""

@@ -1,5 +1,6 @@
 """What convolution and pooling share: a window, its output sites, and the rules of `indice_key`."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -20,6 +21,8 @@ from .modules import SparseModule
 from .sites import IndiceData, Sites
 
 _COUNT = "max_num_voxels_during_training"
+_submanifold_window = functools.lru_cache(maxsize=256)(submanifold_window)
+_regular_window = functools.lru_cache(maxsize=256)(make_window)
 
 
 class Windowed(UpgradesState, SparseModule):
@@ -66,62 +69,61 @@ class Windowed(UpgradesState, SparseModule):
         names = "kernel_size", "stride", "padding", "dilation", "indice_key"
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
-    def _place(self, input: SparseConvTensor) -> tuple[Sites, Window, Sites, SparseConvTensor]:
+    def _place(self, x: SparseConvTensor) -> tuple[Sites, Window, Sites, SparseConvTensor]:
         """The input's sites, the window, the output's sites, and a new tensor on those."""
-        sites = sites_of(input)
-        window = self._window_on(sites)
-        check_dimensions(trusted_tensor(input.features, sites.metadata), self.ndim)
-        saved = input.find_indice_pair(self.indice_key)
+        sites, key = sites_of(x), self.indice_key
+        if x.indices.shape[1] != 1 + self.ndim:
+            check_dimensions(trusted_tensor(x._features, sites.metadata), self.ndim)
+        window = self._window(sites)
+        saved = x.indice_dict[key] if key is not None and key in x.indice_dict else None
         if saved is not None:
-            self._check_reuse(saved, input, window)
-        out_sites = sites if self.subm else Sites(self._output_sites(sites.metadata, window))
-        indices = input.indices if self.subm else out_sites.new_indices()
-        output = moved_to(input, input.features, out_sites, indices)
-        if self.indice_key is not None and saved is None:
-            shapes = list(sites.metadata.spatial_shape or ()), list(output.spatial_shape)
-            output.indice_dict[self.indice_key] = IndiceData(
-                input.indices,
-                indices,
-                *shapes,
-                self.subm,
-                self.transposed,
-                window,
-                sites,
-                out_sites,
+            self._check_reuse(saved, x, sites, window)
+        if self.subm:
+            out_sites, indices = sites, x.indices
+        else:
+            out_sites = Sites(self._output_sites(sites.metadata, window))
+            indices = out_sites.new_indices()
+        output = moved_to(x, out_sites, indices)
+        if key is not None and saved is None:
+            shapes = list(sites.grid[1]), list(out_sites.grid[1])
+            output.indice_dict[key] = IndiceData(
+                x.indices, indices, *shapes, self.subm, self.transposed, window, sites, out_sites
             )
-        if (count := self.get_max_num_voxels()) is not None and not is_exporting():
-            count.clamp_(min=len(indices))
+        if self.record_voxel_count and not self.subm and not is_exporting():
+            getattr(self, _COUNT).clamp_(min=len(indices))
         return sites, window, out_sites, output
 
-    def _window(self) -> Window:
+    def _window(self, sites: Sites | None = None) -> Window:
+        """As its attributes now stand. In spconv 1 it also depends on the input's `sites`."""
         kernel_size, dilation = tuple(self.kernel_size), tuple(self.dilation)
         if self.subm:  # It is centred, whatever its stride and padding say.
-            return submanifold_window(self.ndim, kernel_size, dilation)
-        return make_window(
+            return _submanifold_window(self.ndim, kernel_size, dilation)
+        return _regular_window(
             self.ndim, kernel_size, tuple(self.stride), tuple(self.padding), dilation
         )
-
-    def _window_on(self, sites: Sites) -> Window:
-        return self._window()
 
     def _output_sites(self, metadata: Metadata, window: Window) -> Metadata:
         output = output_sites(metadata, window, "reach")
         check_samples(metadata, window, output.coords)
         return output
 
-    def _check_reuse(self, saved: IndiceData, x: SparseConvTensor, window: Window) -> None:
+    def _check_reuse(
+        self, saved: IndiceData, x: SparseConvTensor, sites: Sites, window: Window
+    ) -> None:
         if not (self.subm and saved.is_subm):
             raise ValueError(
                 f"indice_key {self.indice_key!r} is taken, and only submanifold layers may share "
                 "one; give this layer another"
             )
-        self._check_same("kernel_size", saved.window.kernel_size, window.kernel_size)
-        self._check_same("dilation", saved.window.dilation, window.dilation)
-        self._check_rows(saved, x)
+        if saved.window != window:
+            self._check_same("kernel_size", saved.window.kernel_size, window.kernel_size)
+            self._check_same("dilation", saved.window.dilation, window.dilation)
+        if saved.out_sites is not sites:
+            self._check_rows(saved, x)
 
     def _check_rows(self, saved: IndiceData, x: SparseConvTensor) -> None:
         self._check_same("spatial_shape", saved.out_spatial_shape, list(x.spatial_shape))
-        rows = saved.out_sites.coords.shape[0], x.features.shape[0]
+        rows = saved.out_sites.coords.shape[0], x._features.shape[0]
         if checks.differ(*rows):
             self._check_same("a row count of", *rows)
 

@@ -35,10 +35,11 @@ class _Twin(abc.ABCMeta):
 
 
 class SparseConvolution(conv.SparseConvolution, metaclass=_Twin):
-    def _window_on(self, sites: Sites) -> Window:
-        own = self._window()
-        shares = self.subm and self.indice_key is not None
-        first = sites.first_window(self.indice_key, own) if shares else own
+    def _window(self, sites: Sites | None = None) -> Window:
+        own = super()._window()
+        if sites is None or not self.subm or self.indice_key is None:
+            return own
+        first = sites.first_window(self.indice_key, own)
         if math.prod(first.kernel_size) > math.prod(own.kernel_size):
             raise ValueError(
                 f"indice_key {self.indice_key!r} has the pairs of kernel_size {first.kernel_size}, "

@@ -101,7 +101,9 @@ def set_conv_mode(conv_mode: ConvMode | int) -> None:
 def modes_of(config: Any) -> tuple[str, str]:
     """The `kmap_mode` and `downsample_mode` of a layer that has this config, or None."""
     config = config or _state["config"] or _DEFAULT
-    kmap, downsample = (config.get(key, _DEFAULT[key]) for key in ("kmap_mode", "downsample_mode"))
-    checks.one_of("kmap_mode", kmap, KMAP_MODES)
-    checks.one_of("downsample_mode", downsample, DOWNSAMPLE_MODES)
+    kmap = config.get("kmap_mode", _DEFAULT["kmap_mode"])
+    downsample = config.get("downsample_mode", _DEFAULT["downsample_mode"])
+    if kmap not in KMAP_MODES or downsample not in DOWNSAMPLE_MODES:
+        checks.one_of("kmap_mode", kmap, KMAP_MODES)
+        checks.one_of("downsample_mode", downsample, DOWNSAMPLE_MODES)
     return kmap, downsample

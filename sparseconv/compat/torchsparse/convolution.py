@@ -105,7 +105,7 @@ def _step(
     level: Level,
 ) -> Step:
     checks.instance("the input", x, SparseTensor, "a SparseTensor of TorchSparse 2.1's drop-in")
-    window = make_window(3, key[0], key[1], make_ntuple(padding, 3), _ONES)
+    window = _window(key[0], key[1], make_ntuple(padding, 3))
     x.note_level()
     if transposed and generative:
         return _generate(x, level, window)
@@ -119,6 +119,12 @@ def _step(
     return step
 
 
+@functools.lru_cache(maxsize=256)
+def _window(kernel_size: Shape, stride: Shape, padding: Shape) -> Window:
+    return make_window(3, kernel_size, stride, padding, _ONES)
+
+
+@functools.lru_cache(maxsize=256)
 def _taps(window: Window, kmap_mode: str) -> Offsets:
     """In the mode "hashmap" a window is always centred, whatever its padding."""
     sizes, stride, padding, _ = window
@@ -131,8 +137,16 @@ def _next_range(spatial_range: Shape | None, window: Window) -> Shape | None:
     """The dense convolution's shape. The original gives a generative layer the same."""
     if spatial_range is None:
         return None
+    is_plain = type(spatial_range) is tuple and set(map(type, spatial_range)) == {int}
+    return (_cached_range if is_plain else _dense_range)(spatial_range, window)
+
+
+def _dense_range(spatial_range: Shape, window: Window) -> Shape:
     samples, *shape = checks.integers("spatial_range", spatial_range, 4)
     return samples, *window.output_shape(tuple(shape))
+
+
+_cached_range = functools.lru_cache(maxsize=256)(_dense_range)  # Symbolic sizes have no hash.
 
 
 def _coarse_level(
@@ -143,14 +157,19 @@ def _coarse_level(
     if is_empty(coords) or (kmap_mode == "hashmap" and by_parents):
         return new_level(level, ops.parents(coords, stride, None))
 
-    (lows, highs), steps = extent(coords[:, 1:]), constant(stride, coords)
-    margins = constant([2 * p - (k - 1) for k, p in zip(sizes, padding, strict=True)], lows)
-    high = (highs + margins) // steps if bounds is None else constant(bounds[1:], highs) - 1
-    if get_allow_negative_coordinates():
+    allows_negative = get_allow_negative_coordinates()
+    if bounds is None or allows_negative:
+        (lows, highs), steps = extent(coords[:, 1:]), constant(stride, coords)
+        margins = constant([2 * p - (k - 1) for k, p in zip(sizes, padding, strict=True)], lows)
+    if bounds is None:
+        high = (highs + margins) // steps
+    else:
+        high = constant([size - 1 for size in bounds[1:]], coords)
+    if allows_negative:
         low = (lows - margins).sign() * ((lows - margins).abs() // steps)  # towards zero
     else:
-        low = torch.zeros_like(lows)
-        if not is_exporting() and lows.min() < 0:
+        low = torch.zeros_like(high)
+        if not is_exporting() and coords.min() < 0:
             warnings.warn(
                 "as in TorchSparse, a strided layer drops sites with negative coordinates; shift "
                 "them, or call torchsparse.tensor.set_allow_negative_coordinates(True)",

@@ -11,9 +11,9 @@ from ...checks import PerAxis
 from ...nn.packing import as_convolution
 from ...nn.roles import declare
 from ...window import Offsets, Shape
-from ..arrays import extent, is_empty
+from ..arrays import extent, is_empty, over, times
 from ..torchsparse_common import convolution as common
-from ..torchsparse_common.convolution import Step, centred, cube, new_level, over, times, within
+from ..torchsparse_common.convolution import Step, centred, cube, new_level, within
 from ..torchsparse_common.tensor import Level, make_ntuple
 from .tensor import SparseTensor
 

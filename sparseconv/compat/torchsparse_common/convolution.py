@@ -18,6 +18,7 @@ from ...metadata import on_same_grid
 from ...nn.packing import Packable, Rule
 from ...rulebook import Rulebook
 from ...window import Offsets, Shape, make_offsets, make_window
+from ..arrays import over, times
 from ..features import check_matrix
 from ..lost_samples import kept_sites
 from .tensor import Level, Voxels, check_tensor, level_of, make_ntuple, moved
@@ -51,6 +52,7 @@ def cube(sizes: Shape, starts: Shape, steps: Shape, stride: Shape) -> Offsets:
     return make_offsets([tap[::turn] for tap in itertools.product(*axes[::turn])], stride)
 
 
+@functools.lru_cache(maxsize=256)
 def centred(sizes: Shape) -> Shape:
     """Each axis's first offset. An even axis has its extra tap on the high side."""
     return tuple(-((size - 1) // 2) for size in sizes)
@@ -63,14 +65,6 @@ def get_kernel_offsets(
     sizes, strides, _, dilations = make_window(3, size, stride, 0, dilation)
     taps = cube(sizes, centred(sizes), times(strides, dilations), (1, 1, 1)).taps
     return torch.tensor(taps, dtype=torch.int32, device=device)
-
-
-def times(first: Shape, second: Shape) -> Shape:
-    return tuple(a * b for a, b in zip(first, second, strict=True))
-
-
-def over(first: Shape, second: Shape) -> Shape:
-    return tuple(a // b for a, b in zip(first, second, strict=True))
 
 
 def tiles(kernel_size: Shape, stride: Shape) -> bool:
@@ -95,9 +89,7 @@ def new_level(source: Level, coords: Tensor) -> Level:
 def descend(x: Voxels, level: Level, taps: Offsets, output: Level, key: Any, stride: Shape) -> Step:
     """To the same level or a coarser one. `key` is what a transposed layer will ask for."""
     own = make_ntuple(x.stride, 3)
-    fields: dict[str, Any] = {
-        name: vars(x)[name] for name in ("coords", "spatial_range") if name in vars(x)
-    }
+    fields = {name: x.__dict__[name] for name in ("coords", "spatial_range") if name in x.__dict__}
     x.saved()[(own, *key)] = Descent(level, fields, taps, output.unit)
     coords = x.coords if output is level else output.new_indices()
     rulebook = rulebook_between(level.metadata, taps, output.metadata)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from ...nn.roles import Library, declare_library
 from ...ops.registry import is_eager
 from ...tensor_base import SparseTensorBase
 from ...window import Shape
+from ..features import as_matrix, check_features
 from ..sites import Sites
 
 Self = TypeVar("Self", bound="Fields")
@@ -121,15 +123,18 @@ def declare_tensor(kind: type[Voxels]) -> None:
 
 
 def check_tensor(x: object) -> None:
-    checks.instance("the input", x, Voxels, "a SparseTensor of the TorchSparse drop-in")
+    if not isinstance(x, Voxels):
+        checks.instance("the input", x, Voxels, "a SparseTensor of the TorchSparse drop-in")
 
 
 def level_of(x: Voxels) -> Level:
     """The sites as the fields now stand, with their rulebooks if nothing has changed."""
     check_tensor(x)
-    checks.instance("feats", x.feats, Tensor, "a tensor, as sparse_collate makes it")
-    coords, key = checks.tensor("coords", x.coords, "N", "4"), ("sites", make_ntuple(x.stride, 3))
-    checks.same_rows("feats", checks.tensor("feats", x.feats, "N", "C"), "coords", coords)
+    if isinstance(x.feats, np.ndarray):
+        checks.instance("feats", x.feats, Tensor, "a tensor, as sparse_collate makes it")
+    coords = as_matrix("coords", x.coords, "4")
+    check_features("feats", x.feats, "coords", coords)
+    key = "sites", make_ntuple(x.stride, 3)
     level = x.saved().get(key)
     if level is None or not level.holds(coords):
         checks.integral("coords", coords, "convert it with .int()")
