@@ -24,8 +24,8 @@ def check_samples(before: Metadata, window: Window | Offsets, after: Tensor) -> 
     """
     if torch.compiler.is_compiling() or _covers_every_cell(window, before.spatial_shape):
         return
-    if _has_values(before, after) and (before.batch_size > 1 or len(after) == 0):
-        _warn(int(_last_lost(before, after[:, 0])))
+    if _has_values(before, after):
+        _warn_of_lost(before, after)
 
 
 def kept_sites(before: Metadata, reached: Tensor, is_kept: Tensor) -> Tensor:
@@ -33,6 +33,7 @@ def kept_sites(before: Metadata, reached: Tensor, is_kept: Tensor) -> Tensor:
     if not _has_values(before, reached):
         return reached[is_kept]
     if placement.on_host(is_kept) and is_kept.all():
+        _warn_of_lost(before, reached)
         return reached
     lost = _last_lost(before, reached[:, 0].where(is_kept, before.batch_size))
     sample, count = torch.stack([lost, is_kept.sum()]).tolist()
@@ -59,6 +60,11 @@ def _covers_every_cell(window: Window | Offsets, shape: Shape | None) -> bool:
         return False
     axes = zip(shape, window.output_shape(shape), *window, strict=True)
     return all((count - 1) * s - p + k >= size for size, count, k, s, p, _ in axes)
+
+
+def _warn_of_lost(before: Metadata, after: Tensor) -> None:
+    if before.batch_size > 1 or len(after) == 0:
+        _warn(int(_last_lost(before, after[:, 0])))
 
 
 def _last_lost(before: Metadata, remaining: Tensor) -> Tensor:

@@ -139,7 +139,7 @@ class SparseConvolution(Windowed, SparseConvolutionBase):
         elif self.inverse:
             rule, output = self._route_back(x)
         else:
-            sites, window, out_sites, output = self._place(x)
+            sites, window, out_sites, output = self._route_sites(x)
             rule = self._rule(sites, window, out_sites)
         if x._features.shape[1] != self.in_channels and is_empty(x._features):
             # A container skips its dense layers on an empty input, and so any change of width.

@@ -32,7 +32,7 @@ __all__ = [
 class _Pool(Windowed):
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         check_tensor(input)
-        sites, window, out_sites, output = self._place(input)
+        sites, window, out_sites, output = self._route_sites(input)
         output.features = self._compute(input.features, sites, window, out_sites.metadata)
         return output
 

@@ -69,7 +69,7 @@ class Windowed(UpgradesState, SparseModule):
         names = "kernel_size", "stride", "padding", "dilation", "indice_key"
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
-    def _place(self, x: SparseConvTensor) -> tuple[Sites, Window, Sites, SparseConvTensor]:
+    def _route_sites(self, x: SparseConvTensor) -> tuple[Sites, Window, Sites, SparseConvTensor]:
         """The input's sites, the window, the output's sites, and a new tensor on those."""
         sites, key = sites_of(x), self.indice_key
         if x.indices.shape[1] != 1 + self.ndim:

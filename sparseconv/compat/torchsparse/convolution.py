@@ -18,7 +18,7 @@ from ...torch_private import is_exporting
 from ...window import Offsets, Shape, Window, make_window
 from ..arrays import extent, is_empty
 from ..torchsparse_common import convolution as common
-from ..torchsparse_common.convolution import Step, centred, cube, new_level, within
+from ..torchsparse_common.convolution import KernelMap, centred, cube, new_level, within
 from ..torchsparse_common.tensor import Level, make_ntuple, moved
 from .config import DOWNSAMPLE_MODES, modes_of
 from .tensor import SparseTensor, get_allow_negative_coordinates
@@ -57,9 +57,9 @@ class Conv3d(common.ConvBase):
         self.generative, self._config = generative, config
         self._make_parameters(self.kernel_size == self.stride == _ONES, bias)
 
-    def _step(self, x: SparseTensor, level: Level) -> Step:
+    def _kernel_map(self, x: SparseTensor, level: Level) -> KernelMap:
         settings = self._key(), self.padding, self._config, self.transposed, self.generative
-        return _step(*settings, x, level)
+        return _kernel_map(*settings, x, level)
 
 
 def conv3d(
@@ -77,8 +77,8 @@ def conv3d(
 ) -> SparseTensor:
     """`training` only chooses among the original's algorithms."""
     key = common.checked_kernel(kernel_size, stride, dilation)
-    step = functools.partial(_step, key, padding, config, transposed, generative)
-    return common.convolve(input, weight, bias, key, step)
+    kernel_map = functools.partial(_kernel_map, key, padding, config, transposed, generative)
+    return common.convolve(input, weight, bias, key, kernel_map)
 
 
 def spdownsample(
@@ -95,7 +95,7 @@ def spdownsample(
     return _coarse_level(level, window, spatial_range, "hashmap", downsample_mode).new_indices()
 
 
-def _step(
+def _kernel_map(
     key: tuple[Shape, ...],
     padding: PerAxis,
     config: Any,
@@ -103,7 +103,7 @@ def _step(
     generative: bool,
     x: SparseTensor,
     level: Level,
-) -> Step:
+) -> KernelMap:
     checks.instance("the input", x, SparseTensor, "a SparseTensor of TorchSparse 2.1's drop-in")
     window = _window(key[0], key[1], make_ntuple(padding, 3))
     x.note_level()
@@ -113,10 +113,10 @@ def _step(
         return common.ascend(x, level, key, window.stride)
     modes, bounds = modes_of(config), _next_range(x.spatial_range, window)
     output = level if window.stride == _ONES else _coarse_level(level, window, bounds, *modes)
-    step = common.descend(x, level, _taps(window, modes[0]), output, key, window.stride)
-    step.output.spatial_range = bounds
-    step.output.note_level()
-    return step
+    kmap = common.descend(x, level, _taps(window, modes[0]), output, key, window.stride)
+    kmap.output.spatial_range = bounds
+    kmap.output.note_level()
+    return kmap
 
 
 @functools.lru_cache(maxsize=256)
@@ -182,7 +182,7 @@ def _coarse_level(
     return new_level(level, within(level, reached, low, high))
 
 
-def _generate(x: SparseTensor, level: Level, window: Window) -> Step:
+def _generate(x: SparseTensor, level: Level, window: Window) -> KernelMap:
     """Onto the window around each site, moved into the range. Each then reads its own window."""
     bounds, (sizes, stride, *_) = _next_range(x.spatial_range, window), window
     if bounds is None:
@@ -195,7 +195,9 @@ def _generate(x: SparseTensor, level: Level, window: Window) -> Step:
     output = moved(x, fine, fine.new_indices(), finer)
     output.spatial_range = bounds
     output.start_afresh()
-    return Step(output, fine, rulebook_between(fine.metadata, mirrored, level.metadata).reversed())
+    return KernelMap(
+        output, fine, rulebook_between(fine.metadata, mirrored, level.metadata).reversed()
+    )
 
 
 declare([Conv3d], as_convolution, takes=(SparseTensor,))

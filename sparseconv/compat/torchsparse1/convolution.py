@@ -13,7 +13,7 @@ from ...nn.roles import declare
 from ...window import Offsets, Shape
 from ..arrays import extent, is_empty, over, times
 from ..torchsparse_common import convolution as common
-from ..torchsparse_common.convolution import Step, centred, cube, new_level, within
+from ..torchsparse_common.convolution import KernelMap, centred, cube, new_level, within
 from ..torchsparse_common.tensor import Level, make_ntuple
 from .tensor import SparseTensor
 
@@ -41,8 +41,8 @@ class Conv3d(common.ConvBase):
         self.config = {} if config is None else config
         self._make_parameters(self.kernel_volume == 1, bias)
 
-    def _step(self, x: SparseTensor, level: Level) -> Step:
-        return _step(self._key(), self.transposed, x, level)
+    def _kernel_map(self, x: SparseTensor, level: Level) -> KernelMap:
+        return _kernel_map(self._key(), self.transposed, x, level)
 
 
 def conv3d(
@@ -59,7 +59,9 @@ def conv3d(
 ) -> SparseTensor:
     """The last three only choose among 2.0's algorithms."""
     key = common.checked_kernel(kernel_size, stride, dilation)
-    return common.convolve(input, weight, bias, key, functools.partial(_step, key, transposed))
+    return common.convolve(
+        input, weight, bias, key, functools.partial(_kernel_map, key, transposed)
+    )
 
 
 def spdownsample(
@@ -71,18 +73,20 @@ def spdownsample(
     return _coarse_level(x, x.read_level(coords), sizes, strides).new_indices()
 
 
-def _step(key: tuple[Shape, ...], transposed: bool, x: SparseTensor, level: Level) -> Step:
+def _kernel_map(
+    key: tuple[Shape, ...], transposed: bool, x: SparseTensor, level: Level
+) -> KernelMap:
     checks.instance("the input", x, SparseTensor, "a SparseTensor of TorchSparse 1.4's drop-in")
     sizes, stride, _ = key
     if transposed:
-        step = common.ascend(x, level, key, stride)
+        kmap = common.ascend(x, level, key, stride)
     else:
         output = level if max(stride) == 1 else _coarse_level(x, level, sizes, stride)
         taps = _taps(x, level, sizes, over(output.unit, level.unit))
-        step = common.descend(x, level, taps, output, key, stride)
-    for each in x, step.output:
+        kmap = common.descend(x, level, taps, output, key, stride)
+    for each in x, kmap.output:
         x.cmaps.setdefault(make_ntuple(each.stride, 3), each.coords)
-    return step
+    return kmap
 
 
 def _taps(x: SparseTensor, level: Level, sizes: Shape, cell: Shape) -> Offsets:

@@ -24,7 +24,7 @@ from ..lost_samples import kept_sites
 from .tensor import Level, Voxels, check_tensor, level_of, make_ntuple, moved
 
 
-class Step(NamedTuple):
+class KernelMap(NamedTuple):
     """Where a convolution goes, and by what rules."""
 
     output: Any  # a tensor that still has the input's features
@@ -86,14 +86,16 @@ def new_level(source: Level, coords: Tensor) -> Level:
     return Level(on_same_grid(source.metadata, coords.index_select(0, ops.row_order(coords))))
 
 
-def descend(x: Voxels, level: Level, taps: Offsets, output: Level, key: Any, stride: Shape) -> Step:
+def descend(
+    x: Voxels, level: Level, taps: Offsets, output: Level, key: Any, stride: Shape
+) -> KernelMap:
     """To the same level or a coarser one. `key` is what a transposed layer will ask for."""
     own = make_ntuple(x.stride, 3)
     fields = {name: x.__dict__[name] for name in ("coords", "spatial_range") if name in x.__dict__}
     x.saved()[(own, *key)] = Descent(level, fields, taps, output.unit)
     coords = x.coords if output is level else output.new_indices()
     rulebook = rulebook_between(level.metadata, taps, output.metadata)
-    return Step(moved(x, output, coords, times(own, stride)), output, rulebook)
+    return KernelMap(moved(x, output, coords, times(own, stride)), output, rulebook)
 
 
 def finer_stride(x: Voxels, stride: Shape) -> Shape:
@@ -103,7 +105,7 @@ def finer_stride(x: Voxels, stride: Shape) -> Shape:
     return over(own, stride)
 
 
-def ascend(x: Voxels, level: Level, key: Any, stride: Shape) -> Step:
+def ascend(x: Voxels, level: Level, key: Any, stride: Shape) -> KernelMap:
     """Back through the window of the convolution that came down with the same settings."""
     finer = finer_stride(x, stride)
     descent = x.saved().get((finer, *key))
@@ -119,17 +121,17 @@ def ascend(x: Voxels, level: Level, key: Any, stride: Shape) -> Step:
         )
     output = moved(x, fine, descent.fields["coords"], finer)
     vars(output).update(descent.fields)
-    return Step(output, fine, rulebook_between(fine.metadata, taps, level.metadata).reversed())
+    return KernelMap(output, fine, rulebook_between(fine.metadata, taps, level.metadata).reversed())
 
 
 def route(
     x: Voxels,
     kernel_size: Shape,
     stride: Shape,
-    step: Callable[[Any, Level], Step],
+    kernel_map: Callable[[Any, Level], KernelMap],
     product: Callable[[Tensor, Rulebook | None], Tensor],
 ) -> tuple[Rule, Any]:
-    """The `_route` of a layer or of the function, given its version's `step` and its `product`.
+    """The `_route` of a layer or of the function, given its version's `kernel_map` and its `product`.
 
     Of rows on one site, only the first is read, and all get the site's result.
     """
@@ -138,7 +140,7 @@ def route(
         check_matrix("feats", x.feats)
         return None, x.with_feats(x.feats)
     source = level_of(x)
-    output, level, rulebook = step(x, source)
+    output, level, rulebook = kernel_map(x, source)
     if source.inverse is None and level.inverse is None:
         return rulebook, output
     return lambda features: level.spread(product(source.firsts(features), rulebook)), output
@@ -149,7 +151,7 @@ def convolve(
     weight: Tensor,
     bias: Tensor | None,
     key: tuple[Shape, ...],
-    step: Callable[[Any, Level], Step],
+    kernel_map: Callable[[Any, Level], KernelMap],
 ) -> Any:
     """Either version's `conv3d`."""
 
@@ -157,7 +159,7 @@ def convolve(
         _check_taps(checks.tensor("weight", weight), key[0])
         return multiply(features, weight, bias, _as_operands, rulebook)
 
-    rule, output = route(x, key[0], key[1], step, product)
+    rule, output = route(x, key[0], key[1], kernel_map, product)
     output.feats = rule(x.feats) if callable(rule) else product(x.feats, rule)
     return output
 
@@ -188,11 +190,11 @@ def _as_operands(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | 
 
 
 class ConvBase(Packable):
-    """The parameters of a `Conv3d`. A version gives `_step`."""
+    """The parameters of a `Conv3d`. A version gives `_kernel_map`."""
 
     _weight_name = "kernel"
     _reads_numbers = True  # It picks among the rows of a repeated site.
-    _step: Callable[[Any, Level], Step]
+    _kernel_map: Callable[[Any, Level], KernelMap]
     bias: Tensor | None
 
     def __init__(
@@ -235,7 +237,7 @@ class ConvBase(Packable):
         return self.kernel_size, self.stride, make_ntuple(self.dilation, 3)
 
     def _route(self, x: Voxels, target: None = None) -> tuple[Rule, Any]:
-        return route(x, self.kernel_size, self.stride, self._step, self._multiply)
+        return route(x, self.kernel_size, self.stride, self._kernel_map, self._multiply)
 
     def _as_filters(self, weight: Tensor) -> Tensor:
         _check_taps(weight, self.kernel_size)
