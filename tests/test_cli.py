@@ -405,8 +405,10 @@ def test_check_passes_and_reports_values_gradients_and_times(capsys):
 @pytest.mark.usefixtures("small_ground")
 @pytest.mark.parametrize("fault", [lambda result: result * 1.01, lambda result: result[99]])
 def test_check_fails_on_a_wrong_kernel_or_an_error(capsys, monkeypatch, fault):
-    right = sc.backends.cpu.gather_won
-    monkeypatch.setattr(sc.backends.cpu, "gather_won", lambda *given: fault(right(*given))[:, :])
+    right = sc.backends.cpu.max_pool_backward
+    monkeypatch.setattr(
+        sc.backends.cpu, "max_pool_backward", lambda *given: fault(right(*given))[:, :]
+    )
     assert run("check", "--device", "cpu") == 1
     assert re.search("(?s)WRONG[^\n]*max pooling: gradient.*\n1 wrong", capsys.readouterr().out)
 

@@ -85,7 +85,7 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* pac
   const Panels panels(weight.outputs, kernels.lanes, packs_late ? vectors : kernels.max_vectors);
   const Packing<T> packing(weight, format, panels);
   const i64 strips = packing.strips.size(), step = packing.panels.step;
-  const i64 tap_stride = packs_late ? odd_lines<T>(packing.words * step) : packing.tap_stride;
+  const i64 tap_stride = packs_late ? odd_lines<T>(packing.height * step) : packing.tap_stride;
   const i64 weights_size = weight.taps * tap_stride;
   const Buffer<T> fresh(packed ? 0 : packs_late ? threads * weights_size : weights_size);
   if (!packed && !packs_late) pack(weight, fresh.data(), kernels, threads), packed = fresh.data();
@@ -112,7 +112,7 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* pac
       return weights + (mirrored ? weight.taps - 1 - tap : tap) * tap_stride + own.offset -
              strip->offset;
     };
-    const i64 tile_weights = last.offset + last.width * packing.words - strip->offset;
+    const i64 tile_weights = last.offset + last.width * packing.height - strip->offset;
     // Small weights stay in a core's cache, but only once its first tiles have brought them there.
     const bool weights_are_far =
         !packs_late && (tile_weights * weight.taps * sizeof(T) > kCachedWeightBytes ||

@@ -20,18 +20,18 @@ i64 packed_tap_size(Weight<const T> weight, Format format, Panels panels) {
 template <class T>
 struct Packing {
   Panels panels;
-  i64 words;  // down one panel, with its header
+  i64 height;  // of one panel, with its header
   i64 tap_stride;
   std::vector<Strip> strips;
 
   Packing(Weight<const T> weight, Format format, Panels panels)
       : panels(panels),
-        words(panel_height(weight.inputs, format)),
+        height(panel_height(weight.inputs, format)),
         tap_stride(packed_tap_size(weight, format, panels)) {
     for (i64 group = 0; group < weight.groups; ++group) {
       for (i64 first = 0; first < panels.padded; first += panels.step) {
         strips.push_back({group, first, std::min(panels.step, weight.outputs - first),
-                          panels.width(first), (group * panels.padded + first) * words});
+                          panels.width(first), (group * panels.padded + first) * height});
       }
     }
   }

@@ -65,7 +65,7 @@ struct Amx {
 // What AMX computes, a word at a time.
 template <Format Kind, int Side>
 struct EmulatedAmx {
-  static constexpr const char* kName = "stand-in";
+  static constexpr const char* kName = "emulated";
   static constexpr Format kFormat = Kind;
   static constexpr int kSide = Side;
 

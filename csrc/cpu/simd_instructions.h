@@ -56,7 +56,7 @@ SC_INSTRUCTION(NeonDot, "NEON dot product", kSignedBytes, "sdot %0.4s, %1.16b, %
 // What a format's instructions compute, a lane at a time.
 template <Format Kind, int Spare = 2>
 struct Emulated {
-  static constexpr const char* kName = "stand-in";
+  static constexpr const char* kName = "emulated";
   static constexpr Format kFormat = Kind;
   static constexpr int kSpare = Spare;
 

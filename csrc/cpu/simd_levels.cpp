@@ -92,7 +92,7 @@ const std::vector<SimdLevel>& simd_levels() {
 
 const SimdLevel& emulated_level() {
   static const SimdLevel level =
-      with(with(kBaseline, "", kEmulatedBytes), "stand-in", kEmulatedPairs);
+      with(with(kBaseline, "", kEmulatedBytes), "emulated", kEmulatedPairs);
   return level;
 }
 

@@ -1,28 +1,29 @@
 """The primitives, with one name and signature in every backend. `reference` defines them."""
 
 import functools
-import importlib
 import importlib.util
 import warnings
-from types import ModuleType
 
 import torch
 
 from . import cpu, reference
+from .interface import Backend
 
 
 @functools.cache
-def for_device(device: torch.device) -> ModuleType:
+def for_device(device: torch.device) -> Backend:
     return _for_type(device.type)
 
 
 @functools.cache
-def _for_type(device_type: str) -> ModuleType:
+def _for_type(device_type: str) -> Backend:
     if device_type == "cpu":
         return cpu
     is_gpu = device_type == "cuda"  # torch calls AMD's GPUs that too.
     if is_gpu and importlib.util.find_spec("triton"):
-        return importlib.import_module(".cuda", __name__)
+        from . import cuda  # Importing it loads Triton.
+
+        return cuda
     warnings.warn(
         f"sparseconv has no kernels for this {device_type} device{' without Triton' * is_gpu} "
         "and will use its plain-torch reference there, which is slow",

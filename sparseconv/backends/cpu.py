@@ -208,14 +208,16 @@ def gather_max(features: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
     return output.to(features.dtype), winners
 
 
-def gather_won(features: Tensor, winners: Tensor, table: Tensor) -> Tensor:
+def max_pool_backward(features: Tensor, winners: Tensor, table: Tensor) -> Tensor:
     rows = wide_rows(features)
     output = empty(rows, table.shape[1], rows.shape[1])
     call(module.max_pool_backward, rows, winners.contiguous(), table.contiguous(), output, SIMD)
     return output.to(features.dtype)
 
 
-def blend(features: Tensor, shares: Tensor, table: Tensor, adjoint: bool, count: int) -> Tensor:
+def weighted_gather(
+    features: Tensor, shares: Tensor, table: Tensor, adjoint: bool, count: int
+) -> Tensor:
     rows = wide_rows(features)
     output = empty(rows, count, rows.shape[1])
     shares = shares.to(rows.dtype).contiguous()

@@ -14,13 +14,12 @@ from torch import Tensor
 from ..cache import Cache, TableCache
 from ..checks import MAX_COORDINATE, SITE_OUT_OF_RANGE, widened
 from ..rulebook import Rulebook
-from .interface import Epilogue, QuantizedActivations
+from .interface import Epilogue, PreparedWeight, QuantizedActivations
 from .interface import FixedNorm as FixedNorm
 from .interface import Running as Running
 from .precision import EXACT, rounded_operands
 from .reference_norms import batch_norm as batch_norm
 from .reference_norms import batch_norm_gradient as batch_norm_gradient
-from .reference_norms import finished as finished
 from .reference_norms import moments as moments
 from .reference_norms import norm_input_gradient as norm_input_gradient
 from .reference_norms import norm_sums as norm_sums
@@ -29,6 +28,7 @@ from .reference_norms import pool_moments as pool_moments
 from .reference_norms import track as track
 
 HALF_TYPES = torch.float16, torch.bfloat16
+_READS_ONLY_FLOATS = "no weight of this backend reads quantised activations"
 _INVERSE_LAYOUTS = {axes: [*map(axes.index, range(4))] for axes in itertools.permutations(range(4))}
 
 
@@ -180,16 +180,21 @@ class _Convolution(NamedTuple):
     output_format: None = None
 
     def __call__(
-        self, features: Tensor, rulebook: Rulebook | None, residual: Tensor | None
+        self,
+        features: Tensor | QuantizedActivations,
+        rulebook: Rulebook | None,
+        residual: Tensor | None,
     ) -> tuple[Tensor, None]:
         """A backend may multiply more exactly than a precision asks, if rounding gains no time."""
+        if isinstance(features, QuantizedActivations):
+            raise ValueError(_READS_ONLY_FLOATS)
         bias, norm, activation = self.epilogue
         if rulebook is None:
             rulebook = Rulebook(torch.arange(len(features), device=features.device)[None], None)
         factors = rounded_operands(features, self.weight.filters, self.weight.precision)
         output = gather_multiply(*factors, bias, rulebook.table, rulebook.mirrored)
         output = output if norm is None else normalize(output, *norm, None, False)
-        output = finished(output, residual, None)
+        output = output if residual is None else output.add_(residual)
         return output if activation is None else activation.apply(output), None
 
 
@@ -200,13 +205,18 @@ def prepare_weight(
 
 
 def prepare_convolution(
-    weight: _Weight, epilogue: Epilogue, output_format: Hashable = None, keeps_floats: bool = True
+    weight: PreparedWeight,
+    epilogue: Epilogue,
+    output_format: Hashable = None,
+    keeps_floats: bool = True,
 ) -> _Convolution:
+    if not isinstance(weight, _Weight):
+        raise ValueError("the weight was prepared by another backend")
     return _Convolution(weight, epilogue)
 
 
 def join_quantized(first: Tensor, second: Tensor, format: Hashable) -> QuantizedActivations:
-    raise ValueError("no weight of this backend reads quantised activations")
+    raise ValueError(_READS_ONLY_FLOATS)
 
 
 def weight_gradient(
@@ -291,7 +301,7 @@ def gather_max(features: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
     return best, winners
 
 
-def gather_won(features: Tensor, winners: Tensor, table: Tensor) -> Tensor:
+def max_pool_backward(features: Tensor, winners: Tensor, table: Tensor) -> Tensor:
     """The adjoint of `gather_max`, over the reverse table: each row sums the entries it won."""
     rows = torch.arange(table.shape[1], device=table.device)[:, None]
     output = widened(features.new_zeros(table.shape[1], features.shape[1]))
@@ -300,7 +310,9 @@ def gather_won(features: Tensor, winners: Tensor, table: Tensor) -> Tensor:
     return output.to(features.dtype)
 
 
-def blend(features: Tensor, shares: Tensor, table: Tensor, adjoint: bool, count: int) -> Tensor:
+def weighted_gather(
+    features: Tensor, shares: Tensor, table: Tensor, adjoint: bool, count: int
+) -> Tensor:
     """[count, C]: `output[row] = sum over taps of shares[tap, row] * features[table[tap, row]]`.
 
     If `adjoint`, each row of `features` is instead shared out to the rows that its column names.

@@ -59,7 +59,7 @@ def batch_norm(
         output = torch.native_batch_norm(*operands, True, 1.0, eps)[0]
         variance *= (rows - 1) / rows
     track(running, mean, variance, rows)
-    return finished(output, residual, 0 if relu else None), mean, variance
+    return _add_relu(output, residual, relu), mean, variance
 
 
 def normalize(
@@ -81,7 +81,7 @@ def normalize(
     )
     operands = (each.contiguous() for each in (features, weight, bias, mean, variance))
     output = torch.ops.aten.native_batch_norm(*operands, False, 0.0, eps)[0]
-    return finished(output, residual, 0 if relu else None)
+    return _add_relu(output, residual, relu)
 
 
 def batch_norm_gradient(
@@ -149,12 +149,10 @@ def norm_input_gradient(
     return (centred * (scale * norm.weight)).to(features.dtype)
 
 
-def finished(output: Tensor, residual: Tensor | None, slope: float | None) -> Tensor:
-    """The sum and the activation, in place."""
+def _add_relu(output: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
+    """Adds any residual and applies any ReLU, in place."""
     output = output if residual is None else output.add_(residual)
-    if slope is None:
-        return output
-    return torch.nn.functional.leaky_relu_(output, slope) if slope else output.relu_()
+    return output.relu_() if relu else output
 
 
 def _check_norm(features: Tensor, vectors: list[Tensor], matrices: list[Tensor | None]) -> None:

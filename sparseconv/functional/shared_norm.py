@@ -1,6 +1,5 @@
 """Batch normalisation by the rows of several processes, with one exchange each way."""
 
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor, distributed
 
 from .. import backends, checks, ops
 from ..backends import reference
-from ..backends.reference import FixedNorm, Running
+from ..backends.interface import Backend, FixedNorm, Running
 from ..torch_private import is_ordinary_call
 from .norm import Norm, affine
 from .product import check_channels
@@ -55,7 +54,7 @@ class _SharedNorm(torch.autograd.Function):
         return grad_features, own[0], own[1], None, None, None
 
 
-def _backend(features: Tensor, *others: Any) -> ModuleType:
+def _backend(features: Tensor, *others: Any) -> Backend:
     """These primitives are not operators, so a tracer must be given them in plain torch."""
     is_ordinary = is_ordinary_call(features, *others)
     return backends.for_device(features.device) if is_ordinary else reference

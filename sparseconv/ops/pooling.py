@@ -31,7 +31,7 @@ def gather_max(features: Tensor, table: Tensor, reverse: Tensor) -> tuple[Tensor
     return backends.for_device(features.device).gather_max(features, table)
 
 
-def _won_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+def _max_double_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
     (winners,) = ctx.saved_tensors
     return torch.nn.functional.pad(grad, (0, 0, 1, 0)).gather(0, winners.long() + 1), None, None
 
@@ -43,19 +43,20 @@ def _save_second(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
 @differentiable(
     lambda grad, _, table: grad.new_empty(table.shape[1], grad.shape[1]),
     _save_second,
-    _won_backward,
+    _max_double_backward,
 )
 def _gather_won(grad: Tensor, winners: Tensor, table: Tensor) -> Tensor:
-    return backends.for_device(grad.device).gather_won(grad, winners, table)
+    """The backward pass of max pooling. Exported programs hold this name."""
+    return backends.for_device(grad.device).max_pool_backward(grad, winners, table)
 
 
-def _blend_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _weighted_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     features, shares, table, ctx.adjoint, _ = inputs
     ctx.rows = features.shape[0]
     ctx.save_for_backward(features if shares.requires_grad else None, shares, table)
 
 
-def _blend_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _weighted_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     features, shares, table = ctx.saved_tensors
     grad_features = grad_shares = None
     if ctx.needs_input_grad[0]:
@@ -69,11 +70,13 @@ def _blend_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 @differentiable(
     lambda features, *rest: features.new_empty(rest[-1], features.shape[1]),
-    _blend_save,
-    _blend_backward,
+    _weighted_save,
+    _weighted_backward,
 )
 def blend(features: Tensor, shares: Tensor, table: Tensor, adjoint: bool, count: int) -> Tensor:
-    return backends.for_device(features.device).blend(features, shares, table, adjoint, count)
+    """The weighted gather of interpolation. Exported programs hold this name."""
+    backend = backends.for_device(features.device)
+    return backend.weighted_gather(features, shares, table, adjoint, count)
 
 
 @differentiable(

@@ -145,10 +145,12 @@ class Cloud:
         yield Case("depthwise convolution: gradient", _primitive("weight_gradient"), operands, True)
         yield Case("max pooling", _primitive("gather_max"), (features, table))
         operands = grad, cpu.gather_max(features, table)[1], table
-        yield Case("max pooling: gradient", _primitive("gather_won"), operands, True)
+        yield Case("max pooling: gradient", _primitive("max_pool_backward"), operands, True)
         operands = features, self._values(torch.float32, 27, rows), table
-        yield Case("interpolation", _primitive("blend"), (*operands, False, rows))
-        yield Case("interpolation: gradient", _primitive("blend"), (*operands, True, rows), True)
+        yield Case("interpolation", _primitive("weighted_gather"), (*operands, False, rows))
+        yield Case(
+            "interpolation: gradient", _primitive("weighted_gather"), (*operands, True, rows), True
+        )
         index = (torch.arange(rows) - (rows - 16)).clamp(min=0) % count  # Nearly all are zero.
         yield Case("means by index", _primitive("mean_rows"), (features + 3, index, count))
         yield Case("maxima by index", _primitive("argmax_rows"), (features, index, count))

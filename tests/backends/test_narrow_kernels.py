@@ -8,7 +8,7 @@ from sparseconv.backends import cpu, cpu_weights, precision, reference
 from sparseconv.backends.interface import Epilogue, FixedNorm, Running, leaky_relu
 from sparseconv.rulebook import Rulebook
 
-LEVELS = [*cpu.SIMD_LEVELS, "stand-in"]
+LEVELS = [*cpu.SIMD_LEVELS, "emulated"]
 SIZES = [(0, 16, 16), (1, 16, 17), (37, 19, 70), (600, 33, 48), (1100, 24, 130), (20, 530, 16)]
 SIZES += [(70, 64, 128), (200, 1030, 290)]  # whole AMX tiles, and several panels
 

@@ -11,7 +11,7 @@ from sparseconv.backends import cpu, cpu_weights
 from sparseconv.backends.interface import RELU, Activation, Epilogue, FixedNorm, leaky_relu
 from sparseconv.rulebook import Rulebook
 
-LEVELS = [*cpu.SIMD_LEVELS, "stand-in"]
+LEVELS = [*cpu.SIMD_LEVELS, "emulated"]
 SMOOTH = {
     "silu": functional.silu,
     "gelu": functional.gelu,

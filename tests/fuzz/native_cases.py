@@ -86,7 +86,7 @@ FUNCTIONS = {
 }
 # The native functions that take rows of bfloat16, and those that take an arithmetic.
 STORING = {"moments", "normalize", "normalize_gradient", "weight_gradient"}
-MULTIPLYING = {name for name, words in FUNCTIONS.items() if "arithmetic" in words}
+MULTIPLYING = {name for name, given in FUNCTIONS.items() if "arithmetic" in given}
 CALLS = [*((name, False) for name in OPERATORS), *((name, True) for name in FUNCTIONS)]
 
 HUGE = 2**30  # No result this long fits under the cap on memory.
@@ -115,7 +115,7 @@ class Scene:
         stored = list(native.STORED) if name in STORING | MULTIPLYING else WIDE
         self.dtype = pick(stored if is_native else WIDE * 2 + HALF)
         self.sums_type = torch.promote_types(self.dtype, torch.float32) if is_native else self.dtype
-        self.simd, self.threads = pick([*cpu.SIMD_LEVELS, "stand-in"]), pick([1, 1, 2, 3, 7])
+        self.simd, self.threads = pick([*cpu.SIMD_LEVELS, "emulated"]), pick([1, 1, 2, 3, 7])
         self.precision, self.arithmetic = pick(PRECISIONS), native.STORED.get(self.dtype)
         rounding = f"as {pick(PRECISIONS[1:])}"
         can_round = self.dtype == torch.float32 and self.inputs >= 16
@@ -125,7 +125,7 @@ class Scene:
             self.dtype, self.channels = torch.float32, max(self.channels, 16)
             self.arithmetic = rounding
             if not _native.instruction(rounding, self.simd, 1):
-                self.simd = "stand-in"
+                self.simd = "emulated"
         self.split = random.randint(0, self.channels)
         self.can_quantize = self.arithmetic == rounding and self.groups == 1
         self.requantizes = self.can_quantize and self.outputs >= 16 and self.flag()

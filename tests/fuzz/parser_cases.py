@@ -86,7 +86,7 @@ def las_file(point_format, compress, cloud, version=None, backend=None):
     las, stream = laspy.LasData(header), io.BytesIO()
     las.x, las.y, las.z = cloud.points.T
     if point_format >= 6:
-        las.evlrs = VLRList([laspy.VLR("survey", 8, "a late record", b"kept too")])
+        las.evlrs = VLRList([laspy.VLR("survey", 8, "an EVLR", b"kept too")])
     las.write(stream, do_compress=compress, laz_backend=backend)
     return stream.getvalue()
 
@@ -97,7 +97,7 @@ def in_chunks(content, size):
     start, at = struct.unpack_from("<I", content, 96)[0], content.index(b"laszip encoded") + 52
     header = bytearray(content[:start])
     struct.pack_into("<I", header, at + 12, size)
-    if header[25] == 4:  # The late records are left out.
+    if header[25] == 4:  # The EVLRs are left out.
         struct.pack_into("<QI", header, 235, 0, 0)
     (stream := io.BytesIO()).write(header)
     compressor = lazrs.LasZipCompressor(stream, lazrs.LazVlr(bytes(header[at:])))

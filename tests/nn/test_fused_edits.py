@@ -254,14 +254,14 @@ CONV = sc.nn.SubmanifoldConv2d
 )
 @pytest.mark.parametrize("precision", ["int8", "bfloat16"])
 def test_a_precision_says_what_it_skipped(model, message, precision, monkeypatch):
-    monkeypatch.setattr(cpu, "SIMD", "stand-in")
+    monkeypatch.setattr(cpu, "SIMD", "emulated")
     with pytest.warns(UserWarning, match=f"precision '{precision}' .*{message}"):
         sc.fuse(model, precision=precision)
 
 
 def test_it_names_a_processor_that_cannot_round_and_is_silent_otherwise(monkeypatch):
     model = convolutions(CONV, CONV)
-    monkeypatch.setattr(cpu, "SIMD", "stand-in")
+    monkeypatch.setattr(cpu, "SIMD", "emulated")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         sc.fuse(model, precision="int8")

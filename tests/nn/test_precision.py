@@ -25,7 +25,7 @@ TOLERANCES = {"bfloat16": 0.01, "int8": 0.04}
 def precision(request, monkeypatch):
     """On the processor's own instruction, or else on the stand-in."""
     if not cpu.narrow_instruction(request.param):
-        monkeypatch.setattr(cpu, "SIMD", "stand-in")
+        monkeypatch.setattr(cpu, "SIMD", "emulated")
     return request.param
 
 
@@ -186,7 +186,7 @@ def test_a_saved_model_holds_nothing_of_its_processor(monkeypatch, precision):
     fused = sc.fuse(model, precision=precision)
     expected, saved = fused(x).features, pickle.dumps(fused)
     assert_close(fused.state_dict(), model.state_dict(), rtol=0, atol=0)
-    for level in [*cpu.SIMD_LEVELS, "stand-in"]:
+    for level in [*cpu.SIMD_LEVELS, "emulated"]:
         monkeypatch.setattr(cpu, "SIMD", level)
         loaded = pickle.loads(saved)
         assert repr(loaded) == repr(fused)
@@ -241,7 +241,7 @@ def test_bad_precisions_and_models():
         sc.fuse(nn.Sequential(conv(), conv(), conv(20)), precision="int8")(cloud())
 
 
-@pytest.mark.parametrize("level", [cpu.SIMD, "stand-in"])
+@pytest.mark.parametrize("level", [cpu.SIMD, "emulated"])
 def test_training_under_autocast_has_nearly_the_gradients_of_float32(monkeypatch, level):
     monkeypatch.setattr(cpu, "SIMD", level)
     model, x = nn.Sequential(conv(), nn.ResidualBlock(16, 24), conv(24)), cloud(900)
@@ -257,6 +257,6 @@ def test_training_under_autocast_has_nearly_the_gradients_of_float32(monkeypatch
 
 
 def test_training_chooses_bfloat16_only_where_there_is_an_instruction(monkeypatch):
-    for level, gains in (cpu.SIMD_LEVELS[0], False), ("stand-in", True):
+    for level, gains in (cpu.SIMD_LEVELS[0], False), ("emulated", True):
         monkeypatch.setattr(cpu, "SIMD", level)
         assert placement.gains_by_bfloat16(torch.device("cpu")) == gains

@@ -149,7 +149,7 @@ def test_a_folder_of_that_name_wins_if_it_is_a_models(trained, scene, tmp_path, 
 def test_a_lower_precision_changes_few_labels(scene, monkeypatch, precision):
     exact = labelled(scene, "--confidence")
     if not sc.backends.cpu.narrow_instruction(precision):
-        monkeypatch.setattr(sc.backends.cpu, "SIMD", "stand-in")
+        monkeypatch.setattr(sc.backends.cpu, "SIMD", "emulated")
     rounded = labelled(scene, "--confidence", "--precision", precision)
     assert (rounded.labels() == exact.labels()).mean() > 0.995
     assert (rounded.field("confidence") != exact.field("confidence")).mean() > 0.5

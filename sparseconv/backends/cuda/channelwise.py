@@ -48,7 +48,9 @@ def depthwise_gradient(features: Tensor, grad: Tensor, table: Tensor) -> Tensor:
     return partial.sum(0).view(channels, 1, 1, taps)
 
 
-def blend(features: Tensor, shares: Tensor, table: Tensor, adjoint: bool, count: int) -> Tensor:
+def weighted_gather(
+    features: Tensor, shares: Tensor, table: Tensor, adjoint: bool, count: int
+) -> Tensor:
     features, table = features_and_table(features, table)
     shares = plain("shares", shares.float(), features, None, *table.shape)
     if adjoint:
@@ -68,7 +70,7 @@ def gather_max(features: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
     return output, winners
 
 
-def gather_won(features: Tensor, winners: Tensor, table: Tensor) -> Tensor:
+def max_pool_backward(features: Tensor, winners: Tensor, table: Tensor) -> Tensor:
     features, table = features_and_table(features, table)
     winners = plain("winners", winners, features, torch.int32, *features.shape)
     output = features.new_empty(table.shape[1], features.shape[1])

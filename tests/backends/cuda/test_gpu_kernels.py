@@ -330,9 +330,9 @@ def test_pooling_and_interpolation(gpu, dtype, rows, input_rows, channels):
     assert_close(maxima, reference.gather_max(features, table), rtol=0, atol=0, equal_nan=True)
     assert all(each.is_contiguous() for each in maxima)
     winners = torch.randint(-1, 3, (rows, channels), dtype=torch.int32)
-    check(gpu, "gather_won", grad, winners, random_table(4, input_rows, rows))
-    check(gpu, "blend", features, torch.rand(4, rows), table, False, rows)
-    check(gpu, "blend", grad, torch.rand(4, rows), table, True, input_rows)
+    check(gpu, "max_pool_backward", grad, winners, random_table(4, input_rows, rows))
+    check(gpu, "weighted_gather", features, torch.rand(4, rows), table, False, rows)
+    check(gpu, "weighted_gather", grad, torch.rand(4, rows), table, True, input_rows)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
