@@ -59,7 +59,8 @@ class Sites:
     def holds(self, indices: Tensor) -> bool:
         """Whether these are still the coordinates."""
         seen = self._seen
-        if seen and seen[0] is indices and not torch.compiler.is_dynamo_compiling():
+        is_seen = seen is not None and seen[0] is indices and indices.shape == self.coords.shape
+        if seen and is_seen and not torch.compiler.is_dynamo_compiling():
             try:
                 seen[1].require_unchanged(indices, "")
                 return True

@@ -115,12 +115,16 @@ def lengthened(x):
     x.features, x.indices = x.features.repeat(2, 1), torch.cat([x.indices, x.indices // 2])
 
 
+def shortened(x):
+    x.features, x.indices.data = x.features[:9], x.indices.data[:9]
+
+
 def enlarged(x):
     x.spatial_shape[0] += 4
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-@pytest.mark.parametrize("edit", [in_place, through_numpy, lengthened, enlarged])
+@pytest.mark.parametrize("edit", [in_place, through_numpy, lengthened, shortened, enlarged])
 @pytest.mark.parametrize("kind", [spconv.SubMConv3d, spconv.SparseConv3d])
 def test_edits_are_seen(kind, edit, mode):
     first, second = kind(3, 3, 3), spconv.SparseConv3d(3, 3, 2, 2)

@@ -131,7 +131,7 @@ def route(
     kernel_map: Callable[[Any, Level], KernelMap],
     product: Callable[[Tensor, Rulebook | None], Tensor],
 ) -> tuple[Rule, Any]:
-    """The `_route` of a layer or of the function, given its version's `kernel_map` and its `product`.
+    """The `_route` of a layer or of the function, given its `kernel_map` and its `product`.
 
     Of rows on one site, only the first is read, and all get the site's result.
     """

@@ -79,8 +79,8 @@ def spdevoxelize(feats: Tensor, coords: Tensor, weights: Tensor) -> Tensor:
 @torch.no_grad()
 def corner_weights(coords: Tensor, idx_query: Tensor, scale: float) -> Tensor:
     """[8, N]: each point's trilinear shares of the corners that it has, the last axis fastest."""
-    places = checks.widened(coords[:, :3]).T / scale
-    upper = places - places.floor()
+    positions = checks.widened(coords[:, :3]).T / scale
+    upper = positions - positions.floor()
     x, y, z = torch.stack([1 - upper, upper], 1)
     shares = (x[:, None, None] * y[:, None] * z).flatten(0, 2).masked_fill_(idx_query == -1, 0)
     return shares.div_(shares.sum(0) + 1e-8)

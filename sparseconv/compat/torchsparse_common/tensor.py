@@ -34,7 +34,7 @@ class Fields(SparseTensorBase):
     C = property(lambda self: self.coords, lambda self, new: setattr(self, "coords", new))
 
     def to(self: Self, device: Any = None, *args: Any, **options: Any) -> Self:
-        """A copy to the CPU is always waited for, since the host reads it at once."""
+        """A copy to the CPU is always blocking, since the host reads it at once."""
         flags = [each for each in args if isinstance(each, bool)]
         non_blocking = options.pop("non_blocking", all(flags)) and str(device) != "cpu"
         types = [each for each in args if not isinstance(each, bool)]
