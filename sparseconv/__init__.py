@@ -5,8 +5,10 @@ from . import migrations as _migrations  # noqa: F401
 from . import protocols as _protocols  # noqa: F401
 from .export import export_onnx
 from .functional import add, batch, cat, collate, voxelize
+from .fusion.compiling import compile
+from .fusion.explaining import explain
+from .fusion.fusing import fuse
 from .metadata import Metadata
-from .nn.fusing import fuse
 from .plan import RulebookPlan
 from .tensor import SparseTensor
 
@@ -21,6 +23,8 @@ __all__ = [
     "cat",
     "collate",
     "compat",
+    "compile",
+    "explain",
     "export_onnx",
     "functional",
     "fuse",

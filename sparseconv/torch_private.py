@@ -5,11 +5,12 @@ Each name here has a test in tests/test_torch_private.py that fails if torch cha
 
 import contextlib
 import functools
+import itertools
 import operator
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -48,7 +49,7 @@ def is_ordinary_call(*arguments: Any) -> bool:
     if (
         torch.compiler.is_compiling()
         or torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_IN_THREAD
-        or (torch._C._is_torch_function_mode_enabled() and not _only_sets_default_device())
+        or (torch._C._is_torch_function_mode_enabled() and not _has_only_transparent_modes())
     ):
         return False
     for argument in arguments:
@@ -61,9 +62,13 @@ def is_ordinary_call(*arguments: Any) -> bool:
     return True
 
 
-def _only_sets_default_device() -> bool:
-    modes = torch.overrides._get_current_function_mode_stack()
-    return all(type(mode) is _device.DeviceContext for mode in modes)
+class TransparentMode(torch.overrides.TorchFunctionMode):
+    """A mode that need not see our operators, so calls under it are still ordinary."""
+
+
+def _has_only_transparent_modes() -> bool:
+    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+    return all(map(isinstance, modes, itertools.repeat((_device.DeviceContext, TransparentMode))))
 
 
 def is_exporting() -> bool:
@@ -86,18 +91,96 @@ def is_any_autocast_on() -> bool:
     return torch._C._is_any_autocast_enabled()
 
 
+def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
+    """Each kind of device for which autocast is on, with its type."""
+    if not torch._C._is_any_autocast_enabled():
+        return ()
+    devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    return tuple((device, torch.get_autocast_dtype(device)) for device in devices)
+
+
 def is_profiling() -> bool:
     return torch.autograd._profiler_enabled()
 
 
+# The innermost pair of hooks that intercept what autograd saves, as checkpointing's do, or None.
+saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
+
+
 def has_saved_tensor_hooks() -> bool:
-    """Whether something, such as checkpointing, intercepts what autograd saves."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return saved_tensor_hooks() is not None
+
+
+def release_saved_tensors(ctx: Any) -> None:
+    """In a backward pass, lets a node's saved tensors go early, unless the graph is retained."""
+    ctx.maybe_clear_saved_tensors()
+
+
+class ThreadState(NamedTuple):
+    """All that a thread's context managers have set which can change what an operator does."""
+
+    differentiates: bool
+    included_keys: int
+    excluded_keys: int
+    autocast: tuple[tuple[str, torch.dtype], ...]
+    hooks: Any
+    forward_level: int
+    stream: Any  # the current CUDA stream of one device, or None
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """A context in which the thread is in this state again."""
+        now = thread_state(None if self.stream is None else self.stream.device)
+        if now == self:
+            yield
+            return
+        included, excluded = map(torch._C.DispatchKeySet.from_raw_repr, self[1:3])
+        with contextlib.ExitStack() as stack:
+            is_inference = not included.has(torch._C.DispatchKey.ADInplaceOrView)
+            stack.enter_context(torch.inference_mode(is_inference))
+            stack.enter_context(torch.set_grad_enabled(self.differentiates))
+            for device, dtype in self.autocast:
+                stack.enter_context(torch.autocast(device, dtype))
+            stack.enter_context(torch._C._ForceDispatchKeyGuard(included, excluded))
+            while (inner := saved_tensor_hooks()) not in (None, self.hooks):
+                torch._C._autograd._pop_saved_tensors_default_hooks()
+                stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *inner)
+            if now.stream != self.stream:
+                stack.callback(now.stream.wait_stream, self.stream)
+                stack.enter_context(torch.cuda.stream(self.stream))
+            yield
+
+
+def thread_state(device: torch.device | None) -> ThreadState:
+    """With the stream of this device, if it has streams."""
+    return ThreadState(
+        torch.is_grad_enabled(),
+        torch._C._dispatch_tls_local_include_set().raw_repr(),
+        torch._C._dispatch_tls_local_exclude_set().raw_repr(),
+        autocast_state(),
+        saved_tensor_hooks(),
+        forward_ad._current_level,
+        torch.cuda.current_stream(device) if device and device.type == "cuda" else None,
+    )
 
 
 def edit_count(tensor: Tensor) -> int:
     """A number that each in-place edit raises, except one through `.data` or NumPy."""
     return tensor._version
+
+
+VERSION = operator.attrgetter("_version")  # `edit_count`, for `map`
+
+
+def empty_wrapper(kind: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """A tensor of a subclass that has no memory. Asking for its address is an error."""
+    tensor = Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+# Exchanges two tensors' memory, shapes and places in the autograd graph, but not their classes.
+swap_contents = torch._C._swap_tensor_impl
 
 
 def may_be_unfilled(tensor: Tensor) -> bool:
@@ -126,6 +209,10 @@ def is_higher_order(function: Any) -> bool:
 def without_torch_function() -> Any:
     """A context in which no argument's `__torch_function__` is called."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+# A context in which no mode's `__torch_function__` is called either.
+no_torch_functions = torch._C.DisableTorchFunction
 
 
 def untraced() -> Any:
@@ -164,6 +251,29 @@ def is_call_watched(module: torch.nn.Module) -> bool:
         or global_state._global_backward_pre_hooks
         or module._compiled_call_impl is not None
     )
+
+
+GLOBAL_HOOKS = (
+    global_state._global_forward_hooks,
+    global_state._global_forward_pre_hooks,
+    global_state._global_backward_hooks,
+    global_state._global_backward_pre_hooks,
+)
+# The dictionaries of a module's hooks on its calls, and those of all its attributes.
+hooks_of = operator.attrgetter(
+    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+)
+registries_of = operator.attrgetter("__dict__", "_modules", "_parameters", "_buffers")
+
+
+def wrap_opaque_calls(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Wraps the calls that take tensors into C++ with no `__torch_function__`.
+
+    They are those of custom autograd functions and of TorchScript functions.
+    """
+    base: Any = torch.autograd.function._SingleLevelFunction
+    base.apply = classmethod(wrap(vars(torch._C._FunctionBase)["apply"]))
+    torch._C.ScriptFunction.__call__ = wrap(torch._C.ScriptFunction.__call__)  # type: ignore[method-assign]
 
 
 def unwrap_for_autograd(split: Callable[[Any], tuple[Any, Callable[[Any], Any]]]) -> None:
@@ -213,7 +323,7 @@ def children_by_name(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def registered(module: torch.nn.Module, name: str) -> Any:
-    """`getattr`, several times sooner for a parameter, a buffer or a child.
+    """`getattr`, several times sooner for a parameter, a buffer or a child, and None by default.
 
     Python finds those only after a search of the module's class has failed with an exception.
     """
@@ -221,7 +331,12 @@ def registered(module: torch.nn.Module, name: str) -> Any:
         return module._parameters[name]
     if name in module._buffers:
         return module._buffers[name]
-    return module._modules[name] if name in module._modules else getattr(module, name)
+    return module._modules[name] if name in module._modules else getattr(module, name, None)
+
+
+def own_parameter(module: torch.nn.Module, name: str) -> Any:
+    """The parameter, or None if it has none or computes one, as under a parametrization."""
+    return module._parameters.get(name)
 
 
 def uncompiled(model: torch.nn.Module) -> torch.nn.Module:

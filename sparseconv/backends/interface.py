@@ -61,7 +61,8 @@ class Activation(NamedTuple):
         return functions.gelu(features, approximate="tanh" if self.name == "gelu_tanh" else "none")
 
 
-RELU = Activation("relu")
+RELU, SILU = Activation("relu"), Activation("silu")
+GELUS = {"none": Activation("gelu"), "tanh": Activation("gelu_tanh")}  # by torch's `approximate`
 
 
 def leaky_relu(slope: float) -> Activation:

@@ -22,10 +22,9 @@ def gains_by_bfloat16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def takes_words(features: Tensor, precision: str) -> bool:
-    """Whether a layer of this lower precision might take them already rounded."""
-    is_eager = not torch.compiler.is_compiling()
-    return is_eager and features.is_cpu and bool(cpu.narrow_instruction(precision))
+def any_capture() -> bool:
+    """Whether the current CUDA stream, if there is one, is being recorded in a graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def is_capturing(tensor: Tensor) -> bool:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .. import checks
 from ..backends.interface import QuantizedActivations
-from ..nn.packing import Packable, Rule
+from ..fusion.graph import Rule
+from ..fusion.layer import ConvolutionLayer
 
 
 def as_matrix(name: str, value: Any, columns: str = "C") -> Tensor:
@@ -40,7 +41,7 @@ def check_features(name: str, features: Any, coords_name: str, coords: Tensor) -
         checks.tensor(name, features, "N", "C")
 
 
-def for_empty_input(layer: Packable, rule: Rule, channels: int) -> Rule:
+def for_empty_input(layer: ConvolutionLayer, rule: Rule, channels: int) -> Rule:
     """The same rule, for an input that has no rows and may have any width."""
 
     def apply(features: Tensor) -> Tensor:

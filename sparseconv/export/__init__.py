@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from .. import checks
+from ..fusion.fusing import fuse
 from ..io.files import replacing
-from ..nn.fusing import fuse
 
 __all__ = ["export_onnx"]
 

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import checks, ops
-from ..handover import Handover
 from ..metadata import transform_of, trusted_metadata
-from ..ops.registry import is_eager, needs_derivative
+from ..ops.registry import is_eager
 from ..tensor import (
     SparseTensor,
     aligned_features,
@@ -74,19 +73,14 @@ def add_table(tensors: Iterable[SparseTensor], inplace: bool = False) -> SparseT
 
 def cat(tensors: Iterable[SparseTensor]) -> SparseTensor:
     """Joins the channels of tensors on the same sites, in the row order of the first."""
-    return cat_for(tensors, None)
-
-
-def cat_for(tensors: Iterable[SparseTensor], handover: Handover | None) -> SparseTensor:
-    """`cat`, for readers that may take the result as words."""
     listed = _listed(tensors)
-    parts = [aligned_features(x, listed[0]) for x in listed]
-    is_pair = len(parts) == 2 and parts[0].dtype == parts[1].dtype and is_eager(*parts)
-    if not is_pair:
-        return listed[0].with_features(torch.cat(parts, 1))
-    return listed[0].with_features(
-        ops.join(*parts, handover=None if needs_derivative(*parts) else handover)
-    )
+    return listed[0].with_features(join([aligned_features(x, listed[0]) for x in listed]))
+
+
+def join(parts: Sequence[Tensor]) -> Tensor:
+    """`torch.cat` of matrices' channels. Two of one type go into the backend's own memory."""
+    is_pair = len(parts) == 2 and is_eager(*parts) and parts[0].dtype == parts[1].dtype
+    return ops.join(*parts) if is_pair else torch.cat(list(parts), 1)
 
 
 def batch(tensors: Iterable[SparseTensor]) -> SparseTensor:

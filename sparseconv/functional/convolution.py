@@ -9,10 +9,10 @@ from torch import Tensor
 from .. import checks
 from ..checks import Array, PerAxis
 from ..metadata import Metadata
-from ..ops.registry import autocast
 from ..rulebook import Rulebook
 from ..tensor import SparseTensor, check_sparse, trusted_tensor
-from .product import Product, as_filters, matched_operands, uncast_parameter
+from ..window import Shape
+from .product import TorchLayout, check_layout, multiply
 from .windowed import (
     Target,
     conv_rules,
@@ -31,8 +31,10 @@ def submanifold_conv(
     groups: int = 1,
 ) -> SparseTensor:
     """Convolves on the sites of `x`, in their order. `weight` is [out, in / groups, *kernel]."""
-    operands = _operands(x, weight, bias, groups, transposed=False)
-    return _convolve(operands, *submanifold_rules(x, weight.shape[2:], dilation))
+    layout = TorchLayout(groups, transposed=False)
+    return _convolve(
+        x, weight, bias, layout, submanifold_rules(x, _kernel_size(x, weight, layout), dilation)
+    )
 
 
 def conv(
@@ -54,9 +56,9 @@ def conv(
             `floor(coords / stride)` alone.
         target: sites to compute on instead. The result shares their metadata.
     """
-    operands = _operands(x, weight, bias, groups, transposed=False)
-    window = weight.shape[2:], stride, padding, dilation
-    return _convolve(operands, *conv_rules(x, *window, sites, target))
+    layout = TorchLayout(groups, transposed=False)
+    window = _kernel_size(x, weight, layout), stride, padding, dilation
+    return _convolve(x, weight, bias, layout, conv_rules(x, *window, sites, target))
 
 
 def conv_transpose(
@@ -77,9 +79,11 @@ def conv_transpose(
         output_padding: widens the output's bounds, and so matters only if `x` has bounds.
         target: sites to compute on instead. The result shares their metadata.
     """
-    operands = _operands(x, weight, bias, groups, transposed=True)
-    window = weight.shape[2:], stride, padding, dilation
-    return _convolve(operands, *conv_transpose_rules(x, *window, output_padding, target))
+    layout = TorchLayout(groups, transposed=True)
+    window = _kernel_size(x, weight, layout), stride, padding, dilation
+    return _convolve(
+        x, weight, bias, layout, conv_transpose_rules(x, *window, output_padding, target)
+    )
 
 
 def offset_conv(
@@ -97,8 +101,14 @@ def offset_conv(
     Output site `o` reads `o * stride + offset`. The output sites are the target's, or else
     `floor(coords / stride)`: with a stride of one, those of `x` in their order.
     """
-    operands = _operands(x, weight, bias, groups, transposed=False)
-    return _convolve(operands, *offset_rules(x, weight.shape[2:], offsets, stride, target))
+    layout = TorchLayout(groups, transposed=False)
+    return _convolve(
+        x,
+        weight,
+        bias,
+        layout,
+        offset_rules(x, _kernel_size(x, weight, layout), offsets, stride, target),
+    )
 
 
 def cross_offsets(radius: int, dimensions: int = 3) -> list[tuple[int, ...]]:
@@ -119,17 +129,19 @@ def ball_offsets(radius: float, dimensions: int = 3) -> list[tuple[int, ...]]:
     return [tap for tap in cube if math.hypot(*tap) <= radius]
 
 
-def _operands(
-    x: SparseTensor, weight: Tensor, bias: Tensor | None, groups: int, transposed: bool
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The features, the weight as [groups, outputs, inputs, taps], and the bias: all checked."""
+def _kernel_size(x: SparseTensor, weight: Tensor, layout: TorchLayout) -> Shape:
+    """It checks the arguments that the output sites depend on."""
     check_sparse("the input", x)
-    features = autocast(x.features)
-    filters = as_filters(uncast_parameter("weight", weight, features), groups, transposed)
-    return matched_operands(features, filters, bias)
+    weight = checks.tensor("weight", weight)
+    check_layout(weight, *layout)
+    return weight.shape[2:]
 
 
 def _convolve(
-    operands: tuple[Tensor, Tensor, Tensor | None], output: Metadata, rulebook: Rulebook
+    x: SparseTensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    layout: TorchLayout,
+    rules: tuple[Metadata, Rulebook],
 ) -> SparseTensor:
-    return trusted_tensor(Product(rulebook, *operands).compute(), output)
+    return trusted_tensor(multiply(x.features, weight, bias, layout, rules[1]), rules[0])

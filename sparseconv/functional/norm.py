@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import checks, ops
-from ..backends.reference import FixedNorm, Running
+from .. import checks, ops, recording
+from ..backends.interface import RELU, Activation, FixedNorm, Running
 from ..metadata import caches_of
 from ..ops.registry import needs_derivative
 from ..tensor import SparseTensor, check_sparse
@@ -73,26 +73,8 @@ def instance_norm(
     return group_norm(x, x.features.shape[1], weight, bias, eps)
 
 
-class Activation(NamedTuple):
-    """Multiplies what is negative by `slope`: zero for a ReLU. It is also a role in merging."""
-
-    slope: float
-    inplace: bool = False
-
-    def apply(self, features: Tensor) -> Tensor:
-        """It may overwrite `features`, which nothing else must hold."""
-        if self.slope == 0:
-            return features.relu_()
-        # In place, autograd keeps the output, and a later layer may then not overwrite it.
-        inplace = self.slope > 0 and (self.inplace or not features.requires_grad)
-        return torch.nn.functional.leaky_relu(features, self.slope, inplace)
-
-
-RELU = Activation(0.0)
-
-
 class Norm(NamedTuple):
-    """A batch norm as a layer has it at one moment. It is also that layer's role in merging."""
+    """A batch norm as a layer has it at one moment. It is also that layer's role in a graph."""
 
     channels: int
     running_mean: Tensor | None
@@ -105,27 +87,41 @@ class Norm(NamedTuple):
     activation: Activation | None = None  # if the same layer applies one
     batches: Tensor | None = None  # the count of those that the running statistics have taken in
 
-    def suits(self, shape: Sequence[int], like: Tensor) -> bool:
-        """Whether any such layer takes features of this shape, and the type and device of `like`.
+    @property
+    def vectors(self) -> tuple[Tensor | None, ...]:
+        return self.running_mean, self.running_var, self.weight, self.bias
 
-        If not, the layer's own `forward` decides what to do with them.
-        """
-        if len(shape) != 2 or shape[1] != self.channels or like.dtype not in checks.FLOAT_TYPES:
+    @property
+    def identity(self) -> Tensor | None:
+        """A tensor that tells which layer this is."""
+        return self.weight if self.running_mean is None else self.running_mean
+
+    def suits(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> bool:
+        """Whether any such layer takes these features. If not, its own `forward` decides."""
+        if shape[1:] != (self.channels,) or dtype not in checks.FLOAT_TYPES:
             return False
         own = self.running_mean if self.weight is None else self.weight
         if own is None:
             return True
-        is_wider = own.dtype == torch.float32 and like.dtype != torch.float64
-        return own.device == like.device and (own.dtype == like.dtype or is_wider)
+        is_wider = own.dtype == torch.float32 and dtype != torch.float64
+        return own.device == device and (own.dtype == dtype or is_wider)
+
+    def is_ready_for_batch(self, like: Tensor) -> bool:
+        """Whether it normalises by the batch, and a kernel can take its parameters as they are."""
+        if not self.by_batch:
+            return False
+        _check_per_channel(like, running_mean=self.running_mean, running_var=self.running_var)
+        checks.number("eps", self.eps, 0)
+        weight, bias = affine(like, self.weight, self.bias)
+        return weight is self.weight and bias is self.bias
 
     def is_fixed(self) -> bool:
         """Whether it is a scale and a shift, neither of which needs a derivative."""
-        tensors = self.running_mean, self.running_var, self.weight, self.bias
-        return not (self.by_batch or needs_derivative(*tensors))
+        return not (self.by_batch or needs_derivative(*self.vectors))
 
     def fixed(self) -> FixedNorm:
         """That scale and shift."""
-        mean, variance, weight, bias = self.running_mean, self.running_var, self.weight, self.bias
+        mean, variance, weight, bias = self.vectors
         if mean is None or variance is None:
             raise ValueError("running_mean and running_var are needed unless training=True")
         weight = torch.ones_like(mean) if weight is None else weight
@@ -139,30 +135,38 @@ class Norm(NamedTuple):
         momentum = None if self.momentum is None else checks.number("momentum", self.momentum)
         return Running(self.running_mean, self.running_var, self.batches, momentum)
 
-    def apply(
+    def apply(self, features: Tensor) -> Tensor:
+        """The layer's `forward`, on [N, C] features."""
+        trace = recording.thread.trace
+        deferred = trace and trace.norm(self, features)
+        return self.compute(features, None, self.activation)[0] if deferred is None else deferred
+
+    def compute(
         self, features: Tensor, residual: Tensor | None = None, activation: Activation | None = None
-    ) -> tuple[Tensor, ops.Recipe | None]:
+    ) -> tuple[Tensor, ops.Recomputation | None]:
         """Normalises [N, C] features, adds a residual of their type, and applies an activation.
 
-        It also returns a recipe for the result, if keeping one in its place would save memory.
+        It also returns how to recompute the result, if keeping that in its place would save memory.
         """
         features = checks.tensor("the input", features, "N", "C")
         check_channels(features, self.channels)
         checks.floating("features", features)
         _check_per_channel(features, running_mean=self.running_mean, running_var=self.running_var)
-        relu = activation is not None and activation.slope == 0  # The kernels apply only that.
-        recipe = None
+        relu = activation == RELU  # The kernels apply only that.
+        recomputation = None
         if self.by_batch:
             weight, bias = affine(features, self.weight, self.bias)
             eps = checks.number("eps", self.eps, 0)
             operands = features, weight, bias, eps, residual, relu
             output, mean, variance = ops.batch_norm(*operands, self.running())
-            if residual is None and ops.Recipe.can_stand_in_for(output):
-                recipe = ops.Recipe(features, weight, bias, mean, variance, eps, relu)
+            if residual is None and ops.Recomputation.can_stand_in_for(output):
+                recomputation = ops.Recomputation(features, weight, bias, mean, variance, eps, relu)
         else:
             _check_per_channel(features, weight=self.weight, bias=self.bias)
             output = _by_running(features, self.fixed(), residual, relu)
-        return (output, recipe) if activation is None or relu else (activation.apply(output), None)
+        if activation is None or relu:
+            return output, recomputation
+        return activation.apply(output, inplace=True), None
 
 
 def normalize_rows(
@@ -177,7 +181,7 @@ def normalize_rows(
 ) -> Tensor:
     """`batch_norm` on an [N, C] matrix."""
     tensors = running_mean, running_var, weight, bias
-    return Norm(features.shape[1], *tensors, eps, training, momentum).apply(features)[0]
+    return Norm(features.shape[1], *tensors, eps, training, momentum).apply(features)
 
 
 def _by_running(features: Tensor, norm: FixedNorm, residual: Tensor | None, relu: bool) -> Tensor:

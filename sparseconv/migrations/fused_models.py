@@ -5,19 +5,22 @@ a block it stood for its norm too. In a `Sequential` it had a second, folded cop
 """
 
 import copy
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils import parametrize
 
-from ..functional.product import Product, as_filters
+from ..backends.interface import leaky_relu
+from ..functional.product import as_filters
+from ..fusion.layer import ConvolutionLayer, as_convolution, packing_of
+from ..fusion.packing import Packing
+from ..fusion.unplanned import convolve
 from ..models import UNet
-from ..nn import OffsetConv, ResidualBlock, blocks
+from ..nn import OffsetConv, ResidualBlock
 from ..nn.convolution import Conv, ConvTranspose, SubmanifoldConv
-from ..nn.module import SparseModule, call
-from ..nn.packing import Packable, Packing, packing_of
+from ..nn.module import ON_FEATURES, SparseModule
+from ..ops.registry import autocast_type, needs_derivative
 from ..tensor import SparseTensor, aligned_features, check_sparse, trusted_tensor
 from ..torch_private import migrate_state
 
@@ -95,7 +98,7 @@ def _drop_parametrizations(conv: Any) -> None:
         conv.register_parameter(name, torch.nn.Parameter(value, requires_grad=False))
 
 
-class FusedConv(Packable, SparseModule):
+class FusedConv(ConvolutionLayer, SparseModule):
     """A convolution from such a pickle, then perhaps a residual added, and an activation."""
 
     weight: Tensor
@@ -113,14 +116,14 @@ class FusedConv(Packable, SparseModule):
         check_sparse("the input", x)
         if self.training:
             raise RuntimeError("this fused model cannot be trained; train the original instead")
-        operands = self._operands(x.features, self.weight, self.bias)
         kernel_size = getattr(self, "kernel_size", self.weight.shape[3:])
         output, rulebook = self._rules(x, kernel_size, *([] if target is None else [target]))
-        product = Product(rulebook, *operands)
-        if not product.takes_epilogue():
+        if needs_derivative(x.features, self.weight, self.bias):
             raise RuntimeError("this fused model has no gradient; call it under torch.no_grad()")
-        residual = None if residual is None else residual.to(product.features.dtype)
-        return trusted_tensor(product.with_epilogue(None, residual, self.slope), output)
+        residual = None if residual is None else residual.to(autocast_type(x.features))
+        activation = None if self.slope is None else leaky_relu(self.slope)
+        features = convolve(as_convolution(self), x.features, rulebook, None, residual, activation)
+        return trusted_tensor(features, output)
 
     def extra_repr(self) -> str:
         return self._description + ("" if self.slope is None else f", slope={self.slope}")
@@ -138,9 +141,4 @@ class FusedBlock(SparseModule):
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         y = self.conv1(x)
-        return self.conv2(y, residual=aligned_features(call(self.shortcut, x), y))
-
-
-# Pickles look for those two classes under the names that they had when they were written.
-sys.modules["sparseconv.nn.fused"] = sys.modules[__name__]
-vars(blocks)["_FusedBlock"] = FusedBlock
+        return self.conv2(y, residual=aligned_features(ON_FEATURES.call(self.shortcut, x), y))

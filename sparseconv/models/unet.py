@@ -1,20 +1,22 @@
 """Residual U-Nets."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 
-from .. import checks, nn
+from .. import checks, functional, nn
 from ..checks import PerAxis
 from ..derived import within_bounds
-from ..nn.blocks import Norm, check_norm, on_features
+from ..fusion.builder import Builder
+from ..fusion.modules import run
+from ..fusion.roles import Composite, declare
+from ..nn.blocks import Norm, check_norm
 from ..nn.convolution import Conv, ConvTranspose, SubmanifoldConv
-from ..nn.merging import run, run_joined
-from ..nn.module import Device, member_of, placed
-from ..nn.roles import Chain, Given, declare
+from ..nn.module import ON_FEATURES, Device, member_of, placed
 from ..nn.rowwise import call_linear
 from ..tensor import SparseTensor, check_sparse
-from ..torch_private import UpgradesState
+from ..torch_private import UpgradesState, registered
 from .checkpointing import run_stage
 
 
@@ -115,15 +117,32 @@ class _Stage(nn.SparseModule):
         self.blocks = blocks
 
     def forward(self, x: SparseTensor, skip: SparseTensor | None = None) -> SparseTensor:
-        y = run(_resampling(self, skip), x)
-        return self.blocks(y) if skip is None else run_joined(self.blocks, [y, skip])
+        if skip is None:
+            return run(self, _as_composite(self), x)
+        return run(self, Composite(_build_up, _as_composite(self).layers), x, skip)
 
 
-def _resampling(stage: _Stage, skip: SparseTensor | None = None) -> Chain:
-    return Chain([Given(stage.conv, {"target": skip}), on_features(stage.norm, stage.relu)])
+def _as_composite(stage: _Stage) -> Composite:
+    return Composite(_build_down, tuple(registered(stage, name) for name in _PARTS))
 
 
-declare([_Stage], lambda stage: Chain([_resampling(stage), stage.blocks]), takes=(SparseTensor,))
+def _build_down(graph: Builder, layers: tuple[Any, ...], x: Any) -> Any:
+    conv, norm, relu, blocks = layers
+    return graph.layer(blocks, graph.sequence([norm, relu], graph.layer(conv, x), ON_FEATURES))
+
+
+def _build_up(graph: Builder, layers: tuple[Any, ...], x: Any, skip: Any) -> Any:
+    conv, norm, relu, blocks = layers
+    y = graph.sequence([norm, relu], graph.onto(conv, x, skip), ON_FEATURES)
+    return graph.layer(blocks, graph.concatenate(_cat, y, skip, SparseTensor))
+
+
+def _cat(*tensors: SparseTensor) -> SparseTensor:
+    return functional.cat(tensors)
+
+
+_PARTS = "conv", "norm", "relu", "blocks"
+declare([_Stage], _as_composite)
 
 
 class _MinkUNet(UNet):

@@ -1,19 +1,21 @@
 """Building blocks of residual networks."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from .. import functional
 from ..checks import PerAxis
+from ..fusion.builder import Builder
+from ..fusion.modules import run
+from ..fusion.roles import Composite, declare
 from ..tensor import SparseTensor
 from ..torch_private import UpgradesState, registered
 from .containers import Sequential
 from .convolution import SubmanifoldConv
-from .merging import run
 from .module import ON_FEATURES, Device, SparseModule, member_of, placed
 from .norm import BatchNorm
-from .roles import Branches, Chain, Sum, declare
 from .rowwise import ReLU
 
 Norm = Callable[[int], torch.nn.Module]
@@ -62,26 +64,27 @@ class ResidualBlock(UpgradesState, SparseModule):
         self.relu = ReLU()
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        return run(_residual_chain(self), x)
+        return run(self, _as_composite(self), x)
 
 
-def on_features(*layers: torch.nn.Module) -> Chain:
-    """Layers of a block, any of which may be a plain row-wise module."""
-    return Chain(layers, ON_FEATURES)
+def _as_composite(block: ResidualBlock) -> Composite:
+    return Composite(_build, tuple(registered(block, name) for name in _PARTS))
 
 
-def _residual_chain(block: ResidualBlock) -> Chain:
-    conv1, norm1, conv2, norm2, shortcut, relu = [registered(block, name) for name in _PARTS]
-    body = Chain([conv1, on_features(norm1, relu), conv2, on_features(norm2)])
-    return Chain([Branches([body, shortcut]), _RESIDUAL_SUM, on_features(relu)])
+def _build(graph: Builder, layers: tuple[Any, ...], x: Any) -> Any:
+    """A norm or the activation may be a plain row-wise module."""
+    conv1, norm1, conv2, norm2, shortcut, relu = layers
+    y = graph.sequence([norm1, relu], graph.layer(conv1, x), ON_FEATURES)
+    y = graph.layer(norm2, graph.layer(conv2, y), ON_FEATURES)
+    y = graph.add(_add, y, graph.layer(shortcut, x), SparseTensor)
+    return graph.layer(relu, y, ON_FEATURES)
 
 
-def _add(branches: list[SparseTensor]) -> SparseTensor:
+def _add(body: SparseTensor, shortcut: SparseTensor) -> SparseTensor:
     """The sum, in the body's type: under autocast the shortcut's may be wider."""
-    total = functional.add_table(branches)
-    return total.with_features(total.features.to(branches[0].dtype))
+    total = functional.add_table([body, shortcut])
+    return total.with_features(total.features.to(body.dtype))
 
 
 _PARTS = "conv1", "norm1", "conv2", "norm2", "shortcut", "relu"
-_RESIDUAL_SUM = Sum(SparseTensor, _add)
-declare([ResidualBlock], _residual_chain, takes=(SparseTensor,))
+declare([ResidualBlock], _as_composite)

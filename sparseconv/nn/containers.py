@@ -2,17 +2,19 @@
 
 import inspect
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import functional
 from ..functional.windowed import Target
+from ..fusion.builder import Builder, in_turn, side_by_side
+from ..fusion.graph import Sum
+from ..fusion.modules import run
+from ..fusion.roles import Composite, declare
 from ..tensor import SparseTensor
 from .convolution import OffsetConv
-from .merging import run
-from .module import ON_FEATURES, SparseModule, Windowed, call
-from .roles import Chain, Given, Sum, branches, declare
+from .module import ON_FEATURES, SparseModule, Windowed
 
 
 class Sequential(torch.nn.Sequential, SparseModule):
@@ -28,11 +30,24 @@ class Sequential(torch.nn.Sequential, SparseModule):
                 f"Sequential passes on one input, but was given {1 + len(others)}; give a target "
                 "as target=, and for other arguments write a module of your own"
             )
-        return run(Chain(self, ON_FEATURES) if target is None else _aimed(self, target), x)
+        if target is None:
+            return run(self, in_turn(self, ON_FEATURES), x)
+        return run(self, Composite(_Aimed(_place_of_target(self)), tuple(self)), x, target)
 
 
-def _aimed(layers: Sequential, target: Target) -> Chain:
-    """The layers, with the target given to the right one."""
+class _Aimed(NamedTuple):
+    """Builds the graph of a `Sequential` whose layer at one place is given a target."""
+
+    place: int
+
+    def __call__(self, graph: Builder, layers: tuple[Any, ...], x: Any, target: Any) -> Any:
+        x = graph.sequence(layers[: self.place], x, ON_FEATURES)
+        x = graph.onto(layers[self.place], x, target)
+        return graph.sequence(layers[self.place + 1 :], x, ON_FEATURES)
+
+
+def _place_of_target(layers: Sequential) -> int:
+    """That of the layer which is to be given it, or of the container that holds that layer."""
     takers = list(_takers(layers, ()))
     # A module of the user's own has a target for a reason, so it counts as changing the level.
     strided = [(path, layer) for path, layer in takers if not _keeps_level(layer)]
@@ -49,10 +64,7 @@ def _aimed(layers: Sequential, target: Target) -> Chain:
             if chosen
             else "no layer of this Sequential takes a target, as a transposed or strided one does"
         )
-    items: list[Any] = list(layers)
-    place = chosen[0][0][0]
-    items[place] = Given(items[place], {"target": target})
-    return Chain(items, ON_FEATURES)
+    return chosen[0][0][0]
 
 
 def _takers(layers: Sequential, path: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Any]]:
@@ -80,7 +92,7 @@ class ConcatTable(torch.nn.Sequential, SparseModule):
     """Gives one input to every branch, and returns the list of their outputs."""
 
     def forward(self, x: Any) -> list[Any]:
-        return [call(branch, x) for branch in self]
+        return [ON_FEATURES.call(branch, x) for branch in self]
 
 
 class CAddTable(SparseModule):
@@ -112,6 +124,6 @@ class JoinTable(SparseModule):
         return functional.cat(tensors)
 
 
-declare([Sequential], lambda layers: Chain(layers, ON_FEATURES), takes=(SparseTensor,))
-declare([ConcatTable], lambda table: branches(table, ON_FEATURES), takes=(SparseTensor,))
-declare([CAddTable], lambda table: Sum(SparseTensor, table, table.inplace), takes=(list,))
+declare([Sequential], lambda layers: in_turn(layers, ON_FEATURES))
+declare([ConcatTable], lambda table: side_by_side(table, ON_FEATURES))
+declare([CAddTable], lambda table: Sum(table.inplace), takes=(SparseTensor,))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import checks
 from ..checks import Array, PerAxis
-from ..functional.product import Product, as_filters
+from ..functional.product import as_filters
 from ..functional.windowed import (
     SITES,
     Target,
@@ -18,17 +18,17 @@ from ..functional.windowed import (
     offset_rules,
     submanifold_rules,
 )
+from ..fusion.layer import ConvolutionLayer, as_convolution
+from ..fusion.roles import declare
 from ..metadata import Metadata
 from ..rulebook import Rulebook
 from ..tensor import SparseTensor, check_sparse, trusted_tensor
-from ..torch_private import registered
+from ..torch_private import own_parameter
 from ..window import Shape, Window, make_offsets, make_window, submanifold_window
 from .module import Device, SparseModule, Windowed, members_of
-from .packing import Packable, as_convolution
-from .roles import declare
 
 
-class _Filters(Packable, SparseModule):
+class _Filters(ConvolutionLayer, SparseModule):
     """A convolution's weight and bias. A subclass gives the rule for its output sites."""
 
     transposed = False
@@ -69,16 +69,16 @@ class _Filters(Packable, SparseModule):
             bound = 1 / math.sqrt(self.weight[0].numel())
             torch.nn.init.uniform_(self.bias, -bound, bound)
 
-    def _prepare_work(self, x: SparseTensor, **target: Target) -> tuple[Product, SparseTensor]:
+    def _route(self, x: SparseTensor, target: Target = None) -> tuple[Rulebook, SparseTensor]:
         check_sparse("the input", x)
-        weight, features = registered(self, "weight"), x.features
-        operands = self._operands(features, weight, registered(self, "bias"))
-        output, rulebook = self._rules(x, weight.shape[2:], **target)
-        return Product(rulebook, *operands), trusted_tensor(features, output)
+        # The kernel's size is the weight's, as in torch, but a parametrization is to run only once.
+        weight = own_parameter(self, "weight")
+        kernel_size = self._kernel_size() if weight is None else weight.shape[2:]
+        output, rulebook = self._rules(x, kernel_size, target)
+        return rulebook, trusted_tensor(x.features, output)
 
-    def _convolve(self, x: SparseTensor, **target: Target) -> SparseTensor:
-        product, output = self._prepare_work(x, **target)
-        return trusted_tensor(product.compute(), output.metadata)
+    def _kernel_size(self) -> Shape:
+        raise NotImplementedError
 
     def _as_filters(self, weight: Tensor) -> Tensor:
         return as_filters(weight, self.groups, self.transposed)
@@ -91,6 +91,9 @@ class _Convolution(_Filters, Windowed):
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, {self._settings()}"
+
+    def _kernel_size(self) -> Shape:
+        return self.kernel_size
 
 
 class SubmanifoldConv(_Convolution):
@@ -117,7 +120,9 @@ class SubmanifoldConv(_Convolution):
     def _output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
 
-    def _rules(self, x: SparseTensor, kernel_size: Shape) -> tuple[Metadata, Rulebook]:
+    def _rules(
+        self, x: SparseTensor, kernel_size: Shape, target: None = None
+    ) -> tuple[Metadata, Rulebook]:
         return submanifold_rules(x, kernel_size, self.dilation)
 
 
@@ -148,7 +153,7 @@ class Conv(_Convolution):
         self.sites = sites
 
     def forward(self, x: SparseTensor, target: Target = None) -> SparseTensor:
-        return self._convolve(x, target=target)
+        return self._convolve(x, target)
 
     def _rules(
         self, x: SparseTensor, kernel_size: Shape, target: Target = None
@@ -185,7 +190,7 @@ class ConvTranspose(_Convolution):
         self.output_padding = window.output_padding(output_padding)
 
     def forward(self, x: SparseTensor, target: Target = None) -> SparseTensor:
-        return self._convolve(x, target=target)
+        return self._convolve(x, target)
 
     def _output_shape(self, input_shape: Shape) -> Shape:
         return self._window().transposed_shape(input_shape, self.output_padding)
@@ -220,7 +225,7 @@ class OffsetConv(_Filters):
         self.offsets, self.stride = taps, stride
 
     def forward(self, x: SparseTensor, target: Target = None) -> SparseTensor:
-        return self._convolve(x, target=target)
+        return self._convolve(x, target)
 
     def output_shape(self, input_shape: PerAxis) -> Shape:
         """The `spatial_shape` of the output, for an input with this one."""
@@ -230,6 +235,9 @@ class OffsetConv(_Filters):
     def extra_repr(self) -> str:
         sizes = f"{self.in_channels}, {self.out_channels}, {len(self.offsets)} offsets"
         return f"{sizes}, stride={self.stride}, groups={self.groups}, bias={self.bias is not None}"
+
+    def _kernel_size(self) -> Shape:
+        return (len(self.offsets),)
 
     def _rules(
         self, x: SparseTensor, kernel_size: Shape, target: Target = None

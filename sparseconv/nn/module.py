@@ -8,11 +8,11 @@ import torch
 
 from .. import checks
 from ..checks import PerAxis
+from ..fusion.roles import RowRule, declare_library
 from ..tensor import SparseTensor, trusted_tensor
 from ..window import Shape, Window
-from .few_rows import call_on_rows
 from .lookalikes import refuse_lookalikes
-from .roles import Library, RowRule, declare_library
+from .single_row import call_on_rows
 
 Device = torch.device | str | None
 
@@ -93,13 +93,6 @@ def placed(module: torch.nn.Module, device: Device, dtype: torch.dtype | None) -
         module.to(dtype=dtype)
 
 
-def call(module: torch.nn.Module, x: Any) -> Any:
-    """`module(x)`, with a plain row-wise module applied to a sparse tensor's features."""
-    if isinstance(x, SparseTensor) and ON_FEATURES.applies_to(module):
-        return ON_FEATURES.apply(module, x)
-    return module(x)
-
-
 def _is_plain(module: torch.nn.Module) -> bool:
     """Whether it neither is nor holds a sparse module."""
     return not isinstance(module, SparseModule) and all(map(_is_plain, module.children()))
@@ -112,10 +105,7 @@ def _on_features(module: torch.nn.Module, x: SparseTensor) -> SparseTensor:
 
 ON_FEATURES = RowRule(SparseTensor, applies_to=_is_plain, apply=_on_features)
 declare_library(
-    Library(
-        SparseTensor,
-        features=lambda x: x.features,
-        with_features=lambda x, features: trusted_tensor(features, x.metadata),
-        adds_by_row=lambda x, y: x.metadata is y.metadata,
-    )
+    SparseTensor,
+    with_features=lambda x, features: trusted_tensor(features, x.metadata),
+    adds_by_row=lambda x, y: x.metadata is y.metadata,
 )

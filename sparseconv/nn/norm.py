@@ -8,10 +8,10 @@ from torch import Tensor
 from .. import checks, functional
 from ..functional.norm import Norm
 from ..functional.product import check_channels
+from ..fusion.roles import declare
 from ..tensor import SparseTensor, check_sparse
 from ..torch_private import registered
 from .module import Device, SparseModule
-from .roles import declare
 from .rowwise import OnFeatures
 
 
@@ -23,7 +23,7 @@ class BatchNorm(OnFeatures, torch.nn.BatchNorm1d):
     """
 
     def _on_rows(self, features: Tensor) -> Tensor:
-        return as_norm(self).apply(features)[0]
+        return as_norm(self).apply(features)
 
 
 def as_norm(layer: Any) -> Norm:

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from .. import checks
-from ..functional.norm import RELU, Activation
+from ..backends.interface import GELUS, RELU, SILU, leaky_relu
 from ..functional.product import check_channels, parameter
+from ..fusion import graph
+from ..fusion.roles import Role, Wrapper, declare
 from ..ops.registry import autocast
 from ..tensor import SparseTensor
 from ..torch_private import UpgradesState
-from .few_rows import call_on_rows
 from .module import SparseModule
-from .roles import Role, Unchanged, declare, role_of
+from .single_row import call_on_rows
 
 
 class OnFeatures(SparseModule):
@@ -139,7 +140,9 @@ def _declare_with_twin(kind: type[OnFeatures], describe: Callable[[Any], Role | 
 
 
 _declare_with_twin(ReLU, lambda _: RELU)
-_declare_with_twin(LeakyReLU, lambda layer: Activation(float(layer.negative_slope), layer.inplace))
-_declare_with_twin(Identity, lambda _: Unchanged())
-_declare_with_twin(Dropout, lambda layer: None if layer.training else Unchanged())
-declare([RowWise], lambda layer: role_of(layer.module, Tensor), takes=_ANY)
+_declare_with_twin(LeakyReLU, lambda layer: leaky_relu(layer.negative_slope))
+_declare_with_twin(SiLU, lambda _: SILU)
+_declare_with_twin(GELU, lambda layer: GELUS.get(layer.approximate))
+_declare_with_twin(Identity, lambda _: graph.Identity())
+_declare_with_twin(Dropout, lambda layer: None if layer.training else graph.Identity())
+declare([RowWise], lambda layer: Wrapper(layer.module), takes=_ANY)

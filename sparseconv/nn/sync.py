@@ -7,12 +7,12 @@ from torch import Tensor, distributed
 
 from .. import checks
 from ..functional.norm import Norm
-from ..functional.shared_norm import normalize_together
+from ..functional.sync_norm import normalize_together
+from ..fusion.roles import declare
 from ..tensor import SparseTensor
 from ..torch_private import BatchNormBase, BatchNormOfAnyRank, children_by_name
 from .module import Device
 from .norm import BatchNorm, as_norm
-from .roles import declare
 
 
 class SyncBatchNorm(BatchNorm):
@@ -46,7 +46,7 @@ class SyncBatchNorm(BatchNorm):
         self.process_group = process_group
 
     def _on_rows(self, features: Tensor) -> Tensor:
-        if _is_shared(self):
+        if _is_synchronised(self):
             return _normalize_together(self, features)
         return super()._on_rows(features)
 
@@ -75,7 +75,7 @@ class _Dense(BatchNormOfAnyRank):
     """For torch's own norms. It is no `SparseModule`, so containers still give it features."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if not _is_shared(self):
+        if not _is_synchronised(self):
             return super().forward(x)
         self._check_input_dim(x)
         last = x.movedim(1, -1)
@@ -120,17 +120,20 @@ def _keep_sparse(parent: torch.nn.Module, name: str, new: Any) -> None:
 torch.nn.modules.module.register_module_module_registration_hook(_keep_sparse)
 
 
-def _is_shared(norm: Any) -> bool:
+def _is_synchronised(norm: Any) -> bool:
     is_distributed = norm.training and distributed.is_available() and distributed.is_initialized()
     return is_distributed and distributed.get_world_size(norm.process_group) > 1
 
 
-def as_norm_unless_shared(layer: Any) -> Norm | None:
-    return None if _is_shared(layer) else as_norm(layer)
+def as_norm_outside_training(layer: Any) -> Norm | None:
+    """In training it depends on the process group, which may change unseen by a plan's guard."""
+    return None if layer.training else as_norm(layer)
 
 
-declare([SyncBatchNorm, _ConvertedBatchNorm], as_norm_unless_shared, takes=(SparseTensor, Tensor))
-declare([torch.nn.SyncBatchNorm, _Dense, _Dense1d], as_norm_unless_shared, takes=(Tensor,))
+declare(
+    [SyncBatchNorm, _ConvertedBatchNorm], as_norm_outside_training, takes=(SparseTensor, Tensor)
+)
+declare([torch.nn.SyncBatchNorm, _Dense, _Dense1d], as_norm_outside_training, takes=(Tensor,))
 
 
 def _normalize_together(layer: Any, features: Tensor) -> Tensor:

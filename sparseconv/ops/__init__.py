@@ -8,7 +8,7 @@ from .attention import attention
 from .convolution import fused_multiply, gather_multiply
 from .flops import register_formulas
 from .local import local_multiply
-from .norm import Recipe, batch_norm, normalize
+from .norm import Recomputation, batch_norm, normalize
 from .pooling import blend, gather_max, scale_gradient
 from .rows import (
     argmax_rows,
@@ -40,7 +40,7 @@ from .sites import (
 )
 
 __all__ = [
-    "Recipe",
+    "Recomputation",
     "ancestors",
     "argmax_rows",
     "attention",

@@ -1,40 +1,36 @@
 """The two matrix operators. Each one's derivatives are made of the two, to any order."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import backends
-from ..backends.interface import Epilogue, FixedNorm, leaky_relu
+from ..backends.interface import Epilogue, FixedNorm, PreparedWeight, leaky_relu
 from ..backends.precision import EXACT
-from ..cache import Cache, TableCache, cache_in_graph
+from ..cache import TableCache, cache_in_graph
 from ..checks import widened
-from ..handover import Handover
 from ..rulebook import Rulebook
 from ..torch_private import has_saved_tensor_hooks, is_ordinary_call
-from .norm import Recipe
+from .norm import Recomputation
 from .registry import differentiable, operator
 
 _NO_NORM = None, None, None, None, 0.0
 
 
 def gather_multiply(
-    features: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    rulebook: Rulebook,
-    recipe: Recipe | None = None,
+    features: Tensor, weight: Tensor, bias: Tensor | None, rulebook: Rulebook
 ) -> Tensor:
     """[N, groups * inputs] and [groups, outputs, inputs, taps] give [M, groups * outputs].
 
-    Given the `recipe` of `features`, the backward pass keeps that in their place. For features
-    of a half type, the weight and the bias may be of another type, and are rounded to theirs.
+    For features of a half type, the weight and the bias may be of another type, and are rounded to
+    theirs.
     """
     operands = features, weight, bias, *rulebook.tables()
     ready = _ready_for_both_passes(weight, features)
-    return _gather_multiply(*operands, rulebook=rulebook, recipe=recipe, ready=ready)
+    return _gather_multiply(*operands, rulebook=rulebook, ready=ready)
 
 
 def _ready_for_both_passes(weight: Tensor, features: Tensor) -> Tensor | None:
@@ -51,19 +47,24 @@ def _ready_for_both_passes(weight: Tensor, features: Tensor) -> Tensor | None:
 def fused_multiply(
     features: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
-    rulebook: Rulebook,
-    norm: FixedNorm | None,
-    residual: Tensor | None,
-    slope: float | None,
-    weight_cache: Cache | None,
+    rulebook: Rulebook | None,
     precision: str,
-    handover: Handover | None,
+    prepared: PreparedWeight | None,
+    epilogue: Epilogue,
+    residual: Tensor | None = None,
 ) -> Tensor:
-    """`gather_multiply`, then a norm, a sum and an activation if given. It has no derivative."""
+    """`gather_multiply` with an epilogue, and no derivative. `prepared` is the weight, if kept."""
+    bias, norm, activation = epilogue
+    if rulebook is None:
+        rows = torch.arange(features.shape[0], dtype=torch.int32, device=features.device)
+        rulebook = Rulebook(rows[None], None)
+    # The operator knows an activation only by its slope, so that every export can define it.
+    is_piecewise = activation is not None and activation.name in ("relu", "leaky_relu")
+    slope = activation.slope if activation is not None and is_piecewise else None
     operands = features, weight, bias, rulebook.table, rulebook.mirrored, residual, slope
-    extras = {"cache": rulebook.cache, "weight_cache": weight_cache, "handover": handover}
-    return _fused_multiply(*operands, *(norm or _NO_NORM), precision, **extras)
+    extras = {"cache": rulebook.cache, "prepared": prepared}
+    output = _fused_multiply(*operands, *(norm or _NO_NORM), precision, **extras)
+    return output if activation is None or is_piecewise else activation.apply(output, inplace=True)
 
 
 def _input_gradient(grad: Tensor, weight: Tensor, rulebook: Rulebook) -> Tensor:
@@ -79,23 +80,16 @@ def _multiply_save(
     inputs: tuple[Any, ...],
     output: Tensor,
     rulebook: Rulebook | None = None,
-    recipe: Recipe | None = None,
     ready: Tensor | None = None,
 ) -> None:
     features, weight, bias, table, reverse, ctx.mirrored = inputs
     ctx.ready, ctx.bias_type = ready, None if bias is None else bias.dtype
     ctx.caches = () if rulebook is None else (rulebook.cache, rulebook.reverse_cache)
-    ctx.recipe_settings = None
-    if not weight.requires_grad:  # As in pooling. Only the weight's gradient needs the input.
-        kept: tuple[Tensor, ...] = ()
-    elif recipe is None:
-        kept = (features,)
-    else:
-        kept, ctx.recipe_settings = recipe.tensors, (recipe.eps, recipe.relu)
-    ctx.save_for_backward(weight, table, reverse, *kept)
+    # Only the weight's gradient needs the input, and in pooling there is none.
+    ctx.save_for_backward(weight, table, reverse, features if weight.requires_grad else None)
 
 
-def _layout(weight: Tensor) -> list[int] | None:
+def weight_layout(weight: Tensor) -> list[int] | None:
     """The weight's own order of axes. Autograd would copy a gradient that had another."""
     if not is_ordinary_call(weight) or weight.is_contiguous() or 1 in weight.shape[1:3]:
         return None
@@ -108,21 +102,38 @@ def _layout(weight: Tensor) -> list[int] | None:
 
 
 def _multiply_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    weight, table, reverse, *kept = ctx.saved_tensors
+    weight, table, reverse, features = ctx.saved_tensors
     rulebook, needs = Rulebook(table, reverse, ctx.mirrored, *ctx.caches), ctx.needs_input_grad
-    ready = weight if ctx.ready is None or torch.is_grad_enabled() else ctx.ready
+    ready = None if torch.is_grad_enabled() else ctx.ready
     ctx.caches, ctx.ready = (), None  # A loss that the user keeps would else keep them.
-    grad, grad_weight = grad.contiguous(), None
+    operands = features, weight, ready, ctx.bias_type, rulebook, weight_layout(weight)
+    return *multiply_gradients(grad, *operands, needs), None, None, None
+
+
+def multiply_gradients(
+    grad: Tensor,
+    features: Tensor | Recomputation | None,
+    weight: Tensor,
+    ready: Tensor | None,
+    bias_type: torch.dtype | None,
+    rulebook: Rulebook,
+    layout: list[int] | None,
+    needs: Sequence[bool],
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Those of the features, the weight and the bias, each if `needs` says so.
+
+    `ready` is the weight as the kernel read it, if that was kept.
+    """
+    grad, grad_features, grad_weight = grad.contiguous(), None, None
     if needs[1]:
-        settings = ctx.recipe_settings
-        features = kept[0] if settings is None else Recipe(*kept, *settings).follow()
-        operands = features, grad, weight.shape[0], table, reverse, _layout(weight)
+        features = features.output() if isinstance(features, Recomputation) else features
+        operands = features, grad, weight.shape[0], rulebook.table, rulebook.reverse, layout
         grad_weight = _weight_gradient(*operands, weight.dtype != grad.dtype, cache=rulebook.cache)
         del features, operands  # Before the next matrix is allocated.
-        grad_weight = grad_weight.flip(3) if ctx.mirrored else grad_weight
-    grad_features = _input_gradient(grad, ready, rulebook) if needs[0] else None
-    grad_bias = grad.sum(0, dtype=ctx.bias_type) if needs[2] else None
-    return grad_features, grad_weight, grad_bias, None, None, None
+        grad_weight = grad_weight.flip(3) if rulebook.mirrored else grad_weight
+    if needs[0]:
+        grad_features = _input_gradient(grad, weight if ready is None else ready, rulebook)
+    return grad_features, grad_weight, grad.sum(0, dtype=bias_type) if needs[2] else None
 
 
 @differentiable(_multiply_shape, _multiply_save, _multiply_backward)
@@ -135,7 +146,6 @@ def _gather_multiply(
     mirrored: bool,
     *,
     rulebook: Rulebook | None = None,  # for its caches
-    recipe: Recipe | None = None,  # for the derivative
     ready: Tensor | None = None,  # the weight's values, as the kernel reads them
 ) -> Tensor:
     cache = (rulebook and rulebook.cache) or cache_in_graph(table)
@@ -144,13 +154,9 @@ def _gather_multiply(
     return backend.gather_multiply(features, weight, bias, table, mirrored, cache)
 
 
-def _fused_shape(features: Tensor, weight: Tensor, *others: Any) -> Tensor:
-    return _multiply_shape(features if features.is_floating_point() else weight, weight, *others)
-
-
-@operator(_fused_shape)
+@operator(_multiply_shape)
 def _fused_multiply(
-    features: Tensor,  # or their words
+    features: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     table: Tensor,
@@ -165,8 +171,7 @@ def _fused_multiply(
     precision: str = EXACT,
     *,
     cache: TableCache | None = None,
-    weight_cache: Cache | None = None,
-    handover: Handover | None = None,
+    prepared: PreparedWeight | None = None,
 ) -> Tensor:
     norm = None
     if not (mean is None or variance is None or norm_weight is None or norm_bias is None):
@@ -175,7 +180,8 @@ def _fused_multiply(
         raise ValueError("a norm needs all of mean, variance, norm_weight and norm_bias")
     backend = backends.for_device(features.device)
     epilogue = Epilogue(bias, norm, None if slope is None else leaky_relu(slope))
-    prepared = backend.prepare_weight(weight, features.dtype, precision)
+    if prepared is None:
+        prepared = backend.prepare_weight(weight, features.dtype, precision)
     rulebook = Rulebook(table, None, mirrored, cache or cache_in_graph(table))
     return backend.prepare_convolution(prepared, epilogue)(features, rulebook, residual)[0]
 

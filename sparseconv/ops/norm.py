@@ -1,5 +1,6 @@
 """Batch normalisation of any number of rows, with the sum and the ReLU that may follow it."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -73,27 +74,38 @@ def _save(
 def _backward(ctx: Any, grad: Tensor | None, _mean: None, _variance: None) -> tuple[Any, ...]:
     if grad is None:
         return (None,) * 6
-    features, weight, bias, mean, variance, output = saved = ctx.saved_tensors
+    *grads, grad_sum = batch_norm_gradients(ctx.saved_tensors, grad, ctx.eps, ctx.relu, ctx.adds)
+    return *grads, None, grad_sum, None
+
+
+def batch_norm_gradients(
+    saved: Sequence[Any], grad: Tensor, eps: float, relu: bool, adds: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Those of the features, the weight, the bias and, if the norm `adds` one, the residual.
+
+    `saved` is the first three, the batch's mean and variance, and after a sum and a ReLU the output.
+    """
+    features, weight, bias, mean, variance, output = saved
     if not torch.is_grad_enabled():
-        masked = ctx.relu and ctx.adds
-        *grads, grad_sum = _batch_norm_gradient(*saved, grad, ctx.eps, ctx.relu, masked)
-        return *grads, None, grad_sum if masked else grad if ctx.adds else None, None
+        masked = relu and adds
+        *grads, grad_sum = _batch_norm_gradient(*saved, grad, eps, relu, masked)
+        return *grads, grad_sum if masked else grad if adds else None
 
     # A second derivative may follow, so the same again in steps that autograd can see.
-    if ctx.relu:
+    if relu:
         if output is None:
             operands = (each.detach() for each in (features, mean, variance, weight, bias))
-            output = normalize(*operands, ctx.eps, None, True)
+            output = normalize(*operands, eps, None, True)
         grad = grad.masked_fill(output <= 0, 0)
-    grad_sum = grad if ctx.adds else None
+    grad_sum = grad if adds else None
     rows = torch.sym_max(features.shape[0], 1)
     wide, grad = features.to(weight.dtype), grad.to(weight.dtype)
     centred = wide - wide.sum(0) / rows
-    scale = (centred.square().sum(0) / rows + ctx.eps).rsqrt()
+    scale = (centred.square().sum(0) / rows + eps).rsqrt()
     normal = centred * scale
     grad_weight, grad_bias = (grad * normal).sum(0), grad.sum(0)
     grad_features = (grad - (grad_bias + normal * grad_weight) / rows) * (scale * weight)
-    return grad_features.to(features.dtype), grad_weight, grad_bias, None, grad_sum, None
+    return grad_features.to(features.dtype), grad_weight, grad_bias, grad_sum
 
 
 @differentiable(_per_channel, _save, _backward)
@@ -132,13 +144,13 @@ def batch_norm(
     return output, mean, variance
 
 
-def _is_cheap_to_repeat(features: Tensor) -> bool:
-    """Whether a norm of these is just a pass over them. For a GPU it is more work for the host."""
-    return placement.on_host(features) and features.dtype != torch.float16
+def is_cheap_to_recompute(like: Tensor, dtype: torch.dtype) -> bool:
+    """Whether a norm on the device of `like` is just a pass over memory, and no work for a host."""
+    return placement.on_host(like) and dtype != torch.float16
 
 
-class Recipe(NamedTuple):
-    """How a norm's output was made.
+class Recomputation(NamedTuple):
+    """What is needed to compute a norm's output again, in the backward pass.
 
     The norm keeps all this for its own backward pass. A convolution that keeps it too, in place of
     that output, saves a matrix of memory for a pass over it. The output must not reach a user,
@@ -153,13 +165,9 @@ class Recipe(NamedTuple):
     eps: float
     relu: bool
 
-    @property
-    def tensors(self) -> tuple[Tensor, ...]:
-        return self.features, self.weight, self.bias, self.mean, self.variance
-
     @staticmethod
     def can_stand_in_for(output: Tensor) -> bool:
-        """Whether to keep a recipe in place of this output of a norm.
+        """Whether to keep one in place of this output of a norm.
 
         Checkpointing must save the same tensors both times that it runs a layer, and a tracer may
         be watching only one of them. So none is kept under hooks on saved tensors.
@@ -167,12 +175,11 @@ class Recipe(NamedTuple):
         return (
             is_ordinary_call(output)
             and output.requires_grad
-            and _is_cheap_to_repeat(output)
+            and is_cheap_to_recompute(output, output.dtype)
             and not has_saved_tensor_hooks()
         )
 
-    def follow(self) -> Tensor:
-        """The output again."""
+    def output(self) -> Tensor:
         features, weight, bias, mean, variance, eps, relu = self
         if torch.is_grad_enabled():
             return batch_norm(features, weight, bias, eps, None, relu)[0]

@@ -11,7 +11,6 @@ from torch import Tensor
 from .. import backends, checks
 from ..cache import Cache
 from ..checks import widened
-from ..handover import Handover
 from .registry import differentiable, operator
 
 
@@ -106,9 +105,9 @@ def take_rows_or_zero(features: Tensor, index: Tensor) -> Tensor:
 
 @differentiable(
     lambda first, second: first.new_empty(first.shape[0], first.shape[1] + second.shape[1]),
-    lambda ctx, inputs, output, handover=None: setattr(ctx, "width", inputs[0].shape[1]),
+    lambda ctx, inputs, output: setattr(ctx, "width", inputs[0].shape[1]),
     lambda ctx, grad: (grad[:, : ctx.width], grad[:, ctx.width :]),
 )
-def join(first: Tensor, second: Tensor, *, handover: Handover | None = None) -> Tensor:
+def join(first: Tensor, second: Tensor) -> Tensor:
     """`torch.cat` of two matrices' channels, in the backend's own memory."""
     return backends.for_device(first.device).join(first, second)

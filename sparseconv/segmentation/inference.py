@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from .. import checks
-from ..nn.fusing import fuse
+from ..fusion.fusing import fuse
 from ..notices import notice
 from . import outlook
 from .augment import rotation

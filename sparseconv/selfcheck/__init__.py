@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ..fusion.fusing import fuse
 from ..models import UNet
-from ..nn.fusing import fuse
 from ..tensor import SparseTensor
 from .cases import Case, Cloud, Outcome, allows_tf32, compare
 from .network import Results, compare_results, milliseconds, training_step

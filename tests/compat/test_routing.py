@@ -5,7 +5,7 @@ import torch
 from libraries import LIBRARIES
 
 from sparseconv.backends.interface import QuantizedActivations
-from sparseconv.nn.packing import Packable
+from sparseconv.fusion.layer import ConvolutionLayer
 
 drop_ins = pytest.mark.parametrize("name", [name for name in LIBRARIES if name != "native"])
 
@@ -21,7 +21,7 @@ def test_routing_needs_only_the_shape_of_the_features(name):
     x = LIBRARIES[name].cloud()
     for layer in LIBRARIES[name].network().eval():
         y = layer(x)
-        if isinstance(layer, Packable):
+        if isinstance(layer, ConvolutionLayer):
             opaque = QuantizedActivations(None, None, tuple(x._values.shape))
             given = holding(x, opaque)
             rulebook, output = layer._route(given)

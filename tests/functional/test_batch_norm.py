@@ -8,7 +8,8 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import sparseconv as sc
-from sparseconv.functional.norm import Activation, Norm, normalize_rows
+from sparseconv.backends.interface import leaky_relu
+from sparseconv.functional.norm import Norm, normalize_rows
 
 
 @pytest.mark.parametrize("slope", [None, 0.0, 0.2])
@@ -18,16 +19,16 @@ def test_a_norm_with_its_sum_and_activation(every_kernel, rows, channels, adds, 
     shapes = (rows, channels), (channels,), (channels,), (rows, channels)
     x, weight, bias, residual = leaves = [torch.randn(s).double().requires_grad_() for s in shapes]
     ours, theirs = ([torch.ones(channels).double() for _ in range(2)] for _ in range(2))
-    activation = None if slope is None else Activation(slope)
+    activation = None if slope is None else leaky_relu(slope)
     for training in (True, False):
         norm = Norm(channels, *ours, weight, bias, 1e-3, training, 0.3)
-        actual, _ = norm.apply(x, residual if adds else None, activation)
+        actual, _ = norm.compute(x, residual if adds else None, activation)
         expected = F.batch_norm(x, *theirs, weight, bias, training, 0.3, 1e-3) + residual * adds
         expected = expected if slope is None else F.leaky_relu(expected, slope)
         assert_same_values_and_gradients(actual, expected, leaves[: 3 + adds])
         assert_close(ours, theirs)
     with torch.no_grad():
-        assert_close(norm.apply(x, residual if adds else None, activation)[0], expected)
+        assert_close(norm.compute(x, residual if adds else None, activation)[0], expected)
 
 
 def test_a_norm_of_values_far_from_zero_on_any_threads(threads):

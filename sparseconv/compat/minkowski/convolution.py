@@ -8,8 +8,9 @@ from torch.nn import Parameter
 
 from ... import checks
 from ...checks import PerAxis
-from ...nn.packing import Packable, Rule, as_convolution
-from ...nn.roles import declare
+from ...fusion.graph import Rule
+from ...fusion.layer import ConvolutionLayer, as_convolution
+from ...fusion.roles import declare
 from .kernels import KernelGenerator
 from .module import Target, Windowed
 from .options import renamed
@@ -17,7 +18,7 @@ from .rows import with_features
 from .tensors import SparseTensor
 
 
-class _Weighted(Packable, Windowed):
+class _Weighted(ConvolutionLayer, Windowed):
     in_channels: int
     out_channels: int
     _weight_name = "kernel"

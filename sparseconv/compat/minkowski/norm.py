@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from ... import checks, functional, nn
-from ...nn.few_rows import call_on_rows
-from ...nn.roles import declare, role_of
+from ...fusion.roles import Wrapper, declare
+from ...nn.single_row import call_on_rows
 from .module import MinkowskiModuleBase, check_dimension
 from .rows import Self, check_rows, with_features
 from .tensors import SparseTensor, to_native
@@ -95,6 +95,6 @@ class MinkowskiStableInstanceNorm(MinkowskiInstanceNorm):
 
 declare(
     [MinkowskiBatchNorm, MinkowskiSyncBatchNorm],
-    lambda layer: role_of(layer.bn, torch.Tensor),
+    lambda layer: Wrapper(layer.bn),
     takes=(SparseTensor,),
 )

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ...nn.roles import declare, role_of
+from ...fusion.roles import Wrapper, declare
 from .module import MinkowskiModuleBase
 from .rows import Self, check_rows, with_features
 from .tensors import SparseTensor
@@ -163,6 +163,6 @@ class MinkowskiThreshold(MinkowskiNonlinearityBase):
 
 declare(
     MinkowskiNonlinearityBase.__subclasses__(),
-    lambda layer: role_of(layer.module, torch.Tensor),
+    lambda layer: Wrapper(layer.module),
     takes=(SparseTensor,),
 )

@@ -9,8 +9,8 @@ from ... import checks, functional, ops, tensor
 from ...backends.placement import constant
 from ...checks import Array, PerAxis
 from ...functional.interpolation import surrounding_rows
+from ...fusion.roles import declare_library
 from ...metadata import trusted_metadata
-from ...nn.roles import Library, declare_library
 from ...torch_private import is_exporting
 from ..arrays import extent
 from .kernels import KernelGenerator
@@ -300,10 +300,7 @@ def interpolated(x: SparseTensor, points: Tensor) -> tuple[Tensor, Tensor, Tenso
 
 
 declare_library(
-    Library(
-        SparseTensor,
-        features=lambda x: x.features,
-        with_features=with_features,
-        adds_by_row=lambda x, y: places_of(x) is places_of(y),
-    )
+    SparseTensor,
+    with_features=with_features,
+    adds_by_row=lambda x, y: places_of(x) is places_of(y),
 )

@@ -10,9 +10,10 @@ from torch import Tensor
 from ... import checks
 from ...checks import PerAxis
 from ...derived import rulebook_between, transposed_sites
+from ...fusion.graph import Rule
+from ...fusion.layer import ConvolutionLayer, as_convolution
+from ...fusion.roles import declare
 from ...metadata import Metadata as Sites
-from ...nn.packing import Packable, Rule, as_convolution
-from ...nn.roles import declare
 from ...rulebook import Rulebook
 from ...tensor import trusted_tensor
 from ...window import Shape, Window, make_window
@@ -23,7 +24,7 @@ from .resampling import Down, Resampling, Up, fine_size, unpadded
 from .tensor import Layer, SparseConvNetTensor, check_tensor, from_native, sites_of, with_features
 
 
-class _Weighted(Packable, Layer):
+class _Weighted(ConvolutionLayer, Layer):
     nIn: int
     nOut: int
 

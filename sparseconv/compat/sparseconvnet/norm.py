@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ... import checks
-from ...functional.norm import Activation, Norm
-from ...nn.roles import declare
+from ...backends.interface import leaky_relu
+from ...functional.norm import Norm
+from ...fusion.roles import declare
 from ...torch_private import UpgradesState
 from .tensor import Layer, SparseConvNetTensor, features_of, with_features
 
@@ -44,14 +45,12 @@ class BatchNormalization(UpgradesState, Layer):
             self.bias = torch.nn.Parameter(torch.zeros(self.nPlanes))
 
     def forward(self, input: SparseConvNetTensor) -> SparseConvNetTensor:
-        norm = self._as_norm()
-        features, _ = norm.apply(features_of(input, self.nPlanes), None, norm.activation)
-        return with_features(input, features)
+        return with_features(input, self._as_norm().apply(features_of(input, self.nPlanes)))
 
     def _as_norm(self) -> Norm:
         weight, bias = (self.weight, self.bias) if self.affine else (None, None)
         tensors, share = (self.running_mean, self.running_var, weight, bias), 1 - self.momentum
-        leak = None if self.leakiness == 1 else Activation(float(self.leakiness), inplace=True)
+        leak = None if self.leakiness == 1 else leaky_relu(self.leakiness)
         return Norm(self.nPlanes, *tensors, self.eps, self.training, share, leak)
 
     def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:

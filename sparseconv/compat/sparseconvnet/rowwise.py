@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends.interface import RELU, leaky_relu
 from ...backends.placement import constant
-from ...functional.norm import RELU, Activation
-from ...nn.roles import Unchanged, declare
+from ...fusion import graph
+from ...fusion.roles import declare
 from .tensor import Layer, SparseConvNetTensor, features_of, to_native, with_features
 
 
@@ -90,6 +91,6 @@ class AddCoords(Layer):
         return with_features(input, torch.cat([x.features, scaled.to(x.dtype)], 1))
 
 
-declare([Identity], lambda _: Unchanged(), takes=(SparseConvNetTensor,))
+declare([Identity], lambda _: graph.Identity(), takes=(SparseConvNetTensor,))
 declare([ReLU], lambda _: RELU, takes=(SparseConvNetTensor,))
-declare([LeakyReLU], lambda layer: Activation(float(layer.leak)), takes=(SparseConvNetTensor,))
+declare([LeakyReLU], lambda layer: leaky_relu(layer.leak), takes=(SparseConvNetTensor,))

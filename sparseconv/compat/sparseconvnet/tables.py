@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from ... import checks, functional
+from ...fusion.builder import in_turn, side_by_side
+from ...fusion.graph import Sum
+from ...fusion.modules import run
+from ...fusion.roles import declare
 from ...models.checkpointing import run_stage
-from ...nn.merging import run
-from ...nn.roles import Chain, Sum, branches, declare
 from ..unsupported import left_out
 from .tensor import Layer, SparseConvNetTensor, features_of, to_native, with_features
 
@@ -25,7 +27,7 @@ class Sequential(_Container):
     """Runs modules in turn. Each is given the whole tensor, whatever kind of module it is."""
 
     def forward(self, input: Any) -> Any:
-        return run(Chain(self), input)
+        return run(self, in_turn(self), input)
 
     def input_spatial_size(self, out_size: Tensor) -> Tensor:
         """The spatial size of the input that gives an output of `out_size`."""
@@ -93,6 +95,6 @@ def _table(tensors: Sequence[SparseConvNetTensor]) -> list[Tensor]:
     return parts
 
 
-declare([Sequential], Chain, takes=(SparseConvNetTensor,))
-declare([ConcatTable], branches, takes=(SparseConvNetTensor,))
-declare([AddTable], lambda table: Sum(SparseConvNetTensor, table), takes=(list,))
+declare([Sequential], in_turn)
+declare([ConcatTable], side_by_side)
+declare([AddTable], lambda _: Sum(), takes=(SparseConvNetTensor,))

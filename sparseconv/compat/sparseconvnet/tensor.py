@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ...functional.product import check_channels
 from ...functional.windowed import check_dimensions
+from ...fusion.roles import declare_library
 from ...metadata import Metadata as Sites
-from ...nn.roles import Library, declare_library
 from ...tensor import SparseTensor, trusted_tensor
 from ...tensor_base import SparseTensorBase
 from ..arrays import is_empty
@@ -124,10 +124,7 @@ def from_native(x: SparseTensor, metadata: Metadata | None = None) -> SparseConv
 
 
 declare_library(
-    Library(
-        SparseConvNetTensor,
-        features=lambda x: x.features,
-        with_features=with_features,
-        adds_by_row=lambda x, y: True,
-    )
+    SparseConvNetTensor,
+    with_features=with_features,
+    adds_by_row=lambda x, y: True,
 )

@@ -11,10 +11,11 @@ from ... import checks, functional, ops
 from ...checks import PerAxis
 from ...derived import rulebook_between, transposed_sites
 from ...functional.product import check_channels, parameter
+from ...fusion.graph import Rule
+from ...fusion.layer import as_convolution
+from ...fusion.roles import declare
 from ...metadata import Metadata
 from ...nn.module import Device
-from ...nn.packing import Rule, as_convolution
-from ...nn.roles import declare
 from ...ops.registry import autocast
 from ...rulebook import Rulebook
 from ...tensor import SparseTensor
@@ -128,7 +129,7 @@ class SparseConvolution(Windowed, SparseConvolutionBase):
         output = self._convolve(input)
         return output if add_input is None else output + add_input
 
-    _reads_numbers = True  # It sums the rows of a repeated site.
+    _needs_floats = True  # It sums the rows of a repeated site.
 
     def _route(self, x: SparseConvTensor, target: None = None) -> tuple[Rule, SparseConvTensor]:
         if type(x) is not SparseConvTensor:

@@ -7,20 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...functional.norm import RELU
-from ...nn.few_rows import call_on_rows
-from ...nn.merging import run
+from ...backends.interface import RELU
+from ...fusion import graph
+from ...fusion.builder import in_turn
+from ...fusion.layer import ConvolutionLayer
+from ...fusion.modules import run
+from ...fusion.roles import Composite, RowRule, declare, declare_library
 from ...nn.norm import as_norm
-from ...nn.packing import Packable
-from ...nn.roles import (
-    Chain,
-    Library,
-    RowRule,
-    Unchanged,
-    declare,
-    declare_library,
-)
-from ...nn.sync import SPARSE_AFTER_CONVERSION, as_norm_unless_shared
+from ...nn.single_row import call_on_rows
+from ...nn.sync import SPARSE_AFTER_CONVERSION, as_norm_outside_training
 from ...torch_private import children_by_name
 from ..arrays import is_empty
 from ..unsupported import leaving_out
@@ -52,7 +47,7 @@ class SparseModule(torch.nn.Module):
         self.name = name
 
 
-class SparseConvolutionBase(Packable):
+class SparseConvolutionBase(ConvolutionLayer):
     """The base by which `is_sparse_conv` knows a convolution."""
 
 
@@ -88,11 +83,11 @@ class SparseSequential(SparseModule):
         return list(children_by_name(self).values())[idx]
 
     def forward(self, input: Any) -> Any:
-        return run(_in_turn(self), input)
+        return run(self, _in_turn(self), input)
 
 
-def _in_turn(container: SparseSequential) -> Chain:
-    return Chain(children_by_name(container).values(), _ON_FEATURES)
+def _in_turn(container: SparseSequential) -> Composite:
+    return in_turn(children_by_name(container).values(), _ON_FEATURES)
 
 
 def _apply_to_features(module: torch.nn.Module, x: SparseConvTensor) -> SparseConvTensor:
@@ -156,17 +151,12 @@ SPARSE_AFTER_CONVERSION[SparseBatchNorm] = SPARSE_AFTER_CONVERSION[SparseSyncBat
 )
 
 declare_library(
-    Library(
-        SparseConvTensor,
-        features=lambda x: x.features,
-        with_features=lambda x, features: x.replace_feature(features),
-        adds_by_row=lambda x, y: (
-            [*x.spatial_shape, x.batch_size] == [*y.spatial_shape, y.batch_size]
-        ),
-    )
+    SparseConvTensor,
+    with_features=SparseConvTensor.replace_feature,
+    adds_by_row=lambda x, y: [*x.spatial_shape, x.batch_size] == [*y.spatial_shape, y.batch_size],
 )
-declare([SparseSequential], _in_turn, takes=(SparseConvTensor,))
+declare([SparseSequential], _in_turn)
 declare([SparseBatchNorm], as_norm, takes=_ANY)
-declare([SparseSyncBatchNorm], as_norm_unless_shared, takes=_ANY)
+declare([SparseSyncBatchNorm], as_norm_outside_training, takes=_ANY)
 declare([SparseReLU], lambda _: RELU, takes=_ANY)
-declare([SparseIdentity, Identity], lambda _: Unchanged(), takes=_ANY)
+declare([SparseIdentity, Identity], lambda _: graph.Identity(), takes=_ANY)

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
-from ...nn.roles import Sum, branches, declare
+from ...fusion.builder import side_by_side
+from ...fusion.graph import Sum
+from ...fusion.roles import declare
 from ...torch_private import children_by_name
 from .core import SparseConvTensor
 from .functional import check_alike, sparse_add
@@ -48,5 +50,5 @@ class AddTableMisaligned(SparseModule):
         return sparse_add(*input)
 
 
-declare([ConcatTable], lambda t: branches(children_by_name(t).values()), takes=(SparseConvTensor,))
-declare([AddTable], lambda table: Sum(SparseConvTensor, table), takes=(list,))
+declare([ConcatTable], lambda table: side_by_side(children_by_name(table).values()))
+declare([AddTable], lambda _: Sum(), takes=(SparseConvTensor,))

@@ -14,8 +14,9 @@ from typing import Any
 from torch import Tensor
 
 from ...functional.product import multiply
-from ...nn.packing import Rule, as_convolution
-from ...nn.roles import declare
+from ...fusion.graph import Rule
+from ...fusion.layer import as_convolution
+from ...fusion.roles import declare
 from ...rulebook import Rulebook
 from ...window import Window
 from ..spconv import conv

@@ -12,8 +12,8 @@ from ... import checks, ops
 from ...backends.placement import constant
 from ...checks import PerAxis
 from ...derived import rulebook_between
-from ...nn.packing import as_convolution
-from ...nn.roles import declare
+from ...fusion.layer import as_convolution
+from ...fusion.roles import declare
 from ...torch_private import is_exporting
 from ...window import Offsets, Shape, Window, make_window
 from ..arrays import extent, is_empty

@@ -8,8 +8,8 @@ from torch import Tensor
 from ... import checks, ops
 from ...backends.placement import constant
 from ...checks import PerAxis
-from ...nn.packing import as_convolution
-from ...nn.roles import declare
+from ...fusion.layer import as_convolution
+from ...fusion.roles import declare
 from ...window import Offsets, Shape
 from ..arrays import extent, is_empty, over, times
 from ..torchsparse_common import convolution as common

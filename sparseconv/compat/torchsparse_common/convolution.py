@@ -14,8 +14,9 @@ from ... import checks, ops
 from ...checks import PerAxis
 from ...derived import rulebook_between
 from ...functional.product import multiply
+from ...fusion.graph import Rule
+from ...fusion.layer import ConvolutionLayer
 from ...metadata import on_same_grid
-from ...nn.packing import Packable, Rule
 from ...rulebook import Rulebook
 from ...window import Offsets, Shape, make_offsets, make_window
 from ..arrays import over, times
@@ -189,11 +190,11 @@ def _as_operands(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | 
     return (weight[None] if weight.ndim == 2 else weight).permute(2, 1, 0)[None], bias
 
 
-class ConvBase(Packable):
+class ConvBase(ConvolutionLayer):
     """The parameters of a `Conv3d`. A version gives `_kernel_map`."""
 
     _weight_name = "kernel"
-    _reads_numbers = True  # It picks among the rows of a repeated site.
+    _needs_floats = True  # It picks among the rows of a repeated site.
     _kernel_map: Callable[[Any, Level], KernelMap]
     bias: Tensor | None
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ... import functional as native
-from ...functional.norm import RELU, Activation
+from ...backends.interface import RELU, SILU, leaky_relu
 from ...functional.product import check_channels
-from ...nn.few_rows import call_on_rows
+from ...fusion.roles import declare
 from ...nn.norm import as_norm
-from ...nn.roles import declare
-from ...nn.sync import SPARSE_AFTER_CONVERSION, as_norm_unless_shared
+from ...nn.single_row import call_on_rows
+from ...nn.sync import SPARSE_AFTER_CONVERSION, as_norm_outside_training
 from . import functions
 from .tensor import Voxels, fapply, level_of
 
@@ -42,7 +42,7 @@ class BatchNorm(torch.nn.BatchNorm1d):
         return fapply(input, self._on_rows)
 
     def _on_rows(self, features: Tensor) -> Tensor:
-        return as_norm(self).apply(features)[0]
+        return as_norm(self).apply(features)
 
 
 class SyncBatchNorm(torch.nn.SyncBatchNorm):
@@ -85,9 +85,8 @@ class SparseCrop(torch.nn.Module):
 
 
 SPARSE_AFTER_CONVERSION[BatchNorm] = SPARSE_AFTER_CONVERSION[SyncBatchNorm] = SyncBatchNorm
-declare([BatchNorm], as_norm, takes=None)
-declare([SyncBatchNorm], as_norm_unless_shared, takes=None)
-declare([ReLU], lambda _: RELU, takes=None)
-declare(
-    [LeakyReLU], lambda layer: Activation(float(layer.negative_slope), layer.inplace), takes=None
-)
+declare([BatchNorm], as_norm)
+declare([SyncBatchNorm], as_norm_outside_training)
+declare([ReLU], lambda _: RELU)
+declare([LeakyReLU], lambda layer: leaky_relu(layer.negative_slope))
+declare([SiLU], lambda _: SILU)

@@ -4,21 +4,23 @@ Each version subclasses these to name its `Conv3d`.
 """
 
 import math
+import operator
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from ...checks import PerAxis
-from ...nn.merging import run
-from ...nn.roles import Branches, Chain, Sum, declare
+from ...fusion.builder import Builder, in_turn
+from ...fusion.modules import run
+from ...fusion.roles import Composite, declare
 from .layers import BatchNorm, ReLU
 from .tensor import Voxels, cat, make_ntuple
 
 
 class _Layers(torch.nn.Sequential):
     def forward(self, input: Voxels) -> Any:
-        return run(Chain(self), input)
+        return run(self, in_turn(self), input)
 
     def __getitem__(self, index: Any) -> Any:
         """A slice cannot be of a block's own class, whose constructor takes sizes."""
@@ -82,8 +84,18 @@ class ResBlock(_Version, torch.nn.Module):
         self.relu = ReLU()
 
     def forward(self, x: Voxels) -> Any:
-        total = Sum(type(x), lambda branches: branches[0] + branches[1])
-        return run(Chain([Branches([self.main, self.shortcut]), total, self.relu]), x)
+        return run(self, Composite(_Residual(type(x)), (self.main, self.shortcut, self.relu)), x)
+
+
+class _Residual(NamedTuple):
+    """Builds the graph of a `ResBlock` on one version's tensors."""
+
+    tensor: type
+
+    def __call__(self, graph: Builder, layers: tuple[Any, ...], x: Any) -> Any:
+        main, shortcut, relu = layers
+        branches = graph.layer(main, x), graph.layer(shortcut, x)
+        return graph.layer(relu, graph.add(operator.add, *branches, self.tensor))
 
 
 class ResNet(torch.nn.ModuleList):
@@ -173,4 +185,4 @@ RESNET_21D = [
 ]
 RESUNET_42 = 32, [32, 64, 128, 256], [256, 128, 96, 96]
 
-declare([_Layers], Chain, takes=None)
+declare([_Layers], in_turn)

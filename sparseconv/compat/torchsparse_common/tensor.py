@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ... import checks, ops
 from ...checks import PerAxis
+from ...fusion.roles import declare_library
 from ...metadata import lasting
-from ...nn.roles import Library, declare_library
 from ...ops.registry import is_eager
 from ...tensor_base import SparseTensorBase
 from ...window import Shape
@@ -113,12 +113,9 @@ class Voxels(Fields):
 
 def declare_tensor(kind: type[Voxels]) -> None:
     declare_library(
-        Library(
-            kind,
-            features=lambda x: x.feats,
-            with_features=lambda x, features: x.with_feats(features),
-            adds_by_row=lambda x, y: True,
-        )
+        kind,
+        with_features=lambda x, features: x.with_feats(features),
+        adds_by_row=lambda x, y: True,
     )
 
 

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from ....nn.merging import run
-from ....nn.roles import Branches, Chain, Sum, declare
+from ....fusion.builder import Builder
+from ....fusion.modules import run
+from ....fusion.roles import Composite, declare
 from ..convolution import MinkowskiConvolution
 from ..norm import MinkowskiBatchNorm
 from ..rows import operand_features, with_features
@@ -20,23 +21,26 @@ class _Block(torch.nn.Module):
     downsample: torch.nn.Module | None
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        return run(self._as_chain(), x)
+        return run(self, self._as_composite(), x)
 
     def _body_layers(self) -> list[Any]:
         raise NotImplementedError
 
-    def _as_chain(self) -> Chain:
-        downsample = self.downsample
-        shortcut = Chain([] if downsample is None else [downsample])
-        return Chain(
-            [Branches([Chain(self._body_layers()), shortcut]), Sum(SparseTensor, _add), self.relu]
-        )
+    def _as_composite(self) -> Composite:
+        return Composite(_build, (*self._body_layers(), self.downsample, self.relu))
 
 
-def _add(branches: list[SparseTensor]) -> SparseTensor:
+def _build(graph: Builder, layers: tuple[Any, ...], x: Any) -> Any:
+    *body, downsample, relu = layers
+    y = graph.sequence(body, x)
+    shortcut = x if downsample is None else graph.layer(downsample, x)
+    return graph.layer(relu, graph.add(_add, y, shortcut, SparseTensor))
+
+
+def _add(body: SparseTensor, shortcut: SparseTensor) -> SparseTensor:
     """The values of the original's `body += shortcut`, which needs both to have one key."""
-    body, shortcut = branches
-    total = body.features + operand_features(body, shortcut).expand_as(body.features)
+    addend = operand_features(body, shortcut)
+    total = body.features + (addend if addend.shape == body.shape else addend.expand(body.shape))
     return with_features(body, total.to(body.dtype))
 
 
@@ -97,4 +101,4 @@ class Bottleneck(_Block):
         return [*narrow, self.conv3, self.norm3]
 
 
-declare([BasicBlock, Bottleneck], lambda block: block._as_chain(), takes=(SparseTensor,))
+declare([BasicBlock, Bottleneck], lambda block: block._as_composite())

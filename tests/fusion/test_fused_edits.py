@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import sparseconv as sc
 from sparseconv.backends import cpu
-from sparseconv.nn import weight_edits
+from sparseconv.fusion import weight_edits
 
 
 def by_fused_optimizer(weight):

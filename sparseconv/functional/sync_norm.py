@@ -20,10 +20,10 @@ def normalize_together(norm: Norm, features: Tensor, group: Any) -> Tensor:
     checks.floating("features", features)
     weight, bias = affine(features, norm.weight, norm.bias)
     eps = checks.number("eps", norm.eps, 0)
-    return _SharedNorm.apply(features, weight, bias, eps, norm.running(), group)
+    return _SyncNorm.apply(features, weight, bias, eps, norm.running(), group)
 
 
-class _SharedNorm(torch.autograd.Function):
+class _SyncNorm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,

@@ -18,20 +18,20 @@ def call_on_rows(module: Any, features: Tensor, forward: Callable[..., Any] | No
     """
     forward = module if forward is None else forward
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    if is_traced or not (isinstance(module, torch.nn.Module) and _is_few_rows(features)):
+    if is_traced or not (isinstance(module, torch.nn.Module) and _has_under_two_rows(features)):
         return forward(features)
     norms = [each for each in module.modules() if isinstance(each, BatchNormBase)]
     if not any(each.training or each.running_mean is None for each in norms):
         return forward(features)
-    with _FewRows(norms):
+    with _SingleRowNorm(norms):
         return forward(features)
 
 
-def _is_few_rows(features: Any) -> bool:
+def _has_under_two_rows(features: Any) -> bool:
     return isinstance(features, Tensor) and features.ndim == 2 and features.shape[0] < 2
 
 
-class _FewRows(torch.overrides.TorchFunctionMode):
+class _SingleRowNorm(torch.overrides.TorchFunctionMode):
     """While it is entered, our norm answers for `torch.nn.functional.batch_norm`."""
 
     def __init__(self, norms: list[Any]) -> None:
@@ -41,7 +41,7 @@ class _FewRows(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_norm = func is torch.nn.functional.batch_norm
-        if not (is_norm and kwargs["training"] and _is_few_rows(args[0])):
+        if not (is_norm and kwargs["training"] and _has_under_two_rows(args[0])):
             return func(*args, **(kwargs or {}))
         features, running_mean, _ = args
         for norm, count in self._counts:

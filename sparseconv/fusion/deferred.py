@@ -1,0 +1,94 @@
+"""The tensor that stands for a recorded result, until it becomes that result."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import recording
+from ..torch_private import empty_wrapper, pytree, swap_contents, wrap_opaque_calls
+from .graph import Value
+
+
+class Deferred(Tensor):
+    """A matrix that has a shape, a type and a device, but no values yet.
+
+    Any use of it that the trace cannot record makes the trace compute it. It then turns into a
+    plain tensor in place, so whoever holds it holds the result.
+
+    Attributes:
+        trace: the `Trace` that will compute it.
+        value: its number in that trace's graph. An operation in place gives it another.
+        result: only for C++ code that took the old contents. It is the tensor that has the new.
+    """
+
+    trace: Any
+    value: Value
+    result: Tensor | None = None
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """For a call that the trace does not see, as from another thread."""
+        args, kwargs = pytree.tree_map_only(Deferred, computed, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """For an operator that C++ code calls. Autograd has been passed by then."""
+
+        def without_gradient(each: Deferred) -> Tensor:
+            result = computed(each)
+            if result.requires_grad and torch.is_grad_enabled():
+                raise RuntimeError(
+                    "in a compiled model, native code was handed a layer's result that had yet to "
+                    "be computed, and its gradient would be lost; pass it as x.contiguous()"
+                )
+            return result
+
+        args, kwargs = pytree.tree_map_only(Deferred, without_gradient, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def new_deferred(
+    shape: Any, dtype: torch.dtype, device: torch.device, trace: Any, value: Value
+) -> Deferred:
+    deferred = empty_wrapper(Deferred, shape, dtype, device)
+    deferred.trace, deferred.value = trace, value
+    return deferred
+
+
+def fill(deferred: Any, result: Any) -> None:
+    """Gives `deferred` the contents and the class of `result`, which must not be used again."""
+    swap_contents(deferred, result)
+    del deferred.trace, deferred.value
+    deferred.__class__, result.__class__ = Tensor, Deferred
+    result.result = deferred
+
+
+def computed(deferred: Deferred) -> Tensor:
+    """Its result, for a use that its own trace did not see."""
+    if type(deferred) is Deferred and deferred.result is None:
+        deferred.trace.flush("native code or another thread")
+    if type(deferred) is not Deferred:
+        return deferred
+    if deferred.result is None:
+        raise RuntimeError("this tensor was never computed, because its compiled model failed")
+    return deferred.result
+
+
+@functools.cache
+def watch_opaque_calls() -> None:
+    """Makes custom autograd functions and TorchScript run on computed tensors, and unrecorded."""
+
+    def wrap(function: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            trace = recording.thread.trace
+            if trace is None:
+                return function(*args, **kwargs)
+            trace.flush("a custom autograd function or TorchScript")
+            return trace.unrecorded(function, args, kwargs)
+
+        return call
+
+    wrap_opaque_calls(wrap)

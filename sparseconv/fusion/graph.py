@@ -1,0 +1,95 @@
+"""The operations that fusion knows, and a graph of them.
+
+A graph's values are numbered. They are sparse tensors in the graph of a container, and feature
+matrices and rulebooks in a traced one.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn import Module
+
+from ..backends.interface import Activation
+from ..functional.norm import Norm
+from ..functional.product import AsOperands
+from ..rulebook import Rulebook
+from .packing import Packing
+
+Value = int
+NOTHING: Value = 0  # This value is always None, and stands for an input that a node lacks.
+
+# How a convolution's output reads its input: through a rulebook, or row by row if that is None.
+# Where a drop-in's original does something else, as on repeated sites, it is a function from the
+# input's features to the output's.
+Rule = Rulebook | None | Callable[[Tensor], Tensor]
+
+
+class Convolution(NamedTuple):
+    """Its node's second input is the target of `route` or, without a `route`, the rulebook."""
+
+    weight: Tensor
+    bias: Tensor | None
+    as_operands: AsOperands
+    packing: Packing | None = None  # Without it, the weight is packed on each call.
+    route: Callable[[Any, Any], tuple[Rule, Any]] | None = None  # See `ConvolutionLayer._route`.
+    needs_floats: bool = False  # whether its rule can be a function
+    is_linear: bool = False  # whether it stands for `torch.nn.functional.linear`
+
+
+class Sum(NamedTuple):
+    """Adds two values."""
+
+    inplace: bool = False  # whether it overwrites the first
+
+
+class Concatenation:
+    """Joins the channels of two values."""
+
+
+class Identity:
+    """Returns its input's values, as dropout does outside training."""
+
+
+class Call:
+    """Anything else. It may read or change its inputs, and any layer."""
+
+
+Operation = Convolution | Norm | Sum | Activation | Concatenation | Identity | Call
+
+
+class Node(NamedTuple):
+    """One operation on some values.
+
+    Attributes:
+        call: computes the output from the inputs with no fusion. It defines the node.
+        name: what `print` and `explain` call it.
+        kinds: the types of sparse tensor on which `operation` does what `call` does. It is None
+            where the values are matrices.
+        modules: those whose attributes `operation` was read from.
+    """
+
+    operation: Operation
+    inputs: tuple[Value, ...]
+    output: Value
+    call: Callable[..., Any] | None
+    name: str
+    kinds: tuple[type, ...] | None = None
+    modules: tuple[Module, ...] = ()
+
+
+class Graph(NamedTuple):
+    """Nodes in the order in which they are called. A value that no node makes is an input."""
+
+    nodes: list[Node]
+    outputs: tuple[Value, ...]
+
+    def readers(self) -> dict[Value, list[Node | None]]:
+        """The nodes that take each value, once for each use. None stands for the graph's caller."""
+        found: dict[Value, list[Node | None]] = {node.output: [] for node in self.nodes}
+        for node in self.nodes:
+            for value in node.inputs:
+                found.setdefault(value, []).append(node)
+        for value in self.outputs:
+            found.setdefault(value, []).append(None)
+        return found

@@ -1,0 +1,93 @@
+"""The base of every convolution layer, ours and the drop-ins'."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .. import recording
+from ..backends.precision import EXACT
+from ..rulebook import Rulebook
+from ..torch_private import UpgradesState, is_call_watched, no_torch_functions, registered
+from .graph import Convolution, Rule
+from .packing import Packing
+from .unplanned import convolve
+from .weight_edits import watch_edits
+
+
+class ConvolutionLayer(UpgradesState):
+    """A subclass gives `_route` and `_as_filters`, and its `forward` calls `_convolve`."""
+
+    _packing: Packing | None = None  # set by `fuse`
+    _weight_name = "weight"
+    _needs_floats = False  # whether its rule can be a function
+
+    def _route(self, x: Any, target: Any = None) -> tuple[Rule, Any]:
+        """Checks the input and finds the output sites, reading only the features' shape.
+
+        It returns the rule by which the output reads the input, and a new sparse tensor on the
+        output sites, whose features the caller sets.
+        """
+        raise NotImplementedError
+
+    def _as_filters(self, weight: Tensor) -> Tensor:
+        """A view of the layer's weight as [groups, outputs, inputs, taps]."""
+        raise NotImplementedError
+
+    def _as_operands(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Views of the layer's parameters as filters and as a vector."""
+        return self._as_filters(weight), bias
+
+    def _convolve(self, x: Any, target: Any = None) -> Any:
+        if recording.thread.trace is None:
+            rule, output = self._route(x, target)
+        else:
+            with no_torch_functions():  # The trace need not see the work on coordinates.
+                rule, output = self._route(x, target)
+        name = output._features_name
+        features = x.__dict__[name]
+        output.__dict__[name] = rule(features) if callable(rule) else self._multiply(features, rule)
+        return output
+
+    def _multiply(self, features: Tensor, rulebook: Rulebook | None) -> Tensor:
+        parameters = registered(self, self._weight_name), registered(self, "bias")
+        convolution = Convolution(*parameters, self._as_operands, self._packing)
+        trace = recording.thread.trace
+        deferred = None if trace is None else trace.convolution(convolution, features, rulebook)
+        return convolve(convolution, features, rulebook) if deferred is None else deferred
+
+    def __repr__(self) -> str:
+        if self._packing is None:
+            return super().__repr__()
+        precision = self._packing.precision
+        notes = ["packed" if precision == EXACT else precision, *self._packing.folded]
+        return f"{super().__repr__()} [fused: {', '.join(notes)}]"
+
+
+def as_convolution(layer: ConvolutionLayer) -> Convolution:
+    """Its role in a graph."""
+    parameters = weight_of(layer), registered(layer, "bias")
+    options = layer._packing, layer._route, layer._needs_floats
+    return Convolution(*parameters, layer._as_operands, *options)
+
+
+def start_packing(layer: ConvolutionLayer) -> None:
+    """Fuses a layer, unless a hook or a `forward` of the user's might edit its weight unseen."""
+    has_our_forward = getattr(layer.forward, "__module__", "").startswith("sparseconv.")
+    is_safe = has_our_forward and not is_call_watched(layer)
+    layer._packing = Packing() if is_safe else None
+    if is_safe:
+        watch_edits(weight_of(layer))
+
+
+def weight_of(layer: ConvolutionLayer) -> Tensor:
+    return registered(layer, layer._weight_name)
+
+
+def filters_of(layer: ConvolutionLayer) -> Tensor:
+    """Its weight, as [groups, outputs, inputs, taps]."""
+    return layer._as_filters(weight_of(layer))
+
+
+def packing_of(layer: object) -> Packing | None:
+    """None unless it is a fused convolution."""
+    return layer._packing if isinstance(layer, ConvolutionLayer) else None

@@ -1,0 +1,82 @@
+"""Which of a model's layers take a lower precision."""
+
+import warnings
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Linear, Module
+
+from ..backends import cpu, placement
+from ..backends.precision import ONLY_ON_CPUS, unsuited, unsuited_linear
+from .layer import ConvolutionLayer, filters_of, weight_of
+
+CUSTOMISED = "a hook or a forward of your own may read or edit the weight"
+_OUTER = "the stem and a head of one tap are never rounded"
+_MOST_NAMES = 4  # of layers, listed with each reason
+
+
+class Choice(NamedTuple):
+    name: str
+    layer: Module
+    weight: Tensor
+    reason: str | None  # why it stays in float32, or None if it is rounded
+
+
+def choose_precisions(model: Module, linear_too: bool = False) -> list[Choice]:
+    """A choice for each convolution and, if asked, each `Linear`.
+
+    Of several layers the stem stays exact, and so does a head of one tap. The stem's channels are
+    measurements in any units, and the head's errors meet no later sum.
+    """
+    kinds = (ConvolutionLayer, Linear) if linear_too else ConvolutionLayer
+    layers = [(name, each) for name, each in model.named_modules() if isinstance(each, kinds)]
+    convolutions = [each for _, each in layers if isinstance(each, ConvolutionLayer)]
+    choices = []
+    for name, layer in layers:
+        if isinstance(layer, ConvolutionLayer):
+            weight, shape = weight_of(layer), filters_of(layer).shape
+            is_outer = layer is convolutions[0] or (layer is convolutions[-1] and shape[3] == 1)
+            reason = _OUTER if is_outer and len(convolutions) > 1 else unsuited(shape)
+        else:
+            weight, is_outer = layer.weight, layer is layers[0][1] or layer is layers[-1][1]
+            reason = _OUTER if is_outer and len(layers) > 1 else unsuited_linear(*weight.shape)
+        choices.append(Choice(name or type(layer).__name__, layer, weight, reason))
+    return choices
+
+
+def check_precision(choices: list[Choice], precision: str, what: str) -> None:
+    """Refuses weights that cannot take it, and warns unless only those that are meant to skip it do.
+
+    `what` names the layers in the warning.
+    """
+    reasons = {}
+    for name, _, weight, reason in choices:
+        if weight.dtype != torch.float32:
+            raise TypeError(
+                f"precision {precision!r} is for a float32 model, but a weight is {weight.dtype}; "
+                "convert it with model.float()"
+            )
+        if precision == "int8" and not placement.on_host(weight):
+            raise ValueError(ONLY_ON_CPUS)
+        reasons[name] = reason or lacks_instruction(weight, precision)
+    rounded = sum(reason is None for reason in reasons.values())
+    if rounded and CUSTOMISED not in reasons.values():
+        return
+    causes = []
+    for cause in filter(None, dict.fromkeys(reasons.values())):
+        names = [repr(name) for name, reason in reasons.items() if reason == cause]
+        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+        causes.append(f"{', '.join(names[:_MOST_NAMES])}{more}: {cause}")
+    warnings.warn(
+        f"precision {precision!r} applies to {rounded} of {len(reasons)} {what}. Skipped: "
+        + ("; ".join(causes) or f"every layer, since only {what} are rounded"),
+        stacklevel=3,
+    )
+
+
+def lacks_instruction(weight: Tensor, precision: str) -> str | None:
+    """The reason, if the weight's processor multiplies in float32 whatever is asked."""
+    if placement.on_host(weight) and not cpu.narrow_instruction(precision):
+        return f"this processor has no instruction that makes {precision} faster"
+    return None

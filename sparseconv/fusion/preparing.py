@@ -1,0 +1,188 @@
+"""What a step decides once: its packed weight, its kernel, and the form of its output."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import backends
+from ..backends.interface import RELU, Epilogue
+from ..backends.precision import EXACT
+from ..functional.product import checked_operands
+from ..ops.norm import is_cheap_to_recompute
+from ..ops.registry import is_eager, needs_derivative
+from ..torch_private import autocast_state, has_saved_tensor_hooks, is_profiling
+from .executor import Step
+from .graph import NOTHING
+from .steps import FusedConcatenation, FusedConvolution, FusedNorm
+from .training import training_step
+
+
+class Conditions(NamedTuple):
+    """The state of the thread that a plan is made for."""
+
+    differentiates: bool
+    autocast: Hashable
+    hooks_saved_tensors: bool
+    is_profiled: bool
+
+    @property
+    def fuses_backward(self) -> bool:
+        """Checkpointing must save the same tensors both times that it runs a layer, and a tracer
+        may be watching only one of them. So under its hooks, steps run on plain operators."""
+        return self.differentiates and not self.hooks_saved_tensors
+
+
+def current_conditions() -> Conditions | None:
+    """None under a tracer or a transform, which must see each operator."""
+    if not is_eager():
+        return None
+    state = torch.is_grad_enabled(), autocast_state(), has_saved_tensor_hooks(), is_profiling()
+    return Conditions(*state)
+
+
+def prepare_steps(steps: list[Step], conditions: Conditions) -> list[Step]:
+    """For steps between which no other code runs."""
+    fused: list[Any] = [step.fused for step in steps]
+    known = {NOTHING, *(step.output for step in steps if step.fused is not None)}
+    for place, step in enumerate(steps):
+        if isinstance(step.fused, FusedConvolution):
+            checks_operands = not {step.input, step.other} <= known
+            fused[place] = _with_weight(step.fused, conditions, checks_operands)
+
+    for place, step in enumerate(steps):
+        readers, is_private = _convolutions_reading(steps, place)
+        own = fused[place]
+        # A norm's output that only one convolution sees need not be kept for the backward pass.
+        is_recomputed = (
+            conditions.fuses_backward
+            and (is_private and len(readers) == 1 and step.other == NOTHING)
+            and is_cheap_to_recompute(fused[readers[0]].convolution.weight, fused[readers[0]].dtype)
+        )
+        takers = _takers_of_one_format(fused, readers, own)
+        format = fused[takers[0]].weight.input_format if takers else None
+        keeps_floats = not is_private or takers != readers
+        keeps_floats |= any(fused[each].convolution.needs_floats for each in takers)
+
+        if isinstance(own, FusedConvolution):
+            own = _with_kernel(own, conditions, format, keeps_floats)
+            fused[place] = _with_training(own, conditions, is_recomputed)
+            format = own.kernel and own.kernel.output_format
+        elif isinstance(own, FusedNorm):
+            fused[place], format = own._replace(is_recomputed=is_recomputed), None
+        elif isinstance(own, FusedConcatenation) and takers and not keeps_floats:
+            fused[place] = FusedConcatenation(
+                format, fused[takers[0]].inputs, fused[takers[0]].device
+            )
+        for each in takers:
+            fused[each] = fused[each]._replace(reads_quantized=format is not None)
+    return [step._replace(fused=each) for step, each in zip(steps, fused, strict=True)]
+
+
+def _convolutions_reading(steps: list[Step], place: int) -> tuple[list[int], bool]:
+    """The places of the convolutions that read a step's output, and whether nothing else does."""
+    value, readers, is_private = steps[place].output, [], True
+    for later in range(place + 1, len(steps)):
+        step = steps[later]
+        uses = sum(node.inputs.count(value) for node in step.nodes)
+        if isinstance(step.fused, FusedConvolution) and step.input == value:
+            readers.append(later)
+            uses -= 1
+        is_private &= uses == 0
+        if value in step.released:
+            return readers, is_private
+    return readers, False
+
+
+def _takers_of_one_format(fused: list[Any], readers: list[int], maker: Any) -> list[int]:
+    """Those of the readers that can share the first quantised format that any of them takes."""
+    takers = [
+        at for at in readers if fused[at].packed and fused[at].weight.input_format is not None
+    ]
+    if isinstance(maker, FusedConvolution):
+        fits = maker.outputs, maker.dtype, maker.device
+        takers = [
+            at for at in takers if (fused[at].inputs, fused[at].dtype, fused[at].device) == fits
+        ]
+    return [
+        at for at in takers if fused[at].weight.input_format == fused[takers[0]].weight.input_format
+    ]
+
+
+def _with_weight(
+    step: FusedConvolution, conditions: Conditions, checks_operands: bool
+) -> FusedConvolution:
+    """Checks the layer's parameters and, if they need no derivative, prepares its weight."""
+    weight, bias, as_operands, packing = step.convolution[:4]
+    like = torch.empty(0, step.inputs, dtype=step.dtype, device=step.device)
+    features, filters, _ = checked_operands(like, weight, bias, as_operands)
+    if features is not like or not weight.is_contiguous():  # A call has to copy an operand.
+        return step
+    learns = needs_derivative(weight, bias)
+    step = step._replace(is_prepared=True, checks_operands=checks_operands, learns=learns)
+    if learns:
+        if packing is not None:
+            packing.release(weight)
+        return step
+    packed = packing and packing.current(weight, as_operands, step.dtype)
+    if packed:
+        return step._replace(weight=packed.prepared, packed=packed)
+    if packing is not None and packing.precision != EXACT:
+        return step
+    filters = as_operands(weight.detach(), None)[0]
+    return step._replace(weight=_backend(step, conditions).prepare_weight(filters, step.dtype))
+
+
+def _with_kernel(
+    step: FusedConvolution, conditions: Conditions, format: Hashable, keeps_floats: bool
+) -> FusedConvolution:
+    norm = step.norm
+    if step.weight is None or not (norm is None or norm.is_fixed()):
+        return step
+    weight, bias, as_operands = step.convolution[:3]
+    bias = as_operands(weight.detach(), None if bias is None else bias.detach())[1]
+    epilogue = Epilogue(bias, None if norm is None else norm.fixed(), step.activation)
+    backend = backends.for_device(step.device)
+    kernel: Any = backend.prepare_convolution(step.weight, epilogue, format, keeps_floats)
+    if conditions.is_profiled:
+        kernel = _profiled("fused_multiply", kernel)
+    return step._replace(kernel=kernel, differentiates=conditions.differentiates)
+
+
+def _with_training(
+    step: FusedConvolution, conditions: Conditions, is_recomputed: bool
+) -> FusedConvolution:
+    if not (conditions.fuses_backward and step.is_prepared):
+        return step
+    norm = step.norm
+    like = torch.empty(0, step.outputs, dtype=step.dtype, device=step.device)
+    if norm is not None and not norm.is_ready_for_batch(like):
+        norm = None  # It runs after the node, on operators.
+    options = step.activation == RELU, is_recomputed and step.activation in (None, RELU)
+    backend = _backend(step, conditions)
+    return step._replace(training=training_step(backend, step.convolution, norm, *options))
+
+
+def _backend(step: FusedConvolution, conditions: Conditions) -> Any:
+    backend = backends.for_device(step.device)
+    return _ProfiledBackend(backend) if conditions.is_profiled else backend
+
+
+class _ProfiledBackend:
+    """Tells the profiler of each primitive by its operator's name."""
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+
+    def __getattr__(self, name: str) -> Any:
+        primitive = getattr(self._backend, name)
+        return _profiled(name, primitive) if hasattr(torch.ops.sparseconv, name) else primitive
+
+
+def _profiled(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        with torch.profiler.record_function(f"sparseconv::{name}"):
+            return function(*arguments)
+
+    vars(call)["output_format"] = getattr(function, "output_format", None)
+    return call

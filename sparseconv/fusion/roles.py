@@ -1,0 +1,91 @@
+"""What a layer says that it is, so that a container's layers can become a graph.
+
+A class is declared once, with a function from one of its layers to that layer's *role*: an
+operation of `graph`, or one of the records here. A layer with no role is simply called.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn import Module
+
+from ..backends.interface import Activation
+from ..functional.norm import Norm
+from .graph import Convolution, Identity, Sum
+
+
+class Library(NamedTuple):
+    """How to handle one type of sparse tensor: ours, or a drop-in's."""
+
+    tensor: type
+    features_name: str  # the attribute that holds the features
+    with_features: Callable[[Any, Any], Any]  # a new tensor, with no checks
+    # Whether the library's sum of two tensors is their features added row to row.
+    adds_by_row: Callable[[Any, Any], bool]
+
+
+class RowRule(NamedTuple):
+    """How a container gives only the features to a plain torch module."""
+
+    tensor: type  # the sparse tensors that it does this for
+    applies_to: Callable[[Module], bool]
+    apply: Callable[[Module, Any], Any]
+
+    def call(self, module: Any, x: Any) -> Any:
+        if isinstance(x, self.tensor) and self.applies_to(module):
+            return self.apply(module, x)
+        return module(x)
+
+
+class Composite(NamedTuple):
+    """A container or a block, which is the graph that `build(graph, layers, *inputs)` makes.
+
+    `build` takes a `GraphBuilder` and its values, and returns the output's. Plans are cached by it,
+    so it must depend on nothing else.
+    """
+
+    build: Callable[..., Any]
+    layers: tuple[Any, ...]
+
+
+class Wrapper(NamedTuple):
+    """A layer that only applies another to the features."""
+
+    layer: Module
+
+
+Role = Convolution | Norm | Activation | Identity | Sum | Composite | Wrapper
+
+
+class Declaration(NamedTuple):
+    describe: Callable[[Any], Role | None]
+    takes: tuple[type, ...] | None  # the types of input that the role holds for; None if any sparse
+    forward: Callable[..., Any]  # the class's own, in case something replaces it
+
+
+class SameForward(functools.partial[Any]):
+    """A `forward` that `fuse` gives to one of torch's own modules: faster, with equal values."""
+
+
+LIBRARIES: dict[type, Library] = {}
+DECLARATIONS: dict[type, Declaration] = {}
+
+
+def declare_library(
+    tensor: Any,
+    with_features: Callable[[Any, Tensor], Any],
+    adds_by_row: Callable[[Any, Any], bool],
+) -> None:
+    LIBRARIES[tensor] = Library(tensor, tensor._features_name, with_features, adds_by_row)
+
+
+def declare(
+    kinds: Iterable[type[Module]],
+    describe: Callable[[Any], Role | None],
+    takes: tuple[type, ...] | None = None,
+) -> None:
+    """Gives these classes a role. A subclass may compute something else, so it inherits none."""
+    for kind in kinds:
+        DECLARATIONS[kind] = Declaration(describe, takes, kind.forward)

@@ -1,0 +1,63 @@
+"""A convolution and what follows it, on operators, with every choice made as it is called.
+
+It serves wherever a step has nothing prepared: under a tracer or a transform, for operands that the
+plan did not expect, and for a fused layer that is called by itself.
+"""
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..backends.interface import Activation, Epilogue, PreparedWeight
+from ..backends.precision import EXACT
+from ..functional.norm import Norm
+from ..functional.product import checked_operands, product
+from ..ops.registry import needs_derivative
+from ..rulebook import Rulebook
+from ..torch_private import is_ordinary_call
+from .graph import Convolution
+
+
+def convolve(
+    convolution: Convolution,
+    features: Tensor,
+    rulebook: Rulebook | None,
+    norm: Norm | None = None,
+    residual: Tensor | None = None,
+    activation: Activation | None = None,
+) -> Tensor:
+    weight, bias, as_operands, packing = convolution[:4]
+    features, filters, bias = checked_operands(features, weight, bias, as_operands)
+    # A traced graph may be differentiated later, so there only a fused layer takes an epilogue.
+    if needs_derivative(features, filters, bias) or not (
+        packing or is_ordinary_call(features, filters, bias)
+    ):
+        return finish(product(features, filters, bias, rulebook), norm, residual, activation)
+
+    precision = EXACT if packing is None else packing.precision
+    operands = features, filters, rulebook, precision, _packed(convolution, features, filters)
+    if needs_derivative(residual) or not (norm is None or norm.is_fixed()):
+        return finish(ops.fused_multiply(*operands, Epilogue(bias)), norm, residual, activation)
+    epilogue = Epilogue(bias, None if norm is None else norm.fixed(), activation)
+    return ops.fused_multiply(*operands, epilogue, residual)
+
+
+def finish(
+    features: Tensor, norm: Norm | None, residual: Tensor | None, activation: Activation | None
+) -> Tensor:
+    """The rest of a step, after its convolution. It may overwrite `features`."""
+    if norm is not None:
+        return norm.compute(features, residual, activation)[0]
+    features = features if residual is None else features + residual
+    return features if activation is None else activation.apply(features, inplace=True)
+
+
+def _packed(convolution: Convolution, features: Tensor, filters: Tensor) -> PreparedWeight | None:
+    weight, _, as_operands, packing = convolution[:4]
+    if packing is None or torch.compiler.is_compiling():
+        return None
+    if not is_ordinary_call():  # A tracer is at work, and it must see the weight itself.
+        packing.release(weight)
+        return None
+    packed = packing.current(weight, as_operands, features.dtype)
+    return None if packed is None else packed.prepared
