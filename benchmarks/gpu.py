@@ -47,7 +47,7 @@ class Batch:
 
 
 class Side:
-    """One library's network, for training and folded for inference."""
+    """One library's network, for training and fused for inference."""
 
     def __init__(self, name: str, ours: Ours, batch: Batch) -> None:
         self.name, self.batch, self.is_half = name, batch, name != "reference"
@@ -55,19 +55,19 @@ class Side:
         if name in PEERS:
             layers = importlib.import_module(f"{name}.pytorch")
             self.model: Any = SpconvUNet(ours.unet, layers, batch.samples).to(device)
-            self.folded: Any = copy.deepcopy(self.model).eval()
+            self.fused: Any = copy.deepcopy(self.model).eval()
             home = importlib.import_module(PEERS[name])
-            for layer in [each for each in self.folded.modules() if isinstance(each, Normed)]:
+            for layer in [each for each in self.fused.modules() if isinstance(each, Normed)]:
                 layer.fold(getattr(home, "tv", home).gemm.Activation.ReLU)
         else:
             self.model = copy.deepcopy(ours).to(device)
-            self.folded = sc.fuse(self.model)
-        self.folded.to(torch.half if self.is_half else torch.float)
+            self.fused = sc.fuse(self.model)
+        self.fused.to(torch.half if self.is_half else torch.float)
 
     def inference(self) -> Results:
         with torch.no_grad():
             features = self.batch.halves if self.is_half else self.batch.features
-            return Results(self._scores(self.folded, features), [])
+            return Results(self._scores(self.fused, features), [])
 
     def training(self) -> Results:
         self.model.zero_grad()

@@ -28,7 +28,7 @@ def describe(name: str, finish: Callable[[], None], listed: int) -> None:
 @torch.no_grad()
 def describe_known_sites(name: str, side: Side) -> None:
     x, graph = sc.SparseTensor(side.batch.halves, side.batch.coords), torch.cuda.CUDAGraph()
-    run = partial(side.folded.unet, x)
+    run = partial(side.fused.unet, x)
     run()
     with torch.cuda.graph(graph):
         run()

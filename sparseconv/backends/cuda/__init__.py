@@ -1,6 +1,6 @@
 """The primitives on a GPU: Triton for features and, on NVIDIA's, CUDA C++ for coordinates.
 
-Nothing here waits for the device but `sites`, where a result's size depends on the data.
+Nothing here syncs with the host but `sites`, where a result's size depends on the data.
 """
 
 import functools

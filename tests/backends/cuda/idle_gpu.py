@@ -22,7 +22,7 @@ def build_driver(folder):
     return os.environ | {"TRITON_LIBCUDA_PATH": str(folder), "TRITON_INTERPRET": "0"}
 
 
-def pretend_to_have_a_gpu():
+def pretend_to_have_a_gpu(stream=0x7FFF_1234_5678):
     """Returns the driver. Only `for_device` and torch are changed, so it suits any build."""
     path = Path(os.environ["TRITON_LIBCUDA_PATH"], "libcuda.so.1")
     driver = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
@@ -30,7 +30,7 @@ def pretend_to_have_a_gpu():
     torch.cuda.get_device_properties = lambda index: card
     torch.cuda.get_device_capability = lambda index: (9, 0)
     torch.cuda.current_device, torch.cuda.device_count = lambda: 0, lambda: 1
-    torch._C._cuda_getCurrentRawStream = lambda index: 0x7FFF_1234_5678
+    torch._C._cuda_getCurrentRawStream = lambda index: stream
     torch.cuda.is_current_stream_capturing = lambda: False
     import triton
     from triton.backends.nvidia.driver import CudaDriver

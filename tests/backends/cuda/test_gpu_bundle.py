@@ -1,4 +1,4 @@
-"""The folder that `make gpu-bundle` makes, and its script, here with stand-ins to build and run."""
+"""The folder that `make gpu-bundle` makes, and its script, here with stubs to build and run."""
 
 import os
 import subprocess

@@ -89,7 +89,7 @@ def test_autocast_is_close_and_repeats_bit_for_bit(gpu, dtype):
     assert_close(first, training_step(model, *data), rtol=tolerance, atol=tolerance)
 
 
-WAITS = {
+SYNCS = {
     "submanifold": (lambda: sc.nn.SubmanifoldConv2d(4, 4, 3), 0),
     "depthwise": (lambda: sc.nn.SubmanifoldConv2d(4, 4, 3, groups=4), 0),
     "local": (lambda: sc.nn.SubmanifoldLocalConv2d(4, 4, 8, 3), 0),
@@ -109,9 +109,9 @@ WAITS = {
 }
 
 
-@pytest.mark.parametrize("name", WAITS)
-def test_the_host_waits_once_for_new_sites_and_never_else(gpu, name):
-    make, expected = WAITS[name]
+@pytest.mark.parametrize("name", SYNCS)
+def test_the_host_syncs_once_for_new_sites_and_never_else(gpu, name):
+    make, expected = SYNCS[name]
     layer, features = make().to(gpu.device), torch.randn(20, 4, requires_grad=True)
     x = sc.SparseTensor(features, random_coords(20, (8, 8), 2), spatial_shape=8)
     with gpu.active():
@@ -265,7 +265,7 @@ def test_only_the_backends_ask_where_a_tensor_is():
 
 
 @pytest.mark.emulated
-def test_a_synchronised_norm_takes_few_calls_and_gives_a_plain_norms_results(emulated, tmp_path):
+def test_a_synchronised_norm_takes_few_launches_and_gives_a_plain_norms_results(emulated, tmp_path):
     def results(normalize, layer):
         output = normalize(layer)
         return (
