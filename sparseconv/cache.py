@@ -7,6 +7,7 @@ its weight. A cache is handed to a backend as an argument, beside its tensor.
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .torch_private import edit_count
@@ -49,6 +50,14 @@ class TableCache(Cache):
     ) -> None:
         super().__init__(is_fixed)
         self.sites, self.sites_cache = sites, sites_cache or Cache()
+
+
+def outside_inference_mode(make: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Calls `make` so that the tensors that it gives can be cached, and later serve training."""
+    if not torch.is_inference_mode_enabled():
+        return make(*arguments, **options)
+    with torch.inference_mode(False):
+        return make(*arguments, **options)
 
 
 def cache_in_graph(table: Tensor, sites: Tensor | None = None) -> TableCache:

@@ -105,8 +105,8 @@ def tensor(name: str, value: Array, *axes: str) -> Tensor:
         raise TypeError(f"{name} must be a dense tensor or NumPy array of numbers, not {kind}")
     if axes and value.ndim != len(axes):
         raise ValueError(f"{name} must be [{', '.join(axes)}], but has shape {list(value.shape)}")
-    rows = value.shape[0] if axes and not torch.compiler.is_compiling() else 0
-    if isinstance(rows, int) and rows > MAX_ROWS:  # A symbolic count must gain no guard.
+    rows = value.shape[0] if axes and not torch.compiler.is_dynamo_compiling() else 0
+    if type(rows) is int and rows > MAX_ROWS:  # A symbolic count must gain no guard.
         raise ValueError(f"{name} has {rows:,} rows, and the limit is 2^31 - 1; split it up")
     return value
 

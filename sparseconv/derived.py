@@ -13,23 +13,26 @@ from torch import Tensor
 
 from . import checks, ops
 from .backends import placement
-from .cache import Cache
-from .grid_transform import after_window
+from .cache import Cache, TableCache
 from .metadata import (
+    Caches,
     Metadata,
     caches_of,
     lasting,
     new_rulebook,
+    table_cache,
     transform_of,
     trusted_metadata,
+    windowed_metadata,
 )
-from .rulebook import Rulebook
+from .rulebook import Level, Rulebook
 from .torch_private import is_ordinary_call
-from .window import Offsets, Shape, Window
+from .window import Offsets, Shape, Traits, Window, remembered, traits_of
 
 _MAX_BOUND = 2**31 - 1  # The kernels take bounds as int32.
 _LEVELS = 4  # that a GPU finds at once, as most networks go so deep
-_MAX_LISTED = 2**26  # rows for all those levels. So many take far longer than a wait does.
+_MAX_LISTED = 2**26  # rows for all those levels. So many take far longer than a host sync does.
+_FEW_TAPS = 16  # Up to this, a tiling window's two tables are small enough to build unasked.
 
 
 def check_dimensions(sites: Metadata, dimensions: int) -> None:
@@ -87,41 +90,62 @@ def output_sites(sites: Metadata, window: Window | Offsets, rule: str) -> Metada
     caches, origin = caches_of(sites), ("_output_sites", window, rule)
     if origin in caches.derived:
         return caches.derived[origin]
-    check_dimensions(sites, len(window.stride))
-    if isinstance(window, Window) and window.is_identity:
+    traits = traits_of(window)
+    check_dimensions(sites, traits.dimensions)
+    if traits.is_identity:
         return sites
-    is_tiling = isinstance(window, Window) and window.is_tiling
-    if is_tiling and rule == "parent":  # The two rules give the same sites, which are cached once.
+    if traits.is_tiling and rule == "parent":  # Both rules give the same sites, so cache them once.
         return output_sites(sites, window, "reach")
-    shape = sites.spatial_shape and window.output_shape(sites.spatial_shape)
-    if shape is not None:
-        checks.integers("this layer's output spatial_shape", shape, len(shape), 1, _MAX_BOUND)
-    if is_tiling or rule == "parent":
-        coords, *further = _levels_below(sites, window, shape)
+    coords, bounds = sites.coords, sites.spatial_shape
+    shape = bounds and _output_bounds(window, bounds)
+    if not (traits.is_tiling or rule == "parent"):
+        found = ops.reach(coords, window.stride, traits.offsets, False, shape)
+    elif not is_ordinary_call(coords):
+        found = ops.parents(coords, window.stride, shape)
     else:
-        coords, further = ops.reach(sites.coords, window.stride, window.offsets, False, shape), []
-    transform = after_window(transform_of(sites), window)
-    output = trusted_metadata(coords, sites.batch_size, shape, transform)
-    if further:
-        caches_of(output).levels_ahead[window] = further
-    return _keep(sites, origin, output)
+        levels = caches.levels_ahead.pop(window, None) or _pyramid(coords, window, traits, shape)
+        return caches.derived.setdefault(origin, _next_level(sites, caches, window, shape, *levels))
+    return _keep(sites, origin, windowed_metadata(sites, window, found, shape))
 
 
-def _levels_below(sites: Metadata, window: Window | Offsets, shape: Shape | None) -> list[Tensor]:
-    """The parents' coordinates and, on a GPU, those that the same window would give next.
+@remembered
+def _output_bounds(window: Window | Offsets, bounds: Shape) -> Shape:
+    shape = window.output_shape(bounds)
+    checks.integers("this layer's output spatial_shape", shape, len(shape), 1, _MAX_BOUND)
+    return shape
 
-    Finding new sites waits for a GPU, and a network that strides once mostly does so again.
+
+def _pyramid(
+    coords: Tensor, window: Window | Offsets, traits: Traits, shape: Shape | None
+) -> list[Level]:
+    """The parents and, on a GPU, the levels that the same window would give next.
+
+    Finding new sites synchronises a GPU, and a network that strides once mostly does so again.
     """
-    coords = sites.coords
-    if not is_ordinary_call(coords) or placement.on_host(coords) or max(window.stride) == 1:
-        return [ops.parents(coords, window.stride, shape)]
-    if found := caches_of(sites).levels_ahead.pop(window, None):
-        return found
-    shapes: list[Any] = [shape]
-    with contextlib.suppress(ValueError):  # The bounds have shrunk to nothing.
-        while len(shapes) < _LEVELS and len(coords) * (len(shapes) + 1) <= _MAX_LISTED:
-            shapes.append(shapes[-1] and window.output_shape(shapes[-1]))
-    return ops.ancestors(coords, window.stride, shapes)
+    shapes = [shape]
+    if not placement.on_host(coords) and max(window.stride) > 1:
+        with contextlib.suppress(ValueError):  # The bounds have shrunk to nothing.
+            while len(shapes) < _LEVELS and coords.shape[0] * (len(shapes) + 1) <= _MAX_LISTED:
+                shapes.append(shapes[-1] and _output_bounds(window, shapes[-1]))
+    with_tables = traits.is_tiling and traits.taps <= _FEW_TAPS
+    return ops.pyramid(coords, window.stride, shapes, with_tables)
+
+
+def _next_level(
+    sites: Metadata,
+    caches: Caches,
+    window: Window | Offsets,
+    shape: Shape | None,
+    level: Level,
+    *further: Level,
+) -> Metadata:
+    """The sites of `level`. Its rulebook and the further levels go into the caches."""
+    output = windowed_metadata(sites, window, level.coords, shape, grid=level.grid)
+    if further:
+        caches_of(output).levels_ahead[window] = list(further)
+    if level.table is not None:
+        _keep_rulebook(caches, window, output, new_rulebook(level.table, level.reverse, output))
+    return output
 
 
 def transposed_sites(sites: Metadata, window: Window, shape: Shape | None) -> Metadata:
@@ -133,8 +157,7 @@ def transposed_sites(sites: Metadata, window: Window, shape: Shape | None) -> Me
         return caches.derived[origin]
     bounds = shape and [min(size, _MAX_BOUND) for size in shape]
     coords = ops.reach(sites.coords, window.stride, window.offsets, True, bounds)
-    transform = after_window(transform_of(sites), window, transposed=True)
-    return _keep(sites, origin, trusted_metadata(coords, sites.batch_size, shape, transform))
+    return _keep(sites, origin, windowed_metadata(sites, window, coords, shape, transposed=True))
 
 
 # The function that each origin names. A pickled `RulebookPlan` holds these keys.
@@ -153,19 +176,51 @@ def rulebook_between(sites: Metadata, window: Window | Offsets, output: Metadata
     for known_window, known_output, rulebook in caches.rulebooks:
         if known_output() is output and known_window == window:
             return rulebook
-    check_dimensions(sites, len(window.stride))
-    offsets, is_own_mirror = window.offsets, output is sites and window.is_centred
-    if is_own_mirror and len(offsets) == sites.dimensions:
-        table = ops.own_rows(sites.coords)
-    else:
-        grid = hash_grid_of(sites)
-        table = ops.neighbours(sites.coords, grid, output.coords, window.stride, offsets)
-    reverse = None if is_own_mirror else ops.reverse(table, 0, sites.coords)
-    rulebook = new_rulebook(lasting(table), lasting(reverse), output)
-    if _may_keep(sites, table):
-        alive = [entry for entry in caches.rulebooks if entry[1]() is not None]
-        caches.rulebooks = [*alive, (window, weakref.ref(output), rulebook)]
+    rulebook = _new_rulebook(sites, caches, window, output)
+    if _may_keep(sites, rulebook.table):
+        _keep_rulebook(caches, window, output, rulebook)
     return rulebook
+
+
+def _new_rulebook(
+    sites: Metadata, caches: Caches, window: Window | Offsets, output: Metadata
+) -> Rulebook:
+    coords, traits = sites.coords, traits_of(window)
+    check_dimensions(sites, traits.dimensions)
+    is_own_mirror = output is sites and traits.is_centred
+    if is_own_mirror and traits.taps == 1:
+        return new_rulebook(lasting(ops.own_rows(coords)), None, output)
+    grid = hash_grid_of(sites) if caches.grid is None else caches.grid
+    table = lasting(ops.neighbours(coords, grid, output.coords, window.stride, traits.offsets))
+    if is_own_mirror:
+        return new_rulebook(table, None, output)
+    if is_ordinary_call(table) and not torch.is_grad_enabled():
+        return _ForwardRulebook(table, coords, table_cache(table, output))
+    return new_rulebook(table, lasting(ops.reverse(table, 0, coords)), output)
+
+
+class _ForwardRulebook(Rulebook):
+    """Inference reads only `table`, so this builds its reverse when that is first asked for."""
+
+    def __init__(self, table: Tensor, inputs: Tensor, cache: TableCache) -> None:
+        super().__init__(table, None, False, cache, TableCache(is_fixed=True))
+        self._inputs = inputs
+
+    @property
+    def reverse(self) -> Tensor:
+        if self._reverse is not None:
+            return self._reverse
+        reverse = ops.reverse(self.table, 0, self._inputs)
+        if is_ordinary_call(reverse):  # A tracer's result must not outlive its trace.
+            self._reverse = reverse
+        return reverse
+
+
+def _keep_rulebook(
+    caches: Caches, window: Window | Offsets, output: Metadata, rulebook: Rulebook
+) -> None:
+    alive = [entry for entry in caches.rulebooks if entry[1]() is not None]
+    caches.rulebooks = [*alive, (window, weakref.ref(output), rulebook)]
 
 
 class RowIndex(NamedTuple):
@@ -194,7 +249,7 @@ def _keep(sites: Metadata, origin: tuple[Any, ...], new: Metadata) -> Metadata:
 def _may_keep(sites: Metadata, result: Tensor) -> bool:
     """Whether a result may be cached on the sites that it came from.
 
-    While a model is exported, results are stand-ins with no values, even those of real sites. The
-    real sites are used again afterwards, and must not then find a stand-in in their caches.
+    While a model is exported, results are fake tensors with no values, even those of real sites.
+    The real sites are used again afterwards, and must not then find a fake tensor in their caches.
     """
     return type(result) is type(sites.coords)

@@ -39,7 +39,7 @@ def after_window(
     transform: GridTransform, window: Window | Offsets, transposed: bool = False
 ) -> GridTransform:
     """That of a layer's output. A coarse site lies at the centre of its window of fine ones."""
-    compute = _after_window if torch.compiler.is_compiling() else _cached_after_window
+    compute = _after_window if torch.compiler.is_dynamo_compiling() else _cached_after_window
     return compute(transform, window, transposed)
 
 
@@ -86,6 +86,8 @@ def checked_transform(
     stride: Rational | None, offset: Rational | None, dimensions: int
 ) -> GridTransform:
     """From a user's arguments, which may be another tensor's attributes."""
+    if stride is None and offset is None:
+        return identity(dimensions)
     strides = _checked_numbers("stride", 1 if stride is None else stride, dimensions, 1)
     if offset is None and isinstance(stride, StrideWithOffset):
         return GridTransform(strides, stride.offset)

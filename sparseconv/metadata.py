@@ -21,13 +21,14 @@ from .grid_transform import (
     LARGEST,
     GridTransform,
     Rational,
+    after_window,
     as_numbers,
     checked_transform,
     identity,
     public_stride,
     restored_transform,
 )
-from .rulebook import Rulebook
+from .rulebook import Level, Rulebook
 from .snapshot import Snapshot
 from .torch_private import is_exporting, is_ordinary_call, may_be_unfilled
 from .window import Offsets, Shape, Window
@@ -53,8 +54,8 @@ class Caches:
         self.row_order = Cache()
         self.row_indices: dict[tuple[Any, ...], Any] = {}  # see `derived.row_index`
         self.samples = Cache(is_fixed=True)  # of the rows' sample indices
-        # The coordinates of the next levels down, if they were found along with these.
-        self.levels_ahead: dict[Window | Offsets, list[Tensor]] = {}
+        # The next levels down, if they were found along with these sites.
+        self.levels_ahead: dict[Window | Offsets, list[Level]] = {}
 
 
 class Metadata:
@@ -168,10 +169,14 @@ class Metadata:
         shape: Shape | None,
         transform: GridTransform | None = None,
     ) -> None:
-        self._coords, self._batch_size, self._spatial_shape = lasting(coords), batch_size, shape
+        # A tracer's tensor has no values, and a pytree may have any leaves.
+        is_real = type(coords) is Tensor and is_ordinary_call(coords)
+        if not is_real or coords.is_inference():
+            coords = lasting(coords)
+        self._coords, self._batch_size, self._spatial_shape = coords, batch_size, shape
         self._transform = identity(self.dimensions) if transform is None else transform
-        self._caches, self._snapshot = Caches(), Snapshot(self._coords)
-        self._last_stream = last_stream(self._coords)
+        self._caches, self._snapshot = Caches(), Snapshot(coords, is_real)
+        self._last_stream = last_stream(coords) if is_real else None
 
     def _restore(self, *fields: Any) -> None:
         vars(self).update(vars(restored_metadata(*fields)), _is_checked=True)
@@ -194,6 +199,21 @@ def trusted_metadata(
 def on_same_grid(sites: Metadata, coords: Tensor) -> Metadata:
     """Other trusted sites, with the batch size, bounds and transform of these."""
     return trusted_metadata(coords, sites._batch_size, sites._spatial_shape, transform_of(sites))
+
+
+def windowed_metadata(
+    sites: Metadata,
+    window: Window | Offsets,
+    coords: Tensor,
+    shape: Shape | None,
+    transposed: bool = False,
+    grid: Tensor | None = None,
+) -> Metadata:
+    """The trusted sites that a layer has made from these, with their hash grid if it has one."""
+    transform = after_window(sites._transform, window, transposed)
+    output = trusted_metadata(coords, sites._batch_size, shape, transform)
+    output._caches.grid = grid
+    return output
 
 
 def restored_metadata(
@@ -251,15 +271,19 @@ def check_one_row_each(features: Tensor, sites: Metadata) -> None:
     checks.same_rows("features", features, "coords", sites._coords)
 
 
+def table_cache(table: Tensor, output: Metadata) -> TableCache:
+    """An empty cache for a table that has a column for each site of `output`."""
+    # One tap reads each input row at most once, so no other order of work could reuse one.
+    sites = output._coords if table.shape[0] > 1 else None
+    return TableCache(True, sites, output._caches.row_order)
+
+
 def new_rulebook(table: Tensor, reverse: Tensor | None, output: Metadata) -> Rulebook:
     """A rulebook with empty caches. `table` has a column for each site of `output`."""
     if torch.compiler.is_compiling():
         return Rulebook(table, reverse)
-    # One tap reads each input row at most once, so no other order of work could reuse one.
-    sites = output.coords if table.shape[0] > 1 else None
-    cache = TableCache(is_fixed=True, sites=sites, sites_cache=output._caches.row_order)
     reverse_cache = None if reverse is None else TableCache(is_fixed=True)
-    return Rulebook(table, reverse, False, cache, reverse_cache)
+    return Rulebook(table, reverse, False, table_cache(table, output), reverse_cache)
 
 
 def summary(sites: Metadata) -> str:
@@ -371,8 +395,9 @@ def family_of(root: Metadata) -> tuple[list[Tensor], Family]:
     for place, (parent, origin, sites) in enumerate(found):
         settings = sites._batch_size, sites._spatial_shape, sites._transform
         family.members.append(Member(parent, origin, settings))
-        for window, output, (table, reverse, *_) in sites._caches.rulebooks:
+        for window, output, rulebook in sites._caches.rulebooks:
             if (other := places.get(id(output()))) is not None:
+                table, reverse, _ = rulebook.tables()
                 family.links.append(Link(place, window, other, reverse is not None))
                 tensors += [table] if reverse is None else [table, reverse]
     return tensors, family

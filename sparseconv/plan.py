@@ -36,5 +36,6 @@ class RulebookPlan:
             kind, *arguments = member.origin
             members.append(DERIVATIONS[kind](members[member.parent], *arguments))
         for link in self._family.links:
-            rulebook_between(members[link.source], link.window, members[link.output])
+            rulebook = rulebook_between(members[link.source], link.window, members[link.output])
+            rulebook.tables()  # Without gradients, the reverse is built only when it is asked for.
         return x

@@ -7,20 +7,36 @@ from torch import Tensor
 from .cache import TableCache
 
 
-class Rulebook(NamedTuple):
+class Rulebook:
     """Two int32 neighbour tables, with -1 where a tap falls on no active site.
 
     Their shapes follow from the row counts alone, so building one needs no count from the device.
+
+    Attributes:
+        table: [taps, output rows], the input row that each output row reads.
+        mirrored: whether the tables are to be read from the last tap to the first.
+        cache, reverse_cache: the row orders and schedules that a backend made from each table.
     """
 
-    table: Tensor  # [taps, output rows]: the input row that each output row reads
-    # [taps, input rows]: the output row that reads each input row. None if the window is centred
-    # and both sides have the same sites, for then it is `table` with its taps in reverse order.
-    reverse: Tensor | None
-    mirrored: bool = False  # whether the tables are to be read from the last tap to the first
-    # The row orders and schedules that a backend has worked out from each table.
-    cache: TableCache | None = None
-    reverse_cache: TableCache | None = None
+    def __init__(
+        self,
+        table: Tensor,
+        reverse: Tensor | None,
+        mirrored: bool = False,
+        cache: TableCache | None = None,
+        reverse_cache: TableCache | None = None,
+    ) -> None:
+        self.table, self._reverse, self.mirrored = table, reverse, mirrored
+        self.cache, self.reverse_cache = cache, reverse_cache
+
+    @property
+    def reverse(self) -> Tensor | None:
+        """[taps, input rows]: the output row that reads each input row.
+
+        It is None if the window is centred and both sides have the same sites, for then it would be
+        `table` with its taps in reverse order.
+        """
+        return self._reverse
 
     def tables(self) -> tuple[Tensor, Tensor | None, bool]:
         """What an operator takes: the rulebook less its caches."""
@@ -28,6 +44,16 @@ class Rulebook(NamedTuple):
 
     def reversed(self) -> "Rulebook":
         """The same pairs, from output to input."""
-        if self.reverse is None:
+        reverse = self.reverse
+        if reverse is None:
             return Rulebook(self.table, None, not self.mirrored, self.cache)
-        return Rulebook(self.reverse, self.table, self.mirrored, self.reverse_cache, self.cache)
+        return Rulebook(reverse, self.table, self.mirrored, self.reverse_cache, self.cache)
+
+
+class Level(NamedTuple):
+    """The parents of some sites, with their hash grid and perhaps the tables that lead to them."""
+
+    coords: Tensor
+    grid: Tensor
+    table: Tensor | None = None  # This and the next are those of a `Rulebook`.
+    reverse: Tensor | None = None

@@ -64,9 +64,7 @@ class SparseTensor(SparseTensorBase, has_own_pytree_node=True):
     ) -> None:
         features = checks.tensor("features", features, "N", "C")
         if isinstance(coords, Metadata):
-            if any(
-                each is not None for each in (batch_size, spatial_shape, reduce, stride, offset)
-            ):
+            if not (batch_size is spatial_shape is reduce is stride is offset is None):
                 raise ValueError(
                     "batch_size, spatial_shape, reduce, stride and offset do not apply to a "
                     "Metadata"

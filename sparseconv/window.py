@@ -123,7 +123,7 @@ def make_offsets(offsets: Any, stride: PerAxis) -> Offsets:
     return Offsets(taps, checks.integers("stride", stride, dimensions))
 
 
-def _remembered(make: Callable[..., _Result]) -> Callable[..., _Result]:
+def remembered(make: Callable[..., _Result]) -> Callable[..., _Result]:
     """Caches a function that checks integers, since that takes as long as a small kernel.
 
     Its first argument is trusted. A cache would take 5.0 for 5 and True for 1, so it is used only
@@ -143,7 +143,7 @@ def _remembered(make: Callable[..., _Result]) -> Callable[..., _Result]:
     return lookup
 
 
-@_remembered
+@remembered
 def make_window(
     dimensions: int, kernel_size: PerAxis, stride: PerAxis, padding: PerAxis, dilation: PerAxis
 ) -> Window:
@@ -169,7 +169,7 @@ def make_window(
     return window
 
 
-@_remembered
+@remembered
 def submanifold_window(dimensions: int, kernel_size: PerAxis, dilation: PerAxis) -> Window:
     """The window of torch's `padding="same"`."""
     window = make_window(dimensions, kernel_size, 1, 0, dilation)
@@ -177,4 +177,24 @@ def submanifold_window(dimensions: int, kernel_size: PerAxis, dilation: PerAxis)
     return Window(window.kernel_size, window.stride, padding, window.dilation)
 
 
-checked_output_padding = _remembered(Window.output_padding)
+checked_output_padding = remembered(Window.output_padding)
+
+
+class Traits(NamedTuple):
+    """What building sites and rulebooks asks of a window. Callers share it, so none edits it."""
+
+    offsets: list[int]
+    taps: int
+    dimensions: int
+    is_centred: bool
+    is_identity: bool
+    is_tiling: bool
+
+
+@remembered
+def traits_of(window: Window | Offsets) -> Traits:
+    offsets, dimensions = window.offsets, len(window.stride)
+    kinds = (window.is_identity, window.is_tiling) if isinstance(window, Window) else (False, False)
+    return Traits(
+        offsets, len(offsets) // max(dimensions, 1), dimensions, window.is_centred, *kinds
+    )

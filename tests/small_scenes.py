@@ -24,5 +24,5 @@ def assert_same(x, y):
 
 
 def forbid_site_work(monkeypatch):
-    for name in ("hash_grid", "neighbours", "reverse", "parents", "reach"):
+    for name in ("hash_grid", "neighbours", "reverse", "parents", "pyramid", "reach"):
         monkeypatch.setattr(cpu, name, lambda *_, name=name: pytest.fail(f"{name} ran again"))

@@ -1,7 +1,9 @@
 """The caches of sites and rulebooks: what is built once, and when it is freed."""
 
+import cProfile
 import gc
 import itertools
+import pstats
 import weakref
 
 import pytest
@@ -9,8 +11,10 @@ import torch
 from oracle import random_coords
 
 import sparseconv as sc
-from sparseconv.backends import cpu
+from sparseconv.backends import cpu, reference
+from sparseconv.functional.windowed import regular_rules, transposed_rules
 from sparseconv.metadata import caches_of
+from sparseconv.window import make_window
 
 
 def tensor(coords, channels=2, **options):
@@ -25,7 +29,7 @@ def test_rulebooks_are_built_once_per_window_and_target(monkeypatch):
     x = tensor(random_coords(200, (9, 9, 9)), spatial_shape=9)
     net = sc.models.UNet(2, 2, stem_channels=4, down_channels=[4, 4])
     net(x), net(x)
-    assert len(calls) == 3 + 2  # 3x3x3 on three levels, and two strides
+    assert len(calls) == 3  # 3x3x3 on three levels. The two strides' tables need no search.
 
     weight = torch.randn(2, 2, 3, 3, 3)
     targets = [None, tensor(random_coords(9, (9, 9, 9))), tensor(random_coords(9, (9, 9, 9)))]
@@ -33,6 +37,37 @@ def test_rulebooks_are_built_once_per_window_and_target(monkeypatch):
         fresh = sc.SparseTensor(x.features, x.coords, spatial_shape=9)
         a, b = (sc.functional.conv(t, weight, None, *window, target=target) for t in (x, fresh))
         assert torch.equal(a.features, b.features)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference_builds_a_reverse_table_only_when_it_is_needed(monkeypatch, mode):
+    calls, reverse = [], cpu.reverse
+    monkeypatch.setattr(cpu, "reverse", lambda *a: calls.append(a) or reverse(*a))
+    x = tensor(random_coords(50, (8, 8)))
+    window, fresh = make_window(2, 3, 2, 1, 1), sc.SparseTensor(x.features, x.coords)
+    with mode():
+        coarse, down = regular_rules(x, window, "reach", None)
+        y = sc.SparseTensor(torch.ones(len(coarse.coords), 2), coarse)
+        assert not calls
+        up, again = (transposed_rules(y, window, 0, x)[1] for _ in range(2))
+    assert len(calls) == 1 and up.table is again.table is down.reverse
+    assert not up.table.is_inference()
+    assert torch.equal(up.table, reference.reverse(down.table, 50))
+    assert torch.equal(up.table, regular_rules(fresh, window, "reach", None)[1].reverse)
+
+
+def test_a_cached_rulebook_costs_few_calls_and_checks_each_side_once():
+    x, window = tensor(random_coords(50, (8, 8))), make_window(2, 2, 2, 0, 1)
+    y = sc.nn.Conv2d(2, 2, 2, 2)(x)
+    for find in (
+        lambda: regular_rules(x, window, "reach", None),
+        lambda: transposed_rules(y, window, 0, x),
+    ):
+        find()
+        with cProfile.Profile() as profile:
+            find()
+        calls = {name: entry[1] for (*_, name), entry in pstats.Stats(profile).stats.items()}
+        assert calls["require_unchanged"] == 2 and sum(calls.values()) <= 30
 
 
 def test_caches_die_without_the_cycle_collector():

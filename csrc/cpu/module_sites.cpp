@@ -8,7 +8,7 @@ void bind_sites(nb::module_& module) {
   define(module, "hash_grid", [](Array coords, Result grid, int threads) {
     const Unlocked unlocked;
     const Coords sites = coords_view(coords);
-    return hash_grid(sites, elements<i64>("grid", grid, {grid_words(sites.rows)}), threads);
+    return hash_grid(sites, elements<i64>("grid", grid, {grid_length(sites.rows)}), threads);
   });
 
   define(module, "distinct", [](Array coords, Result first, Result inverse, int threads) {
@@ -25,7 +25,7 @@ void bind_sites(nb::module_& module) {
            const Coords sites = coords_view(coords);
            const Coords asked = matrix<const i32>("queries", queries, kAny, sites.columns);
            const auto taps = offsets_view(sites, stride, offsets);
-           neighbours(sites, elements<const i64>("grid", grid, {grid_words(sites.rows)}), asked,
+           neighbours(sites, elements<const i64>("grid", grid, {grid_length(sites.rows)}), asked,
                       stride.data(), taps, matrix<i32>("table", table, taps.rows, asked.rows),
                       threads);
          });
@@ -46,6 +46,40 @@ void bind_sites(nb::module_& module) {
            };
            reach(sites, stride.data(), offsets_view(sites, stride, offsets), transposed,
                  shape.empty() ? nullptr : shape.data(), allocate_list, threads);
+         });
+
+  // It returns what `allocate` gave, which is the sites and the table or None.
+  define(module, "parents",
+         [](Array coords, const Integers& stride, const Integers& shape, OptionalResult reversed,
+            const nb::callable& allocate, int threads) {
+           const Coords children = coords_view(coords);
+           require(static_cast<i64>(stride.size()) == children.columns - 1, "stride",
+                   "needs one value per axis");
+           require(shape.empty() || shape.size() == stride.size(), "shape",
+                   "needs one value per axis");
+           i64 taps = reversed.has_value();
+           for (const i32 step : stride) {
+             require(step > 0, "stride", "is not positive");
+             require((taps *= step) <= kMaxRows, "stride", "gives 2^31 taps or more");
+           }
+           i32* const links = optional<i32>("reversed", reversed, {taps, children.rows});
+
+           nb::object results;
+           const auto allocate_results = [&](i64 count) -> ParentMemory {
+             const nb::gil_scoped_acquire locked;
+             const auto [sites, table] =
+                 nb::cast<std::tuple<Result, OptionalResult>>(results = allocate(count));
+             require_apart(sites, table, coords, reversed);
+             require(table.has_value() == reversed.has_value(), "table", "must come with reversed");
+             return {elements<i32>("sites", sites, {count, children.columns}),
+                     optional<i32>("table", table, {taps, count})};
+           };
+           {
+             const Unlocked unlocked;
+             parents(children, stride.data(), shape.empty() ? nullptr : shape.data(),
+                     {links, taps, children.rows}, allocate_results, threads);
+           }
+           return results;
          });
 
   define(module, "reverse", [](Array table, Result reversed, int threads) {

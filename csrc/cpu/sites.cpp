@@ -55,6 +55,10 @@ i32 cut_window(int cell, Matrix<const i32> offsets, Overlap<D>* overlaps, i32* t
   return count;
 }
 
+void clear(Matrix<i32> table, int threads) {
+  parallel_each(table.rows * table.columns, threads, [=](i64 at) { table.data[at] = kNoRow; });
+}
+
 }  // namespace
 
 i64 hash_grid(Coords coords, i64* words, int threads) {
@@ -128,9 +132,49 @@ void reach(Coords coords, const i32* stride, Matrix<const i32> offsets, bool tra
   });
 }
 
+void parents(Coords coords, const i32* stride, const i32* shape, Matrix<i32> reversed,
+             const std::function<ParentMemory(i64)>& allocate, int threads) {
+  with_dimensions(coords, [&](auto dimensions) {
+    constexpr int D = dimensions();
+    const Buffer<i32> list_memory(coords.rows * (1 + D)), tap_memory(coords.rows);
+    const Buffer<i64> first_memory(coords.rows), inverse_memory(coords.rows);
+    i32 *const list = list_memory.data(), *const taps = tap_memory.data();
+    i64 *const first = first_memory.data(), *const inverse = inverse_memory.data();
+
+    std::array<i32, D> steps;
+    std::copy_n(stride, D, steps.begin());
+    parallel_each(coords.rows, threads, [=](i64 row) {
+      taps[row] = find_parent<D>(coords.data + row * (1 + D), steps.data(), list + row * (1 + D));
+    });
+    const i64 count = distinct({list, coords.rows, 1 + D}, first, inverse, threads);
+
+    const auto is_kept = [=](i64 site) {
+      const i32* const position = list + first[site] * (1 + D) + 1;
+      return !shape || std::equal(position, position + D, shape, std::less<i32>());
+    };
+    const PrefixSum kept(count, threads, is_kept);
+    const ParentMemory memory = allocate(kept.total());
+    const Buffer<i32> number_memory(count);
+    i32* const numbers = number_memory.data();
+    kept.each([=](i64 site, i64 number) {
+      const bool keeps = is_kept(site);
+      if (keeps) std::copy_n(list + first[site] * (1 + D), 1 + D, memory.sites + number * (1 + D));
+      numbers[site] = keeps ? number : kNoRow;
+      return keeps;
+    });
+
+    if (reversed.rows == 0) return;
+    const Matrix<i32> table{memory.table, reversed.rows, kept.total()};
+    clear(table, threads), clear(reversed, threads);
+    parallel_each(coords.rows, threads, [=](i64 row) {
+      const i32 parent = reversed[taps[row]][row] = numbers[inverse[row]];
+      if (parent != kNoRow) __atomic_store_n(table[taps[row]] + parent, row, __ATOMIC_RELAXED);
+    });
+  });
+}
+
 void reverse(Matrix<const i32> table, Matrix<i32> reversed, int threads) {
-  parallel_each(reversed.rows * reversed.columns, threads,
-                [=](i64 at) { reversed.data[at] = kNoRow; });
+  clear(reversed, threads);
   parallel_for(table.columns, kRowGrain / 4, threads, [=](i64 begin, i64 end, int) {
     i32 discarded;
     for (i64 tap = 0; tap < table.rows; ++tap) {

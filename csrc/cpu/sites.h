@@ -38,6 +38,17 @@ void neighbours(Coords coords, const i64* words, Coords queries, const i32* stri
 void reach(Coords coords, const i32* stride, Matrix<const i32> offsets, bool transposed,
            const i32* shape, const std::function<i32*(i64)>& allocate, int threads);
 
+// The memory for some number of parents: [count, 1 + D] and, if it is wanted, [taps, count].
+struct ParentMemory {
+  i32 *sites, *table;
+};
+
+// Writes the distinct `floor(coords / stride)`. With a `shape`, those beyond it are left out.
+// `reversed` has no rows, or one for each tap of the window that tiles by `stride`. It and the
+// table then get what `reverse` and `neighbours` would give for that window.
+void parents(Coords coords, const i32* stride, const i32* shape, Matrix<i32> reversed,
+             const std::function<ParentMemory(i64)>& allocate, int threads);
+
 // reversed[tap][table[tap][column]] = column, and kNoRow elsewhere. If several columns of a tap
 // name one row, it gets any of them.
 void reverse(Matrix<const i32> table, Matrix<i32> reversed, int threads);

@@ -2,7 +2,8 @@
 // NVRTC compiles this file once for each SC_DIMENSIONS that a program uses.
 //
 // A kernel's first parameter is its number of items, and every parameter is a pointer or an i64,
-// so that one launcher serves them all. Threads share nothing but integer atomics.
+// so that one launcher serves them all. The last may be a struct of those, which the launcher is
+// given field by field. Threads share nothing but integer atomics.
 #include "../grid/voxel.h"
 #include "../grid/window.h"
 
@@ -15,32 +16,75 @@ using Grid = HashGrid<D>;
 
 SC_SITE i64 item() { return i64{blockIdx.x} * blockDim.x + threadIdx.x; }
 
-// The four phases that build a grid. `places` holds each row's brick.
-// The last half of the grid's last word is spare, and counts the distinct sites.
+// One set of sites. Several are built by one launch, because each is too small to repay its own.
+struct Level {
+  i64 rows;
+  i32* coords;
+  i64* words;    // of its hash grid
+  i32* table;    // [taps, rows], of rows of the level before
+  i32* reverse;  // [taps, rows of the level before]
+};
 
-SC_SITE i32* site_count(const Grid& grid) { return grid.slots + 2 * i64{grid.size} + 1; }
+constexpr int kLevels = 4;
 
-SC_KERNEL clear_grid(i64 items, i64* words) {
-  const Grid grid(nullptr, items - 1, words);
-  if (item() < items) grid.clear(item());
-  if (item() == items - 1) *site_count(grid) = 0;
+struct Levels {
+  Level each[kLevels];
+
+  // Indexing by a variable would make every thread copy all the levels to memory.
+  SC_SITE Level operator[](i64 index) const {
+    Level level = each[0];
+    for (int at = 1; at < kLevels; ++at) {
+      if (at == index) level = each[at];
+    }
+    return level;
+  }
+};
+
+// The four phases that build the levels' grids. Each grid has an item for each row, and one more.
+// `places` holds each item's brick.
+
+struct GridItem {
+  Grid grid;
+  i64 row;
+
+  SC_SITE bool is_row() const { return row < grid.size; }
+
+  // The last half of the grid's last word is spare, and counts the distinct sites.
+  SC_SITE i32* site_count() const { return grid.slots + 2 * i64{grid.size} + 1; }
+};
+
+SC_SITE GridItem grid_item(const Levels& levels) {
+  i64 row = item();
+  Level level = levels.each[0];
+  for (int at = 1; at < kLevels; ++at) {
+    if (row > level.rows) row -= level.rows + 1, level = levels.each[at];
+  }
+  return {Grid(level.coords, level.rows, level.words), row};
 }
 
-SC_KERNEL insert_rows(i64 rows, const i32* coords, i64* words, i32* places) {
-  if (item() < rows) places[item()] = Grid(coords, rows, words).insert(item());
+SC_KERNEL clear_grid(i64 items, i32*, Levels levels) {
+  if (item() >= items) return;
+  const GridItem own = grid_item(levels);
+  own.grid.clear(own.row);
+  if (!own.is_row()) *own.site_count() = 0;
+}
+
+SC_KERNEL insert_rows(i64 items, i32* places, Levels levels) {
+  const GridItem own = grid_item(levels);
+  if (item() < items && own.is_row()) places[item()] = own.grid.insert(own.row);
 }
 
 // Bricks may lie in `rows` in any order, so a counter serves in place of a prefix sum.
-SC_KERNEL reserve_bricks(i64 rows, i64* words) {
-  const i64 row = item();
-  if (row >= rows) return;
-  const Grid grid(nullptr, rows, words);
-  const int count = count_bits(grid.cells[row]);
-  grid.starts[row] = count ? atomicAdd(site_count(grid), count) : 0;
+SC_KERNEL reserve_bricks(i64 items, i32*, Levels levels) {
+  const GridItem own = grid_item(levels);
+  if (item() >= items || !own.is_row()) return;
+  const int count = count_bits(own.grid.cells[own.row]);
+  own.grid.starts[own.row] = count ? atomicAdd(own.site_count(), count) : 0;
 }
 
-SC_KERNEL place_rows(i64 rows, const i32* coords, i64* words, const i32* places) {
-  if (item() < rows) Grid(coords, rows, words).place(item(), places[item()]);
+SC_KERNEL place_rows(i64 items, const i32* places, Levels levels) {
+  const GridItem own = grid_item(levels);
+  if (item() < items && own.is_row()) own.grid.place(own.row, places[item()]);
 }
 
 // Numbering the sites of some lists, each of `rows` rows, in the order first met: find each site's
@@ -92,14 +136,43 @@ SC_KERNEL number_sites(i64 rows, const i32* lowest, const i32* sums, i64* first,
   if (lowest[row] == row) first[sums[row] - 1] = row;
 }
 
-// The distinct sites of the list that begins at row `start`, after lists that had `before` in all.
-SC_KERNEL copy_sites(i64 rows, const i32* lists, const i32* lowest, const i32* sums, i64 start,
-                     i64 before, i32* sites) {
-  const i64 row = start + item();
-  if (item() >= rows || lowest[row] != row) return;
+// The number of a used item's site, counted from the start of its own list.
+SC_SITE i32 site_number(i64 item, i64 rows, const i32* lowest, const i32* sums) {
+  const i64 start = item / rows * rows;
+  return sums[lowest[item]] - 1 - (start ? sums[start - 1] : 0);
+}
+
+// Writes each list's distinct sites to its level, and clears that level's table of `taps` taps.
+SC_KERNEL copy_sites(i64 items, const i32* lists, i64 rows, const i32* lowest, const i32* sums,
+                     i64 taps, Levels levels) {
+  if (item() >= items || lowest[item()] != item()) return;
+  const Level level = levels[item() / rows];
+  const i64 site = site_number(item(), rows, lowest, sums);
   for (int axis = 0; axis <= D; ++axis) {
-    sites[(sums[row] - 1 - before) * (1 + D) + axis] = lists[row * (1 + D) + axis];
+    level.coords[site * (1 + D) + axis] = lists[item() * (1 + D) + axis];
   }
+  for (i64 tap = 0; tap < taps; ++tap) level.table[tap * level.rows + site] = kNoRow;
+}
+
+// Fills the levels' tables from the numbered lists of `list_ancestors`, with no search. An item's
+// site is the parent of its child, which is the same row of the list before or else of `coords`.
+SC_KERNEL link_levels(i64 items, const i32* lists, i64 rows, const i32* lowest, const i32* sums,
+                      i64 taps, const i32* coords, const i32* stride, Levels levels) {
+  if (item() >= items) return;
+  const i64 list = item() / rows, before = item() - rows;
+  if (list > 0 && lowest[before] != before) return;  // A child's first row stands for it.
+  const i64 child = list ? site_number(before, rows, lowest, sums) : item();
+  const i64 children = list ? levels[list - 1].rows : rows;
+  const i32 parent = lowest[item()] == kNoRow ? kNoRow : site_number(item(), rows, lowest, sums);
+
+  const i32* site = list ? lists + before * (1 + D) : coords + item() * (1 + D);
+  i32 parent_site[1 + D];
+  const i64 own_tap = find_parent<D>(site, stride, parent_site);
+  const Level level = levels[list];
+  for (i64 tap = 0; tap < taps; ++tap) {
+    level.reverse[tap * children + child] = tap == own_tap ? parent : kNoRow;
+  }
+  if (parent != kNoRow) level.table[own_tap * level.rows + parent] = child;
 }
 
 // An item is an entry of the table, so a warp's writes are adjacent and none is made twice.
@@ -151,17 +224,15 @@ SC_KERNEL list_reached(i64 rows, const i32* coords, const i32* window, i64 taps,
 SC_KERNEL list_ancestors(i64 items, const i32* coords, i64 rows, const i32* window, i64 bounded,
                          i32* lists) {
   if (item() >= items) return;
-  const i32* own = coords + item() % rows * (1 + D);
-  i32* site = lists + item() * (1 + D);
-  site[0] = own[0];
-  for (int axis = 0; axis < D; ++axis) {
-    i32 position = own[1 + axis];
-    for (i64 level = 0; level <= item() / rows; ++level) {
-      position = floor_divide(position, window[axis]).quotient;
-      if (bounded && position >= window[(1 + level) * D + axis]) site[0] = kPadding;
+  i32 site[1 + D];
+  for (int axis = 0; axis <= D; ++axis) site[axis] = coords[item() % rows * (1 + D) + axis];
+  for (i64 level = 0; level <= item() / rows; ++level) {
+    find_parent<D>(site, window, site);
+    for (int axis = 0; axis < D; ++axis) {
+      if (bounded && site[1 + axis] >= window[(1 + level) * D + axis]) site[0] = kPadding;
     }
-    site[1 + axis] = position;
   }
+  for (int axis = 0; axis <= D; ++axis) lists[item() * (1 + D) + axis] = site[axis];
 }
 
 // `lattice` is the origin and then the voxel size.

@@ -53,7 +53,7 @@ SC_SITE u32 home_slot(const Integer* key, u32 slots) {
 }
 
 // The number of 64-bit words that the grid of `size` rows takes.
-SC_SITE constexpr i64 grid_words(i64 size) { return 3 * size + 1; }
+SC_SITE constexpr i64 grid_length(i64 size) { return 3 * size + 1; }
 
 // A view of the grid's words. A brick is named by its owner, the row that claimed its slot.
 // Look-ups check each index that they read, so no content of the words leads out of bounds.

@@ -60,6 +60,23 @@ SC_SITE Division floor_divide(i32 value, i32 divisor) {
   return {quotient - (remainder < 0), remainder < 0 ? remainder + divisor : remainder};
 }
 
+// Writes `floor(site / stride)`, and returns the tap through which that parent reads the site if
+// its window tiles. With 2^32 taps or more, that number wraps.
+template <int D>
+SC_SITE u32 find_parent(const i32* site, const i32* stride, i32* parent) {
+  u32 tap = 0;
+  parent[0] = site[0];
+  for (int axis = 0; axis < D; ++axis) {
+    const i32 position = site[1 + axis], step = stride[axis];
+    // Nearly every stride is 2, and a shift is many times faster than a division.
+    const Division part =
+        step == 2 ? Division{position >> 1, position & 1} : floor_divide(position, step);
+    parent[1 + axis] = part.quotient;
+    tap = tap * step + part.remainder;
+  }
+  return tap;
+}
+
 template <int D>
 struct Reach {
   i32 stride[D];

@@ -12,12 +12,12 @@ from . import reference
 from .cpu_convolution import join_quantized as join_quantized
 from .cpu_convolution import prepare_convolution as prepare_convolution
 from .cpu_convolution import readable_bias
-from .cpu_sites import ancestors as ancestors
 from .cpu_sites import distinct as distinct
 from .cpu_sites import extent as extent
 from .cpu_sites import hash_grid as hash_grid
 from .cpu_sites import neighbours as neighbours
 from .cpu_sites import parents as parents
+from .cpu_sites import pyramid as pyramid
 from .cpu_sites import quantize as quantize
 from .cpu_sites import reach as reach
 from .cpu_sites import reverse as reverse

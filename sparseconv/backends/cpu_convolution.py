@@ -83,7 +83,7 @@ class _Convolution:
         if rulebook is None:
             table, order, mirrored, count = None, None, False, rows.shape[0]
         else:
-            table, _, mirrored, cache, _ = rulebook
+            table, mirrored, cache = rulebook.table, rulebook.mirrored, rulebook.cache
             count = table.shape[1]
             table, order = in_working_order(table, self._shape, cache, self._is_int8)
 

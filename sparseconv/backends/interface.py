@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..cache import Cache, TableCache
-from ..rulebook import Rulebook
+from ..rulebook import Level, Rulebook
 
 
 class FixedNorm(NamedTuple):
@@ -279,9 +279,9 @@ class Backend(Protocol):
 
     def parents(self, coords: Tensor, stride: list[int], shape: list[int] | None) -> Tensor: ...
 
-    def ancestors(
-        self, coords: Tensor, stride: list[int], shapes: list[list[int] | None]
-    ) -> list[Tensor]: ...
+    def pyramid(
+        self, coords: Tensor, stride: list[int], shapes: list[list[int] | None], with_tables: bool
+    ) -> list[Level]: ...
 
     def reverse(self, table: Tensor, rows: int) -> Tensor: ...
 

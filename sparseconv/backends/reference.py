@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..cache import TableCache
 from ..checks import MAX_COORDINATE, SITE_OUT_OF_RANGE, widened
-from ..rulebook import Rulebook
+from ..rulebook import Level, Rulebook
 from .interface import Epilogue, PreparedWeight, QuantizedActivations
 from .interface import FixedNorm as FixedNorm
 from .interface import Running as Running
@@ -48,7 +48,9 @@ def hash_grid(coords: Tensor) -> tuple[Tensor, int]:
 
 def extent(coords: Tensor) -> Tensor:
     """[2, 1 + D]: each column's least value and its greatest. There must be a row."""
-    return torch.stack(coords.aminmax(dim=0))
+    ends = coords.new_empty(2, coords.shape[1])
+    torch.aminmax(coords, dim=0, out=(ends[0], ends[1]))
+    return ends
 
 
 def distinct(coords: Tensor) -> tuple[Tensor, Tensor]:
@@ -90,29 +92,30 @@ def reach(
 
 def parents(coords: Tensor, stride: list[int], shape: list[int] | None) -> Tensor:
     """The distinct `floor(coords / stride)` within `shape`, in the order first met."""
-    sites = list_parents(coords, stride, shape)
+    sites = coords // coords.new_tensor([1, *stride])
+    if shape is not None:
+        sites = sites[(sites[:, 1:] < sites.new_tensor(shape)).all(1)]
     return sites[distinct(sites)[0]]
 
 
-def ancestors(
-    coords: Tensor,
-    stride: list[int],
-    shapes: list[list[int] | None],
-    find: Callable[..., Tensor] = parents,
-) -> list[Tensor]:
-    """The `parents`, theirs, and so on: a level for each of `shapes`."""
-    levels = [coords]
+def pyramid(
+    coords: Tensor, stride: list[int], shapes: list[list[int] | None], with_tables: bool
+) -> list[Level]:
+    """The `parents`, theirs, and so on: a level for each of up to four `shapes`.
+
+    The tables are those of the window whose size is `stride`, and need distinct `coords`.
+    """
+    levels = []
     for shape in shapes:
-        levels.append(find(levels[-1], stride, shape))
-    return levels[1:]
-
-
-def list_parents(coords: Tensor, stride: list[int], shape: list[int] | None) -> Tensor:
-    if all(step & (step - 1) == 0 for step in stride):  # Several times quicker.
-        sites = coords >> coords.new_tensor([0, *(step.bit_length() - 1 for step in stride)])
-    else:
-        sites = coords // coords.new_tensor([1, *stride])
-    return sites if shape is None else sites[(sites[:, 1:] < sites.new_tensor(shape)).all(1)]
+        sites = parents(coords, stride, shape)
+        level = Level(sites, hash_grid(sites)[0])
+        if with_tables:
+            offsets = [step for tap in itertools.product(*map(range, stride)) for step in tap]
+            table = neighbours(coords, hash_grid(coords)[0], sites, stride, offsets)
+            level = level._replace(table=table, reverse=reverse(table, len(coords)))
+        levels.append(level)
+        coords = sites
+    return levels
 
 
 def reverse(table: Tensor, rows: int) -> Tensor:

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..torch_private import is_ordinary_call
 from . import placement
 
 
@@ -38,8 +37,7 @@ class LastStream:
 
 def last_stream(like: Tensor) -> LastStream | None:
     """For a new cache on the device of `like`. None if that has no streams."""
-    is_real = isinstance(like, Tensor) and is_ordinary_call(like)
-    handle = placement.stream_handle(like) if is_real else None
+    handle = placement.stream_handle(like)
     return None if handle is None else LastStream(like, handle)
 
 

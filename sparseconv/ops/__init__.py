@@ -21,7 +21,6 @@ from .rows import (
     take_rows_or_zero,
 )
 from .sites import (
-    ancestors,
     checked_coords,
     checked_rows,
     curve_order,
@@ -32,6 +31,7 @@ from .sites import (
     neighbours,
     own_rows,
     parents,
+    pyramid,
     quantize,
     reach,
     reverse,
@@ -41,7 +41,6 @@ from .sites import (
 
 __all__ = [
     "Recomputation",
-    "ancestors",
     "argmax_rows",
     "attention",
     "batch_norm",
@@ -64,6 +63,7 @@ __all__ = [
     "normalize",
     "own_rows",
     "parents",
+    "pyramid",
     "quantize",
     "reach",
     "reverse",

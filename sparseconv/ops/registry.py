@@ -47,6 +47,18 @@ def operator(shapes: Operator) -> Callable[[Operator], Operator]:
     return register
 
 
+def profiled(function: Operator) -> Operator:
+    """Names a function to the profiler as an operator is named, though it has no schema."""
+
+    def call(*arguments: Any) -> Any:
+        if is_profiling():
+            with torch.profiler.record_function(f"sparseconv::{function.__name__}"):
+                return function(*arguments)
+        return function(*arguments)
+
+    return call
+
+
 def differentiable(
     shapes: Operator, save: Operator, backward: Operator
 ) -> Callable[[Operator], Operator]:

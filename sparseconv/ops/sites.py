@@ -14,9 +14,10 @@ from torch import Tensor
 
 from .. import backends, checks
 from ..backends import curves, placement
-from ..cache import cache_in_graph
+from ..cache import cache_in_graph, outside_inference_mode
 from ..checks import MAX_COORDINATE
-from .registry import operator, unknown_size
+from ..rulebook import Level
+from .registry import operator, profiled, unknown_size
 
 _FEW_LINKS = 2**26
 _ON_HOST: dict[str, Any] = {"dtype": torch.int64, "device": "cpu"}
@@ -32,10 +33,7 @@ def _cacheable(function: Callable[..., Any]) -> Callable[..., Any]:
                 "sites and rulebooks cannot be built while a CUDA graph is captured; call the "
                 "model on this very tensor first, and capture a second call"
             )
-        if not torch.is_inference_mode_enabled():
-            return function(*arguments)
-        with torch.inference_mode(False):
-            return function(*arguments)
+        return outside_inference_mode(function, *arguments)
 
     return call
 
@@ -73,13 +71,16 @@ def checked_coords(
 def indexed_coords(
     coords: Tensor, batch_size: int | None, shape: list[int] | None, remedy: str, check: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`checked_coords`, their `hash_grid` and their number of sites, with one wait for a GPU."""
+    """`checked_coords`, their `hash_grid` and their number of sites, with one host sync."""
     _check_columns(coords)
     backend, exact = backends.for_device(coords.device), _comparable(coords)
     copy = _int32_copy(exact)
     grid, count = backend.hash_grid(copy)
-    found = [backend.extent(exact).flatten()] if len(exact) else []
-    *ends, count = torch.cat([*found, torch.as_tensor(count, device=copy.device)[None]]).tolist()
+    extent = backend.extent(exact).flatten() if exact.shape[0] else exact.new_empty(0)
+    if isinstance(count, Tensor):
+        *ends, count = torch.cat([extent, count[None]]).tolist()
+    else:
+        ends = extent.tolist()
     needed = _checked_ends(coords, ends, batch_size, shape, remedy)
     if check and count != len(copy):
         _refuse_duplicates(copy)
@@ -89,7 +90,7 @@ def indexed_coords(
 @operator(_grid_shape)
 @_cacheable
 def hash_grid(coords: Tensor, check: bool = True) -> Tensor:
-    """The index that `neighbours` searches. To `check` for duplicates waits for a GPU."""
+    """The index that `neighbours` searches. To `check` for duplicates takes a host sync."""
     grid, count = backends.for_device(coords.device).hash_grid(coords)
     if check and int(count) != len(coords):
         _refuse_duplicates(coords)
@@ -207,10 +208,13 @@ def parents(coords: Tensor, stride: list[int], shape: list[int] | None) -> Tenso
     return backends.for_device(coords.device).parents(coords, stride, shape)
 
 
+@profiled
 @_cacheable
-def ancestors(coords: Tensor, stride: list[int], shapes: list[list[int] | None]) -> list[Tensor]:
-    """`parents` for several levels, with one wait for a GPU. It is only for an ordinary call."""
-    return backends.for_device(coords.device).ancestors(coords, stride, shapes)
+def pyramid(
+    coords: Tensor, stride: list[int], shapes: list[list[int] | None], with_tables: bool
+) -> list[Level]:
+    """Several levels of `parents`, with one host sync. It is only for an ordinary call."""
+    return backends.for_device(coords.device).pyramid(coords, stride, shapes, with_tables)
 
 
 @operator(lambda coords, grid, queries: _indices(coords, queries.shape[0]))

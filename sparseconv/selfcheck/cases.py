@@ -97,7 +97,7 @@ class Cloud:
         coords = self.coords
         yield Case("neighbours", _neighbours, (coords,))
         yield Case("distinct sites", _primitive("distinct"), (coords // 2,))
-        yield Case("strided sites", _primitive("ancestors"), (coords, [2] * 3, [None] * 4))
+        yield Case("strided sites", _pyramid, (coords,))
         window = [2] * 3, _CUBE.offsets, False, None
         yield Case("reached sites", _primitive("reach"), (coords, *window))
         for dtype in (torch.float32, torch.float64):
@@ -182,6 +182,14 @@ def _table(coords: Tensor, output: Tensor, window: Window) -> Tensor:
 
 def _primitive(name: str) -> Callable[..., Any]:
     return lambda backend, *arguments: getattr(backend, name)(*arguments)
+
+
+def _pyramid(backend: Any, coords: Tensor) -> list[Tensor]:
+    """What a grid holds is each backend's own affair, so it is checked through a search."""
+    results = []
+    for sites, grid, *tables in backend.pyramid(coords, [2] * 3, [None] * 4, True):
+        results += [sites, *tables, backend.neighbours(sites, grid, sites, [1] * 3, _CUBE.offsets)]
+    return results
 
 
 def _neighbours(backend: Any, coords: Tensor) -> list[Any]:

@@ -36,6 +36,22 @@ def test_threaded_primitives_match_the_reference_exactly(threads, dimensions, co
     assert_close(*results, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("stride", [[2], [3, 1], [2, 2, 2], [4, 2, 3], [2, 1, 2, 1, 3, 2]])
+@pytest.mark.parametrize("bounds", [None, (5, 1, 1)])
+@pytest.mark.parametrize("count", [0, 5000])
+def test_a_pyramid_has_the_tables_that_a_search_finds(threads, stride, bounds, count):
+    threads(3)
+    side = round(12_000 ** (1 / len(stride)))
+    coords = random_coords(count, [side] * len(stride), 2).int()
+    coords[:, 1:] -= side // 3
+    shapes = [None] * 3 if bounds is None else [[size] * len(stride) for size in bounds]
+    results = [
+        [(level.coords, level.table, level.reverse) for level in levels]
+        for levels in (each.pyramid(coords, stride, shapes, True) for each in (cpu, reference))
+    ]
+    assert_close(*results, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("dimensions", range(1, 7))
 @pytest.mark.parametrize("reach", [3, 255, 2**30])
 def test_merging_tells_apart_sites_whose_packed_keys_are_equal(dimensions, reach):

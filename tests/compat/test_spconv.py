@@ -154,7 +154,7 @@ def work(monkeypatch):
     def counted(kernel):
         return lambda *arguments: counts.update([kernel.__name__]) or kernel(*arguments)
 
-    for name in ("hash_grid", "distinct", "reach", "neighbours", "reverse", "sum_rows"):
+    for name in ("hash_grid", "distinct", "reach", "pyramid", "neighbours", "reverse", "sum_rows"):
         monkeypatch.setattr(cpu, name, counted(getattr(cpu, name)))
     return counts
 
@@ -184,7 +184,8 @@ def test_a_rebuilt_tensor_needs_only_the_indice_dict(work):
     for layer in network:
         x = rebuilt(spconv.SparseSequential(layer)(x))
     assert_close(x.features, expected.features)
-    assert work == needed == {"hash_grid": 2, "reach": 1, "neighbours": 3, "reverse": 2}
+    assert work == needed
+    assert work == {"hash_grid": 1, "reach": 1, "pyramid": 1, "neighbours": 2, "reverse": 1}
 
 
 def test_the_benchmark_network_does_the_native_work(work, monkeypatch, request):

@@ -77,6 +77,7 @@ FUNCTIONS = {
     "normalize_gradient": f"{NORM} like like like maybe_like vector vector simd threads",
     "pack": "weight packed arithmetic simd threads",
     "packed_size": "weight arithmetic simd threads",
+    "parents": "coords tiling shape links parent_allocator threads",
     "quantize": "points lengths lengths coords threads",
     "reach": "coords stride offsets flag shape allocator threads",
     "reverse": "table reverse threads",
@@ -131,6 +132,7 @@ class Scene:
         self.requantizes = self.can_quantize and self.outputs >= 16 and self.flag()
         self.has_table = self.taps > 1 or name != "convolve" or self.flag()
         self.columns = self.columns if self.has_table else self.rows
+        self.has_tables = self.flag()
         self.adjoint, self.masked, self.item_size = self.flag(), self.flag(), pick([2, 4, 8])
         self.gather_count = self.rows if self.adjoint else self.columns
 
@@ -182,6 +184,13 @@ class Scene:
         taps = [[self.random.randint(-3, 3) for _ in self.stride()] for _ in range(self.taps)]
         return [offset for tap, rest in enumerate(taps) for offset in (tap - 1, *rest[1:])]
 
+    def parent_allocator(self):
+        allocate_sites, taps = self.allocator(), math.prod(self.tiling())
+        return lambda count: (
+            allocate_sites(count),
+            guarded(self.entries(1, taps, count)) if self.has_tables else None,
+        )
+
     def allocator(self):
         spoils = self.random.random() < 0.1 and self.is_spoilt
 
@@ -212,6 +221,8 @@ class Scene:
     queries = lambda s: s.sites(s.columns)
     grid = lambda s: cpu.hash_grid(s.distinct_coords)[0]
     stride = lambda s: [s.random.choice([1, 1, 2, 3]) for _ in range(s.dimensions)]
+    tiling = lambda s: [s.taps, 2, 1, 1, 1, 1][: s.dimensions]
+    links = lambda s: s.entries(1, math.prod(s.tiling()), s.rows) if s.has_tables else None
     shape = lambda s: [s.side] * s.dimensions
     lengths = lambda s: [0.5] * s.dimensions
     points = lambda s: s.floats(s.rows, s.dimensions)

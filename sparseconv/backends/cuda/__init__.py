@@ -41,11 +41,11 @@ def _unless_double(primitive: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-ancestors = _coordinates.ancestors
 distinct = _coordinates.distinct
 hash_grid = _coordinates.hash_grid
 neighbours = _coordinates.neighbours
 parents = _coordinates.parents
+pyramid = _coordinates.pyramid
 quantize = _coordinates.quantize
 reach = _coordinates.reach
 reverse = _coordinates.reverse

@@ -19,28 +19,33 @@ def launch(name: str, dimensions: int, items: int, first: Tensor, *others: Tenso
     """Runs a thread for each item, on the current stream of the first argument's device."""
     if items == 0:  # The driver refuses an empty grid.
         return
-    index, rest = first.get_device(), [a if isinstance(a, int) else a.data_ptr() for a in others]
-    # The driver takes an array of the parameters' addresses. One array has those and the values.
-    count = 2 + len(rest)
-    memory = array.array("q", [items, first.data_ptr(), *rest, *range(count)])
+    index = first.get_device()
+    values = [a if isinstance(a, int) else a.data_ptr() for a in (items, first, *others)]
+    # The driver takes an array of the parameters' addresses. One array has the values and those.
+    count = len(values)
+    memory = array.array("q", values * 2)
     start = memory.buffer_info()[0]
     memory[count:] = array.array("q", range(start, start + 8 * count, 8))
     shape = -(-items // _BLOCK), 1, 1, _BLOCK, 1, 1
     stream = device.current_stream(index) or _LEGACY_STREAM
-    # A context is current per thread, and a new thread has none. The caller's is put back.
-    _call(driver.cuCtxPushCurrent, _context(index))
+    # A context is current per thread. torch has usually set this one, but a new thread has none.
+    context = _context(index)
+    is_current = int(_call(driver.cuCtxGetCurrent)) == context
+    if not is_current:
+        _call(driver.cuCtxPushCurrent, context)
     try:
         function = _function(index, dimensions, name)
         _call(driver.cuLaunchKernel, function, *shape, 0, stream, start + 8 * count, 0)
     finally:
-        _call(driver.cuCtxPopCurrent)
+        if not is_current:
+            _call(driver.cuCtxPopCurrent)
 
 
 @functools.cache
-def _context(index: int) -> Any:
+def _context(index: int) -> int:
     """The primary context, in which torch's memory and streams live."""
     _call(driver.cuInit, 0)
-    return _call(driver.cuDevicePrimaryCtxRetain, _call(driver.cuDeviceGet, index))
+    return int(_call(driver.cuDevicePrimaryCtxRetain, _call(driver.cuDeviceGet, index)))
 
 
 @functools.cache

@@ -98,7 +98,10 @@ class _Convolution:
         weight = self._weight
         if weight.factor_type is not weight.dtype:
             features = checked("features", features, features, weight.dtype, None, None).bfloat16()
-        table, _, mirrored, cache, _ = rulebook or (None, None, False, None, None)
+        if rulebook is None:
+            table, mirrored, cache = None, False, None
+        else:
+            table, mirrored, cache = rulebook.table, rulebook.mirrored, rulebook.cache
         parameters = device.kept(self._pointers, None, weight.filters, self._find_pointers)
         operands = features, table, mirrored, cache, residual, weight.dtype
         return self._product.run(*operands, parameters, self._eps, self._slope), None

@@ -1,41 +1,44 @@
-"""The coordinate primitives, on the kernels of csrc/cuda. Each waits once at most."""
+"""The coordinate primitives, on the kernels of csrc/cuda. Each has one host sync at most."""
 
 import itertools
+import math
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ... import checks
+from ...rulebook import Level
 from ..placement import constant
 from .driver import launch
 from .operands import plain, require
+
+_LEVELS = 4  # This is `kLevels`, the most that one launch builds.
+_LEVEL_FIELDS = 5
 
 
 class _Numbered(NamedTuple):
     """Lists of sites, end to end, with each list's sites numbered in the order first met."""
 
+    lists: Tensor  # [lists, rows, 1 + D]
     lowest: Tensor  # for each row, the lowest on its site
     sums: Tensor  # for each row, how many sites have been met up to it
-    totals: list[int]  # those sums at the end of each list
+    counts: list[int]  # of each list's sites
 
 
 def hash_grid(coords: Tensor) -> tuple[Tensor, Tensor]:
-    """The count stays on the device, so only a caller that reads it waits."""
+    """The count stays on the device, so only a caller that reads it synchronises."""
     coords = _sites(coords)
-    rows, dimensions = coords.shape[0], coords.shape[1] - 1
-    grid, places = coords.new_empty(3 * rows + 1, dtype=torch.int64), coords.new_empty(rows)
-    launch("clear_grid", dimensions, rows + 1, grid)
-    launch("insert_rows", dimensions, rows, coords, grid, places)
-    launch("reserve_bricks", dimensions, rows, grid)
-    launch("place_rows", dimensions, rows, coords, grid, places)
+    grid = _new_grid(coords, coords.shape[0])
+    _fill_grids([Level(coords, grid)])
     return grid, grid.view(torch.int32)[-1]
 
 
 def distinct(coords: Tensor) -> tuple[Tensor, Tensor]:
     coords = _sites(coords)
-    lowest, sums, (count,) = _number(coords[None])
+    _, lowest, sums, (count,) = _number(coords[None])
     first, inverse = (coords.new_empty(size, dtype=torch.int64) for size in (count, len(coords)))
     launch("number_sites", coords.shape[1] - 1, len(coords), lowest, sums, first, inverse)
     return first, inverse
@@ -72,21 +75,34 @@ def reach(
     window = _window(coords, stride, [shape], [part for pair in divided for part in pair])
     arguments = coords, window, len(taps), transposed, shape is not None, lists, room, failures
     launch("list_reached", dimensions, len(coords), *arguments)
-    return _distinct_sites(lists, failures)[0]
+    return _distinct_sites(_number(lists, failures))
 
 
 def parents(coords: Tensor, stride: list[int], shape: list[int] | None) -> Tensor:
-    return ancestors(coords, stride, [shape])[0]
+    coords = _sites(coords, stride)
+    return _distinct_sites(_number_ancestors(coords, _window(coords, stride, [shape], []), [shape]))
 
 
-def ancestors(coords: Tensor, stride: list[int], shapes: list[list[int] | None]) -> list[Tensor]:
-    """Every level comes straight from `coords`, so all take one wait."""
-    coords, levels = _sites(coords, stride), len(shapes)
-    require(levels * len(coords) <= checks.MAX_ROWS, "too many sites for so many levels")
-    lists, window = coords.new_empty(levels, *coords.shape), _window(coords, stride, shapes, [])
-    arguments = coords, len(coords), window, shapes[0] is not None, lists
-    launch("list_ancestors", len(stride), levels * len(coords), *arguments)
-    return _distinct_sites(lists)
+def pyramid(
+    coords: Tensor, stride: list[int], shapes: list[list[int] | None], with_tables: bool
+) -> list[Level]:
+    """Every level comes straight from `coords`, so all share one host sync and each launch."""
+    coords = _sites(coords, stride)
+    window = _window(coords, stride, shapes, [])
+    lists, lowest, sums, counts = _number_ancestors(coords, window, shapes)
+    (rows, columns), taps = coords.shape, math.prod(stride) if with_tables else 0
+    levels = []
+    for children, count in itertools.pairwise([rows, *counts]):
+        tables = [coords.new_empty(taps, size) for size in (count, children) if with_tables]
+        levels.append(Level(coords.new_empty(count, columns), _new_grid(coords, count), *tables))
+
+    numbered = columns - 1, len(shapes) * rows, lists, rows, lowest, sums, taps
+    fields = _fields(levels)
+    launch("copy_sites", *numbered, *fields)
+    if with_tables:
+        launch("link_levels", *numbered, coords, window, *fields)
+    _fill_grids(levels)
+    return levels
 
 
 def reverse(table: Tensor, rows: int) -> Tensor:
@@ -117,22 +133,51 @@ def _number(lists: Tensor, failures: Tensor | None = None) -> _Numbered:
     launch("mark_first_rows", columns - 1, count * rows, lists, rows, slots, lowest, marks)
     sums = marks.cumsum(0, dtype=torch.int32)
     if rows == 0:
-        return _Numbered(lowest, sums, [0] * count)
+        return _Numbered(lists, lowest, sums, [0] * count)
     ends = sums[rows - 1 :: rows]
     read = (ends if failures is None else torch.cat([ends, failures])).tolist()
     if any(read[count:]):
         raise ValueError(checks.SITE_OUT_OF_RANGE)
-    return _Numbered(lowest, sums, read[:count])
+    counts = [end - start for start, end in itertools.pairwise([0, *read[:count]])]
+    return _Numbered(lists, lowest, sums, counts)
 
 
-def _distinct_sites(lists: Tensor, failures: Tensor | None = None) -> list[Tensor]:
-    (_, rows, columns), results = lists.shape, []
-    lowest, sums, totals = _number(lists, failures)
-    for place, (before, total) in enumerate(itertools.pairwise([0, *totals])):
-        sites = lists.new_empty(total - before, columns)
-        launch("copy_sites", columns - 1, rows, lists, lowest, sums, place * rows, before, sites)
-        results.append(sites)
-    return results
+def _number_ancestors(coords: Tensor, window: Tensor, shapes: list[list[int] | None]) -> _Numbered:
+    levels, (rows, columns) = len(shapes), coords.shape
+    require(1 <= levels <= _LEVELS, f"a pyramid has 1 to {_LEVELS} levels")
+    require(levels * rows <= checks.MAX_ROWS, "too many sites for so many levels")
+    lists, is_bounded = coords.new_empty(levels, rows, columns), shapes[0] is not None
+    launch("list_ancestors", columns - 1, levels * rows, coords, rows, window, is_bounded, lists)
+    return _number(lists)
+
+
+def _distinct_sites(numbered: _Numbered) -> Tensor:
+    """The sites of a single list."""
+    lists, lowest, sums, (count,) = numbered
+    _, rows, columns = lists.shape
+    sites = lists.new_empty(count, columns)
+    fields = _fields([(sites, None, None, None)])
+    launch("copy_sites", columns - 1, rows, lists, rows, lowest, sums, 0, *fields)
+    return sites
+
+
+def _new_grid(like: Tensor, rows: int) -> Tensor:
+    return like.new_empty(3 * rows + 1, dtype=torch.int64)
+
+
+def _fill_grids(levels: list[Level]) -> None:
+    like, items = levels[0].coords, sum([level.coords.shape[0] + 1 for level in levels])
+    places, fields = like.new_empty(items), _fields(levels)
+    for phase in "clear_grid", "insert_rows", "reserve_bricks", "place_rows":
+        launch(phase, like.shape[1] - 1, items, places, *fields)
+
+
+def _fields(levels: Sequence[tuple[Any, ...]]) -> list[int]:
+    """The kernels' `Levels`, from tuples in the order of a `Level`. Unused levels are empty."""
+    fields = []
+    for level in levels:
+        fields += [level[0].shape[0], *[0 if each is None else each.data_ptr() for each in level]]
+    return fields + [0] * (_LEVELS - len(levels)) * _LEVEL_FIELDS
 
 
 def _sites(

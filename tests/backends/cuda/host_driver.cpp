@@ -36,6 +36,7 @@ struct Function {
 bool initialized;
 char primary_contexts[8];  // The first is for device -1, the number that torch gives the CPU.
 thread_local std::vector<void*> contexts;
+thread_local int pushes;
 
 Result init(unsigned flags) { return (initialized = flags == 0) ? kSuccess : kInvalidValue; }
 
@@ -49,7 +50,12 @@ Result retain(void** context, int device) {
   return *context = primary_contexts + 1 + device, kSuccess;
 }
 
-Result push(void* context) { return contexts.push_back(context), kSuccess; }
+Result get_context(void** context) {
+  *context = contexts.empty() ? nullptr : contexts.back();
+  return initialized ? kSuccess : kNotInitialized;
+}
+
+Result push(void* context) { return ++pushes, contexts.push_back(context), kSuccess; }
 
 Result pop(void** context) {
   if (contexts.empty()) return kInvalidContext;
@@ -75,6 +81,7 @@ extern "C" {
 void* last_stream;
 int forced_result;
 int context_depth() { return contexts.size(); }
+int context_pushes() { return pushes; }
 }
 
 namespace {
@@ -112,6 +119,7 @@ extern "C" Result cuGetProcAddress_v2(const char* name, void** address, int, uns
       {"cuDriverGetVersion", (void*)get_version},
       {"cuDeviceGet", (void*)get_device},
       {"cuDevicePrimaryCtxRetain", (void*)retain},
+      {"cuCtxGetCurrent", (void*)get_context},
       {"cuCtxPushCurrent", (void*)push},
       {"cuCtxPopCurrent", (void*)pop},
       {"cuModuleLoadData", (void*)load},

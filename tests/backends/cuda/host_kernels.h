@@ -31,7 +31,7 @@ inline void atomicMax(int* at, int value) {
 // Reads each parameter through its pointer, as the driver does.
 template <class... Parameter, std::size_t... Index>
 void unpack(void (*kernel)(Parameter...), void** parameters, std::index_sequence<Index...>) {
-  static_assert(((sizeof(Parameter) == 8) && ...), "the launcher passes only 8-byte values");
+  static_assert(((alignof(Parameter) == 8) && ...), "the launcher passes only 8-byte values");
   kernel(*static_cast<Parameter*>(parameters[Index])...);
 }
 

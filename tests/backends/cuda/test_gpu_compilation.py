@@ -91,11 +91,16 @@ def test_a_direct_launch_is_what_tritons_dispatch_would_make(tmp_path):
 
 
 def test_a_gpu_newer_than_nvrtc_gets_ptx_and_an_older_one_an_error(compiler):
+    from sparseconv.backends.cuda import sites
+
     ptx = compiler.image(999, 3, LATEST)
     assert ptx.endswith(b"\0") and not re.search(rb"\b(atom|red)\.\S*\.f\d\d", ptx)
     entries = re.findall(rb"\.entry (\w+)\((.*?)\)", ptx, re.DOTALL)
     assert sorted(name.decode() for name, _ in entries) == sorted(kernel_names())
-    assert {t for _, list_ in entries for t in re.findall(rb"\.param (\.\w+)", list_)} == {b".u64"}
+    for _, listed in entries:  # The launcher passes 8-byte values, and perhaps last the levels.
+        *others, last = listed.split(b",")
+        assert all(b".param .u64" in each for each in others)
+        assert b".param .u64" in last or f"[{8 * len(sites._fields([]))}]".encode() in last
     with pytest.raises(RuntimeError, match="sm_20; install"):
         compiler.image(20, 3, LATEST)
 

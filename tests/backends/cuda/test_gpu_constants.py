@@ -19,8 +19,7 @@ LAYER_CODE = "functional", "nn", "models", "ops", "backends", "compat"
 MAY_COPY = {
     "backends/placement.py": ["constant", "_uploaded"],  # These are the helper itself.
     # The reference's primitives for sites synchronise anyway, to learn their results' sizes.
-    "backends/reference.py": ["reach", "list_parents", "quantize", "_affine"],
-    "ops/sites.py": ["indexed_coords"],  # Its count is a tensor already, except in the reference.
+    "backends/reference.py": ["reach", "parents", "quantize", "_affine"],
     # Users call these two, to get a tensor of their own. No layer does.
     "compat/torchsparse/helpers.py": ["make_tensor"],
     "compat/torchsparse_common/convolution.py": ["get_kernel_offsets"],

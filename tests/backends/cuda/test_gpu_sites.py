@@ -24,9 +24,12 @@ def everything(backend, repeated, stride, offsets):
     results.append(backend.reverse(results[-2], len(coords)))
     for shape in (None, [3] * len(stride)):
         results.append(backend.parents(coords, stride, shape))
-        results.append(
-            backend.ancestors(coords, stride, [shape and [n] * len(stride) for n in (9, 3, 2)])
-        )
+        shapes = [shape and [n] * len(stride) for n in (9, 3, 2, 1)]
+        for level in backend.pyramid(coords, stride, shapes, True):
+            sites, ones = level.coords, [1] * len(stride)
+            found = backend.neighbours(sites, level.grid, sites, ones, [0] * len(stride) + ones)
+            results += [sites, level.table, level.reverse, found]
+        results += [level.coords for level in backend.pyramid(coords, stride, shapes[:2], False)]
         results += [backend.reach(coords, stride, offsets, up, shape) for up in (False, True)]
     return results
 
@@ -81,6 +84,22 @@ def test_a_new_thread_which_has_no_context(gpu):
     coords = random_coords(500, (9, 9, 9)).int()
     with ThreadPoolExecutor(1) as pool:
         pool.submit(assert_same_as_cpu, gpu, coords, [2] * 3, [0, 0, 0, 1, 0, 1]).result()
+
+
+@pytest.mark.emulated
+def test_a_launch_pushes_the_context_only_if_another_is_current(emulator, emulated):
+    from cuda.bindings import driver as bindings
+
+    from sparseconv.backends.cuda import driver, sites
+
+    coords = random_coords(50, (9, 9, 9)).int()
+    for index, pushes in (-1, 0), (0, 4):  # torch gives the CPU the index -1.
+        context = driver._context(index)
+        bindings.cuCtxPushCurrent(context)
+        before = emulator.driver.context_pushes()
+        count = sites.hash_grid(coords)[1]
+        assert int(bindings.cuCtxPopCurrent()[1]) == context
+        assert (count, emulator.driver.context_pushes() - before) == (50, pushes)
 
 
 def test_a_malformed_grid_or_table_leads_nowhere(gpu):
