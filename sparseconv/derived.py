@@ -4,6 +4,7 @@ Each is made once and kept in the caches of the `Metadata` that it came from.
 """
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -194,26 +195,15 @@ def _new_rulebook(
     table = lasting(ops.neighbours(coords, grid, output.coords, window.stride, traits.offsets))
     if is_own_mirror:
         return new_rulebook(table, None, output)
-    if is_ordinary_call(table) and not torch.is_grad_enabled():
-        return _ForwardRulebook(table, coords, table_cache(table, output))
-    return new_rulebook(table, lasting(ops.reverse(table, 0, coords)), output)
+    if torch.is_grad_enabled() or not is_ordinary_call(table):
+        return new_rulebook(table, _reverse_table(table, coords), output)
+    # Inference reads only the table, unless a transposed layer or a pooling comes to ask.
+    later = functools.partial(_reverse_table, table, coords)
+    return Rulebook(table, None, False, table_cache(table, output), TableCache(True), later)
 
 
-class _ForwardRulebook(Rulebook):
-    """Inference reads only `table`, so this builds its reverse when that is first asked for."""
-
-    def __init__(self, table: Tensor, inputs: Tensor, cache: TableCache) -> None:
-        super().__init__(table, None, False, cache, TableCache(is_fixed=True))
-        self._inputs = inputs
-
-    @property
-    def reverse(self) -> Tensor:
-        if self._reverse is not None:
-            return self._reverse
-        reverse = ops.reverse(self.table, 0, self._inputs)
-        if is_ordinary_call(reverse):  # A tracer's result must not outlive its trace.
-            self._reverse = reverse
-        return reverse
+def _reverse_table(table: Tensor, inputs: Tensor) -> Tensor:
+    return lasting(ops.reverse(table, 0, inputs))
 
 
 def _keep_rulebook(

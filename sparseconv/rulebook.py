@@ -1,16 +1,21 @@
 """Which input row feeds which output row through which tap."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
 
 from .cache import TableCache
+from .torch_private import is_ordinary_call
 
 
 class Rulebook:
     """Two int32 neighbour tables, with -1 where a tap falls on no active site.
 
     Their shapes follow from the row counts alone, so building one needs no count from the device.
+
+    Args:
+        build_reverse: if given, it makes `reverse` when that is first read.
 
     Attributes:
         table: [taps, output rows], the input row that each output row reads.
@@ -25,9 +30,10 @@ class Rulebook:
         mirrored: bool = False,
         cache: TableCache | None = None,
         reverse_cache: TableCache | None = None,
+        build_reverse: Callable[[], Tensor] | None = None,
     ) -> None:
         self.table, self._reverse, self.mirrored = table, reverse, mirrored
-        self.cache, self.reverse_cache = cache, reverse_cache
+        self.cache, self.reverse_cache, self._build_reverse = cache, reverse_cache, build_reverse
 
     @property
     def reverse(self) -> Tensor | None:
@@ -36,7 +42,13 @@ class Rulebook:
         It is None if the window is centred and both sides have the same sites, for then it would be
         `table` with its taps in reverse order.
         """
-        return self._reverse
+        build = self._build_reverse
+        if build is None:
+            return self._reverse
+        reverse = build()
+        if is_ordinary_call(reverse):  # A tracer's result must not outlive its trace.
+            self._reverse, self._build_reverse = reverse, None
+        return reverse
 
     def tables(self) -> tuple[Tensor, Tensor | None, bool]:
         """What an operator takes: the rulebook less its caches."""

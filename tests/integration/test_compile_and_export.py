@@ -123,6 +123,26 @@ def test_exporting_with_a_sparse_argument_bakes_no_sites_in():
     assert_close([y.features, y.coords, y.stride], [expected.features, expected.coords, (2, 2)])
 
 
+@pytest.mark.parametrize("tracer", ["export", slow("compile")])
+def test_a_trace_builds_the_reverse_table_that_inference_left_out(tracer):
+    x, layer = sc.SparseTensor(*inputs(30)), sc.nn.Conv2d(CHANNELS, 2, 3, 2).double()
+
+    class OnKnownSites(torch.nn.Module):
+        def forward(self, features):
+            return layer(x.with_features(features)).features
+
+    net, features = OnKnownSites(), x.features.detach().requires_grad_()
+    with torch.no_grad():
+        net(features)
+    if tracer == "export":
+        traced = torch.export.export(net, (features,)).module()
+    else:
+        traced = torch.compile(net, fullgraph=True, backend="aot_eager")
+    expected = step(FromRows(layer), features, x.coords)[1][0]
+    for each in traced, net:
+        assert_close(torch.autograd.grad(each(features).square().sum(), features)[0], expected)
+
+
 def test_a_trace_leaves_nothing_in_the_caches_of_real_sites():
     x, layer = sc.SparseTensor(*inputs(30)), sc.nn.Conv2d(CHANNELS, 2, 3, 2).double()
 
