@@ -1,6 +1,5 @@
 """Arithmetic on strides, and measuring and telling apart rows of integers of any size."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -9,15 +8,15 @@ from torch import Tensor
 
 from .. import checks, ops
 from ..torch_private import is_exporting
-from ..window import Shape
+from ..window import Shape, remembered
 
 
-@functools.lru_cache(maxsize=256)
+@remembered
 def times(first: Shape, second: Shape) -> Shape:
     return tuple(int(a * b) for a, b in zip(first, second, strict=True))
 
 
-@functools.lru_cache(maxsize=256)
+@remembered
 def over(first: Shape, second: Shape) -> Shape:
     return tuple(int(a // b) for a, b in zip(first, second, strict=True))
 

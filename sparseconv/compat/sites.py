@@ -104,6 +104,7 @@ class Sites:
 
     def _note(self, indices: Tensor) -> None:
         """Takes a snapshot of a tensor that equals `coords`, if one would reveal its edits."""
-        can_watch = is_exporting() or (is_ordinary_call(indices) and indices.is_contiguous())
+        is_real = is_ordinary_call(indices)
+        can_watch = (is_real and indices.is_contiguous()) or is_exporting()
         can_watch = can_watch and not indices.is_inference()
-        self._seen = (indices, Snapshot(indices)) if can_watch else None
+        self._seen = (indices, Snapshot(indices, is_real)) if can_watch else None

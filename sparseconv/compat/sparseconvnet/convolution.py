@@ -1,6 +1,5 @@
 """The convolutions. `weight` is [taps, groups, in / groups, out / groups], last axis fastest."""
 
-import functools
 import math
 from typing import Any
 
@@ -16,7 +15,7 @@ from ...fusion.roles import declare
 from ...metadata import Metadata as Sites
 from ...rulebook import Rulebook
 from ...tensor import trusted_tensor
-from ...window import Shape, Window, make_window
+from ...window import Shape, Window, make_window, remembered
 from ..arrays import is_empty
 from ..features import for_empty_input
 from .metadata import Metadata, checked_dimension, metadata_of, size_tensor
@@ -105,7 +104,7 @@ class SubmanifoldConvolution(_Filtered):
         return rulebook_between(sites, window, sites), with_features(x, x.features)
 
 
-@functools.lru_cache(maxsize=256)
+@remembered
 def _same_window(sizes: Shape) -> Window:
     return make_window(len(sizes), sizes, 1, [size // 2 for size in sizes], 1)
 
@@ -164,7 +163,7 @@ class FullConvolution(_Transposed):
     def _destination(
         self, metadata: Metadata, sites: Sites, window: Window
     ) -> tuple[Metadata, Shape]:
-        size = fine_size(sites.spatial_shape, window)
+        size = fine_size(window, sites.spatial_shape)
         return metadata_of(sites, transposed_sites(sites, window, size)), size
 
 

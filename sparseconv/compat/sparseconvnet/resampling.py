@@ -1,13 +1,13 @@
 """The layers that change the spatial size. Their windows have no padding, and must tile it."""
 
-import functools
 from abc import ABC, abstractmethod
+from typing import Any
 
 from torch import Tensor
 
 from ...derived import output_sites
 from ...metadata import Metadata as Sites
-from ...window import Shape, Window, make_window
+from ...window import Shape, Window, make_window, remembered
 from ..lost_samples import check_samples
 from .metadata import Metadata, as_size_tensor, per_axis, sites_at, with_level
 from .tensor import Layer, SparseConvNetTensor, sites_of
@@ -38,14 +38,14 @@ class Down(Resampling):
     def _destination(
         self, metadata: Metadata, sites: Sites, window: Window
     ) -> tuple[Metadata, Shape]:
-        size = coarse_size(sites.spatial_shape, window)
+        size = coarse_size(window, sites.spatial_shape)
         output = output_sites(sites, window, "reach")
         check_samples(sites, window, output.coords)
         return with_level(metadata, output), size
 
     def input_spatial_size(self, out_size: Tensor) -> Tensor:
         size = per_axis("spatial_size", out_size, self.dimension)
-        return as_size_tensor(fine_size(size, self._window()))
+        return as_size_tensor(fine_size(self._window(), size))
 
 
 class Up(Resampling):
@@ -54,29 +54,25 @@ class Up(Resampling):
     def _destination(
         self, metadata: Metadata, sites: Sites, window: Window
     ) -> tuple[Metadata, Shape]:
-        return metadata, fine_size(sites.spatial_shape, window)
+        return metadata, fine_size(window, sites.spatial_shape)
 
     def input_spatial_size(self, out_size: Tensor) -> Tensor:
         size = per_axis("spatial_size", out_size, self.dimension)
-        return as_size_tensor(coarse_size(size, self._window()))
+        return as_size_tensor(coarse_size(self._window(), size))
 
 
 def unpadded(size: Tensor, stride: Tensor) -> Window:
-    return _unpadded(tuple(size.tolist()), tuple(stride.tolist()))
+    sizes = tuple(size.tolist())
+    return make_window(len(sizes), sizes, tuple(stride.tolist()), 0, 1)
 
 
-@functools.lru_cache(maxsize=256)
-def _unpadded(size: Shape, stride: Shape) -> Window:
-    return make_window(len(size), size, stride, 0, 1)
-
-
-@functools.lru_cache(maxsize=256)
-def fine_size(coarse: Shape, window: Window) -> Shape:
+@remembered
+def fine_size(window: Window, coarse: Any) -> Shape:
     return window.transposed_shape(coarse, (0,) * len(coarse))
 
 
-@functools.lru_cache(maxsize=256)
-def coarse_size(fine: Shape, window: Window) -> Shape:
+@remembered
+def coarse_size(window: Window, fine: Any) -> Shape:
     if not tiles(fine, window):
         raise ValueError(
             f"windows of size {window.kernel_size} and stride {window.stride} do not tile spatial "

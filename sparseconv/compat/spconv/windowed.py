@@ -1,6 +1,5 @@
 """What convolution and pooling share: a window, its output sites, and the rules of `indice_key`."""
 
-import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -21,8 +20,6 @@ from .modules import SparseModule
 from .sites import IndiceData, Sites
 
 _COUNT = "max_num_voxels_during_training"
-_submanifold_window = functools.lru_cache(maxsize=256)(submanifold_window)
-_regular_window = functools.lru_cache(maxsize=256)(make_window)
 
 
 class Windowed(UpgradesState, SparseModule):
@@ -97,8 +94,8 @@ class Windowed(UpgradesState, SparseModule):
         """As its attributes now stand. In spconv 1 it also depends on the input's `sites`."""
         kernel_size, dilation = tuple(self.kernel_size), tuple(self.dilation)
         if self.subm:  # It is centred, whatever its stride and padding say.
-            return _submanifold_window(self.ndim, kernel_size, dilation)
-        return _regular_window(
+            return submanifold_window(self.ndim, kernel_size, dilation)
+        return make_window(
             self.ndim, kernel_size, tuple(self.stride), tuple(self.padding), dilation
         )
 

@@ -15,7 +15,7 @@ from ...derived import rulebook_between
 from ...fusion.layer import as_convolution
 from ...fusion.roles import declare
 from ...torch_private import is_exporting
-from ...window import Offsets, Shape, Window, make_window
+from ...window import Offsets, Shape, Window, make_window, remembered
 from ..arrays import extent, is_empty
 from ..torchsparse_common import convolution as common
 from ..torchsparse_common.convolution import KernelMap, centred, cube, new_level, within
@@ -105,13 +105,13 @@ def _kernel_map(
     level: Level,
 ) -> KernelMap:
     checks.instance("the input", x, SparseTensor, "a SparseTensor of TorchSparse 2.1's drop-in")
-    window = _window(key[0], key[1], make_ntuple(padding, 3))
+    window = make_window(3, key[0], key[1], make_ntuple(padding, 3), _ONES)
     x.note_level()
     if transposed and generative:
         return _generate(x, level, window)
     if transposed:
         return common.ascend(x, level, key, window.stride)
-    modes, bounds = modes_of(config), _next_range(x.spatial_range, window)
+    modes, bounds = modes_of(config), _next_range(window, x.spatial_range)
     output = level if window.stride == _ONES else _coarse_level(level, window, bounds, *modes)
     kmap = common.descend(x, level, _taps(window, modes[0]), output, key, window.stride)
     kmap.output.spatial_range = bounds
@@ -119,12 +119,6 @@ def _kernel_map(
     return kmap
 
 
-@functools.lru_cache(maxsize=256)
-def _window(kernel_size: Shape, stride: Shape, padding: Shape) -> Window:
-    return make_window(3, kernel_size, stride, padding, _ONES)
-
-
-@functools.lru_cache(maxsize=256)
 def _taps(window: Window, kmap_mode: str) -> Offsets:
     """In the mode "hashmap" a window is always centred, whatever its padding."""
     sizes, stride, padding, _ = window
@@ -133,20 +127,13 @@ def _taps(window: Window, kmap_mode: str) -> Offsets:
     return cube(sizes, (0, 0, 0) if stride == _ONES else tuple(-p for p in padding), _ONES, stride)
 
 
-def _next_range(spatial_range: Shape | None, window: Window) -> Shape | None:
+@remembered
+def _next_range(window: Window, spatial_range: Shape | None) -> Shape | None:
     """The dense convolution's shape. The original gives a generative layer the same."""
     if spatial_range is None:
         return None
-    is_plain = type(spatial_range) is tuple and set(map(type, spatial_range)) == {int}
-    return (_cached_range if is_plain else _dense_range)(spatial_range, window)
-
-
-def _dense_range(spatial_range: Shape, window: Window) -> Shape:
     samples, *shape = checks.integers("spatial_range", spatial_range, 4)
     return samples, *window.output_shape(tuple(shape))
-
-
-_cached_range = functools.lru_cache(maxsize=256)(_dense_range)  # Symbolic sizes have no hash.
 
 
 def _coarse_level(
@@ -184,7 +171,7 @@ def _coarse_level(
 
 def _generate(x: SparseTensor, level: Level, window: Window) -> KernelMap:
     """Onto the window around each site, moved into the range. Each then reads its own window."""
-    bounds, (sizes, stride, *_) = _next_range(x.spatial_range, window), window
+    bounds, (sizes, stride, *_) = _next_range(window, x.spatial_range), window
     if bounds is None:
         raise ValueError("a generative layer needs a tensor that has a spatial_range")
     finer, taps = common.finer_stride(x, stride), cube(sizes, centred(sizes), _ONES, stride)

@@ -1,6 +1,5 @@
 """A convolution in either version. `kernel` is [taps, in, out], or [in, out] for one tap."""
 
-import functools
 import itertools
 import math
 import warnings
@@ -18,7 +17,7 @@ from ...fusion.graph import Rule
 from ...fusion.layer import ConvolutionLayer
 from ...metadata import on_same_grid
 from ...rulebook import Rulebook
-from ...window import Offsets, Shape, make_offsets, make_window
+from ...window import Offsets, Shape, make_offsets, make_window, remembered
 from ..arrays import over, times
 from ..features import check_matrix
 from ..lost_samples import kept_sites
@@ -42,7 +41,7 @@ class Descent(NamedTuple):
     coarse_unit: Shape
 
 
-@functools.lru_cache(maxsize=256)
+@remembered
 def cube(sizes: Shape, starts: Shape, steps: Shape, stride: Shape) -> Offsets:
     """A kernel's taps. The first axis is fastest if their number is odd, and else the last."""
     checks.integer("the number of taps", math.prod(sizes), 1, checks.MAX_TAPS)
@@ -53,7 +52,7 @@ def cube(sizes: Shape, starts: Shape, steps: Shape, stride: Shape) -> Offsets:
     return make_offsets([tap[::turn] for tap in itertools.product(*axes[::turn])], stride)
 
 
-@functools.lru_cache(maxsize=256)
+@remembered
 def centred(sizes: Shape) -> Shape:
     """Each axis's first offset. An even axis has its extra tap on the high side."""
     return tuple(-((size - 1) // 2) for size in sizes)
