@@ -20,7 +20,15 @@ from ..arrays import is_empty
 from ..features import for_empty_input
 from .metadata import Metadata, checked_dimension, metadata_of, size_tensor
 from .resampling import Down, Resampling, Up, fine_size, unpadded
-from .tensor import Layer, SparseConvNetTensor, check_tensor, from_native, sites_of, with_features
+from .tensor import (
+    Layer,
+    SparseConvNetTensor,
+    check_tensor,
+    features_of,
+    from_native,
+    sites_of,
+    with_features,
+)
 
 
 class _Weighted(ConvolutionLayer, Layer):
@@ -33,6 +41,8 @@ class _Weighted(ConvolutionLayer, Layer):
             self.bias = torch.nn.Parameter(torch.zeros(self.nOut))
 
     def forward(self, input: SparseConvNetTensor) -> SparseConvNetTensor:
+        if type(input) is not SparseConvNetTensor:  # An `InputBatch` computes its fields.
+            input = with_features(input, features_of(input))
         return self._convolve(input)
 
     def _route(

@@ -2,6 +2,7 @@
 
 import enum
 import math
+import operator
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -73,13 +74,9 @@ class SparseConvTensor(SparseTensorBase):
         sparse = SparseTensor.from_dense(x.movedim(-1, 1))
         return cls(sparse.features, sparse.coords, x.shape[1:-1], x.shape[0])
 
-    @property
-    def features(self) -> Tensor:
-        return self._features
-
-    @features.setter
-    def features(self, features: Tensor) -> None:
-        self._features = features
+    features: Tensor = property(  # type: ignore[assignment]
+        operator.attrgetter("_features"), lambda self, new: setattr(self, "_features", new)
+    )
 
     def _follow_features(self) -> None:
         device = self._features.device
@@ -96,13 +93,13 @@ class SparseConvTensor(SparseTensorBase):
 
     def shadow_copy(self) -> "SparseConvTensor":
         """Another record with the same fields."""
-        twin = object.__new__(type(self))  # `copy.copy` takes several times as long.
-        twin.__dict__ = {**self.__dict__, "spatial_shape": list(self.spatial_shape)}
-        return twin
+        # A subclass's own `replace_feature` may call this method.
+        return SparseConvTensor.replace_feature(self, self._features)
 
     def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
-        twin = self.shadow_copy()
-        twin._features = feature
+        twin = object.__new__(type(self))  # `copy.copy` takes several times as long.
+        twin.__dict__ = {**self.__dict__}
+        twin._features, twin.spatial_shape = feature, list(self.spatial_shape)
         return twin
 
     def select_by_index(self, valid_indices: Tensor) -> "SparseConvTensor":
@@ -171,7 +168,7 @@ def moved_to(x: SparseConvTensor, sites: Sites, indices: Tensor) -> SparseConvTe
 
     It has an `indice_dict` of its own, so branches may use one key.
     """
-    result = x.shadow_copy()
+    result = x.replace_feature(x._features)
     result.indices, result.spatial_shape = indices, list(sites.grid[1])
     result.indice_dict = keys = IndiceDict(x.indice_dict)
     keys.sites = sites
