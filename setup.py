@@ -1,6 +1,10 @@
-"""Builds the native module. It needs a C++17 compiler and nanobind, and never sees torch."""
+"""Builds the native module, and puts the sources that a GPU compiles into the package.
+
+It needs a C++17 compiler and nanobind, and never sees torch.
+"""
 
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -11,12 +15,14 @@ from pathlib import Path
 import nanobind
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 from setuptools.errors import CompileError, LinkError
 
 NANOBIND = Path(nanobind.source_dir()).parent
 # Kept out of the extension's `sources`, which may name only files of this project.
 NANOBIND_SOURCE = str(NANOBIND / "src" / "nb_combined.cpp")
 SOURCES = Path("csrc")
+GPU_SOURCES = "cuda", "grid"  # The folders of it that NVRTC compiles on first use.
 JOBS = int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)
 # For `make sanitize`. Python's own -fwrapv would hide signed overflow.
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
@@ -38,6 +44,22 @@ __kmpc_fork_call
 __kmpc_global_thread_num
 __kmpc_push_num_threads
 """
+
+
+class BuildPackage(build_py):
+    """Copies the GPU's sources into the built package.
+
+    An editable install or a build in place reads them from the checkout, so no copy can go stale.
+    """
+
+    def run(self) -> None:
+        super().run()
+        if self.editable_mode:
+            return
+        copy = Path(self.build_lib, "sparseconv", "csrc")
+        shutil.rmtree(copy, ignore_errors=True)  # An earlier build may have left other files.
+        for folder in GPU_SOURCES:
+            shutil.copytree(SOURCES / folder, copy / folder)
 
 
 class BuildNative(build_ext):
@@ -124,7 +146,10 @@ class BuildWithZig(build_ext):
 
 
 setup(
-    cmdclass={"build_ext": BuildWithZig if IS_WINDOWS or OTHER_PYTHON else BuildNative},
+    cmdclass={
+        "build_py": BuildPackage,
+        "build_ext": BuildWithZig if IS_WINDOWS or OTHER_PYTHON else BuildNative,
+    },
     options={"bdist_wheel": {"py_limited_api": "cp312"}} if IS_STABLE else {},
     ext_modules=[
         Extension(

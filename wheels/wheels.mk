@@ -7,7 +7,7 @@ KITS := build/wheels/$(WHEEL_PYTHON)
 TOOLS := $(KITS)/tools/bin
 CONDA := micromamba create --yes --quiet --override-channels --channel conda-forge
 PACKAGED := setup.py pyproject.toml MANIFEST.in README.md LICENSE \
-  $(shell find sparseconv -type f -not -name '*.pyc' -not -name '*.so')
+  $(shell find csrc sparseconv -type f -not -name '*.pyc' -not -name '*.so')
 
 .PHONY: wheel wheel-linux wheel-windows wheel-macos test-wheel wine test-windows bench-windows lint-wheels
 

@@ -72,5 +72,12 @@ def assert_it_works(folder, venv):
     command("predict", "aerial", ROOT / "tests/released/model-1.npz", "--out", "labelled")
     assert (folder / "labelled/model-1.npz").exists()
     (package,) = venv.glob("lib/*/site-packages/sparseconv")
-    for_gpus = "backends/cuda/tiles.json", "csrc/cuda/sites.cu", "csrc/grid/voxel.h"
-    assert all((package / name).is_file() for name in for_gpus)
+    assert (package / "backends/cuda/tiles.json").is_file()
+    assert_it_has_the_gpus_sources(package)
+
+
+def assert_it_has_the_gpus_sources(package):
+    copied = {path.relative_to(package): path for path in package.glob("csrc/*/*")}
+    wanted = [*ROOT.glob("csrc/cuda/*"), *ROOT.glob("csrc/grid/*")]
+    assert set(copied) == {path.relative_to(ROOT) for path in wanted}
+    assert not any(path.is_symlink() for path in copied.values())

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from cuda.bindings import nvrtc
 
-SOURCES = Path(__file__).parents[3] / "csrc"
+_PACKAGE = Path(__file__).resolve().parents[2]
+# An installed package has its own copy, which setup.py made. A checkout has them beside it.
+SOURCES = (_PACKAGE if (_PACKAGE / "csrc/cuda/sites.cu").is_file() else _PACKAGE.parent) / "csrc"
 MAIN = SOURCES / "cuda" / "sites.cu"
 _HEADERS = sorted(SOURCES.glob("grid/*.h"))
 
