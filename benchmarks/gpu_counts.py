@@ -1,10 +1,11 @@
-"""The calls and waits that MinkUNet18 asks of a GPU, each within a budget. It needs no GPU.
+"""The kernel launches and host syncs of MinkUNet18, each within a budget. It needs no GPU.
 
 The GPU backend runs on the emulator of tests/backends/cuda. Sites and rulebooks are really built,
 since their sizes decide what is launched. Triton's kernels are counted and not run.
 """
 
 import argparse
+import copy
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -20,14 +21,12 @@ from spconv_unet import CLASSES, SpconvUNet, bounds, in_containers
 
 import sparseconv as sc
 
-DROP_IN = 1.2  # times the native layers' calls and waits
-
 
 class Row(NamedTuple):
     name: str
     tally: Tally
-    calls: float  # at most
-    waits: float
+    max_launches: int
+    max_syncs: int
 
 
 def rows(coords: torch.Tensor) -> Iterator[Row]:
@@ -37,6 +36,7 @@ def rows(coords: torch.Tensor) -> Iterator[Row]:
     fused = sc.fuse(model).half()
     plain = sc.models.MinkUNet18(4, CLASSES, stem_kernel_size=3, dtype=torch.half).eval()
     drop_in = sc.fuse(in_containers(SpconvUNet(model, sc.compat.spconv))).half()
+    by_hand = sc.compile(copy.deepcopy(SpconvUNet(model, sc.compat.spconv)).half().eval())
     known = sc.SparseTensor(halves, coords)
 
     def fresh(part: slice) -> object:
@@ -52,13 +52,15 @@ def rows(coords: torch.Tensor) -> Iterator[Row]:
             scores = model(sc.SparseTensor(features[part], coords[part])).features
         torch.nn.functional.cross_entropy(scores.float(), labels[part]).backward()
 
-    yield Row("Fused inference, rulebooks cached", counted(lambda _: fused(known)), 60, 0)
-    yield Row("Fused inference, fresh tensor", native := counted(fresh), 150, 2)
-    yield Row("Inference, not fused", counted(unfused), 260, 2)
-    yield Row("Training step under autocast", counted(train), 600, 2)
-    budget = DROP_IN * native.calls.total(), DROP_IN * native.waits.total()
-    tally = counted(lambda part: drop_in(halves[part], coords[part], shape))
-    yield Row("The spconv drop-in, fused, fresh", tally, *budget)
+    def through(spconv_model: torch.nn.Module) -> Tally:
+        return counted(lambda part: spconv_model(halves[part], coords[part], shape))
+
+    yield Row("Fused inference, rulebooks cached", counted(lambda _: fused(known)), 55, 0)
+    yield Row("Fused inference, fresh tensor", counted(fresh), 100, 2)
+    yield Row("Inference, not fused", counted(unfused), 145, 2)
+    yield Row("Training step under autocast", counted(train), 565, 2)
+    yield Row("The spconv drop-in in containers, fused", through(drop_in), 100, 2)
+    yield Row("The spconv drop-in by hand, compiled", through(by_hand), 100, 2)
 
 
 def counted(run: Callable[[slice], object]) -> Tally:
@@ -73,20 +75,19 @@ def counted(run: Callable[[slice], object]) -> Tally:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cloud", nargs="?", default="aerial")
-    parser.add_argument("--each", action="store_true", help="list the calls by name")
+    parser.add_argument("--each", action="store_true", help="list the launches and syncs by name")
     options, over = parser.parse_args(), []
-    print("| | Calls | At most | Waits | At most |\n|---|---|---|---|---|")
+    print("| | Kernel launches | At most | Host syncs | At most |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "1")
         Emulator(Path(folder)).install(patch)
         take_gpu_branches(patch)
-        for row in rows(cloud(options.cloud)):
-            tally = row.tally
-            calls, waits = tally.calls.total(), tally.waits.total()
-            print(f"| {row.name} | {calls} | {int(row.calls)} | {waits} | {int(row.waits)} |")
+        for name, tally, max_launches, max_syncs in rows(cloud(options.cloud)):
+            launches, syncs = tally.launches.total(), tally.syncs.total()
+            print(f"| {name} | {launches} | {max_launches} | {syncs} | {max_syncs} |")
             if options.each:
-                print(dict((+tally.calls + tally.waits).most_common()))
-            over += [row.name] * (calls > row.calls or waits > row.waits)
+                print(dict((+tally.launches + tally.syncs).most_common()))
+            over += [name] * (launches > max_launches or syncs > max_syncs)
     if over:
         sys.exit(f"Over budget: {'; '.join(over)}")
 

@@ -11,7 +11,7 @@ from . import cpu
 
 
 def on_host(tensor: Tensor) -> bool:
-    """Whether its values can be read at once. Elsewhere, reading them waits for the device."""
+    """Whether its values can be read at once. Elsewhere, reading them is a host sync."""
     return tensor.is_cpu
 
 

@@ -4,8 +4,7 @@ An ordinary eager call goes straight to the operator's function: a trip through 
 costs more than a small layer does, and the first imports the compiler. Any other takes that trip.
 
 A function's keyword-only parameters, such as caches, are its *extras*. They are not in the
-operator's schema, so only a direct call passes them, and they must not change the result. The
-one exception is a `Handover`, whose caller then finds the result in it.
+operator's schema, so only a direct call passes them, and they must not change the result.
 """
 
 import functools
@@ -158,7 +157,7 @@ def _define(function: Operator, shapes: Operator, has_derivative: bool = False) 
 
     in_schema = [each for each in signature.parameters.values() if each.kind != each.KEYWORD_ONLY]
     vars(kernel)["__signature__"] = signature.replace(parameters=in_schema)
-    # An operator may wait for a GPU, or keep memory between calls. The compiler's CUDA graphs
+    # An operator may synchronise a GPU, or keep memory between calls. The compiler's CUDA graphs
     # allow neither, so they must leave it out.
     tags = [torch.Tag.cudagraph_unsafe]
     defined = torch.library.custom_op(f"sparseconv::{name}", kernel, mutates_args=(), tags=tags)

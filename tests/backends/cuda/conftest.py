@@ -46,22 +46,22 @@ class Gpu:
             return moved(function(*moved(arguments, self.device)), "cpu")
 
     @contextlib.contextmanager
-    def counting_waits(self):
-        """Yields a list that, after the block, has an entry for each wait for the device."""
-        waits = []
+    def counting_syncs(self):
+        """Yields a list that, after the block, has an entry for each host sync."""
+        syncs = []
         if self.device.type == "cuda":
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
                 torch.cuda.set_sync_debug_mode("warn")
                 try:
-                    yield waits
+                    yield syncs
                 finally:
                     torch.cuda.set_sync_debug_mode("default")
-            waits += [w for w in caught if "called a synchronizing" in str(w.message)]
+            syncs += [w for w in caught if "called a synchronizing" in str(w.message)]
             return
         with Tally() as tally:
-            yield waits
-        waits += tally.waits.elements()
+            yield syncs
+        syncs += tally.syncs.elements()
 
 
 def poison_new_memory(patch):

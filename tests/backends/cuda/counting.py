@@ -1,8 +1,8 @@
 """Counts what the host would ask of a GPU, while the GPU backend runs on CPU tensors.
 
-A *call* is a launch of one of our kernels, or a torch operator that would launch any. Views and
-allocations are free. A *wait* is whatever synchronises the host with the stream: a read from the
-device, or a blocking copy to it, which is counted under the name "upload".
+A *launch* is one of our kernels, or a torch operator that would launch any. Views and allocations
+are free. A *sync* is whatever synchronises the host with the stream: a read from the device, or a
+blocking copy to it, which is counted under the name "upload".
 """
 
 import contextlib
@@ -17,11 +17,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from sparseconv import torch_private
 
 FREE = "empty empty_like empty_strided new_empty new_empty_strided _unsafe_view set_ lift_fresh"
-WAITING = "_local_scalar_dense nonzero equal bincount masked_select _unique2 unique_dim"
+SYNCHRONISING = "_local_scalar_dense nonzero equal bincount masked_select _unique2 unique_dim"
 
 
 class Tally(TorchDispatchMode):
-    """Within it, `calls` and `waits` count by name.
+    """Within it, `launches` and `syncs` count by name.
 
     Args:
         runs_triton: without it Triton's kernels are only counted, and features are not computed.
@@ -29,7 +29,7 @@ class Tally(TorchDispatchMode):
 
     def __init__(self, runs_triton=True):
         super().__init__()
-        self.calls, self.waits, self._runs_triton = Counter(), Counter(), runs_triton
+        self.launches, self.syncs, self._runs_triton = Counter(), Counter(), runs_triton
         self._on_host = WeakIdKeyDictionary()  # what `torch.tensor` made, and what follows from it
 
     def __enter__(self):
@@ -40,26 +40,26 @@ class Tally(TorchDispatchMode):
         run, launch, tolist = programs.Kernel.dispatch, sites.launch, torch.Tensor.tolist
 
         def counted_run(kernel, count, *arguments, **options):
-            self.calls[kernel.name] += count > 0
+            self.launches[kernel.name] += count > 0
             if self._runs_triton:
                 with _disable_current_modes():  # The interpreter copies tensors with torch.
                     run(kernel, count, *arguments, **options)
 
         def counted_launch(name, dimensions, items, *arguments):
-            self.calls[f"sites.{name}"] += items > 0
+            self.launches[f"sites.{name}"] += items > 0
             launch(name, dimensions, items, *arguments)
 
         def counted_tolist(tensor):
             if tensor not in self._on_host:
-                self.calls["contiguous"] += not tensor.is_contiguous()
-                self.waits["tolist"] += 1
+                self.launches["contiguous"] += not tensor.is_contiguous()
+                self.syncs["tolist"] += 1
             return tolist(tensor)
 
         def count_uploads(owner, name, is_upload):
             def counted(*arguments, **options):
                 result = make(*arguments, **options)
                 if is_upload(*arguments, **options):
-                    self.waits["upload"] += 1
+                    self.syncs["upload"] += 1
                     self._on_host.pop(result, None)
                 return result
 
@@ -95,11 +95,11 @@ class Tally(TorchDispatchMode):
         # list. A scalar travels as a kernel's argument.
         is_async = name == "copy_" and args[2:] == (True,)
         if not is_async and any(each.ndim and each in self._on_host for each in given):
-            self.waits["upload"] += 1
-        if name in WAITING.split() or (name.startswith("index") and has_mask(given[1:])):
-            self.waits[name] += 1
+            self.syncs["upload"] += 1
+        if name in SYNCHRONISING.split() or (name.startswith("index") and has_mask(given[1:])):
+            self.syncs[name] += 1
         elif made and not (op.is_view or name in FREE.split()):
-            self.calls[name] += 1
+            self.launches[name] += 1
         return result
 
 

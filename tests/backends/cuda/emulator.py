@@ -1,7 +1,7 @@
 """Runs the GPU backend, unchanged, on CPU tensors.
 
 The CUDA kernels are built for the host and launched through the real cuda.bindings, which is given
-a stand-in for the driver. The Triton kernels run in Triton's interpreter, with each access checked.
+an emulated driver. The Triton kernels run in Triton's interpreter, with each access checked.
 """
 
 import ctypes

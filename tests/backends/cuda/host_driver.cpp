@@ -1,4 +1,4 @@
-// A stand-in for the CUDA driver, which the real cuda.bindings loads and calls.
+// An emulation of the CUDA driver, which the real cuda.bindings loads and calls.
 // A module is the path of a host library, and a launch runs its threads in shuffled order.
 // It refuses what the driver's manual says that the driver refuses.
 #include <dlfcn.h>

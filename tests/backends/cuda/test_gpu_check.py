@@ -46,7 +46,7 @@ def case_of(emulator):
                     backends.for_device(CPU),
                     *(getattr(a, "clone", lambda a=a: a)() for a in case.arguments),
                 )
-            found |= dict.fromkeys(+tally.calls, case)
+            found |= dict.fromkeys(+tally.launches, case)
     return found
 
 

@@ -57,11 +57,11 @@ def test_layer_code_makes_no_tensor_on_a_device_from_python_numbers():
         (lambda x: x * placement.constant([1, 271828], x), 0),
     ],
 )
-def test_blocking_copies_to_the_device_count_as_waits(emulated, scale, uploads):
+def test_blocking_copies_to_the_device_count_as_syncs(emulated, scale, uploads):
     x = torch.ones(3, 2)
     with Tally() as tally:
         scale(x)
-    assert tally.waits["upload"] == tally.waits.total() == uploads
+    assert tally.syncs["upload"] == tally.syncs.total() == uploads
 
 
 def test_no_layer_makes_a_blocking_copy(emulated):
@@ -70,7 +70,7 @@ def test_no_layer_makes_a_blocking_copy(emulated):
     for name, layer in layers.items():
         with Tally(runs_triton=False) as tally:
             layer(sc.SparseTensor(features, coords, batch_size=SAMPLES))
-        copying += [name] * tally.waits["upload"]
+        copying += [name] * tally.syncs["upload"]
     assert not copying
 
 
@@ -89,7 +89,7 @@ def test_a_captured_graph_fills_in_its_own_constants(emulated, monkeypatch):
     with Tally() as tally:
         own = placement.constant([2**30, -3], x)
     assert own is not cached and own.dtype == x.dtype and own.tolist() == [2**30, -3]
-    assert not tally.waits and not tally.calls["copy_"]
+    assert not tally.syncs and not tally.launches["copy_"]
 
 
 def test_a_tracers_constants_are_not_cached(emulated):

@@ -116,10 +116,10 @@ def test_the_host_syncs_once_for_new_sites_and_never_else(gpu, name):
     x = sc.SparseTensor(features, random_coords(20, (8, 8), 2), spatial_shape=8)
     with gpu.active():
         x = sc.SparseTensor(features.to(gpu.device), copy.copy(x.metadata).to(gpu.device))
-        with gpu.counting_waits() as forward:
+        with gpu.counting_syncs() as forward:
             y = layer(x)
         loss = getattr(y, "features", y).square().sum()
-        with gpu.counting_waits() as backward:
+        with gpu.counting_syncs() as backward:
             torch.autograd.grad(loss, [x.features, *layer.parameters()])
     assert (len(forward), len(backward)) == (expected, 0)
 
@@ -159,7 +159,7 @@ def test_norms_by_sample_sort_once_for_their_sites(emulated):
     x = sc.SparseTensor(torch.randn(20, 4, requires_grad=True), random_coords(20, (8, 8), 2))
     with Tally() as tally:
         model(x).sum().backward()
-    assert tally.calls["sort"] == 1
+    assert tally.launches["sort"] == 1
 
 
 @pytest.mark.emulated
@@ -174,7 +174,7 @@ def test_a_fused_layer_under_autocast_casts_its_weight_once_for_each_stream(emul
         monkeypatch.setattr(device, "current_stream", lambda index, stream=stream: stream)
         with torch.autocast("cpu", torch.float16), Tally() as tally:
             layer(x)
-        copies.append(tally.calls["copy_"] + tally.calls["_to_copy"])
+        copies.append(tally.launches["copy_"] + tally.launches["_to_copy"])
     assert copies == [1, 0, 1, 0]
 
 
@@ -244,7 +244,7 @@ def test_nothing_that_a_capture_makes_is_kept(emulated, large_paths, monkeypatch
         with monkeypatch.context() as patch, Tally(runs_triton=False) as tally:
             patch.setattr(placement, "is_capturing", lambda tensor: True)
             layer(x)
-        return set(+tally.calls) - {"fill_"}  # The tests fill new memory.
+        return set(+tally.launches) - {"fill_"}  # The tests fill new memory.
 
     with pytest.raises(RuntimeError, match="call the model on this very tensor first"):
         captured()
@@ -284,7 +284,7 @@ def test_a_synchronised_norm_takes_few_launches_and_gives_a_plain_norms_results(
     finally:
         torch.distributed.destroy_process_group()
     assert_close(ours, expected)
-    assert tally.calls.total() - tally.calls["fill_"] <= 12  # The tests fill new memory.
+    assert tally.launches.total() - tally.launches["fill_"] <= 12  # The tests fill new memory.
 
 
 def test_a_model_fused_in_bfloat16_rounds_its_factors_and_gives_float32(gpu, monkeypatch):
