@@ -60,6 +60,17 @@ def outside_inference_mode(make: Callable[..., Any], *arguments: Any, **options:
         return make(*arguments, **options)
 
 
+def lasting(indices: Any) -> Any:
+    """Indices as a tensor that can serve after inference mode or a `torch.func` transform ends."""
+    if torch.compiler.is_compiling() or not isinstance(indices, Tensor):
+        return indices
+    indices = torch.func.debug_unwrap(indices)  # Integers have no derivative to lose.
+    if not indices.is_inference():
+        return indices
+    with torch.inference_mode(False):
+        return indices.clone()
+
+
 def cache_in_graph(table: Tensor, sites: Tensor | None = None) -> TableCache:
     """The cache of a table that comes without its `Rulebook`, as in a compiled graph.
 

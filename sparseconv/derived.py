@@ -14,12 +14,11 @@ from torch import Tensor
 
 from . import checks, ops
 from .backends import placement
-from .cache import Cache, TableCache
+from .cache import Cache, TableCache, lasting
 from .metadata import (
     Caches,
     Metadata,
     caches_of,
-    lasting,
     new_rulebook,
     table_cache,
     transform_of,

@@ -15,8 +15,9 @@ from torch import Tensor
 from . import checks, ops
 from .backends import placement
 from .backends.streams import last_stream, record_stream
-from .cache import Cache, TableCache
+from .cache import Cache, TableCache, lasting
 from .checks import Array, PerAxis
+from .coordinates import OUTSIDE_REMEDY, checked_arguments, found_batch_size
 from .grid_transform import (
     LARGEST,
     GridTransform,
@@ -30,10 +31,9 @@ from .grid_transform import (
 )
 from .rulebook import Level, Rulebook
 from .snapshot import Snapshot
-from .torch_private import is_exporting, is_ordinary_call, may_be_unfilled
+from .torch_private import is_ordinary_call, may_be_unfilled
 from .window import Offsets, Shape, Window
 
-_REMEDY = "enlarge that or leave it out"  # For a site outside `spatial_shape`.
 _EDITED = (
     "a sparse tensor's coords were edited in place, but other tensors and cached rulebooks share "
     "them; build a new tensor from the edited ones, as in SparseTensor(x.features, x.coords)"
@@ -82,10 +82,12 @@ class Metadata:
         stride: Rational | None = 1,
         offset: Rational | None = None,
     ) -> None:
-        coords, batch_size, shape = _checked_arguments(coords, batch_size, spatial_shape)
+        coords, batch_size, shape = checked_arguments(coords, batch_size, spatial_shape)
         transform = checked_transform(stride, offset, coords.shape[1] - 1)
-        coords, needed, grid, _ = ops.indexed_coords(coords, batch_size, shape, _REMEDY, True)
-        self._adopt(coords, _batch_size(batch_size, needed), shape, transform)
+        coords, needed, grid, _ = ops.indexed_coords(
+            coords, batch_size, shape, OUTSIDE_REMEDY, True
+        )
+        self._adopt(coords, found_batch_size(batch_size, needed), shape, transform)
         self._caches.grid = lasting(grid)
 
     @property
@@ -298,59 +300,6 @@ def summary(sites: Metadata) -> str:
     if any(sites.offset):
         parts.append(f"offset=({', '.join(map(str, sites.offset))})")
     return ", ".join(parts)
-
-
-def checked_sites(
-    coords: Array, batch_size: int | None, spatial_shape: PerAxis | None
-) -> tuple[Tensor, int, Shape | None]:
-    """A user's arguments, checked for all but duplicates, with `coords` as a private copy."""
-    coords, batch_size, shape = _checked_arguments(coords, batch_size, spatial_shape)
-    coords, needed = ops.checked_coords(coords, batch_size, shape, _REMEDY)
-    return coords, _batch_size(batch_size, needed), shape
-
-
-def _batch_size(given: int | None, needed: Tensor) -> Any:
-    if given is not None:
-        return given
-    return needed if torch.jit.is_tracing() else sample_count(needed)  # A trace would fix a number.
-
-
-def sample_count(needed: Tensor) -> Any:
-    """The batch size that an operator found: a number, or in an export a symbol within limits."""
-    count = needed.item()
-    return checks.integer("batch_size", count) if is_exporting() else count
-
-
-def _checked_arguments(
-    coords: Array, batch_size: int | None, spatial_shape: PerAxis | None
-) -> tuple[Tensor, int | None, Shape | None]:
-    """The checks that read no coordinate's value."""
-    coords = checks.tensor("coords", coords, "N", "1 + D")
-    checks.integral("coords", coords, "to put points on a grid, use sparseconv.voxelize")
-    dimensions = coords.shape[1] - 1
-    if not 1 <= dimensions <= checks.MAX_DIMENSIONS:
-        raise ValueError(
-            f"coords must have a sample column and then 1 to {checks.MAX_DIMENSIONS} spatial "
-            f"columns, but has shape {list(coords.shape)}"
-        )
-    if batch_size is not None:
-        batch_size = checks.integer("batch_size", batch_size, 0)
-    shape = None
-    if spatial_shape is not None:
-        name = "spatial_shape, for the columns of coords after the sample index,"
-        shape = checks.integers(name, spatial_shape, dimensions, 1, checks.MAX_COORDINATE + 1)
-    return coords, batch_size, shape
-
-
-def lasting(indices: Any) -> Any:
-    """Indices as a tensor that can serve after inference mode or a `torch.func` transform ends."""
-    if torch.compiler.is_compiling() or not isinstance(indices, Tensor):
-        return indices
-    indices = torch.func.debug_unwrap(indices)  # Integers have no derivative to lose.
-    if not indices.is_inference():
-        return indices
-    with torch.inference_mode(False):
-        return indices.clone()
 
 
 def _checksum(coords: Tensor) -> int | None:

@@ -12,13 +12,13 @@ from torch import Tensor
 from . import checks, ops
 from .backends.placement import constant
 from .checks import Array, PerAxis
+from .coordinates import checked_sites, merge_duplicates
 from .derived import hash_grid_of
 from .grid_transform import Rational, checked_transform
 from .metadata import (
     Metadata,
     check_one_row_each,
     check_unedited,
-    checked_sites,
     exposed_coords,
     on_same_grid,
     summary,
@@ -29,7 +29,6 @@ from .tensor_base import SparseTensorBase
 from .torch_functions import call_torch_function
 from .window import Shape
 
-REDUCTIONS = ("mean", "sum", "max", "first")
 _SAMPLE_BYTES = 2048  # of the objects around one sample
 Operand = Union["SparseTensor", Array, float]
 
@@ -359,23 +358,3 @@ def aligned_features(x: SparseTensor, onto: SparseTensor) -> Tensor:
     check_same_grid(onto, x)
     rows = ops.matching_rows(x.coords, hash_grid_of(x.metadata), onto.coords)
     return ops.take_rows(x.features, rows)
-
-
-def merge_duplicates(
-    features: Tensor, coords: Tensor, reduce: str
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The merged features, their distinct sites, and the site of each given row."""
-    checks.one_of("reduce", reduce, REDUCTIONS)
-    if reduce != "first":
-        checks.floating(f"for reduce={reduce!r}, features", features)
-    first, inverse = ops.distinct(coords)
-    count = first.shape[0]
-    if reduce == "first":
-        merged = ops.take_rows(features, first)
-    elif reduce == "max":
-        merged = ops.max_rows(features, inverse, count)
-    elif reduce == "sum":
-        merged = ops.sum_rows(features, inverse, count)
-    else:
-        merged = ops.mean_rows(features, inverse, count)
-    return merged, coords.index_select(0, first), inverse

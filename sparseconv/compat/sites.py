@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from .. import checks, ops
-from ..metadata import Metadata, caches_of, lasting, on_same_grid, sample_count, trusted_metadata
+from ..cache import lasting
+from ..coordinates import sample_count
+from ..metadata import Metadata, caches_of, on_same_grid, trusted_metadata
 from ..snapshot import Snapshot
 from ..tensor import SparseTensor
 from ..torch_private import is_exporting, is_ordinary_call

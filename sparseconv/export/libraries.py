@@ -13,7 +13,7 @@ from ..compat import minkowski, sparseconvnet, spconv, torchsparse, torchsparse1
 from ..compat.minkowski.rows import Rows
 from ..compat.sparseconvnet.tensor import from_native, to_native
 from ..compat.torchsparse_common.tensor import Voxels
-from ..metadata import checked_sites
+from ..coordinates import checked_sites
 from ..tensor import SparseTensor
 
 

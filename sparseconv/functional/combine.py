@@ -9,16 +9,10 @@ import torch
 from torch import Tensor
 
 from .. import checks, ops
+from ..coordinates import merge_duplicates
 from ..metadata import transform_of, trusted_metadata
 from ..ops.registry import is_eager
-from ..tensor import (
-    SparseTensor,
-    aligned_features,
-    check_same_grid,
-    check_same_width,
-    check_sparse,
-    merge_duplicates,
-)
+from ..tensor import SparseTensor, aligned_features, check_same_grid, check_same_width, check_sparse
 from ..window import Shape
 
 

@@ -6,8 +6,8 @@ from torch import Tensor
 from .. import checks
 from ..backends.placement import constant
 from ..checks import Array, PerAxis
+from ..coordinates import checked_sites
 from ..derived import rows_at
-from ..metadata import checked_sites
 from ..tensor import SparseTensor, check_sparse
 from ..window import make_window, submanifold_window
 from .windowed import Target, regular_rules

@@ -10,8 +10,9 @@ from torch import Tensor
 from .. import checks, ops
 from ..backends.placement import constant
 from ..checks import Array, PerAxis
-from ..metadata import checked_sites, trusted_metadata
-from ..tensor import SparseTensor, merge_duplicates
+from ..coordinates import checked_sites, merge_duplicates
+from ..metadata import trusted_metadata
+from ..tensor import SparseTensor
 
 Lengths = float | Sequence[float] | Array
 

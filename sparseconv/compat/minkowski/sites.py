@@ -7,8 +7,9 @@ from torch import Tensor
 
 from ... import checks, ops
 from ...backends.placement import constant
+from ...coordinates import checked_sites
 from ...derived import is_distinct, rows_at, rulebook_between
-from ...metadata import Metadata, checked_sites, on_same_grid, trusted_metadata
+from ...metadata import Metadata, on_same_grid, trusted_metadata
 from ...rulebook import Rulebook
 from ...torch_private import is_exporting
 from ...window import Shape

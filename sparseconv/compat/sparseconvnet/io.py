@@ -9,10 +9,11 @@ from torch import Tensor
 from ... import checks, ops
 from ...backends.placement import constant
 from ...checks import PerAxis
+from ...coordinates import checked_sites, merge_duplicates
 from ...derived import is_distinct
 from ...functional.windowed import check_dimensions
-from ...metadata import checked_sites, trusted_metadata
-from ...tensor import SparseTensor, merge_duplicates
+from ...metadata import trusted_metadata
+from ...tensor import SparseTensor
 from ...window import Shape
 from ..arrays import is_empty
 from .metadata import (

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ... import checks, ops
-from ...tensor import merge_duplicates
+from ...coordinates import merge_duplicates
 from ...torch_private import is_exporting
 from ..unsupported import leaving_out
 from .core import SparseConvTensor, check_tensor, sites_of

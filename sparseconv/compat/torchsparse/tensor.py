@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ... import checks, ops
 from ...checks import PerAxis
+from ...coordinates import merge_duplicates
 from ...tensor import SparseTensor as Native
-from ...tensor import merge_duplicates
 from ..torchsparse_common.tensor import PointTensor as PointTensor
 from ..torchsparse_common.tensor import Voxels, declare_tensor, make_ntuple
 from ..torchsparse_common.tensor import cat as _joined

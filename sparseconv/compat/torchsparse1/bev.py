@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ... import checks, ops
 from ...backends.placement import constant
+from ...coordinates import merge_duplicates
 from ...tensor import SparseTensor as Native
-from ...tensor import merge_duplicates
 from ..torchsparse_common.tensor import make_ntuple
 from .tensor import SparseTensor
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ... import checks, ops
+from ...cache import lasting
 from ...checks import PerAxis
 from ...fusion.roles import declare_library
-from ...metadata import lasting
 from ...ops.registry import is_eager
 from ...tensor_base import SparseTensorBase
 from ...window import Shape
