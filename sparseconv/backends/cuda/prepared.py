@@ -39,7 +39,7 @@ def prepare_convolution(
 ) -> ConvolutionKernel:
     """No kernel here writes quantised activations, so each always writes floats."""
     if not isinstance(weight, _Weight):
-        return reference.prepare_convolution(weight, epilogue)  # type: ignore[arg-type]
+        return reference.prepare_convolution(weight, epilogue)
     _, outputs, inputs, _ = weight.filters.shape
     return (_Depthwise if outputs == inputs == 1 else _Convolution)(weight, epilogue)
 
