@@ -1,6 +1,7 @@
 #include "sites.h"
 
 #include <array>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <tuple>
@@ -55,6 +56,42 @@ i32 cut_window(int cell, Matrix<const i32> offsets, Overlap<D>* overlaps, i32* t
   return count;
 }
 
+// A window's cuts for every cell of a brick, which a `Stencil` points into.
+template <int D>
+struct Cuts {
+  std::vector<i32> offsets, counts, taps;
+  std::unique_ptr<Overlap<D>[]> overlaps;  // Not cleared, since a large window uses few of them.
+
+  Cuts(Matrix<const i32> window, int threads)
+      : offsets(window.data, window.data + window.rows * D),
+        counts(kBrickCells),
+        taps(kBrickCells * window.rows),
+        overlaps(new Overlap<D>[kBrickCells * window.rows]) {
+    parallel_for(kBrickCells, 1, threads, [&](i64 cell, i64, int) {
+      const i64 start = cell * window.rows;
+      counts[cell] = cut_window<D>(cell, window, &overlaps[start], &taps[start]);
+    });
+  }
+};
+
+// Cutting a window takes as long as searching with it for several hundred sites. So the first few
+// small windows are kept until the process ends, with no lock that a fork could leave held.
+// `own` holds the cuts of any other.
+template <int D>
+const Cuts<D>& cuts_of(Matrix<const i32> window, int threads, std::unique_ptr<const Cuts<D>>& own) {
+  constexpr int kKeptWindows = 16, kMaxKeptTaps = 125;
+  static std::atomic<const Cuts<D>*> kept[kKeptWindows];
+  const i32 *const begin = window.data, *const end = begin + window.rows * D;
+  auto* slot = std::begin(kept);
+  for (const Cuts<D>* cuts; slot != std::end(kept) && (cuts = *slot); ++slot) {
+    if (std::equal(begin, end, cuts->offsets.begin(), cuts->offsets.end())) return *cuts;
+  }
+  own = std::make_unique<const Cuts<D>>(window, threads);
+  const Cuts<D>* none = nullptr;
+  const bool has_room = slot != std::end(kept) && window.rows <= kMaxKeptTaps;
+  return has_room && slot->compare_exchange_strong(none, own.get()) ? *own.release() : *own;
+}
+
 void clear(Matrix<i32> table, int threads) {
   parallel_each(table.rows * table.columns, threads, [=](i64 at) { table.data[at] = kNoRow; });
 }
@@ -73,12 +110,9 @@ void neighbours(Coords coords, const i64* words, Coords queries, const i32* stri
   with_dimensions(coords, [&](auto dimensions) {
     constexpr int D = dimensions();
     const i32 size = offsets.rows;
-    const Buffer<Overlap<D>> overlaps(i64{kBrickCells} * size);
-    const Buffer<i32> taps(i64{kBrickCells} * size), counts(kBrickCells);
-    parallel_for(kBrickCells, 1, threads, [&](i64 cell, i64, int) {
-      counts[cell] = cut_window<D>(cell, offsets, &overlaps[cell * size], &taps[cell * size]);
-    });
-    Stencil<D> stencil{{}, size, counts.data(), overlaps.data(), taps.data()};
+    std::unique_ptr<const Cuts<D>> own;
+    const Cuts<D>& cuts = cuts_of<D>(offsets, threads, own);
+    Stencil<D> stencil{{}, size, cuts.counts.data(), cuts.overlaps.get(), cuts.taps.data()};
     std::copy_n(stride, D, stencil.stride);
 
     // A range's part of the table is cleared just before it is filled, while it is in cache.

@@ -36,6 +36,16 @@ def test_threaded_primitives_match_the_reference_exactly(threads, dimensions, co
     assert_close(*results, rtol=0, atol=0)
 
 
+def test_windows_are_told_apart_whether_or_not_their_cuts_are_kept():
+    """There are more than the kernel keeps, and each begins as the one before it does."""
+    coords = random_coords(60, (9, 9), 2).int()
+    grid, _ = cpu.hash_grid(coords)
+    offsets = [step for tap in itertools.product(range(-2, 3), repeat=2) for step in tap]
+    for taps in [*range(1, 26)] * 2:
+        arguments = coords, grid, coords, [1, 1], offsets[: 2 * taps]
+        assert torch.equal(cpu.neighbours(*arguments), reference.neighbours(*arguments))
+
+
 @pytest.mark.parametrize("stride", [[2], [3, 1], [2, 2, 2], [4, 2, 3], [2, 1, 2, 1, 3, 2]])
 @pytest.mark.parametrize("bounds", [None, (5, 1, 1)])
 @pytest.mark.parametrize("count", [0, 5000])
