@@ -8,7 +8,7 @@ number of rows. Sums are float32, and no kernel uses a floating-point atomic.
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +46,7 @@ class Pointers:
 
 _USUAL = Options()
 _NO_POINTERS = Pointers()
+_NO_HOOKS = None, None, None  # what they would be told, and those for before and after a launch
 
 
 class Kernel:
@@ -90,7 +91,7 @@ class Launcher:
     ) -> None:
         self._kernel, self._index = kernel, index
         self._constants, self._options = constants, options
-        self._variants: dict[tuple[torch.dtype | None, ...], Any] = {}
+        self._variants: dict[Hashable, tuple[Any, ...]] = {}  # by the pointers' types
 
     def launch(
         self,
@@ -102,29 +103,30 @@ class Launcher:
         """Launches on the device's current stream. The pointers are `tensors` and then `last`."""
         if programs == 0:
             return
-        addresses = [0 if each is None else each.data_ptr() for each in tensors] + last.addresses
-        types = *[None if each is None else each.dtype for each in tensors], *last.types
+        addresses: list[int] = []
+        types: list[torch.dtype | None] = []
+        for tensor in tensors:
+            addresses.append(0 if tensor is None else tensor.data_ptr())
+            types.append(None if tensor is None else tensor.dtype)
+        addresses += last.addresses
         # Triton has other variants for unaligned memory and, on AMD's GPUs, for over 2 GiB of it.
         is_usual = math.gcd(16, *addresses) == 16 and not torch.version.hip
-        if not is_usual or types not in self._variants:
+        key = tuple(types + last.types) if is_usual else None
+        if (variant := self._variants.get(key)) is None:
             operands = *tensors, *last.tensors, *numbers, *self._constants
             compiled = self._kernel.dispatch(programs, *operands, options=self._options)
             if is_usual and compiled is not None:
-                self._variants[types] = compiled
+                # The compiled kernel is kept too, since Triton unloads its function with it.
+                handles = compiled.function, compiled.packed_metadata, *_NO_HOOKS
+                self._variants[key] = compiled.run, handles, compiled
             return
-        index, compiled = self._index, self._variants[types]
-        # fmt: off
-        arguments = (
-            programs, 1, 1, device.current_stream(index), compiled.function,
-            compiled.packed_metadata, None, None, None,  # Triton's launch hooks are not called.
-            *addresses, *numbers, *self._constants,
-        )
-        # fmt: on
+        (run, handles, _), index = variant, self._index
+        grid_and_stream = programs, 1, 1, device.current_stream(index)
         if device.is_current(index):
-            compiled.run(*arguments)
+            run(*grid_and_stream, *handles, *addresses, *numbers, *self._constants)
         else:
             with torch.cuda.device(index):  # The function belongs to that device's context.
-                compiled.run(*arguments)
+                run(*grid_and_stream, *handles, *addresses, *numbers, *self._constants)
 
 
 def blocks(size: int, block: int) -> int:
