@@ -22,10 +22,14 @@ def check_samples(before: Metadata, window: Window | Offsets, after: Tensor) -> 
 
     It reads from a GPU only if the window can miss a site and there are several samples.
     """
-    if torch.compiler.is_compiling() or _covers_every_cell(window, before.spatial_shape):
-        return
-    if _has_values(before, after):
-        _warn_of_lost(before, after)
+    if not (torch.compiler.is_compiling() or _covers_every_cell(window, before.spatial_shape)):
+        check_remaining(before, after)
+
+
+def check_remaining(before: Metadata, after: Tensor) -> None:
+    """As `check_samples`, by whatever rule `after` was made."""
+    if _has_values(before, after) and (before.batch_size > 1 or len(after) == 0):
+        _warn(int(_last_lost(before, after[:, 0])))
 
 
 def kept_sites(before: Metadata, reached: Tensor, is_kept: Tensor) -> Tensor:
@@ -33,7 +37,7 @@ def kept_sites(before: Metadata, reached: Tensor, is_kept: Tensor) -> Tensor:
     if not _has_values(before, reached):
         return reached[is_kept]
     if placement.on_host(is_kept) and is_kept.all():
-        _warn_of_lost(before, reached)
+        check_remaining(before, reached)
         return reached
     lost = _last_lost(before, reached[:, 0].where(is_kept, before.batch_size))
     sample, count = torch.stack([lost, is_kept.sum()]).tolist()
@@ -60,11 +64,6 @@ def _covers_every_cell(window: Window | Offsets, shape: Shape | None) -> bool:
         return False
     axes = zip(shape, window.output_shape(shape), *window, strict=True)
     return all((count - 1) * s - p + k >= size for size, count, k, s, p, _ in axes)
-
-
-def _warn_of_lost(before: Metadata, after: Tensor) -> None:
-    if before.batch_size > 1 or len(after) == 0:
-        _warn(int(_last_lost(before, after[:, 0])))
 
 
 def _last_lost(before: Metadata, remaining: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import checks, ops, tensor
-from ...ops.registry import is_eager
+from ... import checks, tensor
+from ...functional.combine import join
 from .module import MinkowskiModuleBase
 from .rows import Rows, check_rows, operand_features, with_features
 from .rowwise import MinkowskiLinear
@@ -38,8 +38,7 @@ __all__ = [
 def cat(*sparse_tensors: Any) -> Any:
     """Joins the channels of tensors or fields, given one by one or as a list."""
     first, parts = _features(sparse_tensors)
-    is_pair = len(parts) == 2 and parts[0].dtype == parts[1].dtype and is_eager(*parts)
-    return with_features(first, ops.join(*parts) if is_pair else torch.cat(parts, 1))
+    return with_features(first, join(parts))
 
 
 def sum(*sparse_tensors: Any) -> Any:

@@ -320,25 +320,25 @@ def layer_rulebook(
 
 
 @lasting
-def rows_in_cells(manager: CoordinateManager, places: Sites | Points, cells: Sites) -> Tensor:
-    """The row of the cell that holds each place, or -1."""
-    if (places, cells) not in manager._cell_rows:
-        manager._cell_rows[places, cells] = cells.cell_rows(places.coordinates())
-    return manager._cell_rows[places, cells]
+def rows_in_cells(manager: CoordinateManager, source: Sites | Points, cells: Sites) -> Tensor:
+    """The row of the cell that holds each site or point, or -1."""
+    if (source, cells) not in manager._cell_rows:
+        manager._cell_rows[source, cells] = cells.cell_rows(source.coordinates())
+    return manager._cell_rows[source, cells]
 
 
 @lasting
 def rows_by_sample(
-    manager: CoordinateManager, places: Sites | Points
+    manager: CoordinateManager, source: Sites | Points
 ) -> tuple[Tensor, list[Tensor]]:
     in_use = manager.get_coordinates(manager.origin())[:, 0].long()
-    samples = places.coordinates()[:, 0].long()
+    samples = source.coordinates()[:, 0].long()
     sizes = samples.bincount(minlength=int(in_use[-1]) + 1 if len(in_use) else 0).tolist()
     return in_use, list(samples.argsort(stable=True).split(sizes))
 
 
 def keep_rows_in_cells(
-    manager: CoordinateManager, places: Points, cells: Sites, rows: Tensor
+    manager: CoordinateManager, source: Points, cells: Sites, rows: Tensor
 ) -> None:
-    """Saves `rows_in_cells` the search, for cells that were made from those very places."""
-    manager._cell_rows[places, cells] = rows
+    """Saves `rows_in_cells` the search, for cells that were made from those very points."""
+    manager._cell_rows[source, cells] = rows

@@ -12,7 +12,7 @@ from .kernels import KernelGenerator
 from .manager import find_sites, rows_in_cells
 from .module import MinkowskiModuleBase, Target, Windowed
 from .options import PoolingMode
-from .rows import Rows, check_rows, places_of, reduce_rows, with_features
+from .rows import Rows, check_rows, coordinate_map_of, reduce_rows, with_features
 from .tensors import SparseTensor, to_native
 
 
@@ -79,7 +79,7 @@ class MinkowskiGlobalPooling(MinkowskiModuleBase):
         refuse(coordinates=coordinates is not None)
         check_rows(input)
         manager, key = input.coordinate_manager, input.coordinate_manager.origin()
-        rows = rows_in_cells(manager, places_of(input), find_sites(manager, key))
+        rows = rows_in_cells(manager, coordinate_map_of(input), find_sites(manager, key))
         reduction = {"SUM": "sum", "AVG": "mean", "MAX": "max"}[
             self.pooling_mode.name.split("_")[1]
         ]
@@ -111,7 +111,9 @@ class MinkowskiBroadcast(MinkowskiModuleBase):
                 f"input_glob must have a row for each of the {origin.count} samples, "
                 f"but has {len(input_glob)}"
             )
-        rows = ops.take_rows(input_glob.features, rows_in_cells(manager, places_of(input), origin))
+        rows = ops.take_rows(
+            input_glob.features, rows_in_cells(manager, coordinate_map_of(input), origin)
+        )
         return with_features(input, self._merge(input.features, rows))
 
     def _merge(self, features: Tensor, rows: Tensor) -> Tensor:

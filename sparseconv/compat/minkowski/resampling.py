@@ -8,7 +8,7 @@ from torch import Tensor
 from ... import checks, functional
 from .manager import Key, add_sites
 from .module import MinkowskiModuleBase
-from .rows import check_rows, check_same_manager, places_of, reduce_rows, with_features
+from .rows import check_rows, check_same_manager, coordinate_map_of, reduce_rows, with_features
 from .sites import Sites
 from .tensors import SparseTensor, interpolated, to_native
 
@@ -19,7 +19,7 @@ class MinkowskiPruning(MinkowskiModuleBase):
     def forward(self, input: SparseTensor, mask: Tensor) -> SparseTensor:
         check_rows(input, SparseTensor)
         kept = functional.prune(to_native(input), checks.tensor("mask", mask).to(input.device))
-        sites = Sites(kept.metadata, places_of(input).stride, places_of(input).unit)
+        sites = Sites(kept.metadata, coordinate_map_of(input).stride, coordinate_map_of(input).unit)
         return with_features(
             input, kept.features, add_sites(input.coordinate_manager, sites, "pruned")
         )

@@ -1,4 +1,4 @@
-"""What sparse tensors and fields have in common: a row of features for each place under a key."""
+"""What sparse tensors and fields share: a row of features for each coordinate under a key."""
 
 import operator
 from collections.abc import Callable
@@ -51,9 +51,9 @@ class Rows(SparseTensorBase):
         self.quantization_mode = Mode(mode)
         if coordinates is None and key is not None and manager is not None:
             self._key, self._manager = key, manager
-            if checks.differ(self._places.count, self._F.shape[0]):
+            if checks.differ(self._coordinate_map.count, self._F.shape[0]):
                 raise ValueError(
-                    f"features has {len(self)} rows but {key} has {self._places.count}"
+                    f"features has {len(self)} rows but {key} has {self._coordinate_map.count}"
                 )
             return None
         if coordinates is None or key is not None:
@@ -65,16 +65,16 @@ class Rows(SparseTensorBase):
 
     def _follow_features(self) -> None:
         """A manager's sites are on one device, so on another these get a manager of their own."""
-        places, stride = self._places, self.tensor_stride
-        if places.device != self._F.device:
+        source, stride = self._coordinate_map, self.tensor_stride
+        if source.device != self._F.device:
             self._manager, self._C, self._samples = CoordinateManager(self.D), None, None
-            self._key = self._insert(places.coordinates().to(self._F.device), stride)
+            self._key = self._insert(source.coordinates().to(self._F.device), stride)
 
     def _insert(self, coordinates: Tensor, tensor_stride: list[int]) -> Key:
         raise NotImplementedError
 
     @property
-    def _places(self) -> Sites | Points:
+    def _coordinate_map(self) -> Sites | Points:
         raise NotImplementedError
 
     @property
@@ -85,7 +85,7 @@ class Rows(SparseTensorBase):
     def coordinates(self) -> Tensor:
         """[N, 1 + D], the sample index first: this tensor's own copy."""
         if self._C is None:
-            self._C = self._places.coordinates()
+            self._C = self._coordinate_map.coordinates()
         return self._C
 
     @property
@@ -110,7 +110,7 @@ class Rows(SparseTensorBase):
     def decomposition_permutations(self) -> list[Tensor]:
         """The rows of each sample, ascending."""
         if self._samples is None:
-            self._samples = rows_by_sample(self._manager, self._places)[1]
+            self._samples = rows_by_sample(self._manager, self._coordinate_map)[1]
         return self._samples
 
     _batchwise_row_indices = decomposition_permutations
@@ -233,12 +233,12 @@ def with_features(x: Self, features: Tensor, key: Key | None = None) -> Self:
 
 
 def operand_features(x: Rows, other: "Operand") -> Any:
-    """The features of a tensor on the same places, or else a plain value as it is."""
+    """The features of a tensor under the same key, or else a plain value as it is."""
     if not isinstance(other, Rows):
         return other
     check_same_manager(x, other)
     share_key = other._key is x._key and type(other) is type(x)
-    if not share_key and other._places is not x._places:
+    if not share_key and other._coordinate_map is not x._coordinate_map:
         raise ValueError(
             f"the tensors must be of one kind and have one key, but are {x} and {other}; "
             "to add on different sites, use + or MinkowskiUnion"
@@ -254,6 +254,6 @@ def check_same_manager(x: Rows, other: Rows) -> None:
         )
 
 
-def places_of(x: Rows) -> Any:
+def coordinate_map_of(x: Rows) -> Any:
     """The `Sites` of a tensor, or the `Points` of a field."""
-    return x._places
+    return x._coordinate_map

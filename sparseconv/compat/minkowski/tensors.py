@@ -32,8 +32,8 @@ from .rows import (
     Rows,
     check_rows,
     check_same_manager,
+    coordinate_map_of,
     operand_features,
-    places_of,
     reduce_rows,
     reduction_for,
     with_features,
@@ -72,15 +72,17 @@ class SparseTensor(Rows):
         requires_grad: bool | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        place = coordinates, coordinate_map_key, coordinate_manager
-        given = self._adopt(features, *place, quantization_mode, device)
+        where = coordinates, coordinate_map_key, coordinate_manager
+        given = self._adopt(features, *where, quantization_mode, device)
         if given is not None:
             self._key, (first, inverse) = self._manager.insert_and_map(given, tensor_stride)
             self.unique_index, self.inverse_mapping = first, inverse
             if has_repeats(first.shape[0], inverse):
                 reduction = reduction_for(self.quantization_mode)
                 self._F = reduce_rows(self._F, inverse, first.shape[0], reduction)
-        checks.same_device("features", self._F, "the key's sites", self._places.metadata.coords)
+        checks.same_device(
+            "features", self._F, "the key's sites", self._coordinate_map.metadata.coords
+        )
         if requires_grad is not None:
             self.requires_grad_(requires_grad)
 
@@ -126,7 +128,7 @@ class SparseTensor(Rows):
                 ((self._corner("max_coords", max_coords) - lowest)[0] // steps + 1).tolist()
             )
             ops.checked_coords(index, None, shape, "widen min_coords and max_coords")
-        sites = trusted_metadata(index, self._places.metadata.batch_size, shape)
+        sites = trusted_metadata(index, self._coordinate_map.metadata.batch_size, shape)
         result = functional.to_sparse_coo(tensor.SparseTensor(self._F, sites))
         return result, lowest // steps, torch.IntTensor(self.tensor_stride)
 
@@ -158,7 +160,7 @@ class SparseTensor(Rows):
         return self._manager.insert_and_map(coordinates, tensor_stride)[0]
 
     @property
-    def _places(self) -> Sites:
+    def _coordinate_map(self) -> Sites:
         return find_sites(self._manager, self._key)
 
     def _combine(self, operation: Operation, other: Operand) -> "SparseTensor":
@@ -176,7 +178,7 @@ class SparseTensor(Rows):
 
     def _corner(self, name: str, value: PerAxis | Tensor | None) -> Tensor:
         """int32 [1, D]: a given multiple of the tensor stride, or else the lowest coordinates."""
-        coords = self._places.coordinates()[:, 1:]
+        coords = self._coordinate_map.coordinates()[:, 1:]
         if value is None:
             lows, highs = extent(coords)
             return lows.where(lows <= highs, 0).int()[None]
@@ -190,10 +192,10 @@ class SparseTensor(Rows):
 
     def _steps(self, contract: bool) -> Tensor:
         steps = [max(step, 1) if contract else 1 for step in self.tensor_stride]
-        return constant(steps, self._places.metadata.coords)
+        return constant(steps, self._coordinate_map.metadata.coords)
 
     def _index(self, start: Tensor, contract: bool) -> Tensor:
-        index = self._places.coordinates()
+        index = self._coordinate_map.coordinates()
         index[:, 1:] = (index[:, 1:] - start) // self._steps(contract)
         return index
 
@@ -217,8 +219,8 @@ class TensorField(Rows):
         requires_grad: bool | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        place = coordinates, coordinate_field_map_key, coordinate_manager
-        given = self._adopt(features, *place, quantization_mode, device)
+        where = coordinates, coordinate_field_map_key, coordinate_manager
+        given = self._adopt(features, *where, quantization_mode, device)
         if given is not None:
             self._key = self._manager.insert_field(given, tensor_stride)
         if requires_grad is not None:
@@ -237,11 +239,11 @@ class TensorField(Rows):
         manager, features = self._manager, self._F
         if coordinate_map_key is None:
             stride = checks.integers("tensor_stride", tensor_stride, self.D)
-            cells = floored(self._places.coordinates())[0]
+            cells = floored(self._coordinate_map.coordinates())[0]
             cells[:, 1:] -= cells[:, 1:] % constant(stride, cells)
             sites, _, rows = distinct_sites(cells, stride)
             key = add_sites(manager, sites)
-            keep_rows_in_cells(manager, self._places, sites, rows)
+            keep_rows_in_cells(manager, self._coordinate_map, sites, rows)
             if has_repeats(sites.count, rows):
                 features = reduce_rows(features, rows, sites.count, reduction)
         else:
@@ -253,7 +255,7 @@ class TensorField(Rows):
     def splat(self) -> SparseTensor:
         """The adjoint of `interpolate`, onto the 2^D sites around each point."""
         checks.floating("features", self._F)
-        points, ones = self._places.coordinates(), (1,) * self.D
+        points, ones = self._coordinate_map.coordinates(), (1,) * self.D
         sites = distinct_sites(points, ones)[0].generated(
             KernelGenerator(2, dimension=self.D), ones
         )
@@ -265,14 +267,14 @@ class TensorField(Rows):
     def inverse_mapping(self, sparse_tensor_map_key: Key) -> Tensor:
         """The row of the cell that holds each point, or -1."""
         return rows_in_cells(
-            self._manager, self._places, find_sites(self._manager, sparse_tensor_map_key)
+            self._manager, self._coordinate_map, find_sites(self._manager, sparse_tensor_map_key)
         )
 
     def _insert(self, coordinates: Tensor, tensor_stride: list[int]) -> Key:
         return self._manager.insert_field(coordinates, tensor_stride)
 
     @property
-    def _places(self) -> Points:
+    def _coordinate_map(self) -> Points:
         return find_field(self._manager, self._key)
 
 
@@ -289,18 +291,20 @@ def _surrounding(sites: Sites, points: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def to_native(x: SparseTensor) -> tensor.SparseTensor:
-    return tensor.SparseTensor(x.features, places_of(x).metadata)
+    return tensor.SparseTensor(x.features, coordinate_map_of(x).metadata)
 
 
 def interpolated(x: SparseTensor, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The features, then [2^D, P] twice: the rows around each point, and its share in each."""
     checks.floating("features", x.features)
-    table, shares = _surrounding(places_of(x), checked_coordinates(x.coordinate_manager, points))
+    table, shares = _surrounding(
+        coordinate_map_of(x), checked_coordinates(x.coordinate_manager, points)
+    )
     return ops.blend(x.features, shares, table, False, table.shape[1]), table, shares
 
 
 declare_library(
     SparseTensor,
     with_features=with_features,
-    adds_by_row=lambda x, y: places_of(x) is places_of(y),
+    adds_by_row=lambda x, y: coordinate_map_of(x) is coordinate_map_of(y),
 )

@@ -90,7 +90,7 @@ def _table(tensors: Sequence[SparseConvNetTensor]) -> list[Tensor]:
     if isinstance(tensors, SparseConvNetTensor) or not tensors:
         raise TypeError("a table takes a list of one or more tensors, as ConcatTable gives")
     parts = [features_of(x) for x in tensors]
-    for position, part in enumerate(parts):
+    for position, part in enumerate(parts[1:], 1):
         checks.same_rows(f"input {position}", part, "input 0", parts[0])
     return parts
 

@@ -84,7 +84,7 @@ def features_of(x: SparseConvNetTensor, channels: int | None = None) -> Tensor:
     """[N, C], checked."""
     check_tensor(x)
     features = x.features
-    if channels is not None:
+    if channels is not None and features.shape[1] != channels:
         # An InputBatch with no vectors does not know its width.
         if features.shape[1] == 0 and is_empty(features):
             return features.reshape(0, channels)

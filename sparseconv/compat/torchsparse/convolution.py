@@ -17,6 +17,7 @@ from ...fusion.roles import declare
 from ...torch_private import is_exporting
 from ...window import Offsets, Shape, Window, make_window, remembered
 from ..arrays import extent, is_empty
+from ..lost_samples import check_remaining
 from ..torchsparse_common import convolution as common
 from ..torchsparse_common.convolution import KernelMap, centred, cube, new_level, within
 from ..torchsparse_common.tensor import Level, make_ntuple, moved
@@ -145,28 +146,31 @@ def _coarse_level(
         return new_level(level, ops.parents(coords, stride, None))
 
     allows_negative = get_allow_negative_coordinates()
-    if bounds is None or allows_negative:
-        (lows, highs), steps = extent(coords[:, 1:]), constant(stride, coords)
-        margins = constant([2 * p - (k - 1) for k, p in zip(sizes, padding, strict=True)], lows)
-    if bounds is None:
-        high = (highs + margins) // steps
-    else:
-        high = constant([size - 1 for size in bounds[1:]], coords)
+    if not (allows_negative or is_exporting()) and coords.min() < 0:
+        warnings.warn(
+            "as in TorchSparse, a strided layer drops sites with negative coordinates; shift "
+            "them, or call torchsparse.tensor.set_allow_negative_coordinates(True)",
+            stacklevel=1,
+        )
+    if bounds is not None and not allows_negative:  # These are the core's own kind of bounds.
+        sites = _reached(coords, window, bounds[1:])
+        check_remaining(level.metadata, sites)
+        return new_level(level, sites)
+
+    (lows, highs), steps = extent(coords[:, 1:]), constant(stride, coords)
+    margins = constant([2 * p - (k - 1) for k, p in zip(sizes, padding, strict=True)], lows)
+    high = (highs + margins) // steps if bounds is None else constant(bounds[1:], highs) - 1
     if allows_negative:
         low = (lows - margins).sign() * ((lows - margins).abs() // steps)  # towards zero
     else:
-        low = torch.zeros_like(high)
-        if not is_exporting() and coords.min() < 0:
-            warnings.warn(
-                "as in TorchSparse, a strided layer drops sites with negative coordinates; shift "
-                "them, or call torchsparse.tensor.set_allow_negative_coordinates(True)",
-                stacklevel=1,
-            )
+        low = torch.zeros_like(lows)
+    return new_level(level, within(level, _reached(coords, window, None), low, high))
+
+
+def _reached(coords: Tensor, window: Window, shape: Shape | None) -> Tensor:
     if window.is_tiling:
-        reached = ops.parents(coords, stride, None)
-    else:
-        reached = ops.reach(coords, stride, window.offsets, False, None)
-    return new_level(level, within(level, reached, low, high))
+        return ops.parents(coords, window.stride, shape)
+    return ops.reach(coords, window.stride, window.offsets, False, shape)
 
 
 def _generate(x: SparseTensor, level: Level, window: Window) -> KernelMap:

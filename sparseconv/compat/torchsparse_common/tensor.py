@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ... import checks, ops
+from ... import checks
 from ...cache import lasting
 from ...checks import PerAxis
+from ...functional.combine import join
 from ...fusion.roles import declare_library
-from ...ops.registry import is_eager
 from ...tensor_base import SparseTensorBase
 from ...window import Shape
 from ..features import as_matrix, check_features
@@ -162,6 +162,8 @@ def make_ntuple(x: PerAxis, ndim: int) -> Shape:
     """One integer per axis."""
     if type(x) is tuple and len(x) == ndim:
         return x
+    if type(x) is int:
+        return (x,) * ndim
     return tuple(checks.each_axis("the value", x.flatten() if isinstance(x, Tensor) else x, ndim))
 
 
@@ -173,6 +175,4 @@ def fapply(input: Voxels, fn: Callable[..., Tensor], *args: Any, **kwargs: Any) 
 
 def cat(inputs: Sequence[Voxels]) -> Any:
     """Joins channels row to row, without looking at the coordinates."""
-    parts = [each.feats for each in inputs]
-    is_pair = len(parts) == 2 and parts[0].dtype == parts[1].dtype and is_eager(*parts)
-    return inputs[0].with_feats(ops.join(*parts) if is_pair else torch.cat(parts, 1))
+    return inputs[0].with_feats(join([each.feats for each in inputs]))
