@@ -7,24 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import checks, functional, ops
+from ... import checks
 from ...checks import PerAxis
 from ...derived import rulebook_between, transposed_sites
-from ...functional.product import check_channels, parameter
 from ...fusion.graph import Rule
 from ...fusion.layer import as_convolution
 from ...fusion.roles import declare
 from ...metadata import Metadata
 from ...nn.module import Device
-from ...ops.registry import autocast
 from ...rulebook import Rulebook
-from ...tensor import SparseTensor
 from ...window import Window
 from ..arrays import is_empty
 from ..features import check_features, check_matrix, for_empty_input
 from ..unsupported import refuse
 from . import constants
 from .core import ConvAlgo, SparseConvTensor, check_tensor, moved_to
+from .duplicates import convolve_duplicates
 from .modules import SparseConvolutionBase
 from .ops import get_deconv_output_size
 from .sites import Sites
@@ -184,30 +182,13 @@ class SparseConvolution(Windowed, SparseConvolutionBase):
         if self.subm and sites.inverse is None:
             return rulebook_between(sites.metadata, window, sites.metadata)
         if self.subm:
-            return lambda features: self._with_duplicates(features, sites, window)
+            return lambda features: convolve_duplicates(
+                features, self.weight, self.bias, sites, window
+            )
         rulebook = _rulebook(sites, window, out_sites, self.transposed)
         if sites.inverse is None:
             return rulebook
         return lambda features: self._multiply(sites.summed(features).features, rulebook)
-
-    def _with_duplicates(self, features: Tensor, sites: Sites, window: Window) -> Tensor:
-        """spconv's rule on a CPU, where a site's first row owns it.
-
-        Through the centre tap each row reads itself. Through a later tap, each row reads the
-        neighbour's owner. Through an earlier one, only the owner reads, and it reads every row.
-        """
-        weight, flat = self.weight.flatten(1, -2).transpose(1, 2), window.offsets  # [out, in, taps]
-        taps = [flat[start : start + self.ndim] for start in range(0, len(flat), self.ndim)]
-        centre = len(taps) // 2
-        owners = SparseTensor(sites.firsts(features), sites.metadata)
-        later = functional.offset_conv(
-            owners, weight[..., centre + 1 : len(taps)], taps[centre + 1 :]
-        )
-        earlier = functional.offset_conv(
-            sites.summed(features), weight[..., :centre], taps[:centre]
-        )
-        output = _linear(features, weight[..., centre], self.bias) + sites.spread(later.features)
-        return output + ops.sum_rows(earlier.features, sites.first, len(features))
 
     def _output_sites(self, metadata: Metadata, window: Window) -> Metadata:
         if not self.transposed:
@@ -238,12 +219,6 @@ def _rulebook(sites: Sites, window: Window, out_sites: Sites, transposed: bool) 
     if transposed:
         return rulebook_between(out_sites.metadata, window, sites.metadata).reversed()
     return rulebook_between(sites.metadata, window, out_sites.metadata)
-
-
-def _linear(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    features = autocast(checks.tensor("features", features, "N", "C"))
-    check_channels(features, weight.shape[1])
-    return torch.nn.functional.linear(features, parameter("weight", weight, features), bias)
 
 
 class _SparseConv(SparseConvolution):

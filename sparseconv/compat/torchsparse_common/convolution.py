@@ -23,6 +23,8 @@ from ..features import check_matrix
 from ..lost_samples import kept_sites
 from .tensor import Level, Voxels, check_tensor, level_of, make_ntuple, moved
 
+_RESTORED: tuple[str, ...] = "coords", "spatial_range"  # by a transposed layer
+
 
 class KernelMap(NamedTuple):
     """Where a convolution goes, and by what rules."""
@@ -91,7 +93,7 @@ def descend(
 ) -> KernelMap:
     """To the same level or a coarser one. `key` is what a transposed layer will ask for."""
     own = make_ntuple(x.stride, 3)
-    fields = {name: x.__dict__[name] for name in ("coords", "spatial_range") if name in x.__dict__}
+    fields = {name: x.__dict__[name] for name in _RESTORED if name in x.__dict__}
     x.saved()[(own, *key)] = Descent(level, fields, taps, output.unit)
     coords = x.coords if output is level else output.new_indices()
     rulebook = rulebook_between(level.metadata, taps, output.metadata)
