@@ -1,4 +1,4 @@
-"""MinkUNet18 through each drop-in, beside the same network on the native layers."""
+"""A hand-written MinkUNet18 for each drop-in, compiled, beside the native one."""
 
 import argparse
 from functools import partial
@@ -7,56 +7,67 @@ import drop_in_minkowski
 import drop_in_sparseconvnet
 import drop_in_torchsparse
 import torch
-from measure import cloud, machine, median_seconds, require_close
+from measure import cloud, machine, median_seconds, relative_error, require_close
 from spconv_unet import CLASSES, Ours, SpconvUNet
 from torch import Tensor
 
 import sparseconv as sc
 
 LIBRARIES = "spconv", "SparseConvNet", "MinkowskiEngine", "TorchSparse 2.1", "TorchSparse 1.4"
+JOBS = "float32", "int8", "training"
+
+
+def models(ours: Ours, job: str) -> list[torch.nn.Module]:
+    """The native model, and then each library's, all with the same weights."""
+    theirs = [SpconvUNet(ours.unet, sc.compat.spconv)]
+    theirs += [drop_in_sparseconvnet.network(ours), drop_in_minkowski.network(ours)]
+    versions = sc.compat.torchsparse, sc.compat.torchsparse1
+    theirs += [drop_in_torchsparse.MinkUNet(ours.unet, each) for each in versions]
+    if job == "training":
+        return [ours, *map(sc.compile, theirs)]
+    return [sc.fuse(ours, precision=job), *(sc.compile(m.eval(), precision=job) for m in theirs)]
 
 
 def step(model: torch.nn.Module, training: bool, features: Tensor, coords: Tensor) -> Tensor:
-    model.zero_grad()
     with torch.set_grad_enabled(training):
         scores = model(features, coords)
     if training:
         torch.nn.functional.cross_entropy(scores, coords[:, 1].long() % CLASSES).backward()
+        model.zero_grad()
     return scores.detach()
 
 
-def ratios(coords: Tensor, training: bool, repeats: int) -> list[float]:
-    """Each drop-in's time over the native layers'. For inference, all are fused."""
+def ratios(coords: Tensor, job: str, repeats: int) -> list[float]:
+    """Each drop-in's time over the native layers'."""
     torch.manual_seed(0)
-    ours = Ours(sc.nn.BatchNorm)
-    models = [ours, SpconvUNet(ours.unet, sc.compat.spconv)]
-    models += [drop_in_sparseconvnet.network(ours), drop_in_minkowski.network(ours)]
-    versions = sc.compat.torchsparse, sc.compat.torchsparse1
-    models += [drop_in_torchsparse.MinkUNet(ours.unet, each) for each in versions]
-    models = [model.train() if training else sc.fuse(model) for model in models]
-    features = torch.randn(len(coords), 4)
-    runs = [partial(step, model, training, features, coords) for model in models]
-    expected = runs[0]()
-    for run in runs[1:]:
-        require_close("outputs", run(), expected, 1e-4)
-    native, *others = median_seconds(runs, repeats)
+    ours, training = Ours(partial(sc.nn.BatchNorm, momentum=1.0)), job == "training"
+    inputs = torch.randn(len(coords), 4), coords
+    step(ours, False, *inputs)  # Without real statistics, outputs are little but the last bias.
+    exact = step(ours.train(training), False, *inputs)
+    runs = [partial(step, model, training, *inputs) for model in models(ours, job)]
+    # In int8 each model rounds differently, and may be about as far out as the native one.
+    tolerance = 1.5 * relative_error(runs[0](), exact) if job == "int8" else 1e-4
+    for library, run in zip(LIBRARIES, runs[1:], strict=True):
+        require_close(f"{library}'s outputs and ours", run(), exact, tolerance)
+    native, *others = median_seconds(runs, repeats if training else 3 * repeats)
     return [time / native for time in others]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("clouds", nargs="*", default=["sweep", "indoor", "aerial"])
+    parser.add_argument("--only", nargs="+", choices=JOBS, default=JOBS)
+    parser.add_argument("--sites", type=int, help="keep only so many of each cloud")
     parser.add_argument(
-        "--repeats", type=int, default=5, help="and three times as many in inference"
+        "--repeats", type=int, default=3, help="and three times as many in inference"
     )
     options = parser.parse_args()
-    print(f"{machine()}. Time over the native layers', in fused inference and in training.\n")
+    print(f"{machine()}. Time over the native layers', which for inference are fused.\n")
     print(f"| | {' | '.join(LIBRARIES)} |\n{'|---' * (1 + len(LIBRARIES))}|")
     for name in options.clouds:
-        modes = [ratios(cloud(name), False, 3 * options.repeats)]
-        modes += [ratios(cloud(name), True, options.repeats)]
-        cells = [f"{a:.2f}, {b:.2f}" for a, b in zip(*modes, strict=True)]
-        print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
+        for job in options.only:
+            row = ratios(cloud(name)[: options.sites], job, options.repeats)
+            print(f"| `{name}`, {job} | {' | '.join(f'{r:.2f}' for r in row)} |", flush=True)
 
 
 if __name__ == "__main__":
