@@ -8,6 +8,7 @@ they can cast or hook the features and put the tensor together again, with its r
 import copy
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
@@ -17,6 +18,8 @@ from .backends.streams import record_stream
 from .torch_private import ignore_backward_hook_warning, pytree
 
 Self = TypeVar("Self", bound="SparseTensorBase")
+# The attribute in which a sparse tensor, or one of a class, holds its features.
+features_name = operator.attrgetter("_features_name")
 
 
 class Structure:

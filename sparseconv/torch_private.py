@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._functorch import pyfunctorch
 from torch.autograd import forward_ad
 from torch.nn import Parameter
 from torch.nn.modules import batchnorm
@@ -130,12 +131,13 @@ class ThreadState(NamedTuple):
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         """A context in which the thread is in this state again."""
-        now = thread_state(None if self.stream is None else self.stream.device)
+        now = ThreadState(*thread_state(None if self.stream is None else self.stream.device))
         if now == self:
             yield
             return
         included, excluded = map(torch._C.DispatchKeySet.from_raw_repr, self[1:3])
         with contextlib.ExitStack() as stack:
+            stack.enter_context(pyfunctorch.temporarily_clear_interpreter_stack())
             is_inference = not included.has(torch._C.DispatchKey.ADInplaceOrView)
             stack.enter_context(torch.inference_mode(is_inference))
             stack.enter_context(torch.set_grad_enabled(self.differentiates))
@@ -151,16 +153,16 @@ class ThreadState(NamedTuple):
             yield
 
 
-def thread_state(device: torch.device | None) -> ThreadState:
-    """With the stream of this device, if it has streams."""
-    return ThreadState(
+def thread_state(device: torch.device | None) -> tuple[Any, ...]:
+    """The fields of a `ThreadState`, with the stream of this device if it has streams."""
+    return (
         torch.is_grad_enabled(),
         torch._C._dispatch_tls_local_include_set().raw_repr(),
         torch._C._dispatch_tls_local_exclude_set().raw_repr(),
-        autocast_state(),
+        autocast_state() if torch._C._is_any_autocast_enabled() else (),
         saved_tensor_hooks(),
         forward_ad._current_level,
-        torch.cuda.current_stream(device) if device and device.type == "cuda" else None,
+        torch.cuda.current_stream(device) if device is not None and device.type == "cuda" else None,
     )
 
 
@@ -322,16 +324,15 @@ def children_by_name(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def registered(module: torch.nn.Module, name: str) -> Any:
-    """`getattr`, several times sooner for a parameter, a buffer or a child, and None by default.
+def registered(module: torch.nn.Module, *names: str) -> tuple[Any, ...]:
+    """`getattr` of each name, or None, and several times faster for a parameter, buffer or child.
 
     Python finds those only after a search of the module's class has failed with an exception.
     """
-    if name in module._parameters:
-        return module._parameters[name]
-    if name in module._buffers:
-        return module._buffers[name]
-    return module._modules[name] if name in module._modules else getattr(module, name, None)
+    known, found = {**module._parameters, **module._buffers, **module._modules}, ()
+    for name in names:
+        found += (known[name] if name in known else getattr(module, name, None),)
+    return found
 
 
 def own_parameter(module: torch.nn.Module, name: str) -> Any:

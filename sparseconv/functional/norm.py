@@ -1,7 +1,7 @@
 """Normalisation over the active sites."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +11,10 @@ from ..backends.interface import RELU, Activation, FixedNorm, Running
 from ..metadata import caches_of
 from ..ops.registry import needs_derivative
 from ..tensor import SparseTensor, check_sparse
-from ..torch_private import is_ordinary_call
+from ..torch_private import is_ordinary_call, no_torch_functions, registered
 from .product import check_channels
+
+_NORM_TENSORS = "running_mean", "running_var", "weight", "bias", "num_batches_tracked"
 
 
 def batch_norm(
@@ -137,9 +139,11 @@ class Norm(NamedTuple):
 
     def apply(self, features: Tensor) -> Tensor:
         """The layer's `forward`, on [N, C] features."""
-        trace = recording.thread.trace
-        deferred = trace and trace.norm(self, features)
-        return self.compute(features, None, self.activation)[0] if deferred is None else deferred
+        if (trace := recording.thread.trace) is not None:
+            with no_torch_functions():
+                if (deferred := trace.norm(self, features)) is not None:
+                    return deferred
+        return self.compute(features, None, self.activation)[0]
 
     def compute(
         self, features: Tensor, residual: Tensor | None = None, activation: Activation | None = None
@@ -167,6 +171,18 @@ class Norm(NamedTuple):
         if activation is None or relu:
             return output, recomputation
         return activation.apply(output, inplace=True), None
+
+
+def as_norm(layer: Any) -> Norm:
+    """What a batch norm with torch's attributes computes, in its present mode."""
+    mean, variance, weight, bias, batches = registered(layer, *_NORM_TENSORS)
+    training = layer.training
+    if training and not layer.track_running_stats:
+        mean = variance = batches = None
+    settings = layer.eps, training or mean is None, layer.momentum, None
+    return Norm(
+        layer.num_features, mean, variance, weight, bias, *settings, batches if training else None
+    )
 
 
 def normalize_rows(

@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import checks, ops, recording
 from ..ops.registry import autocast, autocast_type
 from ..rulebook import Rulebook
+from ..torch_private import no_torch_functions
 
 # Views a weight as filters of [groups, outputs, inputs, taps], and a bias as a vector.
 AsOperands = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
@@ -25,10 +26,11 @@ def multiply(
 
     With no rulebook there is one tap, through which each row reads itself.
     """
-    trace = recording.thread.trace
-    deferred = trace and trace.function(weight, bias, as_operands, features, rulebook)
-    if deferred is not None:
-        return deferred
+    if (trace := recording.thread.trace) is not None:
+        with no_torch_functions():
+            deferred = trace.convolution((weight, bias, as_operands, None), features, rulebook)
+        if deferred is not None:
+            return deferred
     return product(*checked_operands(features, weight, bias, as_operands), rulebook)
 
 

@@ -1,6 +1,7 @@
 """The graph of a container or a block, from the roles of its layers."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -171,7 +172,9 @@ def own_composite(module: Module) -> Composite | None:
     """The graph that a module's `forward` runs. A subclass that keeps that `forward` has one too."""
     for base in type(module).__mro__:
         declared = DECLARATIONS.get(base)
-        if declared is not None and declared.forward is type(module).forward:
+        if declared is not None and declared.forward is inspect.getattr_static(
+            module.__class__, "forward"
+        ):
             role = declared.describe(module)
             return role if isinstance(role, Composite) else None
     return None

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from .. import recording
-from ..torch_private import empty_wrapper, pytree, swap_contents, wrap_opaque_calls
+from ..torch_private import pytree, swap_contents, wrap_opaque_calls
 from .graph import Value
+
+_DETACH = torch.ops.aten.detach.default
 
 
 class Deferred(Tensor):
@@ -18,7 +20,7 @@ class Deferred(Tensor):
     plain tensor in place, so whoever holds it holds the result.
 
     Attributes:
-        trace: the `Trace` that will compute it.
+        trace: the `Trace` that will compute it, or None if that has failed.
         value: its number in that trace's graph. An operation in place gives it another.
         result: only for C++ code that took the old contents. It is the tensor that has the new.
     """
@@ -39,7 +41,7 @@ class Deferred(Tensor):
 
         def without_gradient(each: Deferred) -> Tensor:
             result = computed(each)
-            if result.requires_grad and torch.is_grad_enabled():
+            if result.requires_grad and torch.is_grad_enabled() and func is not _DETACH:
                 raise RuntimeError(
                     "in a compiled model, native code was handed a layer's result that had yet to "
                     "be computed, and its gradient would be lost; pass it as x.contiguous()"
@@ -50,25 +52,17 @@ class Deferred(Tensor):
         return func(*args, **kwargs)
 
 
-def new_deferred(
-    shape: Any, dtype: torch.dtype, device: torch.device, trace: Any, value: Value
-) -> Deferred:
-    deferred = empty_wrapper(Deferred, shape, dtype, device)
-    deferred.trace, deferred.value = trace, value
-    return deferred
-
-
 def fill(deferred: Any, result: Any) -> None:
     """Gives `deferred` the contents and the class of `result`, which must not be used again."""
     swap_contents(deferred, result)
     del deferred.trace, deferred.value
     deferred.__class__, result.__class__ = Tensor, Deferred
-    result.result = deferred
+    result.trace, result.result = None, deferred
 
 
 def computed(deferred: Deferred) -> Tensor:
     """Its result, for a use that its own trace did not see."""
-    if type(deferred) is Deferred and deferred.result is None:
+    if type(deferred) is Deferred and deferred.trace is not None:
         deferred.trace.flush("native code or another thread")
     if type(deferred) is not Deferred:
         return deferred

@@ -131,7 +131,7 @@ def _traced_uses(trace: Trace) -> dict[int, list[_Use]]:
         makers = {step.output: step for step in flush.plan.steps}
         for step in flush.plan.steps:
             for key, node in _layers_in(step):
-                reason, source = "", flush.sources[node.output]
+                reason, source = "", flush.records[node.output][0].source
                 if node is not step.nodes[0]:
                     pass
                 elif isinstance(node.operation, Norm) and step.input not in makers:

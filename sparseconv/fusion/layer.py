@@ -7,6 +7,7 @@ from torch import Tensor
 from .. import recording
 from ..backends.precision import EXACT
 from ..rulebook import Rulebook
+from ..tensor_base import features_name
 from ..torch_private import UpgradesState, is_call_watched, no_torch_functions, registered
 from .graph import Convolution, Rule
 from .packing import Packing
@@ -38,22 +39,30 @@ class ConvolutionLayer(UpgradesState):
         return self._as_filters(weight), bias
 
     def _convolve(self, x: Any, target: Any = None) -> Any:
-        if recording.thread.trace is None:
+        trace, features = recording.thread.trace, None
+        if trace is None:
             rule, output = self._route(x, target)
         else:
             with no_torch_functions():  # The trace need not see the work on coordinates.
                 rule, output = self._route(x, target)
-        name = output._features_name
-        features = x.__dict__[name]
-        output.__dict__[name] = rule(features) if callable(rule) else self._multiply(features, rule)
+                if rule is None or type(rule) is Rulebook:
+                    fields = (
+                        *registered(self, self._weight_name, "bias"),
+                        self._as_operands,
+                        self._packing,
+                    )
+                    features = trace.convolution(fields, x.__dict__[features_name(x)], rule)
+        if features is None:
+            given = x.__dict__[features_name(x)]
+            features = rule(given) if callable(rule) else self._multiply(given, rule)
+        output.__dict__[features_name(x)] = features
         return output
 
     def _multiply(self, features: Tensor, rulebook: Rulebook | None) -> Tensor:
-        parameters = registered(self, self._weight_name), registered(self, "bias")
-        convolution = Convolution(*parameters, self._as_operands, self._packing)
-        trace = recording.thread.trace
-        deferred = None if trace is None else trace.convolution(convolution, features, rulebook)
-        return convolve(convolution, features, rulebook) if deferred is None else deferred
+        """The layer's product, at once. A rule that is a function may call this."""
+        if recording.thread.trace is not None:
+            recording.thread.trace.flush("a convolution on repeated sites")
+        return convolve(as_convolution(self), features, rulebook)
 
     def __repr__(self) -> str:
         if self._packing is None:
@@ -65,7 +74,7 @@ class ConvolutionLayer(UpgradesState):
 
 def as_convolution(layer: ConvolutionLayer) -> Convolution:
     """Its role in a graph."""
-    parameters = weight_of(layer), registered(layer, "bias")
+    parameters = registered(layer, layer._weight_name, "bias")
     options = layer._packing, layer._route, layer._needs_floats
     return Convolution(*parameters, layer._as_operands, *options)
 
@@ -80,7 +89,7 @@ def start_packing(layer: ConvolutionLayer) -> None:
 
 
 def weight_of(layer: ConvolutionLayer) -> Tensor:
-    return registered(layer, layer._weight_name)
+    return getattr(layer, layer._weight_name)
 
 
 def filters_of(layer: ConvolutionLayer) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from .. import recording
+from ..torch_private import saved_tensor_hooks
 from .builder import EagerBuilder, GraphBuilder
 from .executor import Plan, execute
 from .graph import Value
@@ -32,9 +33,12 @@ class _Plans:
 
 def run(owner: object, role: Composite, *inputs: Any) -> Any:
     """The `forward` of a container or a block: what calling each of its layers would give."""
-    if recording.thread.trace is not None:
-        # Each layer records itself, so that it can fuse with what the caller does next.
-        return role.build(EagerBuilder(), role.layers, *inputs)
+    if (trace := recording.thread.trace) is not None:
+        if saved_tensor_hooks() == trace.hooks:
+            # Each layer records itself, so that it can fuse with what the caller does next.
+            return role.build(EagerBuilder(), role.layers, *inputs)
+        trace.flush("a checkpoint")
+        return trace.unrecorded(run, (owner, role, *inputs), {})
     conditions = current_conditions()
     if conditions is None:
         planned = _plan(role, len(inputs), None)

@@ -13,6 +13,7 @@ from torch.nn import Module
 
 from ..backends.interface import Activation
 from ..functional.norm import Norm
+from ..tensor_base import features_name
 from .graph import Convolution, Identity, Sum
 
 
@@ -78,7 +79,7 @@ def declare_library(
     with_features: Callable[[Any, Tensor], Any],
     adds_by_row: Callable[[Any, Any], bool],
 ) -> None:
-    LIBRARIES[tensor] = Library(tensor, tensor._features_name, with_features, adds_by_row)
+    LIBRARIES[tensor] = Library(tensor, features_name(tensor), with_features, adds_by_row)
 
 
 def declare(

@@ -27,6 +27,7 @@ def convolve(
     activation: Activation | None = None,
 ) -> Tensor:
     weight, bias, as_operands, packing = convolution[:4]
+    given = features
     features, filters, bias = checked_operands(features, weight, bias, as_operands)
     # A traced graph may be differentiated later, so there only a fused layer takes an epilogue.
     if needs_derivative(features, filters, bias) or not (
@@ -35,7 +36,9 @@ def convolve(
         return finish(product(features, filters, bias, rulebook), norm, residual, activation)
 
     precision = EXACT if packing is None else packing.precision
-    operands = features, filters, rulebook, precision, _packed(convolution, features, filters)
+    # A depthwise layer with several outputs for each input has had its filters rearranged.
+    prepared = _packed(convolution, features) if features.shape[1] == given.shape[1] else None
+    operands = features, filters, rulebook, precision, prepared
     if needs_derivative(residual) or not (norm is None or norm.is_fixed()):
         return finish(ops.fused_multiply(*operands, Epilogue(bias)), norm, residual, activation)
     epilogue = Epilogue(bias, None if norm is None else norm.fixed(), activation)
@@ -52,7 +55,7 @@ def finish(
     return features if activation is None else activation.apply(features, inplace=True)
 
 
-def _packed(convolution: Convolution, features: Tensor, filters: Tensor) -> PreparedWeight | None:
+def _packed(convolution: Convolution, features: Tensor) -> PreparedWeight | None:
     weight, _, as_operands, packing = convolution[:4]
     if packing is None or torch.compiler.is_compiling():
         return None

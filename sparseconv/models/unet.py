@@ -123,7 +123,7 @@ class _Stage(nn.SparseModule):
 
 
 def _as_composite(stage: _Stage) -> Composite:
-    return Composite(_build_down, tuple(registered(stage, name) for name in _PARTS))
+    return Composite(_build_down, registered(stage, *_PARTS))
 
 
 def _build_down(graph: Builder, layers: tuple[Any, ...], x: Any) -> Any:

@@ -68,7 +68,7 @@ class ResidualBlock(UpgradesState, SparseModule):
 
 
 def _as_composite(block: ResidualBlock) -> Composite:
-    return Composite(_build, tuple(registered(block, name) for name in _PARTS))
+    return Composite(_build, registered(block, *_PARTS))
 
 
 def _build(graph: Builder, layers: tuple[Any, ...], x: Any) -> Any:

@@ -1,16 +1,13 @@
 """Normalisation layers."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from .. import checks, functional
-from ..functional.norm import Norm
+from ..functional.norm import as_norm
 from ..functional.product import check_channels
 from ..fusion.roles import declare
 from ..tensor import SparseTensor, check_sparse
-from ..torch_private import registered
 from .module import Device, SparseModule
 from .rowwise import OnFeatures
 
@@ -24,17 +21,6 @@ class BatchNorm(OnFeatures, torch.nn.BatchNorm1d):
 
     def _on_rows(self, features: Tensor) -> Tensor:
         return as_norm(self).apply(features)
-
-
-def as_norm(layer: Any) -> Norm:
-    """What a batch norm with torch's attributes computes, in its present mode."""
-    training, mean, variance, batches = layer.training, None, None, None
-    if not training or layer.track_running_stats:
-        mean, variance = registered(layer, "running_mean"), registered(layer, "running_var")
-        batches = registered(layer, "num_batches_tracked") if training else None
-    tensors = mean, variance, registered(layer, "weight"), registered(layer, "bias")
-    settings = layer.eps, training or mean is None, layer.momentum
-    return Norm(layer.num_features, *tensors, *settings, None, batches)
 
 
 declare([BatchNorm], as_norm, takes=(SparseTensor, Tensor))

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, distributed
 
 from .. import checks
-from ..functional.norm import Norm
+from ..functional.norm import Norm, as_norm
 from ..functional.sync_norm import normalize_together
 from ..fusion.roles import declare
 from ..tensor import SparseTensor
 from ..torch_private import BatchNormBase, BatchNormOfAnyRank, children_by_name
 from .module import Device
-from .norm import BatchNorm, as_norm
+from .norm import BatchNorm
 
 
 class SyncBatchNorm(BatchNorm):

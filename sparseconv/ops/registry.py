@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from .. import recording
 from ..torch_private import (
     in_forward_mode,
     in_func_transform,
@@ -34,7 +35,7 @@ def operator(shapes: Operator) -> Callable[[Operator], Operator]:
         name, op = _define(function, shapes)
 
         def call(*arguments: Any, **extras: Any) -> Any:
-            if not is_ordinary_call(*arguments):
+            if not (is_ordinary_call(*arguments) or _is_ordinary_once_computed(arguments)):
                 return _dispatch(op, arguments)
             if is_profiling():
                 with torch.profiler.record_function(name):
@@ -100,7 +101,7 @@ def differentiable(
             return function(*arguments, **extras)
 
         def call(*arguments: Any, **extras: Any) -> Any:
-            if not is_ordinary_call(*arguments):
+            if not (is_ordinary_call(*arguments) or _is_ordinary_once_computed(arguments)):
                 return _dispatch(transformable.apply if in_func_transform() else op, arguments)
             if is_profiling():
                 with torch.profiler.record_function(name):
@@ -163,6 +164,14 @@ def _define(function: Operator, shapes: Operator, has_derivative: bool = False) 
     defined = torch.library.custom_op(f"sparseconv::{name}", kernel, mutates_args=(), tags=tags)
     defined.register_fake(shapes)
     return f"sparseconv::{name}", getattr(torch.ops.sparseconv, name).default
+
+
+def _is_ordinary_once_computed(arguments: tuple[Any, ...]) -> bool:
+    """In a compiled model an argument may be a deferred result, which this turns into a tensor."""
+    if recording.thread.trace is None:
+        return False
+    recording.thread.trace.flush("one of sparseconv's other layers")
+    return is_ordinary_call(*arguments)
 
 
 def _dispatch(op: Operator, arguments: tuple[Any, ...]) -> Any:

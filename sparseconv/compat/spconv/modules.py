@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from ...backends.interface import RELU
+from ...functional.norm import as_norm
 from ...fusion import graph
 from ...fusion.builder import in_turn
 from ...fusion.layer import ConvolutionLayer
 from ...fusion.modules import run
 from ...fusion.roles import Composite, RowRule, declare, declare_library
-from ...nn.norm import as_norm
 from ...nn.single_row import call_on_rows
 from ...nn.sync import SPARSE_AFTER_CONVERSION, as_norm_outside_training
 from ...torch_private import children_by_name

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ... import functional as native
 from ...backends.interface import RELU, SILU, leaky_relu
+from ...functional.norm import as_norm
 from ...functional.product import check_channels
 from ...fusion.roles import declare
-from ...nn.norm import as_norm
 from ...nn.single_row import call_on_rows
 from ...nn.sync import SPARSE_AFTER_CONVERSION, as_norm_outside_training
 from . import functions
