@@ -122,20 +122,22 @@ class ThreadState(NamedTuple):
 
     differentiates: bool
     included_keys: int
-    excluded_keys: int
     autocast: tuple[tuple[str, torch.dtype], ...]
     hooks: Any
     forward_level: int
     stream: Any  # the current CUDA stream of one device, or None
+    excluded_keys: int  # The fields above imply these, except inside an operator.
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         """A context in which the thread is in this state again."""
-        now = ThreadState(*thread_state(None if self.stream is None else self.stream.device))
+        now = restorable_state(None if self.stream is None else self.stream.device)
         if now == self:
             yield
             return
-        included, excluded = map(torch._C.DispatchKeySet.from_raw_repr, self[1:3])
+        included, excluded = map(
+            torch._C.DispatchKeySet.from_raw_repr, (self.included_keys, self.excluded_keys)
+        )
         with contextlib.ExitStack() as stack:
             stack.enter_context(pyfunctorch.temporarily_clear_interpreter_stack())
             is_inference = not included.has(torch._C.DispatchKey.ADInplaceOrView)
@@ -153,12 +155,15 @@ class ThreadState(NamedTuple):
             yield
 
 
+def restorable_state(device: torch.device | None) -> ThreadState:
+    return ThreadState(*thread_state(device), torch._C._dispatch_tls_local_exclude_set().raw_repr())  # type: ignore[call-arg]
+
+
 def thread_state(device: torch.device | None) -> tuple[Any, ...]:
-    """The fields of a `ThreadState`, with the stream of this device if it has streams."""
+    """All but the last field of a `ThreadState`, with the stream of this device if it has streams."""
     return (
         torch.is_grad_enabled(),
         torch._C._dispatch_tls_local_include_set().raw_repr(),
-        torch._C._dispatch_tls_local_exclude_set().raw_repr(),
         autocast_state() if torch._C._is_any_autocast_enabled() else (),
         saved_tensor_hooks(),
         forward_ad._current_level,

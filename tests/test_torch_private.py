@@ -178,8 +178,8 @@ def test_a_registered_attribute_is_what_getattr_gives():
     model.absent = None
     for module in (model, *model):
         for name in {"absent", "weight", "bias", "running_mean", "eps"} & set(dir(module)):
-            assert_close(private.registered(module, name), getattr(module, name))
-    assert private.registered(model, "0") is model[0]
+            assert_close(private.registered(module, name)[0], getattr(module, name))
+    assert private.registered(model, "0", "absent") == (model[0], None)
 
 
 def test_an_export_keeps_its_checks_and_leaves_untraced_tensors_real():

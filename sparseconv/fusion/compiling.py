@@ -1,11 +1,10 @@
 """`compile`: the same model, with its `forward` traced and fused."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
-from torch.nn import BatchNorm1d, Module
+from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import checks, recording
@@ -14,7 +13,7 @@ from ..ops.registry import is_eager
 from ..torch_private import uncompiled
 from .deferred import watch_opaque_calls
 from .precision import check_precision, choose_precisions
-from .torch_rules import call_batch_norm
+from .shortcuts import shortcuts
 from .traced_plans import TracedPlans
 from .tracing import Trace
 
@@ -137,12 +136,8 @@ def _traced(model: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> 
     state.plans.count_call()
     trace = recording.thread.trace = Trace(state.plans, model)
     try:
-        BatchNorm1d.__call__ = call_batch_norm  # type: ignore[method-assign]
-        with trace:
+        with shortcuts(), trace:
             return forward(*args, **kwargs)
     finally:
-        if outer is None:
-            with contextlib.suppress(AttributeError):  # Another thread's call has ended.
-                del BatchNorm1d.__call__
         recording.thread.trace, state.trace = outer, trace
         trace.finish()

@@ -28,6 +28,11 @@ class Deferred(Tensor):
     trace: Any
     value: Value
     result: Tensor | None = None
+    # As plain attributes these are read often, and with no call of `__torch_function__`.
+    shape: Any = None
+    dtype: Any = None
+    device: Any = None
+    ndim, layout = 2, torch.strided
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -55,8 +60,11 @@ class Deferred(Tensor):
 def fill(deferred: Any, result: Any) -> None:
     """Gives `deferred` the contents and the class of `result`, which must not be used again."""
     swap_contents(deferred, result)
-    del deferred.trace, deferred.value
-    deferred.__class__, result.__class__ = Tensor, Deferred
+    result.__class__ = Deferred
+    for name in "shape", "dtype", "device", "trace", "value":
+        result.__dict__[name] = deferred.__dict__[name]
+        del deferred.__dict__[name]
+    deferred.__class__ = Tensor
     result.trace, result.result = None, deferred
 
 

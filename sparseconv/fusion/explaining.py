@@ -168,8 +168,8 @@ def _container_uses(model: Module) -> dict[int, list[_Use]]:
     """By the plan of the outermost container or block that has each layer in its graph."""
     uses: dict[int, list[_Use]] = {}
     for module in model.modules():
-        role = own_composite(module) if _fuses_when_called(module) else None
-        steps = () if role is None else outline(role).steps
+        role = own_composite(module)
+        steps = outline(role).steps if role and _fuses_when_called(module) else ()
         makers, found = {step.output: step for step in steps}, {}
         for step in steps:
             for key, node in _layers_in(step):

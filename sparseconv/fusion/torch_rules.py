@@ -9,16 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import BatchNorm1d, functional
+from torch.nn import functional
 
-from .. import recording
 from ..backends import placement
 from ..backends.interface import GELUS, RELU, SILU, leaky_relu
-from ..functional.norm import Norm, as_norm
+from ..functional.norm import Norm
 from ..functional.product import linear_operands
 from ..ops.registry import autocast_type, needs_derivative
-from ..torch_private import no_torch_functions
-from .builder import is_declared
 from .deferred import Deferred
 
 
@@ -80,25 +77,6 @@ def _batch_norm(
     given = running_mean if weight is None else weight
     channels = input.shape[1] if given is None else given.numel()
     return trace.norm(Norm(channels, *vectors, eps, bool(training), momentum), input)
-
-
-def call_batch_norm(layer: Any, *args: Any, **kwargs: Any) -> Any:
-    """`BatchNorm1d.__call__` while a trace runs.
-
-    It records what the layer's `forward` would, in a third of the time.
-    """
-    trace = recording.thread.trace
-    if trace is not None and len(args) == 1 and type(args[0]) is Deferred and is_declared(layer):
-        with no_torch_functions():
-            is_usual = not kwargs and (args[0].shape[0] > 1 or not layer.training)
-            result = (
-                trace.norm(as_norm(layer), args[0])
-                if is_usual and type(layer) is BatchNorm1d
-                else None
-            )
-        if result is not None:
-            return result
-    return super(BatchNorm1d, layer).__call__(*args, **kwargs)
 
 
 def _linear(trace: Any, input: Any, weight: Any, bias: Any = None, out: Any = None) -> Any:

@@ -15,6 +15,7 @@ from ..backends.precision import EXACT
 from ..functional.norm import Norm
 from ..functional.product import linear_operands
 from ..ops.registry import autocast_type
+from ..torch_private import no_torch_functions
 from .executor import Plan
 from .graph import Concatenation, Convolution, Graph, Node, Sum, Value
 from .packing import Packing
@@ -89,8 +90,7 @@ class TracedPlans:
         if type(weight) not in _PARAMETERS or not (bias is None or type(bias) in _PARAMETERS):
             return "its weight or bias is computed on each call"
         key = (
-            id(weight),
-            id(bias),
+            *map(id, fields[:2]),
             as_operands,
             packing,
             weight.shape,
@@ -123,12 +123,15 @@ class TracedPlans:
         if call is None:
             if not {type(each) for each in tensors} <= {*_PARAMETERS, Tensor, type(None)}:
                 return "its parameters are not plain tensors"
-            if not norm.suits((0, *given[0]), *given[1:]):
+            with no_torch_functions():
+                suits = norm.suits((0, *given[0]), *given[1:])
+                is_lasting = all(each is None or each.is_leaf for each in tensors)
+            if not suits:
                 return _MISFIT
             kept = [each for each in (mean, variance, batches) if each is not None]
             statistics = dict.fromkeys(map(id, kept), norm.by_batch)
             call = LayerCall(norm, channels, given[1], statistics, users_line())
-            if all(each is None or each.is_leaf for each in tensors):  # Others hold a graph.
+            if is_lasting:  # A computed tensor holds its graph.
                 self._known[key] = call
         return call
 

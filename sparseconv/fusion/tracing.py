@@ -21,11 +21,11 @@ from ..backends.interface import Activation
 from ..functional.norm import Norm
 from ..rulebook import Rulebook
 from ..torch_private import (
-    ThreadState,
     TransparentMode,
     empty_wrapper,
     is_ordinary_call,
     no_torch_functions,
+    restorable_state,
     saved_tensor_hooks,
     thread_state,
 )
@@ -57,8 +57,8 @@ class Flush(NamedTuple):
 class Trace(TransparentMode):
     """One call of a compiled model.
 
-    A method that records returns the result, or None if its caller has to compute that. It must be
-    called with torch functions disabled.
+    A method that records returns the result, or None if its caller has to compute that. Unless
+    its operands are deferred, it must be called with torch functions disabled.
 
     Attributes:
         hooks: those on saved tensors when the call began. Under others nothing is recorded, since a
@@ -193,6 +193,7 @@ class Trace(TransparentMode):
         result = overwritten
         if result is None:
             result = empty_wrapper(Deferred, shape, dtype, device)
+            result.shape, result.dtype, result.device = torch.Size(shape), dtype, device
             result.trace, self._deferred[self._last] = self, weakref.ref(result)
         result.value = self._last
         return result
@@ -214,7 +215,7 @@ class Trace(TransparentMode):
             self._start_graph()
             outer, recording.thread.trace = recording.thread.trace, None
             try:
-                with ThreadState(*self._state).restored():
+                with self._restorable.restored():
                     plan = self.plans.plan(records, outputs, self._conditions, self._model)
                     execute(plan, values)
             except BaseException:
@@ -248,6 +249,7 @@ class Trace(TransparentMode):
                 and placement.any_capture() == self._was_capturing
                 and not self._shares_parameters
             )
+            self._restorable = restorable_state(device)
             self._state, self._conditions = state, current_conditions() if is_open else None
         return self._conditions
 

@@ -12,7 +12,7 @@ from ..functional.product import check_channels, parameter
 from ..fusion import graph
 from ..fusion.roles import Role, Wrapper, declare
 from ..ops.registry import autocast
-from ..tensor import SparseTensor
+from ..tensor import SparseTensor, trusted_tensor
 from ..torch_private import UpgradesState
 from .module import SparseModule
 from .single_row import call_on_rows
@@ -23,11 +23,15 @@ class OnFeatures(SparseModule):
 
     def forward(self, x: Any) -> Any:
         if isinstance(x, SparseTensor):
-            return x.with_features(self._on_rows(x.features))
+            features = self._on_rows(x.features)
+            return x if features is x.features else self._with_features(x, features)
         return self._on_rows(x)
 
     def _on_rows(self, features: Tensor) -> Tensor:
         return super().forward(features)
+
+    def _with_features(self, x: SparseTensor, features: Tensor) -> SparseTensor:
+        return trusted_tensor(features, x.metadata)
 
 
 class RowWise(OnFeatures, UpgradesState):
@@ -40,6 +44,9 @@ class RowWise(OnFeatures, UpgradesState):
 
     def _on_rows(self, features: Tensor) -> Tensor:
         return call_on_rows(self.module, features)
+
+    def _with_features(self, x: SparseTensor, features: Tensor) -> SparseTensor:
+        return x.with_features(features)  # The module may have changed the rows.
 
     def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:
         """Also loads what was saved before the module was wrapped."""
@@ -76,7 +83,9 @@ class Mish(OnFeatures, torch.nn.Mish): ...
 class PReLU(OnFeatures, torch.nn.PReLU): ...
 
 
-class ReLU(OnFeatures, torch.nn.ReLU): ...
+class ReLU(OnFeatures, torch.nn.ReLU):
+    def _on_rows(self, features: Tensor) -> Tensor:
+        return torch.relu_(features) if self.inplace else torch.relu(features)
 
 
 class ReLU6(OnFeatures, torch.nn.ReLU6): ...

@@ -30,7 +30,7 @@ def features_of(y):
 
 
 def layer_by_layer(model, x):
-    """Under a global hook no layer is merged. tests/nn/test_merging.py shows that."""
+    """Under a global hook no layer is fused. test_container_fusion.py shows that."""
     model.eval()
     with torch.nn.modules.module.register_module_forward_hook(lambda *_: None), torch.no_grad():
         return features_of(model(x))
@@ -215,8 +215,11 @@ def test_print_shows_what_is_folded_and_no_more():
     block.norm1.register_forward_hook(lambda *_: None)
     fused = sc.fuse(block)
     assert repr(fused.conv1).endswith("[fused: packed]")
-    assert repr(fused.conv2).endswith("[fused: packed, BatchNorm, sum, ReLU]")
-    assert repr(fused.shortcut[0]).endswith("[fused: packed, BatchNorm]")
+    assert repr(fused.conv2).endswith("[fused: packed, BatchNorm]")
+    assert repr(fused.shortcut[0]).endswith("[fused: packed, BatchNorm, sum, ReLU]")
+    fused.norm2.register_forward_hook(lambda *_: None)
+    fused.double()(cloud())
+    assert repr(fused.conv2).endswith("[fused: packed]")
 
 
 def test_a_fused_model_copies_casts_and_compiles():

@@ -15,8 +15,9 @@ import sparseconv.compat.minkowski as ME
 import sparseconv.compat.sparseconvnet as scn
 import sparseconv.compat.spconv as spconv
 from sparseconv import nn
-from sparseconv.backends import cpu, cpu_weights, placement
+from sparseconv.backends import cpu, cpu_convolution, placement
 from sparseconv.compat.minkowski.modules.resnet_block import BasicBlock
+from sparseconv.fusion import preparing
 
 TOLERANCES = {"bfloat16": 0.01, "int8": 0.04}
 
@@ -76,7 +77,7 @@ NETWORKS = {
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_a_network_is_near_float32_and_the_same_with_and_without_words(
+def test_a_network_is_near_float32_and_the_same_with_and_without_fused_requantisation(
     monkeypatch, precision, name
 ):
     model, x = disturbed(NETWORKS[name]()).float(), cloud()
@@ -84,20 +85,30 @@ def test_a_network_is_near_float32_and_the_same_with_and_without_words(
     found = fused(x).features
     assert found.dtype == torch.float32
     assert 1e-6 < error(found, sc.fuse(model)(x).features) < TOLERANCES[precision]
-    monkeypatch.setattr(cpu_weights, "wanted_by", lambda *_: None)
-    assert torch.equal(found, fused(x).features)
+    monkeypatch.setattr(preparing, "_takers_of_one_format", lambda *_: [])
+    assert torch.equal(found, copy.deepcopy(fused)(x).features)
 
 
-def test_within_blocks_rows_are_rounded_as_they_are_stored(monkeypatch, precision):
-    blocks = conv(), conv(), nn.ResidualBlock(16, 32), nn.ResidualBlock(32, 32)
-    fused, passes, encoded = (
-        sc.fuse(nn.Sequential(*blocks), precision=precision),
-        [],
-        cpu_weights.encoded,
-    )
-    monkeypatch.setattr(cpu_weights, "encoded", lambda *given: passes.append(1) or encoded(*given))
-    fused(cloud())
-    assert len(passes) == 1  # for the rows of the exact stem
+@pytest.mark.parametrize("front_end", [sc.fuse, sc.compile])
+@torch.no_grad()
+def test_between_layers_activations_are_quantised_as_they_are_stored(
+    monkeypatch, precision, front_end
+):
+    model = sc.models.UNet(16, 3, stem_channels=16, down_channels=[32]).eval()
+    fast, calls = front_end(model, precision=precision), []
+    call = cpu_convolution._Convolution.__call__
+
+    def watched(kernel, features, *others):
+        floats, quantized = call(kernel, features, *others)
+        calls.append((isinstance(features, torch.Tensor), floats is not None))
+        return floats, quantized
+
+    monkeypatch.setattr(cpu_convolution._Convolution, "__call__", watched)
+    fast(cloud())
+    # The stem is exact. `fuse` plans each of the two stages by itself.
+    assert sum(reads_floats for reads_floats, _ in calls) == (3 if front_end is sc.fuse else 2)
+    # Floats are needed by two sums, by the concatenation and by the head.
+    assert sum(writes_floats for _, writes_floats in calls) == (6 if front_end is sc.fuse else 5)
 
 
 def test_a_hook_sees_float32_numbers(precision):
@@ -108,26 +119,21 @@ def test_a_hook_sees_float32_numbers(precision):
     assert_close(seen, [fused[1](fused[0](x)).features])
 
 
-def test_a_layer_that_changes_while_its_block_runs_is_an_error_and_not_nan(precision):
-    fused = sc.fuse(fork(nn.Sequential(conv(), nn.Identity()), conv()), precision=precision)
+@pytest.mark.parametrize("change", ["hook", "weight", "bias"])
+def test_a_layer_may_be_changed_while_its_block_runs(precision, change):
+    def edit(layer):
+        if change == "hook":
+            layer.register_forward_hook(lambda _, __, y: -y)
+        else:
+            getattr(layer, change).data = -getattr(layer, change).data
+
+    model, x = fork(nn.Sequential(conv(), nn.Identity()), conv()), cloud()
+    fused, expected = (sc.fuse(model, precision=precision) for _ in range(2))
     first, second = fused[2]
-    first[1].register_forward_hook(
-        lambda *_: second.register_forward_hook(lambda *_: None) and None
-    )
-    with pytest.raises(RuntimeError, match="changed while its block ran"):
-        fused(cloud())
-
-
-def test_a_layer_takes_its_words_though_another_thread_has_packed_it_anew(monkeypatch, precision):
-    fused, x = sc.fuse(nn.Sequential(conv(), conv(), conv()), precision=precision), cloud()
-    expected, hand_over = fused(x).features, cpu_weights.hand_over
-
-    def interrupted(*given):
-        fused[2]._packing.packed = None
-        return hand_over(*given)
-
-    monkeypatch.setattr(cpu_weights, "hand_over", interrupted)
-    assert torch.equal(fused(x).features, expected)
+    first[1].register_forward_hook(lambda *_: edit(second))
+    edit(expected[2][1])
+    assert_close(fused(x).features, expected(x).features, atol=0.02, rtol=0)
+    assert error(fused.forward(x).features, expected(x).features) > 0.1  # Two edits cancel.
 
 
 def test_a_sample_does_not_depend_on_its_batch_mates(precision):
