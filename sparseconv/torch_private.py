@@ -10,17 +10,18 @@ import operator
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch._functorch import pyfunctorch
+from torch._functorch import pyfunctorch, vmap
 from torch.autograd import forward_ad
 from torch.nn import Parameter
 from torch.nn.modules import batchnorm
 from torch.nn.modules import module as global_state
 from torch.utils import _device, _python_dispatch, _pytree, checkpoint, hooks
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 pytree = _pytree
 BatchNormBase = batchnorm._BatchNorm
 ASSERTION = torch.ops.aten._assert_scalar.default  # what `check_when_run` leaves in a graph
@@ -273,12 +274,25 @@ hooks_of = operator.attrgetter(
 registries_of = operator.attrgetter("__dict__", "_modules", "_parameters", "_buffers")
 
 
+def hidden_from_compiler(function: Function) -> Function:
+    """As `torch.compiler.disable`, which would import the compiler."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable, function._torchdynamo_disable_msg = True, None  # type: ignore[attr-defined]
+    return function
+
+
 def wrap_opaque_calls(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Wraps the calls that take tensors into C++ with no `__torch_function__`.
 
-    They are those of custom autograd functions and of TorchScript functions.
+    They are those of custom autograd functions, TorchScript functions, `vmap` and checkpoints.
     """
     base: Any = torch.autograd.function._SingleLevelFunction
+    vmap._flat_vmap = wrap(vmap._flat_vmap)
+    frame: Any = checkpoint._CheckpointFrame
+    if hasattr(frame, "save_inputs"):  # Earlier releases use an autograd function.
+        frame.save_inputs = wrap(frame.save_inputs)
     base.apply = classmethod(wrap(vars(torch._C._FunctionBase)["apply"]))
     torch._C.ScriptFunction.__call__ = wrap(torch._C.ScriptFunction.__call__)  # type: ignore[method-assign]
 

@@ -81,14 +81,14 @@ def computed(deferred: Deferred) -> Tensor:
 
 @functools.cache
 def watch_opaque_calls() -> None:
-    """Makes custom autograd functions and TorchScript run on computed tensors, and unrecorded."""
+    """Makes custom autograd functions, TorchScript and `vmap` run on computed tensors, and unrecorded."""
 
     def wrap(function: Any) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
             trace = recording.thread.trace
             if trace is None:
                 return function(*args, **kwargs)
-            trace.flush("a custom autograd function or TorchScript")
+            trace.flush("a checkpoint, a custom autograd function, TorchScript or vmap")
             return trace.unrecorded(function, args, kwargs)
 
         return call

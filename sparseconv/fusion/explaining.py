@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch.nn import Linear, Module
 
 from .. import checks
+from ..backends.interface import RELU, Activation
 from ..backends.precision import EXACT, precision_for
 from ..functional.norm import Norm
 from ..torch_private import BatchNormBase, is_call_watched
@@ -88,7 +89,7 @@ def explain(model: Module, *example: Any, **keywords: Any) -> Explanation:
         for step, reason, source in uses.get(id(tensor), [unseen]):
             precision, why = ("", None) if _is_norm(layer) else _precision(step, tensor)
             reasons = reason, why or (unrounded.get(layer) if precision == EXACT else None)
-            names = [node.name for node in step.nodes if node.name] if step else []
+            names = _fused_names(step) if step else []
             fused = " + ".join(names) if len(names) > 1 else ""
             place = "" if source is None else f"{source[0]}:{source[1]}"
             title = name or type(layer).__name__
@@ -96,8 +97,24 @@ def explain(model: Module, *example: Any, **keywords: Any) -> Explanation:
     return Explanation(rows)
 
 
-_UNSEEN = "it was not called on a matrix of features, or only inside a custom autograd function"
+_UNSEEN = (
+    "the call did not reach its own `forward` with a matrix, outside any custom autograd function"
+)
 _LINEAR = "torch runs a linear layer that needs a gradient or autocast, or is not rounded on a GPU"
+
+
+def _fused_names(step: Step) -> list[str]:
+    """A norm's own kernel applies no activation but a ReLU, so there torch applies the others."""
+    fused, nodes = step.fused, step.nodes
+    norm = getattr(fused, "norm", None)
+    is_epilogue = isinstance(fused, FusedConvolution) and not (
+        fused.learns or (norm and norm.by_batch)
+    )
+    if not is_epilogue:
+        nodes = tuple(
+            n for n in nodes if not isinstance(n.operation, Activation) or n.operation == RELU
+        )
+    return [node.name for node in nodes if node.name]
 
 
 def _is_norm(layer: Any) -> bool:

@@ -37,6 +37,23 @@ class Convolution(NamedTuple):
     is_linear: bool = False  # whether it stands for `torch.nn.functional.linear`
 
 
+class Elementwise(NamedTuple):
+    """A traced activation that no kernel of ours has.
+
+    Recording it keeps the graph going, so the layers before it can still fuse.
+    """
+
+    function: Callable[..., Tensor]
+    options: tuple[tuple[str, Any], ...]
+
+    def apply(self, features: Tensor) -> Tensor:
+        return self.function(features, **dict(self.options))
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+
 class Sum(NamedTuple):
     """Adds two values."""
 
@@ -55,7 +72,7 @@ class Call:
     """Anything else. It may read or change its inputs, and any layer."""
 
 
-Operation = Convolution | Norm | Sum | Activation | Concatenation | Identity | Call
+Operation = Convolution | Norm | Sum | Activation | Elementwise | Concatenation | Identity | Call
 
 
 class Node(NamedTuple):

@@ -42,7 +42,7 @@ class Guard:
         packed: Sequence[tuple[Tensor, WeightSample | None]] = (),
     ) -> None:
         self._modules = [*modules, *called]
-        self._classes = list({type(each) for each in self._modules})
+        self._classes = list({type(each) for each in modules})
         registries = [registry for each in modules for registry in registries_of(each)]
         hooks = [registry for each in self._modules for registry in hooks_of(each)]
         self._sized = [*registries, *hooks, *GLOBAL_HOOKS]

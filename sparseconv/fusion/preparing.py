@@ -74,6 +74,8 @@ def prepare_steps(steps: list[Step], conditions: Conditions) -> list[Step]:
             fused[place] = FusedConcatenation(
                 format, fused[takers[0]].inputs, fused[takers[0]].device
             )
+        else:
+            format = None
         for each in takers:
             fused[each] = fused[each]._replace(reads_quantized=format is not None)
     return [step._replace(fused=each) for step, each in zip(steps, fused, strict=True)]

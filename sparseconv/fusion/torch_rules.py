@@ -4,6 +4,7 @@ A rule takes the trace and the function's arguments. It returns the result, or N
 has to run as it is.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from ..functional.norm import Norm
 from ..functional.product import linear_operands
 from ..ops.registry import autocast_type, needs_derivative
 from .deferred import Deferred
+from .graph import Elementwise
 
 
 def _relu(trace: Any, input: Any, inplace: bool = False) -> Any:
@@ -41,6 +43,14 @@ def _gelu(trace: Any, input: Any, approximate: str = "none", out: Any = None) ->
     if out is not None or approximate not in GELUS:
         return None
     return trace.activation(GELUS[approximate], input, False)
+
+
+def _elementwise(
+    function: Any, trace: Any, input: Any = None, *more: Any, inplace: bool = False, **options: Any
+) -> Any:
+    if more or not all(isinstance(each, (int, float)) for each in options.values()):
+        return None
+    return trace.activation(Elementwise(function, tuple(options.items())), input, inplace)
 
 
 def _add(trace: Any, input: Any = None, other: Any = None, *more: Any, **options: Any) -> Any:
@@ -115,7 +125,12 @@ def _float(trace: Any, input: Any, **options: Any) -> Any:
     return _to(trace, input, torch.float32, **options)
 
 
+_ELEMENTWISE = [
+    *(getattr(functional, name) for name in "celu elu hardswish hardtanh mish relu6 selu".split()),
+    *(torch.sigmoid, torch.tanh, Tensor.sigmoid, Tensor.tanh),
+]
 RULES: dict[Any, Callable[..., Any]] = {
+    **{function: functools.partial(_elementwise, function) for function in _ELEMENTWISE},
     **dict.fromkeys([functional.relu, torch.relu, Tensor.relu], _relu),
     **dict.fromkeys([torch.relu_, Tensor.relu_], _relu_in_place),
     **dict.fromkeys([torch.add, Tensor.add], _add),  # `+` arrives as the second.

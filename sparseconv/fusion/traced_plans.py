@@ -17,7 +17,7 @@ from ..functional.product import linear_operands
 from ..ops.registry import autocast_type
 from ..torch_private import no_torch_functions
 from .executor import Plan
-from .graph import Concatenation, Convolution, Graph, Node, Sum, Value
+from .graph import Concatenation, Convolution, Elementwise, Graph, Node, Sum, Value
 from .packing import Packing
 from .planner import make_plan
 from .precision import choose_precisions
@@ -49,7 +49,7 @@ class LayerCall:
 
 
 # A traced operation and its inputs. Equal graphs of these share a plan, whatever their rows.
-Record = tuple[LayerCall | Activation | Sum | Concatenation, tuple[Value, ...]]
+Record = tuple[LayerCall | Activation | Elementwise | Sum | Concatenation, tuple[Value, ...]]
 
 
 class _Generations(dict[Hashable, Any]):
@@ -163,7 +163,7 @@ class TracedPlans:
             name = "linear" if operation.is_linear else "convolution"
         elif isinstance(operation, Norm):
             call, name = functools.partial(_normalize, operation), "batch norm"
-        elif isinstance(operation, Activation):
+        elif isinstance(operation, (Activation, Elementwise)):
             call, name = operation.apply, operation.name
         elif isinstance(operation, Sum):
             call, name = torch.add, "sum"

@@ -23,6 +23,7 @@ from ..rulebook import Rulebook
 from ..torch_private import (
     TransparentMode,
     empty_wrapper,
+    hidden_from_compiler,
     is_ordinary_call,
     no_torch_functions,
     restorable_state,
@@ -31,7 +32,7 @@ from ..torch_private import (
 )
 from .deferred import Deferred, computed, fill
 from .executor import Plan, execute
-from .graph import NOTHING, Concatenation, Sum, Value
+from .graph import NOTHING, Concatenation, Elementwise, Sum, Value
 from .preparing import Conditions, current_conditions
 from .sources import Source, users_line
 from .torch_rules import EXPORTS_MEMORY, READS_METADATA, RULES
@@ -91,7 +92,7 @@ class Trace(TransparentMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if recording.thread.trace is not self:
+        if torch.compiler.is_dynamo_compiling() or recording.thread.trace is not self:
             return func(*args, **kwargs)
         with no_torch_functions():
             if func in READS_METADATA:
@@ -150,7 +151,9 @@ class Trace(TransparentMode):
         y = self._record(call, (features,), features.shape, features.dtype, features.device)
         return y if norm.activation is None else self.activation(norm.activation, y, True)
 
-    def activation(self, activation: Activation, x: Any, inplace: bool) -> Tensor | None:
+    def activation(
+        self, activation: Activation | Elementwise, x: Any, inplace: bool
+    ) -> Tensor | None:
         if type(x) is not Deferred or not self._may_follow(x) or type(x) is not Deferred:
             return None
         return self._record(activation, (x,), x.shape, x.dtype, x.device, x if inplace else None)
@@ -204,6 +207,7 @@ class Trace(TransparentMode):
 
     # Computing.
 
+    @hidden_from_compiler
     def flush(self, reader: str) -> None:
         """Computes all that has been recorded. `reader` names what needs that, for `explain`."""
         with self._lock, no_torch_functions():

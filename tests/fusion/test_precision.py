@@ -94,7 +94,9 @@ def test_a_network_is_near_float32_and_the_same_with_and_without_fused_requantis
 def test_between_layers_activations_are_quantised_as_they_are_stored(
     monkeypatch, precision, front_end
 ):
-    model = sc.models.UNet(16, 3, stem_channels=16, down_channels=[32]).eval()
+    model = sc.models.UNet(16, 3, stem_channels=16, down_channels=[32], blocks=[1, 2]).eval()
+    for weight in model.parameters():  # With no channel scales, all layers take one format.
+        weight.sign_().div_(8)
     fast, calls = front_end(model, precision=precision), []
     call = cpu_convolution._Convolution.__call__
 
@@ -107,8 +109,8 @@ def test_between_layers_activations_are_quantised_as_they_are_stored(
     fast(cloud())
     # The stem is exact. `fuse` plans each of the two stages by itself.
     assert sum(reads_floats for reads_floats, _ in calls) == (3 if front_end is sc.fuse else 2)
-    # Floats are needed by two sums, by the concatenation and by the head.
-    assert sum(writes_floats for _, writes_floats in calls) == (6 if front_end is sc.fuse else 5)
+    # Floats are needed by three sums, by the concatenation and by the head.
+    assert sum(writes_floats for _, writes_floats in calls) == (7 if front_end is sc.fuse else 6)
 
 
 def test_a_hook_sees_float32_numbers(precision):

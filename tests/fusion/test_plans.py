@@ -1,0 +1,97 @@
+"""A container plans once, and again after any change that its plan rests on."""
+
+import copy
+
+import pytest
+import torch
+from module_trees import disturbed
+from small_scenes import cloud
+from torch.testing import assert_close
+
+import sparseconv as sc
+from sparseconv import nn
+from sparseconv.fusion import modules
+
+
+@pytest.fixture
+def plans_made(monkeypatch):
+    made, make_plan = [], modules.make_plan
+    monkeypatch.setattr(modules, "make_plan", lambda *a: made.append(1) or make_plan(*a))
+    return made
+
+
+def network():
+    block = nn.ResidualBlock(3, 3, dimensions=2)
+    layers = nn.SubmanifoldConv2d(2, 3, 3), nn.BatchNorm(3), nn.LeakyReLU(0.1), nn.Dropout(1.0)
+    model = disturbed(nn.Sequential(*layers, nn.Tanh(), block)).eval()
+    model[1].bias.data[0] = -9  # So that the activation has work to do.
+    return model
+
+
+def layer_by_layer(model, x):
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        return model(x).features
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_other_clouds_and_an_optimiser_need_no_new_plan(plans_made, training):
+    model = network().train(training)
+    model[3].eval()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for side in 5, 6, 9:
+        model(cloud(side=side).double()).features.sum().backward()
+        optimizer.step()
+    assert len(plans_made) == 1
+
+
+class Negated(nn.BatchNorm):
+    def forward(self, x):
+        return -super().forward(x)
+
+
+CHANGES = {
+    "class": lambda m: setattr(m[5].norm1, "__class__", Negated),
+    "forward": lambda m: setattr(m[5].relu, "forward", lambda x: -x),
+    "hook": lambda m: m[5].register_forward_pre_hook(lambda _, x: -x[0]),
+    "mode": lambda m: m[3].train(),
+    "norm's mode": lambda m: m[1].train(),
+    "slope": lambda m: setattr(m[2], "negative_slope", 2.0),
+    "dilation": lambda m: setattr(m[0], "dilation", (2, 2)),
+    "child": lambda m: setattr(m[5], "relu", nn.SiLU()),
+    "new child": lambda m: m[5].shortcut.append(nn.GELU()),
+    "fewer layers": lambda m: m.pop(2),
+    "parameter": lambda m: setattr(m[0], "bias", torch.nn.Parameter(m[0].bias + 1)),
+    "no parameter": lambda m: setattr(m[0], "bias", None),
+    "memory": lambda m: setattr(m[5].norm2.bias, "data", m[5].norm2.bias + 1),
+    "buffer": lambda m: setattr(m[1], "running_mean", m[1].running_mean + 1),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("prepare", [copy.deepcopy, sc.fuse])
+@torch.no_grad()
+def test_a_change_is_obeyed(prepare, change):
+    model, x = prepare(network()), cloud().double()
+    before = model(x).features
+    CHANGES[change](model)
+    found = model(x).features
+    assert_close(found, layer_by_layer(model, x))
+    assert not torch.allclose(found, before)
+
+
+def test_a_weight_that_starts_to_learn_gets_its_gradient():
+    fused, x = sc.fuse(network()), cloud().double()
+    assert not fused(x).requires_grad
+    weight = fused[5].conv1.weight.requires_grad_()
+    results = fused(x).features, layer_by_layer(fused, x)
+    assert_close(*(torch.autograd.grad(each.sum(), weight) for each in results))
+
+
+@pytest.mark.parametrize("activation", [nn.SiLU(), nn.GELU(), torch.nn.GELU("tanh")])
+@pytest.mark.parametrize("training", [False, True])
+def test_smooth_activations(activation, training):
+    model = disturbed(nn.Sequential(nn.SubmanifoldConv2d(2, 3, 3), nn.BatchNorm(3), activation))
+    x = cloud().double()
+    model = model if training else sc.fuse(model)
+    assert_close(model(x).features, layer_by_layer(model, x))
+    assert training or repr(model[0]).endswith(f"BatchNorm, {type(activation).__name__}]")
