@@ -5,9 +5,9 @@ from . import migrations as _migrations  # noqa: F401
 from . import protocols as _protocols  # noqa: F401
 from .export import export_onnx
 from .functional import add, batch, cat, collate, voxelize
-from .fusion.compiling import compile
 from .fusion.explaining import explain
 from .fusion.fusing import fuse
+from .fusion.tracing.compiling import compile
 from .metadata import Metadata
 from .plan import RulebookPlan
 from .tensor import SparseTensor

@@ -3,6 +3,7 @@
 import ast
 import io
 import pickle
+import weakref
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from sparseconv import torch_private as private
+from sparseconv.torch_private import deferring
 
 
 def asked_within(run, question):
@@ -234,6 +236,69 @@ def test_an_upgraded_state_reaches_the_children_and_not_the_users_dictionary():
     assert model[0].layer.weight == 7 and list(state) == ["0.old"]
 
 
+def test_a_transparent_mode_leaves_calls_ordinary():
+    class Passing(private.TransparentMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    with Passing():
+        assert private.is_ordinary_call()
+        with torch.overrides.BaseTorchFunctionMode():
+            assert not private.is_ordinary_call()
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        torch.no_grad,
+        torch.inference_mode,
+        lambda: torch.autocast("cpu"),
+        lambda: FlopCounterMode(display=False),
+        lambda: torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x),
+    ],
+)
+def test_a_threads_state_differs_in_a_context_and_can_be_restored(context):
+    outer = deferring.restorable_state(None)
+    with context():
+        inner = deferring.restorable_state(None)
+        assert deferring.thread_state(None) != outer[:-1]
+        with outer.restored():
+            assert deferring.restorable_state(None) == outer
+        assert deferring.restorable_state(None) == inner
+
+
+def test_swapped_contents_bring_their_place_in_the_graph():
+    leaf, other = torch.ones(2, requires_grad=True), torch.zeros(3)
+    deferring.swap_contents(other, 3 * leaf)
+    assert torch.autograd.grad(other.sum(), leaf)[0].tolist() == [3, 3]
+
+
+def test_an_empty_wrapper_gives_no_address():
+    class Empty(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_: None)
+
+    with pytest.raises(RuntimeError, match="data pointer"):
+        deferring.empty_wrapper(Empty, (2, 3), torch.float32, torch.device("cpu")).data_ptr()
+
+
+@pytest.mark.parametrize("retain", [False, True])
+def test_saved_tensors_are_released_early_unless_the_graph_is_retained(retain):
+    class Saving(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(kept := x + 1)
+            ctx.kept = weakref.ref(kept)
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            private.release_saved_tensors(ctx)
+            assert (ctx.kept() is not None) == retain
+            return grad
+
+    Saving.apply(torch.ones(1, requires_grad=True)).backward(retain_graph=retain)
+
+
 def test_batch_norms_and_pytrees():
     for kind in (torch.nn.BatchNorm1d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm):
         assert issubclass(kind, private.BatchNormBase)
@@ -264,7 +329,7 @@ def foreign_private_names(source):
 
 def test_an_underscore_means_this_file():
     assert foreign_private_names("from a._b import c; x._d(); self._e = y._e") == {"_b", "_d"}
-    home = Path(private.__file__)
-    others = [path for path in home.parent.rglob("*.py") if path != home]
+    home = Path(private.__file__).parent
+    others = [path for path in home.parent.rglob("*.py") if path.parent != home]
     found = {path.name: foreign_private_names(path.read_text()) for path in others}
     assert {name: names for name, names in found.items() if names} == {}

@@ -141,7 +141,7 @@ def _convolve(
     x: SparseTensor,
     weight: Tensor,
     bias: Tensor | None,
-    layout: TorchLayout,
+    layout: Any,
     rules: tuple[Metadata, Rulebook],
 ) -> SparseTensor:
     return trusted_tensor(multiply(x.features, weight, bias, layout, rules[1]), rules[0])

@@ -113,7 +113,7 @@ class GraphBuilder:
         With a `row_rule`, or inside a wrapper, the layer is given only the features.
         """
         modules: tuple[Module, ...] = ()
-        kinds = None if row_rule is None else (row_rule.tensor,)
+        kinds: tuple[type, ...] | None = None if row_rule is None else (row_rule.tensor,)
         while is_declared(layer):
             declared = DECLARATIONS[type(layer)]
             role, modules = declared.describe(layer), (*modules, layer)
@@ -169,7 +169,7 @@ def is_declared(layer: Any) -> bool:
 
 
 def own_composite(module: Module) -> Composite | None:
-    """The graph that a module's `forward` runs. A subclass that keeps that `forward` has one too."""
+    """The graph that a module's `forward` runs. A subclass may keep that `forward`."""
     for base in type(module).__mro__:
         declared = DECLARATIONS.get(base)
         if declared is not None and declared.forward is inspect.getattr_static(

@@ -49,8 +49,7 @@ class Plan(NamedTuple):
 
 
 def execute(plan: Plan, values: list[Any]) -> None:
-    """`values` has a place for each of the graph's. It goes in with the inputs, and ends with the
-    outputs."""
+    """`values` has a place for each of the graph's. It holds the inputs, and gets the outputs."""
     forms: list[Form] = [None] * len(values)
     is_current = True
     for step in plan.steps:

@@ -12,16 +12,16 @@ from ..backends.precision import EXACT, precision_for
 from ..functional.norm import Norm
 from ..torch_private import BatchNormBase, is_call_watched
 from .builder import own_composite
-from .compiling import compile, last_trace
 from .executor import Step
 from .graph import Convolution, Node, Value
 from .layer import ConvolutionLayer, weight_of
 from .modules import outline
 from .precision import choose_precisions, lacks_instruction
 from .roles import DECLARATIONS, SameForward
-from .sources import Source, is_users
 from .steps import FusedConvolution
-from .tracing import Trace
+from .tracing.compiling import compile, last_trace
+from .tracing.sources import Source, is_users
+from .tracing.trace import Trace
 
 
 class Row(NamedTuple):
@@ -148,7 +148,8 @@ def _traced_uses(trace: Trace) -> dict[int, list[_Use]]:
         makers = {step.output: step for step in flush.plan.steps}
         for step in flush.plan.steps:
             for key, node in _layers_in(step):
-                reason, source = "", flush.records[node.output][0].source
+                call: Any = flush.records[node.output][0]
+                reason, source = "", call.source
                 if node is not step.nodes[0]:
                     pass
                 elif isinstance(node.operation, Norm) and step.input not in makers:
@@ -187,7 +188,8 @@ def _container_uses(model: Module) -> dict[int, list[_Use]]:
     for module in model.modules():
         role = own_composite(module)
         steps = outline(role).steps if role and _fuses_when_called(module) else ()
-        makers, found = {step.output: step for step in steps}, {}
+        makers = {step.output: step for step in steps}
+        found: dict[int, list[_Use]] = {}
         for step in steps:
             for key, node in _layers_in(step):
                 reason = ""

@@ -10,12 +10,12 @@ from .. import checks
 from ..backends.precision import EXACT, PRECISIONS
 from ..torch_private import children_by_name
 from .builder import in_turn, own_composite
-from .compiling import original
 from .copying import copy_model
 from .layer import ConvolutionLayer, packing_of, start_packing
 from .modules import outline, run
 from .precision import CUSTOMISED, check_precision, choose_precisions
 from .roles import SameForward
+from .tracing.compiling import original
 
 Model = TypeVar("Model", bound=Module)
 

@@ -74,9 +74,9 @@ class ConvolutionLayer(UpgradesState):
 
 def as_convolution(layer: ConvolutionLayer) -> Convolution:
     """Its role in a graph."""
-    parameters = registered(layer, layer._weight_name, "bias")
+    weight, bias = registered(layer, layer._weight_name, "bias")
     options = layer._packing, layer._route, layer._needs_floats
-    return Convolution(*parameters, layer._as_operands, *options)
+    return Convolution(weight, bias, layer._as_operands, *options)
 
 
 def start_packing(layer: ConvolutionLayer) -> None:

@@ -31,7 +31,8 @@ def make_plan(
     steps = _with_releases([_step(match) for match in match_patterns(graph)], graph)
     if conditions is None or not all(map(_is_lasting, _tensors(steps))):
         return Plan(tuple(steps), None)
-    planned, guards = [], []
+    planned: list[Step] = []
+    guards: list[Guard] = []
     for segment in _segments(steps):
         segment = prepare_steps(segment, conditions)
         if guards:

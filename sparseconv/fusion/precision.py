@@ -46,7 +46,7 @@ def choose_precisions(model: Module, linear_too: bool = False) -> list[Choice]:
 
 
 def check_precision(choices: list[Choice], precision: str, what: str) -> None:
-    """Refuses weights that cannot take it, and warns unless only those that are meant to skip it do.
+    """Refuses weights that cannot take a precision, and warns of layers that skip it unexpectedly.
 
     `what` names the layers in the warning.
     """

@@ -28,8 +28,11 @@ class Conditions(NamedTuple):
 
     @property
     def fuses_backward(self) -> bool:
-        """Checkpointing must save the same tensors both times that it runs a layer, and a tracer
-        may be watching only one of them. So under its hooks, steps run on plain operators."""
+        """Whether a step that needs a gradient is one autograd node.
+
+        Checkpointing must save the same tensors both times that it runs a layer, and a tracer may
+        be watching only one of them. So under its hooks, steps run on plain operators.
+        """
         return self.differentiates and not self.hooks_saved_tensors
 
 
@@ -50,35 +53,39 @@ def prepare_steps(steps: list[Step], conditions: Conditions) -> list[Step]:
             checks_operands = not {step.input, step.other} <= known
             fused[place] = _with_weight(step.fused, conditions, checks_operands)
 
-    for place, step in enumerate(steps):
-        readers, is_private = _convolutions_reading(steps, place)
-        own = fused[place]
-        # A norm's output that only one convolution sees need not be kept for the backward pass.
-        is_recomputed = (
-            conditions.fuses_backward
-            and (is_private and len(readers) == 1 and step.other == NOTHING)
-            and is_cheap_to_recompute(fused[readers[0]].convolution.weight, fused[readers[0]].dtype)
-        )
-        takers = _takers_of_one_format(fused, readers, own)
-        format = fused[takers[0]].weight.input_format if takers else None
-        keeps_floats = not is_private or takers != readers
-        keeps_floats |= any(fused[each].convolution.needs_floats for each in takers)
-
-        if isinstance(own, FusedConvolution):
-            own = _with_kernel(own, conditions, format, keeps_floats)
-            fused[place] = _with_training(own, conditions, is_recomputed)
-            format = own.kernel and own.kernel.output_format
-        elif isinstance(own, FusedNorm):
-            fused[place], format = own._replace(is_recomputed=is_recomputed), None
-        elif isinstance(own, FusedConcatenation) and takers and not keeps_floats:
-            fused[place] = FusedConcatenation(
-                format, fused[takers[0]].inputs, fused[takers[0]].device
-            )
-        else:
-            format = None
-        for each in takers:
-            fused[each] = fused[each]._replace(reads_quantized=format is not None)
+    for place in range(len(steps)):
+        if fused[place] is not None:
+            _prepare_output(steps, fused, place, conditions)
     return [step._replace(fused=each) for step, each in zip(steps, fused, strict=True)]
+
+
+def _prepare_output(
+    steps: list[Step], fused: list[Any], place: int, conditions: Conditions
+) -> None:
+    """Chooses the form of one step's output for its readers, and updates both sides in `fused`."""
+    own, (readers, is_private) = fused[place], _convolutions_reading(steps, place)
+    # A norm's output that only one convolution sees need not be kept for the backward pass.
+    is_recomputed = (
+        conditions.fuses_backward
+        and (is_private and len(readers) == 1 and steps[place].other == NOTHING)
+        and is_cheap_to_recompute(fused[readers[0]].convolution.weight, fused[readers[0]].dtype)
+    )
+    if isinstance(own, FusedNorm):
+        fused[place] = own._replace(is_recomputed=is_recomputed)
+        return
+
+    takers = _takers_of_one_format(fused, readers, own)
+    first = fused[takers[0]] if takers else None
+    format = first and first.weight.input_format
+    keeps_floats = not is_private or takers != readers
+    keeps_floats |= any(fused[each].convolution.needs_floats for each in takers)
+    if isinstance(own, FusedConvolution):
+        own = _with_kernel(own, conditions, format, keeps_floats)
+        fused[place] = _with_training(own, conditions, is_recomputed)
+    elif first is not None and not keeps_floats:
+        fused[place] = FusedConcatenation(format, first.inputs, first.device)
+    for each in takers:
+        fused[each] = fused[each]._replace(reads_quantized=True)
 
 
 def _convolutions_reading(steps: list[Step], place: int) -> tuple[list[int], bool]:
@@ -117,7 +124,7 @@ def _with_weight(
     """Checks the layer's parameters and, if they need no derivative, prepares its weight."""
     weight, bias, as_operands, packing = step.convolution[:4]
     like = torch.empty(0, step.inputs, dtype=step.dtype, device=step.device)
-    features, filters, _ = checked_operands(like, weight, bias, as_operands)
+    features = checked_operands(like, weight, bias, as_operands)[0]
     if features is not like or not weight.is_contiguous():  # A call has to copy an operand.
         return step
     learns = needs_derivative(weight, bias)
@@ -186,5 +193,4 @@ def _profiled(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         with torch.profiler.record_function(f"sparseconv::{name}"):
             return function(*arguments)
 
-    vars(call)["output_format"] = getattr(function, "output_format", None)
     return call

@@ -47,7 +47,7 @@ class Composite(NamedTuple):
     so it must depend on nothing else.
     """
 
-    build: Callable[..., Any]
+    build: Any
     layers: tuple[Any, ...]
 
 

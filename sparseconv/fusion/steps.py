@@ -80,8 +80,8 @@ class FusedConvolution(NamedTuple):
                 self.differentiates and needs_derivative(*operands)
             ):
                 return self.kernel(features, rulebook, residual)
-            is_learnt = self.learns or not is_quantized and features.requires_grad
-            if self.training is not None and rulebook is not None and is_learnt:
+            needs_node = self.learns or (not is_quantized and features.requires_grad)
+            if self.training is not None and rulebook is not None and needs_node:
                 return self._train(self.training, features, form, rulebook, residual)
         return self.unplanned(features, rulebook, residual, self.activation), None
 
@@ -145,7 +145,7 @@ class FusedConcatenation(NamedTuple):
     def accepts(self, features: Any) -> bool:
         return isinstance(features, Tensor)
 
-    def __call__(self, first: Tensor, form: Form, rulebook: None, second: Tensor) -> Result:
+    def __call__(self, first: Tensor, form: Form, rulebook: None, second: Any) -> Result:
         if (
             self.format is None
             or not (first.dtype is second.dtype is torch.float32)

@@ -43,7 +43,9 @@ class TrainingStep(NamedTuple):
         if norm is None or not self.is_recomputed:
             return results[0], None
         output, convolved, mean, variance = results
-        return output, Recomputation(convolved, *affine, mean, variance, norm.eps, self.relu)
+        return output, Recomputation(
+            convolved, affine[0], affine[1], mean, variance, norm.eps, self.relu
+        )
 
 
 def training_step(
@@ -52,7 +54,7 @@ def training_step(
     """For a contiguous weight, of which the filters are then a view."""
     weight, bias, as_operands = convolution[:3]
     filters, bias = as_operands(weight.detach(), None if bias is None else bias.detach())
-    axes = sorted(range(4), key=lambda axis: -filters.stride(axis))
+    axes = sorted(range(4), key=filters.stride().__getitem__, reverse=True)
     views = filters, bias, weight_layout(filters), axes
     running = None if norm is None else norm.running()
     return TrainingStep(backend, convolution, *views, norm, running, relu, is_recomputed)

@@ -183,7 +183,8 @@ def _fused_multiply(
     if prepared is None:
         prepared = backend.prepare_weight(weight, features.dtype, precision)
     rulebook = Rulebook(table, None, mirrored, cache or cache_in_graph(table))
-    return backend.prepare_convolution(prepared, epilogue)(features, rulebook, residual)[0]
+    output: Any = backend.prepare_convolution(prepared, epilogue)(features, rulebook, residual)[0]
+    return output
 
 
 def _outer_shape(

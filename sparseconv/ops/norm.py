@@ -83,13 +83,13 @@ def batch_norm_gradients(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """Those of the features, the weight, the bias and, if the norm `adds` one, the residual.
 
-    `saved` is the first three, the batch's mean and variance, and after a sum and a ReLU the output.
+    `saved` has the first three, the batch's mean and variance, and the output after a sum and ReLU.
     """
     features, weight, bias, mean, variance, output = saved
     if not torch.is_grad_enabled():
         masked = relu and adds
-        *grads, grad_sum = _batch_norm_gradient(*saved, grad, eps, relu, masked)
-        return *grads, grad_sum if masked else grad if adds else None
+        grads = _batch_norm_gradient(*saved, grad, eps, relu, masked)
+        return *grads[:3], grads[3] if masked else grad if adds else None
 
     # A second derivative may follow, so the same again in steps that autograd can see.
     if relu:

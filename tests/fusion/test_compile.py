@@ -21,7 +21,7 @@ import sparseconv as sc
 import sparseconv.compat.spconv as spconv
 from sparseconv import nn
 from sparseconv.backends import cpu
-from sparseconv.fusion import traced_plans
+from sparseconv.fusion.tracing import plans as traced_plans
 
 
 class Block(torch.nn.Module):
@@ -307,6 +307,11 @@ def test_a_checkpoint_around_blocks(whole):
         for each in models:
             each.forward = lambda *x, inner=each[0]: checkpoint(inner, *x, use_reentrant=False)
     assert_same_step(*models, *cloud())
+
+
+def test_hooks_that_keep_the_saved_tensors_themselves():
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+        assert_same_step(*pair(Block(between=lambda x: x.relu() * 2)), *cloud())
 
 
 def test_what_is_stored_is_computed_even_if_the_forward_fails():

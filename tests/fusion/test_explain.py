@@ -46,7 +46,7 @@ def test_a_compiled_model(training):
     assert "`clamp` came between" in rows["norms.1"].reason
     assert line_of(rows["norms.1"]).endswith("clamp(max=1))")
     assert "also used elsewhere" in rows["norms.2"].reason
-    assert "not called" in rows["norms.3"].reason
+    assert "did not reach" in rows["norms.3"].reason
 
 
 @pytest.mark.parametrize("prepare", [lambda model: model.eval(), sc.fuse])

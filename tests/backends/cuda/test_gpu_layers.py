@@ -14,8 +14,8 @@ from torch.testing import assert_close
 
 import sparseconv as sc
 from sparseconv.derived import rulebook_between
-from sparseconv.functional.sync_norm import normalize_together
 from sparseconv.functional.norm import as_norm
+from sparseconv.functional.sync_norm import normalize_together
 from sparseconv.window import submanifold_window
 
 

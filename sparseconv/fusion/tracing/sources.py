@@ -9,7 +9,7 @@ import torch
 
 Source = tuple[str, int] | None  # a file and a line
 _LIBRARIES = tuple(
-    f"{path}{os.sep}" for path in (Path(__file__).parents[1], Path(torch.__file__).parent)
+    f"{path}{os.sep}" for path in (Path(__file__).parents[2], Path(torch.__file__).parent)
 )
 
 

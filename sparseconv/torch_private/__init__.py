@@ -1,4 +1,4 @@
-"""Every use of torch's private interface, so that a change in torch is mended in one place.
+"""Every use of torch's private interface, so that a change in torch is fixed in one package.
 
 Each name here has a test in tests/test_torch_private.py that fails if torch changes its meaning.
 """
@@ -21,7 +21,6 @@ from torch.nn.modules import batchnorm
 from torch.nn.modules import module as global_state
 from torch.utils import _device, _python_dispatch, _pytree, checkpoint, hooks
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 pytree = _pytree
 BatchNormBase = batchnorm._BatchNorm
 ASSERTION = torch.ops.aten._assert_scalar.default  # what `check_when_run` leaves in a graph
@@ -118,77 +117,12 @@ def release_saved_tensors(ctx: Any) -> None:
     ctx.maybe_clear_saved_tensors()
 
 
-class ThreadState(NamedTuple):
-    """All that a thread's context managers have set which can change what an operator does."""
-
-    differentiates: bool
-    included_keys: int
-    autocast: tuple[tuple[str, torch.dtype], ...]
-    hooks: Any
-    forward_level: int
-    stream: Any  # the current CUDA stream of one device, or None
-    excluded_keys: int  # The fields above imply these, except inside an operator.
-
-    @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
-        """A context in which the thread is in this state again."""
-        now = restorable_state(None if self.stream is None else self.stream.device)
-        if now == self:
-            yield
-            return
-        included, excluded = map(
-            torch._C.DispatchKeySet.from_raw_repr, (self.included_keys, self.excluded_keys)
-        )
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(pyfunctorch.temporarily_clear_interpreter_stack())
-            is_inference = not included.has(torch._C.DispatchKey.ADInplaceOrView)
-            stack.enter_context(torch.inference_mode(is_inference))
-            stack.enter_context(torch.set_grad_enabled(self.differentiates))
-            for device, dtype in self.autocast:
-                stack.enter_context(torch.autocast(device, dtype))
-            stack.enter_context(torch._C._ForceDispatchKeyGuard(included, excluded))
-            while (inner := saved_tensor_hooks()) not in (None, self.hooks):
-                torch._C._autograd._pop_saved_tensors_default_hooks()
-                stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *inner)
-            if now.stream != self.stream:
-                stack.callback(now.stream.wait_stream, self.stream)
-                stack.enter_context(torch.cuda.stream(self.stream))
-            yield
-
-
-def restorable_state(device: torch.device | None) -> ThreadState:
-    return ThreadState(*thread_state(device), torch._C._dispatch_tls_local_exclude_set().raw_repr())  # type: ignore[call-arg]
-
-
-def thread_state(device: torch.device | None) -> tuple[Any, ...]:
-    """All but the last field of a `ThreadState`, with the stream of this device if it has streams."""
-    return (
-        torch.is_grad_enabled(),
-        torch._C._dispatch_tls_local_include_set().raw_repr(),
-        autocast_state() if torch._C._is_any_autocast_enabled() else (),
-        saved_tensor_hooks(),
-        forward_ad._current_level,
-        torch.cuda.current_stream(device) if device is not None and device.type == "cuda" else None,
-    )
-
-
 def edit_count(tensor: Tensor) -> int:
     """A number that each in-place edit raises, except one through `.data` or NumPy."""
     return tensor._version
 
 
 VERSION = operator.attrgetter("_version")  # `edit_count`, for `map`
-
-
-def empty_wrapper(kind: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    """A tensor of a subclass that has no memory. Asking for its address is an error."""
-    tensor = Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
-    return tensor
-
-
-# Exchanges two tensors' memory, shapes and places in the autograd graph, but not their classes.
-swap_contents = torch._C._swap_tensor_impl
 
 
 def may_be_unfilled(tensor: Tensor) -> bool:
@@ -274,29 +208,6 @@ hooks_of = operator.attrgetter(
 registries_of = operator.attrgetter("__dict__", "_modules", "_parameters", "_buffers")
 
 
-def hidden_from_compiler(function: Function) -> Function:
-    """As `torch.compiler.disable`, which would import the compiler."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    function._torchdynamo_disable, function._torchdynamo_disable_msg = True, None  # type: ignore[attr-defined]
-    return function
-
-
-def wrap_opaque_calls(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """Wraps the calls that take tensors into C++ with no `__torch_function__`.
-
-    They are those of custom autograd functions, TorchScript functions, `vmap` and checkpoints.
-    """
-    base: Any = torch.autograd.function._SingleLevelFunction
-    vmap._flat_vmap = wrap(vmap._flat_vmap)
-    frame: Any = checkpoint._CheckpointFrame
-    if hasattr(frame, "save_inputs"):  # Earlier releases use an autograd function.
-        frame.save_inputs = wrap(frame.save_inputs)
-    base.apply = classmethod(wrap(vars(torch._C._FunctionBase)["apply"]))
-    torch._C.ScriptFunction.__call__ = wrap(torch._C.ScriptFunction.__call__)  # type: ignore[method-assign]
-
-
 def unwrap_for_autograd(split: Callable[[Any], tuple[Any, Callable[[Any], Any]]]) -> None:
     """Lets full backward hooks and reentrant checkpoints follow tensors inside other objects.
 
@@ -348,7 +259,8 @@ def registered(module: torch.nn.Module, *names: str) -> tuple[Any, ...]:
 
     Python finds those only after a search of the module's class has failed with an exception.
     """
-    known, found = {**module._parameters, **module._buffers, **module._modules}, ()
+    known = {**module._parameters, **module._buffers, **module._modules}
+    found: tuple[Any, ...] = ()
     for name in names:
         found += (known[name] if name in known else getattr(module, name, None),)
     return found

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..backends import placement
-from ..backends.interface import GELUS, RELU, SILU, leaky_relu
-from ..functional.norm import Norm
-from ..functional.product import linear_operands
-from ..ops.registry import autocast_type, needs_derivative
+from ...backends import placement
+from ...backends.interface import GELUS, RELU, SILU, leaky_relu
+from ...functional.norm import Norm
+from ...functional.product import linear_operands
+from ...ops.registry import autocast_type, needs_derivative
+from ..graph import Elementwise
 from .deferred import Deferred
-from .graph import Elementwise
 
 
 def _relu(trace: Any, input: Any, inplace: bool = False) -> Any:
@@ -125,8 +125,9 @@ def _float(trace: Any, input: Any, **options: Any) -> Any:
     return _to(trace, input, torch.float32, **options)
 
 
+_OTHER_ACTIVATIONS = "celu elu hardswish hardtanh mish relu6 selu"
 _ELEMENTWISE = [
-    *(getattr(functional, name) for name in "celu elu hardswish hardtanh mish relu6 selu".split()),
+    *(getattr(functional, name) for name in _OTHER_ACTIVATIONS.split()),
     *(torch.sigmoid, torch.tanh, Tensor.sigmoid, Tensor.tanh),
 ]
 RULES: dict[Any, Callable[..., Any]] = {

@@ -4,33 +4,34 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, final
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from ..backends.interface import Activation
-from ..backends.precision import EXACT
-from ..functional.norm import Norm
-from ..functional.product import linear_operands
-from ..ops.registry import autocast_type
-from ..torch_private import no_torch_functions
-from .executor import Plan
-from .graph import Concatenation, Convolution, Elementwise, Graph, Node, Sum, Value
-from .packing import Packing
-from .planner import make_plan
-from .precision import choose_precisions
-from .preparing import Conditions
+from ...backends.interface import Activation
+from ...backends.precision import EXACT
+from ...functional.norm import Norm
+from ...functional.product import linear_operands
+from ...ops.registry import autocast_type
+from ...torch_private import no_torch_functions
+from ..executor import Plan
+from ..graph import Concatenation, Convolution, Elementwise, Graph, Node, Sum, Value
+from ..packing import Packing
+from ..planner import make_plan
+from ..precision import choose_precisions
+from ..preparing import Conditions
+from ..unplanned import convolve
+from ..weight_edits import VersionedParameter
 from .sources import Source, users_line
-from .unplanned import convolve
-from .weight_edits import VersionedParameter
 
 _CALLS_PER_GENERATION = 32
 _PARAMETERS = Parameter, VersionedParameter
 _MISFIT = "its input does not fit it"
 
 
+@final
 @dataclasses.dataclass(frozen=True, eq=False)
 class LayerCall:
     """A convolution or a norm that has been checked against one kind of input.
@@ -48,8 +49,9 @@ class LayerCall:
     source: Source
 
 
-# A traced operation and its inputs. Equal graphs of these share a plan, whatever their rows.
-Record = tuple[LayerCall | Activation | Elementwise | Sum | Concatenation, tuple[Value, ...]]
+Traced = LayerCall | Activation | Elementwise | Sum | Concatenation
+# An operation and its inputs. Equal graphs of these share a plan, whatever their numbers of rows.
+Record = tuple[Traced, tuple[Value, ...]]
 
 
 class _Generations(dict[Hashable, Any]):
@@ -108,7 +110,7 @@ class TracedPlans:
                 weight.device,
             ):
                 return _MISFIT
-            operation = Convolution(*fields, is_linear=as_operands is linear_operands)
+            operation = Convolution(*fields)._replace(is_linear=as_operands is linear_operands)
             call = self._known[key] = LayerCall(
                 operation, groups * outputs, dtype, {}, users_line()
             )

@@ -1,44 +1,41 @@
-"""The front end for any `forward`: a graph from the operations that it calls.
-
-The `forward` itself runs on every call, so its branches, attributes and side effects are never
-stale. Convolutions, norms, sums and activations return a `Deferred` and add a node to a graph.
-Before any other operation can read or change a floating-point tensor, that graph is *flushed*: its
-cached plan runs, and each `Deferred` that is still held becomes its result.
-"""
+"""One call of a compiled model: recording its operations, and computing them in time."""
 
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import recording
-from ..backends import placement
-from ..backends.interface import Activation
-from ..functional.norm import Norm
-from ..rulebook import Rulebook
-from ..torch_private import (
+from ... import recording
+from ...backends import placement
+from ...backends.interface import Activation
+from ...functional.norm import Norm
+from ...rulebook import Rulebook
+from ...torch_private import (
     TransparentMode,
-    empty_wrapper,
-    hidden_from_compiler,
     is_ordinary_call,
     no_torch_functions,
-    restorable_state,
     saved_tensor_hooks,
+)
+from ...torch_private.deferring import (
+    empty_wrapper,
+    hidden_from_compiler,
+    restorable_state,
     thread_state,
 )
+from ..executor import Plan, execute
+from ..graph import NOTHING, Concatenation, Elementwise, Sum, Value
+from ..preparing import Conditions, current_conditions
 from .deferred import Deferred, computed, fill
-from .executor import Plan, execute
-from .graph import NOTHING, Concatenation, Elementwise, Sum, Value
-from .preparing import Conditions, current_conditions
+from .plans import LayerCall, Record, Traced, TracedPlans
 from .sources import Source, users_line
 from .torch_rules import EXPORTS_MEMORY, READS_METADATA, RULES
-from .traced_plans import LayerCall, Record, TracedPlans
 
 _SUM, _CONCATENATION = Sum(), Concatenation()
+_VALUE = operator.attrgetter("value")
 _UNRECORDED = (
     "it is called inside a checkpoint, a transform or a CUDA graph's capture, or after NumPy was "
     "given a parameter"
@@ -129,7 +126,7 @@ class Trace(TransparentMode):
             return self._decline(weight, _UNRECORDED)
         given = features.shape[1:], features.dtype, features.device, conditions.autocast
         call = self.plans.convolution(fields, given)
-        if type(call) is str:
+        if type(call) is not LayerCall:
             return self._decline(weight, call)
         rows = features.shape[0] if rulebook is None else rulebook.table.shape[1]
         result = (rows, call.channels), call.dtype, features.device
@@ -141,7 +138,7 @@ class Trace(TransparentMode):
         if not self._may_follow(features):
             return self._decline(norm.identity, _UNRECORDED)
         call = self.plans.norm(norm, (features.shape[1:], features.dtype, features.device))
-        if type(call) is str:
+        if type(call) is not LayerCall:
             return self._decline(norm.identity, call)
         for each in call.statistics:
             # Fusion reorders nodes, which must not move a use of statistics past an update.
@@ -154,7 +151,8 @@ class Trace(TransparentMode):
     def activation(
         self, activation: Activation | Elementwise, x: Any, inplace: bool
     ) -> Tensor | None:
-        if type(x) is not Deferred or not self._may_follow(x) or type(x) is not Deferred:
+        # By itself an activation has nothing to fuse with, and `_may_follow` may compute `x`.
+        if not (type(x) is Deferred and self._may_follow(x) and type(x) is Deferred):
             return None
         return self._record(activation, (x,), x.shape, x.dtype, x.device, x if inplace else None)
 
@@ -173,7 +171,7 @@ class Trace(TransparentMode):
 
     def _record(
         self,
-        operation: LayerCall | Hashable,
+        operation: Traced,
         operands: tuple[Any, ...],
         shape: Any,
         dtype: torch.dtype,
@@ -201,9 +199,10 @@ class Trace(TransparentMode):
         result.value = self._last
         return result
 
-    def _decline(self, tensor: Any, reason: str) -> None:
+    def _decline(self, tensor: Any, reason: str) -> Tensor | None:
         self.flush("a layer that is not recorded")
         self.declined.append((id(tensor), reason, users_line()))
+        return None
 
     # Computing.
 
@@ -258,9 +257,12 @@ class Trace(TransparentMode):
         return self._conditions
 
     def _may_follow(self, x: Any) -> bool:
-        """As `_conditions_on`. With no gradient, only convolutions depend on the rest of the state."""
-        is_pending = type(x) is Deferred and x.trace is self and self._conditions is not None
-        if is_pending and not (torch.is_grad_enabled() or self._conditions.differentiates):
+        """Whether an operation on `x` may be recorded. It may flush the graph, and so compute `x`.
+
+        With no gradient, only convolutions depend on the rest of the thread's state.
+        """
+        conditions = self._conditions if type(x) is Deferred and x.trace is self else None
+        if conditions is not None and not (conditions.differentiates or torch.is_grad_enabled()):
             return True
         return self._conditions_on(x.device) is not None
 
@@ -298,22 +300,13 @@ class Trace(TransparentMode):
         if x.dtype.is_floating_point and x.layout == torch.strided:
             self._pooled.clear()
             tensors = *self._model.parameters(), *self._model.buffers()
-            if any(
-                each.untyped_storage() is x.untyped_storage()
-                for each in filter(_is_plain_memory, tensors)
-            ):
+            storages = (each.untyped_storage() for each in tensors if _is_plain(each.detach()))
+            if x.untyped_storage() in storages:
                 self._shares_parameters, self._state = True, None
-
-
-_VALUE = operator.attrgetter("value")
 
 
 def _is_plain(x: Any) -> bool:
     return isinstance(x, Tensor) and is_ordinary_call(x)
-
-
-def _is_plain_memory(x: Tensor) -> bool:
-    return is_ordinary_call(x.detach())
 
 
 def _name_of(function: Any) -> str:

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import recording
-from ..torch_private import pytree, swap_contents, wrap_opaque_calls
-from .graph import Value
+from ... import recording
+from ...torch_private import pytree
+from ...torch_private.deferring import swap_contents, wrap_opaque_calls
+from ..graph import Value
 
 _DETACH = torch.ops.aten.detach.default
 
@@ -41,7 +42,7 @@ class Deferred(Tensor):
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """For an operator that C++ code calls. Autograd has been passed by then."""
 
         def without_gradient(each: Deferred) -> Tensor:
@@ -58,12 +59,11 @@ class Deferred(Tensor):
 
 
 def fill(deferred: Any, result: Any) -> None:
-    """Gives `deferred` the contents and the class of `result`, which must not be used again."""
+    """Gives `deferred` the contents and the class of `result`, which then only points to it."""
     swap_contents(deferred, result)
     result.__class__ = Deferred
-    for name in "shape", "dtype", "device", "trace", "value":
-        result.__dict__[name] = deferred.__dict__[name]
-        del deferred.__dict__[name]
+    result.shape, result.dtype, result.device = deferred.shape, deferred.dtype, deferred.device
+    del deferred.shape, deferred.dtype, deferred.device, deferred.trace, deferred.value
     deferred.__class__ = Tensor
     result.trace, result.result = None, deferred
 
@@ -81,7 +81,7 @@ def computed(deferred: Deferred) -> Tensor:
 
 @functools.cache
 def watch_opaque_calls() -> None:
-    """Makes custom autograd functions, TorchScript and `vmap` run on computed tensors, and unrecorded."""
+    """Makes the calls that a trace cannot see into run on computed tensors, and unrecorded."""
 
     def wrap(function: Any) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:

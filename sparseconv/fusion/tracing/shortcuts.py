@@ -11,10 +11,10 @@ from typing import Any
 
 from torch.nn import BatchNorm1d, ReLU
 
-from .. import recording
-from ..backends.interface import RELU
-from ..functional.norm import as_norm
-from .builder import is_declared
+from ... import recording
+from ...backends.interface import RELU
+from ...functional.norm import as_norm
+from ..builder import is_declared
 from .deferred import Deferred
 
 

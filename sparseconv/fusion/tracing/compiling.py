@@ -7,15 +7,15 @@ from typing import Any, ClassVar, TypeVar
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import checks, recording
-from ..backends.precision import EXACT, PRECISIONS
-from ..ops.registry import is_eager
-from ..torch_private import uncompiled
+from ... import checks, recording
+from ...backends.precision import EXACT, PRECISIONS
+from ...ops.registry import is_eager
+from ...torch_private import uncompiled
+from ..precision import check_precision, choose_precisions
 from .deferred import watch_opaque_calls
-from .precision import check_precision, choose_precisions
+from .plans import TracedPlans
 from .shortcuts import shortcuts
-from .traced_plans import TracedPlans
-from .tracing import Trace
+from .trace import Trace
 
 Model = TypeVar("Model", bound=Module)
 
@@ -42,13 +42,14 @@ def compile(model: Model, precision: str | None = None) -> Model:
     if precision not in (None, EXACT):
         choices = choose_precisions(model, linear_too=True)
         check_precision(choices, precision, "sparse convolutions and linear layers")
-    return _sharing(model, _compiled_class(type(model), precision))
+    kind: Any = type(model)
+    return _sharing(model, _compiled_class(kind, precision))
 
 
 def original(model: Any) -> Any:
     """The model that `compile` or `torch.compile` was given, or one that shares all with it."""
     model = uncompiled(model)
-    return _sharing(model, model._original_class) if isinstance(model, Compiled) else model
+    return _sharing(model, model._uncompiled_class) if isinstance(model, Compiled) else model
 
 
 def last_trace(model: Module) -> tuple[TracedPlans, Trace | None] | None:
@@ -66,8 +67,8 @@ class Compiled:
     """Put before a model's class among the bases, this traces its calls."""
 
     __slots__ = ()
-    _original_class: ClassVar[Any]
-    _precision: ClassVar[str | None]
+    _uncompiled_class: ClassVar[Any]
+    _compile_precision: ClassVar[str | None]
 
     def __init_subclass__(cls) -> None:
         """A model's class is not told of this subclass, since it may keep a registry of its own."""
@@ -82,7 +83,8 @@ class Compiled:
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A pickle or a copy holds the model's own state, and no plans."""
-        return restore_compiled, (self._original_class, self._precision), self.__getstate__()  # type: ignore[attr-defined]
+        state = self.__getstate__()
+        return restore_compiled, (self._uncompiled_class, self._compile_precision), state
 
 
 def restore_compiled(kind: type, precision: str | None) -> Any:
@@ -98,7 +100,7 @@ def _compiled_class(kind: Any, precision: str | None) -> type:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         return Compiled.forward(self, *args, **kwargs)
 
-    members = {"_original_class": kind, "_precision": precision, "forward": forward}
+    members = {"_uncompiled_class": kind, "_compile_precision": precision, "forward": forward}
     names = {
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
@@ -110,7 +112,7 @@ def _compiled_class(kind: Any, precision: str | None) -> type:
     )
 
 
-def _sharing(model: Module, kind: type) -> Any:
+def _sharing(model: object, kind: type) -> Any:
     """An instance of another class, with the very same attributes."""
     twin: Any = object.__new__(kind)
     object.__setattr__(twin, "__dict__", model.__dict__)
@@ -121,7 +123,7 @@ def _state_of(model: Any) -> _State:
     try:
         return object.__getattribute__(model, "_compile_state")
     except AttributeError:
-        object.__setattr__(model, "_compile_state", state := _State(model._precision))
+        object.__setattr__(model, "_compile_state", state := _State(model._compile_precision))
         return state
 
 
