@@ -17,8 +17,8 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n $(WORKERS) --maxprocesses 4 -
 
 # The tests of the CPU kernels and of the layers built on them. Left out are the cases that
 # run on the reference backend alone, and those whose time goes to torch's compiler.
-KERNEL_TESTS := tests/backends tests/functional tests/nn tests/test_metadata.py \
-  tests/integration/test_error_messages.py \
+KERNEL_TESTS := tests/backends tests/functional tests/nn tests/fusion tests/test_metadata.py \
+  tests/integration/test_error_messages.py --ignore tests/fusion/test_random_programs.py \
   --ignore tests/backends/cuda -k "(not reference or match_the_reference) and not compile and not exported and not a_graph_keeps"
 
 # How many seeds `make test-slow` gives the random tests.
@@ -35,7 +35,8 @@ test-nan: .venv/dev
 test-slow: .venv/dev
 	$(PYTEST) -m slow -k "$(ONLY)"
 	SPARSECONV_SEEDS=$(SEEDS) $(PYTEST) tests/integration/test_random_chains.py \
-	  tests/integration/test_bad_arguments.py tests/nn/test_merging.py tests/segmentation/test_buffers.py
+	  tests/integration/test_bad_arguments.py tests/fusion/test_container_fusion.py \
+	  tests/fusion/test_random_programs.py tests/segmentation/test_buffers.py
 
 test-arm: .venv/dev
 	$(BIN)/pytest -m arm

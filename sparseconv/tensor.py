@@ -63,7 +63,8 @@ class SparseTensor(SparseTensorBase, has_own_pytree_node=True):
     ) -> None:
         features = checks.tensor("features", features, "N", "C")
         if isinstance(coords, Metadata):
-            if not (batch_size is spatial_shape is reduce is stride is offset is None):
+            options = batch_size, spatial_shape, reduce, stride, offset
+            if any(each is not None for each in options):
                 raise ValueError(
                     "batch_size, spatial_shape, reduce, stride and offset do not apply to a "
                     "Metadata"
@@ -120,7 +121,11 @@ class SparseTensor(SparseTensorBase, has_own_pytree_node=True):
 
     def with_features(self, features: Array) -> "SparseTensor":
         """Other features on the same sites, sharing their rulebooks."""
-        return self if features is self._features else SparseTensor(features, self._metadata)
+        if features is self._features:
+            return self
+        features = checks.tensor("features", features, "N", "C")
+        check_one_row_each(features, self._metadata)
+        return trusted_tensor(features, self._metadata)
 
     def to(self, *args: Any, **kwargs: Any) -> "SparseTensor":
         """As `Tensor.to` on the features. The sites follow them to another device."""
