@@ -5,7 +5,7 @@ from typing import Any
 
 
 class _Thread(threading.local):
-    # While that is so, a `fusion.tracing.trace.Trace`. Layers then give it their work and do not run it.
+    # While that is so, a `Trace` of `fusion.tracing`, to which layers then give their work.
     trace: Any = None
 
 

@@ -89,7 +89,7 @@ def batch_norm_gradients(
     if not torch.is_grad_enabled():
         masked = relu and adds
         grads = _batch_norm_gradient(*saved, grad, eps, relu, masked)
-        return *grads[:3], grads[3] if masked else grad if adds else None
+        return grads[0], grads[1], grads[2], grads[3] if masked else grad if adds else None
 
     # A second derivative may follow, so the same again in steps that autograd can see.
     if relu:

@@ -10,11 +10,10 @@ import operator
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch import pyfunctorch, vmap
 from torch.autograd import forward_ad
 from torch.nn import Parameter
 from torch.nn.modules import batchnorm
