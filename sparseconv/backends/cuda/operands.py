@@ -20,9 +20,11 @@ def checked(
 ) -> Tensor:
     """`value`, if it is on the device of `like` with this type and shape. None allows any."""
     sizes = value.shape
-    if len(sizes) != len(shape) or value.get_device() != like.get_device():
+    if value.get_device() != like.get_device() or (dtype is not None and value.dtype != dtype):
         _refuse(name, value)
-    if dtype is not None and value.dtype != dtype:
+    if sizes == shape:
+        return value
+    if len(sizes) != len(shape):
         _refuse(name, value)
     for size, wanted in zip(sizes, shape, strict=False):
         if size != wanted and (wanted is not None or size > checks.MAX_ROWS):
