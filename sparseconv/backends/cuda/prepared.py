@@ -8,12 +8,14 @@ from torch import Tensor
 from ...cache import Cache
 from ...rulebook import Rulebook
 from .. import reference
-from ..interface import ConvolutionKernel, Epilogue, PreparedWeight
+from ..interface import ConvolutionKernel, Epilogue, PreparedWeight, QuantizedActivations
 from ..precision import EXACT, ONLY_ON_CPUS, precision_for
 from . import channelwise, convolution, device, norm, tiles
 from .epilogue import NO_NORM, activation_arguments
 from .operands import checked, floats, require
 from .programs import Pointers
+
+_NOT_QUANTIZED = "no weight of this backend reads quantised activations"
 
 
 def settings() -> Hashable:
@@ -93,8 +95,13 @@ class _Convolution:
         self._pointers = None if is_strided or weight.is_packed_on_each_call else Cache()
 
     def __call__(
-        self, features: Tensor, rulebook: Rulebook | None, residual: Tensor | None
+        self,
+        features: Tensor | QuantizedActivations,
+        rulebook: Rulebook | None,
+        residual: Tensor | None,
     ) -> tuple[Tensor, None]:
+        if isinstance(features, QuantizedActivations):
+            raise ValueError(_NOT_QUANTIZED)
         weight = self._weight
         if weight.factor_type is not weight.dtype:
             features = checked("features", features, features, weight.dtype, None, None).bfloat16()
@@ -121,8 +128,13 @@ class _Depthwise:
         self._filters, self._dtype, self._epilogue = weight.filters, weight.dtype, epilogue
 
     def __call__(
-        self, features: Tensor, rulebook: Rulebook | None, residual: Tensor | None
+        self,
+        features: Tensor | QuantizedActivations,
+        rulebook: Rulebook | None,
+        residual: Tensor | None,
     ) -> tuple[Tensor, None]:
+        if isinstance(features, QuantizedActivations):
+            raise ValueError(_NOT_QUANTIZED)
         bias, fixed, activation = self._epilogue
         checked("features", features, self._filters, self._dtype, None, None)
         if rulebook is None:
