@@ -1,9 +1,8 @@
 """The line of a user's code that is running."""
 
+import inspect
 import os
-import sys
 from pathlib import Path
-from types import FrameType
 
 import torch
 
@@ -25,7 +24,7 @@ is_users = _IS_USERS.__getitem__
 
 
 def users_line() -> Source:
-    frame: FrameType | None = sys._getframe(1)
+    frame = inspect.currentframe()
     while frame is not None and not _IS_USERS[frame.f_code.co_filename]:
         frame = frame.f_back
     return frame and (frame.f_code.co_filename, frame.f_lineno)
