@@ -63,8 +63,8 @@ class Writer:
 
     def layer(self, kind, choices, key=None):
         """A new layer or, without a `key`, perhaps an earlier one of that kind."""
-        if key is None and self.named(kind) and self.has("sharing", 0.4):
-            return f"self.{self.pick(self.named(kind))}"
+        if key is None and self.named(kind) and self.has("sharing", 0.7):
+            return f"self.{self.pick(self.named(kind)[-2:])}"
         name = f"{kind}{len(self.layers)}"
         self.layers[name] = f"self.{name} = {self.spelled(self.pick(choices), key or name)}"
         if self.has("hooks", 0.15):
@@ -160,7 +160,11 @@ class Writer:
             steps.insert(self.random.randint(0, len(steps)), self.lookalike)
         if self.chance(0.15):
             self.random.shuffle(steps)
-        return [Statement(line) for line in lines + [step(y) for step in steps]]
+        lines += [step(y) for step in steps]
+        if lines and self.has("hidden_edits", 0.5):  # torch sees nothing of this edit.
+            lines.insert(self.random.randint(1, len(lines)), "array *= 1.5")
+            lines.insert(0, f"array = {self.rows(x)}.detach().numpy()")
+        return [Statement(line) for line in lines]
 
     def state(self, owner):
         """A parameter or a buffer of one of the latest layers, for a loop that edits it."""

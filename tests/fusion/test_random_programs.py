@@ -6,6 +6,7 @@ import pytest
 import torch
 from program_checks import build, cloud, failure, reduced
 from program_parts import DIALECTS
+from program_source import Call, Program, Statement
 from random_programs import Writer
 
 import sparseconv as sc
@@ -49,3 +50,32 @@ def test_every_norm_of_a_usual_block_is_fused(library, seed):
     assert not [each.name for each in profile.events() if "norm" in each.name]
     norms = [row for row in sc.explain(compiled).rows if row.layer.startswith(("norm", "bn"))]
     assert len(norms) == 4 and all(row.fused for row in norms)
+
+
+LAYERS = {
+    "conv": "self.conv = sc.nn.SubmanifoldConv3d(C, C, 3)",
+    "other": "self.other = sc.nn.SubmanifoldConv3d(C, C, 1)",
+    "norm": "self.norm = sc.nn.BatchNorm(C)",
+    "untracked": "self.untracked = torch.nn.BatchNorm1d(C, track_running_stats=False)",
+    "block": "self.block = sc.nn.ResidualBlock(C, C)",
+}
+RARE = {
+    "one norm twice": "a = self.norm(self.conv(x)); b = self.norm(x); a = a + x",
+    "NumPy edits an input": "array = f.detach().numpy(); a = self.conv(x); array *= 2",
+    "NumPy edits a weight": "array = self.conv.weight.data.numpy(); a = self.conv(x); array *= 2",
+    "a checkpointed block": "a = checkpoint(self.block, self.conv(x), use_reentrant=False)",
+    "a checkpointed Cube": "a = checkpoint(Cube.apply, rows(self.conv(x)), use_reentrant=False)",
+    "a norm with no statistics": "a = self.untracked(rows(self.conv(x)))",
+    "a transform": "a = torch.vmap(torch.sin)(rows(self.conv(x)))",
+}
+
+
+@pytest.mark.parametrize("name", RARE)
+def test_programs_that_few_seeds_reach(name):
+    calls = tuple(
+        Call((f"model.train({mode == 'backward'})",), mode, sites, False, True, False)
+        for mode in ("no_grad", "backward")
+        for sites in (20, 1)
+    )
+    statements = tuple(map(Statement, RARE[name].split("; ")))
+    assert_passes(Program("native", 0, LAYERS, statements, "a, b", calls, "float64"))
