@@ -81,7 +81,7 @@ class Cube(torch.autograd.Function):
 
 
 class Dialect(NamedTuple):
-    """A library's spelling. C is the width, and other words in capitals are drawn at random."""
+    """A library's spelling. C is the width, and other names in capitals are drawn at random."""
 
     tensor: object  # makes one from features and coords, in which sites may repeat
     features: str

@@ -121,8 +121,8 @@ class Writer:
         sums = f"{own} + {others}", f"{others} + {own}", f"torch.add({own}, {others})"
         return self.on_rows(y, self.pick(sums))
 
-    def lookalike(self, y):
-        """Something that resembles a step that can be fused, or sits between two."""
+    def near_miss(self, y):
+        """Something that is nearly a step that can be fused, or sits between two."""
         other = self.any_rows()
         expressions = [f"torch.add({{}}, {other}, alpha=0.5)", f"{{}} + {other}[:1]", "{} + 1"]
         expressions += [f"{{}} + {other}[:, :1]", f"{{}} - {other}", "{0} + {0}", "{}.contiguous()"]
@@ -157,7 +157,7 @@ class Writer:
         steps += [lambda y: self.add(y, self.pick(SPARSE))] * self.pick([0, 0, 1, 1, 1, 2])
         steps += [self.activate] * self.pick([0, 1, 1, 1, 2])
         if self.chance(0.25):
-            steps.insert(self.random.randint(0, len(steps)), self.lookalike)
+            steps.insert(self.random.randint(0, len(steps)), self.near_miss)
         if self.chance(0.15):
             self.random.shuffle(steps)
         lines += [step(y) for step in steps]
