@@ -1,5 +1,6 @@
 """Checks of the features that a program may have assigned to a drop-in's tensor."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +9,6 @@ from torch import Tensor
 from .. import checks
 from ..backends.interface import QuantizedActivations
 from ..fusion.graph import Rule
-from ..fusion.layer import ConvolutionLayer
 
 
 def as_matrix(name: str, value: Any, columns: str = "C") -> Tensor:
@@ -41,11 +41,11 @@ def check_features(name: str, features: Any, coords_name: str, coords: Tensor) -
         checks.tensor(name, features, "N", "C")
 
 
-def for_empty_input(layer: ConvolutionLayer, rule: Rule, channels: int) -> Rule:
-    """The same rule, for an input that has no rows and may have any width."""
+def for_empty_input(multiply: Callable[..., Tensor], rule: Rule, channels: int) -> Rule:
+    """The same rule, for an input with no rows and of any width. `multiply` is the layer's."""
 
     def apply(features: Tensor) -> Tensor:
         features = features.reshape(0, channels)
-        return rule(features) if callable(rule) else layer._multiply(features, rule)
+        return rule(features) if callable(rule) else multiply(features, rule)
 
     return apply

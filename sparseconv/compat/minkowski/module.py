@@ -58,22 +58,23 @@ class Windowed(MinkowskiModuleBase):
 
     def _rules(self, x: SparseTensor, target: Target, is_pool: bool) -> tuple[Key, Rulebook]:
         check_rows(x, SparseTensor)
-        manager, window = x._manager, (self.kernel_generator, self.is_transpose)
+        manager, own_key = x.coordinate_manager, x.coordinate_key
+        window = self.kernel_generator, self.is_transpose
         if self.dimension != manager.D:
             check_dimension(x, self.dimension)
-        sites = find_sites(manager, x._key)
-        check_features("features", x._F, "its sites", sites.metadata.coords)
+        sites = find_sites(manager, own_key)
+        check_features("features", x.features, "its sites", sites.metadata.coords)
         if target is None:
-            key = output_key(manager, x._key, *window)
+            key = output_key(manager, own_key, *window)
         elif isinstance(target, Key):
             key = target
         elif isinstance(target, SparseTensor):
             check_same_manager(x, target)
-            key = target._key
+            key = target.coordinate_key
         else:
             given = checks.tensor("coordinates", target).to(sites.device)
-            key, _ = manager.insert_and_map(given, output_stride(manager, x._key, *window))
-        output = sites if key is x._key else find_sites(manager, key)
+            key, _ = manager.insert_and_map(given, output_stride(manager, own_key, *window))
+        output = sites if key is own_key else find_sites(manager, key)
         return key, layer_rulebook(sites, output, *window, is_pool)
 
 

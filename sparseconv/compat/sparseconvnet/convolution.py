@@ -53,7 +53,7 @@ class _Weighted(ConvolutionLayer, Layer):
         if x.features.shape[1] == 0 and is_empty(x.features):
             # An InputBatch with no vectors does not know its width. No layer's output is like that,
             # so this rule is never given quantised activations.
-            return for_empty_input(self, rulebook, self.nIn), output
+            return for_empty_input(self._multiply, rulebook, self.nIn), output
         return rulebook, output
 
     def _rules(self, x: SparseConvNetTensor) -> tuple[Rulebook | None, SparseConvNetTensor]:

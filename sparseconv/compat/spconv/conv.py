@@ -140,9 +140,9 @@ class SparseConvolution(Windowed, SparseConvolutionBase):
         else:
             sites, window, out_sites, output = self._route_sites(x)
             rule = self._rule(sites, window, out_sites)
-        if x._features.shape[1] != self.in_channels and is_empty(x._features):
+        if x.features.shape[1] != self.in_channels and is_empty(x.features):
             # A container skips its dense layers on an empty input, and so any change of width.
-            return for_empty_input(self, rule, self.in_channels), output
+            return for_empty_input(self._multiply, rule, self.in_channels), output
         return rule, output
 
     def _as_filters(self, weight: Tensor) -> Tensor:
@@ -152,7 +152,7 @@ class SparseConvolution(Windowed, SparseConvolutionBase):
 
     def _pointwise_output(self, x: SparseConvTensor) -> SparseConvTensor:
         """One tap needs no sites and no key."""
-        check_matrix("features", x._features)
+        check_matrix("features", x.features)
         output = x.shadow_copy()
         if self.transposed:
             output.spatial_shape = self._transposed_shape(x.spatial_shape)
@@ -168,9 +168,9 @@ class SparseConvolution(Windowed, SparseConvolutionBase):
                 f"pooling, one of {keys}, but has {self.indice_key!r}"
             )
         self._check_same("kernel_size", list(saved.window.kernel_size), self.kernel_size)
-        check_matrix("features", x._features)
+        check_matrix("features", x.features)
         self._check_rows(saved, x)
-        check_features("features", x._features, "the key's indices", saved.out_sites.coords)
+        check_features("features", x.features, "the key's indices", saved.out_sites.coords)
         sites = saved.sites
         rulebook = _rulebook(saved.out_sites, saved.window, sites, not saved.transposed)
         output = moved_to(x, sites, saved.indices)

@@ -70,7 +70,7 @@ class Windowed(UpgradesState, SparseModule):
         """The input's sites, the window, the output's sites, and a new tensor on those."""
         sites, key = sites_of(x), self.indice_key
         if x.indices.shape[1] != 1 + self.ndim:
-            check_dimensions(trusted_tensor(x._features, sites.metadata), self.ndim)
+            check_dimensions(trusted_tensor(x.features, sites.metadata), self.ndim)
         window = self._window(sites)
         saved = x.indice_dict[key] if key is not None and key in x.indice_dict else None
         if saved is not None:
@@ -120,7 +120,7 @@ class Windowed(UpgradesState, SparseModule):
 
     def _check_rows(self, saved: IndiceData, x: SparseConvTensor) -> None:
         self._check_same("spatial_shape", saved.out_spatial_shape, list(x.spatial_shape))
-        rows = saved.out_sites.coords.shape[0], x._features.shape[0]
+        rows = saved.out_sites.coords.shape[0], x.features.shape[0]
         if checks.differ(*rows):
             self._check_same("a row count of", *rows)
 
