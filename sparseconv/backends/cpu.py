@@ -38,6 +38,8 @@ _NORM_TYPES = {(dtype, torch.promote_types(dtype, torch.float32)) for dtype in S
 
 moments, pool_moments = reference.moments, reference.pool_moments
 norm_sums, norm_input_gradient = reference.norm_sums, reference.norm_input_gradient
+specialize_convolution = reference.specialize_convolution
+specialize_norm = reference.specialize_norm
 
 
 def settings() -> str:

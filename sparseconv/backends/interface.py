@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..cache import Cache, TableCache
 from ..rulebook import Level, Rulebook
+from .passes import ConvolutionPasses, NormPasses
 
 
 class FixedNorm(NamedTuple):
@@ -103,10 +104,6 @@ class PreparedWeight(Protocol):
 class ConvolutionKernel(Protocol):
     """One layer's convolution and epilogue, with all that is independent of the sites decided."""
 
-    @property
-    def output_format(self) -> Hashable:
-        """The format of the `QuantizedActivations` that it writes, or None if it writes none."""
-
     def __call__(
         self,
         features: Tensor | QuantizedActivations,
@@ -147,6 +144,12 @@ class Backend(Protocol):
 
         If it does write them, it writes floats as well only with `keeps_floats`.
         """
+
+    def specialize_convolution(self, passes: ConvolutionPasses) -> ConvolutionPasses:
+        """Passes with the same results and less work for the host, or else the same passes."""
+
+    def specialize_norm(self, passes: NormPasses) -> NormPasses:
+        """As `specialize_convolution`."""
 
     def join_quantized(
         self, first: Tensor, second: Tensor, format: Hashable

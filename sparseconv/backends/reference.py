@@ -17,6 +17,7 @@ from ..rulebook import Level, Rulebook
 from .interface import Epilogue, PreparedWeight, QuantizedActivations
 from .interface import FixedNorm as FixedNorm
 from .interface import Running as Running
+from .passes import ConvolutionPasses, NormPasses
 from .precision import EXACT, rounded_operands
 from .reference_norms import batch_norm as batch_norm
 from .reference_norms import batch_norm_gradient as batch_norm_gradient
@@ -186,7 +187,6 @@ class _Weight(NamedTuple):
 class _Convolution(NamedTuple):
     weight: _Weight
     epilogue: Epilogue
-    output_format: None = None
 
     def __call__(
         self,
@@ -222,6 +222,14 @@ def prepare_convolution(
     if not isinstance(weight, _Weight):
         raise ValueError("the weight was prepared by another backend")
     return _Convolution(weight, epilogue)
+
+
+def specialize_convolution(passes: ConvolutionPasses) -> ConvolutionPasses:
+    return passes
+
+
+def specialize_norm(passes: NormPasses) -> NormPasses:
+    return passes
 
 
 def join_quantized(first: Tensor, second: Tensor, format: Hashable) -> QuantizedActivations:

@@ -163,7 +163,7 @@ class Norm(NamedTuple):
             eps = checks.number("eps", self.eps, 0)
             operands = features, weight, bias, eps, residual, relu
             output, mean, variance = ops.batch_norm(*operands, self.running())
-            if residual is None and ops.Recomputation.can_stand_in_for(output):
+            if residual is None and ops.Recomputation.should_replace(output):
                 recomputation = ops.Recomputation(features, weight, bias, mean, variance, eps, relu)
         else:
             _check_per_channel(features, weight=self.weight, bias=self.bias)

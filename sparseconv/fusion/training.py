@@ -1,4 +1,8 @@
-"""A convolution, a batch norm, a residual sum and a ReLU as one autograd node."""
+"""A convolution, a batch norm, a residual sum and a ReLU as one autograd node.
+
+Its backward pass calls the backend directly, unless something must see each operator: autograd
+for a second derivative, a tracer, or the profiler.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,40 +10,47 @@ import torch
 from torch import Tensor
 
 from ..backends import reference
-from ..backends.interface import Backend, Running
+from ..backends.interface import Backend
+from ..backends.passes import ConvolutionPasses, NormPasses
 from ..functional.norm import Norm
 from ..ops.convolution import multiply_gradients, weight_layout
-from ..ops.norm import Recomputation, batch_norm_gradients
+from ..ops.norm import Recomputation, SavedNorm, batch_norm_gradients
+from ..ops.registry import is_eager
 from ..rulebook import Rulebook
-from ..torch_private import release_saved_tensors
+from ..torch_private import is_profiling, release_saved_tensors
 from .graph import Convolution
+
+_NO_NORM = (None,) * len(SavedNorm._fields)
 
 
 class TrainingStep(NamedTuple):
-    """All about such a node that is the same on each call. Without a norm it only convolves."""
+    """All about such a node that is the same on each call. Without a norm it only convolves.
 
-    backend: Backend
-    convolution: Convolution
-    filters: Tensor  # This and the bias are views of the parameters that autograd does not follow.
+    The node keeps this, so it must not refer to a layer. A layer that stored a tensor of the graph
+    would then be in a cycle through C++, which the garbage collector cannot free.
+    """
+
+    weight: Tensor
     bias: Tensor | None
-    layout: list[int] | None  # for the weight's gradient
-    axes: list[int]  # of the filters, in the order in which the parameter has them
     norm: Norm | None
-    running: Running | None
     relu: bool
     is_recomputed: bool  # whether the next step may recompute this one's output, and not keep it
+    convolution_passes: ConvolutionPasses
+    norm_passes: NormPasses | None
 
     def __call__(
         self,
         features: Tensor,
-        source: Recomputation | None,
+        recomputation: Recomputation | None,
         rulebook: Rulebook,
         residual: Tensor | None,
     ) -> tuple[Tensor, Recomputation | None]:
-        """`source` tells how to recompute `features`."""
-        norm, parameters = self.norm, self.convolution[:2]
+        """It takes and gives a matrix, each with any means to recompute it."""
+        norm = self.norm
         affine: Any = (None, None) if norm is None else (norm.weight, norm.bias)
-        results = FusedStep.apply(features, *parameters, *affine, residual, self, rulebook, source)
+        # `apply` inspects each argument, so those that need no gradient go as one.
+        constants = self, rulebook, recomputation
+        results = FusedStep.apply(features, self.weight, self.bias, *affine, residual, constants)
         if norm is None or not self.is_recomputed:
             return results[0], None
         output, convolved, mean, variance = results
@@ -52,12 +63,18 @@ def training_step(
     backend: Backend, convolution: Convolution, norm: Norm | None, relu: bool, is_recomputed: bool
 ) -> TrainingStep:
     """For a contiguous weight, of which the filters are then a view."""
-    weight, bias, as_operands = convolution[:3]
-    filters, bias = as_operands(weight.detach(), None if bias is None else bias.detach())
-    axes = sorted(range(4), key=filters.stride().__getitem__, reverse=True)
-    views = filters, bias, weight_layout(filters), axes
-    running = None if norm is None else norm.running()
-    return TrainingStep(backend, convolution, *views, norm, running, relu, is_recomputed)
+    weight, bias = convolution.weight, convolution.bias
+    values = weight.detach()
+    filters, biases = convolution.as_operands(values, None if bias is None else bias.detach())
+    passes = ConvolutionPasses(backend, values, filters, biases, weight_layout(filters))
+    norm_passes = None
+    if norm is not None and norm.weight is not None and norm.bias is not None:
+        affine = norm.weight.detach(), norm.bias.detach()
+        norm_passes = NormPasses(backend, *affine, norm.eps, relu, norm.running())
+    if not is_profiling():  # The profiler is told only of the primitives.
+        passes = backend.specialize_convolution(passes)
+        norm_passes = norm_passes and backend.specialize_norm(norm_passes)
+    return TrainingStep(weight, bias, norm, relu, is_recomputed, passes, norm_passes)
 
 
 class FusedStep(torch.autograd.Function):
@@ -72,70 +89,108 @@ class FusedStep(torch.autograd.Function):
         norm_weight: Tensor,
         norm_bias: Tensor,
         residual: Tensor | None,
-        step: TrainingStep,
-        rulebook: Rulebook,
-        source: Recomputation | None,
+        constants: tuple[TrainingStep, Rulebook, Recomputation | None],
     ) -> tuple[Tensor, ...]:
-        backend, norm, needs = step.backend, step.norm, ctx.needs_input_grad
-        table, reverse, mirrored = rulebook.tables()
-        ready = backend.ready_weight(step.filters, features) if needs[0] else step.filters
-        convolved = backend.gather_multiply(
-            features, ready, step.bias, table, mirrored, rulebook.cache
-        )
-        # Only the weight's gradient needs the input.
-        inputs = () if not needs[1] else (features,) if source is None else source[:5]
-        ctx.step, ctx.ready, ctx.source = step, ready, source and source[5:]
-        ctx.mirrored, ctx.caches = mirrored, (rulebook.cache, rulebook.reverse_cache)
+        (step, rulebook, recomputation), needs = constants, ctx.needs_input_grad
+        convolved, ctx.ready = step.convolution_passes.forward(features, rulebook, needs[0])
+        ctx.step, ctx.mirrored = step, rulebook.mirrored
+        ctx.caches = rulebook.cache, rulebook.reverse_cache
         ctx.set_materialize_grads(False)
+
+        # Only the weight's gradient needs the input, which is kept as itself or as a recomputation.
+        of_input: list[Any] = [features] if needs[1] else []
+        ctx.input_settings = None
+        if needs[1] and recomputation is not None:
+            *of_input, eps, relu = recomputation
+            ctx.input_settings = eps, relu
+        of_convolution = weight, rulebook.table, rulebook.reverse, *of_input
+        norm = step.norm_passes
         if norm is None:
-            ctx.save_for_backward(weight, table, reverse, *[None] * 6, *inputs)
+            ctx.save_for_backward(*_NO_NORM, *of_convolution)
             return (convolved,)
 
-        normalizing = backend if convolved.shape[0] > 1 else reference  # Kernels need two rows.
-        output, mean, variance = normalizing.batch_norm(
-            convolved, norm_weight, norm_bias, norm.eps, residual, step.relu, step.running
-        )
+        if convolved.shape[0] < 2:  # Kernels need two rows.
+            norm = NormPasses(reference, norm_weight, norm_bias, norm.eps, norm.relu, norm.running)
+        output, mean, variance = norm.forward(convolved, residual)
         ctx.adds = residual is not None
         kept = output if step.relu and ctx.adds else None
-        of_norm = convolved, norm_weight, norm_bias, mean, variance, kept
-        ctx.save_for_backward(weight, table, reverse, *of_norm, *inputs)
+        of_norm = convolved, norm_weight, norm_bias, mean, variance, kept  # a `SavedNorm`
+        ctx.save_for_backward(*of_norm, *of_convolution)
         if not step.is_recomputed:
             return output, convolved
         ctx.mark_non_differentiable(mean, variance)
         return output, convolved, mean, variance
 
     @staticmethod
-    def backward(ctx: Any, grad: Any, *others: Any) -> tuple[Tensor | None, ...]:
-        step, needs, saved = ctx.step, ctx.needs_input_grad, ctx.saved_tensors
-        (weight, table, reverse), of_norm, inputs = saved[:3], saved[3:9], saved[9:]
+    def backward(ctx: Any, grad: Any, grad_convolved: Any = None, *_: None) -> tuple[Any, ...]:
+        step, needs = ctx.step, ctx.needs_input_grad
+        convolved, norm_weight, norm_bias, mean, variance, output, *rest = ctx.saved_tensors
+        weight, table, reverse, *of_input = rest
         rulebook, ready = Rulebook(table, reverse, ctx.mirrored, *ctx.caches), ctx.ready
         ctx.caches, ctx.ready = (), None  # A loss that the user keeps would else keep them.
         release_saved_tensors(ctx)
+        is_direct = not (torch.is_grad_enabled() or is_profiling())
+        is_direct = is_direct and is_eager(grad, grad_convolved)
 
-        norm_grads: tuple[Tensor | None, ...] = None, None, None
-        if step.norm is not None:
-            if grad is not None:
-                settings = step.norm.eps, step.relu, ctx.adds
-                grad, *norm_grads = batch_norm_gradients(of_norm, grad, *settings)  # type: ignore[assignment]
-            if others[0] is not None:
-                grad = others[0] if grad is None else grad + others[0]
-        del saved, of_norm  # They are freed before the next matrices are allocated.
+        norm, grad_norm_weight, grad_norm_bias, grad_residual = step.norm_passes, None, None, None
+        if norm is not None and grad is not None:
+            if is_direct and convolved.shape[0] > 1:
+                grads = norm.backward(convolved, mean, variance, output, grad)
+            else:
+                saved = SavedNorm(convolved, norm_weight, norm_bias, mean, variance, output)
+                grads = batch_norm_gradients(saved, grad, norm.eps, norm.relu, ctx.adds)
+                del saved
+            grad, grad_norm_weight, grad_norm_bias, grad_residual = grads
+            grad_residual = grad_residual if ctx.adds else None
+        if grad_convolved is not None:
+            grad = grad_convolved if grad is None else grad + grad_convolved
+        del convolved, output  # They are freed before the next matrices are allocated.
         if grad is None:
-            return (None,) * 9
+            return (None,) * len(needs)
 
-        filters = step.filters
-        if torch.is_grad_enabled():  # A second derivative may follow, which must reach the weight.
-            filters = ready = step.convolution.as_operands(weight, None)[0]
         features = None
         if needs[1]:
-            features = Recomputation(*inputs, *ctx.source) if ctx.source else inputs[0]
-        bias = step.convolution.bias
-        bias_type = None if bias is None else bias.dtype
-        grad_features, grad_weight, grad_bias = multiply_gradients(
-            grad, features, filters, ready, bias_type, rulebook, step.layout, needs
+            settings = ctx.input_settings
+            features = Recomputation(*of_input, *settings) if settings else of_input[0]
+        gradients = _direct_gradients if is_direct else _gradients_by_operators
+        grad_features, grad_weight = gradients(
+            step.convolution_passes, grad.contiguous(), features, weight, ready, rulebook, needs
         )
-        if grad_weight is not None:
-            grad_weight = grad_weight.permute(step.axes).reshape(weight.shape)
-        if grad_bias is not None:
-            grad_bias = grad_bias.view(bias.shape)
-        return grad_features, grad_weight, grad_bias, *norm_grads, None, None, None
+        grad_bias = grad.sum(0, dtype=step.bias.dtype).view(step.bias.shape) if needs[2] else None
+        of_norm = grad_norm_weight, grad_norm_bias, grad_residual
+        return grad_features, grad_weight, grad_bias, *of_norm, None
+
+
+def _direct_gradients(
+    passes: ConvolutionPasses,
+    grad: Tensor,
+    features: Any,
+    weight: Tensor,
+    ready: Tensor | None,
+    rulebook: Rulebook,
+    needs: tuple[bool, ...],
+) -> tuple[Tensor | None, Tensor | None]:
+    """Those of the convolution's input and its weight, each if `needs` says so."""
+    grad_weight = None
+    if needs[1]:
+        features = features.output() if type(features) is Recomputation else features
+        grad_weight = passes.weight_gradient(features, grad, rulebook)
+        del features  # A recomputed one is freed before the next matrix is allocated.
+    return passes.input_gradient(grad, ready, rulebook) if needs[0] else None, grad_weight
+
+
+def _gradients_by_operators(
+    passes: ConvolutionPasses,
+    grad: Tensor,
+    features: Any,
+    weight: Tensor,
+    ready: Tensor | None,
+    rulebook: Rulebook,
+    needs: tuple[bool, ...],
+) -> tuple[Tensor | None, Tensor | None]:
+    """The same, so that a second derivative can reach the weight."""
+    filters, ready = passes.as_filters(weight), None if torch.is_grad_enabled() else ready
+    grad_features, grad_filters = multiply_gradients(
+        grad, features, filters, ready, rulebook, passes.layout, needs
+    )
+    return grad_features, None if grad_filters is None else passes.as_weight(grad_filters)

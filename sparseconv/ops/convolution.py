@@ -106,8 +106,9 @@ def _multiply_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     rulebook, needs = Rulebook(table, reverse, ctx.mirrored, *ctx.caches), ctx.needs_input_grad
     ready = None if torch.is_grad_enabled() else ctx.ready
     ctx.caches, ctx.ready = (), None  # A loss that the user keeps would else keep them.
-    operands = features, weight, ready, ctx.bias_type, rulebook, weight_layout(weight)
-    return *multiply_gradients(grad, *operands, needs), None, None, None
+    grad, layout = grad.contiguous(), weight_layout(weight)
+    grads = multiply_gradients(grad, features, weight, ready, rulebook, layout, needs)
+    return *grads, grad.sum(0, dtype=ctx.bias_type) if needs[2] else None, None, None, None
 
 
 def multiply_gradients(
@@ -115,16 +116,15 @@ def multiply_gradients(
     features: Tensor | Recomputation | None,
     weight: Tensor,
     ready: Tensor | None,
-    bias_type: torch.dtype | None,
     rulebook: Rulebook,
     layout: list[int] | None,
     needs: Sequence[bool],
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Those of the features, the weight and the bias, each if `needs` says so.
+) -> tuple[Tensor | None, Tensor | None]:
+    """Those of the features and the weight, each if `needs` says so.
 
     `ready` is the weight as the kernel read it, if that was kept.
     """
-    grad, grad_features, grad_weight = grad.contiguous(), None, None
+    grad_features, grad_weight = None, None
     if needs[1]:
         features = features.output() if isinstance(features, Recomputation) else features
         operands = features, grad, weight.shape[0], rulebook.table, rulebook.reverse, layout
@@ -133,7 +133,7 @@ def multiply_gradients(
         grad_weight = grad_weight.flip(3) if rulebook.mirrored else grad_weight
     if needs[0]:
         grad_features = _input_gradient(grad, weight if ready is None else ready, rulebook)
-    return grad_features, grad_weight, grad.sum(0, dtype=bias_type) if needs[2] else None
+    return grad_features, grad_weight
 
 
 @differentiable(_multiply_shape, _multiply_save, _multiply_backward)

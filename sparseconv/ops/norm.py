@@ -1,6 +1,5 @@
 """Batch normalisation of any number of rows, with the sum and the ReLU that may follow it."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -60,6 +59,17 @@ def _batch_norm_gradient(
     return backend.batch_norm_gradient(features, *statistics, output, grad, relu, masked)
 
 
+class SavedNorm(NamedTuple):
+    """What a norm by the batch's statistics keeps for its backward pass."""
+
+    features: Tensor
+    weight: Tensor
+    bias: Tensor
+    mean: Tensor
+    variance: Tensor
+    output: Tensor | None  # only after a sum and a ReLU, where nothing else tells what that stopped
+
+
 def _save(
     ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...], running: Any = None
 ) -> None:
@@ -74,17 +84,15 @@ def _save(
 def _backward(ctx: Any, grad: Tensor | None, _mean: None, _variance: None) -> tuple[Any, ...]:
     if grad is None:
         return (None,) * 6
-    *grads, grad_sum = batch_norm_gradients(ctx.saved_tensors, grad, ctx.eps, ctx.relu, ctx.adds)
+    saved = SavedNorm(*ctx.saved_tensors)
+    *grads, grad_sum = batch_norm_gradients(saved, grad, ctx.eps, ctx.relu, ctx.adds)
     return *grads, None, grad_sum, None
 
 
 def batch_norm_gradients(
-    saved: Sequence[Any], grad: Tensor, eps: float, relu: bool, adds: bool
+    saved: SavedNorm, grad: Tensor, eps: float, relu: bool, adds: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """Those of the features, the weight, the bias and, if the norm `adds` one, the residual.
-
-    `saved` has the first three, the batch's mean and variance, and the output after a sum and ReLU.
-    """
+    """Those of the features, the weight, the bias and, if the norm `adds` one, the residual."""
     features, weight, bias, mean, variance, output = saved
     if not torch.is_grad_enabled():
         masked = relu and adds
@@ -145,7 +153,11 @@ def batch_norm(
 
 
 def is_cheap_to_recompute(like: Tensor, dtype: torch.dtype) -> bool:
-    """Whether a norm on the device of `like` is just a pass over memory, and no work for a host."""
+    """Whether a norm's output of this type, on the device of `like`, is worth computing twice.
+
+    On a CPU that costs one pass over memory, except in float16, which has no kernel. On a GPU it
+    costs another launch, and launches are what limit a training step there.
+    """
     return placement.on_host(like) and dtype != torch.float16
 
 
@@ -166,7 +178,7 @@ class Recomputation(NamedTuple):
     relu: bool
 
     @staticmethod
-    def can_stand_in_for(output: Tensor) -> bool:
+    def should_replace(output: Tensor) -> bool:
         """Whether to keep one in place of this output of a norm.
 
         Checkpointing must save the same tensors both times that it runs a layer, and a tracer may

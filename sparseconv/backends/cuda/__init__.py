@@ -13,7 +13,17 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from . import channelwise, convolution, local, norm, outer_products, prepared, rows, statistics
+from . import (
+    channelwise,
+    convolution,
+    local,
+    norm,
+    outer_products,
+    passes,
+    prepared,
+    rows,
+    statistics,
+)
 
 _coordinates: Any = reference
 if not torch.version.hip:
@@ -58,6 +68,9 @@ settings = prepared.settings
 prepare_weight = prepared.prepare_weight
 prepare_convolution = prepared.prepare_convolution
 join_quantized = reference.join_quantized  # No weight here reads quantised activations.
+
+specialize_convolution = passes.specialize_convolution
+specialize_norm = passes.specialize_norm
 
 ready_weight = convolution.ready_weight
 gather_multiply = convolution.gather_multiply

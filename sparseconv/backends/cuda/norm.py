@@ -3,6 +3,8 @@
 The first sums over the rows: forward, that is in `statistics`. The second is row by row.
 """
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,16 +14,49 @@ from torch import Tensor
 
 from ..interface import FixedNorm, Running
 from .norm_blocks import (
+    RowByRow,
+    SumOverRows,
     checked_matrix,
-    for_each_block,
     load_parts,
     new_vectors,
     own_block,
-    sum_over_rows,
 )
 from .operands import floats
 from .programs import Kernel, gather, is_last, per_channel, put, span
-from .statistics import tracked_moments
+from .statistics import Tracker
+
+
+class Launches:
+    """Those of all norms of one width and device, on checked operands. `launches` keeps each."""
+
+    def __init__(self, index: int, channels: int, relu: bool) -> None:
+        self._normalize = RowByRow(_normalize, index, channels, relu)
+        self.sums = SumOverRows(_sums, index, channels, relu)
+        self.input_gradient = RowByRow(_input_gradient, index, channels, relu)
+
+    def normalize(
+        self, features: Tensor, vectors: Sequence[Tensor], eps: float, residual: Tensor | None
+    ) -> Tensor:
+        """`vectors` are those of a `FixedNorm`."""
+        output = torch.empty_like(features)
+        self._normalize.launch(features, (*vectors, residual, output), eps)
+        return output
+
+    def gradients(
+        self,
+        features: Tensor,
+        operands: Sequence[Tensor | None],
+        eps: float,
+        before_relu: Tensor | None,
+    ) -> Tensor:
+        """Returns the features' gradient. `operands` are those of `_sums`, from `mean` on."""
+        self.sums.launch(features, operands, eps)
+        result = torch.empty_like(features)
+        self.input_gradient.launch(features, (*operands, None, result, before_relu), eps)
+        return result
+
+
+launches = functools.cache(Launches)
 
 
 def batch_norm(
@@ -34,11 +69,11 @@ def batch_norm(
     running: Running | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     features = checked_matrix(features)
-    operands = _checked_operands(features, (weight, bias), residual)
-    mean, variance = tracked_moments(features, running)
-    output = torch.empty_like(features)
-    for_each_block(_normalize, features, (mean, variance, *operands, output), eps, relu)
-    return output, mean, variance
+    weight, bias, residual = _checked_operands(features, (weight, bias), residual)
+    mean, variance = new_vectors(features)
+    Tracker(running, features).find_moments(features, mean, variance)
+    vectors = mean, variance, weight, bias
+    return _launches_for(features, relu).normalize(features, vectors, eps, residual), mean, variance
 
 
 def normalize(
@@ -52,10 +87,8 @@ def normalize(
     relu: bool,
 ) -> Tensor:
     features = checked_matrix(features)
-    operands = _checked_operands(features, (mean, variance, weight, bias), residual)
-    output = torch.empty_like(features)
-    for_each_block(_normalize, features, (*operands, output), eps, relu)
-    return output
+    *vectors, residual = _checked_operands(features, (mean, variance, weight, bias), residual)
+    return _launches_for(features, relu).normalize(features, vectors, eps, residual)
 
 
 def batch_norm_gradient(
@@ -72,20 +105,16 @@ def batch_norm_gradient(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     features = checked_matrix(features)
     operands = _checked_operands(features, (mean, variance, weight, bias), output, grad)
-    grad_weight, grad_bias = sums = new_vectors(features)
-    sum_over_rows(_sums, features, (*operands, *sums), eps, relu)
-    result = torch.empty_like(features)
-    before_relu = torch.empty_like(features) if masked else features.new_empty(0)
-    tensors = *operands, *sums, None, result, before_relu if masked else None
-    for_each_block(_input_gradient, features, tensors, eps, relu)
-    return result, grad_weight, grad_bias, before_relu
+    sums, before_relu = new_vectors(features), torch.empty_like(features) if masked else None
+    result = _launches_for(features, relu).gradients(features, (*operands, *sums), eps, before_relu)
+    return result, *sums, features.new_empty(0) if before_relu is None else before_relu
 
 
 def norm_sums(features: Tensor, norm: FixedNorm, grad: Tensor) -> Tensor:
     features = checked_matrix(features)
     operands = _checked_operands(features, norm[:4], None, grad)
     sums = features.new_empty(2, features.shape[1], dtype=torch.float32)
-    sum_over_rows(_sums, features, (*operands, *sums), norm.eps, False)
+    _launches_for(features, False).sums.launch(features, (*operands, *sums), norm.eps)
     return sums
 
 
@@ -96,8 +125,13 @@ def norm_input_gradient(
     operands = _checked_operands(features, norm[:4], None, grad)
     operands += floats("the sums", features, features.shape[1:], sums[0], sums[1], count)
     result = torch.empty_like(features)
-    for_each_block(_input_gradient, features, (*operands, result, None), norm.eps, False)
+    tensors = *operands, result, None
+    _launches_for(features, False).input_gradient.launch(features, tensors, norm.eps)
     return result
+
+
+def _launches_for(features: Tensor, relu: bool) -> Launches:
+    return launches(features.get_device(), features.shape[1], relu)
 
 
 def _checked_operands(

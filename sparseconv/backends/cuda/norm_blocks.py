@@ -30,28 +30,35 @@ def new_vectors(features: Tensor) -> tuple[Tensor, Tensor]:
     return first, torch.empty_like(first)
 
 
-def for_each_block(
-    kernel: Kernel, features: Tensor, tensors: Sequence[Tensor | None], eps: float, relu: bool
-) -> None:
-    """Launches a kernel that works row by row, on `features` and then `tensors`."""
-    rows, channels = features.shape
-    constants = channels, BLOCK_ROWS, BLOCK_CHANNELS, relu
-    launcher = kernel.launcher(features.get_device(), constants, OPTIONS)
-    programs = blocks(rows, BLOCK_ROWS) * blocks(channels, BLOCK_CHANNELS)
-    launcher.launch(programs, (features, *tensors), (eps, rows))
+class RowByRow:
+    """Launches a kernel that works row by row, on matrices of one width."""
+
+    def __init__(self, kernel: Kernel, index: int, channels: int, relu: bool) -> None:
+        constants = channels, BLOCK_ROWS, BLOCK_CHANNELS, relu
+        self._launcher = kernel.launcher(index, constants, OPTIONS)
+        self._across = blocks(channels, BLOCK_CHANNELS)
+
+    def launch(self, features: Tensor, tensors: Sequence[Tensor | None], eps: float) -> None:
+        """The kernel's pointers are `features` and then `tensors`."""
+        rows = features.shape[0]
+        programs = blocks(rows, BLOCK_ROWS) * self._across
+        self._launcher.launch(programs, (features, *tensors), (eps, rows))
 
 
-def sum_over_rows(
-    kernel: Kernel, features: Tensor, tensors: Sequence[Tensor | None], number: float, *flags: bool
-) -> None:
-    """Launches a kernel that cuts its sums into pieces, on `features`, scratch and `tensors`."""
-    rows, channels = features.shape
-    pieces = min(blocks(rows, BLOCK_ROWS), MAX_PIECES) or 1
-    across = blocks(channels, BLOCK_CHANNELS)
-    scratch = device.scratch(features, pieces * _MAX_SUMS * channels, across)
-    constants = channels, MAX_PIECES, BLOCK_ROWS, BLOCK_CHANNELS, *flags
-    launcher = kernel.launcher(features.get_device(), constants, OPTIONS)
-    launcher.launch(pieces * across, (features, *scratch, *tensors), (number, rows, pieces))
+class SumOverRows:
+    """Launches a kernel that cuts its sums into pieces, on matrices of one width."""
+
+    def __init__(self, kernel: Kernel, index: int, channels: int, *flags: bool) -> None:
+        constants = channels, MAX_PIECES, BLOCK_ROWS, BLOCK_CHANNELS, *flags
+        self._launcher = kernel.launcher(index, constants, OPTIONS)
+        self._across, self._sums = blocks(channels, BLOCK_CHANNELS), _MAX_SUMS * channels
+
+    def launch(self, features: Tensor, tensors: Sequence[Tensor | None], number: float) -> None:
+        """The kernel's pointers are `features`, scratch and then `tensors`."""
+        rows, across = features.shape[0], self._across
+        pieces = min(blocks(rows, BLOCK_ROWS), MAX_PIECES) or 1
+        pointers = features, *device.scratch(features, pieces * self._sums, across), *tensors
+        self._launcher.launch(pieces * across, pointers, (number, rows, pieces))
 
 
 @triton.jit

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ... import checks
 
-_FLOATS = torch.float16, torch.bfloat16, torch.float32
+FLOATS = torch.float16, torch.bfloat16, torch.float32
 
 
 def require(holds: bool, complaint: str) -> None:
@@ -59,7 +59,7 @@ def features_and_table(features: Tensor, table: Tensor) -> tuple[Tensor, Tensor]
 
 
 def plain_features(features: Tensor) -> Tensor:
-    if features.ndim != 2 or features.dtype not in _FLOATS or max(features.shape) > checks.MAX_ROWS:
+    if features.ndim != 2 or features.dtype not in FLOATS or max(features.shape) > checks.MAX_ROWS:
         _refuse("features", features)
     return features.contiguous()
 

@@ -37,7 +37,7 @@ def weight_gradient(
     cache: TableCache | None = None,
 ) -> Tensor:
     features, table = features_and_table(features, table)
-    (taps, rows), (input_rows, channels), dtype = table.shape, features.shape, features.dtype
+    (taps, rows), channels, dtype = table.shape, features.shape[1], features.dtype
     grad = plain("grad", grad, features, dtype, rows, None)
     width = grad.shape[1]
     divides = min(groups, width, channels) > 0 and width % groups == channels % groups == 0
@@ -48,15 +48,37 @@ def weight_gradient(
     result = features.new_empty_strided(shape, strides, dtype=torch.float32 if wide else dtype)
     if outputs == inputs == 1:
         return result.copy_(channelwise.depthwise_gradient(features, grad, table))
+    sum_into(result, shape, strides, features, grad, table, cache)
+    return result
 
-    index, elements = features.get_device(), groups * outputs * inputs
-    programs, most_pieces, launcher = tiling(index, tiles.arithmetic(dtype), *shape[:3])
+
+def sum_into(
+    result: Tensor,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    features: Tensor,
+    grad: Tensor,
+    table: Tensor,
+    cache: TableCache | None,
+) -> None:
+    """Writes the gradient of filters with this shape and these strides to `result`'s memory."""
+    groups, outputs, inputs, taps = shape
+    index, dtype, elements = result.get_device(), features.dtype, groups * outputs * inputs
+    (input_rows, channels), (rows, width) = features.shape, grad.shape
+    require(
+        (channels, width, table.shape) == (groups * inputs, groups * outputs, (taps, rows))
+        and (grad.dtype is dtype and table.dtype is torch.int32)
+        and features.get_device() == grad.get_device() == table.get_device() == index,
+        "an operand of the weight's gradient has the wrong type, shape or device",
+    )
+    arithmetic = tiles.arithmetic(dtype)
+    programs, most_pieces, launcher = tiling(index, arithmetic, groups, outputs, inputs)
     pieces = min(most_pieces, taps * rows // _ENTRIES_PER_PIECE) or 1
-    pairs = schedules.pairs(table, input_rows, cache)
+    pairs = schedules.pairs(table.contiguous(), input_rows, cache)
     partial = features.new_empty(pieces + taps, elements, dtype=torch.float32)
     launcher.launch(
         programs * (pieces + taps),
-        (features, grad, partial, *pairs),
+        (features.contiguous(), grad.contiguous(), partial, *pairs),
         (input_rows, rows, taps, pieces),
     )
     height = 16 if pieces > 4 * taps else 1  # how many of a tap's sums are read at once
@@ -65,7 +87,6 @@ def weight_gradient(
         (partial, pairs.bounds, result),
         (*strides, elements, outputs, inputs, rows, taps, pieces),
     )
-    return result
 
 
 @functools.cache

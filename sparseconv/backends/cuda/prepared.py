@@ -73,8 +73,6 @@ class _Weight:
 class _Convolution:
     """The epilogue runs in the matrix kernel, so a call is one launch."""
 
-    output_format = None
-
     def __init__(self, weight: _Weight, epilogue: Epilogue) -> None:
         bias, fixed, activation = epilogue
         smooth, self._slope = activation_arguments(activation)
@@ -121,8 +119,6 @@ class _Convolution:
 
 class _Depthwise:
     """Its kernel adds only the bias, so each further step of the epilogue is a launch."""
-
-    output_format = None
 
     def __init__(self, weight: _Weight, epilogue: Epilogue) -> None:
         self._filters, self._dtype, self._epilogue = weight.filters, weight.dtype, epilogue

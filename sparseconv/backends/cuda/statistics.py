@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from .. import reference
 from ..interface import Running
@@ -13,11 +14,10 @@ from .norm_blocks import (
     BLOCK_CHANNELS,
     MAX_PIECES,
     OPTIONS,
+    SumOverRows,
     checked_matrix,
     load_parts,
-    new_vectors,
     own_block,
-    sum_over_rows,
 )
 from .operands import floats, plain
 from .programs import Kernel, blocks, gather, is_last, span
@@ -25,21 +25,31 @@ from .programs import Kernel, blocks, gather, is_last, span
 _NOT_IN_KERNEL = None, None, None, 0.0
 
 
-def tracked_moments(features: Tensor, running: Running | None) -> tuple[Tensor, Tensor]:
-    """The mean and the biased variance of a checked matrix. `running` takes them in."""
-    mean, variance = new_vectors(features)
-    in_kernel = _as_arguments(running, features)
-    _find_moments(features, None, mean, variance, in_kernel)
-    if in_kernel is _NOT_IN_KERNEL:
-        reference.track(running, mean, variance, len(features))
-    return mean, variance
+class Tracker:
+    """Finds the moments of matrices with the device and channels of `like`, and tracks them."""
+
+    def __init__(self, running: Running | None, like: Tensor) -> None:
+        self._running, self._arguments = running, _as_arguments(running, like)
+        self._sum = SumOverRows(_moments, like.get_device(), like.shape[-1])
+
+    def find_moments(
+        self, features: Tensor, mean: Tensor, variance: Tensor, count: Tensor | None = None
+    ) -> None:
+        """Writes the mean and the biased variance of a checked matrix."""
+        running_mean, running_variance, batches, momentum = self._arguments
+        tensors = count, mean, variance, running_mean, running_variance, batches
+        self._sum.launch(features, tensors, momentum)
+        if self._arguments is _NOT_IN_KERNEL:
+            reference.track(self._running, mean, variance, features.shape[0])
+        else:
+            increment_version((running_mean, running_variance))
 
 
 def moments(features: Tensor) -> Tensor:
     features = checked_matrix(features)
     result = features.new_empty(3, features.shape[1], dtype=torch.float32)
     count, mean, variance = result
-    _find_moments(features, count, mean, variance, _NOT_IN_KERNEL)
+    Tracker(None, features).find_moments(features, mean, variance, count)
     return result
 
 
@@ -51,6 +61,8 @@ def pool_moments(parts: Tensor, running: Running | None) -> Tensor:
     _pool_parts.run(across, parts, *result, *in_kernel, *sizes, options=OPTIONS)
     if in_kernel is _NOT_IN_KERNEL:
         reference.track(running, result[1], result[2], result[0, 0])
+    else:
+        increment_version(in_kernel[:2])
     return result
 
 
@@ -63,16 +75,8 @@ def _as_arguments(running: Running | None, like: Tensor) -> tuple[Any, ...]:
         return _NOT_IN_KERNEL
     if batches is not None and (batches.ndim or batches.get_device() != like.get_device()):
         return _NOT_IN_KERNEL
-    floats("a running statistic", like, (like.shape[1],), mean, variance)
-    torch.autograd.graph.increment_version((mean, variance))
+    floats("a running statistic", like, (like.shape[-1],), mean, variance)
     return mean, variance, batches, momentum
-
-
-def _find_moments(
-    features: Tensor, count: Tensor | None, mean: Tensor, variance: Tensor, running: tuple[Any, ...]
-) -> None:
-    *statistics, momentum = running
-    sum_over_rows(_moments, features, (count, mean, variance, *statistics), momentum)
 
 
 @Kernel

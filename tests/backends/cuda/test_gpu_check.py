@@ -138,7 +138,7 @@ def test_the_network_in_tf32_passes_if_factors_are_rounded_and_fails_if_truncate
             def kernel(features, *rest):
                 return exact(to_tf32(features), *rest)
 
-            exact, kernel.output_format = prepare_convolution(*arguments, **options), None
+            exact = prepare_convolution(*arguments, **options)
             return kernel
 
         monkeypatch.setattr(backends.cpu, "prepare_weight", rounding_weight)
