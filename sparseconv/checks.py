@@ -30,14 +30,18 @@ Array = Tensor | np.ndarray[Any, Any]
 
 
 def integer(name: str, value: Any, least: int = 1, most: int = MAX_COORDINATE) -> int:
+    number = value if type(value) is int else _as_integer(name, value)
+    if not within(number, least, most):
+        raise ValueError(f"{name} must be from {least} to {most}, but is {number}")
+    return number
+
+
+def _as_integer(name: str, value: Any) -> Any:
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()
     if not isinstance(value, (int, torch.SymInt, np.integer)) or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, but is {value!r}")
-    number: Any = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
-    if not within(number, least, most):
-        raise ValueError(f"{name} must be from {least} to {most}, but is {value}")
-    return number
+    return value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
 
 
 def within(count: int, least: int, most: int) -> bool:
@@ -85,7 +89,7 @@ def each_axis(name: str, value: Any, dimensions: int) -> list[Any]:
 def integers(
     name: str, value: PerAxis, dimensions: int, least: int = 1, most: int = MAX_COORDINATE
 ) -> tuple[int, ...]:
-    return tuple(integer(name, item, least, most) for item in each_axis(name, value, dimensions))
+    return tuple([integer(name, item, least, most) for item in each_axis(name, value, dimensions)])
 
 
 def one_of(name: str, value: object, choices: Sequence[str]) -> None:

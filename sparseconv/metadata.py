@@ -170,14 +170,18 @@ class Metadata:
         batch_size: int,
         shape: Shape | None,
         transform: GridTransform | None = None,
+        is_private: bool = False,
+        is_real: bool = False,
     ) -> None:
-        # A tracer's tensor has no values, and a pytree may have any leaves.
-        is_real = type(coords) is Tensor and is_ordinary_call(coords)
-        if not is_real or coords.is_inference():
-            coords = lasting(coords)
+        """The arguments are those of `trusted_metadata`."""
+        if not is_real:
+            # A tracer's tensor has no values, and a pytree may have any leaves.
+            is_real = type(coords) is Tensor and is_ordinary_call(coords)
+            if not is_real or coords.is_inference():
+                coords = lasting(coords)
         self._coords, self._batch_size, self._spatial_shape = coords, batch_size, shape
         self._transform = identity(self.dimensions) if transform is None else transform
-        self._caches, self._snapshot = Caches(), Snapshot(coords, is_real)
+        self._caches, self._snapshot = Caches(), None if is_private else Snapshot(coords, is_real)
         self._last_stream = last_stream(coords) if is_real else None
 
     def _restore(self, *fields: Any) -> None:
@@ -190,11 +194,21 @@ class Metadata:
 
 
 def trusted_metadata(
-    coords: Tensor, batch_size: int, shape: Shape | None, transform: GridTransform | None = None
+    coords: Tensor,
+    batch_size: int,
+    shape: Shape | None,
+    transform: GridTransform | None = None,
+    is_private: bool = False,
+    is_real: bool = False,
 ) -> Metadata:
-    """Metadata with no checks, for int32 sites that are known to be distinct and within bounds."""
+    """Metadata with no checks, for int32 sites that are known to be distinct and within bounds.
+
+    Args:
+        is_private: users get only copies of these coordinates, so they need no check for edits.
+        is_real: they are known to have values, and to be no inference-mode tensor.
+    """
     metadata = object.__new__(Metadata)
-    metadata._adopt(coords, batch_size, shape, transform)
+    metadata._adopt(coords, batch_size, shape, transform, is_private, is_real)
     return metadata
 
 
@@ -211,9 +225,13 @@ def windowed_metadata(
     transposed: bool = False,
     grid: Tensor | None = None,
 ) -> Metadata:
-    """The trusted sites that a layer has made from these, with their hash grid if it has one."""
+    """The trusted sites that a layer has made from these. They are private if these are.
+
+    Only an ordinary call, whose coordinates are real, finds their hash grid along with them.
+    """
     transform = after_window(sites._transform, window, transposed)
-    output = trusted_metadata(coords, sites._batch_size, shape, transform)
+    is_private, is_real = sites._snapshot is None, grid is not None
+    output = trusted_metadata(coords, sites._batch_size, shape, transform, is_private, is_real)
     output._caches.grid = grid
     return output
 
@@ -234,7 +252,7 @@ def restored_metadata(
 def exposed_coords(sites: Metadata) -> Tensor:
     """The coordinates, for code that may be a user's and may edit them."""
     coords = sites.coords
-    if not sites._snapshot.is_exposed:
+    if sites._snapshot is not None and not sites._snapshot.is_exposed:
         sites._snapshot.is_exposed = True
     return coords
 
@@ -246,7 +264,11 @@ def caches_of(sites: Metadata) -> Caches:
     """
     # After a load, the property checks the sites and replaces the snapshot.
     coords = sites._coords if sites._is_checked else sites.coords
-    sites._snapshot.require_unchanged(coords, _EDITED)
+    if sites._snapshot is not None:
+        if torch.compiler.is_dynamo_compiling():
+            sites._snapshot.assert_unchanged(coords, _EDITED)
+        elif not sites._snapshot.is_unchanged(coords):
+            raise RuntimeError(_EDITED)
     if sites._last_stream is not None:
         sites._last_stream.follow(sites, coords)
     return sites._caches

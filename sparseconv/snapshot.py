@@ -55,17 +55,15 @@ class Snapshot:
         self._bytes = bytearray(self._memory or tensor.contiguous().numpy().data)
         self._values = outside_inference_mode(torch.frombuffer, self._bytes, dtype=tensor.dtype)
 
-    def require_unchanged(self, tensor: Tensor, message: str) -> None:
-        """Raises a `RuntimeError` if the tensor has been edited, in a compiled graph too."""
-        if torch.compiler.is_dynamo_compiling():
-            if self.is_exposed and self._values is not None and not is_exporting():
-                assert_in_graph((tensor.flatten() == self._values).all(), message)
-            return
+    def is_unchanged(self, tensor: Tensor) -> bool:
+        """Dynamo cannot trace this. Under it, use `assert_unchanged`."""
         if self._memory is not None and self._address == tensor.data_ptr():
-            is_same = self._bytes == self._memory  # This is many times faster than `torch.equal`.
-        elif self._values is None or not is_ordinary_call(tensor):
-            is_same = self._version is None or self._version == edit_count(tensor)
-        else:
-            is_same = torch.equal(tensor.flatten(), self._values)
-        if not is_same:
-            raise RuntimeError(message)
+            return self._bytes == self._memory  # This is many times faster than `torch.equal`.
+        if self._values is None or not is_ordinary_call(tensor):
+            return self._version is None or self._version == edit_count(tensor)
+        return torch.equal(tensor.flatten(), self._values)
+
+    def assert_unchanged(self, tensor: Tensor, message: str) -> None:
+        """Makes the graph that Dynamo is tracing raise a `RuntimeError` after an edit."""
+        if self.is_exposed and self._values is not None and not is_exporting():
+            assert_in_graph((tensor.flatten() == self._values).all(), message)

@@ -67,7 +67,7 @@ def test_a_cached_rulebook_costs_few_calls_and_checks_each_side_once():
         with cProfile.Profile() as profile:
             find()
         calls = {name: entry[1] for (*_, name), entry in pstats.Stats(profile).stats.items()}
-        assert calls["require_unchanged"] == 2 and sum(calls.values()) <= 30
+        assert calls["is_unchanged"] == 2 and sum(calls.values()) <= 30
 
 
 def test_caches_die_without_the_cycle_collector():

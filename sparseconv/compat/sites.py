@@ -21,7 +21,7 @@ class Sites:
     """What a tensor's coordinates held at one moment.
 
     Attributes:
-        metadata: the distinct sites.
+        metadata: the distinct sites. Users get only copies of its coordinates.
         coords: a private copy of every row's coordinates, in the library's own form.
         first, inverse: each site's first row and each row's site, or None if no site repeats.
     """
@@ -41,9 +41,9 @@ class Sites:
             indices, batch_size, shape, remedy, refuses
         )
         batch_size = sample_count(needed) if batch_size is None else batch_size
-        sites = cls(trusted_metadata(coords, batch_size, shape))
+        sites = cls(trusted_metadata(coords, batch_size, shape, is_private=True))
         caches_of(sites.metadata).grid = lasting(grid)
-        if not refuses and (torch.compiler.is_compiling() or int(count) < len(coords)):
+        if not refuses and (torch.compiler.is_compiling() or int(count) < coords.shape[0]):
             first, inverse = ops.distinct(coords)
             if len(first) < len(coords):
                 sites.first, sites.inverse = first, inverse
@@ -62,12 +62,10 @@ class Sites:
         """Whether these are still the coordinates."""
         seen = self._seen
         is_seen = seen is not None and seen[0] is indices and indices.shape == self.coords.shape
-        if seen and is_seen and not torch.compiler.is_dynamo_compiling():
-            try:
-                seen[1].require_unchanged(indices, "")
-                return True
-            except RuntimeError:  # The edit may have left the same values.
-                pass
+        can_tell = is_seen and not torch.compiler.is_dynamo_compiling()
+        if seen and can_tell and seen[1].is_unchanged(indices):
+            return True
+        # An edit may have left the same values, and another tensor may have them too.
         if is_exporting() or indices.device != self.coords.device:
             return False
         if not torch.equal(indices, self.coords):  # It synchronises a GPU.

@@ -62,8 +62,8 @@ def transposed_rules(
     return output, rulebook_between(output, window, coarse).reversed()
 
 
-# The rule of each kind of convolution, for its function and for its layer. `kernel_size` is the
-# weight's shape after its channels.
+# The rule of each kind of convolution, from arguments that are still to be checked. `kernel_size`
+# is the weight's shape after its channels.
 
 
 def submanifold_rules(

@@ -9,21 +9,15 @@ from torch import Tensor
 
 from .. import checks
 from ..checks import Array, PerAxis
+from ..derived import check_dimensions, rulebook_between
 from ..functional.product import as_filters
-from ..functional.windowed import (
-    SITES,
-    Target,
-    conv_rules,
-    conv_transpose_rules,
-    offset_rules,
-    submanifold_rules,
-)
+from ..functional.windowed import SITES, Target, offset_rules, regular_rules, transposed_rules
 from ..fusion.layer import ConvolutionLayer, as_convolution
 from ..fusion.roles import declare
-from ..metadata import Metadata
+from ..metadata import Metadata, check_unedited
 from ..rulebook import Rulebook
 from ..tensor import SparseTensor, check_sparse, trusted_tensor
-from ..torch_private import own_parameter
+from ..torch_private import is_ordinary_call, own_parameter
 from ..window import Shape, Window, make_offsets, make_window, submanifold_window
 from .module import Device, SparseModule, Windowed, members_of
 
@@ -33,7 +27,7 @@ class _Filters(ConvolutionLayer, SparseModule):
 
     transposed = False
     bias: Tensor | None
-    _rules: Callable[..., tuple[Metadata, Rulebook]]
+    _rules: Callable[..., tuple[Metadata, Rulebook | None]]
 
     def __init__(
         self,
@@ -69,7 +63,9 @@ class _Filters(ConvolutionLayer, SparseModule):
             bound = 1 / math.sqrt(self.weight[0].numel())
             torch.nn.init.uniform_(self.bias, -bound, bound)
 
-    def _route(self, x: SparseTensor, target: Target = None) -> tuple[Rulebook, SparseTensor]:
+    def _route(
+        self, x: SparseTensor, target: Target = None
+    ) -> tuple[Rulebook | None, SparseTensor]:
         check_sparse("the input", x)
         # The kernel's size is the weight's, as in torch, but a parametrization is to run only once.
         weight = own_parameter(self, "weight")
@@ -85,15 +81,34 @@ class _Filters(ConvolutionLayer, SparseModule):
 
 
 class _Convolution(_Filters, Windowed):
+    _first_window: Window | None = None  # A layer from an older file has none.
+
     def __init__(self, in_channels: int, out_channels: int, window: Window, *options: Any) -> None:
         super().__init__(in_channels, out_channels, window.kernel_size, *options)
         self.kernel_size, self.stride, self.padding, self.dilation = window
+        self._first_window = window
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, {self._settings()}"
 
     def _kernel_size(self) -> Shape:
         return self.kernel_size
+
+    def _checked_window(self, kernel_size: Shape) -> Window:
+        """The window as the attributes now stand. The constructor's own need no second check."""
+        first = None if torch.compiler.is_dynamo_compiling() else self._first_window
+        if (
+            first is not None
+            and kernel_size == first.kernel_size
+            and self.stride is first.stride
+            and self.padding is first.padding
+            and self.dilation is first.dilation
+        ):
+            return first
+        return self._new_window(kernel_size)
+
+    def _new_window(self, kernel_size: Shape) -> Window:
+        return make_window(len(kernel_size), kernel_size, self.stride, self.padding, self.dilation)
 
 
 class SubmanifoldConv(_Convolution):
@@ -120,10 +135,20 @@ class SubmanifoldConv(_Convolution):
     def _output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
 
+    def _new_window(self, kernel_size: Shape) -> Window:
+        return submanifold_window(len(kernel_size), kernel_size, self.dilation)
+
     def _rules(
         self, x: SparseTensor, kernel_size: Shape, target: None = None
-    ) -> tuple[Metadata, Rulebook]:
-        return submanifold_rules(x, kernel_size, self.dilation)
+    ) -> tuple[Metadata, Rulebook | None]:
+        sites, window = x.metadata, self._checked_window(kernel_size)
+        # With one tap each row reads itself, and a kernel for inference needs no table for that.
+        is_pointwise = {*window.kernel_size} == {1} and self.groups == 1
+        if is_pointwise and not torch.is_grad_enabled() and is_ordinary_call():
+            check_unedited(sites)
+            check_dimensions(sites, len(kernel_size))
+            return sites, None
+        return sites, rulebook_between(sites, window, sites)
 
 
 class Conv(_Convolution):
@@ -158,8 +183,7 @@ class Conv(_Convolution):
     def _rules(
         self, x: SparseTensor, kernel_size: Shape, target: Target = None
     ) -> tuple[Metadata, Rulebook]:
-        window = kernel_size, self.stride, self.padding, self.dilation
-        return conv_rules(x, *window, self.sites, target)
+        return regular_rules(x, self._checked_window(kernel_size), self.sites, target)
 
 
 class ConvTranspose(_Convolution):
@@ -198,8 +222,7 @@ class ConvTranspose(_Convolution):
     def _rules(
         self, x: SparseTensor, kernel_size: Shape, target: Target = None
     ) -> tuple[Metadata, Rulebook]:
-        window = kernel_size, self.stride, self.padding, self.dilation
-        return conv_transpose_rules(x, *window, self.output_padding, target)
+        return transposed_rules(x, self._checked_window(kernel_size), self.output_padding, target)
 
 
 class OffsetConv(_Filters):

@@ -82,7 +82,7 @@ def indexed_coords(
     else:
         ends = extent.tolist()
     needed = _checked_ends(coords, ends, batch_size, shape, remedy)
-    if check and count != len(copy):
+    if check and count != copy.shape[0]:
         _refuse_duplicates(copy)
     return copy, needed, grid, torch.tensor(int(count), **_ON_HOST)
 

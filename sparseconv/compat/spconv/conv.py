@@ -21,7 +21,7 @@ from ..arrays import is_empty
 from ..features import check_features, check_matrix, for_empty_input
 from ..unsupported import refuse
 from . import constants
-from .core import ConvAlgo, SparseConvTensor, check_tensor, moved_to
+from .core import ConvAlgo, SparseConvTensor, check_tensor, moved_to, sites_of
 from .duplicates import convolve_duplicates
 from .modules import SparseConvolutionBase
 from .ops import get_deconv_output_size
@@ -138,8 +138,7 @@ class SparseConvolution(Windowed, SparseConvolutionBase):
         elif self.inverse:
             rule, output = self._route_back(x)
         else:
-            sites, window, out_sites, output = self._route_sites(x)
-            rule = self._rule(sites, window, out_sites)
+            rule, output = self._route_forward(x)
         if x.features.shape[1] != self.in_channels and is_empty(x.features):
             # A container skips its dense layers on an empty input, and so any change of width.
             return for_empty_input(self._multiply, rule, self.in_channels), output
@@ -157,6 +156,18 @@ class SparseConvolution(Windowed, SparseConvolutionBase):
         if self.transposed:
             output.spatial_shape = self._transposed_shape(x.spatial_shape)
         return output
+
+    def _route_forward(self, x: SparseConvTensor) -> tuple[Rule, SparseConvTensor]:
+        sites, keys, key = sites_of(x), x.indice_dict, self.indice_key
+        saved = keys[key] if self.subm and key is not None and key in keys else None
+        if saved and saved.is_subm and saved.sites is sites and sites.inverse is None:
+            # The key's first layer checked its window against these sites, so an equal one fits.
+            window, own = saved.window, (self.ndim, tuple(self.kernel_size), tuple(self.dilation))
+            if own == (x.indices.shape[1] - 1, window.kernel_size, window.dilation):
+                rulebook = rulebook_between(sites.metadata, window, sites.metadata)
+                return rulebook, moved_to(x, sites, x.indices)
+        window, out_sites, output = self._route_sites(x, sites)
+        return self._rule(sites, window, out_sites), output
 
     def _route_back(self, x: SparseConvTensor) -> tuple[Rule, SparseConvTensor]:
         """Back to the rows that the keyed layer read, taking the input's to be those it wrote."""

@@ -32,7 +32,8 @@ __all__ = [
 class _Pool(Windowed):
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         check_tensor(input)
-        sites, window, out_sites, output = self._route_sites(input)
+        sites = sites_of(input)
+        window, out_sites, output = self._route_sites(input, sites)
         output.features = self._compute(input.features, sites, window, out_sites.metadata)
         return output
 

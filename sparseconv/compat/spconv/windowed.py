@@ -15,7 +15,7 @@ from ...tensor import trusted_tensor
 from ...torch_private import UpgradesState, is_exporting
 from ...window import Window, make_window, submanifold_window
 from ..lost_samples import check_samples
-from .core import ConvAlgo, SparseConvTensor, moved_to, sites_of
+from .core import ConvAlgo, SparseConvTensor, moved_to
 from .modules import SparseModule
 from .sites import IndiceData, Sites
 
@@ -66,9 +66,11 @@ class Windowed(UpgradesState, SparseModule):
         names = "kernel_size", "stride", "padding", "dilation", "indice_key"
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
-    def _route_sites(self, x: SparseConvTensor) -> tuple[Sites, Window, Sites, SparseConvTensor]:
-        """The input's sites, the window, the output's sites, and a new tensor on those."""
-        sites, key = sites_of(x), self.indice_key
+    def _route_sites(
+        self, x: SparseConvTensor, sites: Sites
+    ) -> tuple[Window, Sites, SparseConvTensor]:
+        """From the input's sites: the window, the output's sites, and a new tensor on those."""
+        key = self.indice_key
         if x.indices.shape[1] != 1 + self.ndim:
             check_dimensions(trusted_tensor(x.features, sites.metadata), self.ndim)
         window = self._window(sites)
@@ -88,7 +90,7 @@ class Windowed(UpgradesState, SparseModule):
             )
         if self.record_voxel_count and not self.subm and not is_exporting():
             getattr(self, _COUNT).clamp_(min=len(indices))
-        return sites, window, out_sites, output
+        return window, out_sites, output
 
     def _window(self, sites: Sites | None = None) -> Window:
         """As its attributes now stand. In spconv 1 it also depends on the input's `sites`."""
