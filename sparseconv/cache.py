@@ -42,14 +42,14 @@ class TableCache(Cache):
 
     Attributes:
         sites: the coordinates that the table's columns stand for, if they are known.
-        sites_cache: the cache of those coordinates, which all tables onto them share.
+        sites_cache: the cache of those coordinates, if all tables onto them share one.
     """
 
     def __init__(
         self, is_fixed: bool = False, sites: Tensor | None = None, sites_cache: Cache | None = None
     ) -> None:
         super().__init__(is_fixed)
-        self.sites, self.sites_cache = sites, sites_cache or Cache()
+        self.sites, self.sites_cache = sites, sites_cache
 
 
 def outside_inference_mode(make: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -173,7 +173,8 @@ def fits_in_memory(what: str, size: int, remedy: str, device: torch.device | Non
 
 
 def table(taps: int, rows: int, device: torch.device) -> None:
-    fits_in_memory(f"a rulebook of {taps} taps by {rows} sites", 4 * taps * rows, SMALLER, device)
+    if (size := 4 * taps * rows) > _TRIVIAL_BYTES:
+        fits_in_memory(f"a rulebook of {taps} taps by {rows} sites", size, SMALLER, device)
 
 
 def links(count: int, dimensions: int, device: torch.device) -> None:

@@ -176,29 +176,39 @@ def rulebook_between(sites: Metadata, window: Window | Offsets, output: Metadata
     for known_window, known_output, rulebook in caches.rulebooks:
         if known_output() is output and known_window == window:
             return rulebook
-    rulebook = _new_rulebook(sites, caches, window, output)
-    if _may_keep(sites, rulebook.table):
-        _keep_rulebook(caches, window, output, rulebook)
-    return rulebook
+    return _add_rulebook(sites, caches, window, output)
 
 
-def _new_rulebook(
+def _add_rulebook(
     sites: Metadata, caches: Caches, window: Window | Offsets, output: Metadata
 ) -> Rulebook:
-    coords, traits = sites.coords, traits_of(window)
+    """Builds a rulebook and caches it."""
+    coords, queries, traits = sites.coords, output.coords, traits_of(window)
     check_dimensions(sites, traits.dimensions)
-    is_own_mirror = output is sites and traits.is_centred
+    is_own_mirror, is_ordinary = (
+        output is sites and traits.is_centred,
+        is_ordinary_call(coords, queries),
+    )
     if is_own_mirror and traits.taps == 1:
-        return new_rulebook(lasting(ops.own_rows(coords)), None, output)
-    grid = hash_grid_of(sites) if caches.grid is None else caches.grid
-    table = lasting(ops.neighbours(coords, grid, output.coords, window.stride, traits.offsets))
+        table = lasting(ops.own_rows(coords))
+    else:
+        grid = hash_grid_of(sites) if caches.grid is None else caches.grid
+        arguments = coords, grid, queries, window.stride, traits.offsets
+        table = (
+            ops.ordinary_neighbours(*arguments)
+            if is_ordinary
+            else lasting(ops.neighbours(*arguments))
+        )
     if is_own_mirror:
-        return new_rulebook(table, None, output)
-    if torch.is_grad_enabled() or not is_ordinary_call(table):
-        return new_rulebook(table, _reverse_table(table, coords), output)
-    # Inference reads only the table, unless a transposed layer or a pooling comes to ask.
-    later = functools.partial(_reverse_table, table, coords)
-    return Rulebook(table, None, False, table_cache(table, output), TableCache(True), later)
+        rulebook = new_rulebook(table, None, output)
+    elif torch.is_grad_enabled() or not is_ordinary:
+        rulebook = new_rulebook(table, _reverse_table(table, coords), output)
+    else:  # Inference reads only the table, unless a transposed layer or a pooling comes to ask.
+        later = functools.partial(_reverse_table, table, coords)
+        rulebook = Rulebook(table, None, False, table_cache(table, output), TableCache(True), later)
+    if is_ordinary or _may_keep(sites, table):
+        _keep_rulebook(caches, window, output, rulebook)
+    return rulebook
 
 
 def _reverse_table(table: Tensor, inputs: Tensor) -> Tensor:

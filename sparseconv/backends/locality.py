@@ -29,7 +29,7 @@ def in_working_order(
         count > _CACHED_INT8 if in_int8 else count * 4 > _CACHED_BYTES
     ) and outputs * inputs > 1
     if is_large and cache is not None and cache.sites is not None:
-        order = cache.sites_cache.get("order", _order, cache.sites)
+        order = (cache.sites_cache or cache).get("order", _order, cache.sites)
         if order is not None:
             return cache.get("reordered", _reordered, table, order)
     return table.contiguous(), None

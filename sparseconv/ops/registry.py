@@ -52,7 +52,7 @@ def profiled(function: Operator) -> Operator:
 
     def call(*arguments: Any) -> Any:
         if is_profiling():
-            with torch.profiler.record_function(f"sparseconv::{function.__name__}"):
+            with torch.profiler.record_function(f"sparseconv::{function.__name__.lstrip('_')}"):
                 return function(*arguments)
         return function(*arguments)
 

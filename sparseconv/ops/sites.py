@@ -152,18 +152,23 @@ def distinct(coords: Tensor) -> tuple[Tensor, Tensor]:
     return backends.for_device(coords.device).distinct(coords)
 
 
-@operator(
-    lambda coords, grid, queries, stride, offsets: queries.new_empty(
-        len(offsets) // len(stride), queries.shape[0]
-    )
-)
+def _table_shape(
+    coords: Tensor, grid: Tensor, queries: Tensor, stride: list[int], offsets: list[int]
+) -> Tensor:
+    return queries.new_empty(len(offsets) // len(stride), queries.shape[0])
+
+
 @_cacheable
-def neighbours(
+def _neighbours(
     coords: Tensor, grid: Tensor, queries: Tensor, stride: list[int], offsets: list[int]
 ) -> Tensor:
     table = backends.for_device(coords.device).neighbours(coords, grid, queries, stride, offsets)
     cache_in_graph(table, queries)
     return table
+
+
+neighbours = operator(_table_shape)(_neighbours)
+ordinary_neighbours = profiled(_neighbours)  # for a caller that knows its call to be ordinary
 
 
 @operator(lambda coords: coords.new_empty(1, coords.shape[0]))

@@ -138,7 +138,22 @@ class SparseConvolution(Windowed, SparseConvolutionBase):
         elif self.inverse:
             rule, output = self._route_back(x)
         else:
-            rule, output = self._route_forward(x)
+            sites, keys, key = sites_of(x), x.indice_dict, self.indice_key
+            saved = keys[key] if self.subm and key is not None and key in keys else None
+            if (  # The key's first layer made every check, for the same window on the same sites.
+                saved is not None
+                and saved.is_subm
+                and saved.sites is sites
+                and sites.inverse is None
+                and saved.window.kernel_size == tuple(self.kernel_size)
+                and saved.window.dilation == tuple(self.dilation)
+                and x.indices.shape[1] == 1 + self.ndim
+            ):
+                rule = rulebook_between(sites.metadata, saved.window, sites.metadata)
+                output = moved_to(x, sites, x.indices)
+            else:
+                window, out_sites, output = self._route_sites(x, sites)
+                rule = self._rule(sites, window, out_sites)
         if x.features.shape[1] != self.in_channels and is_empty(x.features):
             # A container skips its dense layers on an empty input, and so any change of width.
             return for_empty_input(self._multiply, rule, self.in_channels), output
@@ -156,18 +171,6 @@ class SparseConvolution(Windowed, SparseConvolutionBase):
         if self.transposed:
             output.spatial_shape = self._transposed_shape(x.spatial_shape)
         return output
-
-    def _route_forward(self, x: SparseConvTensor) -> tuple[Rule, SparseConvTensor]:
-        sites, keys, key = sites_of(x), x.indice_dict, self.indice_key
-        saved = keys[key] if self.subm and key is not None and key in keys else None
-        if saved and saved.is_subm and saved.sites is sites and sites.inverse is None:
-            # The key's first layer checked its window against these sites, so an equal one fits.
-            window, own = saved.window, (self.ndim, tuple(self.kernel_size), tuple(self.dilation))
-            if own == (x.indices.shape[1] - 1, window.kernel_size, window.dilation):
-                rulebook = rulebook_between(sites.metadata, window, sites.metadata)
-                return rulebook, moved_to(x, sites, x.indices)
-        window, out_sites, output = self._route_sites(x, sites)
-        return self._rule(sites, window, out_sites), output
 
     def _route_back(self, x: SparseConvTensor) -> tuple[Rule, SparseConvTensor]:
         """Back to the rows that the keyed layer read, taking the input's to be those it wrote."""
