@@ -56,8 +56,8 @@ def rows(coords: torch.Tensor) -> Iterator[Row]:
         return counted(lambda part: spconv_model(halves[part], coords[part], shape))
 
     yield Row("Fused inference, rulebooks cached", counted(lambda _: fused(known)), 55, 0)
-    yield Row("Fused inference, fresh tensor", counted(fresh), 100, 2)
-    yield Row("Inference, not fused", counted(unfused), 145, 2)
+    yield Row("Fused inference, fresh tensor", counted(fresh), 95, 2)
+    yield Row("Inference, not fused", counted(unfused), 140, 2)
     yield Row("Training step under autocast", counted(train), 565, 2)
     yield Row("The spconv drop-in in containers, fused", through(drop_in), 100, 2)
     yield Row("The spconv drop-in by hand, compiled", through(by_hand), 100, 2)

@@ -71,14 +71,20 @@ def lasting(indices: Any) -> Any:
         return indices.clone()
 
 
-def cache_in_graph(table: Tensor, sites: Tensor | None = None) -> TableCache:
+def note_sites(table: Tensor, sites: Tensor) -> None:
+    """Leaves on a new table the coordinates that its columns stand for, for `cache_in_graph`."""
+    table.sparseconv_sites = sites  # type: ignore[attr-defined]
+
+
+def cache_in_graph(table: Tensor) -> TableCache:
     """The cache of a table that comes without its `Rulebook`, as in a compiled graph.
 
     A graph passes only tensors between operators, so there the table carries the cache itself.
     """
     if table.is_inference():  # It counts no edits, so a change to it could not be seen.
-        return TableCache(sites=sites)
+        return TableCache()
     state, carried = (edit_count(table), table.data_ptr()), vars(table).get("sparseconv_cache")
     if carried is None or carried[0] != state:
+        sites = vars(table).pop("sparseconv_sites", None)
         carried = vars(table)["sparseconv_cache"] = state, TableCache(sites=sites)
     return carried[1]

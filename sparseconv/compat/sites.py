@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import checks, ops
-from ..cache import lasting
+from ..cache import lasting, outside_inference_mode
 from ..coordinates import sample_count
 from ..metadata import Metadata, caches_of, on_same_grid, trusted_metadata
 from ..snapshot import Snapshot
@@ -41,21 +41,26 @@ class Sites:
             indices, batch_size, shape, remedy, refuses
         )
         batch_size = sample_count(needed) if batch_size is None else batch_size
-        sites = cls(trusted_metadata(coords, batch_size, shape, is_private=True))
-        caches_of(sites.metadata).grid = lasting(grid)
+        is_real = is_ordinary_call(indices)
+        sites = cls(trusted_metadata(coords, batch_size, shape, is_private=True, is_real=is_real))
+        caches_of(sites.metadata).grid = grid if is_real else lasting(grid)
         if not refuses and (torch.compiler.is_compiling() or int(count) < coords.shape[0]):
             first, inverse = ops.distinct(coords)
             if len(first) < len(coords):
                 sites.first, sites.inverse = first, inverse
                 sites.metadata = on_same_grid(sites.metadata, coords[first])
-        sites._note(indices)
+        sites._note(indices, is_real)
         return sites
 
     def new_indices(self) -> Tensor:
         """A copy for the user to edit, and one that counts its edits even in inference mode."""
-        with torch.inference_mode(False):
-            indices = self.coords.clone()
-        self._note(indices)
+        is_real = is_ordinary_call(self.coords)
+        if is_real:
+            indices = outside_inference_mode(self.coords.clone)
+        else:  # Dynamo cannot ask whether inference mode is on.
+            with torch.inference_mode(False):
+                indices = self.coords.clone()
+        self._note(indices, is_real)
         return indices
 
     def holds(self, indices: Tensor) -> bool:
@@ -102,9 +107,9 @@ class Sites:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_seen": None}  # A copied tensor counts its versions afresh.
 
-    def _note(self, indices: Tensor) -> None:
+    def _note(self, indices: Tensor, is_real: bool = False) -> None:
         """Takes a snapshot of a tensor that equals `coords`, if one would reveal its edits."""
-        is_real = is_ordinary_call(indices)
+        is_real = is_real or is_ordinary_call(indices)
         can_watch = (is_real and indices.is_contiguous()) or is_exporting()
         can_watch = can_watch and not indices.is_inference()
         self._seen = (indices, Snapshot(indices, is_real)) if can_watch else None

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import backends, checks
 from ..backends import curves, placement
-from ..cache import cache_in_graph, outside_inference_mode
+from ..cache import note_sites, outside_inference_mode
 from ..checks import MAX_COORDINATE
 from ..rulebook import Level
 from .registry import operator, profiled, unknown_size
@@ -163,7 +163,7 @@ def _neighbours(
     coords: Tensor, grid: Tensor, queries: Tensor, stride: list[int], offsets: list[int]
 ) -> Tensor:
     table = backends.for_device(coords.device).neighbours(coords, grid, queries, stride, offsets)
-    cache_in_graph(table, queries)
+    note_sites(table, queries)
     return table
 
 

@@ -1,23 +1,31 @@
 """What spconv's tensors carry from layer to layer: their sites, and each key's rows."""
 
 import dataclasses
-import functools
 from collections.abc import Hashable
+from typing import Any
 
 from torch import Tensor
 
+from ...metadata import Metadata
 from ...window import Window
 from .. import sites
 from ..unsupported import left_out
 
 
 class Sites(sites.Sites):
-    """What a tensor's `indices` held at one moment."""
+    """What a tensor's `indices` held at one moment.
 
-    @functools.cached_property
-    def grid(self) -> tuple[int, list[int]]:
-        """The `batch_size` and the `spatial_shape` that go with them."""
-        return self.metadata.batch_size, list(self.metadata.spatial_shape or ())
+    Attributes:
+        grid: the `batch_size` and the `spatial_shape` that go with them.
+    """
+
+    def __init__(self, metadata: Metadata) -> None:
+        super().__init__(metadata)
+        self.grid = metadata.batch_size, list(metadata.spatial_shape or ())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        metadata = state["metadata"]  # An older file has no `grid`.
+        vars(self).update(state, grid=(metadata.batch_size, list(metadata.spatial_shape or ())))
 
     def first_window(self, key: Hashable, window: Window) -> Window:
         """The first window that was used on these sites with this key, in any branch."""
