@@ -7,16 +7,16 @@ import warnings
 import torch
 
 from . import cpu, reference
-from .interface import Backend
+from .passes import TrainingBackend
 
 
 @functools.cache
-def for_device(device: torch.device) -> Backend:
+def for_device(device: torch.device) -> TrainingBackend:
     return _for_type(device.type)
 
 
 @functools.cache
-def _for_type(device_type: str) -> Backend:
+def _for_type(device_type: str) -> TrainingBackend:
     if device_type == "cpu":
         return cpu
     is_gpu = device_type == "cuda"  # torch calls AMD's GPUs that too.

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ..cache import Cache, TableCache
 from ..rulebook import Level, Rulebook
-from .passes import ConvolutionPasses, NormPasses
 
 
 class FixedNorm(NamedTuple):
@@ -144,12 +143,6 @@ class Backend(Protocol):
 
         If it does write them, it writes floats as well only with `keeps_floats`.
         """
-
-    def specialize_convolution(self, passes: ConvolutionPasses) -> ConvolutionPasses:
-        """Passes with the same results and less work for the host, or else the same passes."""
-
-    def specialize_norm(self, passes: NormPasses) -> NormPasses:
-        """As `specialize_convolution`."""
 
     def join_quantized(
         self, first: Tensor, second: Tensor, format: Hashable

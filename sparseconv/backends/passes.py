@@ -1,17 +1,15 @@
 """The forward and backward passes of a layer in training, made of a backend's primitives.
 
 Autograd does not follow them. A backend may replace them with a subclass that checks the parameters
-once, in place of on each call. Like a prepared kernel, they read the parameters' values each time.
+only once. Like a prepared kernel, it must read their values afresh on each call.
 """
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from torch import Tensor
 
 from ..rulebook import Rulebook
-
-if TYPE_CHECKING:
-    from .interface import Backend, Running
+from .interface import Backend, Running
 
 
 class ConvolutionPasses:
@@ -19,7 +17,7 @@ class ConvolutionPasses:
 
     def __init__(
         self,
-        backend: "Backend",
+        backend: Backend,
         weight: Tensor,
         filters: Tensor,
         bias: Tensor | None,
@@ -70,12 +68,12 @@ class NormPasses:
 
     def __init__(
         self,
-        backend: "Backend",
+        backend: Backend,
         weight: Tensor,
         bias: Tensor,
         eps: float,
         relu: bool,
-        running: "Running | None",
+        running: Running | None,
     ) -> None:
         self.backend, self.weight, self.bias = backend, weight, bias
         self.eps, self.relu, self.running = eps, relu, running
@@ -96,3 +94,13 @@ class NormPasses:
         norm, masked = (mean, variance, self.weight, self.bias, self.eps), output is not None
         grads = self.backend.batch_norm_gradient(features, *norm, output, grad, self.relu, masked)
         return grads if masked else (grads[0], grads[1], grads[2], grad)
+
+
+class TrainingBackend(Backend, Protocol):
+    """What every backend has beside the primitives."""
+
+    def specialize_convolution(self, passes: ConvolutionPasses) -> ConvolutionPasses:
+        """Passes with the same results and less work for the host, or else the same passes."""
+
+    def specialize_norm(self, passes: NormPasses) -> NormPasses:
+        """As `specialize_convolution`."""

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from ..backends import reference
-from ..backends.interface import Backend
-from ..backends.passes import ConvolutionPasses, NormPasses
+from ..backends.passes import ConvolutionPasses, NormPasses, TrainingBackend
 from ..functional.norm import Norm
 from ..ops.convolution import multiply_gradients, weight_layout
 from ..ops.norm import Recomputation, SavedNorm, batch_norm_gradients
@@ -50,7 +49,7 @@ class TrainingStep(NamedTuple):
         affine: Any = (None, None) if norm is None else (norm.weight, norm.bias)
         # `apply` inspects each argument, so those that need no gradient go as one.
         constants = self, rulebook, recomputation
-        results = FusedStep.apply(features, self.weight, self.bias, *affine, residual, constants)
+        results = _AUTOGRAD.apply(features, self.weight, self.bias, *affine, residual, constants)
         if norm is None or not self.is_recomputed:
             return results[0], None
         output, convolved, mean, variance = results
@@ -60,7 +59,11 @@ class TrainingStep(NamedTuple):
 
 
 def training_step(
-    backend: Backend, convolution: Convolution, norm: Norm | None, relu: bool, is_recomputed: bool
+    backend: TrainingBackend,
+    convolution: Convolution,
+    norm: Norm | None,
+    relu: bool,
+    is_recomputed: bool,
 ) -> TrainingStep:
     """For a contiguous weight, of which the filters are then a view."""
     weight, bias = convolution.weight, convolution.bias
@@ -159,6 +162,10 @@ class FusedStep(torch.autograd.Function):
         grad_bias = grad.sum(0, dtype=step.bias.dtype).view(step.bias.shape) if needs[2] else None
         of_norm = grad_norm_weight, grad_norm_bias, grad_residual
         return grad_features, grad_weight, grad_bias, *of_norm, None
+
+
+# The `apply` of `Function` itself only adds support for `torch.func`, where no step is planned.
+_AUTOGRAD: Any = super(torch.autograd.Function, FusedStep)
 
 
 def _direct_gradients(

@@ -7,7 +7,6 @@ number of rows. Sums are float32, and no kernel uses a floating-point atomic.
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -40,13 +39,31 @@ class Pointers:
 
     def __init__(self, *tensors: Tensor | None) -> None:
         self.tensors = tensors
-        self.addresses = [0 if each is None else each.data_ptr() for each in tensors]
-        self.types = [None if each is None else each.dtype for each in tensors]
+        self.addresses, self.types = _describe(tensors)
+
+
+def _describe(tensors: Sequence[Tensor | None]) -> tuple[list[int], Hashable]:
+    """Their addresses, and their types if all of them are aligned to 16 bytes, or else None."""
+    addresses: list[int] = []
+    types: list[torch.dtype | None] = []
+    misalignment = 0
+    for tensor in tensors:
+        if tensor is None:
+            addresses.append(0)
+            types.append(None)
+        else:
+            address = tensor.data_ptr()
+            addresses.append(address)
+            types.append(tensor.dtype)
+            misalignment |= address & 15
+    return addresses, None if misalignment else tuple(types)
 
 
 _USUAL = Options()
 _NO_POINTERS = Pointers()
 _NO_HOOKS = None, None, None  # what they would be told, and those for before and after a launch
+_NO_SCRATCH = None, None
+_KNOWN_LAUNCHERS = ("3.9.",)  # Triton's releases whose C function `_entry_point` can call
 
 
 class Kernel:
@@ -103,30 +120,38 @@ class Launcher:
         """Launches on the device's current stream. The pointers are `tensors` and then `last`."""
         if programs == 0:
             return
-        addresses: list[int] = []
-        types: list[torch.dtype | None] = []
-        for tensor in tensors:
-            addresses.append(0 if tensor is None else tensor.data_ptr())
-            types.append(None if tensor is None else tensor.dtype)
-        addresses += last.addresses
-        # Triton has other variants for unaligned memory and, on AMD's GPUs, for over 2 GiB of it.
-        is_usual = math.gcd(16, *addresses) == 16 and not torch.version.hip
-        key = tuple(types + last.types) if is_usual else None
-        if (variant := self._variants.get(key)) is None:
+        addresses, types = _describe(tensors)
+        if (variant := self._variants.get((types, last.types))) is None:
             operands = *tensors, *last.tensors, *numbers, *self._constants
             compiled = self._kernel.dispatch(programs, *operands, options=self._options)
-            if is_usual and compiled is not None:
+            # Triton has other variants for unaligned memory and, on AMD's GPUs, for over 2 GiB.
+            if not (types is None or last.types is None or compiled is None or torch.version.hip):
                 # The compiled kernel is kept too, since Triton unloads its function with it.
-                handles = compiled.function, compiled.packed_metadata, *_NO_HOOKS
-                self._variants[key] = compiled.run, handles, compiled
+                self._variants[types, last.types] = *_entry_point(compiled), compiled
             return
         (run, handles, _), index = variant, self._index
-        grid_and_stream = programs, 1, 1, device.current_stream(index)
+        arguments = *addresses, *last.addresses, *numbers, *self._constants
         if device.is_current(index):
-            run(*grid_and_stream, *handles, *addresses, *numbers, *self._constants)
+            run(programs, 1, 1, device.current_stream(index), *handles, arguments)
         else:
             with torch.cuda.device(index):  # The function belongs to that device's context.
-                run(*grid_and_stream, *handles, *addresses, *numbers, *self._constants)
+                run(programs, 1, 1, device.current_stream(index), *handles, arguments)
+
+
+def _entry_point(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """A function of the grid, the stream, these handles, and a tuple of the kernel's arguments.
+
+    Triton's launcher is a Python wrapper of a C function. The wrapper takes longer than the
+    function, and only provides scratch memory for instrumentation and tensor descriptors.
+    """
+    launcher, handles = compiled.run, (compiled.packed_metadata, *_NO_HOOKS)
+    if not triton.__version__.startswith(_KNOWN_LAUNCHERS) or (
+        launcher.global_scratch_size or launcher.profile_scratch_size or launcher.gsan_enabled
+    ):
+        return lambda *given: launcher(*given[:-1], *given[-1]), (compiled.function, *handles)
+    flags = launcher.launch_cooperative_grid, launcher.launch_pdl
+    signature = launcher.arg_annotations, launcher.kernel_signature
+    return launcher.launch, (compiled.function, *flags, *handles, *_NO_SCRATCH, *signature)
 
 
 def blocks(size: int, block: int) -> int:

@@ -18,7 +18,7 @@ def main():
     import triton.language as tl
 
     from sparseconv.backends import cuda
-    from sparseconv.backends.cuda import device
+    from sparseconv.backends.cuda import device, programs
     from sparseconv.backends.cuda.programs import Launcher, Pointers
     from sparseconv.backends.interface import Epilogue, FixedNorm, Running, leaky_relu
     from sparseconv.rulebook import Rulebook
@@ -59,6 +59,8 @@ def main():
         (7, torch.half, 1),
     ):
         device.is_current = lambda index, rows=rows: rows != 32
+        if dtype == torch.bfloat16:  # From here on, it is as with another release of Triton.
+            programs._KNOWN_LAUNCHERS = ()
         x, vector = (
             torch.zeros(start + rows * 32, dtype=dtype)[start:].view(rows, 32),
             torch.ones(32),
