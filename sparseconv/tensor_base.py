@@ -8,7 +8,6 @@ they can cast or hook the features and put the tensor together again, with its r
 import copy
 import dataclasses
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
@@ -18,15 +17,13 @@ from .backends.streams import record_stream
 from .torch_private import ignore_backward_hook_warning, pytree
 
 Self = TypeVar("Self", bound="SparseTensorBase")
-# The attribute in which a sparse tensor, or one of a class, holds its features.
-features_name = operator.attrgetter("_features_name")
 
 
 class Structure:
     """A sparse tensor without its features. It is opaque, so no tool casts or copies the sites."""
 
     def __init__(self, x: "SparseTensorBase") -> None:
-        hidden = vars(x).keys() - {x._features_name, *x._differentiable}
+        hidden = vars(x).keys() - {x.features_name, *x._differentiable}
         self.kind, self.attributes = type(x), {k: v for k, v in vars(x).items() if k in hidden}
 
     def filled(self, features: Any, differentiable: dict[str, Any] | None = None) -> Any:
@@ -65,7 +62,7 @@ class _FromFeatures:
 class SparseTensorBase(_Fields):
     """Its conversions are torch's, on the features. The result is on the same sites."""
 
-    _features_name: ClassVar[str]  # the attribute that holds the features
+    features_name: ClassVar[str]  # the attribute that holds the features
     dtype, device, requires_grad = _FromFeatures(), _FromFeatures(), _FromFeatures()
 
     def __init_subclass__(cls, has_own_pytree_node: bool = False, **options: Any) -> None:
@@ -83,7 +80,7 @@ class SparseTensorBase(_Fields):
 
     @property
     def _values(self) -> Any:
-        return getattr(self, self._features_name)
+        return getattr(self, self.features_name)
 
     @_values.setter
     def _values(self, features: Any) -> None:
@@ -100,7 +97,7 @@ class SparseTensorBase(_Fields):
     @property
     def _differentiable(self) -> dict[str, Any]:
         """The attributes in which a program has left other results that gradients flow through."""
-        others = (item for item in vars(self).items() if item[0] != self._features_name)
+        others = (item for item in vars(self).items() if item[0] != self.features_name)
         return {name: value for name, value in others if _requires_grad(value)}
 
     @_differentiable.setter
@@ -108,7 +105,7 @@ class SparseTensorBase(_Fields):
         vars(self).update(attributes)
 
     def _fill(self, structure: Structure, features: Any, differentiable: dict[str, Any]) -> None:
-        vars(self).update({**structure.attributes, **differentiable, self._features_name: features})
+        vars(self).update({**structure.attributes, **differentiable, self.features_name: features})
         if isinstance(features, Tensor):  # A pytree may have any leaves.
             self._follow_features()
 
@@ -181,7 +178,7 @@ def _requires_grad(value: Any) -> bool:
 
 
 def _flatten_with_keys(x: SparseTensorBase) -> tuple[list[Any], Structure]:
-    names = x._features_name, "_differentiable"
+    names = x.features_name, "_differentiable"
     return [(pytree.GetAttrKey(name), getattr(x, name)) for name in names], x._structure
 
 

@@ -1,5 +1,6 @@
 """A plan, and the loop that runs it."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -9,9 +10,10 @@ from ..rulebook import Rulebook
 from .graph import NOTHING, Node, Sum, Value
 from .guard import Guard
 from .roles import LIBRARIES, Library
-from .steps import Form, FusedConcatenation, FusedConvolution, FusedNorm
+from .steps import FusedConcatenation, FusedConvolution, FusedNorm, SideOutput
 
 Fused = FusedConvolution | FusedNorm | FusedConcatenation
+_NONE: Mapping[Value, Any] = {}
 
 
 class Step(NamedTuple):
@@ -19,58 +21,58 @@ class Step(NamedTuple):
 
     Attributes:
         fused: their arithmetic, or None for a node that is only called.
-        kinds: the sparse tensors that `fused` is right for, or None if the values are matrices.
-        sites: a convolution's rulebook or, on sparse tensors, its target.
+        tensor_types: the sparse tensors that `fused` suits, or None if the values are matrices.
+        rulebook_or_target: a convolution's second input, which on sparse tensors is its target.
         other: the residual, or what is concatenated to `input`.
         is_other_first: whether that is the sum's first operand, whose attributes the result takes.
         released: the values that no later step reads.
-        guard: for a step after a call, which may have changed any layer. It covers the steps up
-            to the next call.
     """
 
     nodes: tuple[Node, ...]
     fused: Fused | None
-    kinds: tuple[type, ...] | None
+    tensor_types: tuple[type, ...] | None
     input: Value
-    sites: Value
+    rulebook_or_target: Value
     other: Value
     is_other_first: bool
     output: Value
     released: tuple[Value, ...] = ()
-    guard: Guard | None = None
 
 
 class Plan(NamedTuple):
     steps: tuple[Step, ...]
-    guards: tuple[Guard, ...] | None  # None if the plan is good for only one call
+    guard: Guard | None  # None if the plan is good for only one call
 
     def is_current(self) -> bool:
-        return self.guards is not None and all(map(Guard.holds, self.guards))
+        return self.guard is not None and self.guard.holds()
 
 
-def execute(plan: Plan, values: list[Any]) -> None:
-    """`values` has a place for each of the graph's. It holds the inputs, and gets the outputs."""
-    forms: list[Form] = [None] * len(values)
-    is_current = True
+def execute(plan: Plan, values: list[Any], placeholders: Mapping[Value, Any] = _NONE) -> None:
+    """`values` has a place for each of the graph's. It holds the inputs, and gets the outputs.
+
+    Each of `placeholders` becomes its value as soon as that is computed, and is used from then on.
+    """
+    side_outputs: list[SideOutput] = [None] * len(values)
     for step in plan.steps:
-        nodes, fused, kinds, input, sites, other, _, output, released, guard = step
-        if guard is not None:
-            is_current = guard.holds()
-        if fused is None or not is_current:
-            call_nodes(nodes, values)
-        elif kinds is None:
-            operands = values[input], forms[input], values[sites], values[other]
-            values[output], forms[output] = fused(*operands)
-            del operands
-        elif type(values[input]) in kinds:
-            forms[output] = _run_on_sparse(step, fused, values, forms[input])
+        fused, input, output = step.fused, step.input, step.output
+        if fused is not None and step.tensor_types is None:
+            values[output], side_outputs[output] = fused(
+                values[input],
+                side_outputs[input],
+                values[step.rulebook_or_target],
+                values[step.other],
+            )
+        elif fused is not None and type(values[input]) in (step.tensor_types or ()):
+            side_outputs[output] = _run_on_sparse(step, fused, values, side_outputs[input])
         else:
-            call_nodes(nodes, values)
-        for value in released:
-            values[value] = forms[value] = None
+            _call_nodes(step.nodes, values)
+        if output in placeholders:
+            values[output] = placeholders[output].become(values[output])
+        for value in step.released:
+            values[value] = side_outputs[value] = None
 
 
-def call_nodes(nodes: Any, values: list[Any]) -> None:
+def _call_nodes(nodes: tuple[Node, ...], values: list[Any]) -> None:
     """Runs a step's nodes one by one."""
     for node in nodes:
         values[node.output] = node.call(*map(values.__getitem__, node.inputs))
@@ -78,37 +80,38 @@ def call_nodes(nodes: Any, values: list[Any]) -> None:
         values[node.output] = None
 
 
-def _run_on_sparse(step: Step, fused: Fused, values: list[Any], form: Form) -> Form:
+def _run_on_sparse(step: Step, fused: Fused, values: list[Any], given: SideOutput) -> SideOutput:
     """Finds the output's sites, and runs the step on the features if its operands fit."""
-    x, other = values[step.input], values[step.other]
+    x, other, second = values[step.input], values[step.other], None
     library = LIBRARIES[type(x)]
     features = getattr(x, library.features_name)
     is_join = type(fused) is FusedConcatenation
-    second = _aligned_features(library, other, x) if is_join else None
+    if is_join:
+        second = _aligned_features(library, other, x)
     if not fused.accepts(features) or (is_join and second is None):
-        call_nodes(step.nodes, values)
+        _call_nodes(step.nodes, values)
         return None
 
-    if isinstance(fused, FusedConvolution):
+    if type(fused) is FusedConvolution:
         route: Any = fused.convolution.route
-        rule, output = route(x, values[step.sites])
+        rule, output = route(x, values[step.rulebook_or_target])
     else:
         rule, output = None, library.with_features(x, features)
-    is_planned = rule is None or type(rule) is Rulebook
-    if is_planned and step.other != NOTHING and not is_join:
+    fits = rule is None or type(rule) is Rulebook
+    if fits and step.other != NOTHING and not is_join:
         second = _aligned_features(library, other, output)
-        is_planned = second is not None and _is_like_result(second, fused, features, rule)
-    if not is_planned:
+        fits = second is not None and _is_like_result(second, fused, features, rule)
+    if not fits:
         _run_in_parts(step, fused, values, features, rule, output)
         return None
 
-    floats, form = fused(features, form, rule, second)
+    floats, side_output = fused(features, given, rule, second)
     if step.is_other_first:
         output = library.with_features(other, floats)
-    # With no floats, the quantised activations stand in their place, to give the number of rows.
-    setattr(output, library.features_name, form if floats is None else floats)
+    # With no floats, the quantised activations take their place, to give the number of rows.
+    setattr(output, library.features_name, side_output if floats is None else floats)
     values[step.output] = output
-    return form
+    return side_output
 
 
 def _aligned_features(library: Library, x: Any, onto: Any) -> Tensor | None:
@@ -145,5 +148,5 @@ def _run_in_parts(
     setattr(output, LIBRARIES[type(output)].features_name, result)
     values[step.nodes[end - 1].output] = output
     if sums:
-        call_nodes(step.nodes[end:], values)
+        _call_nodes(step.nodes[end:], values)
         values[step.nodes[end - 1].output] = None

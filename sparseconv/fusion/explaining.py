@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch.nn import Linear, Module
 
 from .. import checks
@@ -11,17 +12,19 @@ from ..backends.interface import RELU, Activation
 from ..backends.precision import EXACT, precision_for
 from ..functional.norm import Norm
 from ..torch_private import BatchNormBase, is_call_watched
-from .builder import own_composite
 from .executor import Step
-from .graph import Convolution, Node, Value
-from .layer import ConvolutionLayer, weight_of
-from .modules import outline
+from .graph import Call, Concatenation, Convolution, Elementwise, Identity, Node, Sum
+from .layer import ConvolutionLayer, filters_of, packing_of, weight_of
+from .modules import steps_of
 from .precision import choose_precisions, lacks_instruction
-from .roles import DECLARATIONS, SameForward
+from .roles import DECLARATIONS, SameForward, own_composite
 from .steps import FusedConvolution
-from .tracing.compiling import compile, last_trace
+from .tracing.compiling import compile, original, plans_of
 from .tracing.sources import Source, is_users
-from .tracing.trace import Trace
+
+_NAMES = {Norm: "batch norm", Sum: "sum", Concatenation: "cat"}
+_UNSEEN = "the latest call did not use it, or did so where nothing is traced"
+_DENSE_NORMS = torch.nn.BatchNorm2d, torch.nn.BatchNorm3d
 
 
 class Row(NamedTuple):
@@ -31,8 +34,7 @@ class Row(NamedTuple):
         layer: its name in the model.
         fused: the operations of the step that it ran in, or "" if it ran by itself.
         precision: that of a convolution's or a linear layer's products, or "" for a norm.
-        reason: why a norm is not fused with a convolution, why another layer ran by itself, or why
-            it was not rounded. It is "" if there is nothing to say.
+        reason: why its step is no longer, or why it was not rounded. It may be "".
         source: the file and line of your code that the reason is about, or that called the layer.
     """
 
@@ -63,142 +65,136 @@ class _Use(NamedTuple):
     source: Source
 
 
+Uses = dict[int, list[_Use]]  # by the id of each layer's `_tensor_of`
+
+
 def explain(model: Module, *example: Any, **keywords: Any) -> Explanation:
     """A table of the model's convolutions, linear layers and batch norms, and how each one runs.
 
-    For a compiled model it describes the latest call. Given an example's arguments, it first calls
-    the compiled model on them. For any other model it describes what its containers fuse.
+    For a compiled model or part it describes the latest call, and for the rest what the containers
+    fuse. Given an example's arguments, it describes a call of `compile(model)` on them.
     """
     checks.instance("model", model, Module, "a torch.nn.Module")
     if example or keywords:
-        model = model if last_trace(model) else compile(model)
+        model = model if plans_of(model) else compile(model)
         model(*example, **keywords)
-    plans, trace = last_trace(model) or (None, None)
-    uses = _traced_uses(trace) if trace else _container_uses(model)
-    choices = choose_precisions(model, linear_too=True) if plans and plans.rounds else []
-    unrounded = {choice.layer: choice.reason for choice in choices}
+
+    uses, unrounded = _container_uses(model), {}
+    for part in model.modules():  # An inner compiled part comes later, and traces its own layers.
+        if (plans := plans_of(part)) is not None:
+            reason = _UNSEEN if plans.latest else "the compiled model has not been called yet"
+            uses |= {id(_tensor_of(each)): [_Use(None, reason, None)] for each in part.modules()}
+            uses |= _traced_uses(plans.latest) if plans.latest else {}
+            choices = choose_precisions(original(part), linear_too=True) if plans.rounds else []
+            unrounded |= {id(choice.weight): choice.reason for choice in choices}
 
     rows = []
     for name, layer in model.named_modules():
         if (tensor := _tensor_of(layer)) is None:
             continue
-        if trace:
-            unseen = _Use(None, _LINEAR if isinstance(layer, Linear) else _UNSEEN, None)
-        else:
-            unseen = _unfused_use(model, name, layer, is_compiled=plans is not None)
-        for step, reason, source in uses.get(id(tensor), [unseen]):
-            precision, why = ("", None) if _is_norm(layer) else _precision(step, tensor)
-            reasons = reason, why or (unrounded.get(layer) if precision == EXACT else None)
-            names = _fused_names(step) if step else []
+        for step, reason, source in uses.get(id(tensor)) or [_unfused_use(model, name, layer)]:
+            precision, why = ("", None) if _is_norm(layer) else _precision(layer, step, tensor)
+            names, left_out = _fused_names(step) if step else ([], None)
+            why = why or (unrounded.get(id(tensor)) if precision == EXACT else None)
             fused = " + ".join(names) if len(names) > 1 else ""
+            reasons = "; ".join(filter(None, (reason, left_out, why)))
             place = "" if source is None else f"{source[0]}:{source[1]}"
-            title = name or type(layer).__name__
-            rows.append(Row(title, fused, precision, "; ".join(filter(None, reasons)), place))
+            rows.append(Row(name or type(layer).__name__, fused, precision, reasons, place))
     return Explanation(rows)
 
 
-_UNSEEN = (
-    "the call did not reach its own `forward` with a matrix, outside any custom autograd function"
-)
-_LINEAR = "torch runs a linear layer that needs a gradient or autocast, or is not rounded on a GPU"
-
-
-def _fused_names(step: Step) -> list[str]:
-    """A norm's own kernel applies no activation but a ReLU, so there torch applies the others."""
-    fused, nodes = step.fused, step.nodes
-    norm = getattr(fused, "norm", None)
-    is_epilogue = isinstance(fused, FusedConvolution) and not (
-        fused.learns or (norm and norm.by_batch)
-    )
-    if not is_epilogue:
-        nodes = tuple(
-            n for n in nodes if not isinstance(n.operation, Activation) or n.operation == RELU
-        )
-    return [node.name for node in nodes if node.name]
-
-
 def _is_norm(layer: Any) -> bool:
-    return isinstance(layer, BatchNormBase) or "running_mean" in dict(
-        layer.named_buffers("", False)
-    )
+    has_statistics = "running_mean" in dict(layer.named_buffers("", False))
+    return isinstance(layer, BatchNormBase) or has_statistics
 
 
 def _tensor_of(layer: Any) -> Any:
     """The tensor by which a plan's operation is known to be this layer's. None for other layers."""
     if isinstance(layer, ConvolutionLayer):
         return weight_of(layer)
-    if _is_norm(layer):
+    if _is_norm(layer) and not isinstance(layer, _DENSE_NORMS):
         return layer.weight if layer.running_mean is None else layer.running_mean
     return layer.weight if isinstance(layer, Linear) else None
 
 
-def _layers_in(step: Step) -> Iterator[tuple[int, Node]]:
-    """The step's convolution and norm, each with the id of its `_tensor_of`."""
-    for node in step.nodes:
-        operation = node.operation
-        if isinstance(operation, Convolution):
-            yield id(operation.weight), node
-        elif isinstance(operation, Norm):
-            yield id(operation.identity), node
+def _name_of(node: Node) -> str:
+    operation = node.operation
+    if isinstance(operation, Convolution):
+        return "linear" if operation.is_linear else "convolution"
+    if isinstance(operation, (Activation, Elementwise)):
+        return operation.name
+    return node.name if isinstance(operation, (Call, Identity)) else _NAMES[type(operation)]
 
 
-def _traced_uses(trace: Trace) -> dict[int, list[_Use]]:
-    uses: dict[int, list[_Use]] = {}
-    for before, flush in zip([None, *trace.flushes], trace.flushes, strict=False):
-        makers = {step.output: step for step in flush.plan.steps}
-        for step in flush.plan.steps:
-            for key, node in _layers_in(step):
-                call: Any = flush.records[node.output][0]
-                reason, source = "", call.source
-                if node is not step.nodes[0]:
-                    pass
-                elif isinstance(node.operation, Norm) and step.input not in makers:
-                    reason = "its input does not come straight from a convolution"
-                    if before is not None:
-                        reason, source = f"{reason}: {before.reader} came between", before.source
-                elif isinstance(node.operation, Norm):
-                    reason = _why_apart(makers[step.input])
-                elif len(step.nodes) == 1:
-                    reason = _why_alone(step.output, flush.plan.steps, flush.reader)
-                uses.setdefault(key, []).append(_Use(step, reason, source))
-    for key, reason, source in trace.declined:
-        uses.setdefault(key, []).append(_Use(None, reason, source))
-    return uses
+def _fused_names(step: Step) -> tuple[list[str], str | None]:
+    """The operations of the step's kernels, and the reason if torch applies its activation."""
+    fused, nodes = step.fused, [n for n in step.nodes if not isinstance(n.operation, Identity)]
+    is_epilogue = isinstance(fused, FusedConvolution) and not (
+        fused.needs_gradient or (fused.norm and fused.norm.by_batch)
+    )
+    if is_epilogue or getattr(fused, "activation", None) in (None, RELU):
+        return list(map(_name_of, nodes)), None
+    return list(
+        map(_name_of, nodes[:-1])
+    ), f"only an inference epilogue takes {_name_of(nodes[-1])}"
 
 
-def _why_apart(before: Step) -> str:
+def _uses_in(steps: tuple[Step, ...], before: str, reader: str) -> Iterator[tuple[int, Node, _Use]]:
+    """Each convolution and norm of a plan. `before` describes its inputs, `reader` its outputs."""
+    producers = {step.output: step.nodes[-1] for step in steps}
+    for step in steps:
+        for node in step.nodes:
+            operation, reason = node.operation, ""
+            if isinstance(operation, Convolution):
+                if len(step.nodes) == 1:
+                    reason = _why_alone(step, steps, reader)
+                yield id(operation.weight), node, _Use(step, reason, None)
+            elif isinstance(operation, Norm):
+                if node is step.nodes[0]:
+                    reason = (
+                        _why_apart(producers[step.input]) if step.input in producers else before
+                    )
+                yield id(operation.identity), node, _Use(step, reason, None)
+
+
+def _why_apart(producer: Node) -> str:
     """Why a norm did not join the step that computes its input."""
-    last = before.nodes[-1]
-    if isinstance(last.operation, Convolution):
+    if isinstance(producer.operation, Convolution):
         return "the convolution's result is also used elsewhere, or still held by a variable"
-    return f"it follows {last.name or 'an activation'}, and not a convolution"
+    return f"it follows {_name_of(producer)}, and not a convolution"
 
 
-def _why_alone(output: Value, steps: tuple[Step, ...], reader: str) -> str:
+def _why_alone(step: Step, steps: tuple[Step, ...], reader: str) -> str:
     """Why nothing joined a convolution."""
-    readers = [node.name for step in steps for node in step.nodes if output in node.inputs]
-    if not any(output in step.released for step in steps):
+    readers = [_name_of(n) for each in steps for n in each.nodes if step.output in n.inputs]
+    if not any(step.output in each.released for each in steps):
         readers.append(reader)
     return f"its result goes to {' and '.join(dict.fromkeys(readers)) or 'nothing'}"
 
 
-def _container_uses(model: Module) -> dict[int, list[_Use]]:
-    """By the plan of the outermost container or block that has each layer in its graph."""
-    uses: dict[int, list[_Use]] = {}
+def _traced_uses(history: Any) -> Uses:
+    uses: Uses = {}
+    for earlier, flush in zip([None, *history.flushes], history.flushes, strict=False):
+        before = "its input does not come straight from a convolution"
+        before += f": {earlier.reader} came between" if earlier else ""
+        for key, node, use in _uses_in(flush.plan.steps, before, flush.reader):
+            source = flush.records[node.output][0].source if flush.records else flush.source
+            source = earlier.source if earlier and use.reason is before else source
+            uses.setdefault(key, []).append(use._replace(source=source))
+    for key, reason, source in history.declined:
+        uses.setdefault(key, []).append(_Use(None, reason, source))
+    return uses
+
+
+def _container_uses(model: Module) -> Uses:
+    """By the plans of the outermost container or block that has each layer in one."""
+    uses: Uses = {}
+    before = "it is first in its container, or follows a layer that is called by itself"
     for module in model.modules():
-        role = own_composite(module)
-        steps = outline(role).steps if role and _fuses_when_called(module) else ()
-        makers = {step.output: step for step in steps}
-        found: dict[int, list[_Use]] = {}
-        for step in steps:
-            for key, node in _layers_in(step):
-                reason = ""
-                if node is step.nodes[0] and isinstance(node.operation, Norm):
-                    before = makers.get(step.input)
-                    reason = _why_apart(before) if before else "it is first in its container"
-                elif len(step.nodes) == 1:
-                    reason = _why_alone(step.output, steps, "its container's caller")
-                found.setdefault(key, []).append(_Use(step, reason, None))
+        role, found = own_composite(module), Uses()
+        for steps in steps_of(role) if role and _fuses_when_called(module) else ():
+            for key, _, use in _uses_in(steps, before, "a layer outside its plan"):
+                found.setdefault(key, []).append(use)
         uses = found | uses
     return uses
 
@@ -209,10 +205,8 @@ def _fuses_when_called(module: Module) -> bool:
     return is_ours or isinstance(module.forward, SameForward)
 
 
-def _unfused_use(model: Module, name: str, layer: Module, is_compiled: bool) -> _Use:
-    """For a layer that is in no container's graph."""
-    if is_compiled:
-        return _Use(None, "the compiled model has not been called yet", None)
+def _unfused_use(model: Module, name: str, layer: Module) -> _Use:
+    """For a layer that is in no container's plan."""
     parent = model.get_submodule(name.rpartition(".")[0])
     while type(parent).forward is Module.forward and "." in name:  # A list of modules calls none.
         name = name.rpartition(".")[0]
@@ -224,23 +218,31 @@ def _unfused_use(model: Module, name: str, layer: Module, is_compiled: bool) -> 
     else:
         reason, caller = f"{type(parent).__name__} calls it by itself", parent
     code = getattr(inspect.unwrap(type(caller).forward), "__code__", None)
-    source = (
-        (code.co_filename, code.co_firstlineno) if code and is_users(code.co_filename) else None
-    )
-    return _Use(None, f"{reason}, so only sparseconv.compile can fuse it", source)
+    source = (code.co_filename, code.co_firstlineno) if code else None
+    reason += ", so only sparseconv.compile can fuse it"
+    return _Use(None, reason, source if source and is_users(source[0]) else None)
 
 
-def _precision(step: Step | None, weight: Any) -> tuple[str, str | None]:
+def _precision(layer: Any, step: Step | None, weight: Any) -> tuple[str, str | None]:
     """What a layer multiplies in, and the reason if a lower precision was set and not used."""
     fused = step and step.fused
-    packing = fused.convolution.packing if isinstance(fused, FusedConvolution) else None
-    if not isinstance(fused, FusedConvolution) or packing is None:
-        return str(weight.dtype).removeprefix("torch."), None
-    exact = str(fused.dtype).removeprefix("torch.")
-    shape = fused.convolution.as_operands(weight, None)[0].shape
-    if precision_for(packing.precision, shape, fused.dtype) == EXACT:
+    if isinstance(fused, FusedConvolution):
+        packing, dtype, needs_gradient = (
+            fused.convolution.packing,
+            fused.dtype,
+            fused.needs_gradient,
+        )
+    else:
+        packing, dtype, needs_gradient = packing_of(layer), weight.dtype, False
+    exact = str(dtype).removeprefix("torch.")
+    shape = (
+        filters_of(layer).shape if isinstance(layer, ConvolutionLayer) else (1, *weight.shape, 1)
+    )
+    if packing is None or precision_for(packing.precision, shape, dtype) == EXACT:
         return exact, None
-    reason = "it needs a gradient" if fused.learns else lacks_instruction(weight, packing.precision)
+    reason = (
+        "it needs a gradient" if needs_gradient else lacks_instruction(weight, packing.precision)
+    )
     return (exact if reason else packing.precision), reason
 
 

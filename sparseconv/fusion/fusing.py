@@ -9,12 +9,12 @@ from torch.nn import Module
 from .. import checks
 from ..backends.precision import EXACT, PRECISIONS
 from ..torch_private import children_by_name
-from .builder import in_turn, own_composite
+from .builders import sequential
 from .copying import copy_model
 from .layer import ConvolutionLayer, packing_of, start_packing
-from .modules import outline, run
+from .modules import run, steps_of
 from .precision import CUSTOMISED, check_precision, choose_precisions
-from .roles import SameForward
+from .roles import SameForward, own_composite
 from .tracing.compiling import original
 
 Model = TypeVar("Model", bound=Module)
@@ -56,9 +56,9 @@ def fuse(model: Model, *, precision: str = "float32") -> Model:
             elif choice.reason is None and packing is not None:
                 packing.precision = precision
         check_precision(choices, precision, "sparse convolutions")
-    for module in reversed(list(fused.modules())):  # An outer container's plan has the last word.
+    for module in reversed(list(fused.modules())):  # Outer plans overwrite what inner ones note.
         if role := own_composite(module):
-            outline(role)
+            steps_of(role)
     return fused
 
 
@@ -85,4 +85,4 @@ class SequentialLayers:
 
 def run_sequential(layers: SequentialLayers, input: Any) -> Any:
     """Lets torch's own container fuse its layers, as ours do. Pickles name this function."""
-    return run(layers, in_turn(layers.current()), input)
+    return run(layers, sequential(layers.current()), input)

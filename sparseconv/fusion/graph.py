@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.nn import Module
 
 from ..backends.interface import Activation
 from ..functional.norm import Norm
@@ -69,7 +68,7 @@ class Identity:
 
 
 class Call:
-    """Anything else. It may read or change its inputs, and any layer."""
+    """A declared layer with no role here, or the making of a list. It may overwrite its input."""
 
 
 Operation = Convolution | Norm | Sum | Activation | Elementwise | Concatenation | Identity | Call
@@ -80,19 +79,17 @@ class Node(NamedTuple):
 
     Attributes:
         call: computes the output from the inputs with no fusion. It defines the node.
-        name: what `print` and `explain` call it.
-        kinds: the types of sparse tensor on which `operation` does what `call` does. It is None
-            where the values are matrices.
-        modules: those whose attributes `operation` was read from.
+        name: what `print` calls it.
+        tensor_types: the types of sparse tensor on which `operation` does what `call` does. It is
+            None where the values are matrices.
     """
 
     operation: Operation
     inputs: tuple[Value, ...]
     output: Value
-    call: Callable[..., Any] | None
+    call: Callable[..., Any]
     name: str
-    kinds: tuple[type, ...] | None = None
-    modules: tuple[Module, ...] = ()
+    tensor_types: tuple[type, ...] | None = None
 
 
 class Graph(NamedTuple):

@@ -7,12 +7,18 @@ from torch import Tensor
 from .. import recording
 from ..backends.precision import EXACT
 from ..rulebook import Rulebook
-from ..tensor_base import features_name
-from ..torch_private import UpgradesState, is_call_watched, no_torch_functions, registered
+from ..torch_private import (
+    UpgradesState,
+    is_call_watched,
+    no_torch_functions,
+    own_parameter,
+    registered,
+    shares_memory,
+)
+from .caching import drop_plans_of
 from .graph import Convolution, Rule
-from .packing import Packing
+from .packing import Packing, stop_packing
 from .unplanned import convolve
-from .weight_edits import watch_edits
 
 
 class ConvolutionLayer(UpgradesState):
@@ -46,17 +52,25 @@ class ConvolutionLayer(UpgradesState):
             with no_torch_functions():  # The trace need not see the work on coordinates.
                 rule, output = self._route(x, target)
                 if rule is None or type(rule) is Rulebook:
-                    fields = (
-                        *registered(self, self._weight_name, "bias"),
-                        self._as_operands,
-                        self._packing,
-                    )
-                    features = trace.convolution(fields, x.__dict__[features_name(x)], rule)
+                    weight, bias = registered(self, self._weight_name, "bias")
+                    fields = weight, bias, self._as_operands, self._packing
+                    features = trace.convolution(fields, getattr(x, x.features_name), rule)
         if features is None:
-            given = x.__dict__[features_name(x)]
+            given = getattr(x, x.features_name)
             features = rule(given) if callable(rule) else self._multiply(given, rule)
-        output.__dict__[features_name(x)] = features
+        output.__dict__[output.features_name] = features
         return output
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """torch calls this for `.to()` and its like, which must free the weight's old memory."""
+        weight = own_parameter(self, self._weight_name)
+        before = None if weight is None else weight.detach()
+        result = super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        after = own_parameter(self, self._weight_name)
+        if before is not None and not shares_memory(before, after):
+            stop_packing(self._packing, weight)
+            drop_plans_of(weight)
+        return result
 
     def _multiply(self, features: Tensor, rulebook: Rulebook | None) -> Tensor:
         """The layer's product, at once. A rule that is a function may call this."""
@@ -68,7 +82,7 @@ class ConvolutionLayer(UpgradesState):
         if self._packing is None:
             return super().__repr__()
         precision = self._packing.precision
-        notes = ["packed" if precision == EXACT else precision, *self._packing.folded]
+        notes = ["packed" if precision == EXACT else precision, *self._packing.fused_with]
         return f"{super().__repr__()} [fused: {', '.join(notes)}]"
 
 
@@ -84,8 +98,8 @@ def start_packing(layer: ConvolutionLayer) -> None:
     has_our_forward = getattr(layer.forward, "__module__", "").startswith("sparseconv.")
     is_safe = has_our_forward and not is_call_watched(layer)
     layer._packing = Packing() if is_safe else None
-    if is_safe:
-        watch_edits(weight_of(layer))
+    if layer._packing and (weight := own_parameter(layer, layer._weight_name)) is not None:
+        layer._packing.watch(weight)
 
 
 def weight_of(layer: ConvolutionLayer) -> Tensor:

@@ -1,85 +1,122 @@
-"""The front end for containers, blocks and our models: a graph from the tree of modules."""
+"""The front end for containers, blocks and our models: a graph from the tree of modules.
 
-from collections.abc import Hashable
+A composite whose layers are all declared runs as one plan. Any other layer, or one with a hook, may
+change the rest of the model while it runs. So such a layer is called, and each stretch of layers
+between two of them has a plan of its own, whose guard is tested when its turn comes.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Set
 from typing import Any, NamedTuple
 
 from .. import recording
 from ..torch_private import saved_tensor_hooks
-from .builder import EagerBuilder, GraphBuilder
-from .executor import Plan, execute
-from .graph import Value
+from .builders import EagerBuilder, GraphBuilder, PiecewiseBuilder
+from .caching import PlanCache
+from .executor import Plan, Step, execute
+from .graph import Graph, Value
+from .guard import Guard
 from .planner import make_plan
 from .preparing import Conditions, current_conditions
 from .roles import Composite
 from .steps import FusedConvolution
 
 
-class _Planned(NamedTuple):
+class CompositePlan(NamedTuple):
+    """How a composite runs: by `plan` or, if it has `opaque` layers, in pieces."""
+
     layers: tuple[Any, ...]
     plan: Plan
-    blanks: list[None]  # a place for each node's output
+    nodes: int
     output: Value
+    opaque: Set[int]
 
+    def is_current(self, role: Composite) -> bool:
+        return self.layers == role.layers and self.plan.is_current()
 
-class _Plans:
-    """An owner's plans, by what builds their graph and by their conditions. A copy has none."""
-
-    def __init__(self) -> None:
-        self.known: dict[Hashable, _Planned] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ()
+    def __call__(self, inputs: tuple[Any, ...]) -> Any:
+        values = [None, *inputs, *[None] * self.nodes]
+        execute(self.plan, values)
+        return values[self.output]
 
 
 def run(owner: object, role: Composite, *inputs: Any) -> Any:
     """The `forward` of a container or a block: what calling each of its layers would give."""
     if (trace := recording.thread.trace) is not None:
-        if saved_tensor_hooks() == trace.hooks:
-            # Each layer records itself, so that it can fuse with what the caller does next.
-            return role.build(EagerBuilder(), role.layers, *inputs)
-        trace.flush("a checkpoint")
-        return trace.unrecorded(run, (owner, role, *inputs), {})
+        if saved_tensor_hooks() != trace.hooks:
+            trace.flush("a checkpoint")
+            return trace.unrecorded(run, (owner, role, *inputs), {})
+        if (result := trace.composite(role, inputs)) is not None:
+            return result
+        # Each layer records itself, so that it can fuse with what the caller does next.
+        return role.build(EagerBuilder(), role.layers, *inputs)
+    return _run(owner, False, role, *inputs)
+
+
+def _run(owner: object, is_piece: bool, role: Composite, *inputs: Any) -> Any:
     conditions = current_conditions()
     if conditions is None:
-        planned = _plan(role, len(inputs), None)
+        planned = plan_composite(role, len(inputs), None)
     else:
-        planned = _cached_plan(owner, role, len(inputs), conditions)
-    values = [None, *inputs, *planned.blanks]
-    execute(planned.plan, values)
-    return values[planned.output]
+        cache = owner.__dict__.get("_plans")
+        if type(cache) is not PlanCache:
+            cache = owner.__dict__["_plans"] = PlanCache()
+        key: Hashable = role.build, conditions, is_piece and tuple(map(id, role.layers))
+        planned = cache.entries.get(key)
+        if planned is None or not planned.is_current(role):
+            if planned is not None and not is_piece:  # The others are stale too, and hold memory.
+                cache.clear()
+            planned = plan_composite(role, len(inputs), conditions)
+            _note_in_layers(planned.plan.steps)
+            cache.keep(key, planned, planned.plan)
+    if not planned.opaque:
+        return planned(inputs)
+    builder = PiecewiseBuilder(planned.opaque, functools.partial(_run, owner, True))
+    return role.build(builder, role.layers, *inputs)
 
 
-def outline(role: Composite) -> Plan:
-    """A composite's steps with nothing prepared. Its fused layers' `repr` then shows them."""
-    return _noted(_plan(role, 1, None)).plan
-
-
-def _cached_plan(owner: object, role: Composite, inputs: int, conditions: Conditions) -> _Planned:
-    plans, key = owner.__dict__.get("_plans"), (role.build, conditions)
-    if type(plans) is not _Plans:
-        plans = owner.__dict__["_plans"] = _Plans()
-    planned = plans.known.get(key)
-    if planned is not None:
-        if planned.layers == role.layers and planned.plan.is_current():
-            return planned
-        plans.known.clear()  # The others are stale too, and hold memory.
-    planned = _noted(_plan(role, inputs, conditions))
-    if planned.plan.guards is not None:
-        plans.known[key] = planned
-    return planned
-
-
-def _plan(role: Composite, inputs: int, conditions: Conditions | None) -> _Planned:
+def plan_composite(
+    role: Composite,
+    inputs: int,
+    conditions: Conditions | None,
+    rewrite: Callable[[Graph], Graph] | None = None,
+) -> CompositePlan:
     builder = GraphBuilder(inputs)
     graph = builder.graph(role.build(builder, role.layers, *builder.inputs))
-    plan = make_plan(graph, conditions, builder.modules, builder.called)
-    return _Planned(role.layers, plan, [None] * len(graph.nodes), graph.outputs[0])
+    if builder.opaque:  # The guard tells when the pieces may have changed.
+        guard = conditions and Guard(modules=builder.modules, undeclared=builder.undeclared)
+        plan = Plan((), guard or None)
+    else:
+        plan = make_plan(graph if rewrite is None else rewrite(graph), conditions, builder.modules)
+    return CompositePlan(role.layers, plan, len(graph.nodes), graph.outputs[0], builder.opaque)
 
 
-def _noted(planned: _Planned) -> _Planned:
-    for nodes, fused, *_ in planned.plan.steps:
+def steps_of(role: Composite, inputs: int = 1) -> list[tuple[Step, ...]]:
+    """The steps of each plan that a composite would run, with nothing prepared and nothing run.
+
+    The `repr` of its fused layers then shows them.
+    """
+    planned = plan_composite(role, inputs, None)
+    if not planned.opaque:
+        _note_in_layers(planned.plan.steps)
+        return [planned.plan.steps]
+    found: list[tuple[Step, ...]] = []
+    builder = _DryBuilder(planned.opaque, lambda piece, *x: found.extend(steps_of(piece, len(x))))
+    role.build(builder, role.layers, *[None] * inputs)
+    return found
+
+
+class _DryBuilder(PiecewiseBuilder):
+    """Finds the pieces, and calls nothing."""
+
+    def call(self, function: Any, *arguments: Any) -> None:
+        return None
+
+
+def _note_in_layers(steps: tuple[Step, ...]) -> None:
+    for step in steps:
+        fused = step.fused
         if isinstance(fused, FusedConvolution) and fused.convolution.packing is not None:
             # A norm by the batch's statistics has to wait for the whole convolution.
-            epilogue = () if fused.norm is not None and fused.norm.by_batch else nodes[1:]
-            fused.convolution.packing.folded = [node.name for node in epilogue if node.name]
-    return planned
+            epilogue = () if fused.norm is not None and fused.norm.by_batch else step.nodes[1:]
+            fused.convolution.packing.fused_with = [node.name for node in epilogue if node.name]

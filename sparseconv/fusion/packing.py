@@ -1,5 +1,6 @@
 """A weight that is kept in the layout that a kernel reads, between calls."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,9 +10,9 @@ from .. import backends
 from ..backends.interface import PreparedWeight
 from ..backends.precision import EXACT
 from ..functional.product import AsOperands
-from ..torch_private import is_ordinary_call
+from ..torch_private import is_ordinary_call, may_be_sharded
 from .guard import Guard
-from .weight_edits import WeightSample, restore_class, sample_of, watch_edits
+from .weight_edits import WATCHED, WeightSample, sample_of, unwatch, watch_edits
 
 
 class PackedWeight(NamedTuple):
@@ -27,19 +28,30 @@ class Packing:
 
     Attributes:
         precision: what its products' factors are rounded to.
-        folded: for `repr`, the names of the layers that the latest plan fused with its layer.
+        fused_with: for `repr`, the names of the layers that the latest plan fused with its layer.
         packed: made by the first call, and again by the first after any change to the weight.
     """
 
-    precision = EXACT  # also in a pickle that has none
+    # An earlier release's pickle may have none of these.
+    precision = EXACT
+    fused_with: Sequence[str] = ()
+    _watched = 0
 
     def __init__(self, precision: str = EXACT) -> None:
         self.precision = precision
-        self.folded: list[str] = []
         self.packed: PackedWeight | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "packed": None}  # It is for one processor.
+        return {**vars(self), "packed": None, "_watched": 0}  # They are for one process.
+
+    def __del__(self, forget: Any = WATCHED.discard) -> None:
+        forget(self._watched)
+
+    def watch(self, weight: Tensor) -> None:
+        """Counts every edit of the weight, until it is trained or this is freed."""
+        WATCHED.discard(self._watched)
+        watch_edits(weight)
+        self._watched = id(weight)
 
     def current(
         self, weight: Tensor, as_operands: AsOperands, dtype: torch.dtype
@@ -50,7 +62,7 @@ class Packing:
             return packed
         self.packed = None
         # Cache only a real tensor (not fake or meta) that has a version counter.
-        if weight.is_inference():
+        if weight.is_inference() or may_be_sharded():
             return None
         with torch.inference_mode(False):
             memory = weight.detach()  # A view of the parameter would keep torch from swapping it.
@@ -60,12 +72,14 @@ class Packing:
             backend = backends.for_device(weight.device)
             prepared = backend.prepare_weight(filters, dtype, self.precision, True)
             sample = sample_of(filters)
-        watch_edits(weight)
+        self.watch(weight)
         packed = PackedWeight(weight, dtype, prepared, sample, Guard(packed=[(weight, sample)]))
         self.packed = packed
         return packed
 
-    def release(self, weight: Tensor) -> None:
-        """Frees the packed copy, for as long as an optimiser or a tracer works on the weight."""
-        self.packed = None
-        restore_class(weight)
+
+def stop_packing(packing: Packing | None, weight: Tensor) -> None:
+    """Frees any packed copy of a weight that is now being trained."""
+    unwatch(weight)
+    if packing is not None:
+        packing.packed = None

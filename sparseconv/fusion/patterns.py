@@ -30,7 +30,7 @@ class Match(NamedTuple):
 
     nodes: tuple[Node, ...]
     pattern: tuple[type, ...]  # the types of their operations, leaving out any `Identity`
-    kinds: tuple[type, ...] | None  # the sparse tensors that all of them take
+    tensor_types: tuple[type, ...] | None  # those that all of the nodes take
 
     def find(self, kind: type) -> Any:
         """Its operation of this type, or None."""
@@ -42,15 +42,15 @@ class Match(NamedTuple):
 
 def match_patterns(graph: Graph) -> list[Match]:
     """The longest matches that cover the graph, in the order of their last nodes."""
-    readers, makers = graph.readers(), {node.output: node for node in graph.nodes}
+    readers, producers = graph.readers(), {node.output: node for node in graph.nodes}
     growing: dict[Value, Match] = {}  # by their outputs, in the order of their last nodes
     for node in graph.nodes:
-        operand = _fused_operand(node, readers, makers)
+        operand = _fused_operand(node, readers, producers)
         longer = None
         if operand in growing and len(readers[operand]) == 1:
             longer = _extended(growing[operand], node)
         if longer is None:
-            growing[node.output] = Match((node,), (type(node.operation),), node.kinds)
+            growing[node.output] = Match((node,), (type(node.operation),), node.tensor_types)
         else:
             del growing[operand]
             growing[node.output] = longer
@@ -60,13 +60,15 @@ def match_patterns(graph: Graph) -> list[Match]:
 def _extended(match: Match, node: Node) -> Match | None:
     kind = type(node.operation)
     pattern = match.pattern if kind is Identity else (*match.pattern, kind)
-    kinds = match.kinds and tuple(each for each in match.kinds if each in (node.kinds or ()))
-    if pattern not in PATTERNS or pattern == (Concatenation,) or kinds == ():
+    tensor_types = match.tensor_types and tuple(
+        each for each in match.tensor_types if each in (node.tensor_types or ())
+    )
+    if pattern not in PATTERNS or pattern == (Concatenation,) or tensor_types == ():
         return None
-    return Match((*match.nodes, node), pattern, kinds)
+    return Match((*match.nodes, node), pattern, tensor_types)
 
 
-def _fused_operand(node: Node, readers: dict[Value, Any], makers: dict[Value, Node]) -> Value:
+def _fused_operand(node: Node, readers: dict[Value, Any], producers: dict[Value, Node]) -> Value:
     """The input whose step a node may join, or -1.
 
     A sum joins the step of the operand that is computed last. The other is ready by then, so no
@@ -75,19 +77,19 @@ def _fused_operand(node: Node, readers: dict[Value, Any], makers: dict[Value, No
     if not isinstance(node.operation, Sum):
         return node.inputs[0] if node.inputs else -1
     first, second = node.inputs
-    if _computed_at(first, makers) > _computed_at(second, makers):
+    if _computed_at(first, producers) > _computed_at(second, producers):
         return first
     is_private = (
-        first in makers
+        first in producers
         and len(readers[first]) == 1
-        and isinstance(makers[first].operation, (Convolution, Norm))
+        and isinstance(producers[first].operation, (Convolution, Norm))
     )
     # Unless nothing else can see the first operand, a sum in place must really overwrite it.
     return second if is_private or not node.operation.inplace else -1
 
 
-def _computed_at(value: Value, makers: dict[Value, Node]) -> Value:
+def _computed_at(value: Value, producers: dict[Value, Node]) -> Value:
     """A number that orders values by when they are computed. The graph's inputs come first."""
-    while value in makers and isinstance(makers[value].operation, Identity):
-        value = makers[value].inputs[0]
-    return value if value in makers else -1
+    while value in producers and isinstance(producers[value].operation, Identity):
+        value = producers[value].inputs[0]
+    return value if value in producers else -1

@@ -1,4 +1,4 @@
-"""From a graph to a plan: its steps, what each one frees, and the guards."""
+"""From a graph to a plan: its steps, what each one frees, and its guard."""
 
 from collections.abc import Sequence
 
@@ -18,43 +18,37 @@ from .preparing import Conditions, prepare_steps
 from .steps import FusedConcatenation, FusedConvolution, FusedNorm
 
 
-def make_plan(
-    graph: Graph,
-    conditions: Conditions | None,
-    modules: Sequence[Module] = (),
-    called: Sequence[Module] = (),
-) -> Plan:
+def make_plan(graph: Graph, conditions: Conditions | None, modules: Sequence[Module] = ()) -> Plan:
     """Without `conditions`, nothing is prepared, and the plan runs once on operators.
 
-    `modules` and `called` are for the `Guard`, beside the modules that the nodes name.
+    `modules` are those that the graph was read from, for the guard.
     """
     steps = _with_releases([_step(match) for match in match_patterns(graph)], graph)
-    if conditions is None or not all(map(_is_lasting, _tensors(steps))):
+    if conditions is None or not all(map(_is_plain_leaf, _tensors(steps))):
         return Plan(tuple(steps), None)
-    planned: list[Step] = []
-    guards: list[Guard] = []
-    for segment in _segments(steps):
-        segment = prepare_steps(segment, conditions)
-        if guards:
-            guards.append(_guard(segment, (), ()))
-            segment[0] = segment[0]._replace(guard=guards[-1])
-        else:
-            guards.append(_guard(segment, modules, called))
-        planned += segment
-    return Plan(tuple(planned), tuple(guards))
+    steps = [step for segment in _segments(steps) for step in prepare_steps(segment, conditions)]
+    convolutions = [step.fused for step in steps if isinstance(step.fused, FusedConvolution)]
+    guard = Guard(
+        modules=modules,
+        tensors=_tensors(steps),
+        differentiates=conditions.differentiates,
+        weights=[each.convolution.weight for each in convolutions if each.packed is None],
+        packed=[(each.packed.weight, each.packed.sample) for each in convolutions if each.packed],
+    )
+    return Plan(tuple(steps), guard)
 
 
 def _step(match: Match) -> Step:
     head, last = match.nodes[0], match.nodes[-1]
     first, second = (*head.inputs, NOTHING, NOTHING)[:2]
-    sites, other = (NOTHING, second) if match.pattern == (Concatenation,) else (second, NOTHING)
+    rulebook, other = (NOTHING, second) if match.pattern == (Concatenation,) else (second, NOTHING)
     is_other_first = False
     for before, node in zip(match.nodes, match.nodes[1:], strict=False):
         if isinstance(node.operation, Sum):
             is_other_first = node.inputs[0] != before.output
             other = node.inputs[0 if is_other_first else 1]
-    operands = first, sites, other, is_other_first
-    return Step(match.nodes, _fused(match), match.kinds, *operands, last.output)
+    operands = first, rulebook, other, is_other_first
+    return Step(match.nodes, _fused(match), match.tensor_types, *operands, last.output)
 
 
 def _fused(match: Match) -> Fused | None:
@@ -89,7 +83,7 @@ def _with_releases(steps: list[Step], graph: Graph) -> list[Step]:
 
 
 def _segments(steps: list[Step]) -> list[list[Step]]:
-    """Cuts the steps after each run of calls to layers, which may change any tensor or layer."""
+    """Cuts the steps after each layer that is called, since it may overwrite its input."""
     segments: list[list[Step]] = [[]]
     has_called = False
     for step in steps:
@@ -97,7 +91,9 @@ def _segments(steps: list[Step]) -> list[list[Step]]:
             segments.append([])
             has_called = False
         segments[-1].append(step)
-        is_layer = step.kinds is not None and not isinstance(step.nodes[0].operation, Identity)
+        is_layer = step.tensor_types is not None and not isinstance(
+            step.nodes[0].operation, Identity
+        )
         has_called |= step.fused is None and is_layer
     return segments
 
@@ -109,17 +105,6 @@ def _tensors(steps: list[Step]) -> list[Tensor]:
     return [each for each in fields if isinstance(each, Tensor)]
 
 
-def _is_lasting(tensor: Tensor) -> bool:
+def _is_plain_leaf(tensor: Tensor) -> bool:
     """Whether it is a plain parameter or buffer, and not computed for this call alone."""
     return tensor.is_leaf and is_ordinary_call(tensor.detach())
-
-
-def _guard(steps: list[Step], modules: Sequence[Module], called: Sequence[Module]) -> Guard:
-    convolutions = [step.fused for step in steps if isinstance(step.fused, FusedConvolution)]
-    return Guard(
-        modules=[*modules, *(each for s in steps for node in s.nodes for each in node.modules)],
-        called=called,
-        tensors=_tensors(steps),
-        weights=[each.convolution.weight for each in convolutions if each.packed is None],
-        packed=[(each.packed.weight, each.packed.sample) for each in convolutions if each.packed],
-    )

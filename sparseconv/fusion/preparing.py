@@ -1,4 +1,4 @@
-"""What a step decides once: its packed weight, its kernel, and the form of its output."""
+"""What a step decides once: its packed weight, its kernel, and its side output."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from ..ops.registry import is_eager, needs_derivative
 from ..torch_private import autocast_state, has_saved_tensor_hooks, is_profiling
 from .executor import Step
 from .graph import NOTHING
+from .packing import stop_packing
 from .steps import FusedConcatenation, FusedConvolution, FusedNorm
 from .training import training_step
 
@@ -45,53 +46,53 @@ def current_conditions() -> Conditions | None:
 
 
 def prepare_steps(steps: list[Step], conditions: Conditions) -> list[Step]:
-    """For steps between which no other code runs."""
+    """For steps between which no layer is called."""
     fused: list[Any] = [step.fused for step in steps]
     known = {NOTHING, *(step.output for step in steps if step.fused is not None)}
-    for place, step in enumerate(steps):
+    for index, step in enumerate(steps):
         if isinstance(step.fused, FusedConvolution):
             checks_operands = not {step.input, step.other} <= known
-            fused[place] = _with_weight(step.fused, conditions, checks_operands)
+            fused[index] = _with_weight(step.fused, conditions, checks_operands)
 
-    for place in range(len(steps)):
-        if fused[place] is not None:
-            _prepare_output(steps, fused, place, conditions)
+    for index in range(len(steps)):
+        if fused[index] is not None:
+            _prepare_output(steps, fused, index, conditions)
     return [step._replace(fused=each) for step, each in zip(steps, fused, strict=True)]
 
 
 def _prepare_output(
-    steps: list[Step], fused: list[Any], place: int, conditions: Conditions
+    steps: list[Step], fused: list[Any], index: int, conditions: Conditions
 ) -> None:
-    """Chooses the form of one step's output for its readers, and updates both sides in `fused`."""
-    own, (readers, is_private) = fused[place], _convolutions_reading(steps, place)
+    """Chooses one step's side output for its readers, and updates both sides in `fused`."""
+    own, (readers, is_private) = fused[index], _convolutions_reading(steps, index)
     # A norm's output that only one convolution sees need not be kept for the backward pass.
     is_recomputed = (
         conditions.fuses_backward
-        and (is_private and len(readers) == 1 and steps[place].other == NOTHING)
+        and (is_private and len(readers) == 1 and steps[index].other == NOTHING)
         and is_cheap_to_recompute(fused[readers[0]].convolution.weight, fused[readers[0]].dtype)
     )
     if isinstance(own, FusedNorm):
-        fused[place] = own._replace(is_recomputed=is_recomputed)
+        fused[index] = own._replace(is_recomputed=is_recomputed)
         return
 
-    takers = _takers_of_one_format(fused, readers, own)
-    first = fused[takers[0]] if takers else None
+    quantized = _quantized_readers(fused, readers, own)
+    first = fused[quantized[0]] if quantized else None
     format = first and first.weight.input_format
-    keeps_floats = not is_private or takers != readers
-    keeps_floats |= any(fused[each].convolution.needs_floats for each in takers)
+    keeps_floats = not is_private or quantized != readers
+    keeps_floats |= any(fused[each].convolution.needs_floats for each in quantized)
     if isinstance(own, FusedConvolution):
         own = _with_kernel(own, conditions, format, keeps_floats)
-        fused[place] = _with_training(own, conditions, is_recomputed)
+        fused[index] = _with_training(own, conditions, is_recomputed)
     elif first is not None and not keeps_floats:
-        fused[place] = FusedConcatenation(format, first.inputs, first.device)
-    for each in takers:
+        fused[index] = FusedConcatenation(format, first.inputs, first.device)
+    for each in quantized:
         fused[each] = fused[each]._replace(reads_quantized=True)
 
 
-def _convolutions_reading(steps: list[Step], place: int) -> tuple[list[int], bool]:
-    """The places of the convolutions that read a step's output, and whether nothing else does."""
-    value, readers, is_private = steps[place].output, [], True
-    for later in range(place + 1, len(steps)):
+def _convolutions_reading(steps: list[Step], index: int) -> tuple[list[int], bool]:
+    """The indices of the convolutions that read a step's output, and whether nothing else does."""
+    value, readers, is_private = steps[index].output, [], True
+    for later in range(index + 1, len(steps)):
         step = steps[later]
         uses = sum(node.inputs.count(value) for node in step.nodes)
         if isinstance(step.fused, FusedConvolution) and step.input == value:
@@ -103,18 +104,20 @@ def _convolutions_reading(steps: list[Step], place: int) -> tuple[list[int], boo
     return readers, False
 
 
-def _takers_of_one_format(fused: list[Any], readers: list[int], maker: Any) -> list[int]:
+def _quantized_readers(fused: list[Any], readers: list[int], producer: Any) -> list[int]:
     """Those of the readers that can share the first quantised format that any of them takes."""
-    takers = [
+    quantized = [
         at for at in readers if fused[at].packed and fused[at].weight.input_format is not None
     ]
-    if isinstance(maker, FusedConvolution):
-        fits = maker.outputs, maker.dtype, maker.device
-        takers = [
-            at for at in takers if (fused[at].inputs, fused[at].dtype, fused[at].device) == fits
+    if isinstance(producer, FusedConvolution):
+        fits = producer.outputs, producer.dtype, producer.device
+        quantized = [
+            at for at in quantized if (fused[at].inputs, fused[at].dtype, fused[at].device) == fits
         ]
     return [
-        at for at in takers if fused[at].weight.input_format == fused[takers[0]].weight.input_format
+        at
+        for at in quantized
+        if fused[at].weight.input_format == fused[quantized[0]].weight.input_format
     ]
 
 
@@ -127,11 +130,12 @@ def _with_weight(
     features = checked_operands(like, weight, bias, as_operands)[0]
     if features is not like or not weight.is_contiguous():  # A call has to copy an operand.
         return step
-    learns = needs_derivative(weight, bias)
-    step = step._replace(is_prepared=True, checks_operands=checks_operands, learns=learns)
-    if learns:
-        if packing is not None:
-            packing.release(weight)
+    needs_gradient = needs_derivative(weight, bias)
+    step = step._replace(
+        needs_no_copy=True, checks_operands=checks_operands, needs_gradient=needs_gradient
+    )
+    if needs_gradient:
+        stop_packing(packing, weight)
         return step
     packed = packing and packing.current(weight, as_operands, step.dtype)
     if packed:
@@ -161,7 +165,7 @@ def _with_kernel(
 def _with_training(
     step: FusedConvolution, conditions: Conditions, is_recomputed: bool
 ) -> FusedConvolution:
-    if not (conditions.fuses_backward and step.is_prepared):
+    if not (conditions.fuses_backward and step.needs_no_copy):
         return step
     norm = step.norm
     like = torch.empty(0, step.outputs, dtype=step.dtype, device=step.device)

@@ -5,6 +5,7 @@ operation of `graph`, or one of the records here. A layer with no role is simply
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from torch.nn import Module
 
 from ..backends.interface import Activation
 from ..functional.norm import Norm
-from ..tensor_base import features_name
+from ..torch_private import is_call_watched
 from .graph import Convolution, Identity, Sum
 
 
@@ -43,7 +44,7 @@ class RowRule(NamedTuple):
 class Composite(NamedTuple):
     """A container or a block, which is the graph that `build(graph, layers, *inputs)` makes.
 
-    `build` takes a `GraphBuilder` and its values, and returns the output's. Plans are cached by it,
+    `build` takes a builder and its values, and returns the output's. Plans are cached by it,
     so it must depend on nothing else.
     """
 
@@ -79,7 +80,7 @@ def declare_library(
     with_features: Callable[[Any, Tensor], Any],
     adds_by_row: Callable[[Any, Any], bool],
 ) -> None:
-    LIBRARIES[tensor] = Library(tensor, features_name(tensor), with_features, adds_by_row)
+    LIBRARIES[tensor] = Library(tensor, tensor.features_name, with_features, adds_by_row)
 
 
 def declare(
@@ -90,3 +91,25 @@ def declare(
     """Gives these classes a role. A subclass may compute something else, so it inherits none."""
     for kind in kinds:
         DECLARATIONS[kind] = Declaration(describe, takes, kind.forward)
+
+
+def is_declared(layer: Any) -> bool:
+    """Whether a layer's class is declared, and nothing would miss the layer's being called.
+
+    Its hooks would, and so would a `forward` that has been put in place of its own.
+    """
+    kind = type(layer)
+    if kind not in DECLARATIONS or kind.forward is not DECLARATIONS[kind].forward:
+        return False
+    has_other_forward = "forward" in layer.__dict__ and not isinstance(layer.forward, SameForward)
+    return not (has_other_forward or is_call_watched(layer))
+
+
+def own_composite(module: Module) -> Composite | None:
+    """The graph that a module's `forward` runs. A subclass may keep that `forward`."""
+    forward = inspect.getattr_static(type(module), "forward")
+    for base in type(module).__mro__:
+        if base in DECLARATIONS and DECLARATIONS[base].forward is forward:
+            role = DECLARATIONS[base].describe(module)
+            return role if isinstance(role, Composite) else None
+    return None

@@ -1,7 +1,7 @@
 """The arithmetic of a fused step, on feature matrices.
 
-Beside its floats, a step may hand the next convolution another *form* of its output: quantised
-activations in inference, or in training the means to recompute it.
+Beside its floats, a step may have a *side output* for the next convolution: quantised activations
+in inference, or in training the means to recompute its output. That is the next step's side input.
 """
 
 from typing import Any, NamedTuple
@@ -28,8 +28,8 @@ from .packing import PackedWeight
 from .training import TrainingStep
 from .unplanned import convolve, finish
 
-Form = QuantizedActivations | Recomputation | None
-Result = tuple[Tensor | None, Form]  # The floats are None if only quantised ones are read.
+SideOutput = QuantizedActivations | Recomputation | None
+Result = tuple[Tensor | None, SideOutput]  # The floats are None if only quantised ones are read.
 _PLAIN = Tensor, type(None)
 
 
@@ -44,9 +44,9 @@ class FusedConvolution(NamedTuple):
     dtype: torch.dtype  # This and the next are of the features, after any autocast.
     device: torch.device
     # The rest is filled in by `preparing`.
-    is_prepared: bool = False  # whether a kernel can read the operands as they are
+    needs_no_copy: bool = False  # whether a kernel can read the operands as they are
     checks_operands: bool = True  # whether one of them comes from outside the plan
-    learns: bool = False  # whether the weight or the bias needs a derivative
+    needs_gradient: bool = False  # whether the weight or the bias needs a derivative
     differentiates: bool = False  # whether grad mode is on
     weight: PreparedWeight | None = None
     packed: PackedWeight | None = None  # if that is packed once
@@ -65,10 +65,10 @@ class FusedConvolution(NamedTuple):
             and (features.dtype is self.dtype or autocast_type(features) is self.dtype)
         )
 
-    def __call__(self, features: Any, form: Any, rulebook: Any, residual: Any) -> Result:
-        is_quantized = self.reads_quantized and type(form) is QuantizedActivations
+    def __call__(self, features: Any, side_input: Any, rulebook: Any, residual: Any) -> Result:
+        is_quantized = self.reads_quantized and type(side_input) is QuantizedActivations
         if is_quantized:
-            features = form
+            features = side_input
         elif features.dtype is not self.dtype:
             features = autocast(features)
         operands = (None if is_quantized else features), residual
@@ -80,9 +80,9 @@ class FusedConvolution(NamedTuple):
                 self.differentiates and needs_derivative(*operands)
             ):
                 return self.kernel(features, rulebook, residual)
-            needs_node = self.learns or (not is_quantized and features.requires_grad)
+            needs_node = self.needs_gradient or (not is_quantized and features.requires_grad)
             if self.training is not None and rulebook is not None and needs_node:
-                return self._train(self.training, features, form, rulebook, residual)
+                return self._train(self.training, features, side_input, rulebook, residual)
         return self.unplanned(features, rulebook, residual, self.activation), None
 
     def unplanned(
@@ -99,13 +99,22 @@ class FusedConvolution(NamedTuple):
         return finish(output, self.norm, residual, activation)
 
     def _train(
-        self, step: TrainingStep, features: Tensor, form: Form, rulebook: Rulebook, residual: Any
+        self,
+        step: TrainingStep,
+        features: Tensor,
+        side_input: SideOutput,
+        rulebook: Rulebook,
+        residual: Any,
     ) -> Result:
-        source = form if type(form) is Recomputation and features.dtype is form[0].dtype else None
+        recomputation = (
+            side_input
+            if type(side_input) is Recomputation and features.dtype is side_input.features.dtype
+            else None
+        )
         if step.norm is None:
-            output, _ = step(features, source, rulebook, None)
+            output, _ = step(features, recomputation, rulebook, None)
             return finish(output, self.norm, residual, self.activation), None
-        output, recomputation = step(features, source, rulebook, residual)
+        output, recomputation = step(features, recomputation, rulebook, residual)
         if self.activation is None or step.relu:
             return output, recomputation
         return self.activation.apply(output, inplace=True), None
@@ -116,16 +125,16 @@ class FusedNorm(NamedTuple):
 
     norm: Norm
     activation: Activation | None
-    is_recomputed: bool = (
-        False  # whether the next step may recompute this one's output, and not keep it
-    )
+    is_recomputed: bool = False  # whether the next step recomputes its output, and keeps none
 
     def accepts(self, features: Any) -> bool:
         return isinstance(features, Tensor) and self.norm.suits(
             features.shape, features.dtype, features.device
         )
 
-    def __call__(self, features: Tensor, form: Form, rulebook: None, residual: Any) -> Result:
+    def __call__(
+        self, features: Tensor, side_input: SideOutput, rulebook: None, residual: Any
+    ) -> Result:
         output, recomputation = self.norm.compute(features, residual, self.activation)
         return output, recomputation if self.is_recomputed else None
 
@@ -145,7 +154,9 @@ class FusedConcatenation(NamedTuple):
     def accepts(self, features: Any) -> bool:
         return isinstance(features, Tensor)
 
-    def __call__(self, first: Tensor, form: Form, rulebook: None, second: Any) -> Result:
+    def __call__(
+        self, first: Tensor, side_input: SideOutput, rulebook: None, second: Any
+    ) -> Result:
         if (
             self.format is None
             or not (first.dtype is second.dtype is torch.float32)

@@ -16,6 +16,7 @@ from ..ops.registry import needs_derivative
 from ..rulebook import Rulebook
 from ..torch_private import is_ordinary_call
 from .graph import Convolution
+from .packing import stop_packing
 
 
 def convolve(
@@ -29,6 +30,8 @@ def convolve(
     weight, bias, as_operands, packing = convolution[:4]
     given = features
     features, filters, bias = checked_operands(features, weight, bias, as_operands)
+    if needs_derivative(weight) and not torch.compiler.is_compiling():
+        stop_packing(packing, weight)
     # A traced graph may be differentiated later, so there only a fused layer takes an epilogue.
     if needs_derivative(features, filters, bias) or not (
         packing or is_ordinary_call(features, filters, bias)
@@ -57,10 +60,7 @@ def finish(
 
 def _packed(convolution: Convolution, features: Tensor) -> PreparedWeight | None:
     weight, _, as_operands, packing = convolution[:4]
-    if packing is None or torch.compiler.is_compiling():
-        return None
-    if not is_ordinary_call():  # A tracer is at work, and it must see the weight itself.
-        packing.release(weight)
+    if packing is None or not is_ordinary_call():  # A tracer must see the weight itself.
         return None
     packed = packing.current(weight, as_operands, features.dtype)
     return None if packed is None else packed.prepared

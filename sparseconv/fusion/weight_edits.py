@@ -15,53 +15,54 @@ _LEAST_SAMPLES = 64
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # By size in bytes.
 
 
-class VersionedParameter(Parameter):
-    """A parameter whose `.data` shares its version counter, so that an edit through it counts."""
-
-    @property
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+WATCHED: set[int] = set()  # the ids of the weights whose edits are all counted
 
 
-def watch_edits(weight: Any) -> None:
-    """Makes a plain parameter count edits through `.data` and by fused optimisers."""
-    if type(weight) is Parameter:
-        weight.__class__ = VersionedParameter
-        _watch_optimizers()
+def watch_edits(weight: Tensor) -> None:
+    """Makes a parameter count edits through `.data` and by fused optimisers."""
+    _install()
+    WATCHED.add(id(weight))
 
 
-def restore_class(weight: Any) -> None:
-    """Undoes `watch_edits`. Tracers refuse a subclass, and optimisers take a slow path for one."""
-    if type(weight) is VersionedParameter:
-        weight.__class__ = Parameter  # type: ignore[assignment]
+def unwatch(weight: Tensor) -> None:
+    """In training, an edit through `.data` must again go unseen by autograd."""
+    WATCHED.discard(id(weight))
 
 
 @functools.cache
-def _watch_optimizers() -> None:
+def _install() -> None:
+    plain: Any = Tensor.data
+
+    def get_data(weight: Parameter) -> Tensor:
+        # Unlike `.data`, a detached tensor shares the version counter.
+        return weight.detach() if id(weight) in WATCHED else plain.__get__(weight)
+
+    def set_data(weight: Parameter, value: Tensor) -> None:
+        plain.__set__(weight, value)
+        if id(weight) in WATCHED:  # The new memory may have the old address.
+            torch.autograd.graph.increment_version(weight)
+
+    Parameter.data = property(get_data, set_data)  # type: ignore[assignment]
     register_optimizer_step_post_hook(_count_step)
 
 
 def _count_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    for group in optimizer.param_groups:
+    for group in optimizer.param_groups if WATCHED else ():
         for weight in group["params"]:
-            if type(weight) is VersionedParameter and weight.grad is not None:
+            if id(weight) in WATCHED and weight.grad is not None:
                 torch.autograd.graph.increment_version(weight)
-                restore_class(weight)
+                unwatch(weight)
 
 
 class WeightSample(NamedTuple):
     """Where to read a few of a weight's values, which reveal an edit of its memory, as by NumPy.
 
-    They are the largest, and some of every output channel, input channel and tap. Comparing the
+    They are the extremes, and some of every output channel, input channel and tap. Comparing the
     whole weight would take as long as packing it again.
     """
 
     memory: np.ndarray  # a flat view, which may be read only while the weight keeps its address
-    places: np.ndarray
+    indices: np.ndarray
 
 
 def sample_of(filters: Tensor) -> WeightSample | None:
@@ -71,9 +72,10 @@ def sample_of(filters: Tensor) -> WeightSample | None:
     groups, outputs, inputs, taps = filters.shape
     steps = np.arange(max(groups * outputs, inputs, taps, _LEAST_SAMPLES))
     indices = steps // outputs % groups, steps % outputs, steps % inputs, steps % taps
-    largest = np.unravel_index(int(filters.abs().argmax()), filters.shape)
     strides = np.array(filters.stride())
     span = int(strides @ (np.array(filters.shape) - 1)) + 1
     # NumPy has no bfloat16, and `Tensor.numpy` would forbid resizing the weight's storage.
-    memory = filters.as_strided([span], [1]).view(_INTEGERS[filters.itemsize])
-    return WeightSample(np.from_dlpack(memory), strides @ np.column_stack([indices, largest]))
+    memory = np.from_dlpack(filters.as_strided([span], [1]).view(_INTEGERS[filters.itemsize]))
+    # As integers, the greatest float is greatest, and without a sign the most negative is.
+    extremes = memory.argmax(), memory.view(f"u{memory.itemsize}").argmax()
+    return WeightSample(memory, np.append(strides @ np.stack(indices), extremes))

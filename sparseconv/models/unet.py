@@ -8,7 +8,7 @@ import torch
 from .. import checks, functional, nn
 from ..checks import PerAxis
 from ..derived import within_bounds
-from ..fusion.builder import Builder
+from ..fusion.builders import Builder
 from ..fusion.modules import run
 from ..fusion.roles import Composite, declare
 from ..nn.blocks import Norm, check_norm
@@ -127,14 +127,12 @@ def _as_composite(stage: _Stage) -> Composite:
 
 
 def _build_down(graph: Builder, layers: tuple[Any, ...], x: Any) -> Any:
-    conv, norm, relu, blocks = layers
-    return graph.layer(blocks, graph.sequence([norm, relu], graph.layer(conv, x), ON_FEATURES))
+    return graph.sequence(layers, x, ON_FEATURES)
 
 
 def _build_up(graph: Builder, layers: tuple[Any, ...], x: Any, skip: Any) -> Any:
-    conv, norm, relu, blocks = layers
-    y = graph.sequence([norm, relu], graph.onto(conv, x, skip), ON_FEATURES)
-    return graph.layer(blocks, graph.concatenate(_cat, y, skip, SparseTensor))
+    y = graph.sequence_with_target(layers[:-1], x, skip, ON_FEATURES)
+    return graph.layer(layers[-1], graph.concatenate(_cat, y, skip, SparseTensor))
 
 
 def _cat(*tensors: SparseTensor) -> SparseTensor:

@@ -7,7 +7,7 @@ import torch
 
 from .. import functional
 from ..checks import PerAxis
-from ..fusion.builder import Builder
+from ..fusion.builders import Builder
 from ..fusion.modules import run
 from ..fusion.roles import Composite, declare
 from ..tensor import SparseTensor
@@ -74,8 +74,7 @@ def _as_composite(block: ResidualBlock) -> Composite:
 def _build(graph: Builder, layers: tuple[Any, ...], x: Any) -> Any:
     """A norm or the activation may be a plain row-wise module."""
     conv1, norm1, conv2, norm2, shortcut, relu = layers
-    y = graph.sequence([norm1, relu], graph.layer(conv1, x), ON_FEATURES)
-    y = graph.layer(norm2, graph.layer(conv2, y), ON_FEATURES)
+    y = graph.sequence([conv1, norm1, relu, conv2, norm2], x, ON_FEATURES)
     y = graph.add(_add, y, graph.layer(shortcut, x), SparseTensor)
     return graph.layer(relu, y, ON_FEATURES)
 

@@ -2,13 +2,13 @@
 
 import inspect
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from .. import functional
 from ..functional.windowed import Target
-from ..fusion.builder import Builder, in_turn, side_by_side
+from ..fusion.builders import WithTarget, parallel, sequential
 from ..fusion.graph import Sum
 from ..fusion.modules import run
 from ..fusion.roles import Composite, declare
@@ -31,22 +31,16 @@ class Sequential(torch.nn.Sequential, SparseModule):
                 "as target=, and for other arguments write a module of your own"
             )
         if target is None:
-            return run(self, in_turn(self, ON_FEATURES), x)
-        return run(self, Composite(_Aimed(_place_of_target(self)), tuple(self)), x, target)
+            return run(self, sequential(self, ON_FEATURES), x)
+        return run(
+            self,
+            Composite(WithTarget(_position_of_target(self), ON_FEATURES), tuple(self)),
+            x,
+            target,
+        )
 
 
-class _Aimed(NamedTuple):
-    """Builds the graph of a `Sequential` whose layer at one place is given a target."""
-
-    place: int
-
-    def __call__(self, graph: Builder, layers: tuple[Any, ...], x: Any, target: Any) -> Any:
-        x = graph.sequence(layers[: self.place], x, ON_FEATURES)
-        x = graph.onto(layers[self.place], x, target)
-        return graph.sequence(layers[self.place + 1 :], x, ON_FEATURES)
-
-
-def _place_of_target(layers: Sequential) -> int:
+def _position_of_target(layers: Sequential) -> int:
     """That of the layer which is to be given it, or of the container that holds that layer."""
     takers = list(_takers(layers, ()))
     # A module of the user's own has a target for a reason, so it counts as changing the level.
@@ -124,6 +118,6 @@ class JoinTable(SparseModule):
         return functional.cat(tensors)
 
 
-declare([Sequential], lambda layers: in_turn(layers, ON_FEATURES))
-declare([ConcatTable], lambda table: side_by_side(table, ON_FEATURES))
+declare([Sequential], lambda layers: sequential(layers, ON_FEATURES))
+declare([ConcatTable], lambda table: parallel(table, ON_FEATURES))
 declare([CAddTable], lambda table: Sum(table.inplace), takes=(SparseTensor,))

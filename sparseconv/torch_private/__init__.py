@@ -8,6 +8,7 @@ import functools
 import itertools
 import operator
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -121,7 +122,17 @@ def edit_count(tensor: Tensor) -> int:
     return tensor._version
 
 
-VERSION = operator.attrgetter("_version")  # `edit_count`, for `map`
+edit_counts = functools.partial(map, operator.attrgetter("_version"))  # of several tensors
+
+
+def shares_memory(first: Tensor, second: Tensor) -> bool:
+    return torch._C._is_alias_of(first, second)
+
+
+def may_be_sharded() -> bool:
+    """Whether FSDP2 is in use. It refills a parameter's memory without counting an edit."""
+    states = sys.modules.get("torch.distributed._composable_state")
+    return states is not None and len(states._module_state_mapping) > 0
 
 
 def may_be_unfilled(tensor: Tensor) -> bool:
@@ -200,11 +211,11 @@ GLOBAL_HOOKS = (
     global_state._global_backward_hooks,
     global_state._global_backward_pre_hooks,
 )
-# The dictionaries of a module's hooks on its calls, and those of all its attributes.
+# The dictionaries of a module's hooks on its calls, and those of its children and tensors.
 hooks_of = operator.attrgetter(
     "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 )
-registries_of = operator.attrgetter("__dict__", "_modules", "_parameters", "_buffers")
+registries_of = operator.attrgetter("_modules", "_parameters", "_buffers")
 
 
 def unwrap_for_autograd(split: Callable[[Any], tuple[Any, Callable[[Any], Any]]]) -> None:

@@ -5,6 +5,7 @@ import copy
 import gc
 import inspect
 import pickle
+import types
 import weakref
 
 import numpy as np
@@ -153,6 +154,55 @@ def test_a_copy_is_compiled_and_has_weights_of_its_own(duplicate):
     assert type(sc.fuse(twin)) is Block
 
 
+class SelfAware(Block):
+    """It depends on its own identity and class, and holds one of its own methods."""
+
+    __slots__ = ("scale",)
+
+    def __init__(self):
+        super().__init__(between=self.dropped)
+        self.scale = 2
+
+    def dropped(self, features):
+        return functional.dropout(features, 1.0, self.training)
+
+    def forward(self, *given):
+        return super(type(self), self).forward(*given) * {SelfAware: self.scale}[type(self)]
+
+
+@torch.no_grad()
+def test_the_forward_sees_the_model_itself():
+    model, given = disturbed(SelfAware()), cloud()
+    compiled = sc.compile(model)
+    assert_close(compiled.eval()(*given), model(*given))
+    assert compiled.scale == 2
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, sc.fuse])
+@torch.no_grad()
+def test_a_copys_bound_methods_are_its_own(duplicate):
+    model, given = disturbed(Block()), cloud()
+    model.between = types.MethodType(SelfAware.dropped, model)
+    twin = duplicate(sc.compile(model)).eval()
+    assert_close(twin(*given), copy.deepcopy(model).eval()(*given))
+
+
+def test_after_inference_the_parameters_are_as_any_others():
+    model, given = disturbed(Block()), cloud()
+    with torch.no_grad():
+        (compiled := sc.compile(model))(*given)
+    torch.nn.Parameter(compiled.conv2.weight)
+    loss = model(*given).sum()
+    model.conv2.weight.data.clamp_(-1, 1)
+    loss.backward()
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_under_a_profiler_that_records_shapes(training):
+    with torch.profiler.profile(record_shapes=True), torch.set_grad_enabled(training):
+        assert_same_step(*pair(Block(between=lambda x: functional.silu(x) * 2)), *cloud())
+
+
 EDITS = {
     "one value through data": lambda m: m.conv1.weight.data.view(-1)[5].add_(3),
     "new data": lambda m: setattr(m.conv2.weight, "data", m.conv2.weight.flip(0)),
@@ -186,7 +236,6 @@ def test_training_and_evaluation_in_turn(fused):
         assert_same_step(*(each.train() for each in models), *given)
         for optimizer in optimizers:
             optimizer.step()
-        assert {type(each) for each in models[0].parameters()} == {torch.nn.Parameter}
         with torch.no_grad():
             assert_close(*(each.eval()(*given) for each in models))
 

@@ -234,6 +234,7 @@ def test_a_block_keeps_three_matrices_besides_its_input_and_frees_them():
         for node in nodes:
             nodes += [parent for parent, _ in node.next_functions if parent]
             saved = [t for t in getattr(node, "saved_tensors", ()) if t is not None]
+            saved += [node._saved_result] if node.name().startswith("Relu") else []
             kept |= {t.data_ptr() for t in saved if t.shape == y.shape}
         assert len(kept) == 1 + 3
         del saved

@@ -46,13 +46,13 @@ def test_a_compiled_model(training):
     assert "`clamp` came between" in rows["norms.1"].reason
     assert line_of(rows["norms.1"]).endswith("clamp(max=1))")
     assert "also used elsewhere" in rows["norms.2"].reason
-    assert "did not reach" in rows["norms.3"].reason
+    assert "did not use it" in rows["norms.3"].reason
 
 
 @pytest.mark.parametrize("prepare", [lambda model: model.eval(), sc.fuse])
 def test_a_model_that_is_not_compiled(prepare):
     rows = rows_of(sc.explain(prepare(Mixed())))
-    assert rows["block.norm2"].fused == "SubmanifoldConv2d + BatchNorm + sum + ReLU"
+    assert rows["block.norm2"].fused == "convolution + batch norm + sum + relu"
     assert rows["norms.0"].reason.startswith("Mixed calls it by itself")
     assert line_of(rows["norms.0"]) == "def forward(self, x):"
 

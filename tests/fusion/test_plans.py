@@ -1,6 +1,7 @@
 """A container plans once, and again after any change that its plan rests on."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -41,7 +42,7 @@ def test_other_clouds_and_an_optimiser_need_no_new_plan(plans_made, training):
     for side in 5, 6, 9:
         model(cloud(side=side).double()).features.sum().backward()
         optimizer.step()
-    assert len(plans_made) == 1
+    assert len(plans_made) == 2  # for the layers before the Tanh, and for those after it
 
 
 class Negated(nn.BatchNorm):
@@ -95,3 +96,48 @@ def test_smooth_activations(activation, training):
     model = model if training else sc.fuse(model)
     assert_close(model(x).features, layer_by_layer(model, x))
     assert training or repr(model[0]).endswith(f"BatchNorm, {type(activation).__name__}]")
+
+
+def set_weight(model):
+    del model[0].weight
+    model[0].weight = 2 * torch.ones(3, 2, 3, 3, dtype=torch.float64, requires_grad=True)
+
+
+@pytest.mark.parametrize("change", [*CHANGES.values(), set_weight])
+@torch.no_grad()
+def test_an_earlier_layer_may_make_the_change_during_the_call(change):
+    inner, x, changes = network(), cloud().double(), []
+    model = nn.Sequential(nn.Identity(), nn.Identity(), inner)
+    model[0].register_forward_hook(lambda *_: [each(inner) for each in changes] and None)
+    model(x)
+    changes.append(change)
+    assert_close(model(x).features, layer_by_layer(inner, x))
+
+
+def test_an_earlier_layer_may_turn_gradients_on():
+    model = nn.Sequential(nn.Identity(), network())
+    model[0].register_forward_hook(lambda *_: torch.set_grad_enabled(True) and None)
+    with torch.no_grad():
+        assert model(cloud().double()).requires_grad
+
+
+@pytest.mark.parametrize("prepare", [copy.deepcopy, sc.fuse, sc.compile])
+@pytest.mark.parametrize("differentiates", [False, True])
+def test_a_model_that_moves_frees_its_old_memory(prepare, differentiates):
+    model = prepare(network())
+    with torch.set_grad_enabled(differentiates):
+        model(cloud().double())
+    storages = [weakref.ref(each.untyped_storage()) for each in model.parameters()]
+    model.float()
+    assert [each() for each in storages] == [None] * len(storages)
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.SubmanifoldConv2d(2, 3, 3), nn.ResidualBlock(2, 3, dimensions=2)]
+)
+def test_torch_compiles_a_layer_that_is_called_by_hand_as_one_graph(layer):
+    def run(features, coords):
+        return layer(sc.SparseTensor(features, coords, batch_size=3)).features
+
+    x, compiled = cloud(), torch.compile(run, fullgraph=True, backend="eager")
+    assert_close(compiled(x.features, x.coords), run(x.features, x.coords))

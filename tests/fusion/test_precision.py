@@ -85,7 +85,7 @@ def test_a_network_is_near_float32_and_the_same_with_and_without_fused_requantis
     found = fused(x).features
     assert found.dtype == torch.float32
     assert 1e-6 < error(found, sc.fuse(model)(x).features) < TOLERANCES[precision]
-    monkeypatch.setattr(preparing, "_takers_of_one_format", lambda *_: [])
+    monkeypatch.setattr(preparing, "_quantized_readers", lambda *_: [])
     assert torch.equal(found, copy.deepcopy(fused)(x).features)
 
 

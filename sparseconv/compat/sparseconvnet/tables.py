@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import checks, functional
-from ...fusion.builder import in_turn, side_by_side
+from ...fusion.builders import parallel, sequential
 from ...fusion.graph import Sum
 from ...fusion.modules import run
 from ...fusion.roles import declare
@@ -27,7 +27,7 @@ class Sequential(_Container):
     """Runs modules in turn. Each is given the whole tensor, whatever kind of module it is."""
 
     def forward(self, input: Any) -> Any:
-        return run(self, in_turn(self), input)
+        return run(self, sequential(self), input)
 
     def input_spatial_size(self, out_size: Tensor) -> Tensor:
         """The spatial size of the input that gives an output of `out_size`."""
@@ -95,6 +95,6 @@ def _table(tensors: Sequence[SparseConvNetTensor]) -> list[Tensor]:
     return parts
 
 
-declare([Sequential], in_turn)
-declare([ConcatTable], side_by_side)
+declare([Sequential], sequential)
+declare([ConcatTable], parallel)
 declare([AddTable], lambda _: Sum(), takes=(SparseConvNetTensor,))

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...backends.interface import RELU
 from ...functional.norm import as_norm
 from ...fusion import graph
-from ...fusion.builder import in_turn
+from ...fusion.builders import sequential
 from ...fusion.layer import ConvolutionLayer
 from ...fusion.modules import run
 from ...fusion.roles import Composite, RowRule, declare, declare_library
@@ -83,11 +83,11 @@ class SparseSequential(SparseModule):
         return list(children_by_name(self).values())[idx]
 
     def forward(self, input: Any) -> Any:
-        return run(self, _in_turn(self), input)
+        return run(self, _as_composite(self), input)
 
 
-def _in_turn(container: SparseSequential) -> Composite:
-    return in_turn(children_by_name(container).values(), _ON_FEATURES)
+def _as_composite(container: SparseSequential) -> Composite:
+    return sequential(children_by_name(container).values(), _ON_FEATURES)
 
 
 def _apply_to_features(module: torch.nn.Module, x: SparseConvTensor) -> SparseConvTensor:
@@ -155,7 +155,7 @@ declare_library(
     with_features=SparseConvTensor.replace_feature,
     adds_by_row=lambda x, y: [*x.spatial_shape, x.batch_size] == [*y.spatial_shape, y.batch_size],
 )
-declare([SparseSequential], _in_turn)
+declare([SparseSequential], _as_composite)
 declare([SparseBatchNorm], as_norm, takes=_ANY)
 declare([SparseSyncBatchNorm], as_norm_outside_training, takes=_ANY)
 declare([SparseReLU], lambda _: RELU, takes=_ANY)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...fusion.builder import side_by_side
+from ...fusion.builders import parallel
 from ...fusion.graph import Sum
 from ...fusion.roles import declare
 from ...torch_private import children_by_name
@@ -50,5 +50,5 @@ class AddTableMisaligned(SparseModule):
         return sparse_add(*input)
 
 
-declare([ConcatTable], lambda table: side_by_side(children_by_name(table).values()))
+declare([ConcatTable], lambda table: parallel(children_by_name(table).values()))
 declare([AddTable], lambda _: Sum(), takes=(SparseConvTensor,))

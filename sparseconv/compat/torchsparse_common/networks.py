@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from ...checks import PerAxis
-from ...fusion.builder import Builder, in_turn
+from ...fusion.builders import Builder, sequential
 from ...fusion.modules import run
 from ...fusion.roles import Composite, declare
 from .layers import BatchNorm, ReLU
@@ -20,7 +20,7 @@ from .tensor import Voxels, cat, make_ntuple
 
 class _Layers(torch.nn.Sequential):
     def forward(self, input: Voxels) -> Any:
-        return run(self, in_turn(self), input)
+        return run(self, sequential(self), input)
 
     def __getitem__(self, index: Any) -> Any:
         """A slice cannot be of a block's own class, whose constructor takes sizes."""
@@ -185,4 +185,4 @@ RESNET_21D = [
 ]
 RESUNET_42 = 32, [32, 64, 128, 256], [256, 128, 96, 96]
 
-declare([_Layers], in_turn)
+declare([_Layers], sequential)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
@@ -42,29 +42,31 @@ def compile(model: Model, precision: str | None = None) -> Model:
     if precision not in (None, EXACT):
         choices = choose_precisions(model, linear_too=True)
         check_precision(choices, precision, "sparse convolutions and linear layers")
-    kind: Any = type(model)
-    return _sharing(model, _compiled_class(kind, precision))
+    return compiled_twin(model, precision)
 
 
 def original(model: Any) -> Any:
-    """The model that `compile` or `torch.compile` was given, or one that shares all with it."""
+    """The model that `compile` or `torch.compile` was given."""
     model = uncompiled(model)
-    return _sharing(model, model._uncompiled_class) if isinstance(model, Compiled) else model
+    return _state_of(model).model if isinstance(model, Compiled) else model
 
 
-def last_trace(model: Module) -> tuple[TracedPlans, Trace | None] | None:
-    """A compiled model's plans and its latest call, or None if it is not compiled."""
-    return (_state_of(model).plans, _state_of(model).trace) if isinstance(model, Compiled) else None
+def plans_of(model: Module) -> TracedPlans | None:
+    """None unless the model is compiled."""
+    return _state_of(model).plans if isinstance(model, Compiled) else None
 
 
-class _State:
-    def __init__(self, precision: str | None) -> None:
-        self.plans = TracedPlans(precision)
-        self.trace: Trace | None = None
+class _State(NamedTuple):
+    model: Module
+    plans: TracedPlans
 
 
 class Compiled:
-    """Put before a model's class among the bases, this traces its calls."""
+    """Put before a model's class among the bases, this passes calls to the model under a trace.
+
+    So the `forward` and its hooks see the model itself as `self`. The subclass is there for
+    `isinstance`, and so that the model's other methods make compiled calls.
+    """
 
     __slots__ = ()
     _uncompiled_class: ClassVar[Any]
@@ -73,23 +75,24 @@ class Compiled:
     def __init_subclass__(cls) -> None:
         """A model's class is not told of this subclass, since it may keep a registry of its own."""
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return _traced(self, super().forward, args, kwargs)  # type: ignore[misc]
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        state = _state_of(self)
+        return _traced(state, state.model, args, kwargs)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if "forward" in self.__dict__:  # One that is set on the model hides the one above.
-            return _traced(self, super().__call__, args, kwargs)  # type: ignore[misc]
-        return super().__call__(*args, **kwargs)  # type: ignore[misc]
+    def __getattr__(self, name: str) -> Any:
+        """It also finds what the model keeps in slots, or has gained by a change of class."""
+        return getattr(_state_of(self).model, name)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """A pickle or a copy holds the model's own state, and no plans."""
-        state = self.__getstate__()
-        return restore_compiled, (self._uncompiled_class, self._compile_precision), state
+        """A pickle or a copy holds the model, and no plans."""
+        return compiled_twin, (_state_of(self).model, self._compile_precision)
 
 
-def restore_compiled(kind: type, precision: str | None) -> Any:
-    """An empty compiled model, for its state to be loaded into. Pickles name this function."""
-    return object.__new__(_compiled_class(kind, precision))
+def compiled_twin(model: Any, precision: str | None) -> Any:
+    """`compile` with no checks. Pickles name this function."""
+    twin = _sharing(model, _compiled_class(type(model), precision))
+    object.__setattr__(twin, "_compile_state", _State(model, TracedPlans(precision)))
+    return twin
 
 
 @functools.lru_cache(maxsize=256)
@@ -97,19 +100,15 @@ def _compiled_class(kind: Any, precision: str | None) -> type:
     watch_opaque_calls()
 
     @functools.wraps(kind.forward)  # Tools read a model's arguments from its signature.
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return Compiled.forward(self, *args, **kwargs)
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        state = _state_of(self)
+        return _traced(state, kind.forward.__get__(state.model), args, kwargs)
 
-    members = {"_uncompiled_class": kind, "_compile_precision": precision, "forward": forward}
-    names = {
-        "__module__": kind.__module__,
-        "__qualname__": kind.__qualname__,
-        "__doc__": kind.__doc__,
-    }
-    # The attributes are the model's, so what is this module's alone has a slot.
-    return type(kind)(
-        kind.__name__, (Compiled, kind), {**members, **names, "__slots__": ("_compile_state",)}
-    )
+    members = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {"_uncompiled_class": kind, "_compile_precision": precision, "forward": forward}
+    # Its attributes are the model's, so what is its own has a slot.
+    members["__slots__"] = ("_compile_state",)
+    return type(kind)(kind.__name__, (Compiled, kind), members)
 
 
 def _sharing(model: object, kind: type) -> Any:
@@ -119,27 +118,28 @@ def _sharing(model: object, kind: type) -> Any:
     return twin
 
 
-def _state_of(model: Any) -> _State:
+def _state_of(twin: Any) -> _State:
     try:
-        return object.__getattribute__(model, "_compile_state")
-    except AttributeError:
-        object.__setattr__(model, "_compile_state", state := _State(model._compile_precision))
+        return object.__getattribute__(twin, "_compile_state")
+    except AttributeError:  # Its class made it, as a slice of a `Sequential` is made.
+        state = _State(_sharing(twin, twin._uncompiled_class), TracedPlans(twin._compile_precision))
+        object.__setattr__(twin, "_compile_state", state)
         return state
 
 
-def _traced(model: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _traced(state: _State, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if not is_eager():  # Another tracer or a transform is at work, and must see each operator.
-        return forward(*args, **kwargs)
-    state, outer = _state_of(model), recording.thread.trace
+        return function(*args, **kwargs)
+    outer = recording.thread.trace
     if outer is not None:
         if outer.plans is state.plans:
-            return forward(*args, **kwargs)
+            return function(*args, **kwargs)
         outer.flush("another compiled model")
     state.plans.count_call()
-    trace = recording.thread.trace = Trace(state.plans, model)
+    trace = recording.thread.trace = Trace(state.plans, state.model)
     try:
         with shortcuts(), trace:
-            return forward(*args, **kwargs)
+            return function(*args, **kwargs)
     finally:
-        recording.thread.trace, state.trace = outer, trace
+        recording.thread.trace = outer
         trace.finish()

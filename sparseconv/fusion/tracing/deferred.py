@@ -57,15 +57,18 @@ class Deferred(Tensor):
         args, kwargs = pytree.tree_map_only(Deferred, without_gradient, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-
-def fill(deferred: Any, result: Any) -> None:
-    """Gives `deferred` the contents and the class of `result`, which then only points to it."""
-    swap_contents(deferred, result)
-    result.__class__ = Deferred
-    result.shape, result.dtype, result.device = deferred.shape, deferred.dtype, deferred.device
-    del deferred.shape, deferred.dtype, deferred.device, deferred.trace, deferred.value
-    deferred.__class__ = Tensor
-    result.trace, result.result = None, deferred
+    def become(self: Any, result: Any) -> Tensor:
+        """Takes the contents and the class of `result`, which then only points to this."""
+        try:
+            swap_contents(self, result)
+        except RuntimeError:  # A profiler that records shapes has a weak reference to the result.
+            swap_contents(self, result := result.view_as(result))
+        result.__class__ = Deferred
+        result.shape, result.dtype, result.device = self.shape, self.dtype, self.device
+        result.trace, result.result = None, self
+        del self.shape, self.dtype, self.device, self.trace, self.value
+        self.__class__ = Tensor
+        return self
 
 
 def computed(deferred: Deferred) -> Tensor:

@@ -16,19 +16,20 @@ from ...functional.norm import Norm
 from ...functional.product import linear_operands
 from ...ops.registry import autocast_type
 from ...torch_private import no_torch_functions
+from ..caching import PlanCache
 from ..executor import Plan
 from ..graph import Concatenation, Convolution, Elementwise, Graph, Node, Sum, Value
+from ..modules import CompositePlan, plan_composite
 from ..packing import Packing
 from ..planner import make_plan
 from ..precision import choose_precisions
 from ..preparing import Conditions
+from ..roles import Composite
 from ..unplanned import convolve
-from ..weight_edits import VersionedParameter
 from .sources import Source, users_line
 
 _CALLS_PER_GENERATION = 32
-_PARAMETERS = Parameter, VersionedParameter
-_MISFIT = "its input does not fit it"
+_MISFIT = "its input is not a matrix of its width, type and device"
 
 
 @final
@@ -54,42 +55,43 @@ Traced = LayerCall | Activation | Elementwise | Sum | Concatenation
 Record = tuple[Traced, tuple[Value, ...]]
 
 
-class _Generations(dict[Hashable, Any]):
-    """A cache that forgets what goes unused for a generation. It gives None for a missing key."""
-
-    def __init__(self) -> None:
-        self._older: dict[Hashable, Any] = {}
-
-    def __missing__(self, key: Hashable) -> Any:
-        return self.setdefault(key, self._older[key]) if key in self._older else None
-
-    def start_generation(self) -> None:
-        self._older = dict(self)
-        self.clear()
-
-
-class TracedPlans:
+class TracedPlans(PlanCache):
     """Keys name tensors by their ids, which the cached values keep in use.
+
+    What goes unused for a generation of calls is dropped, with any weight that only it packed.
 
     Args:
         precision: for the layers that suit it, or None to leave each layer's own.
+
+    Attributes:
+        latest: the `History` of the latest call, for `explain`.
     """
 
     def __init__(self, precision: str | None) -> None:
+        super().__init__()
         self.precision, self.rounds = precision, precision not in (None, EXACT)
-        self._calls, self._known = 0, _Generations()
+        self.latest: Any = None
+        self._calls = 0
+        self._older: dict[Hashable, Any] = {}
         self._packings: weakref.WeakValueDictionary[Hashable, Packing]
         self._packings = weakref.WeakValueDictionary()  # Each lives as long as a plan has it.
 
     def count_call(self) -> None:
         self._calls += 1
         if self._calls % _CALLS_PER_GENERATION == 0:
-            self._known.start_generation()
+            self._older, self.entries = self.entries, {}
+
+    def clear(self) -> None:
+        super().clear()
+        self._older, self.latest = {}, None
+
+    def _from_older(self, key: Hashable) -> Any:
+        return self.entries.setdefault(key, self._older[key]) if key in self._older else None
 
     def convolution(self, fields: tuple[Any, ...], given: tuple[Any, ...]) -> LayerCall | str:
         """`given` describes the input. The result is the reason if the call cannot be recorded."""
         weight, bias, as_operands, packing = fields
-        if type(weight) not in _PARAMETERS or not (bias is None or type(bias) in _PARAMETERS):
+        if type(weight) is not Parameter or not (bias is None or type(bias) is Parameter):
             return "its weight or bias is computed on each call"
         key = (
             *map(id, fields[:2]),
@@ -100,7 +102,7 @@ class TracedPlans:
             weight.device,
             given,
         )
-        call = self._known[key]
+        call = self.entries[key] if key in self.entries else self._from_older(key)
         if call is None:
             groups, outputs, inputs, _ = as_operands(weight.detach(), None)[0].shape
             like, dtype = weight.new_empty(0, dtype=given[1]), autocast_type(weight)
@@ -111,7 +113,7 @@ class TracedPlans:
             ):
                 return _MISFIT
             operation = Convolution(*fields)._replace(is_linear=as_operands is linear_operands)
-            call = self._known[key] = LayerCall(
+            call = self.entries[key] = LayerCall(
                 operation, groups * outputs, dtype, {}, users_line()
             )
         return call
@@ -121,20 +123,20 @@ class TracedPlans:
         channels, mean, variance, weight, bias, *settings, batches = norm
         tensors = mean, variance, weight, bias, batches
         key = *map(id, tensors), channels, *settings, given
-        call = self._known[key]
+        call = self.entries[key] if key in self.entries else self._from_older(key)
         if call is None:
-            if not {type(each) for each in tensors} <= {*_PARAMETERS, Tensor, type(None)}:
+            if not {type(each) for each in tensors} <= {Parameter, Tensor, type(None)}:
                 return "its parameters are not plain tensors"
             with no_torch_functions():
                 suits = norm.suits((0, *given[0]), *given[1:])
-                is_lasting = all(each is None or each.is_leaf for each in tensors)
+                are_leaves = all(each is None or each.is_leaf for each in tensors)
             if not suits:
                 return _MISFIT
             kept = [each for each in (mean, variance, batches) if each is not None]
             statistics = dict.fromkeys(map(id, kept), norm.by_batch)
             call = LayerCall(norm, channels, given[1], statistics, users_line())
-            if is_lasting:  # A computed tensor holds its graph.
-                self._known[key] = call
+            if are_leaves:  # A computed tensor holds its graph.
+                self.entries[key] = call
         return call
 
     def plan(
@@ -145,43 +147,57 @@ class TracedPlans:
         model: Module,
     ) -> Plan:
         key = conditions, outputs, *records.values()
-        plan = self._known[key]
+        plan = self.entries.get(key) or self._from_older(key)
         if plan is None or not plan.is_current():
-            rounded = functools.cache(functools.partial(_rounded_weights, model))
-            nodes = [self._node(output, record, rounded) for output, record in records.items()]
-            plan = make_plan(Graph(nodes, outputs), conditions)
-            if plan.guards is not None:
-                self._known[key] = plan
+            nodes = [_node(output, record) for output, record in records.items()]
+            plan = make_plan(self._with_packings(model, Graph(nodes, outputs)), conditions)
+            self.keep(key, plan, plan)
         return plan
 
-    def _node(self, output: Value, record: Record, rounded: Callable[[], set[int]]) -> Node:
-        operation: Any = record[0].operation if isinstance(record[0], LayerCall) else record[0]
-        call: Callable[..., Tensor]
-        if isinstance(operation, Convolution):
-            if operation.packing is None or self.precision is not None:
-                is_rounded = self.rounds and id(operation.weight) in rounded()
-                operation = operation._replace(packing=self._packing(operation, is_rounded))
-            call = functools.partial(_convolve, operation)
-            name = "linear" if operation.is_linear else "convolution"
-        elif isinstance(operation, Norm):
-            call, name = functools.partial(_normalize, operation), "batch norm"
-        elif isinstance(operation, (Activation, Elementwise)):
-            call, name = operation.apply, operation.name
-        elif isinstance(operation, Sum):
-            call, name = torch.add, "sum"
-        else:
-            call, name = _concatenate, "cat"
-        return Node(operation, record[1], output, call, name)
+    def composite(
+        self, role: Composite, inputs: int, conditions: Conditions, model: Module
+    ) -> CompositePlan | None:
+        """Its plan with this model's packed weights, or None if its last step could grow."""
+        key = role.build, conditions, *map(id, role.layers)
+        planned = self.entries.get(key) or self._from_older(key)
+        if planned is None or not planned.is_current(role):
+            rewrite = functools.partial(self._with_packings, model)
+            planned = plan_composite(role, inputs, conditions, rewrite)
+            self.keep(key, planned, planned.plan)
+        last = planned.plan.steps[-1] if planned.plan.steps else None
+        return planned if getattr(last and last.fused, "activation", None) else None
 
-    def _packing(self, convolution: Convolution, is_rounded: bool) -> Packing:
-        precision = self.precision if self.precision and is_rounded else EXACT
-        key = id(convolution.weight), convolution.as_operands, precision
-        return self._packings.setdefault(key, Packing(precision))
+    def _with_packings(self, model: Module, graph: Graph) -> Graph:
+        """Gives each convolution the packing that this model keeps for it."""
+        is_needed = self.rounds and any(type(n.operation) is Convolution for n in graph.nodes)
+        choices = choose_precisions(model, linear_too=True) if is_needed else []
+        rounded = {id(choice.weight) for choice in choices if choice.reason is None}
+        nodes = []
+        for node in graph.nodes:
+            layer = node.operation
+            if isinstance(layer, Convolution) and (self.precision or layer.packing is None):
+                precision = (
+                    self.precision if self.precision and id(layer.weight) in rounded else EXACT
+                )
+                key = id(layer.weight), layer.as_operands, precision
+                packing = self._packings.setdefault(key, Packing(precision))
+                node = node._replace(operation=layer._replace(packing=packing))
+            nodes.append(node)
+        return Graph(nodes, graph.outputs)
 
 
-def _rounded_weights(model: Module) -> set[int]:
-    choices = choose_precisions(model, linear_too=True)
-    return {id(choice.weight) for choice in choices if choice.reason is None}
+def _node(output: Value, record: Record) -> Node:
+    operation = record[0].operation if isinstance(record[0], LayerCall) else record[0]
+    call: Callable[..., Tensor]
+    if isinstance(operation, Convolution):
+        call = functools.partial(_convolve, operation)
+    elif isinstance(operation, Norm):
+        call = functools.partial(_normalize, operation)
+    elif isinstance(operation, (Activation, Elementwise)):
+        call = operation.apply
+    else:
+        call = torch.add if isinstance(operation, Sum) else _concatenate
+    return Node(operation, record[1], output, call, "")
 
 
 def _convolve(convolution: Convolution, features: Tensor, rulebook: Any) -> Tensor:

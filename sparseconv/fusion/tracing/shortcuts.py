@@ -14,7 +14,7 @@ from torch.nn import BatchNorm1d, ReLU
 from ... import recording
 from ...backends.interface import RELU
 from ...functional.norm import as_norm
-from ..builder import is_declared
+from ..roles import is_declared
 from .deferred import Deferred
 
 
@@ -37,7 +37,7 @@ _CALLS = {kind: _shortcut(kind) for kind in (BatchNorm1d, ReLU)}
 
 @contextlib.contextmanager
 def shortcuts() -> Iterator[None]:
-    """A thread that leaves this takes them from any other too, which then only records slower."""
+    """Leaving it removes them for every thread. Others then record the same graph more slowly."""
     for kind, call in _CALLS.items():
         kind.__call__ = call  # type: ignore[method-assign]
     try:

@@ -93,13 +93,18 @@ def _linear(trace: Any, input: Any, weight: Any, bias: Any = None, out: Any = No
     """It is recorded where our kernel may be the faster: in inference, on the host or rounded."""
     if out is not None or not (isinstance(input, Tensor) and isinstance(weight, Tensor)):
         return None
-    is_usual = (
-        weight.ndim == 2 and weight.numel() and (bias is None or bias.shape == weight.shape[:1])
-    )
-    if not is_usual or autocast_type(weight) is not weight.dtype or needs_derivative(weight, bias):
+    if (
+        weight.ndim != 2
+        or not weight.numel()
+        or (bias is not None and bias.shape != weight.shape[:1])
+    ):
         return None
+    if needs_derivative(weight, bias):
+        return trace.decline(weight, "torch runs a linear layer that needs a gradient")
+    if autocast_type(weight) is not weight.dtype:
+        return trace.decline(weight, "torch runs a linear layer under autocast")
     if not (placement.on_host(weight) or trace.plans.rounds):
-        return None
+        return trace.decline(weight, "torch runs a linear layer on a GPU, unless it is rounded")
     return trace.convolution((weight, bias, linear_operands, None), input, None)
 
 

@@ -1,6 +1,6 @@
 """One call of a compiled model: recording its operations, and computing them in time."""
 
-import operator
+import functools
 import threading
 import weakref
 from collections.abc import Callable
@@ -29,13 +29,13 @@ from ...torch_private.deferring import (
 from ..executor import Plan, execute
 from ..graph import NOTHING, Concatenation, Elementwise, Sum, Value
 from ..preparing import Conditions, current_conditions
-from .deferred import Deferred, computed, fill
+from ..roles import Composite
+from .deferred import Deferred, computed
 from .plans import LayerCall, Record, Traced, TracedPlans
 from .sources import Source, users_line
 from .torch_rules import EXPORTS_MEMORY, READS_METADATA, RULES
 
 _SUM, _CONCATENATION = Sum(), Concatenation()
-_VALUE = operator.attrgetter("value")
 _UNRECORDED = (
     "it is called inside a checkpoint, a transform or a CUDA graph's capture, or after NumPy was "
     "given a parameter"
@@ -52,6 +52,16 @@ class Flush(NamedTuple):
     source: Source
 
 
+class History(NamedTuple):
+    """For `explain`: what one call computed, and the layers that it did not record.
+
+    Each of those is the id of one of its tensors, the reason, and where it was called.
+    """
+
+    flushes: list[Flush]
+    declined: list[tuple[int, str, Source]]
+
+
 class Trace(TransparentMode):
     """One call of a compiled model.
 
@@ -61,9 +71,7 @@ class Trace(TransparentMode):
     Attributes:
         hooks: those on saved tensors when the call began. Under others nothing is recorded, since a
             checkpoint runs its function again outside the call, and must save the same tensors.
-        flushes: those so far.
-        declined: for each convolution or norm that was not recorded, the id of a tensor of it, the
-            reason, and where it was called.
+        flushes, declined: the `History` so far.
     """
 
     def __init__(self, plans: TracedPlans, model: torch.nn.Module) -> None:
@@ -75,7 +83,7 @@ class Trace(TransparentMode):
         self._state: Any = None  # that of the thread while the graph is recorded
         self._conditions: Conditions | None = None  # None if nothing may be recorded in that state
         self._shares_parameters = False  # whether NumPy has been given one
-        self._pooled: set[int] = set()  # the addresses of our results that NumPy cannot have
+        self._own_results: set[int] = set()  # the addresses of those that NumPy has not been given
         self._start_graph()
 
     def _start_graph(self) -> None:
@@ -91,17 +99,19 @@ class Trace(TransparentMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling() or recording.thread.trace is not self:
             return func(*args, **kwargs)
-        with no_torch_functions():
-            if func in READS_METADATA:
-                if type(args[0]) is Deferred or type(args[0]) is Tensor:
+        if func in READS_METADATA and type(args[0]) is not Deferred:
+            return func(*args, **kwargs)
+        if self._records or func in RULES or func in EXPORTS_MEMORY:
+            with no_torch_functions():
+                if func in READS_METADATA:
                     return func(*args, **kwargs)
-            elif func in RULES and (result := RULES[func](self, *args, **kwargs)) is not None:
-                return result
-            elif self._records and self._may_conflict([*args, *kwargs.values()]):
-                self.flush(_name_of(func))
-            if func in EXPORTS_MEMORY:
-                self._note_export(args[0])
-        if types and not issubclass(types[0], Tensor):
+                if func in RULES and (result := RULES[func](self, *args, **kwargs)) is not None:
+                    return result
+                if self._records and self._may_conflict([*args, *kwargs.values()]):
+                    self.flush(_name_of(func))
+                if func in EXPORTS_MEMORY:
+                    self._note_export(args[0])
+        if types and types[0] is not Tensor and not issubclass(types[0], Tensor):
             return NotImplemented  # A sparse tensor calls the function again, on its features.
         return self.unrecorded(func, args, kwargs)
 
@@ -121,25 +131,25 @@ class Trace(TransparentMode):
         """`fields` are the weight, the bias, `as_operands` and the packing of a `Convolution`."""
         weight = fields[0]
         if type(features) is not Deferred and not _is_plain(features):
-            return self._decline(weight, _UNUSUAL_INPUT)
+            return self.decline(weight, _UNUSUAL_INPUT)
         if (conditions := self._conditions_on(features.device)) is None:
-            return self._decline(weight, _UNRECORDED)
+            return self.decline(weight, _UNRECORDED)
         given = features.shape[1:], features.dtype, features.device, conditions.autocast
         call = self.plans.convolution(fields, given)
         if type(call) is not LayerCall:
-            return self._decline(weight, call)
+            return self.decline(weight, call)
         rows = features.shape[0] if rulebook is None else rulebook.table.shape[1]
         result = (rows, call.channels), call.dtype, features.device
         return self._record(call, (features, rulebook), *result)
 
     def norm(self, norm: Norm, features: Any) -> Tensor | None:
         if type(features) is not Deferred and not _is_plain(features):
-            return self._decline(norm.identity, _UNUSUAL_INPUT)
+            return self.decline(norm.identity, _UNUSUAL_INPUT)
         if not self._may_follow(features):
-            return self._decline(norm.identity, _UNRECORDED)
+            return self.decline(norm.identity, _UNRECORDED)
         call = self.plans.norm(norm, (features.shape[1:], features.dtype, features.device))
         if type(call) is not LayerCall:
-            return self._decline(norm.identity, call)
+            return self.decline(norm.identity, call)
         for each in call.statistics:
             # Fusion reorders nodes, which must not move a use of statistics past an update.
             if each in self._statistics and (norm.by_batch or self._statistics[each]):
@@ -168,6 +178,20 @@ class Trace(TransparentMode):
             return None
         shape = x.shape[0], x.shape[1] + y.shape[1]
         return self._record(_CONCATENATION, (x, y), shape, x.dtype, x.device)
+
+    def composite(self, role: Composite, inputs: tuple[Any, ...]) -> Any:
+        """Runs a container or block by its own plan, if recording its layers could fuse no more."""
+        if self._records:
+            return None
+        with no_torch_functions():
+            conditions = current_conditions()
+            planned = conditions and self.plans.composite(
+                role, len(inputs), conditions, self._model
+            )
+            if not planned:
+                return None
+            self.flushes.append(Flush(planned.plan, {}, "the caller", users_line()))
+            return self.unrecorded(planned, (inputs,), {})
 
     def _record(
         self,
@@ -199,7 +223,8 @@ class Trace(TransparentMode):
         result.value = self._last
         return result
 
-    def _decline(self, tensor: Any, reason: str) -> Tensor | None:
+    def decline(self, tensor: Any, reason: str) -> Tensor | None:
+        """Notes why the layer that has this tensor is not recorded, and lets it run."""
         self.flush("a layer that is not recorded")
         self.declined.append((id(tensor), reason, users_line()))
         return None
@@ -213,32 +238,27 @@ class Trace(TransparentMode):
             if not self._records or self._conditions is None:
                 return
             values = list(map(self._inputs.get, range(self._last + 1)))
-            held = [each for ref in self._deferred.values() if (each := ref()) is not None]
-            records, outputs = self._records, tuple(map(_VALUE, held))
+            alive = [each for ref in self._deferred.values() if (each := ref()) is not None]
+            records, held = self._records, {each.value: each for each in alive}
             self._start_graph()
             outer, recording.thread.trace = recording.thread.trace, None
             try:
                 with self._restorable.restored():
-                    plan = self.plans.plan(records, outputs, self._conditions, self._model)
-                    execute(plan, values)
-            except BaseException:
-                for deferred in held:
-                    deferred.trace = None
-                raise
+                    plan = self.plans.plan(records, tuple(held), self._conditions, self._model)
+                    execute(plan, values, held)
             finally:
                 recording.thread.trace = outer
-            for deferred in held:
-                fill(deferred, values[deferred.value])
-                if not deferred.untyped_storage().resizable():
-                    self._pooled.add(deferred.data_ptr())
+                for each in alive:
+                    if type(each) is Deferred:  # The plan has failed.
+                        each.trace = None
+                    elif not each.untyped_storage().resizable():
+                        self._own_results.add(each.data_ptr())
             self.flushes.append(Flush(plan, records, reader, users_line()))
 
     def finish(self) -> None:
-        """Computes what the `forward` has returned or stored, and lets go of the model."""
-        try:
-            self.flush("the caller")
-        finally:
-            del self._model
+        """Computes what the `forward` has returned or stored."""
+        self.flush("the caller")
+        self.plans.latest = History(self.flushes, self.declined)
 
     # What must not be deferred.
 
@@ -292,16 +312,19 @@ class Trace(TransparentMode):
     def _private(self, x: Tensor) -> Tensor:
         """`x`, or a copy if it may change unseen. torch cannot resize memory that NumPy shares."""
         x = computed(x) if type(x) is Deferred else x
-        is_private = x.untyped_storage().resizable() or x.data_ptr() in self._pooled
+        is_private = x.untyped_storage().resizable() or x.data_ptr() in self._own_results
         return x if is_private else x.clone()
+
+    @functools.cached_property
+    def _model_storages(self) -> set[Any]:
+        tensors = *self._model.parameters(), *self._model.buffers()
+        return {each.untyped_storage() for each in tensors if _is_plain(each.detach())}
 
     def _note_export(self, x: Tensor) -> None:
         """From now on, code outside torch may write to this tensor's memory."""
         if x.dtype.is_floating_point and x.layout == torch.strided:
-            self._pooled.clear()
-            tensors = *self._model.parameters(), *self._model.buffers()
-            storages = (each.untyped_storage() for each in tensors if _is_plain(each.detach()))
-            if x.untyped_storage() in storages:
+            self._own_results.clear()
+            if x.untyped_storage() in self._model_storages:
                 self._shares_parameters, self._state = True, None
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ....fusion.builder import Builder
+from ....fusion.builders import Builder
 from ....fusion.modules import run
 from ....fusion.roles import Composite, declare
 from ..convolution import MinkowskiConvolution
