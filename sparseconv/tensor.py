@@ -48,7 +48,7 @@ class SparseTensor(SparseTensorBase, has_own_pytree_node=True):
             tensor's, that tensor's offset.
     """
 
-    features_name = "_features"
+    _features_name = "_features"
 
     def __init__(
         self,

@@ -17,13 +17,14 @@ from .backends.streams import record_stream
 from .torch_private import ignore_backward_hook_warning, pytree
 
 Self = TypeVar("Self", bound="SparseTensorBase")
+FEATURES_NAMES: dict[type, str] = {}  # for each class, the attribute that holds its features
 
 
 class Structure:
     """A sparse tensor without its features. It is opaque, so no tool casts or copies the sites."""
 
     def __init__(self, x: "SparseTensorBase") -> None:
-        hidden = vars(x).keys() - {x.features_name, *x._differentiable}
+        hidden = vars(x).keys() - {x._features_name, *x._differentiable}
         self.kind, self.attributes = type(x), {k: v for k, v in vars(x).items() if k in hidden}
 
     def filled(self, features: Any, differentiable: dict[str, Any] | None = None) -> Any:
@@ -62,11 +63,12 @@ class _FromFeatures:
 class SparseTensorBase(_Fields):
     """Its conversions are torch's, on the features. The result is on the same sites."""
 
-    features_name: ClassVar[str]  # the attribute that holds the features
+    _features_name: ClassVar[str]
     dtype, device, requires_grad = _FromFeatures(), _FromFeatures(), _FromFeatures()
 
     def __init_subclass__(cls, has_own_pytree_node: bool = False, **options: Any) -> None:
         super().__init_subclass__(**options)
+        FEATURES_NAMES[cls] = cls._features_name
         if "__init__" in vars(cls):
             cls.__init__ = _accepting_fields(cls.__init__)  # type: ignore[method-assign]
         if not has_own_pytree_node:
@@ -80,7 +82,7 @@ class SparseTensorBase(_Fields):
 
     @property
     def _values(self) -> Any:
-        return getattr(self, self.features_name)
+        return getattr(self, self._features_name)
 
     @_values.setter
     def _values(self, features: Any) -> None:
@@ -97,7 +99,7 @@ class SparseTensorBase(_Fields):
     @property
     def _differentiable(self) -> dict[str, Any]:
         """The attributes in which a program has left other results that gradients flow through."""
-        others = (item for item in vars(self).items() if item[0] != self.features_name)
+        others = (item for item in vars(self).items() if item[0] != self._features_name)
         return {name: value for name, value in others if _requires_grad(value)}
 
     @_differentiable.setter
@@ -105,7 +107,7 @@ class SparseTensorBase(_Fields):
         vars(self).update(attributes)
 
     def _fill(self, structure: Structure, features: Any, differentiable: dict[str, Any]) -> None:
-        vars(self).update({**structure.attributes, **differentiable, self.features_name: features})
+        vars(self).update({**structure.attributes, **differentiable, self._features_name: features})
         if isinstance(features, Tensor):  # A pytree may have any leaves.
             self._follow_features()
 
@@ -178,7 +180,7 @@ def _requires_grad(value: Any) -> bool:
 
 
 def _flatten_with_keys(x: SparseTensorBase) -> tuple[list[Any], Structure]:
-    names = x.features_name, "_differentiable"
+    names = x._features_name, "_differentiable"
     return [(pytree.GetAttrKey(name), getattr(x, name)) for name in names], x._structure
 
 

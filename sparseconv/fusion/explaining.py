@@ -79,7 +79,8 @@ def explain(model: Module, *example: Any, **keywords: Any) -> Explanation:
         model = model if plans_of(model) else compile(model)
         model(*example, **keywords)
 
-    uses, unrounded = _container_uses(model), {}
+    uses = _container_uses(model)
+    unrounded: dict[int, str | None] = {}
     for part in model.modules():  # An inner compiled part comes later, and traces its own layers.
         if (plans := plans_of(part)) is not None:
             reason = _UNSEEN if plans.latest else "the compiled model has not been called yet"

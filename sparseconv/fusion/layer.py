@@ -7,6 +7,7 @@ from torch import Tensor
 from .. import recording
 from ..backends.precision import EXACT
 from ..rulebook import Rulebook
+from ..tensor_base import FEATURES_NAMES
 from ..torch_private import (
     UpgradesState,
     is_call_watched,
@@ -54,18 +55,18 @@ class ConvolutionLayer(UpgradesState):
                 if rule is None or type(rule) is Rulebook:
                     weight, bias = registered(self, self._weight_name, "bias")
                     fields = weight, bias, self._as_operands, self._packing
-                    features = trace.convolution(fields, getattr(x, x.features_name), rule)
+                    features = trace.convolution(fields, x.__dict__[FEATURES_NAMES[type(x)]], rule)
         if features is None:
-            given = getattr(x, x.features_name)
+            given = x.__dict__[FEATURES_NAMES[type(x)]]
             features = rule(given) if callable(rule) else self._multiply(given, rule)
-        output.__dict__[output.features_name] = features
+        output.__dict__[FEATURES_NAMES[type(output)]] = features
         return output
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         """torch calls this for `.to()` and its like, which must free the weight's old memory."""
         weight = own_parameter(self, self._weight_name)
         before = None if weight is None else weight.detach()
-        result = super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        result = super()._apply(*args, **kwargs)
         after = own_parameter(self, self._weight_name)
         if before is not None and not shares_memory(before, after):
             stop_packing(self._packing, weight)

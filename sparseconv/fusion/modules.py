@@ -34,7 +34,7 @@ class CompositePlan(NamedTuple):
     def is_current(self, role: Composite) -> bool:
         return self.layers == role.layers and self.plan.is_current()
 
-    def __call__(self, inputs: tuple[Any, ...]) -> Any:
+    def run(self, inputs: tuple[Any, ...]) -> Any:
         values = [None, *inputs, *[None] * self.nodes]
         execute(self.plan, values)
         return values[self.output]
@@ -55,6 +55,7 @@ def run(owner: object, role: Composite, *inputs: Any) -> Any:
 
 def _run(owner: object, is_piece: bool, role: Composite, *inputs: Any) -> Any:
     conditions = current_conditions()
+    planned: CompositePlan | None
     if conditions is None:
         planned = plan_composite(role, len(inputs), None)
     else:
@@ -70,7 +71,7 @@ def _run(owner: object, is_piece: bool, role: Composite, *inputs: Any) -> Any:
             _note_in_layers(planned.plan.steps)
             cache.keep(key, planned, planned.plan)
     if not planned.opaque:
-        return planned(inputs)
+        return planned.run(inputs)
     builder = PiecewiseBuilder(planned.opaque, functools.partial(_run, owner, True))
     return role.build(builder, role.layers, *inputs)
 

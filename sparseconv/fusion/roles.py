@@ -14,6 +14,7 @@ from torch.nn import Module
 
 from ..backends.interface import Activation
 from ..functional.norm import Norm
+from ..tensor_base import FEATURES_NAMES
 from ..torch_private import is_call_watched
 from .graph import Convolution, Identity, Sum
 
@@ -80,7 +81,7 @@ def declare_library(
     with_features: Callable[[Any, Tensor], Any],
     adds_by_row: Callable[[Any, Any], bool],
 ) -> None:
-    LIBRARIES[tensor] = Library(tensor, tensor.features_name, with_features, adds_by_row)
+    LIBRARIES[tensor] = Library(tensor, FEATURES_NAMES[tensor], with_features, adds_by_row)
 
 
 def declare(

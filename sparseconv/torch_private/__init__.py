@@ -126,7 +126,7 @@ edit_counts = functools.partial(map, operator.attrgetter("_version"))  # of seve
 
 
 def shares_memory(first: Tensor, second: Tensor) -> bool:
-    return torch._C._is_alias_of(first, second)
+    return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 
 
 def may_be_sharded() -> bool:

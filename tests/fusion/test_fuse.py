@@ -211,15 +211,14 @@ def test_a_drop_in_model_is_fused(packs, make, shown):
 
 
 def test_print_shows_what_is_folded_and_no_more():
-    block = nn.ResidualBlock(4, 5)
-    block.norm1.register_forward_hook(lambda *_: None)
-    fused = sc.fuse(block)
-    assert repr(fused.conv1).endswith("[fused: packed]")
+    fused = sc.fuse(nn.ResidualBlock(4, 5))
+    assert repr(fused.conv1).endswith("[fused: packed, BatchNorm, ReLU]")
     assert repr(fused.conv2).endswith("[fused: packed, BatchNorm]")
     assert repr(fused.shortcut[0]).endswith("[fused: packed, BatchNorm, sum, ReLU]")
-    fused.norm2.register_forward_hook(lambda *_: None)
+    fused.norm1.register_forward_hook(lambda *_: None)
     fused.double()(cloud())
-    assert repr(fused.conv2).endswith("[fused: packed]")
+    assert repr(fused.conv1).endswith("[fused: packed]")
+    assert repr(fused.shortcut[0]).endswith("[fused: packed, BatchNorm]")
 
 
 def test_a_fused_model_copies_casts_and_compiles():

@@ -108,7 +108,12 @@ def set_weight(model):
 def test_an_earlier_layer_may_make_the_change_during_the_call(change):
     inner, x, changes = network(), cloud().double(), []
     model = nn.Sequential(nn.Identity(), nn.Identity(), inner)
-    model[0].register_forward_hook(lambda *_: [each(inner) for each in changes] and None)
+
+    @model[0].register_forward_hook
+    def make_changes(*_):
+        for each in changes:
+            each(inner)
+
     model(x)
     changes.append(change)
     assert_close(model(x).features, layer_by_layer(inner, x))

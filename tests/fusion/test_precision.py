@@ -107,10 +107,10 @@ def test_between_layers_activations_are_quantised_as_they_are_stored(
 
     monkeypatch.setattr(cpu_convolution._Convolution, "__call__", watched)
     fast(cloud())
-    # The stem is exact. `fuse` plans each of the two stages by itself.
-    assert sum(reads_floats for reads_floats, _ in calls) == (3 if front_end is sc.fuse else 2)
+    # The stem is exact. Each of the two stages is planned by itself.
+    assert sum(reads_floats for reads_floats, _ in calls) == 3
     # Floats are needed by three sums, by the concatenation and by the head.
-    assert sum(writes_floats for _, writes_floats in calls) == (7 if front_end is sc.fuse else 6)
+    assert sum(writes_floats for _, writes_floats in calls) == 7
 
 
 def test_a_hook_sees_float32_numbers(precision):

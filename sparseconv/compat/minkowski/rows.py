@@ -27,7 +27,7 @@ _REDUCTIONS = {
 
 
 class Rows(SparseTensorBase):
-    features_name = "_F"
+    _features_name = "_F"
     # Programs written for the original read and assign the first three.
     _F: Tensor
     _C: Tensor | None = None

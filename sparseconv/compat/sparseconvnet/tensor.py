@@ -22,7 +22,7 @@ class SparseConvNetTensor(SparseTensorBase):
     It may be made empty and its three fields assigned later, so layers check them on each use.
     """
 
-    features_name = "features"
+    _features_name = "features"
 
     def __init__(
         self, features: Any = None, metadata: Any = None, spatial_size: Any = None

@@ -38,7 +38,7 @@ class SparseConvTensor(SparseTensorBase):
     agree with each other only when a layer reads them.
     """
 
-    features_name = "_features"
+    _features_name = "_features"
 
     def __init__(
         self,

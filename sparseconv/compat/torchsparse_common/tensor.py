@@ -26,7 +26,7 @@ class Fields(SparseTensorBase):
     As in the original, `to`, `cpu`, `cuda`, `half` and `detach` change the tensor in place.
     """
 
-    features_name = "feats"
+    _features_name = "feats"
     feats: Any
     coords: Any
 

@@ -90,7 +90,8 @@ class Compiled:
 
 def compiled_twin(model: Any, precision: str | None) -> Any:
     """`compile` with no checks. Pickles name this function."""
-    twin = _sharing(model, _compiled_class(type(model), precision))
+    kind: Any = type(model)
+    twin = _sharing(model, _compiled_class(kind, precision))
     object.__setattr__(twin, "_compile_state", _State(model, TracedPlans(precision)))
     return twin
 

@@ -191,7 +191,7 @@ class Trace(TransparentMode):
             if not planned:
                 return None
             self.flushes.append(Flush(planned.plan, {}, "the caller", users_line()))
-            return self.unrecorded(planned, (inputs,), {})
+            return self.unrecorded(planned.run, (inputs,), {})
 
     def _record(
         self,
