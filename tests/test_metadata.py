@@ -90,3 +90,29 @@ def test_passing_targets_leave_no_pile_of_rulebooks():
     for _ in range(5):
         layer(x, target=tensor(random_coords(9, (8, 8))))
     assert len(caches_of(x.metadata).rulebooks) == 1
+
+
+def test_a_one_tap_layer_builds_no_table_in_inference_but_makes_its_checks():
+    x, layer = tensor(random_coords(50, (8, 8))), sc.nn.SubmanifoldConv2d(2, 3, 1)
+    expected = x.features @ layer.weight.flatten(1).T + layer.bias
+    with torch.no_grad():
+        torch.testing.assert_close(layer(x).features, expected)
+        assert not caches_of(x.metadata).rulebooks
+        with pytest.raises(ValueError, match="3-dimensional"):
+            sc.nn.SubmanifoldConv3d(2, 3, 1)(x)
+        x.coords.numpy()[0, 1] += 20
+        with pytest.raises(RuntimeError, match="edited in place"):
+            layer(x)
+
+
+@pytest.mark.parametrize("name", ["stride", "padding", "dilation"])
+def test_a_layer_follows_its_window_attributes_between_calls(name):
+    x, layer = tensor(random_coords(50, (8, 8))), sc.nn.Conv2d(2, 2, 3)
+    layer(x)
+    setattr(layer, name, (2, 2))
+    expected = sc.functional.conv(x, layer.weight, layer.bias, **{name: 2})
+    assert torch.equal(layer(x).coords, expected.coords)
+    assert torch.equal(layer(x).features, expected.features)
+    setattr(layer, name, (1.0, 1.0))
+    with pytest.raises(TypeError, match=f"{name} must be an integer"):
+        layer(x)

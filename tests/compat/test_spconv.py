@@ -137,6 +137,15 @@ def test_edits_are_seen(kind, edit, mode):
     assert not torch.equal(before, after)
 
 
+@pytest.mark.parametrize("name", ["kernel_size", "dilation"])
+def test_a_window_that_is_edited_no_longer_fits_its_key(name):
+    layer = spconv.SubMConv3d(3, 3, 3, indice_key="shared")
+    x = layer(layer(tensor()))
+    getattr(layer, name)[0] += 2
+    with pytest.raises(ValueError, match=f"saved with {name}"):
+        layer(x)
+
+
 def test_editing_indices_leaves_the_backward_pass_and_other_results_alone():
     x, down = tensor(), spconv.SparseConv3d(3, 3, 3, 2)
     y = down(x)
