@@ -16,14 +16,14 @@ def as_matrix(name: str, value: Any, columns: str = "C") -> Tensor:
 
     Of a tensor it reads only the shape, so that `sparseconv.compile` can fuse across it.
     """
-    if isinstance(value, Tensor) and len(value.shape) == 2:
+    if isinstance(value, Tensor) and value.ndim == 2:
         return value
     return checks.tensor(name, value, "N", columns)
 
 
 def check_matrix(name: str, features: Any) -> None:
     """They must be [N, C]. Between two fused layers they may be quantised activations."""
-    is_matrix = isinstance(features, Tensor) and len(features.shape) == 2
+    is_matrix = isinstance(features, Tensor) and features.ndim == 2
     if not is_matrix and type(features) is not QuantizedActivations:
         checks.instance(name, features, Tensor, "a tensor")
         checks.tensor(name, features, "N", "C")

@@ -143,7 +143,7 @@ class SubmanifoldConv(_Convolution):
     ) -> tuple[Metadata, Rulebook | None]:
         sites, window = x.metadata, self._checked_window(kernel_size)
         # With one tap each row reads itself, and a kernel for inference needs no table for that.
-        is_pointwise = {*window.kernel_size} == {1} and self.groups == 1
+        is_pointwise = window.kernel_size == window.stride and self.groups == 1  # Strides are 1.
         if is_pointwise and not torch.is_grad_enabled() and is_ordinary_call():
             check_unedited(sites)
             check_dimensions(sites, len(kernel_size))
