@@ -277,8 +277,16 @@ def test_an_empty_wrapper_gives_no_address():
     class Empty(torch.Tensor):
         __torch_dispatch__ = classmethod(lambda *_: None)
 
+    empty = deferring.empty_wrapper(Empty, (2, 3))
+    deferring.withhold_address(empty)
     with pytest.raises(RuntimeError, match="data pointer"):
-        deferring.empty_wrapper(Empty, (2, 3), torch.float32, torch.device("cpu")).data_ptr()
+        empty.data_ptr()
+
+
+def test_a_view_shares_memory_and_a_copy_does_not():
+    whole = torch.ones(4)
+    assert private.shares_memory(whole, whole[2:])
+    assert not private.shares_memory(whole, whole.clone())
 
 
 @pytest.mark.parametrize("retain", [False, True])

@@ -14,6 +14,7 @@ from ..torch_private import (
     no_torch_functions,
     own_parameter,
     registered,
+    registries_of,
     shares_memory,
 )
 from .caching import drop_plans_of
@@ -52,8 +53,12 @@ class ConvolutionLayer(UpgradesState):
         else:
             with no_torch_functions():  # The trace need not see the work on coordinates.
                 rule, output = self._route(x, target)
-                if rule is None or type(rule) is Rulebook:
-                    weight, bias = registered(self, self._weight_name, "bias")
+                children, own, _ = registries_of(self)
+                # Each read of a parametrized tensor computes it, so that is left to `_multiply`.
+                if "parametrizations" not in children and (rule is None or type(rule) is Rulebook):
+                    name = self._weight_name
+                    weight = own[name] if name in own else getattr(self, name)
+                    bias = own["bias"] if "bias" in own else getattr(self, "bias", None)
                     fields = weight, bias, self._as_operands, self._packing
                     features = trace.convolution(fields, x.__dict__[FEATURES_NAMES[type(x)]], rule)
         if features is None:
@@ -76,7 +81,7 @@ class ConvolutionLayer(UpgradesState):
     def _multiply(self, features: Tensor, rulebook: Rulebook | None) -> Tensor:
         """The layer's product, at once. A rule that is a function may call this."""
         if recording.thread.trace is not None:
-            recording.thread.trace.flush("a convolution on repeated sites")
+            recording.thread.trace.flush("a convolution with repeated sites or a parametrization")
         return convolve(as_convolution(self), features, rulebook)
 
     def __repr__(self) -> str:

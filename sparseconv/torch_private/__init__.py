@@ -48,7 +48,8 @@ def is_ordinary_call(*arguments: Any) -> bool:
     later is not ordinary. Autograd, autocast and a default device are allowed.
     """
     if (
-        torch.compiler.is_compiling()
+        torch.compiler.is_dynamo_compiling()
+        or torch.compiler._is_compiling_flag
         or torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_IN_THREAD
         or (torch._C._is_torch_function_mode_enabled() and not _has_only_transparent_modes())
     ):

@@ -69,12 +69,10 @@ def thread_state(device: torch.device | None) -> tuple[Any, ...]:
     )
 
 
-def empty_wrapper(kind: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    """A tensor of a subclass that has no memory. Asking for its address is an error."""
-    tensor = Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
-    return tensor
-
+# Makes a tensor of a subclass that has no memory, from the class, a shape, `dtype` and `device`.
+empty_wrapper = Tensor._make_wrapper_subclass
+# After this, asking for a tensor's address is an error.
+withhold_address = torch._C._set_throw_on_mutable_data_ptr
 
 # Exchanges two tensors' memory, shapes and places in the autograd graph, but not their classes.
 swap_contents = torch._C._swap_tensor_impl

@@ -109,6 +109,21 @@ def test_second_derivatives():
     assert_close(*results)
 
 
+@pytest.mark.parametrize("name", ["weight", "bias"])
+def test_a_parametrization_is_computed_once_for_each_call(name):
+    class Counting(torch.nn.Module):
+        calls = 0
+
+        def forward(self, tensor):
+            self.calls += 1
+            return tensor * self.calls
+
+    model = Block().double()
+    torch.nn.utils.parametrize.register_parametrization(model.conv2, name, Counting())
+    plain, given = copy.deepcopy(model), cloud()
+    assert_close(sc.compile(model)(*given), plain(*given))
+
+
 @pytest.mark.parametrize("name", LIBRARIES)
 @pytest.mark.parametrize("training", [False, True])
 def test_each_librarys_network(name, training):

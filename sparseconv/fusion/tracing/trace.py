@@ -25,6 +25,7 @@ from ...torch_private.deferring import (
     hidden_from_compiler,
     restorable_state,
     thread_state,
+    withhold_address,
 )
 from ..executor import Plan, execute
 from ..graph import NOTHING, Concatenation, Elementwise, Sum, Value
@@ -66,7 +67,7 @@ class Trace(TransparentMode):
     """One call of a compiled model.
 
     A method that records returns the result, or None if its caller has to compute that. Unless
-    its operands are deferred, it must be called with torch functions disabled.
+    its operands are deferred, this mode must be off, as it is while torch calls it.
 
     Attributes:
         hooks: those on saved tensors when the call began. Under others nothing is recorded, since a
@@ -101,12 +102,12 @@ class Trace(TransparentMode):
             return func(*args, **kwargs)
         if func in READS_METADATA and type(args[0]) is not Deferred:
             return func(*args, **kwargs)
-        if self._records or func in RULES or func in EXPORTS_MEMORY:
+        if func in RULES and (result := RULES[func](self, *args, **kwargs)) is not None:
+            return result
+        if self._records or func in EXPORTS_MEMORY:
             with no_torch_functions():
                 if func in READS_METADATA:
                     return func(*args, **kwargs)
-                if func in RULES and (result := RULES[func](self, *args, **kwargs)) is not None:
-                    return result
                 if self._records and self._may_conflict([*args, *kwargs.values()]):
                     self.flush(_name_of(func))
                 if func in EXPORTS_MEMORY:
@@ -217,7 +218,8 @@ class Trace(TransparentMode):
         self._records[self._last] = operation, inputs
         result = overwritten
         if result is None:
-            result = empty_wrapper(Deferred, shape, dtype, device)
+            result = empty_wrapper(Deferred, shape, dtype=dtype, device=device)
+            withhold_address(result)
             result.shape, result.dtype, result.device = torch.Size(shape), dtype, device
             result.trace, self._deferred[self._last] = self, weakref.ref(result)
         result.value = self._last
