@@ -34,7 +34,7 @@ class ConvolutionLayer(UpgradesState):
         """Checks the input and finds the output sites, reading only the features' shape.
 
         It returns the rule by which the output reads the input, and a new sparse tensor on the
-        output sites, whose features the caller sets.
+        output sites. That holds the input's features, until the caller replaces them.
         """
         raise NotImplementedError
 
@@ -60,9 +60,10 @@ class ConvolutionLayer(UpgradesState):
                     weight = own[name] if name in own else getattr(self, name)
                     bias = own["bias"] if "bias" in own else getattr(self, "bias", None)
                     fields = weight, bias, self._as_operands, self._packing
-                    features = trace.convolution(fields, x.__dict__[FEATURES_NAMES[type(x)]], rule)
+                    given = output.__dict__[FEATURES_NAMES[type(output)]]
+                    features = trace.convolution(fields, given, rule)
         if features is None:
-            given = x.__dict__[FEATURES_NAMES[type(x)]]
+            given = output.__dict__[FEATURES_NAMES[type(output)]]
             features = rule(given) if callable(rule) else self._multiply(given, rule)
         output.__dict__[FEATURES_NAMES[type(output)]] = features
         return output

@@ -13,7 +13,7 @@ from ..backends.precision import EXACT
 from ..cache import TableCache, cache_in_graph
 from ..checks import widened
 from ..rulebook import Rulebook
-from ..torch_private import has_saved_tensor_hooks, is_ordinary_call
+from ..torch_private import has_saved_tensor_hooks, is_ordinary_call, is_profiling
 from .norm import Recomputation
 from .registry import differentiable, operator
 
@@ -56,6 +56,9 @@ def fused_multiply(
     """`gather_multiply` with an epilogue, and no derivative. `prepared` is the weight, if kept."""
     bias, norm, activation = epilogue
     if rulebook is None:
+        tensors = features, weight, bias, residual, *(norm or ())
+        if is_ordinary_call(*tensors) and not is_profiling():  # Only the operator needs a table.
+            return _convolve(features, weight, None, precision, prepared, epilogue, residual)
         rows = torch.arange(features.shape[0], dtype=torch.int32, device=features.device)
         rulebook = Rulebook(rows[None], None)
     # The operator knows an activation only by its slope, so that every export can define it.
@@ -178,13 +181,25 @@ def _fused_multiply(
         norm = FixedNorm(mean, variance, norm_weight, norm_bias, eps)
     elif not (mean is variance is norm_weight is norm_bias):
         raise ValueError("a norm needs all of mean, variance, norm_weight and norm_bias")
-    backend = backends.for_device(features.device)
     epilogue = Epilogue(bias, norm, None if slope is None else leaky_relu(slope))
+    rulebook = Rulebook(table, None, mirrored, cache or cache_in_graph(table))
+    return _convolve(features, weight, rulebook, precision, prepared, epilogue, residual)
+
+
+def _convolve(
+    features: Tensor,
+    weight: Tensor,
+    rulebook: Rulebook | None,
+    precision: str,
+    prepared: PreparedWeight | None,
+    epilogue: Epilogue,
+    residual: Tensor | None,
+) -> Any:
+    """`fused_multiply` on the backend."""
+    backend = backends.for_device(features.device)
     if prepared is None:
         prepared = backend.prepare_weight(weight, features.dtype, precision)
-    rulebook = Rulebook(table, None, mirrored, cache or cache_in_graph(table))
-    output: Any = backend.prepare_convolution(prepared, epilogue)(features, rulebook, residual)[0]
-    return output
+    return backend.prepare_convolution(prepared, epilogue)(features, rulebook, residual)[0]
 
 
 def _outer_shape(

@@ -31,7 +31,7 @@ def test_routing_needs_only_the_shape_of_the_features(name):
             opaque = QuantizedActivations(None, None, tuple(x._values.shape))
             given = holding(x, opaque)
             rulebook, output = layer._route(given)
-            assert output is not given and given._values is opaque
+            assert output is not given and given._values is opaque is output._values
             assert rulebook.table.shape[1] == len(y._values)
             assert torch.equal(layer._multiply(x._values, rulebook), y._values)
         x = y

@@ -24,7 +24,6 @@ from .tensor import (
     Layer,
     SparseConvNetTensor,
     check_tensor,
-    features_of,
     from_native,
     sites_of,
     with_features,
@@ -41,8 +40,6 @@ class _Weighted(ConvolutionLayer, Layer):
             self.bias = torch.nn.Parameter(torch.zeros(self.nOut))
 
     def forward(self, input: SparseConvNetTensor) -> SparseConvNetTensor:
-        if type(input) is not SparseConvNetTensor:  # An `InputBatch` computes its fields.
-            input = with_features(input, features_of(input))
         return self._convolve(input)
 
     def _route(
