@@ -53,10 +53,7 @@ class GraphBuilder:
         is_plain = row_rule is not None and isinstance(layer, Module) and row_rule.applies_to(layer)
         role, types = self._role(layer, row_rule if is_plain else None)
         if isinstance(role, Composite):
-            self._enclosing.append(id(layer))
-            x = role.build(self, role.layers, x)
-            self._enclosing.pop()
-            return x
+            return self._inline(layer, role, x)
 
         call = layer if row_rule is None else functools.partial(row_rule.call, layer)
         name = type(layer).__name__
@@ -69,6 +66,13 @@ class GraphBuilder:
         if isinstance(role, Norm) and role.activation is not None:  # The call applies both.
             y = self._add(role.activation, [y], _unchanged, "", types)
         return y
+
+    def module(self, module: Any, *inputs: Values) -> Values:
+        """`module(*inputs)`, for a composite that may take several."""
+        role, _ = self._role(module, None)
+        if isinstance(role, Composite):
+            return self._inline(module, role, *inputs)
+        return self._add(Call(), list(map(self._single, inputs)), module, type(module).__name__, ())
 
     def sequence_with_target(
         self, layers: tuple[Any, ...], x: Values, target: Value, row_rule: RowRule
@@ -92,6 +96,12 @@ class GraphBuilder:
         """As `add`, for a function that joins channels."""
         inputs = [self._single(first), self._single(second)]
         return self._add(Concatenation(), inputs, function, "cat", (tensor_type,))
+
+    def _inline(self, layer: Any, role: Composite, *inputs: Values) -> Values:
+        self._enclosing.append(id(layer))
+        output = role.build(self, role.layers, *inputs)
+        self._enclosing.pop()
+        return output
 
     def _add(
         self,
@@ -154,6 +164,9 @@ class EagerBuilder:
 
     def layer(self, layer: Any, x: Any, row_rule: RowRule | None = None) -> Any:
         return self.sequence([layer], x, row_rule)
+
+    def module(self, module: Any, *inputs: Any) -> Any:
+        return self.call(module, *inputs)
 
     def sequence_with_target(
         self, layers: tuple[Any, ...], x: Any, target: Any, row_rule: RowRule

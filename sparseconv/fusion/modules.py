@@ -62,7 +62,12 @@ def _run(owner: object, is_piece: bool, role: Composite, *inputs: Any) -> Any:
         cache = owner.__dict__.get("_plans")
         if type(cache) is not PlanCache:
             cache = owner.__dict__["_plans"] = PlanCache()
-        key: Hashable = role.build, conditions, is_piece and tuple(map(id, role.layers))
+        key: Hashable = (
+            role.build,
+            len(inputs),
+            conditions,
+            is_piece and tuple(map(id, role.layers)),
+        )
         planned = cache.entries.get(key)
         if planned is None or not planned.is_current(role):
             if planned is not None and not is_piece:  # The others are stale too, and hold memory.

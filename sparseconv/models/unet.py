@@ -1,14 +1,14 @@
 """Residual U-Nets."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import checks, functional, nn
 from ..checks import PerAxis
 from ..derived import within_bounds
-from ..fusion.builders import Builder
+from ..fusion.builders import Builder, EagerBuilder
 from ..fusion.modules import run
 from ..fusion.roles import Composite, declare
 from ..nn.blocks import Norm, check_norm
@@ -98,13 +98,32 @@ class UNet(UpgradesState, nn.SparseModule):
             self.head = nn.Linear(width, checks.integer("out_channels", out_channels))
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        y, skips = self.stem(unbounded(x)), []
-        for stage in self.down:
-            skips.append(y)
-            y = run_stage(stage, self.checkpoint, y)
-        for stage in self.up:
-            y = run_stage(stage, self.checkpoint, y, skips.pop())
+        y, levels = self.stem(unbounded(x)), _Levels(len(self.down))
+        if self.checkpoint:
+            y = levels(_Checkpointing(), (*self.down, *self.up), y)
+        else:
+            y = run(self, Composite(levels, (*self.down, *self.up)), y)
         return x.with_features(call_linear(self.head, y).features)
+
+
+class _Levels(NamedTuple):
+    """Builds the stages, of which the first `down` go down and the rest go up."""
+
+    down: int
+
+    def __call__(self, graph: Builder, stages: tuple[Any, ...], x: Any) -> Any:
+        skips = []
+        for stage in stages[: self.down]:
+            skips.append(x)
+            x = graph.module(stage, x)
+        for stage in stages[self.down :]:
+            x = graph.module(stage, x, skips.pop())
+        return x
+
+
+class _Checkpointing(EagerBuilder):
+    def module(self, module: Any, *inputs: Any) -> Any:
+        return run_stage(module, True, *inputs)
 
 
 class _Stage(nn.SparseModule):
@@ -117,20 +136,16 @@ class _Stage(nn.SparseModule):
         self.blocks = blocks
 
     def forward(self, x: SparseTensor, skip: SparseTensor | None = None) -> SparseTensor:
-        if skip is None:
-            return run(self, _as_composite(self), x)
-        return run(self, Composite(_build_up, _as_composite(self).layers), x, skip)
+        return run(self, _as_composite(self), *([x] if skip is None else [x, skip]))
 
 
 def _as_composite(stage: _Stage) -> Composite:
-    return Composite(_build_down, registered(stage, *_PARTS))
+    return Composite(_build_stage, registered(stage, *_PARTS))
 
 
-def _build_down(graph: Builder, layers: tuple[Any, ...], x: Any) -> Any:
-    return graph.sequence(layers, x, ON_FEATURES)
-
-
-def _build_up(graph: Builder, layers: tuple[Any, ...], x: Any, skip: Any) -> Any:
+def _build_stage(graph: Builder, layers: tuple[Any, ...], x: Any, skip: Any = None) -> Any:
+    if skip is None:
+        return graph.sequence(layers, x, ON_FEATURES)
     y = graph.sequence_with_target(layers[:-1], x, skip, ON_FEATURES)
     return graph.layer(layers[-1], graph.concatenate(_cat, y, skip, SparseTensor))
 

@@ -119,6 +119,32 @@ def test_an_earlier_layer_may_make_the_change_during_the_call(change):
     assert_close(model(x).features, layer_by_layer(inner, x))
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.up[0].register_forward_hook(lambda _, given, y: y + y),
+        lambda model: model.down[1].blocks.register_forward_hook(lambda _, given, y: y + y),
+        lambda model: model.down.__setitem__(0, nn.Sequential(model.down[0], nn.Tanh())),
+        lambda model: (model.down.pop(1), model.up.pop(0)),
+    ],
+)
+@torch.no_grad()
+def test_a_unet_obeys_a_change_to_its_stages(change):
+    sizes = {"stem_channels": 4, "down_channels": [4, 4], "up_channels": [4, 4]}
+    model = sc.models.UNet(2, 3, **sizes).double().eval()
+    x = sc.voxelize(torch.rand(300, 3), torch.randn(300, 2).double(), voxel_size=0.1)[0]
+    before = model(x).features
+    change(model)
+    levels = [model.stem(x)]
+    for stage in model.down:
+        levels.append(stage(levels[-1]))
+    y = levels.pop()
+    for stage in model.up:
+        y = stage(y, levels.pop())
+    assert_close(model(x).features, model.head(y).features)
+    assert not torch.allclose(model(x).features, before)
+
+
 def test_an_earlier_layer_may_turn_gradients_on():
     model = nn.Sequential(nn.Identity(), network())
     model[0].register_forward_hook(lambda *_: torch.set_grad_enabled(True) and None)

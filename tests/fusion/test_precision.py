@@ -107,10 +107,10 @@ def test_between_layers_activations_are_quantised_as_they_are_stored(
 
     monkeypatch.setattr(cpu_convolution._Convolution, "__call__", watched)
     fast(cloud())
-    # The stem is exact. Each of the two stages is planned by itself.
-    assert sum(reads_floats for reads_floats, _ in calls) == 3
+    # The stem is exact. The stages share one plan.
+    assert sum(reads_floats for reads_floats, _ in calls) == 2
     # Floats are needed by three sums, by the concatenation and by the head.
-    assert sum(writes_floats for _, writes_floats in calls) == 7
+    assert sum(writes_floats for _, writes_floats in calls) == 6
 
 
 def test_a_hook_sees_float32_numbers(precision):

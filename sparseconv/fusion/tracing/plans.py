@@ -158,7 +158,7 @@ class TracedPlans(PlanCache):
         self, role: Composite, inputs: int, conditions: Conditions, model: Module
     ) -> CompositePlan | None:
         """Its plan with this model's packed weights, or None if its last step could grow."""
-        key = role.build, conditions, *map(id, role.layers)
+        key = role.build, inputs, conditions, *map(id, role.layers)
         planned = self.entries.get(key) or self._from_older(key)
         if planned is None or not planned.is_current(role):
             rewrite = functools.partial(self._with_packings, model)
