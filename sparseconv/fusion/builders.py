@@ -1,7 +1,6 @@
 """The two ways to follow a `Composite`: into a graph, or by calling its layers."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Set
 from typing import Any, NamedTuple
 
@@ -203,8 +202,13 @@ class PiecewiseBuilder(EagerBuilder):
         return self.sequence(layers[len(first) :], x, row_rule)
 
     def _stretches(self, layers: Iterable[Any]) -> list[tuple[bool, tuple[Any, ...]]]:
-        groups = itertools.groupby(layers, lambda layer: id(layer) in self._opaque)
-        return [(is_opaque, tuple(stretch)) for is_opaque, stretch in groups]
+        """Consecutive layers that are all opaque or all not. Dynamo cannot trace `groupby`."""
+        stretches: list[tuple[bool, tuple[Any, ...]]] = []
+        for layer in layers:
+            is_opaque = id(layer) in self._opaque
+            earlier = stretches.pop()[1] if stretches and stretches[-1][0] == is_opaque else ()
+            stretches.append((is_opaque, (*earlier, layer)))
+        return stretches
 
 
 Builder = GraphBuilder | EagerBuilder

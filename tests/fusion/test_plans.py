@@ -145,6 +145,18 @@ def test_a_unet_obeys_a_change_to_its_stages(change):
     assert not torch.allclose(model(x).features, before)
 
 
+@torch.no_grad()
+def test_torch_compiles_a_model_with_undeclared_layers_as_one_graph():
+    model = sc.models.UNet(2, 3, stem_channels=4, down_channels=[4]).double().eval()
+    model.up[0].relu = nn.RowWise(lambda features: 2 * features)
+    model.down[0].blocks[0].norm1.register_forward_hook(lambda _, given, y: y + y)
+    x = sc.voxelize(torch.rand(100, 3), torch.randn(100, 2).double(), voxel_size=0.2)[0]
+    function = torch.compile(
+        lambda f, c: model(sc.SparseTensor(f, c)).features, fullgraph=True, backend="eager"
+    )
+    assert_close(function(x.features, x.coords), model(x).features)
+
+
 def test_an_earlier_layer_may_turn_gradients_on():
     model = nn.Sequential(nn.Identity(), network())
     model[0].register_forward_hook(lambda *_: torch.set_grad_enabled(True) and None)
