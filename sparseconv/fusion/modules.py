@@ -62,6 +62,7 @@ def _run(owner: object, is_piece: bool, role: Composite, *inputs: Any) -> Any:
         cache = owner.__dict__.get("_plans")
         if type(cache) is not PlanCache:
             cache = owner.__dict__["_plans"] = PlanCache()
+        # An owner has many pieces with one `build`, which their layers tell apart.
         key: Hashable = (
             role.build,
             len(inputs),

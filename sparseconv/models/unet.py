@@ -11,7 +11,7 @@ from ..derived import within_bounds
 from ..fusion.builders import Builder, EagerBuilder
 from ..fusion.modules import run
 from ..fusion.roles import Composite, declare
-from ..nn.blocks import Norm, check_norm
+from ..nn.blocks import Norm, check_norm, mixed_sequence
 from ..nn.convolution import Conv, ConvTranspose, SubmanifoldConv
 from ..nn.module import ON_FEATURES, Device, member_of, placed
 from ..nn.rowwise import call_linear
@@ -145,7 +145,7 @@ def _as_composite(stage: _Stage) -> Composite:
 
 def _build_stage(graph: Builder, layers: tuple[Any, ...], x: Any, skip: Any = None) -> Any:
     if skip is None:
-        return graph.sequence(layers, x, ON_FEATURES)
+        return mixed_sequence(graph, layers, x, sparse=(0, 3))
     y = graph.sequence_with_target(layers[:-1], x, skip, ON_FEATURES)
     return graph.layer(layers[-1], graph.concatenate(_cat, y, skip, SparseTensor))
 

@@ -1,6 +1,6 @@
 """Building blocks of residual networks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -71,10 +71,22 @@ def _as_composite(block: ResidualBlock) -> Composite:
     return Composite(_build, registered(block, *_PARTS))
 
 
+def mixed_sequence(graph: Builder, layers: Sequence[Any], x: Any, sparse: Container[int]) -> Any:
+    """Layers of which those at the positions in `sparse` get the sparse tensor, whatever they are.
+
+    The others may be plain row-wise modules. Neighbours stay in one sequence, so they can fuse.
+    """
+    start = 0
+    for position, layer in enumerate(layers):
+        if position in sparse and not isinstance(layer, SparseModule):
+            x = graph.layer(layer, graph.sequence(layers[start:position], x, ON_FEATURES))
+            start = position + 1
+    return graph.sequence(layers[start:], x, ON_FEATURES)
+
+
 def _build(graph: Builder, layers: tuple[Any, ...], x: Any) -> Any:
-    """A norm or the activation may be a plain row-wise module."""
     conv1, norm1, conv2, norm2, shortcut, relu = layers
-    y = graph.sequence([conv1, norm1, relu, conv2, norm2], x, ON_FEATURES)
+    y = mixed_sequence(graph, [conv1, norm1, relu, conv2, norm2], x, sparse=(0, 3))
     y = graph.add(_add, y, graph.layer(shortcut, x), SparseTensor)
     return graph.layer(relu, y, ON_FEATURES)
 

@@ -81,12 +81,12 @@ class _Filters(ConvolutionLayer, SparseModule):
 
 
 class _Convolution(_Filters, Windowed):
-    _first_window: Window | None = None  # A layer from an older file has none.
+    _initial_window: Window | None = None  # A layer from an older file has none.
 
     def __init__(self, in_channels: int, out_channels: int, window: Window, *options: Any) -> None:
         super().__init__(in_channels, out_channels, window.kernel_size, *options)
         self.kernel_size, self.stride, self.padding, self.dilation = window
-        self._first_window = window
+        self._initial_window = window
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, {self._settings()}"
@@ -95,8 +95,8 @@ class _Convolution(_Filters, Windowed):
         return self.kernel_size
 
     def _checked_window(self, kernel_size: Shape) -> Window:
-        """The window as the attributes now stand. The constructor's own need no second check."""
-        first = None if torch.compiler.is_dynamo_compiling() else self._first_window
+        """The window as the attributes now stand. If they are unchanged, it was checked already."""
+        first = None if torch.compiler.is_dynamo_compiling() else self._initial_window
         if (
             first is not None
             and kernel_size == first.kernel_size
@@ -143,7 +143,7 @@ class SubmanifoldConv(_Convolution):
     ) -> tuple[Metadata, Rulebook | None]:
         sites, window = x.metadata, self._checked_window(kernel_size)
         # With one tap each row reads itself, and a kernel for inference needs no table for that.
-        is_pointwise = window.kernel_size == window.stride and self.groups == 1  # Strides are 1.
+        is_pointwise = {*window.kernel_size} == {1} and self.groups == 1
         if is_pointwise and not torch.is_grad_enabled() and is_ordinary_call():
             check_unedited(sites)
             check_dimensions(sites, len(kernel_size))

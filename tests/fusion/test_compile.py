@@ -124,6 +124,25 @@ def test_a_parametrization_is_computed_once_for_each_call(name):
     assert_close(sc.compile(model)(*given), plain(*given))
 
 
+def test_a_container_obeys_the_torch_functions_of_a_mode_and_of_a_subclass():
+    class NoDropout(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return args[0] if func is functional.dropout else func(*args, **(kwargs or {}))
+
+    class Marked(torch.Tensor): ...
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            with NoDropout():
+                return self.layers(x)
+
+    model, x = Model(), sc.SparseTensor(*cloud())
+    model.layers = nn.Sequential(nn.Dropout(), nn.SubmanifoldConv3d(4, 4, 3), nn.ReLU()).double()
+    assert_close(sc.compile(model)(x).features, model.layers[1:](x).features)
+    marked = x.with_features(x.features.as_subclass(Marked))
+    assert type(sc.compile(model.layers)(marked).features) is Marked
+
+
 @pytest.mark.parametrize("name", LIBRARIES)
 @pytest.mark.parametrize("training", [False, True])
 def test_each_librarys_network(name, training):

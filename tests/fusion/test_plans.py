@@ -157,6 +157,23 @@ def test_torch_compiles_a_model_with_undeclared_layers_as_one_graph():
     assert_close(function(x.features, x.coords), model(x).features)
 
 
+@pytest.mark.parametrize("name", ["conv", "blocks", "blocks.0.conv1", "blocks.0.conv2"])
+def test_a_plain_module_in_a_convolutions_place_gets_the_sparse_tensor(name):
+    class Forwarding(torch.nn.Module):
+        def __init__(self, layer):
+            super().__init__()
+            self.layers = [layer]  # It has no sparse child to show what it takes.
+
+        def forward(self, x):
+            return self.layers[0](x)
+
+    model = sc.models.UNet(2, 3, stem_channels=4, down_channels=[4]).double().eval()
+    x = sc.voxelize(torch.rand(100, 3), torch.randn(100, 2).double(), voxel_size=0.2)[0]
+    expected, stage = model(x).features, model.down[0]
+    stage.set_submodule(name, Forwarding(stage.get_submodule(name)))
+    assert_close(model(x).features, expected)
+
+
 def test_an_earlier_layer_may_turn_gradients_on():
     model = nn.Sequential(nn.Identity(), network())
     model[0].register_forward_hook(lambda *_: torch.set_grad_enabled(True) and None)

@@ -157,14 +157,17 @@ class TracedPlans(PlanCache):
     def composite(
         self, role: Composite, inputs: int, conditions: Conditions, model: Module
     ) -> CompositePlan | None:
-        """Its plan with this model's packed weights, or None if its last step could grow."""
+        """Its plan with this model's packed weights, if it is one cached plan.
+
+        It is also None unless the plan ends in an activation, after which nothing more can fuse.
+        """
         key = role.build, inputs, conditions, *map(id, role.layers)
         planned = self.entries.get(key) or self._from_older(key)
         if planned is None or not planned.is_current(role):
             rewrite = functools.partial(self._with_packings, model)
             planned = plan_composite(role, inputs, conditions, rewrite)
             self.keep(key, planned, planned.plan)
-        last = planned.plan.steps[-1] if planned.plan.steps else None
+        last = planned.plan.steps[-1] if planned.plan.steps and planned.plan.guard else None
         return planned if getattr(last and last.fused, "activation", None) else None
 
     def _with_packings(self, model: Module, graph: Graph) -> Graph:

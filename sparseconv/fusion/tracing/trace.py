@@ -14,6 +14,7 @@ from ...backends import placement
 from ...backends.interface import Activation
 from ...functional.norm import Norm
 from ...rulebook import Rulebook
+from ...tensor_base import FEATURES_NAMES
 from ...torch_private import (
     TransparentMode,
     is_ordinary_call,
@@ -84,7 +85,7 @@ class Trace(TransparentMode):
         self._state: Any = None  # that of the thread while the graph is recorded
         self._conditions: Conditions | None = None  # None if nothing may be recorded in that state
         self._shares_parameters = False  # whether NumPy has been given one
-        self._own_results: set[int] = set()  # the addresses of those that NumPy has not been given
+        self._own_results: set[int] = set()  # the addresses of results that NumPy cannot have
         self._start_graph()
 
     def _start_graph(self) -> None:
@@ -182,13 +183,12 @@ class Trace(TransparentMode):
 
     def composite(self, role: Composite, inputs: tuple[Any, ...]) -> Any:
         """Runs a container or block by its own plan, if recording its layers could fuse no more."""
-        if self._records:
+        if self._records or not (conditions := current_conditions()):
             return None
-        with no_torch_functions():
-            conditions = current_conditions()
-            planned = conditions and self.plans.composite(
-                role, len(inputs), conditions, self._model
-            )
+        with no_torch_functions():  # So no tensor may be of a subclass that has its own.
+            if not all(map(_has_plain_features, inputs)):
+                return None
+            planned = self.plans.composite(role, len(inputs), conditions, self._model)
             if not planned:
                 return None
             self.flushes.append(Flush(planned.plan, {}, "the caller", users_line()))
@@ -332,6 +332,10 @@ class Trace(TransparentMode):
 
 def _is_plain(x: Any) -> bool:
     return isinstance(x, Tensor) and is_ordinary_call(x)
+
+
+def _has_plain_features(x: Any) -> bool:
+    return type(x) in FEATURES_NAMES and _is_plain(getattr(x, FEATURES_NAMES[type(x)]))
 
 
 def _name_of(function: Any) -> str:
