@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .cache import TableCache
@@ -69,3 +70,9 @@ class Level(NamedTuple):
     grid: Tensor
     table: Tensor | None = None  # This and the next are those of a `Rulebook`.
     reverse: Tensor | None = None
+
+
+def pointwise_rulebook(features: Tensor) -> Rulebook:
+    """One tap, through which each row reads itself, for a kernel that cannot do without a table."""
+    rows = torch.arange(features.shape[0], dtype=torch.int32, device=features.device)
+    return Rulebook(rows[None], None)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..cache import TableCache
 from ..checks import MAX_COORDINATE, SITE_OUT_OF_RANGE, widened
-from ..rulebook import Level, Rulebook
+from ..rulebook import Level, Rulebook, pointwise_rulebook
 from .interface import Epilogue, PreparedWeight, QuantizedActivations
 from .interface import FixedNorm as FixedNorm
 from .interface import Running as Running
@@ -199,7 +199,7 @@ class _Convolution(NamedTuple):
             raise ValueError(_READS_ONLY_FLOATS)
         bias, norm, activation = self.epilogue
         if rulebook is None:
-            rulebook = Rulebook(torch.arange(len(features), device=features.device)[None], None)
+            rulebook = pointwise_rulebook(features)
         factors = rounded_operands(features, self.weight.filters, self.weight.precision)
         output = gather_multiply(*factors, bias, rulebook.table, rulebook.mirrored)
         output = output if norm is None else normalize(output, *norm, None, False)

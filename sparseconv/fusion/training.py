@@ -155,10 +155,11 @@ class FusedStep(torch.autograd.Function):
         if needs[1]:
             settings = ctx.input_settings
             features = Recomputation(*of_input, *settings) if settings else of_input[0]
-        gradients = _direct_gradients if is_direct else _gradients_by_operators
-        grad_features, grad_weight = gradients(
-            step.convolution_passes, grad.contiguous(), features, weight, ready, rulebook, needs
-        )
+        operands = step.convolution_passes, grad.contiguous(), features, ready, rulebook, needs
+        if is_direct:
+            grad_features, grad_weight = _direct_gradients(*operands)
+        else:
+            grad_features, grad_weight = _gradients_by_operators(weight, *operands)
         grad_bias = grad.sum(0, dtype=step.bias.dtype).view(step.bias.shape) if needs[2] else None
         of_norm = grad_norm_weight, grad_norm_bias, grad_residual
         return grad_features, grad_weight, grad_bias, *of_norm, None
@@ -172,7 +173,6 @@ def _direct_gradients(
     passes: ConvolutionPasses,
     grad: Tensor,
     features: Any,
-    weight: Tensor,
     ready: Tensor | None,
     rulebook: Rulebook,
     needs: tuple[bool, ...],
@@ -187,10 +187,10 @@ def _direct_gradients(
 
 
 def _gradients_by_operators(
+    weight: Tensor,
     passes: ConvolutionPasses,
     grad: Tensor,
     features: Any,
-    weight: Tensor,
     ready: Tensor | None,
     rulebook: Rulebook,
     needs: tuple[bool, ...],

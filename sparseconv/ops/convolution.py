@@ -12,7 +12,7 @@ from ..backends.interface import Epilogue, FixedNorm, PreparedWeight, leaky_relu
 from ..backends.precision import EXACT
 from ..cache import TableCache, cache_in_graph
 from ..checks import widened
-from ..rulebook import Rulebook
+from ..rulebook import Rulebook, pointwise_rulebook
 from ..torch_private import has_saved_tensor_hooks, is_ordinary_call, is_profiling
 from .norm import Recomputation
 from .registry import differentiable, operator
@@ -59,8 +59,7 @@ def fused_multiply(
         tensors = features, weight, bias, residual, *(norm or ())
         if is_ordinary_call(*tensors) and not is_profiling():  # Only the operator needs a table.
             return _convolve(features, weight, None, precision, prepared, epilogue, residual)
-        rows = torch.arange(features.shape[0], dtype=torch.int32, device=features.device)
-        rulebook = Rulebook(rows[None], None)
+        rulebook = pointwise_rulebook(features)
     # The operator knows an activation only by its slope, so that every export can define it.
     is_piecewise = activation is not None and activation.name in ("relu", "leaky_relu")
     slope = activation.slope if activation is not None and is_piecewise else None

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...cache import Cache
-from ...rulebook import Rulebook
+from ...rulebook import Rulebook, pointwise_rulebook
 from .. import reference
 from ..interface import ConvolutionKernel, Epilogue, PreparedWeight, QuantizedActivations
 from ..precision import EXACT, ONLY_ON_CPUS, precision_for
@@ -134,8 +134,7 @@ class _Depthwise:
         bias, fixed, activation = self._epilogue
         checked("features", features, self._filters, self._dtype, None, None)
         if rulebook is None:
-            rows = torch.arange(len(features), dtype=torch.int32, device=features.device)
-            rulebook = Rulebook(rows[None], None)
+            rulebook = pointwise_rulebook(features)
         operands = features, self._filters, bias, rulebook.table, rulebook.mirrored
         output = channelwise.depthwise_multiply(*operands)
         if fixed is not None:
