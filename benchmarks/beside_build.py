@@ -16,7 +16,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
-from measure import cloud, machine, peak_mebibytes, require_close
+from measure import calibrate, cloud, machine, peak_mebibytes, require_close
 from spconv_unet import CLASSES, Ours
 
 import sparseconv as sc
@@ -49,14 +49,18 @@ def prepared(case: Case) -> tuple[Any, ...]:
     torch.manual_seed(0)
     narrowing, sites = (4, SMALL) if case.group == "small" else (1, None)
     model, coords = Ours(sc.nn.BatchNorm, narrowing), cloud(case.cloud)[:sites]
+    features = torch.randn(len(coords), 4)
+    # A pass over the whole cloud would leave memory in the pool, so that group takes a part.
+    sample = slice(SMALL if case.group == "memory" else None)
+    density = calibrate(model, features[sample], coords[sample])
     if case.job == "inference":
         model = sc.fuse(model, precision=case.precision)
-    return model, torch.randn(len(coords), 4), coords
+    return model, features, coords, density
 
 
 def seconds(case: Case) -> tuple[float, list[Any]]:
     """The time of one pass on a fresh tensor, and the first of its scores."""
-    (model, features, coords), training = prepared(case), case.job == "training"
+    (model, features, coords, _), training = prepared(case), case.job == "training"
     autocast = torch.autocast("cpu", enabled=training and case.precision == "bfloat16")
     model.zero_grad()
     start = time.perf_counter()
@@ -148,6 +152,8 @@ def main() -> None:
     figures = compare([case for row in rows for case in row], options)
     print(f"{machine()}. This build over the other.\n")
     print(f"| | {' | '.join(options.clouds)} |\n{'|---' * (1 + len(options.clouds))}|")
+    densities = (prepared(Case("time", "training", "float32", name))[3] for name in options.clouds)
+    print(f"| Density of the activations | {' | '.join(f'{each:.2f}' for each in densities)} |")
     for row in rows:
         print(f"| {row[0].title} | {' | '.join(cell(case, figures[case]) for case in row)} |")
 

@@ -76,6 +76,32 @@ def peak_mebibytes(run: Callable[[], object]) -> float:
     return status("VmHWM") - before
 
 
+@torch.no_grad()
+def calibrate(model: torch.nn.Module, *inputs: object) -> float:
+    """Sets the batch norms' statistics from an input, for activations as in a trained model.
+
+    Returns their density: the share of the convolutions' input features that is not zero.
+    """
+    counts, hooks, momenta = [], [], {}
+
+    def count(_: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
+        features = arguments[0].features
+        counts.append((int(features.count_nonzero()), features.numel()))
+
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm1d):
+            momenta[layer], layer.momentum = layer.momentum, 1.0
+        elif hasattr(layer, "in_channels") and hasattr(layer, "kernel_size"):
+            hooks.append(layer.register_forward_pre_hook(count))
+    model.train()(*inputs)
+    for layer, momentum in momenta.items():
+        layer.momentum = momentum
+    for hook in hooks:
+        hook.remove()
+    nonzero, entries = map(sum, zip(*counts, strict=True))
+    return nonzero / entries
+
+
 def multiply_adds() -> tuple[Callable[[], object], float]:
     """A run of nothing but multiply-adds on every thread, and its count of operations."""
     source, vector_bytes = Path(__file__).with_name("peak.cpp"), {"avx512": 64, "avx2": 32}

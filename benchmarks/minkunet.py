@@ -13,6 +13,7 @@ import numpy as np
 import spconv.pytorch as spconv
 import torch
 from measure import (
+    calibrate,
     cloud,
     data,
     machine,
@@ -43,8 +44,9 @@ class Case:
     def __init__(self, coords: Tensor, narrowing: int = 1) -> None:
         torch.manual_seed(0)
         self.ours = Ours(sc.nn.BatchNorm, narrowing)
-        self.theirs = SpconvUNet(self.ours.unet, spconv)
         self.coords, self.features = coords, torch.randn(len(coords), 4)
+        self.density = calibrate(self.ours, self.features, coords)
+        self.theirs = SpconvUNet(self.ours.unet, spconv)
         self.labels = torch.randint(CLASSES, (len(coords),))
 
     @torch.no_grad()
@@ -111,6 +113,7 @@ def network_rows(name: str, repeats: int) -> Iterator[Row]:
     runs = [partial(case.infer, model) for model in (fused, case.ours, case.theirs)]
     runs += [partial(shuffled.infer, fused), partial(on_threads, 1, runs[0])]
     ours, unfused, theirs, disordered, alone = median_seconds(runs, repeats)
+    yield "Density of the activations", f"{case.density:.2f}"
     yield "Inference, fused", versus(ours, theirs)
     yield "Inference, not fused", versus(unfused, theirs)
     yield "Time with shuffled rows, fused", f"{disordered / ours:.2f}"

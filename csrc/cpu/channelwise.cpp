@@ -45,22 +45,40 @@ PairRows<T> pair_rows(const Pairs& pairs, Matrix<const T> input, T* output) {
   return {pairs.sources.data(), pairs.targets.data(), pairs.count, input, output};
 }
 
+// Calls `visit(entry, place)` for a weight's entries, where the kernels hold the weight by which
+// channel `c` reads channel `c ^ k` at [tap][k][c].
+template <class T, class Visit>
+void for_each_entry(Weight<T> weight, int threads, Visit visit) {
+  const i64 size = weight.inputs, channels = weight.groups * size;
+  parallel_for(channels, divide_up(4 * kRowGrain, weight.taps * size), threads,
+               [&](i64 begin, i64 end, int) {
+                 for (i64 c = begin; c < end; ++c) {
+                   for (i64 k = 0; k < size; ++k) {
+                     T* const taps = weight.at(c / size, c % size, c % size ^ k);
+                     for (i64 tap = 0; tap < weight.taps; ++tap) {
+                       visit(taps[tap * weight.tap_stride], (tap * size + k) * channels + c);
+                     }
+                   }
+                 }
+               });
+}
+
 }  // namespace
 
 template <class T>
-void depthwise_multiply(Matrix<const T> input, Weight<const T> weight, bool mirrored,
-                        Epilogue<T> epilogue, Matrix<const i32> table, Matrix<T> output,
-                        const Kernels<T>& kernels, int threads) {
+void narrow_groups_multiply(Matrix<const T> input, Weight<const T> weight, bool mirrored,
+                            Epilogue<T> epilogue, Matrix<const i32> table, Matrix<T> output,
+                            const Kernels<T>& kernels, int threads) {
   if (output.rows == 0) return;
-  const i64 channels = weight.groups;
-  const Buffer<T> factors(weight.taps * channels);
-  kernels.transpose(weight.data, weight.group_stride, weight.tap_stride, channels, weight.taps,
-                    factors.data(), channels);
+  const i64 size = weight.inputs, channels = weight.groups * size;
+  const Buffer<T> factors(weight.taps * size * channels);
+  for_each_entry(weight, threads, [&](const T& entry, i64 place) { factors[place] = entry; });
   for_each_tile(
       table, input.rows, output, kernels, threads,
       [&](const Pairs& pairs) {
         const i64 tap = mirrored ? weight.taps - 1 - pairs.tap : pairs.tap;
-        kernels.rows.add_scaled(pair_rows(pairs, input, output.data), &factors[tap * channels]);
+        kernels.rows.add_scaled(pair_rows(pairs, input, output.data),
+                                &factors[tap * size * channels], size);
       },
       Nothing{},
       [&](i64 begin, i64 end) {
@@ -72,10 +90,11 @@ void depthwise_multiply(Matrix<const T> input, Weight<const T> weight, bool mirr
 }
 
 template <class T>
-void depthwise_gradient(Matrix<const T> input, Matrix<const T> grad, Matrix<const i32> table,
-                        Weight<T> result, const Kernels<T>& kernels, int threads) {
+void narrow_groups_gradient(Matrix<const T> input, Matrix<const T> grad, Matrix<const i32> table,
+                            Weight<T> result, const Kernels<T>& kernels, int threads) {
   // Each slab of rows has sums of its own, which are added in a fixed order.
-  const i64 channels = result.groups, size = odd_lines<T>(result.taps * channels);
+  const i64 channels = result.groups * result.inputs, tap_size = result.inputs * channels;
+  const i64 size = odd_lines<T>(result.taps * tap_size);
   const i64 rows = tile_rows<T>(channels), slab_rows = std::max(grad.rows / (8 * threads), rows);
   std::vector<T> sums(divide_up(grad.rows, slab_rows) * size);
   parallel_for(grad.rows, slab_rows, threads, [&](i64 top, i64 bottom, int) {
@@ -85,15 +104,15 @@ void depthwise_gradient(Matrix<const T> input, Matrix<const T> grad, Matrix<cons
         pairs.count = 0;
         pairs.append(kernels.compact, table[tap], begin, std::min(begin + rows, bottom),
                      input.rows);
-        T* const own = &sums[top / slab_rows * size + tap * channels];
-        kernels.rows.add_products(pair_rows(pairs, input, own), grad.data);
+        T* const own = &sums[top / slab_rows * size + tap * tap_size];
+        kernels.rows.add_products(pair_rows(pairs, input, own), grad.data, result.inputs);
       }
     }
   });
-  parallel_each(result.taps * channels, threads, [&](i64 at) {
+  for_each_entry(result, threads, [&](T& entry, i64 place) {
     T total = 0;
-    for (std::size_t part = at; part < sums.size(); part += size) total += sums[part];
-    result.at(at % channels, 0, 0)[at / channels * result.tap_stride] = total;
+    for (std::size_t part = place; part < sums.size(); part += size) total += sums[part];
+    entry = total;
   });
 }
 
@@ -148,10 +167,10 @@ void weighted_gather(Matrix<const T> input, Matrix<const i32> table, const T* sh
 }
 
 #define SC_INSTANTIATE(T)                                                                          \
-  template void depthwise_multiply(Matrix<const T>, Weight<const T>, bool, Epilogue<T>,            \
-                                   Matrix<const i32>, Matrix<T>, const Kernels<T>&, int);          \
-  template void depthwise_gradient(Matrix<const T>, Matrix<const T>, Matrix<const i32>, Weight<T>, \
-                                   const Kernels<T>&, int);                                        \
+  template void narrow_groups_multiply(Matrix<const T>, Weight<const T>, bool, Epilogue<T>,        \
+                                       Matrix<const i32>, Matrix<T>, const Kernels<T>&, int);      \
+  template void narrow_groups_gradient(Matrix<const T>, Matrix<const T>, Matrix<const i32>,        \
+                                       Weight<T>, const Kernels<T>&, int);                         \
   template void gather_max(Matrix<const T>, Matrix<const i32>, Matrix<T>, i32*, const Kernels<T>&, \
                            int);                                                                   \
   template void max_pool_backward(Matrix<const T>, const i32*, Matrix<const i32>, Matrix<T>,       \

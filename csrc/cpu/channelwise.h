@@ -1,5 +1,5 @@
-// Primitives in which a channel meets only itself: depthwise convolution, pooling and
-// interpolation. Tables are as in convolution.h.
+// Primitives in which a channel meets only itself or a few others: convolution in narrow groups,
+// pooling and interpolation. Tables are as in convolution.h.
 #pragma once
 
 #include "matrix.h"
@@ -7,14 +7,14 @@
 
 namespace sparseconv {
 
-// gather_multiply and weight_gradient, for a weight with one input and one output per group.
+// gather_multiply and weight_gradient, for a weight that `has_narrow_groups`.
 template <class T>
-void depthwise_multiply(Matrix<const T> input, Weight<const T> weight, bool mirrored,
-                        Epilogue<T> epilogue, Matrix<const i32> table, Matrix<T> output,
-                        const Kernels<T>& kernels, int threads);
+void narrow_groups_multiply(Matrix<const T> input, Weight<const T> weight, bool mirrored,
+                            Epilogue<T> epilogue, Matrix<const i32> table, Matrix<T> output,
+                            const Kernels<T>& kernels, int threads);
 template <class T>
-void depthwise_gradient(Matrix<const T> input, Matrix<const T> grad, Matrix<const i32> table,
-                        Weight<T> result, const Kernels<T>& kernels, int threads);
+void narrow_groups_gradient(Matrix<const T> input, Matrix<const T> grad, Matrix<const i32> table,
+                            Weight<T> result, const Kernels<T>& kernels, int threads);
 
 // output[row][c] = the maximum over taps of input[table[tap][row]][c], and winners[row][c] = the
 // input row that has it, through the lowest tap. NaN is greatest. With no input, zero and kNoRow.

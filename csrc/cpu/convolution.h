@@ -44,6 +44,13 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* pac
                      Epilogue<S> epilogue, Table table, Output<S> output, const Kernels<S>& kernels,
                      int threads);
 
+// output[row] = the sum over taps of weight[:, :, :, tap].T @ grad[table[tap][row]], but zero where
+// `mask`, which is laid out as the output and may be the output, is +0. If leaving out those
+// entries would gain no time, it does nothing and returns false.
+bool masked_multiply(Matrix<const float> grad, Weight<const float> weight, bool mirrored,
+                     Table table, const float* mask, Matrix<float> output,
+                     const Kernels<float>& kernels, int threads);
+
 // result[:, :, :, tap] = the sum over rows of outer(grad[row], input[table[tap][row]]).
 // `result` has no gaps or overlaps, and its taps, its outputs or its inputs are innermost.
 template <class S, class T>

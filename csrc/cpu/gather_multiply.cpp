@@ -6,6 +6,7 @@
 
 #include "convolution.h"
 #include "packing.h"
+#include "skipping.h"
 
 namespace sparseconv {
 namespace {
@@ -90,11 +91,16 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* pac
   const Buffer<T> fresh(packed ? 0 : packs_late ? threads * weights_size : weights_size);
   if (!packed && !packs_late) pack(weight, fresh.data(), kernels, threads), packed = fresh.data();
 
-  const i64 channels = output.encoded.data ? strips * step : kMaxTileChannels;
+  const bool skips = !packs_late && should_skip_zeros(input, depth_step, panels, kernels);
+  const i64 channels = output.encoded.data ? strips * step
+                       : skips ? std::max(kMaxTileChannels, skipping_width(panels, kernels))
+                               : kMaxTileChannels;
   const Tiling tiles = packs_late ? Tiling{1, strips, output.rows}
                                   : tiling(packing, channels, depth, output.rows, threads);
   const i64 sums_stride = tiles.strips * step, sums_size = odd_lines<T>(tiles.rows * sums_stride);
   const Buffer<T> all_sums(threads * sums_size);
+  const i64 partial_size = skips ? odd_lines<T>(tiles.rows * kMaxSliceWidth) : 0;
+  const Buffer<T> partial(threads * partial_size);
   std::vector<char> zeroed(threads);  // Once is enough: storing a tile leaves its sums at zero.
 
   const auto compute_tile = [&](i64 tile, i64, int worker) {
@@ -121,14 +127,30 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* pac
     Pairs now(rows), next(rows);
     Lookahead lookahead;
     const auto multiply = [&] {
-      for (i64 s = 0; s < count && now.count; ++s) {
+      for (i64 s = 0, end; s < count && now.count; s = end) {
+        // Skipping takes all of a group's strips at once.
+        for (end = s + 1; skips && end < count && strip[end].group == strip[s].group;) ++end;
+        const i64 width = (end - s - 1) * step + strip[end - 1].width;
         const T* const words = input.data + strip[s].group * group_width + row_header(format);
         for (i64 done = 0; done < depth; done += depth_step) {
-          kernels.pair_product(
-              {words + done, input.columns, now.sources.data(), now.targets.data(), now.count,
-               panel(now.tap, strip[s]) + (panel_header(format) + done) * strip[s].width,
-               std::min(depth_step, depth - done), strip[s].width, sums + s * step, sums_stride},
-              lookahead);
+          const PairProduct<T> job{
+              words + done,
+              input.columns,
+              now.sources.data(),
+              now.targets.data(),
+              now.count,
+              panel(now.tap, strip[s]) + (panel_header(format) + done) * strip[s].width,
+              std::min(depth_step, depth - done),
+              width,
+              sums + s * step,
+              sums_stride};
+          if (skips) {
+            kernels.skipping.product(
+                {job, strip[s].width, step * packing.height, done, &partial[worker * partial_size]},
+                lookahead);
+          } else {
+            kernels.pair_product(job, lookahead);
+          }
         }
       }
     };

@@ -118,9 +118,9 @@ void convolve(const Array& features, const FiltersArgument& filters, const Optio
     }
 
     if constexpr (std::is_same_v<S, T>) {
-      if (weight.is_depthwise() && kernels.format == Format::kExact && !rules.order) {
-        return depthwise_multiply<T>(input, weight, mirrored, epilogue, rules, result, kernels,
-                                     threads);
+      if (weight.has_narrow_groups() && kernels.format == Format::kExact && !rules.order) {
+        return narrow_groups_multiply<T>(input, weight, mirrored, epilogue, rules, result, kernels,
+                                         threads);
       }
     }
     gather_multiply(input, weight,
@@ -179,6 +179,23 @@ void bind_products(nb::module_& module) {
     });
   });
 
+  // With no `mask`, the output starts as the mask.
+  define(module, "masked_multiply",
+         [](Array grad, Array weight, Array table, Optional order, bool mirrored, Optional mask,
+            Result output, Name simd, int threads) {
+           const Unlocked unlocked;
+           const auto filters = weight_view<const float>(weight);
+           const auto rules = table_view(table, order, filters.taps);
+           const auto result =
+               matrix<float>("output", output, rules.columns, filters.groups * filters.inputs);
+           const float* const given =
+               optional<const float>("mask", mask, {result.rows, result.columns});
+           return masked_multiply(
+               matrix<const float>("grad", grad, kAny, filters.groups * filters.outputs), filters,
+               mirrored, rules, mask ? given : result.data, result, simd_named(simd).float32,
+               threads);
+         });
+
   define(module, "weight_gradient",
          [](Array features, Array grad, Array table, Optional order, Result result, Name simd,
             int threads) {
@@ -193,8 +210,8 @@ void bind_products(nb::module_& module) {
              const auto grads =
                  matrix<const S>("grad", grad, rules.columns, filters.groups * filters.outputs);
              if constexpr (std::is_same_v<S, Sum<S>>) {
-               if (filters.is_depthwise() && !rules.order) {
-                 return depthwise_gradient(input, grads, rules, filters, kernels, threads);
+               if (filters.has_narrow_groups() && !rules.order) {
+                 return narrow_groups_gradient(input, grads, rules, filters, kernels, threads);
                }
              }
              weight_gradient(input, grads, rules, filters, kernels, threads);

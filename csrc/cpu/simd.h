@@ -56,6 +56,34 @@ struct PairProduct {
   i64 sums_stride;
 };
 
+// The same for panels that lie side by side, which are `width` wide in all. Each is `panel_width`
+// wide but perhaps the last. `panel` points to row `first_input` of the first of them.
+template <class T>
+struct SkippingProduct : PairProduct<T> {
+  i64 panel_width, panel_stride;
+  i64 first_input;
+  T* partial;  // room for [pairs, kMaxSliceWidth] sums, unless there is only one slice
+};
+
+// For each pair p: input[sources[p]][0:width] @ panels.T, in only those of the `depth` columns that
+// masks[targets[p]] has a bit for. They are added side by side to sums[targets[p]], which has room
+// for a multiple of four. The panels are as above, but all equally wide.
+struct MaskedProduct : PairProduct<float> {
+  i64 panel_width, panel_stride;
+  const u64* masks;
+};
+
+// Zeros are skipped in slices of the weights, which must stay in an L1 cache. A slice has a bit of
+// a mask for each of its inputs.
+constexpr i64 kSliceFloats = 6 << 10, kMinSliceDepth = 32, kMaxSliceDepth = 64;
+constexpr i64 kMinSliceVectors = 4, kMaxSliceWidth = 128;
+
+constexpr i64 slice_depth(i64 width) { return std::min(kSliceFloats / width, kMaxSliceDepth); }
+
+constexpr i64 slices_in(i64 depth, i64 width) {
+  return std::min(divide_up(depth, slice_depth(width)), depth / kMinSliceDepth);
+}
+
 // sums[0:channels] += input[0:depth, 0:channels].T @ panel
 template <class T>
 struct OuterProduct {
@@ -80,6 +108,7 @@ struct RowGather {
   i64 first, width;
   T* packed;
   i64 packed_stride;
+  i64 panels = 1, panel_stride = 0;  // Each further panel takes the next `width` channels.
 };
 
 struct Activation {
@@ -153,10 +182,12 @@ struct PairRows {
 
 template <class T>
 struct RowKernels {
-  void (*add_scaled)(PairRows<T>, const T* factors);  // output[t] += factors * input[s]
+  // output[t][c] += factors[k][c] * input[s][c ^ k], for each k below the size of a narrow group
+  void (*add_scaled)(PairRows<T>, const T* factors, i64 size);
   // output[t] += shares[columns[pair]] * input[s]
   void (*add_shares)(PairRows<T>, const T* shares, const i32* columns);
-  void (*add_products)(PairRows<T>, const T* others);  // output[0] += others[t] * input[s]
+  // output[k][c] += others[t][c] * input[s][c ^ k], likewise
+  void (*add_products)(PairRows<T>, const T* others, i64 size);
   // Where input[s] beats output[t], or winners[t] is kNoRow, they become input[s] and s.
   void (*keep_greater)(PairRows<T>, i32* winners);
   void (*add_won)(PairRows<T>, const i32* winners);  // output[t] += input[s] where winners[s] is t
@@ -182,6 +213,21 @@ struct NormKernels {
   void (*finish_gradient)(NormBlock<S>, const T* level, const T* slope, const S* grad, S* result);
 };
 
+// The kernels that skip an input's zeros. `product` is null for a format that has none.
+template <class S, class T = Sum<S>>
+struct ZeroSkipping {
+  void (*product)(const SkippingProduct<T>&, Lookahead&);
+  // As `gather_rows`, but transposed: `packed` has a row for each channel. Both of its sizes are
+  // rounded up to whole vectors.
+  void (*gather_columns)(const RowGather<S>&);
+  void (*masked_product)(const MaskedProduct&);
+  // masks[r] has a bit for each of matrix[rows[r]][first:first + width] that is not +0.
+  void (*find_masks)(Matrix<const float> matrix, const i32* rows, i64 count, i64 first, i64 width,
+                     u64* masks);
+  int max_vectors;   // of sums that it holds in registers
+  double load_time;  // of a vector, over that of a multiply-add
+};
+
 // One way to multiply rows that are stored as `S`, by one instruction.
 template <class S, class T = Sum<S>>
 struct Multiply {
@@ -195,6 +241,7 @@ struct Multiply {
   EncodeRow<S>* encode_row;
   // [inputs, width] weights as [words, width].
   void (*encode_panel)(const T* weights, i64 inputs, i64 width, T* words);
+  ZeroSkipping<S> skipping = {};
 };
 
 template <class S, class T = Sum<S>>

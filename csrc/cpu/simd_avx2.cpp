@@ -4,9 +4,9 @@
 #include "simd.h"
 
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx2,fma,popcnt"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx2,fma,popcnt,bmi"))), apply_to = function)
 #else
-#pragma GCC target("avx2,fma,popcnt")
+#pragma GCC target("avx2,fma,popcnt,bmi")
 #endif
 
 #include "simd_instructions.h"
@@ -41,7 +41,19 @@ static i64 compact_by_eight(const i32* entries, i64 begin, i64 end, u32 limit, i
   return count + compact_one_by_one(entries, begin, end, limit, kept + count, positions + count);
 }
 
-const SimdLevel kAvx2 = simd_level<32, 16>("avx2", compact_by_eight);
+// Narrowing with saturation keeps a word that is not zero from becoming zero.
+struct Avx2Masks {
+  static SC_INLINE u32 nonzero(const float* values) {
+    const __m256i low = _mm256_packs_epi32(__m256i(load<8>(values)), __m256i(load<8>(values + 8)));
+    const __m256i high =
+        _mm256_packs_epi32(__m256i(load<8>(values + 16)), __m256i(load<8>(values + 24)));
+    const __m256i bytes = _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high),
+                                                      _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    return ~_mm256_movemask_epi8(_mm256_cmpeq_epi8(bytes, _mm256_setzero_si256()));
+  }
+};
+
+const SimdLevel kAvx2 = simd_level<32, 16, Avx2Masks>("avx2", 1, compact_by_eight);
 const Multiply<float> kAvx2Bytes = multiply_by<float, 32, 16, BytesInSteps>();
 const Multiply<float> kAvx2Vnni = multiply_by<float, 32, 16, AvxVnni>();
 

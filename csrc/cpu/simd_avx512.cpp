@@ -4,10 +4,10 @@
 #include "simd.h"
 
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512vl,fma,popcnt"))), \
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512vl,fma,popcnt,bmi"))), \
                              apply_to = function)
 #else
-#pragma GCC target("avx512f,avx512bw,avx512vl,fma,popcnt")
+#pragma GCC target("avx512f,avx512bw,avx512vl,fma,popcnt,bmi")
 #endif
 
 #include "simd_amx.h"
@@ -31,7 +31,14 @@ static i64 compact_by_sixteen(const i32* entries, i64 begin, i64 end, u32 limit,
   return count;
 }
 
-const SimdLevel kAvx512 = simd_level<64, 32>("avx512", compact_by_sixteen);
+struct Avx512Masks {
+  static SC_INLINE u32 nonzero(const float* values) {
+    const __m512i low = __m512i(load<16>(values)), high = __m512i(load<16>(values + 16));
+    return _mm512_test_epi32_mask(low, low) | u32{_mm512_test_epi32_mask(high, high)} << 16;
+  }
+};
+
+const SimdLevel kAvx512 = simd_level<64, 32, Avx512Masks>("avx512", 1, compact_by_sixteen);
 const Multiply<float> kAvx512Bytes = multiply_by<float, 64, 32, BytesInSteps>();
 const Multiply<float> kAvx512Vnni = multiply_by<float, 64, 32, Avx512Vnni>();
 const PairMultiplies kAvx512Bf16 = pair_multiplies<64, 32, Avx512Bf16>();

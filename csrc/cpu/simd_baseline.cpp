@@ -18,9 +18,10 @@ i64 compact_one_by_one(const i32* entries, i64 begin, i64 end, u32 limit, i32* k
 }
 
 #ifdef __aarch64__
-const SimdLevel kBaseline = simd_level<16, 32>("neon");
+// The larger Arm cores do four multiply-adds in a cycle, but only three loads.
+const SimdLevel kBaseline = simd_level<16, 32>("neon", 4.0 / 3);
 #else
-const SimdLevel kBaseline = simd_level<16, 16>("baseline");
+const SimdLevel kBaseline = simd_level<16, 16>("baseline", 1);
 #endif
 
 const Multiply<float> kEmulatedBytes = multiply_by<float, 16, 16, Emulated<Format::kBytes>>();

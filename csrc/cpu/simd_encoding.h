@@ -55,21 +55,45 @@ struct Encoding {
       return job.rows[index] * job.matrix.columns + job.first;
     };
     constexpr i64 kRows = Kind == Format::kPairs ? 2 : 1;
-    T* to = job.packed;
-    for (i64 index = 0; index < job.count; index += kRows, to += job.packed_stride) {
-      const i64 start = start_of(index);
-      const i64 second = kRows == 2 && index + 1 < job.count ? start_of(index + 1) : size;
-      i64 at = 0;
-      if (kRows == 1 && start + width <= size) {
-        for (; at < width; at += Lanes)
+    for (i64 index = 0; index < job.count; index += kRows) {
+      i64 start = start_of(index);
+      i64 second = kRows == 2 && index + 1 < job.count ? start_of(index + 1) : size;
+      T* to = job.packed + index / kRows * job.packed_stride;
+      const bool is_plain = kRows == 1 && start + job.panels * width <= size;
+      for (i64 panel = 0; panel < job.panels; ++panel) {
+        for (i64 at = 0; is_plain && at < width; at += Lanes) {
           store<Lanes>(to + at, load<Lanes>(job.matrix.data + start + at));
-      }
-      for (; at < width; at += Lanes) {
-        Floats words = load_within(job.matrix.data, start + at, size);
-        if constexpr (kRows == 2) {
-          words = Floats(Bits(words) >> 16 | Bits(load_within(job.matrix.data, second + at, size)));
         }
-        store<Lanes>(to + at, words);
+        for (i64 at = 0; !is_plain && at < width; at += Lanes) {
+          Floats words = load_within(job.matrix.data, start + at, size);
+          if constexpr (kRows == 2) {
+            words =
+                Floats(Bits(words) >> 16 | Bits(load_within(job.matrix.data, second + at, size)));
+          }
+          store<Lanes>(to + at, words);
+        }
+        start += width, second += width, to += job.panel_stride;
+      }
+    }
+  }
+
+  static void gather_columns(const RowGather<S>& shared) {
+    const RowGather<S> job = shared;
+    const i64 size = job.matrix.rows * job.matrix.columns;
+    for (i64 index = 0; index < job.count; index += Lanes) {
+      i64 starts[Lanes];
+      SC_UNROLL for (int r = 0; r < Lanes; ++r) {
+        starts[r] = job.rows[std::min(index + r, job.count - 1)] * job.matrix.columns + job.first;
+      }
+      for (i64 at = 0; at < job.width; at += Lanes) {
+        Floats square[Lanes];
+        SC_UNROLL for (int r = 0; r < Lanes; ++r) {
+          square[r] = load_within(job.matrix.data, starts[r] + at, size);
+        }
+        transpose_vectors<Lanes, T>(square);
+        T* const to = job.packed + at * job.packed_stride + index;
+        SC_UNROLL for (int r = 0; r < Lanes; ++r)
+            store<Lanes>(to + r * job.packed_stride, square[r]);
       }
     }
   }

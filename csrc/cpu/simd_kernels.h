@@ -6,6 +6,7 @@
 #include "simd_multiply.h"
 #include "simd_norm.h"
 #include "simd_rows.h"
+#include "simd_skipping.h"
 
 namespace sparseconv {
 namespace {
@@ -102,25 +103,30 @@ void transpose(const T* from, i64 from_stride, i64 step, i64 rows, i64 columns, 
   }
 }
 
-template <class S, int VectorBytes, int Registers>
-constexpr Kernels<S> kernels_for(Compact* compact) {
+template <class S, int VectorBytes, int Registers,
+          class Masks = PortableMasks<VectorBytes / sizeof(float)>>
+constexpr Kernels<S> kernels_for(Compact* compact, double load_time) {
   using T = Sum<S>;
   constexpr int kLanes = VectorBytes / sizeof(T);
   constexpr Format kFormat = std::is_same_v<S, T> ? Format::kExact : Format::kRounded;
-  return {multiply_by<S, VectorBytes, Registers, MultiplyAdd, kFormat>(),
-          store_rows<kLanes, S>,
-          finish_rows<kLanes, S>,
-          transpose<kLanes, T>,
-          compact,
-          RowLoops<T>::kKernels,
-          NormLoops<S>::kKernels};
+  Multiply<S> multiply = multiply_by<S, VectorBytes, Registers, MultiplyAdd, kFormat>();
+  if constexpr (std::is_same_v<T, float>) {
+    using Loops = SkippingLoops<kLanes, Registers, Masks>;
+    multiply.skipping = {Loops::product,        Encoding<S, kLanes, kFormat>::gather_columns,
+                         Loops::masked_product, Loops::find_masks,
+                         Loops::kMaxVectors,    load_time};
+  }
+  return {multiply, store_rows<kLanes, S>,         finish_rows<kLanes, S>, transpose<kLanes, T>,
+          compact,  RowLoops<T, kLanes>::kKernels, NormLoops<S>::kKernels};
 }
 
-template <int VectorBytes, int Registers>
-constexpr SimdLevel simd_level(const char* name, Compact* compact = compact_one_by_one) {
-  return {name, kernels_for<float, VectorBytes, Registers>(compact),
-          kernels_for<double, VectorBytes, Registers>(compact),
-          kernels_for<BFloat16, VectorBytes, Registers>(compact)};
+// `load_time` is that of `ZeroSkipping`.
+template <int VectorBytes, int Registers, class Masks = PortableMasks<VectorBytes / sizeof(float)>>
+constexpr SimdLevel simd_level(const char* name, double load_time,
+                               Compact* compact = compact_one_by_one) {
+  return {name, kernels_for<float, VectorBytes, Registers, Masks>(compact, load_time),
+          kernels_for<double, VectorBytes, Registers, Masks>(compact, load_time),
+          kernels_for<BFloat16, VectorBytes, Registers, Masks>(compact, load_time)};
 }
 
 }  // namespace

@@ -45,7 +45,8 @@ void add_extensions(std::vector<SimdLevel>& levels) {
   const Page basic(1), extended(7), recent(7, 1);
 
   if (!has_all(saved_registers(), kAvxRegisters)) return;
-  if (!has_all(basic.c, bit_AVX | bit_FMA | bit_POPCNT) || !(extended.b & bit_AVX2)) return;
+  if (!has_all(basic.c, bit_AVX | bit_FMA | bit_POPCNT)) return;
+  if (!has_all(extended.b, bit_AVX2 | bit_BMI)) return;
   levels.push_back(with(kAvx2, "avx2", kAvx2Bytes));
   if (recent.a & bit_AVXVNNI) levels.push_back(with(kAvx2, "avx2+vnni", kAvx2Vnni));
 

@@ -8,7 +8,7 @@
 namespace sparseconv {
 namespace {
 
-#define SC_UNROLL _Pragma("GCC unroll 16")
+#define SC_UNROLL _Pragma("GCC unroll 24")
 #define SC_INLINE inline __attribute__((always_inline))
 
 template <class T, int Lanes>
@@ -104,17 +104,23 @@ SC_INLINE void transpose_runs(Vector<T, Side>* rows) {
 }
 
 // Shuffles are fastest within 16 bytes. So this transposes each small square of that width, and
-// then moves those whole. Rows from `height` on are taken as zeros.
+// then moves those whole.
+template <int Side, class T>
+SC_INLINE void transpose_vectors(Vector<T, Side>* rows) {
+  constexpr int kSmall = std::min<int>(Side, 16 / sizeof(T));
+  SC_UNROLL for (int r = 0; r < Side; r += kSmall) transpose_runs<1, kSmall, Side, T>(rows + r);
+  SC_UNROLL for (int r = 0; r < kSmall; ++r) transpose_runs<kSmall, Side, Side, T>(rows + r);
+}
+
+// Rows from `height` on are taken as zeros.
 template <int Side, class T>
 SC_INLINE void transpose_square(const T* from, i64 from_stride, T* to, i64 to_stride,
                                 i64 height = Side) {
-  constexpr int kSmall = std::min<int>(Side, 16 / sizeof(T));
   Vector<T, Side> rows[Side];
   SC_UNROLL for (int r = 0; r < Side; ++r) {
     rows[r] = r < height ? load<Side>(from + r * from_stride) : Vector<T, Side>{};
   }
-  SC_UNROLL for (int r = 0; r < Side; r += kSmall) transpose_runs<1, kSmall, Side, T>(rows + r);
-  SC_UNROLL for (int r = 0; r < kSmall; ++r) transpose_runs<kSmall, Side, Side, T>(rows + r);
+  transpose_vectors<Side, T>(rows);
   SC_UNROLL for (int r = 0; r < Side; ++r) store<Side>(to + r * to_stride, rows[r]);
 }
 
@@ -126,6 +132,42 @@ SC_INLINE u32 greatest(Vector<u32, Lanes> words) {
     const auto low = pick<0, 1>(words, EachLane<Lanes / 2>{});
     const auto high = pick<Lanes / 2, 1>(words, EachLane<Lanes / 2>{});
     return greatest<Lanes / 2>(low > high ? low : high);
+  }
+}
+
+// Adds the halves of a vector until it has `Left` lanes.
+template <int Left, int Lanes, class T>
+SC_INLINE Vector<T, Left> folded(Vector<T, Lanes> values) {
+  if constexpr (Lanes == Left) {
+    return values;
+  } else {
+    return folded<Left, Lanes / 2, T>(pick<0, 1>(values, EachLane<Lanes / 2>{}) +
+                                      pick<Lanes / 2, 1>(values, EachLane<Lanes / 2>{}));
+  }
+}
+
+template <int Run, int Lanes>
+SC_INLINE Vector<float, Lanes> zipped_sum(Vector<float, Lanes> one, Vector<float, Lanes> other) {
+  return zip<0, Run, 4>(one, other, EachLane<Lanes>{}) +
+         zip<1, Run, 4>(one, other, EachLane<Lanes>{});
+}
+
+// The sum of each of four vectors' lanes.
+template <int Lanes>
+SC_INLINE Vector<float, 4> four_totals(const Vector<float, Lanes>* four) {
+  const auto low = zipped_sum<1, Lanes>(four[0], four[1]),
+             high = zipped_sum<1, Lanes>(four[2], four[3]);
+  return folded<4, Lanes, float>(zipped_sum<2, Lanes>(low, high));
+}
+
+// The bits that any lane has.
+template <int Lanes>
+SC_INLINE u32 any_bits(Vector<u32, Lanes> words) {
+  if constexpr (Lanes == 2) {
+    return words[0] | words[1];
+  } else {
+    return any_bits<Lanes / 2>(pick<0, 1>(words, EachLane<Lanes / 2>{}) |
+                               pick<Lanes / 2, 1>(words, EachLane<Lanes / 2>{}));
   }
 }
 

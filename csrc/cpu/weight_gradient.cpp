@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "convolution.h"
+#include "skipping.h"
 #include "tiling.h"
 
 namespace sparseconv {
@@ -15,7 +16,7 @@ namespace {
 
 constexpr i64 kChunkBytes = 16 << 10;  // one panel of a chunk: half of a small L1 cache
 constexpr i64 kMaxChunk = 128;
-constexpr i64 kSumsBytes = 256 << 10;  // the sums of one task: well within an L2 cache
+constexpr i64 kSumsBytes = 512 << 10;  // the sums of one task: in an L2 cache
 constexpr i64 kMinSlabRows = 512;      // the least that pays for a slab's own sums
 constexpr i64 kTasksPerThread = 3;
 constexpr i64 kLeadRows = 256;  // how far one tap may run ahead of the others
@@ -78,26 +79,72 @@ struct Gradient {
   Matrix<const S> input, grad;
   Table table;
   const Kernels<S>& kernels;
+  bool skips;  // the input's zeros
 
   i64 chunk(const Sums<T>& layout) const {
+    if (skips) return slice_depth(skipping_width(layout.panels, kernels));
     const i64 words = kChunkBytes / sizeof(T) / layout.panels.step;
     return std::min(words * word_channels(kernels.format), kMaxChunk);
   }
 
   // The scratch memory that `add_up` needs.
   i64 dense_size(const Sums<T>& layout) const {
-    const i64 row = odd_lines<T>(layout.result.inputs) + layout.panels.step;
-    return odd_lines<T>((kMaxChunk + kScanRows) * row);
+    return inputs_size(layout) +
+           odd_lines<T>(kMaxChunk * std::max(layout.panels.step, kMaxSliceWidth));
+  }
+
+  i64 inputs_size(const Sums<T>& layout) const {
+    return kMaxChunk * odd_lines<T>(layout.result.inputs);
+  }
+
+  // Adds the products of a chunk's pairs to one group's sums.
+  void multiply(const Sums<T>& layout, const Pairs& pairs, i64 group, T* sums, T* dense,
+                Lookahead& lookahead) const {
+    const Panels& panels = layout.panels;
+    const i64 channels = layout.result.inputs, stride = odd_lines<T>(channels);
+    T *const inputs = dense, *const panel = dense + inputs_size(layout);
+    kernels.gather_rows({input, pairs.sources.data(), pairs.count,
+                         layout.first_input + group * channels, channels, inputs, stride});
+    for (i64 first = 0; first < panels.padded; first += panels.step) {
+      const i64 width = panels.width(first);
+      kernels.gather_rows({grad, pairs.targets.data(), pairs.count,
+                           layout.first_output + group * layout.result.outputs + first, width,
+                           panel, width});
+      kernels.outer_product({inputs, stride, channels, panel, depth_of(pairs.count, kernels.format),
+                             width, sums + first, panels.padded},
+                            lookahead);
+    }
+  }
+
+  // The same as a product that skips zeros, whose rows are the input's channels. `each_channel`
+  // numbers those from zero.
+  void multiply_nonzero(const Sums<T>& layout, const Pairs& pairs, i64 group, T* sums, T* dense,
+                        const i32* each_channel, Lookahead& lookahead) const {
+    const Panels& panels = layout.panels;
+    const i64 channels = layout.result.inputs, panel_stride = kMaxSliceDepth * panels.step;
+    const i64 at_once = skipping_width(panels, kernels);
+    T *const columns = dense, *const panel = dense + inputs_size(layout);
+    kernels.skipping.gather_columns({input, pairs.sources.data(), pairs.count,
+                                     layout.first_input + group * channels, channels, columns,
+                                     kMaxSliceDepth});
+    for (i64 first = 0, width; first < panels.padded; first += width) {
+      const i64 step = panels.width(first), count = std::min(at_once, panels.padded - first) / step;
+      width = count * step;
+      kernels.gather_rows({grad, pairs.targets.data(), pairs.count,
+                           layout.first_output + group * layout.result.outputs + first, step, panel,
+                           step, count, panel_stride});
+      const PairProduct<T> job{columns, kMaxSliceDepth, each_channel, each_channel, channels,
+                               panel,   pairs.count,    width,        sums + first, panels.padded};
+      kernels.skipping.product({job, step, panel_stride, 0, nullptr}, lookahead);
+    }
   }
 
   // Sets the sums of some taps to those over some rows. `sums` is where the first tap's begin.
   void add_up(const Sums<T>& layout, Range taps, Range rows, T* sums, T* dense) const {
-    const Weight<T>& result = layout.result;
-    const Panels& panels = layout.panels;
-    const i64 full = chunk(layout), room = full + kScanRows,
-              inputs_stride = odd_lines<T>(result.inputs);
+    const i64 full = chunk(layout), room = full + kScanRows;
     std::fill_n(sums, (taps.end - taps.begin) * layout.tap_size, T{0});
-    T *const inputs = dense, *const panel = inputs + room * inputs_stride;
+    std::vector<i32> each_channel(skips ? layout.result.inputs : 0);
+    std::iota(each_channel.begin(), each_channel.end(), 0);
     Pairs now(room), next(room);
     const bool fetches = grad.rows > kFewRows;
     RowFetcher<S> input_fetcher(input), grad_fetcher(grad);
@@ -113,21 +160,10 @@ struct Gradient {
         input_fetcher.add(next.sources.data(), next.count, lookahead);
         grad_fetcher.add(next.targets.data(), next.count, lookahead);
       }
-      for (i64 group = 0; group < result.groups && now.count; ++group) {
-        kernels.gather_rows({input, now.sources.data(), now.count,
-                             layout.first_input + group * result.inputs, result.inputs, inputs,
-                             inputs_stride});
-        for (i64 first = 0; first < panels.padded; first += panels.step) {
-          const i64 width = panels.width(first);
-          kernels.gather_rows({grad, now.targets.data(), now.count,
-                               layout.first_output + group * result.outputs + first, width, panel,
-                               width});
-          kernels.outer_product(
-              {inputs, inputs_stride, result.inputs, panel, depth_of(now.count, kernels.format),
-               width, sums + now.tap * layout.tap_size + layout.start(group, 0) + first,
-               panels.padded},
-              lookahead);
-        }
+      for (i64 group = 0; group < layout.result.groups && now.count; ++group) {
+        T* const own = sums + now.tap * layout.tap_size + layout.start(group, 0);
+        skips ? multiply_nonzero(layout, now, group, own, dense, each_channel.data(), lookahead)
+              : multiply(layout, now, group, own, dense, lookahead);
       }
       std::swap(now, next);
       next.count = 0;
@@ -143,6 +179,7 @@ struct Gradient {
             next.append(kernels.compact, table[taps.begin + tap], cursor,
                         std::min(cursor + kScanRows, rows.end), input.rows);
           }
+          if (next.count > full) cursor = next.targets[next.count = full];
         }
       }
     }
@@ -233,16 +270,19 @@ struct Gradient {
 template <class S, class T>
 void weight_gradient(Matrix<const S> input, Matrix<const S> grad, Table table, Weight<T> result,
                      const Kernels<S>& kernels, int threads) {
-  const Gradient<S> gradient{input, grad, table, kernels};
   const i64 outputs = Panels(result.outputs, kernels).step;
   const i64 fitting =
       kBlockBytes / sizeof(T) / result.taps / outputs / kWrittenInputs * kWrittenInputs;
   const i64 inputs = round_up(even_part(result.inputs, fitting), kWrittenInputs);
   const i64 blocks = divide_up(result.inputs, inputs) * divide_up(result.outputs, outputs);
   if (grad.rows <= kFewRows && result.groups == 1 && fitting > 0 && blocks >= threads) {
-    return gradient.by_blocks(result, inputs, outputs, threads);
+    return Gradient<S>{input, grad, table, kernels, false}.by_blocks(result, inputs, outputs,
+                                                                     threads);
   }
-  gradient.by_slabs(result, threads);
+  const bool skips = result.inputs >= kMinSliceDepth &&
+                     should_skip_zeros(input, slice_depth(kMaxSliceWidth),
+                                       Panels(result.outputs, kernels), kernels);
+  Gradient<S>{input, grad, table, kernels, skips}.by_slabs(result, threads);
 }
 
 template void weight_gradient(Matrix<const float>, Matrix<const float>, Table, Weight<float>,

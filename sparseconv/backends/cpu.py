@@ -12,6 +12,7 @@ from . import reference
 from .cpu_convolution import join_quantized as join_quantized
 from .cpu_convolution import prepare_convolution as prepare_convolution
 from .cpu_convolution import readable_bias
+from .cpu_passes import MIN_MASKED_CHANNELS, MaskingPasses
 from .cpu_sites import distinct as distinct
 from .cpu_sites import extent as extent
 from .cpu_sites import hash_grid as hash_grid
@@ -26,6 +27,7 @@ from .interface import FixedNorm, Running
 from .locality import in_working_order
 from .native import STORED, call, contiguous, module, wide_rows
 from .native import empty as empty
+from .passes import ConvolutionPasses
 from .precision import EXACT
 
 SIMD_LEVELS: list[str] = module.simd_levels
@@ -38,12 +40,17 @@ _NORM_TYPES = {(dtype, torch.promote_types(dtype, torch.float32)) for dtype in S
 
 moments, pool_moments = reference.moments, reference.pool_moments
 norm_sums, norm_input_gradient = reference.norm_sums, reference.norm_input_gradient
-specialize_convolution = reference.specialize_convolution
 specialize_norm = reference.specialize_norm
 
 
 def settings() -> str:
     return SIMD
+
+
+def specialize_convolution(passes: ConvolutionPasses) -> ConvolutionPasses:
+    groups, outputs, inputs, _ = passes.filters.shape
+    is_wide = groups == 1 and min(outputs, inputs) >= MIN_MASKED_CHANNELS
+    return MaskingPasses(passes, SIMD) if is_wide else passes
 
 
 def narrow_instruction(precision: str) -> str:
@@ -75,9 +82,9 @@ def gather_multiply(
     mirrored: bool,
     cache: TableCache | None = None,
 ) -> Tensor:
-    groups, outputs, inputs, _ = shape = weight.shape
+    groups, outputs, _, _ = shape = weight.shape
     dtype = features.dtype
-    stored = stored_type(dtype, outputs, inputs)
+    stored = stored_type(dtype, shape)
     # These two have the fields of a `Filters` and an `Epilogue`, which take longer to make.
     filters = readable_weight(weight, dtype, stored), STORED[stored], SIMD, None, None, None
     epilogue = None if bias is None else readable_bias(bias, dtype), None, None
@@ -100,7 +107,8 @@ def weight_gradient(
     if groups < 1:
         raise ValueError(f"groups must be at least 1, but is {groups}")
     outputs, inputs, dtype = grad.shape[1] // groups, features.shape[1] // groups, features.dtype
-    shape, stored = (groups, outputs, inputs, table.shape[0]), stored_type(dtype, outputs, inputs)
+    shape = groups, outputs, inputs, table.shape[0]
+    stored = stored_type(dtype, shape)
     rows, grad = contiguous(features, stored), contiguous(grad, stored)
     sums = torch.float64 if stored == torch.float64 else torch.float32
     result = reference.laid_out(functools.partial(empty, rows, dtype=sums), shape, layout)

@@ -5,6 +5,7 @@ precision.
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -56,8 +57,7 @@ class Weight:
     def __init__(
         self, source: Tensor, dtype: torch.dtype, precision: str, packs: bool, simd: str
     ) -> None:
-        _, outputs, inputs, _ = source.shape
-        self.dtype, self.stored = dtype, stored_type(dtype, outputs, inputs)
+        self.dtype, self.stored = dtype, stored_type(dtype, source.shape)
         precision = precision_for(precision, source.shape, dtype)
         is_quantized = precision != EXACT and instruction(f"as {precision}", simd)
         self._arithmetic = f"as {precision}" if is_quantized else STORED[self.stored]
@@ -66,10 +66,8 @@ class Weight:
         is_read_in_place = self._arithmetic != "as int8" and not _is_converted(
             source, dtype, self.stored
         )
-        is_depthwise = outputs == inputs == 1  # Its kernel reads no packed weight.
-        self.filters = (
-            self.make_filters(packs and not is_depthwise) if packs or is_read_in_place else None
-        )
+        reads_packed = packs and not has_narrow_groups(source.shape)
+        self.filters = self.make_filters(reads_packed) if packs or is_read_in_place else None
         self.input_format = self.filters and _input_format(self.filters)
 
     def make_filters(self, packs: bool = False) -> Filters:
@@ -91,9 +89,15 @@ def instruction(arithmetic: str, simd: str) -> str:
     return call(module.instruction, arithmetic, simd)
 
 
-def stored_type(dtype: torch.dtype, outputs: int, inputs: int) -> torch.dtype:
-    """The type in which the kernels take features, for filters with so many channels a group."""
-    is_taken = dtype in (WIDE if outputs == inputs == 1 else STORED)
+def has_narrow_groups(shape: Sequence[int]) -> bool:
+    """Whether filters of this shape go to the kernels of csrc/cpu/channelwise.h."""
+    groups, outputs, inputs, _ = shape
+    return outputs == inputs and inputs in (1, 2, 4, 8) and (groups > 1 or inputs == 1)
+
+
+def stored_type(dtype: torch.dtype, shape: Sequence[int]) -> torch.dtype:
+    """The type in which the kernels take features, for filters of this shape."""
+    is_taken = dtype in WIDE or (dtype in STORED and not has_narrow_groups(shape))
     return dtype if is_taken else torch.float32
 
 

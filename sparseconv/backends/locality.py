@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..cache import TableCache
+from .cpu_weights import has_narrow_groups
 
 _CACHED_BYTES = 1 << 20  # A matrix up to this size is near at hand in any order.
 _CACHED_INT8 = 8 << 20  # Its layers are so quick that finding an order pays only past this.
@@ -23,12 +24,10 @@ def in_working_order(
 
     `shape` is that of the filters.
     """
-    groups, outputs, inputs, _ = shape
+    groups, _, inputs, _ = shape
     count = table.shape[1] * groups * inputs
-    is_large = (
-        count > _CACHED_INT8 if in_int8 else count * 4 > _CACHED_BYTES
-    ) and outputs * inputs > 1
-    if is_large and cache is not None and cache.sites is not None:
+    is_large = count > _CACHED_INT8 if in_int8 else count * 4 > _CACHED_BYTES
+    if is_large and cache is not None and cache.sites is not None and not has_narrow_groups(shape):
         order = (cache.sites_cache or cache).get("order", _order, cache.sites)
         if order is not None:
             return cache.get("reordered", _reordered, table, order)

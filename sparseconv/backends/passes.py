@@ -54,6 +54,15 @@ class ConvolutionPasses:
             grad, filters.transpose(1, 2), None, back.table, back.mirrored, back.cache
         )
 
+    def masked_input_gradient(
+        self, grad: Tensor, rulebook: Rulebook, mask: Tensor, overwrite: bool
+    ) -> Tensor | None:
+        """The input's gradient with zeros where `mask` has them, or None if that is no faster.
+
+        With `overwrite`, the result may take the memory of `mask`.
+        """
+        return None
+
     def weight_gradient(self, features: Tensor, grad: Tensor, rulebook: Rulebook) -> Tensor:
         """It has the shape of `weight`."""
         groups, wide = self.filters.shape[0], self.filters.dtype != grad.dtype
@@ -100,7 +109,7 @@ class TrainingBackend(Backend, Protocol):
     """What every backend has beside the primitives."""
 
     def specialize_convolution(self, passes: ConvolutionPasses) -> ConvolutionPasses:
-        """Passes with the same results and less work for the host, or else the same passes."""
+        """Passes with the same results and less work, or else the same passes."""
 
     def specialize_norm(self, passes: NormPasses) -> NormPasses:
         """As `specialize_convolution`."""

@@ -13,7 +13,7 @@ from ..ops.norm import is_cheap_to_recompute
 from ..ops.registry import is_eager, needs_derivative
 from ..torch_private import autocast_state, has_saved_tensor_hooks, is_profiling
 from .executor import Step
-from .graph import NOTHING
+from .graph import NOTHING, Value
 from .packing import stop_packing
 from .steps import FusedConcatenation, FusedConvolution, FusedNorm
 from .training import training_step
@@ -54,14 +54,38 @@ def prepare_steps(steps: list[Step], conditions: Conditions) -> list[Step]:
             checks_operands = not {step.input, step.other} <= known
             fused[index] = _with_weight(step.fused, conditions, checks_operands)
 
-    for index in range(len(steps)):
+    rectified = _private_relu_outputs(steps)
+    for index, step in enumerate(steps):
         if fused[index] is not None:
-            _prepare_output(steps, fused, index, conditions)
+            _prepare_output(steps, fused, index, conditions, step.input in rectified)
     return [step._replace(fused=each) for step, each in zip(steps, fused, strict=True)]
 
 
+def _private_relu_outputs(steps: list[Step]) -> set[Value]:
+    """The values whose gradient matters only where they are not zero.
+
+    Those are outputs of ReLUs, and concatenations of such, that nothing but these steps can see.
+    Skipping part of a gradient changes its rounding, as the batch's density decides. So only a ReLU
+    after a norm by the batch's statistics counts, whose samples depend on each other already.
+    """
+    released = {value for step in steps for value in step.released}
+    called = [node for step in steps if step.fused is None for node in step.nodes]
+    private, found = released - {value for node in called for value in node.inputs}, set[Value]()
+    for step in steps:
+        fused = step.fused
+        if isinstance(fused, FusedConcatenation):
+            is_rectified = {step.input, step.other} <= found
+        else:
+            is_rectified = bool(
+                fused and fused.activation == RELU and fused.norm and fused.norm.by_batch
+            )
+        if is_rectified and step.output in private:
+            found.add(step.output)
+    return found
+
+
 def _prepare_output(
-    steps: list[Step], fused: list[Any], index: int, conditions: Conditions
+    steps: list[Step], fused: list[Any], index: int, conditions: Conditions, follows_relu: bool
 ) -> None:
     """Chooses one step's side output for its readers, and updates both sides in `fused`."""
     own, (readers, is_private) = fused[index], _convolutions_reading(steps, index)
@@ -82,7 +106,7 @@ def _prepare_output(
     keeps_floats |= any(fused[each].convolution.needs_floats for each in quantized)
     if isinstance(own, FusedConvolution):
         own = _with_kernel(own, conditions, format, keeps_floats)
-        fused[index] = _with_training(own, conditions, is_recomputed)
+        fused[index] = _with_training(own, conditions, is_recomputed, follows_relu)
     elif first is not None and not keeps_floats:
         fused[index] = FusedConcatenation(format, first.inputs, first.device)
     for each in quantized:
@@ -163,7 +187,7 @@ def _with_kernel(
 
 
 def _with_training(
-    step: FusedConvolution, conditions: Conditions, is_recomputed: bool
+    step: FusedConvolution, conditions: Conditions, is_recomputed: bool, follows_relu: bool
 ) -> FusedConvolution:
     if not (conditions.fuses_backward and step.needs_no_copy):
         return step
@@ -173,7 +197,8 @@ def _with_training(
         norm = None  # It runs after the node, on operators.
     options = step.activation == RELU, is_recomputed and step.activation in (None, RELU)
     backend = _backend(step, conditions)
-    return step._replace(training=training_step(backend, step.convolution, norm, *options))
+    training = training_step(backend, step.convolution, norm, *options, follows_relu)
+    return step._replace(training=training)
 
 
 def _backend(step: FusedConvolution, conditions: Conditions) -> Any:

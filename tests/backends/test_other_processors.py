@@ -9,7 +9,8 @@ import pytest
 from platforms import IS_WINDOWS
 
 ROOT = Path(__file__).parents[2]
-PARTS = "gather_multiply packing weight_gradient norm memory system sites distinct simd_baseline"
+PARTS = "gather_multiply masked_multiply packing weight_gradient norm memory system sites distinct"
+PARTS += " simd_baseline"
 
 
 def built(folder, compiler, flags, parts=PARTS):

@@ -56,12 +56,38 @@ std::vector<float> int8_rows(i64 rows, i64 channels) {
   return values;
 }
 
+// The input gradient of a layer with one tap, where `mask` is not zero.
+void check_masked(const Kernels<float>& kernels, const std::vector<float>& mask, i64 inputs,
+                  i64 outputs) {
+  const i64 rows = mask.size() / inputs;
+  const auto w = integers(outputs * inputs, -64, 64), grad = integers(rows * outputs, -3, 3);
+  std::vector<double> exact(mask.size());
+  for (i64 at = 0; at < rows * inputs; ++at) {
+    for (i64 o = 0; o < outputs && mask[at] != 0; ++o) {
+      exact[at] += w[o * inputs + at % inputs] * grad[at / inputs * outputs + o];
+    }
+  }
+  std::vector<float> result(mask.size(), NAN);
+  masked_multiply({grad.data(), rows, outputs}, {w.data(), 1, outputs, inputs, 1, 0, inputs, 1, 1},
+                  false, {{nullptr, 1, rows}, nullptr}, mask.data(), {result.data(), rows, inputs},
+                  kernels, kThreads);
+  compare("masked_multiply", result, exact);
+}
+
+// Sets about seven in eight values to zero, which is enough for any instruction set to skip them.
+std::vector<float> mostly_zeros(std::vector<float> values) {
+  for (float& value : values) value = generator() % 8 ? 0 : value;
+  return values;
+}
+
 template <class S>
-void check_convolution(const Kernels<S>& kernels, i64 rows, i64 inputs, i64 outputs) {
+void check_convolution(const Kernels<S>& kernels, i64 rows, i64 inputs, i64 outputs,
+                       bool is_sparse = false) {
   constexpr i64 kTaps = 3;
   std::vector<i32> entries(kTaps * rows);
   for (i32& entry : entries) entry = generator() % 2 ? generator() % rows : kNoRow;
-  const auto x = int8_rows(rows, inputs), grad = integers(rows * outputs, -3, 3);
+  const auto x = is_sparse ? mostly_zeros(int8_rows(rows, inputs)) : int8_rows(rows, inputs);
+  const auto grad = integers(rows * outputs, -3, 3);
   const auto w = integers(outputs * inputs * kTaps, -64, 64), bias = integers(outputs, -9, 9);
   std::vector<double> y(grad.begin(), grad.end()), dw(w.size());
   for (i64 row = 0; row < rows; ++row) {
@@ -108,6 +134,9 @@ void check_multiply(const char* name, const Kernels<S>& kernels) {
     check_convolution(kernels, 30, 270, outputs);
   }
   for (const i64 outputs : {7, 33, 64}) check_convolution(kernels, 1100, least + 8, outputs);
+  for (const i64 outputs : {24, 70, 96, 128}) {
+    if (kernels.skipping.product) check_convolution(kernels, 1030, 70, outputs, true);
+  }
   const int count = cases - cases_before;
   std::printf("%s, %d lanes by %d vectors: %d of %d cases pass\n", name, kernels.lanes,
               kernels.max_vectors, count - (failures - failures_before), count);
@@ -116,14 +145,14 @@ void check_multiply(const char* name, const Kernels<S>& kernels) {
 #ifdef WIDE
 template <class S, int VectorBytes, int Registers, Format Kind, int Spare = 2>
 void check_emulated(const char* name) {
-  const auto kernels = kernels_for<S, VectorBytes, Registers>(compact_one_by_one);
+  const auto kernels = kernels_for<S, VectorBytes, Registers>(compact_one_by_one, 1);
   check_multiply(name,
                  kernels.with(multiply_by<S, VectorBytes, Registers, Emulated<Kind, Spare>>()));
 }
 
 template <class S, Format Kind>
 void check_amx(const char* name) {
-  const auto kernels = kernels_for<S, 64, 32>(compact_one_by_one);
+  const auto kernels = kernels_for<S, 64, 32>(compact_one_by_one, 1);
   check_multiply(name, kernels.with(multiply_by_tiles<S, EmulatedAmx<Kind, 16>>()));
 }
 #endif
@@ -184,7 +213,7 @@ void check_sites(i32 rows) {
 
 int main() {
 #ifdef WIDE
-  const SimdLevel level = simd_level<64, 32>("avx512");
+  const SimdLevel level = simd_level<64, 32>("avx512", 1);
   check_emulated<float, 32, 16, Format::kBytes, 3>("avx2 int8");
   check_emulated<float, 32, 16, Format::kBytes>("avx2+vnni int8");
   check_emulated<float, 64, 32, Format::kBytes, 3>("avx512 int8");
@@ -205,6 +234,8 @@ int main() {
   check_multiply((level.name + std::string(" float32")).c_str(), level.float32);
   check_multiply((level.name + std::string(" bfloat16")).c_str(), level.bfloat16);
   for (const i64 channels : {1, 7, 16, 33, 130}) check_norm(level.float32, 700, channels);
+  for (const i64 outputs : {64, 96, 128})
+    check_masked(level.float32, mostly_zeros(noise(1030 * 70)), 70, outputs);
   check_activations(level.float32);
   check_sites(20'000);
   return failures > 0;

@@ -1,0 +1,83 @@
+"""A training step leaves out the gradients that a ReLU discards, but only where none can see."""
+
+import copy
+
+import pytest
+import torch
+from oracle import random_coords
+from torch.testing import assert_close
+
+import sparseconv as sc
+from sparseconv.backends.cpu_passes import MaskingPasses
+
+WIDTH = 64
+
+
+@pytest.fixture
+def masked(monkeypatch):
+    """The widths of the gradients that the masking kernel has computed."""
+    widths, plain = [], MaskingPasses.masked_input_gradient
+
+    def watched(*arguments):
+        if (result := plain(*arguments)) is not None:
+            widths.append(result.shape[1])
+        return result
+
+    monkeypatch.setattr(MaskingPasses, "masked_input_gradient", watched)
+    return widths
+
+
+def input_of(channels):
+    return sc.SparseTensor(torch.randn(1500, channels), random_coords(1500, (32, 32, 32)))
+
+
+def with_few_active(model):
+    """Lowers the norms' biases, so that skipping pays at every SIMD level."""
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm1d):
+            torch.nn.init.constant_(layer.bias, -1)
+    return model
+
+
+def test_a_unet_has_the_gradients_of_its_float64_twin(masked):
+    sizes = {"stem_channels": 8, "down_channels": [WIDTH, 8], "up_channels": [WIDTH, 8]}
+    model, x = with_few_active(sc.models.UNet(3, 2, blocks=2, **sizes)), input_of(3)
+    model_twin = copy.deepcopy(model).double()
+    for each, features in (model, x.features), (model_twin, x.features.double()):
+        each(x.with_features(features)).features.square().sum().backward()
+    assert {WIDTH, 2 * WIDTH} <= set(masked)  # after a ReLU, and after a concatenation
+    for own, twin in zip(model.parameters(), model_twin.parameters(), strict=True):
+        # Rounding may put a value on the other side of a ReLU's zero, which moves a sum a little.
+        assert (own.grad - twin.grad).norm() <= 0.02 * twin.grad.norm()
+
+
+class TwoLayers(torch.nn.Module):
+    def __init__(self, keeps):
+        super().__init__()
+        self.first, self.second = (sc.nn.SubmanifoldConv3d(WIDTH, WIDTH, 3) for _ in range(2))
+        self.norm, self.keeps = torch.nn.BatchNorm1d(WIDTH), keeps
+
+    def forward(self, x):
+        hidden = x.with_features(self.norm(self.first(x).features).relu())
+        return self.second(hidden).features, hidden.features if self.keeps else None
+
+
+def test_a_relu_output_that_the_caller_holds_gets_its_whole_gradient(masked):
+    model, x = with_few_active(TwoLayers(keeps=True)), input_of(WIDTH)
+    grads = []
+    for each in model, sc.compile(model):
+        output, hidden = each(x)
+        grads.append(torch.autograd.grad(output.square().sum(), hidden)[0])
+    assert not masked
+    assert_close(*grads)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_traced_graph_masks_only_after_a_norm_by_the_batch(masked, training):
+    model, x = with_few_active(TwoLayers(keeps=False)).train(training), input_of(WIDTH)
+    grads = [
+        torch.autograd.grad(each(x)[0].square().mean(), model.first.weight)[0]
+        for each in (model, sc.compile(model))
+    ]
+    assert masked == [WIDTH] * training
+    assert_close(*grads)
