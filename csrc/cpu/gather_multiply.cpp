@@ -92,6 +92,7 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* pac
   if (!packed && !packs_late) pack(weight, fresh.data(), kernels, threads), packed = fresh.data();
 
   const bool skips = !packs_late && should_skip_zeros(input, depth_step, panels, kernels);
+  // Encoding needs a whole row at once.
   const i64 channels = output.encoded.data ? strips * step
                        : skips ? std::max(kMaxTileChannels, skipping_width(panels, kernels))
                                : kMaxTileChannels;
@@ -124,12 +125,18 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* pac
         !packs_late && (tile_weights * weight.taps * sizeof(T) > kCachedWeightBytes ||
                         tile < threads * tiles.across);
 
+    // Skipping and storing both take all of the tile's strips of one group at once.
+    const auto end_of_group = [&](i64 s) {
+      const i64 group = strip[s].group;
+      while (s < count && strip[s].group == group) ++s;
+      return s;
+    };
+
     Pairs now(rows), next(rows);
     Lookahead lookahead;
     const auto multiply = [&] {
       for (i64 s = 0, end; s < count && now.count; s = end) {
-        // Skipping takes all of a group's strips at once.
-        for (end = s + 1; skips && end < count && strip[end].group == strip[s].group;) ++end;
+        end = skips ? end_of_group(s) : s + 1;
         const i64 width = (end - s - 1) * step + strip[end - 1].width;
         const T* const words = input.data + strip[s].group * group_width + row_header(format);
         for (i64 done = 0; done < depth; done += depth_step) {
@@ -170,11 +177,11 @@ void gather_multiply(Matrix<const T> input, Weight<const T> weight, const T* pac
 
     std::iota(now.targets.begin(), now.targets.begin() + rows, top);
     const i32* const places = table.order ? table.order + top : now.targets.data();
-    // Encoding needs a whole row at once.
-    for (i64 s = 0; s < (output.encoded.data ? 1 : count); ++s) {
+    for (i64 s = 0, end; s < count; s = end) {
+      end = end_of_group(s);
       const i64 channel = strip[s].group * weight.outputs + strip[s].first_output;
       kernels.store_rows({sums + s * step, sums_stride, places, rows,
-                          output.encoded.data ? output.columns : strip[s].outputs,
+                          (end - s - 1) * step + strip[end - 1].outputs,
                           epilogue.from_channel(channel), offset(output.data, channel),
                           output.columns, output.encoded, kernels.encode_row});
     }

@@ -8,6 +8,7 @@ namespace sparseconv {
 
 void bind_sites(nb::module_& module);
 void bind_products(nb::module_& module);
+void bind_groups(nb::module_& module);
 
 namespace {
 
@@ -174,6 +175,7 @@ NB_MODULE(_native, module) {
   module.def("allocate", sparseconv::allocate);
   sparseconv::bind_sites(module);
   sparseconv::bind_products(module);
+  sparseconv::bind_groups(module);
   sparseconv::bind_norm(module);
   sparseconv::bind_reductions(module);
 }

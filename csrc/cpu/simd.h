@@ -209,8 +209,32 @@ struct NormKernels {
   // Both take the gradient as zero where the ReLU gave zero. This sums it and its product with
   // input - mean. Given the `output`, it asks that where, and writes what is left to `kept`.
   void (*sum_gradient)(NormBlock<S>, const S* output, const S* grad, S* kept, T* sums, T* products);
-  // result = (grad - level - (input - mean) * slope) * scale
+  // result = grad * scale - level - (input - mean) * slope
   void (*finish_gradient)(NormBlock<S>, const T* level, const T* slope, const S* grad, S* result);
+};
+
+// One head of one group of rows. Pointers that go with it are also to that head's first column.
+struct AttentionHead {
+  static constexpr i64 kBlockScores = 2048, kMaxStrip = 32;  // computed at once, and their queries
+
+  const float* qkv;  // [N, 3 * channels]
+  i64 channels, depth, heads;
+  float scale;  // of the dot products
+  const i32* rows;
+  i64 count;
+  float* scratch;
+
+  static i64 scratch_size(i64 count, i64 depth) {
+    return 2 * kBlockScores +
+           (5 * kMaxStrip + 4 * count) * round_up(depth, kCacheLine / sizeof(float));
+  }
+};
+
+// See attention.h for the arguments.
+struct AttentionKernels {
+  void (*forward)(const AttentionHead&, float* output, float* softmax);
+  void (*backward)(const AttentionHead&, const float* output, const float* softmax,
+                   const float* grad, float* grad_qkv);
 };
 
 // The kernels that skip an input's zeros. `product` is null for a format that has none.
@@ -269,6 +293,7 @@ struct SimdLevel {
   Kernels<float> float32;
   Kernels<double> float64;
   Kernels<BFloat16> bfloat16;
+  AttentionKernels attention;
   // Quicker ways to multiply float32 rows, by rounding them. Null if the set has none.
   const Multiply<float>*as_bfloat16 = nullptr, *as_int8 = nullptr;
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "simd_activations.h"
+#include "simd_attention.h"
 #include "simd_multiply.h"
 #include "simd_norm.h"
 #include "simd_rows.h"
@@ -124,9 +125,12 @@ constexpr Kernels<S> kernels_for(Compact* compact, double load_time) {
 template <int VectorBytes, int Registers, class Masks = PortableMasks<VectorBytes / sizeof(float)>>
 constexpr SimdLevel simd_level(const char* name, double load_time,
                                Compact* compact = compact_one_by_one) {
-  return {name, kernels_for<float, VectorBytes, Registers, Masks>(compact, load_time),
+  using Attention = AttentionLoops<VectorBytes / sizeof(float), Registers>;
+  return {name,
+          kernels_for<float, VectorBytes, Registers, Masks>(compact, load_time),
           kernels_for<double, VectorBytes, Registers, Masks>(compact, load_time),
-          kernels_for<BFloat16, VectorBytes, Registers, Masks>(compact, load_time)};
+          kernels_for<BFloat16, VectorBytes, Registers, Masks>(compact, load_time),
+          {Attention::forward, Attention::backward}};
 }
 
 }  // namespace

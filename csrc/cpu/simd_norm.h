@@ -67,7 +67,7 @@ struct NormLoops {
     SC_EACH_ELEMENT(job) {
       const T centred = job.input[at] - job.mean[c];
       const T value = masked(job, centred * job.scale[c] + job.bias[c], grad[at]);
-      result[at] = (value - level[c] - centred * slope[c]) * job.scale[c];
+      result[at] = value * job.scale[c] - level[c] - centred * slope[c];
     }
   }
 

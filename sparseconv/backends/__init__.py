@@ -15,6 +15,11 @@ def for_device(device: torch.device) -> TrainingBackend:
     return _for_type(device.type)
 
 
+def is_cpu(device: torch.device) -> bool:
+    """Whether the CPU backend serves this device, so that the kernels of `cpu_groups` may too."""
+    return device.type == "cpu" and for_device(device) is cpu
+
+
 @functools.cache
 def _for_type(device_type: str) -> TrainingBackend:
     if device_type == "cpu":

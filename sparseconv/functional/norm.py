@@ -48,23 +48,12 @@ def group_norm(
     check_sparse("the input", x)
     checks.floating("features", x.features)
     weight, bias = affine(x.features, weight, bias)
-    if len(weight) % checks.integer("num_groups", num_groups):
+    num_groups = checks.integer("num_groups", num_groups)
+    if len(weight) % num_groups:
         raise ValueError(f"num_groups={num_groups} must divide the {len(weight)} channels")
     eps = checks.number("eps", eps, 0)
-    samples, width = x.coords[:, 0].long(), len(weight) // num_groups
-    cache = caches_of(x.metadata).samples
-
-    def group_means(values: Tensor) -> Tensor:  # [N, C] to [B, C]
-        means = ops.mean_rows(values, samples, x.batch_size, cache).unflatten(
-            1, (num_groups, width)
-        )
-        return means.mean(2).repeat_interleave(width, 1)
-
-    centred = x.features.to(weight.dtype)
-    centred = centred - ops.take_rows(group_means(centred), samples, cache=cache)
-    scale = weight * (group_means(centred.square()) + eps).rsqrt()
-    scale = ops.take_rows(scale, samples, cache=cache)
-    return x.with_features(torch.addcmul(bias, centred, scale).to(x.dtype))
+    norm = ops.GroupNorm(x.coords[:, 0].long(), x.batch_size, num_groups, weight, bias, eps)
+    return x.with_features(ops.group_norm(x.features, norm, caches_of(x.metadata).samples))
 
 
 def instance_norm(

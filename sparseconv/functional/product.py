@@ -6,10 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import checks, ops, recording
-from ..ops.registry import autocast, autocast_type
+from .. import backends, checks, ops, recording
+from ..ops.registry import autocast, autocast_type, is_eager, needs_derivative
 from ..rulebook import Rulebook
 from ..torch_private import no_torch_functions
+
+_LARGE_RESULT = 1 << 20  # values
 
 # Views a weight as filters of [groups, outputs, inputs, taps], and a bias as a vector.
 AsOperands = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
@@ -39,8 +41,41 @@ def product(
 ) -> Tensor:
     """`multiply`, on checked operands."""
     if rulebook is None:
-        return torch.nn.functional.linear(features, filters.squeeze(0, 3), bias)
+        return linear(features, filters.squeeze(0, 3), bias)
     return ops.gather_multiply(features, filters, bias, rulebook)
+
+
+def linear(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """torch's function. In inference on a CPU, a large result goes into pooled memory.
+
+    The system would otherwise clear fresh pages for it, which can take longer than the product.
+    """
+    if not (
+        is_eager(features, weight, bias)
+        and features.shape[0] * weight.shape[0] >= _LARGE_RESULT
+        and suits_linear_kernel(weight, bias)
+        and (features.dtype, features.device) == (weight.dtype, weight.device)
+        and not needs_derivative(features)
+        and recording.thread.trace is None
+    ):
+        return torch.nn.functional.linear(features, weight, bias)
+    output = backends.cpu.empty(features, features.shape[0], weight.shape[0])
+    if bias is None:
+        return torch.mm(features, weight.T, out=output)
+    return torch.addmm(bias, features, weight.T, out=output)
+
+
+def suits_linear_kernel(weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether these are a linear layer's parameters in float32 inference on the CPU backend."""
+    return (
+        is_eager(weight, bias)
+        and backends.is_cpu(weight.device)
+        and weight.dtype is autocast_type(weight) is torch.float32
+        and weight.ndim == 2
+        and weight.numel() > 0
+        and (bias is None or (bias.shape, bias.dtype) == (weight.shape[:1], weight.dtype))
+        and not needs_derivative(weight, bias)
+    )
 
 
 class TorchLayout(NamedTuple):

@@ -61,7 +61,8 @@ def _fused(match: Match) -> Fused | None:
     if convolution is None:
         return None if norm is None else FusedNorm(norm, activation)
     weight, packing = convolution.weight, convolution.packing
-    if convolution.is_linear and len(match.nodes) == 1 and packing.precision == EXACT:
+    is_exact = packing is None or packing.precision == EXACT
+    if convolution.is_linear and len(match.nodes) == 1 and is_exact:
         return None  # With no epilogue and no rounding, torch's own product is as fast.
     groups, outputs, inputs, _ = convolution.as_operands(weight, None)[0].shape
     features = groups * inputs, groups * outputs, autocast_type(weight), weight.device

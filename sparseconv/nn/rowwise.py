@@ -8,9 +8,15 @@ from torch import Tensor
 
 from .. import checks
 from ..backends.interface import GELUS, RELU, SILU, leaky_relu
-from ..functional.product import check_channels, parameter
+from ..functional.product import (
+    check_channels,
+    linear,
+    linear_operands,
+    parameter,
+    suits_linear_kernel,
+)
 from ..fusion import graph
-from ..fusion.roles import Role, Wrapper, declare
+from ..fusion.roles import LIBRARIES, Role, Wrapper, declare
 from ..ops.registry import autocast
 from ..tensor import SparseTensor, trusted_tensor
 from ..torch_private import UpgradesState
@@ -125,7 +131,7 @@ class Linear(OnFeatures, torch.nn.Linear):
         features = autocast(checks.tensor("the input", features, "N", "C"))
         check_channels(features, self.in_features)
         weight = parameter("weight", self.weight, features)
-        return torch.nn.functional.linear(features, weight, self.bias)
+        return linear(features, weight, self.bias)
 
 
 def call_linear(layer: torch.nn.Module, x: SparseTensor) -> SparseTensor:
@@ -146,6 +152,20 @@ def _declare_with_twin(kind: type[OnFeatures], describe: Callable[[Any], Role | 
     declare([kind.__bases__[1]], describe, takes=(Tensor,))
 
 
+def _linear_role(layer: torch.nn.Linear) -> Role | None:
+    """A convolution in which each row reads itself, wherever our kernel is as fast as torch's."""
+    weight, bias = layer.weight, layer.bias
+    if not suits_linear_kernel(weight, bias):
+        return None
+    return graph.Convolution(weight, bias, linear_operands, route=_own_rows, is_linear=True)
+
+
+def _own_rows(x: Any, target: None) -> tuple[None, Any]:
+    library = LIBRARIES[type(x)]
+    return None, library.with_features(x, getattr(x, library.features_name))
+
+
+_declare_with_twin(Linear, _linear_role)
 _declare_with_twin(ReLU, lambda _: RELU)
 _declare_with_twin(LeakyReLU, lambda layer: leaky_relu(layer.negative_slope))
 _declare_with_twin(SiLU, lambda _: SILU)

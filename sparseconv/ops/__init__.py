@@ -7,6 +7,7 @@ branch on a row count: a compiled graph then keeps the check and serves every si
 from .attention import attention
 from .convolution import fused_multiply, gather_multiply
 from .flops import register_formulas
+from .group_norm import GroupNorm, group_norm
 from .local import local_multiply
 from .norm import Recomputation, batch_norm, normalize
 from .pooling import blend, gather_max, scale_gradient
@@ -41,6 +42,7 @@ from .sites import (
 )
 
 __all__ = [
+    "GroupNorm",
     "Recomputation",
     "argmax_rows",
     "attention",
@@ -53,6 +55,7 @@ __all__ = [
     "fused_multiply",
     "gather_max",
     "gather_multiply",
+    "group_norm",
     "hash_grid",
     "indexed_coords",
     "join",

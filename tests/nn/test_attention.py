@@ -195,5 +195,7 @@ def test_an_exported_layer_serves_other_clouds():
 
 
 def test_the_operator_refuses_a_group_past_the_rows_before_it_counts_them():
-    with pytest.raises(ValueError, match="the highest group must be from 0 to 1"):
+    with pytest.raises(
+        ValueError, match=r"group must be from 0 to 1|group or sample is out of range"
+    ):
         torch.ops.sparseconv.grouped_attention(torch.ones(2, 6), torch.tensor([0, 2**40]), 1)

@@ -13,12 +13,12 @@ from torch.nn import Module, Parameter
 from ...backends.interface import Activation
 from ...backends.precision import EXACT
 from ...functional.norm import Norm
-from ...functional.product import linear_operands
+from ...functional.product import linear, linear_operands
 from ...ops.registry import autocast_type
 from ...torch_private import no_torch_functions
 from ..caching import PlanCache
 from ..executor import Plan
-from ..graph import Concatenation, Convolution, Elementwise, Graph, Node, Sum, Value
+from ..graph import Call, Concatenation, Convolution, Elementwise, Graph, Node, Sum, Value
 from ..modules import CompositePlan, plan_composite
 from ..packing import Packing
 from ..planner import make_plan
@@ -160,6 +160,7 @@ class TracedPlans(PlanCache):
         """Its plan with this model's packed weights, if it is one cached plan.
 
         It is also None unless the plan ends in an activation, after which nothing more can fuse.
+        Nor will a plan do that calls a layer, if that might be a linear layer to round.
         """
         key = role.build, inputs, conditions, *map(id, role.layers)
         planned = self.entries.get(key) or self._from_older(key)
@@ -167,8 +168,10 @@ class TracedPlans(PlanCache):
             rewrite = functools.partial(self._with_packings, model)
             planned = plan_composite(role, inputs, conditions, rewrite)
             self.keep(key, planned, planned.plan)
-        last = planned.plan.steps[-1] if planned.plan.steps and planned.plan.guard else None
-        return planned if getattr(last and last.fused, "activation", None) else None
+        steps = planned.plan.steps if planned.plan.guard else ()
+        if not steps or (self.rounds and any(type(s.nodes[0].operation) is Call for s in steps)):
+            return None
+        return planned if getattr(steps[-1].fused, "activation", None) else None
 
     def _with_packings(self, model: Module, graph: Graph) -> Graph:
         """Gives each convolution the packing that this model keeps for it."""
@@ -205,7 +208,7 @@ def _node(output: Value, record: Record) -> Node:
 
 def _convolve(convolution: Convolution, features: Tensor, rulebook: Any) -> Tensor:
     if convolution.is_linear:
-        return torch.nn.functional.linear(features, convolution.weight, convolution.bias)
+        return linear(features, convolution.weight, convolution.bias)
     return convolve(convolution, features, rulebook)
 
 

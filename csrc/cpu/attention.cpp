@@ -1,0 +1,65 @@
+// A task is one head of one group, so no two threads write to one place.
+#include "attention.h"
+
+#include <cmath>
+
+#include "partition.h"
+
+namespace sparseconv {
+namespace {
+
+constexpr i64 kTaskWork = 1 << 16;  // Pairs of a query and a key. Small groups are taken together.
+
+// Calls `visit(head, column, pair)` for each head of each group. The last two are where that head
+// begins in a row of the output, and in one of `softmax`.
+template <class Visit>
+void for_each_head(Matrix<const float> qkv, const i64* groups, i64 heads, int threads,
+                   Visit visit) {
+  const Partition partition(groups, qkv.rows, qkv.rows);
+  std::vector<i64> occupied;
+  i64 largest = 0;
+  double pairs = 0;
+  for (i64 group = 0; group < qkv.rows; ++group) {
+    const i64 size = partition.size(group);
+    if (size) occupied.push_back(group);
+    largest = std::max(largest, size), pairs += double(size) * size;
+  }
+  if (occupied.empty()) return;
+
+  const i64 channels = qkv.columns / 3, depth = channels / heads, tasks = occupied.size() * heads;
+  const i64 grain = std::clamp<i64>(kTaskWork * occupied.size() / pairs, 1, 256);
+  const float scale = 1 / std::sqrt(double(depth));
+  const i64 scratch_size = AttentionHead::scratch_size(largest, depth);
+  const Buffer<float> scratch(threads * scratch_size);
+  std::vector<char> zeroed(threads);  // Stray subnormal numbers in its padding would be slow.
+  parallel_for(tasks, grain, threads, [&](i64 begin, i64 end, int worker) {
+    float* const own = &scratch[worker * scratch_size];
+    if (!std::exchange(zeroed[worker], true)) std::fill_n(own, scratch_size, 0.0f);
+    for (i64 task = begin; task < end; ++task) {
+      const i64 group = occupied[task / heads], head = task % heads;
+      visit(AttentionHead{qkv.data + head * depth, channels, depth, heads, scale,
+                          partition.rows(group), partition.size(group), own},
+            head * depth, 2 * head);
+    }
+  });
+}
+
+}  // namespace
+
+void attention(Matrix<const float> qkv, const i64* groups, i64 heads, float* output, float* softmax,
+               const SimdLevel& level, int threads) {
+  for_each_head(qkv, groups, heads, threads, [&](const AttentionHead& head, i64 column, i64 pair) {
+    level.attention.forward(head, output + column, softmax + pair);
+  });
+}
+
+void attention_gradient(Matrix<const float> qkv, const i64* groups, i64 heads, const float* output,
+                        const float* softmax, const float* grad, float* grad_qkv,
+                        const SimdLevel& level, int threads) {
+  for_each_head(qkv, groups, heads, threads, [&](const AttentionHead& head, i64 column, i64 pair) {
+    level.attention.backward(head, output + column, softmax + pair, grad + column,
+                             grad_qkv + column);
+  });
+}
+
+}  // namespace sparseconv

@@ -1,0 +1,73 @@
+"""Group normalisation: on the CPU's kernel in an eager call, and otherwise by other operators."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import backends
+from ..backends import cpu_groups
+from ..backends.cpu_groups import GroupNorm as GroupNorm
+from ..cache import Cache
+from .registry import is_eager, profiled
+from .rows import mean_rows, take_rows
+
+
+def group_norm(features: Tensor, norm: GroupNorm, cache: Cache | None) -> Tensor:
+    """Normalises [N, C] features. `cache` is that of the samples."""
+    samples, batch_size, groups, weight, bias, eps = norm
+    if not (
+        is_eager(features, samples, weight, bias)
+        and backends.is_cpu(features.device)
+        and features.dtype in cpu_groups.NORM_TYPES
+        and features.shape[1]
+    ):
+        return _by_operators(features, norm, cache)
+    tensors = samples.contiguous(), weight.contiguous(), bias.contiguous()
+    return _NativeGroupNorm.apply(features, *tensors, (batch_size, groups, eps))
+
+
+def _by_operators(features: Tensor, norm: GroupNorm, cache: Cache | None) -> Tensor:
+    samples, batch_size, groups, weight, bias, eps = norm
+    width = len(weight) // groups
+
+    def group_means(values: Tensor) -> Tensor:  # [N, C] to [B, C]
+        means = mean_rows(values, samples, batch_size, cache).unflatten(1, (groups, width))
+        return means.mean(2).repeat_interleave(width, 1)
+
+    centred = features.to(weight.dtype)
+    centred = centred - take_rows(group_means(centred), samples, cache=cache)
+    scale = weight * (group_means(centred.square()) + eps).rsqrt()
+    return torch.addcmul(bias, centred, take_rows(scale, samples, cache=cache)).to(features.dtype)
+
+
+class _NativeGroupNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        features: Tensor,
+        samples: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        settings: tuple[int, int, float],
+    ) -> Tensor:
+        batch_size, groups, eps = ctx.settings = settings
+        norm = GroupNorm(samples, batch_size, groups, weight, bias, eps)
+        output, statistics = profiled(cpu_groups.group_norm)(features, norm)
+        ctx.save_for_backward(features, samples, weight, bias, statistics)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        features, samples, weight, bias, statistics = ctx.saved_tensors
+        batch_size, groups, eps = ctx.settings
+        norm = GroupNorm(samples, batch_size, groups, weight, bias, eps)
+        if is_eager(grad) and not torch.is_grad_enabled():
+            grads = cpu_groups.group_norm_gradients(features, norm, statistics, grad)
+        else:  # A second derivative or a transform must see each operator.
+
+            def forward(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+                return _by_operators(features, norm._replace(weight=weight, bias=bias), None)
+
+            grads = torch.func.vjp(forward, features, weight, bias)[1](grad)
+        return grads[0], None, grads[1], grads[2], None
