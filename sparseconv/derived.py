@@ -98,14 +98,19 @@ def output_sites(sites: Metadata, window: Window | Offsets, rule: str) -> Metada
         return output_sites(sites, window, "reach")
     coords, bounds = sites.coords, sites.spatial_shape
     shape = bounds and _output_bounds(window, bounds)
+    links = None
     if not (traits.is_tiling or rule == "parent"):
-        found = ops.reach(coords, window.stride, traits.offsets, False, shape)
+        found, links = ops.reach_with_table(coords, window.stride, traits.offsets, False, shape)
     elif not is_ordinary_call(coords):
         found = ops.parents(coords, window.stride, shape)
     else:
         levels = caches.levels_ahead.pop(window, None) or _pyramid(coords, window, traits, shape)
         return caches.derived.setdefault(origin, _next_level(sites, caches, window, shape, *levels))
-    return _keep(sites, origin, windowed_metadata(sites, window, found, shape))
+    output = windowed_metadata(sites, window, found, shape)
+    if links is not None:
+        rulebook = new_rulebook(_reverse_table(links, found), links, output)
+        _keep_rulebook(caches, window, output, rulebook)
+    return _keep(sites, origin, output)
 
 
 @remembered
@@ -140,9 +145,11 @@ def _next_level(
     *further: Level,
 ) -> Metadata:
     """The sites of `level`. Its rulebook and the further levels go into the caches."""
-    output = windowed_metadata(sites, window, level.coords, shape, grid=level.grid)
+    own = Caches()
+    own.grid = level.grid
     if further:
-        caches_of(output).levels_ahead[window] = list(further)
+        own.levels_ahead[window] = list(further)
+    output = windowed_metadata(sites, window, level.coords, shape, caches=own)
     if level.table is not None:
         _keep_rulebook(caches, window, output, new_rulebook(level.table, level.reverse, output))
     return output
@@ -156,8 +163,14 @@ def transposed_sites(sites: Metadata, window: Window, shape: Shape | None) -> Me
     if origin in caches.derived:
         return caches.derived[origin]
     bounds = shape and [min(size, _MAX_BOUND) for size in shape]
-    coords = ops.reach(sites.coords, window.stride, window.offsets, True, bounds)
-    return _keep(sites, origin, windowed_metadata(sites, window, coords, shape, transposed=True))
+    coords, links = ops.reach_with_table(sites.coords, window.stride, window.offsets, True, bounds)
+    own = None
+    if links is not None:  # It is the table of the regular layer that would lead back.
+        own = Caches()
+        _keep_rulebook(
+            own, window, sites, new_rulebook(links, _reverse_table(links, coords), sites)
+        )
+    return _keep(sites, origin, windowed_metadata(sites, window, coords, shape, True, own))
 
 
 # The function that each origin names. A pickled `RulebookPlan` holds these keys.

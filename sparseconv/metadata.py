@@ -223,16 +223,17 @@ def windowed_metadata(
     coords: Tensor,
     shape: Shape | None,
     transposed: bool = False,
-    grid: Tensor | None = None,
+    caches: Caches | None = None,
 ) -> Metadata:
     """The trusted sites that a layer has made from these. They are private if these are.
 
-    Only an ordinary call, whose coordinates are real, finds their hash grid along with them.
+    Only an ordinary call, whose coordinates are real, fills `caches` while it finds them.
     """
     transform = after_window(sites._transform, window, transposed)
-    is_private, is_real = sites._snapshot is None, grid is not None
+    is_private, is_real = sites._snapshot is None, caches is not None
     output = trusted_metadata(coords, sites._batch_size, shape, transform, is_private, is_real)
-    output._caches.grid = grid
+    if caches is not None:
+        output._caches = caches
     return output
 
 

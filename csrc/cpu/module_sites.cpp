@@ -30,22 +30,34 @@ void bind_sites(nb::module_& module) {
                       threads);
          });
 
+  // It returns what `allocate` gave, which is the sites.
   define(module, "reach",
          [](Array coords, const Integers& stride, const Integers& offsets, bool transposed,
-            const Integers& shape, const nb::callable& allocate, int threads) {
-           nb::object list;
-           const Unlocked unlocked;
+            const Integers& shape, OptionalResult table, const nb::callable& check_links,
+            const nb::callable& allocate, int threads) {
            const Coords sites = coords_view(coords);
+           const auto taps = offsets_view(sites, stride, offsets);
            require(shape.empty() || shape.size() == stride.size(), "shape",
                    "needs one value per axis");
-           const auto allocate_list = [&](i64 count) {
+           const Matrix<i32> links{optional<i32>("table", table, {taps.rows, sites.rows}),
+                                   table ? taps.rows : 0, sites.rows};
+           nb::object result;
+           const auto check = [&](i64 count) {
              const nb::gil_scoped_acquire locked;
-             const Result sites_list = nb::cast<Result>(list = allocate(count));
-             require_apart(sites_list, coords);
-             return matrix<i32>("list", sites_list, count, sites.columns).data;
+             check_links(count);
            };
-           reach(sites, stride.data(), offsets_view(sites, stride, offsets), transposed,
-                 shape.empty() ? nullptr : shape.data(), allocate_list, threads);
+           const auto allocate_sites = [&](i64 count) {
+             const nb::gil_scoped_acquire locked;
+             const Result reached = nb::cast<Result>(result = allocate(count));
+             require_apart(reached, coords, table);
+             return matrix<i32>("sites", reached, count, sites.columns).data;
+           };
+           {
+             const Unlocked unlocked;
+             reach(sites, stride.data(), taps, transposed, shape.empty() ? nullptr : shape.data(),
+                   links, {check, allocate_sites}, threads);
+           }
+           return result;
          });
 
   // It returns what `allocate` gave, which is the sites and the table or None.
@@ -85,7 +97,8 @@ void bind_sites(nb::module_& module) {
   define(module, "reverse", [](Array table, Result reversed, int threads) {
     const Unlocked unlocked;
     const auto forward = matrix<const i32>("table", table);
-    reverse(forward, matrix<i32>("reversed", reversed, forward.rows), threads);
+    reverse(forward, matrix<i32>("reversed", reversed, forward.rows),
+            simd_levels().back().float32.compact, threads);
   });
 
   define(module, "quantize",

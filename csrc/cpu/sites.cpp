@@ -127,45 +127,6 @@ void neighbours(Coords coords, const i64* words, Coords queries, const i32* stri
   });
 }
 
-void reach(Coords coords, const i32* stride, Matrix<const i32> offsets, bool transposed,
-           const i32* shape, const std::function<i32*(i64)>& allocate, int threads) {
-  with_dimensions(coords, [&](auto dimensions) {
-    constexpr int D = dimensions();
-    std::vector<Division> divided(offsets.rows * D);
-    for (i64 index = 0; index < offsets.rows * D; ++index) {
-      divided[index] = floor_divide(offsets.data[index], stride[index % D]);
-    }
-    Reach<D> window{{}, static_cast<i32>(offsets.rows), divided.data(), transposed, !!shape, {}};
-    std::copy_n(stride, D, window.stride);
-    if (shape) std::copy_n(shape, D, window.shape);
-
-    // Where every tap links, too many pairs are refused without the wait of counting them.
-    const bool all_link = !shape && (transposed || *std::max_element(stride, stride + D) == 1);
-    const PrefixSum links(coords.rows, threads, [&](i64 row) {
-      if (all_link) return offsets.rows;
-      i64 count = 0;
-      for_each_reached(window, coords[row], [&](const i64*) { ++count; });
-      return count;
-    });
-    if (links.total() > kMaxRows) {
-      throw std::invalid_argument("this layer links " + std::to_string(links.total()) +
-                                  " pairs of sites, and the limit is 2^31 - 1; use a smaller "
-                                  "kernel, fewer sites or target=");
-    }
-    const Matrix<i32> sites{allocate(links.total()), links.total(), 1 + D};
-    links.each([&](i64 row, i64 start) {
-      i64 count = 0;
-      for_each_reached(window, coords[row], [&](const i64* position) {
-        if (write_site<D>(coords[row][0], position, sites[start + count++])) return;
-        throw std::invalid_argument(
-            "this layer would make a site beyond the limit of 2^30 either way; move the sites "
-            "nearer to zero");
-      });
-      return count;
-    });
-  });
-}
-
 void parents(Coords coords, const i32* stride, const i32* shape, Matrix<i32> reversed,
              const std::function<ParentMemory(i64)>& allocate, int threads) {
   with_dimensions(coords, [&](auto dimensions) {
@@ -207,15 +168,19 @@ void parents(Coords coords, const i32* stride, const i32* shape, Matrix<i32> rev
   });
 }
 
-void reverse(Matrix<const i32> table, Matrix<i32> reversed, int threads) {
-  clear(reversed, threads);
-  parallel_for(table.columns, kRowGrain / 4, threads, [=](i64 begin, i64 end, int) {
-    i32 discarded;
-    for (i64 tap = 0; tap < table.rows; ++tap) {
-      for (i64 column = begin; column < end; ++column) {
-        const u32 row = table[tap][column];
-        i32* const place = row < reversed.columns ? reversed[tap] + row : &discarded;
-        __atomic_store_n(place, column, __ATOMIC_RELAXED);
+void reverse(Matrix<const i32> table, Matrix<i32> reversed, Compact* compact, int threads) {
+  // A tap's part of the result is filled just after it is cleared, while it is in cache.
+  const i64 grain = divide_up(8 * kRowGrain, table.columns + reversed.columns + 1);
+  parallel_for(table.rows, grain, threads, [=](i64 begin, i64 end, int) {
+    constexpr i64 kColumns = 1024;
+    i32 rows[kColumns + kCompactSlack], columns[kColumns + kCompactSlack];
+    for (i64 tap = begin; tap < end; ++tap) {
+      i32* const to = reversed[tap];
+      std::fill_n(to, reversed.columns, kNoRow);
+      for (i64 left = 0; left < table.columns; left += kColumns) {
+        const i64 right = std::min(left + kColumns, table.columns);
+        const i64 count = compact(table[tap], left, right, reversed.columns, rows, columns);
+        for (i64 at = 0; at < count; ++at) to[rows[at]] = columns[at];
       }
     }
   });

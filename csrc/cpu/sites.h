@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "matrix.h"
+#include "simd.h"
 
 namespace sparseconv {
 
@@ -33,10 +34,16 @@ i64 distinct(Coords coords, i64* first, i64* inverse, int threads);
 void neighbours(Coords coords, const i64* words, Coords queries, const i32* stride,
                 Matrix<const i32> offsets, Matrix<i32> table, int threads);
 
-// Lists, by row and then by tap, the sites linked to `coords`, repeats included. With a `shape`,
-// those outside it are left out. `allocate(count)` gives the memory for the list.
+struct ReachMemory {
+  std::function<void(i64)> check_links;     // It throws if so many would not fit.
+  std::function<i32*(i64)> allocate_sites;  // [count, 1 + D]
+};
+
+// Writes the distinct sites that are linked to `coords`, as first met by row and then by tap. With
+// a `shape`, those outside it are left out. `table` has no rows, or one for each tap. It then gets
+// the site that each row is linked to through that tap, or kNoRow.
 void reach(Coords coords, const i32* stride, Matrix<const i32> offsets, bool transposed,
-           const i32* shape, const std::function<i32*(i64)>& allocate, int threads);
+           const i32* shape, Matrix<i32> table, const ReachMemory& memory, int threads);
 
 // The memory for some number of parents: [count, 1 + D] and, if it is wanted, [taps, count].
 struct ParentMemory {
@@ -51,7 +58,7 @@ void parents(Coords coords, const i32* stride, const i32* shape, Matrix<i32> rev
 
 // reversed[tap][table[tap][column]] = column, and kNoRow elsewhere. If several columns of a tap
 // name one row, it gets any of them.
-void reverse(Matrix<const i32> table, Matrix<i32> reversed, int threads);
+void reverse(Matrix<const i32> table, Matrix<i32> reversed, Compact* compact, int threads);
 
 // Writes each point's voxel, in sample 0, into `coords`. Returns how many have none.
 template <class T>

@@ -211,7 +211,7 @@ SC_KERNEL list_reached(i64 rows, const i32* coords, const i32* window, i64 taps,
   const i32* own = coords + row * (1 + D);
   i32* site = list + row * room * (1 + D);
   const i32* end = site + room * (1 + D);
-  for_each_reached(reach, own, [&](const i64* position) {
+  for_each_reached(reach, own, [&](i32, const i64* position) {
     if (!write_site<D>(own[0], position, site)) atomicMax(failures, 1);
     site += 1 + D;
   });

@@ -56,6 +56,8 @@ struct Division {
 };
 
 SC_SITE Division floor_divide(i32 value, i32 divisor) {
+  // Nearly every stride is 2, and a shift is many times faster than a division.
+  if (divisor == 2) return {value >> 1, value & 1};
   const i32 quotient = value / divisor, remainder = value % divisor;
   return {quotient - (remainder < 0), remainder < 0 ? remainder + divisor : remainder};
 }
@@ -67,12 +69,9 @@ SC_SITE u32 find_parent(const i32* site, const i32* stride, i32* parent) {
   u32 tap = 0;
   parent[0] = site[0];
   for (int axis = 0; axis < D; ++axis) {
-    const i32 position = site[1 + axis], step = stride[axis];
-    // Nearly every stride is 2, and a shift is many times faster than a division.
-    const Division part =
-        step == 2 ? Division{position >> 1, position & 1} : floor_divide(position, step);
+    const Division part = floor_divide(site[1 + axis], stride[axis]);
     parent[1 + axis] = part.quotient;
-    tap = tap * step + part.remainder;
+    tap = tap * stride[axis] + part.remainder;
   }
   return tap;
 }
@@ -87,7 +86,7 @@ struct Reach {
   i64 shape[D];  // if bounded, sites outside [0, shape) are left out
 };
 
-// Calls `reached(position)`, in tap order, for every site that `site` is linked to.
+// Calls `reached(tap, position)`, in tap order, for every site that `site` is linked to.
 template <int D, class Reached>
 SC_SITE void for_each_reached(const Reach<D>& reach, const i32* site, Reached reached) {
   Division own[D];
@@ -108,7 +107,7 @@ SC_SITE void for_each_reached(const Reach<D>& reach, const i32* site, Reached re
                            : own[axis].quotient - shift;
       inside &= position[axis] >= 0 && position[axis] < reach.shape[axis];
     }
-    if (inside || !reach.bounded) reached(position);
+    if (inside || !reach.bounded) reached(tap, position);
   }
 }
 

@@ -21,6 +21,7 @@ from .cpu_sites import parents as parents
 from .cpu_sites import pyramid as pyramid
 from .cpu_sites import quantize as quantize
 from .cpu_sites import reach as reach
+from .cpu_sites import reach_with_table as reach_with_table
 from .cpu_sites import reverse as reverse
 from .cpu_weights import Weight, instruction, readable_weight, stored_type
 from .interface import FixedNorm, Running

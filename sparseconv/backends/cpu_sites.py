@@ -43,14 +43,14 @@ def neighbours(
 def reach(
     coords: Tensor, stride: list[int], offsets: list[int], transposed: bool, shape: list[int] | None
 ) -> Tensor:
-    sites = coords.new_empty(0)
+    return _reach(coords, stride, offsets, transposed, shape, None)
 
-    def allocate(count: int) -> Tensor:
-        checks.links(count, len(stride), coords.device)
-        return sites.resize_(count, coords.shape[1])
 
-    call(module.reach, coords.contiguous(), stride, offsets, transposed, shape or [], allocate)
-    return sites.index_select(0, distinct(sites)[0])
+def reach_with_table(
+    coords: Tensor, stride: list[int], offsets: list[int], transposed: bool, shape: list[int] | None
+) -> tuple[Tensor, Tensor]:
+    table = _new_table(coords, len(offsets) // len(stride), coords.shape[0])
+    return _reach(coords, stride, offsets, transposed, shape, table), table
 
 
 def parents(coords: Tensor, stride: list[int], shape: list[int] | None) -> Tensor:
@@ -79,6 +79,24 @@ def reverse(table: Tensor, rows: int) -> Tensor:
 def quantize(points: Tensor, origin: list[float], size: list[float]) -> tuple[Tensor, int]:
     coords = empty(points, len(points), 1 + len(size), dtype=torch.int32)
     return coords, call(module.quantize, wide_rows(points), origin, size, coords)
+
+
+def _reach(
+    coords: Tensor,
+    stride: list[int],
+    offsets: list[int],
+    transposed: bool,
+    shape: list[int] | None,
+    table: Tensor | None,
+) -> Tensor:
+    def check_links(count: int) -> None:
+        checks.links(count, len(stride), coords.device)
+
+    def allocate(count: int) -> Tensor:
+        return empty(coords, count, coords.shape[1])
+
+    window = stride, offsets, transposed, shape or []
+    return call(module.reach, coords.contiguous(), *window, table, check_links, allocate)
 
 
 def _parents(

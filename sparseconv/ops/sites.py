@@ -17,6 +17,7 @@ from ..backends import curves, placement
 from ..cache import note_sites, outside_inference_mode
 from ..checks import MAX_COORDINATE
 from ..rulebook import Level
+from ..torch_private import is_ordinary_call
 from .registry import operator, profiled, unknown_size
 
 _FEW_LINKS = 2**26
@@ -195,7 +196,34 @@ def reverse(table: Tensor, rows: int, sites: Tensor | None = None) -> Tensor:
 def reach(
     coords: Tensor, stride: list[int], offsets: list[int], transposed: bool, shape: list[int] | None
 ) -> Tensor:
-    # Counting the links takes as long as making them, so what is sure to be too much stops here.
+    _check_links(coords, stride, offsets, transposed, shape)
+    return backends.for_device(coords.device).reach(coords, stride, offsets, transposed, shape)
+
+
+def reach_with_table(
+    coords: Tensor, stride: list[int], offsets: list[int], transposed: bool, shape: list[int] | None
+) -> tuple[Tensor, Tensor | None]:
+    """`reach` and, if the backend finds it on the way, the site that each row is linked to.
+
+    That is int32 [taps, len(coords)], with -1 where a tap has no link.
+    """
+    arguments = coords, stride, offsets, transposed, shape
+    if is_ordinary_call(coords) and backends.is_cpu(coords.device):
+        return _reach_on_cpu(*arguments)
+    return reach(*arguments), None
+
+
+@profiled
+@_cacheable
+def _reach_on_cpu(*arguments: Any) -> tuple[Tensor, Tensor]:
+    _check_links(*arguments)
+    return backends.cpu.reach_with_table(*arguments)
+
+
+def _check_links(
+    coords: Tensor, stride: list[int], offsets: list[int], transposed: bool, shape: list[int] | None
+) -> None:
+    """Refuses what is sure to be too much, since counting links takes as long as making them."""
     rows, taps = len(coords), len(offsets) // len(stride)
     checks.table(taps, rows, coords.device)
     if shape is None and rows * taps > _FEW_LINKS:
@@ -204,7 +232,6 @@ def reach(
         counts = classes.unique(dim=0, return_counts=True)[1]
         is_covered = transposed or len(counts) == math.prod(stride)
         checks.links(rows * int(counts.min()) * is_covered, len(stride), coords.device)
-    return backends.for_device(coords.device).reach(coords, stride, offsets, transposed, shape)
 
 
 @operator(_some_sites)

@@ -1,0 +1,170 @@
+// The sites that a window reaches. Following every link from a site through a tap, and numbering
+// the ends as they are met, gives both the new sites and their rulebook.
+//
+// Each thread numbers the ends of one range of rows. A site that an earlier range also met then
+// takes that range's number, so the order is the same on any number of threads.
+#include <cstring>
+#include <numeric>
+#include <stdexcept>
+#include <string>
+
+#include "links.h"
+#include "memory.h"
+#include "parallel.h"
+#include "sites.h"
+
+namespace sparseconv {
+namespace {
+
+constexpr i64 kMaxRanges = 8;  // Each is compared with all those before it.
+constexpr i64 kMinRangeRows = 2048;
+constexpr i64 kFewLinks = 1 << 24;  // Up to this, a bound on their number will do.
+
+template <int D>
+class Reaching {
+ public:
+  Reaching(Coords coords, const Links<D>& links, int threads)
+      : coords_(coords),
+        links_(links),
+        threads_(threads),
+        ranges_(
+            std::clamp<i64>(coords.rows / kMinRangeRows, 1, std::min<i64>(threads, kMaxRanges))),
+        starts_(ranges_ + 1),
+        met_(ranges_) {}
+
+  // Finds where each range's numbers may start, and returns a bound on the number of links.
+  i64 count(bool is_bound_exact) {
+    const auto add_up = [&](auto links_of) {
+      each_range([&](i64 range) {
+        i64 sum = 0;
+        for (i64 row = first_row(range), end = first_row(range + 1); row < end; ++row)
+          sum += links_of(coords_[row]);
+        starts_[range + 1] = sum;
+      });
+      std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+      return starts_.back();
+    };
+    const i64 bound = add_up([&](const i32* site) { return links_.most(site); });
+    if (is_bound_exact || bound <= kFewLinks) return bound;
+    return add_up([&](const i32* site) { return links_.count(site); });
+  }
+
+  // Gives each link's end its range's number for it, in `table` if that has rows.
+  void follow_links(Matrix<i32> table) {
+    each_range([&, table](i64 range) {
+      SiteNumbers<D>& met = *(met_[range] = std::make_unique<SiteNumbers<D>>(
+                                  starts_[range], starts_[range + 1] - starts_[range]));
+      std::vector<typename SiteNumbers<D>::Block*> blocks(links_.taps());
+      for (i64 top = first_row(range), end = first_row(range + 1); top < end; top += kClearedRows) {
+        const i64 bottom = std::min(top + kClearedRows, end);
+        for (i64 tap = 0; tap < table.rows; ++tap)
+          std::fill(table[tap] + top, table[tap] + bottom, kNoRow);
+        for (i64 row = top; row < bottom; ++row) {
+          links_.follow(coords_[row], met, blocks.data(), [=](i32 tap, i32 number) {
+            if (table.rows) table[tap][row] = number;
+          });
+        }
+      }
+    });
+  }
+
+  // Numbers the sites of all the ranges together, writes them, and puts those numbers in `table`.
+  void merge(Matrix<i32> table, const std::function<i32*(i64)>& allocate) {
+    // For a range's number, these are the earliest range's number for that site, and the final one.
+    const Buffer<i32> earliest_memory(starts_.back()), final_memory(starts_.back());
+    i32 *const earliest = earliest_memory.data(), *const final = final_memory.data();
+    std::vector<i64> firsts(ranges_ + 1);  // each range's first final number
+    for (i64 range = 0; range < ranges_; ++range) {
+      firsts[range + 1] = firsts[range] + find_earliest(range, earliest);
+    }
+
+    i32* const sites = allocate(firsts.back());
+    each_range([&, earliest, final, sites](i64 range) {
+      const auto* site = met_[range]->sites();
+      // Each site overwrites any repeat before it, so the loop ends at the last that is kept.
+      for (i64 at = starts_[range], next = firsts[range], end = firsts[range + 1]; next < end;
+           ++at, ++site) {
+        std::memcpy(sites + next * (1 + D), site, sizeof(*site));
+        final[at] = next, next += earliest[at] == at;
+      }
+    });
+
+    const i64 left = first_row(1);  // The first range's numbers are final already.
+    parallel_for(table.rows ? table.columns - left : 0, kClearedRows, threads_,
+                 [=](i64 begin, i64 end, int) {
+                   for (i64 tap = 0; tap < table.rows; ++tap) {
+                     for (i32 *entry = table[tap] + left + begin, *last = entry + (end - begin);
+                          entry < last; ++entry) {
+                       if (*entry != kNoRow) *entry = final[earliest[*entry]];
+                     }
+                   }
+                 });
+  }
+
+ private:
+  static constexpr i64 kClearedRows = 512;  // of the table, just before they are filled
+
+  static constexpr i64 kBlocksAhead = 8;
+
+  i64 first_row(i64 range) const { return coords_.rows * range / ranges_; }
+
+  template <class Body>
+  void each_range(Body body) const {
+    parallel_for(ranges_, 1, threads_, [&](i64 range, i64, int) { body(range); });
+  }
+
+  // Fills a range's part of `earliest`, and returns how many sites it was the first to meet.
+  i64 find_earliest(i64 range, i32* earliest) const {
+    const SiteNumbers<D>& met = *met_[range];
+    std::iota(earliest + starts_[range], earliest + starts_[range] + met.site_count(),
+              starts_[range]);
+    std::atomic<i64> count{met.site_count()};
+    parallel_for(range ? met.block_count() : 0, kRowGrain, threads_, [&](i64 begin, i64 end, int) {
+      i64 repeats = 0;
+      for (i64 other = 0; other < range; ++other) {
+        for (i64 at = begin; at < end; ++at) {
+          met_[other]->prefetch(met.block(std::min(at + kBlocksAhead, end - 1)).key);
+          const auto &block = met.block(at), *twin = met_[other]->find(block.key);
+          for (int cell = 0; twin && cell < SiteNumbers<D>::kCells; ++cell) {
+            const i32 own = block.numbers[cell], theirs = twin->numbers[cell];
+            if ((own | theirs) >= 0 && earliest[own] == own) earliest[own] = theirs, ++repeats;
+          }
+        }
+      }
+      count -= repeats;
+    });
+    return count;
+  }
+
+  Coords coords_;
+  const Links<D>& links_;
+  int threads_;
+  i64 ranges_;
+  std::vector<i64> starts_;
+  std::vector<std::unique_ptr<SiteNumbers<D>>> met_;
+};
+
+}  // namespace
+
+void reach(Coords coords, const i32* stride, Matrix<const i32> offsets, bool transposed,
+           const i32* shape, Matrix<i32> table, const ReachMemory& memory, int threads) {
+  with_dimensions(coords, [&](auto dimensions) {
+    constexpr int D = dimensions();
+    const Links<D> links(stride, offsets, transposed, shape);
+    Reaching<D> reaching(coords, links, threads);
+
+    // Where every tap links, too many pairs are refused without the wait of counting them.
+    const bool all_link = !shape && (transposed || *std::max_element(stride, stride + D) == 1);
+    const i64 total = reaching.count(all_link);
+    if (total > kMaxRows) {
+      throw std::invalid_argument("this layer links " + std::to_string(total) +
+                                  " pairs of sites, and the limit is 2^31 - 1; use a smaller "
+                                  "kernel, fewer sites or target=");
+    }
+    memory.check_links(total);
+    reaching.follow_links(table);
+    reaching.merge(table, memory.allocate_sites);
+  });
+}
+
+}  // namespace sparseconv

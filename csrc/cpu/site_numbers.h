@@ -1,0 +1,121 @@
+// A number for each site, in the order in which one thread meets them.
+//
+// Sites that are met in turn lie near each other. So this hashes blocks of eight cells, which stay
+// in cache from one to the next. Unlike the hash grid, it need not know its sites beforehand.
+#pragma once
+
+#include <array>
+#include <deque>
+
+#include "../grid/hash_grid.h"
+#include "memory.h"
+#include "parallel.h"
+
+namespace sparseconv {
+
+// Unlike `==`, this is no call of `memcmp`.
+template <std::size_t Size>
+bool are_equal(const std::array<i32, Size>& one, const std::array<i32, Size>& other) {
+  i32 difference = 0;
+  for (std::size_t at = 0; at < Size; ++at) difference |= one[at] ^ other[at];
+  return difference == 0;
+}
+
+template <int D>
+class alignas(kCacheLine) SiteNumbers {
+ public:
+  static constexpr int kCells = 8;
+  using Key = std::array<i32, 1 + D>;
+
+  struct Block {
+    Key key;
+    i32 numbers[kCells];  // kNoRow for a cell that has not been met
+  };
+
+  // A position's block, and its cell in that.
+  template <class Integer>
+  static int locate(const Integer* position, Key& key) {
+    int cell = 0;
+    for (int axis = 0; axis < D; ++axis) {
+      key[1 + axis] = position[axis] >> bits(axis);
+      cell = cell << bits(axis) | int(position[axis] & ((1 << bits(axis)) - 1));
+    }
+    return cell;
+  }
+
+  // The position of a cell within its block.
+  static i32 offset_of(int cell, int axis) {
+    for (int later = D - 1; later > axis; --later) cell >>= bits(later);
+    return cell % (1 << bits(axis));
+  }
+
+  // Its numbers count up from `first`. It will be asked for at most `calls` of them.
+  SiteNumbers(i64 first, i64 calls)
+      : chunk_size_(std::min(calls, kChunkBlocks)),
+        slots_(calls / 4 + 16),
+        sites_(calls),
+        first_(first) {}
+
+  // Brings what `block_at` will read into the cache.
+  void prefetch(const Key& key) const {
+    __builtin_prefetch(slots_[home_slot<D>(key.data(), slots_.size())]);
+  }
+
+  Block& block_at(const Key& key) {
+    Block* const block = slots_[slot_of(key)];
+    return block ? *block : add(key);
+  }
+
+  // That of `site`, which is this cell of this block.
+  i32 number_of(const Key& site, Block& block, int cell) {
+    // A branch on whether the cell is new could not be predicted. This mask is all ones if it is.
+    const i32 held = block.numbers[cell], is_new = held >> 31;
+    const i32 number = block.numbers[cell] = held + (is_new & (first_ + met_ + 1));
+    sites_[met_] = site, met_ -= is_new;
+    return number;
+  }
+
+  const Block* find(const Key& key) const { return slots_[slot_of(key)]; }
+
+  // The sites that have been met, in order.
+  const Key* sites() const { return sites_.data(); }
+  i64 site_count() const { return met_; }
+
+  Block& block(i64 index) const { return chunks_[index / kChunkBlocks][index % kChunkBlocks]; }
+  i64 block_count() const { return count_; }
+
+ private:
+  static constexpr i64 kChunkBlocks = 1 << 17;
+
+  // The base-2 logarithm of a block's edge along an axis.
+  static constexpr int bits(int axis) { return 3 / D + (axis >= D - 3 % D); }
+
+  // The slot that has this key's block, or the empty one that would.
+  u32 slot_of(const Key& key) const {
+    const u32 size = slots_.size();
+    u32 slot = home_slot<D>(key.data(), size);
+    while (slots_[slot] && !are_equal(slots_[slot]->key, key))
+      slot = slot + 1 == size ? 0 : slot + 1;
+    return slot;
+  }
+
+  Block& add(const Key& key) {
+    if (2 * count_ >= i64(slots_.size())) {
+      slots_.assign(std::min<i64>(2 * slots_.size(), u32(-1)), nullptr);
+      for (i64 at = 0; at < count_; ++at) slots_[slot_of(block(at).key)] = &block(at);
+    }
+    if (count_ % kChunkBlocks == 0) chunks_.emplace_back(chunk_size_);
+    Block& added = *(slots_[slot_of(key)] = &block(count_++));
+    added.key = key;
+    std::fill_n(added.numbers, kCells, kNoRow);
+    return added;
+  }
+
+  std::deque<Buffer<Block>> chunks_;  // Blocks never move.
+  i64 chunk_size_, count_ = 0;
+  std::vector<Block*> slots_;  // under linear probing
+  Buffer<Key> sites_;
+  i64 first_, met_ = 0;
+};
+
+}  // namespace sparseconv
