@@ -71,7 +71,7 @@ sanitized-package: .venv/dev
 build/races: tests/backends/native/races.cpp $(NATIVE)
 	@mkdir -p build
 	$(CXX) -std=c++17 -O1 -g1 -fno-strict-aliasing -fsanitize=thread -pthread -o $@ $< \
-	  $(patsubst %,csrc/cpu/%.cpp,sites distinct memory system)
+	  $(patsubst %,csrc/cpu/%.cpp,sites distinct reach memory system)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -90,6 +90,7 @@ bench: .venv/dev .venv/bench
 	$(BIN)/python benchmarks/minkunet.py --chart docs/speed.png
 	$(BIN)/python benchmarks/precision.py
 	$(BIN)/python benchmarks/layers.py
+	$(BIN)/python benchmarks/beside_torch.py
 	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/drop_ins.py
 	$(BIN)/python benchmarks/python_calls.py

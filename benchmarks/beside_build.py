@@ -1,4 +1,4 @@
-"""MinkUNet18 in this build beside another build of sparseconv, such as an earlier commit's.
+"""MinkUNet18, or some layers, in this build beside another, such as an earlier commit's.
 
 Each build runs in a process of its own, and the two take turns.
 """
@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import layer_cases
 import torch
 from measure import calibrate, cloud, machine, peak_mebibytes, require_close
 from spconv_unet import CLASSES, Ours
@@ -29,6 +30,7 @@ TURNS = {  # in each pair of processes. The first of several warms up, and does 
     "memory": {"inference": 1, "training": 1},
     "small": {"inference": 60, "training": 20},
     "time": {"inference": 5, "training": 3},
+    "layer": {"inference": 4, "training": 4},
 }
 
 
@@ -37,9 +39,12 @@ class Case(NamedTuple):
     job: str
     precision: str  # Training in bfloat16 is under autocast.
     cloud: str
+    layer: str = ""  # one of `layer_cases.CASES`, for the group "layer"
 
     @property
     def title(self) -> str:
+        if self.layer:
+            return f"{self.layer}: {self.precision} {self.job}"
         what = f"A quarter of the width on {SMALL:,} sites" if self.group == "small" else self.group
         return f"{what.capitalize()}: {self.precision} {self.job}"
 
@@ -71,6 +76,23 @@ def seconds(case: Case) -> tuple[float, list[Any]]:
     return time.perf_counter() - start, scores[:50].tolist()
 
 
+@lru_cache(1)
+def prepared_layer(case: Case) -> Any:
+    torch.manual_seed(0)
+    call = layer_cases.CASES[case.layer](layer_cases.Scene(cloud(case.cloud)))
+    if case.precision != "float32":  # An early build has only `fuse`.
+        rounded = getattr(sc, "compile", sc.fuse)(call.function.eval(), precision=case.precision)
+        call = call._replace(function=rounded)
+    return getattr(layer_cases, case.job)(call)
+
+
+def layer_seconds(case: Case) -> tuple[float, list[Any]]:
+    """As `seconds`, for a layer."""
+    run, start = prepared_layer(case), time.perf_counter()
+    result = run()
+    return time.perf_counter() - start, layer_cases.tensors_in(result)[0][:50].tolist()
+
+
 def mebibytes(case: Case) -> tuple[float, list[Any]]:
     """The rise in resident memory over two passes, and the first of the scores."""
     prepared(case)
@@ -91,7 +113,7 @@ def serve() -> None:
             with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
                 answer = pool.submit(mebibytes, case).result()
         else:
-            answer = seconds(case)
+            answer = layer_seconds(case) if case.layer else seconds(case)
         print(json.dumps(answer), flush=True)
 
 
@@ -141,6 +163,8 @@ def main() -> None:
     parser.add_argument("--processes", type=int, default=2, help="pairs of them, for each time")
     parser.add_argument("--pause", type=float, default=0.01, help="seconds before each turn")
     parser.add_argument("--brief", action="store_true", help="only float32 times on whole clouds")
+    parser.add_argument("--layers", nargs="+", help="times these of layer_cases.py instead")
+    parser.add_argument("--precision", help="with --layers, times only inference, in this")
     options = parser.parse_args()
     rows = [
         [Case(group, job, precision, name) for name in options.clouds]
@@ -149,11 +173,22 @@ def main() -> None:
         for job, precision in JOBS
         if precision == "float32" or not (options.brief or group == "small")
     ]
+    if options.layers:
+        jobs = ["inference"] if options.precision else ["inference", "training"]
+        rows = [
+            [
+                Case("layer", job, options.precision or "float32", name, layer)
+                for name in options.clouds
+            ]
+            for layer in options.layers
+            for job in jobs
+        ]
     figures = compare([case for row in rows for case in row], options)
     print(f"{machine()}. This build over the other.\n")
     print(f"| | {' | '.join(options.clouds)} |\n{'|---' * (1 + len(options.clouds))}|")
-    densities = (prepared(Case("time", "training", "float32", name))[3] for name in options.clouds)
-    print(f"| Density of the activations | {' | '.join(f'{each:.2f}' for each in densities)} |")
+    if not options.layers:
+        densities = (prepared(Case("time", *JOBS[0], name))[3] for name in options.clouds)
+        print(f"| Density of the activations | {' | '.join(f'{x:.2f}' for x in densities)} |")
     for row in rows:
         print(f"| {row[0].title} | {' | '.join(cell(case, figures[case]) for case in row)} |")
 

@@ -1,106 +1,156 @@
-"""Single layers beside the plain torch that users would write: float32, forward and backward."""
+"""Every public layer, function and model, beside a bound on its time and beside spconv. float32.
 
+The bound is the longer of two times: that of its multiplications at the processor's peak, and that
+of reading its arguments and rulebook once and writing its results once, at the speed of a copy.
+"""
+
+import argparse
+import copy
+import logging
+import re
+import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any, NamedTuple
 
+import spconv.pytorch as spconv
 import torch
-from measure import cloud, machine, median_seconds, require_close
+from layer_cases import (
+    CASES,
+    WIDTH,
+    Call,
+    OnNewSites,
+    Scene,
+    inference,
+    tensors_in,
+    training,
+    untimed_names,
+)
+from measure import cloud, machine, median_seconds, multiply_adds, on_threads, require_close
 from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
 import sparseconv as sc
 
-Forward = Callable[[], Tensor]
+# spconv's CPU backward pass asks for a CUDA stream that it does not use.
+spconv.ops.get_current_stream = lambda: 0
+logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)  # spconv calls an old name.
+
+SECONDS = 0.1  # of repeats for each figure, though there are always three
+PEERS = {
+    sc.nn.SubmanifoldConv3d: spconv.SubMConv3d,
+    sc.nn.Conv3d: spconv.SparseConv3d,
+    sc.nn.ConvTranspose3d: spconv.SparseConvTranspose3d,
+}
 
 
-def step(forward: Forward, leaves: list[Tensor], upstream: Tensor) -> list[Tensor]:
-    output = forward()
-    return [output.detach(), *torch.autograd.grad(output, leaves, upstream)]
+class Machine(NamedTuple):
+    operations: float  # a second
+    bytes: float  # read or written in a second, by a copy of the scene's features
+
+    def least_seconds(self, call: Call, run: Callable[[], Any], passes: int) -> float:
+        with FlopCounterMode(display=False) as counter:
+            results = tensors_in(run())
+        moved = sum(each.nbytes for each in tensors_in(call[:2]) + results)
+        moved += 4 * call.taps * len(results[0])
+        return max(counter.get_total_flops() / self.operations, passes * moved / self.bytes)
 
 
-def compare(
-    name: str, ours: Forward, plain: Forward, leaves: list[Tensor], timed: Forward | None = None
-) -> None:
-    """Checks `ours` against `plain`, then times it beside that or, if given, beside `timed`."""
-    upstream = torch.randn_like(ours())
-    for actual, expected in zip(*(step(f, leaves, upstream) for f in (ours, plain)), strict=True):
-        require_close(f"results of {name}", actual, expected, 1e-5)
-    runs = [partial(step, ours, leaves, upstream), timed or partial(step, plain, leaves, upstream)]
-    mine, theirs = median_seconds(runs, 21)
-    cells = name, f"{mine * 1e3:.1f} ms", f"{theirs * 1e3:.0f} ms", f"**{theirs / mine:.1f}x**"
-    print(f"| {' | '.join(cells)} |", flush=True)
+def measured_machine(scene: Scene) -> Machine:
+    (burn, operations), source = multiply_adds(), torch.randn(scene.count, WIDTH)
+    copy_source = partial(source.clone().copy_, source)
+    burning, copying = (median_seconds([run], 31)[0] for run in (burn, copy_source))
+    return Machine(operations / burning, 2 * source.nbytes / copying)
 
 
-def unfolded(x: Tensor, layer: torch.nn.Module) -> Tensor:
-    columns = torch.nn.functional.unfold(x, layer.kernel_size, padding=layer.padding)
-    output = torch.einsum("bcp,poc->bop", columns, layer.weight.flatten(3).flatten(0, 1))
-    return output.unflatten(2, layer.output_size) + layer.bias
+def scene_of(count: int) -> Scene:
+    """Two samples, which are the first sites of two scans."""
+    first = cloud("sweep")[: count // 2]
+    second = cloud("aerial")[: count - len(first)] + torch.tensor([1, 0, 0, 0]).int()
+    return Scene(torch.cat([first, second]))
 
 
-def local() -> None:
-    dense, layer = torch.randn(32, 16, 32, 32, requires_grad=True), sc.nn.LocalConv2d(16, 16, 32, 3)
-    plain, leaves = partial(unfolded, dense, layer), [dense, *layer.parameters()]
-    compare("Dense local convolution", partial(layer, dense), plain, leaves)
-    baseline = partial(step, plain, leaves, torch.randn_like(plain()))
+class Peer(torch.nn.Module):
+    """spconv's counterpart of a layer that is given new sites, with its weights."""
 
-    coords, same = (
-        (torch.rand(32, 32, 32) < 0.05).nonzero(),
-        sc.nn.SubmanifoldLocalConv2d(16, 16, 32, 3),
-    )
-    features = torch.randn(len(coords), 16, requires_grad=True)
-    x = sc.SparseTensor(features, coords, batch_size=32, spatial_shape=32)
-    compare(
-        "Submanifold local convolution",
-        lambda: same(x).features,
-        lambda: unfolded(x.to_dense(), same).movedim(1, -1)[coords.unbind(1)],
-        [features, *same.parameters()],
-        baseline,
-    )
+    def __init__(self, ours: Any, shape: list[int]) -> None:
+        super().__init__()
+        self.shape = shape
+        if isinstance(ours, sc.nn.MaxPool3d):
+            self.layer = spconv.SparseMaxPool3d(ours.kernel_size, ours.stride)
+            return
+        sizes = ours.in_channels, ours.out_channels, ours.kernel_size, ours.stride, ours.padding
+        self.layer = PEERS[type(ours)](*sizes, bias=False)
+        weight = ours.weight.transpose(0, 1) if ours.transposed else ours.weight
+        self.layer.weight.data.copy_(weight.movedim(1, -1))
+        self.bias = copy.deepcopy(ours.bias)  # Its layers take none in inference on a CPU.
 
-
-def tap_pairs(x: sc.SparseTensor, y: sc.SparseTensor, stride: int) -> list[tuple[Tensor, Tensor]]:
-    """The input and output rows of each tap of a 3x3x3 window with a padding of one."""
-    anchors, steps = y.coords * torch.tensor([1, *[stride] * 3]), torch.arange(-1, 2)
-    offsets = torch.cartesian_prod(steps[1:2], steps, steps, steps)
-    found = [sc.functional.lookup(x, anchors + offset) for offset in offsets]
-    return [(rows[rows >= 0], (rows >= 0).nonzero()[:, 0]) for rows in found]
+    def forward(self, features: Tensor, coords: Tensor) -> Any:
+        y = self.layer(spconv.SparseConvTensor(features, coords, self.shape, 2))
+        return y.replace_feature(y.features + self.bias) if hasattr(self, "bias") else y
 
 
-def channelwise() -> None:
-    coords = cloud("indoor")
-    features = torch.randn(len(coords), 96, requires_grad=True)
-    x = sc.SparseTensor(features, coords)
-    depthwise = sc.nn.SubmanifoldConv3d(96, 96, 3, groups=96, bias=False)
-    average, maximum = sc.nn.AvgPool3d(3, 2, 1), sc.nn.MaxPool3d(3, 2, 1)
-    same, strided, coarse = tap_pairs(x, x, 1), tap_pairs(x, average(x), 2), len(average(x).coords)
+def peer_of(call: Call) -> Call | None:
+    """The same call of spconv, once it has given the same values."""
+    layer = call.function.layer if isinstance(call.function, OnNewSites) else None
+    if type(layer) not in (*PEERS, sc.nn.MaxPool3d):
+        return None
+    features, coords = call.arguments
+    shape = call.function.shape or (coords[:, 1:].amax(0) + 1).tolist()
+    peer = Call(Peer(layer, shape), call.arguments)
+    with torch.no_grad():  # spconv's maximum is never below zero.
+        ours = call.function(features.abs(), coords)
+        theirs = on_threads(1, partial(peer.function, features.abs(), coords))
+    rows = sc.functional.lookup(ours, theirs.indices)
+    if len(rows) != len(ours.coords) or (rows < 0).any():
+        raise SystemExit(f"{layer} and spconv's give different sites, so nothing was timed")
+    require_close(f"the outputs of {layer}", ours.features[rows], theirs.features, 1e-5)
+    return peer
 
-    def plain_depthwise() -> Tensor:
-        output = torch.zeros(len(coords), 96)
-        for (sources, targets), factors in zip(same, depthwise.weight.flatten(1).T, strict=True):
-            output.index_add_(0, targets, features.index_select(0, sources) * factors)
-        return output
 
-    def plain_average() -> Tensor:
-        output = torch.zeros(coarse, 96)
-        for sources, targets in strided:
-            output.index_add_(0, targets, features.index_select(0, sources))
-        return output / 27
+def cell(call: Call, peer: Call | None, passes: int, bounds: Machine) -> tuple[str, float]:
+    """The figures for inference or, with two passes, for training; and the time over the bound."""
+    mode = inference if passes == 1 else training
+    runs = [mode(each) for each in (call, peer) if each is not None]
+    if runs[0] is None:
+        return "", 0
+    least, start = bounds.least_seconds(call, runs[0], passes), time.perf_counter()
+    runs[0]()
+    repeats = min(max(3, int(SECONDS / (time.perf_counter() - start))), 200)
+    ours, *theirs = median_seconds(runs, repeats)
+    notes = [f"{ours / least:.1f}", *(f"**{each / ours:.1f}x**" for each in theirs)]
+    return f"{1e3 * ours:,.{2 if ours < 0.01 else 0}f} ({', '.join(notes)})", ours / least
 
-    def plain_maximum() -> Tensor:
-        output = torch.full((coarse, 96), -torch.inf)
-        for sources, targets in strided:
-            values, held = features.index_select(0, sources), output.index_select(0, targets)
-            output.index_copy_(0, targets, values.where(values > held, held))
-        return output
 
-    leaves = [features, depthwise.weight]
-    compare("Depthwise convolution", lambda: depthwise(x).features, plain_depthwise, leaves)
-    compare("Average pooling", lambda: average(x).features, plain_average, [features])
-    baseline = partial(step, plain_average, [features], torch.randn(coarse, 96))
-    compare("Max pooling", lambda: maximum(x).features, plain_maximum, [features], baseline)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="times the names that it matches")
+    parser.add_argument("--sites", nargs="+", type=int, default=[1000, 100_000])
+    options = parser.parse_args()
+    if untimed := untimed_names():
+        raise SystemExit(f"layer_cases.py has no case for {', '.join(sorted(untimed))}")
+
+    scenes = [scene_of(count) for count in options.sites]
+    machines = [measured_machine(scene) for scene in scenes]
+    speeds = " and ".join(f"{each.bytes / 1e9:.0f}" for each in machines)
+    print(f"{machine()}: {machines[0].operations / 1e9:.0f} GFLOP/s, and {speeds} GB/s.")
+    print("Each cell is milliseconds (their ratio to the bound, **the speed over spconv**).\n")
+    titles = [f"{count:,} sites, {job}" for count in options.sites for job in ("forward", "both")]
+    print(f"| | {' | '.join(titles)} |\n{'|---' * (1 + len(titles))}|")
+    gaps = {}
+    for name in filter(partial(re.search, options.pattern), CASES):
+        cells = []
+        for scene, bounds in zip(scenes, machines, strict=True):
+            torch.manual_seed(0)
+            call = CASES[name](scene)
+            peer = peer_of(call)
+            cells += [cell(call, peer, passes, bounds) for passes in (1, 2)]
+        gaps[name] = max(gap for _, gap in cells[-2:])
+        print(f"| {name} | {' | '.join(text for text, _ in cells)} |", flush=True)
+    worst = sorted((name for name in gaps if gaps[name] > 3), key=gaps.get, reverse=True)
+    print(f"\nOver three times the bound on {options.sites[-1]:,} sites, from the worst:")
+    print("; ".join(f"{name} {gaps[name]:.1f}" for name in worst) or "none")
 
 
 if __name__ == "__main__":
-    torch.manual_seed(0)
-    print(f"{machine()}\n\n| Layer | sparseconv | Plain torch | |\n|---|---|---|---|")
-    local()
-    channelwise()
+    main()

@@ -15,7 +15,7 @@ constexpr i64 kTaskWork = 1 << 16;  // Pairs of a query and a key. Small groups 
 template <class Visit>
 void for_each_head(Matrix<const float> qkv, const i64* groups, i64 heads, int threads,
                    Visit visit) {
-  const Partition partition(groups, qkv.rows, qkv.rows);
+  const auto partition = Partition::of_every_row(groups, qkv.rows, qkv.rows);
   std::vector<i64> occupied;
   i64 largest = 0;
   double pairs = 0;

@@ -34,7 +34,9 @@ template <class T>
 class Tasks {
  public:
   Tasks(i64 rows, i64 channels, const GroupNorm<T>& norm, int threads)
-      : partition_(norm.samples, rows, norm.count), channels_(channels), threads_(threads) {
+      : partition_(Partition::of_every_row(norm.samples, rows, norm.count)),
+        channels_(channels),
+        threads_(threads) {
     const i64 step = round_up(divide_up(kTaskValues, channels), kBlockRows);
     for (i64 sample = 0; sample < norm.count; ++sample) {
       for (i64 at = 0, size = partition_.size(sample); at < size; at += step) {

@@ -4,17 +4,23 @@
 
 #include <numeric>
 
+#include "partition.h"
 #include "tiling.h"
 
 namespace sparseconv {
 namespace {
 
-constexpr i64 kTileRows = 256, kChunk = 64;
+// Rows at nearby positions share cache lines of the table, so a tile takes many of them.
+constexpr i64 kTileSums = 1 << 15, kMinTileRows = 256, kChunk = 64;
 
 std::vector<i32> order_by(const i64* positions, i64 rows) {
   std::vector<i32> order(rows);
   std::iota(order.begin(), order.end(), 0);
-  if (!std::is_sorted(positions, positions + rows)) {
+  if (std::is_sorted(positions, positions + rows)) return order;
+  const auto [low, high] = std::minmax_element(positions, positions + rows);
+  if (*low >= 0 && *high < 4 * rows) {  // Counting is then several times faster than comparing.
+    std::copy_n(Partition(positions, rows, *high + 1).rows(0), rows, order.begin());
+  } else {
     std::stable_sort(order.begin(), order.end(),
                      [=](i32 a, i32 b) { return positions[a] < positions[b]; });
   }
@@ -41,7 +47,8 @@ void local_multiply(Matrix<const T> input, Weight<const T> weight, bool mirrored
                     const Kernels<T>& kernels, int threads) {
   const Panels panels(weight.outputs, kernels);
   const std::vector<i32> order = order_by(output_positions, output.rows);
-  const i64 tile_rows = std::clamp<i64>(output.rows / (8 * threads), 16, kTileRows);
+  const i64 fitting = std::max(kTileSums / panels.padded, kMinTileRows);
+  const i64 tile_rows = std::clamp<i64>(output.rows / (8 * threads), 16, fitting);
 
   parallel_for(output.rows, tile_rows, threads, [&](i64 begin, i64 end, int) {
     const i32* const rows = &order[begin];

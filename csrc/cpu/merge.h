@@ -1,11 +1,10 @@
 // Reductions over the rows that share an index. Rows whose index is out of range take no part.
 #pragma once
 
-#include <cmath>
-
 #include "matrix.h"
 #include "memory.h"
 #include "parallel.h"
+#include "partition.h"
 
 namespace sparseconv {
 
@@ -47,11 +46,53 @@ class Members {
   std::vector<std::pair<i64, i64>> spans_;  // each run's lowest and highest index
 };
 
+constexpr i64 kColumnsAtOnce = 64;
+
+// Calls `visit(index, its rows, their count, first column, columns)`, for up to kColumnsAtOnce. If
+// the parts are few, as in a global pooling, threads share the columns of each.
+template <class Visit>
+void for_each_part(const i64* index, i64 rows, i64 parts, i64 columns, int threads, Visit visit) {
+  const Partition partition(index, rows, parts);
+  const i64 shared = round_up(divide_up(columns, threads), 16);
+  const i64 step = parts < 8 * threads ? std::min(shared, kColumnsAtOnce) : kColumnsAtOnce;
+  const i64 across = divide_up(columns, step), grain = 1 + 512 * parts / (rows + parts + 1);
+  parallel_for(parts * across, grain, threads, [&](i64 begin, i64 end, int) {
+    for (i64 task = begin, part = begin / across, first = begin % across * step; task < end;
+         ++task) {
+      visit(part, partition.rows(part), partition.size(part), first,
+            std::min(step, columns - first));
+      if ((first += step) >= columns) first = 0, ++part;
+    }
+  });
+}
+
+// `sum_rows`, where the sums are too many to accumulate in cache, and each is made in one go.
+template <class T>
+void sum_by_parts(Matrix<const T> features, const i64* index, Matrix<T> sums, T* sizes,
+                  int threads) {
+  const auto sum = [=](i64 part, const i32* rows, i64 count, i64 first, i64 width) {
+    T* const to = sums[part] + first;
+    if (sizes && first == 0) sizes[part] = std::max<i64>(count, 1);
+    if (count == 0) return void(std::fill_n(to, width, T{0}));
+    if (count == 1) return void(std::copy_n(features[rows[0]] + first, width, to));
+    double exact[kColumnsAtOnce] = {};
+    for (i64 at = 0; at < count; ++at) {
+      const T* const from = features[rows[at]] + first;
+      for (i64 c = 0; c < width; ++c) exact[c] += from[c];
+    }
+    for (i64 c = 0; c < width; ++c) to[c] = sizes ? exact[c] / count : exact[c];
+  };
+  for_each_part(index, features.rows, sums.rows, features.columns, threads, sum);
+}
+
 // sums[i] = the sum, accumulated in float64, of the rows whose index is i. Unless `sizes` is null,
 // sizes[i] = their number or else one, and divides the sum.
 template <class T>
 void sum_rows(Matrix<const T> features, const i64* index, Matrix<T> sums, T* sizes, int threads) {
   if (features.columns == 0 && !sizes) return;
+  // Sorting the rows by their index pays only if it costs little beside reading them.
+  if (features.columns >= 8 && sums.rows * features.columns > 1 << 16)
+    return sum_by_parts(features, index, sums, sizes, threads);
   const i64 channels = features.columns, width = channels + 1;  // The last counts the rows.
   const Members members(index, features.rows, threads);
   parallel_for(sums.rows, sums.rows / threads + 1, threads, [=, &members](i64 begin, i64 end, int) {
@@ -79,18 +120,25 @@ void sum_rows(Matrix<const T> features, const i64* index, Matrix<T> sums, T* siz
 // kNoRow. NaN is greatest, as in torch.
 template <class T>
 void argmax_rows(Matrix<const T> features, const i64* index, Matrix<i64> winners, int threads) {
-  const Members members(index, features.rows, threads);
-  parallel_for(winners.rows, winners.rows / threads + 1, threads, [&](i64 begin, i64 end, int) {
-    std::fill(winners[begin], winners[end], kNoRow);
-    members.each(begin, end, [=](i64 row, i64 set) {
-      for (i64 channel = 0; channel < features.columns; ++channel) {
-        i64& winner = winners[set][channel];
-        if (winner == kNoRow) winner = row;
-        const T best = features[winner][channel];
-        if (!std::isnan(best) && !(features[row][channel] <= best)) winner = row;
+  const auto find = [=](i64 part, const i32* rows, i64 count, i64 first, i64 width) {
+    T best[kColumnsAtOnce];
+    i32 holders[kColumnsAtOnce];
+    std::fill_n(holders, width, count ? rows[0] : kNoRow);
+    if (count) std::copy_n(features[rows[0]] + first, width, best);
+    for (i64 at = 1; at < count; ++at) {
+      const i32 row = rows[at];
+      const T* const from = features[row] + first;
+      for (i64 c = 0; c < width; ++c) {
+        const T value = from[c], held = best[c];
+        const bool wins = !(value <= held) & (held == held);
+        best[c] = wins ? value : held;
+        holders[c] ^= (holders[c] ^ row) & -i32{wins};
       }
-    });
-  });
+    }
+    std::copy_n(holders, width, winners[part] + first);
+  };
+  if (features.columns)
+    for_each_part(index, features.rows, winners.rows, features.columns, threads, find);
 }
 
 }  // namespace sparseconv

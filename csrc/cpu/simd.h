@@ -168,7 +168,19 @@ struct RowStore {
 // Each list needs room for every entry and kCompactSlack more.
 using Compact = i64(const i32* entries, i64 begin, i64 end, u32 limit, i32* kept, i32* positions);
 constexpr i64 kCompactSlack = 16;
-Compact compact_one_by_one;
+
+inline i64 compact_one_by_one(const i32* entries, i64 begin, i64 end, u32 limit, i32* kept,
+                              i32* positions) {
+  i64 count = 0;
+
+#pragma GCC unroll 16
+  for (i64 position = begin; position < end; ++position) {
+    const i32 entry = kept[count] = entries[position];
+    positions[count] = position;
+    count += static_cast<u32>(entry) < limit;
+  }
+  return count;
+}
 
 // Pairs of an input row `s` and an output row `t`, both `input.columns` wide.
 template <class T>

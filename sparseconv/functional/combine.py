@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from .. import checks, ops
-from ..coordinates import merge_duplicates
 from ..metadata import transform_of, trusted_metadata
 from ..ops.registry import is_eager
 from ..tensor import SparseTensor, aligned_features, check_same_grid, check_same_width, check_sparse
@@ -27,8 +26,13 @@ def add(x: SparseTensor, y: SparseTensor, *, union: bool = False) -> SparseTenso
         return x + y
     check_same_width(x, y)
     check_same_grid(x, y)
-    features, coords = torch.cat([x.features, y.features]), torch.cat([x.coords, y.coords])
-    features, sites, _ = merge_duplicates(features, coords, "sum")
+    coords, rows = torch.cat([x.coords, y.coords]), x.coords.shape[0]
+    first, inverse = ops.distinct(coords)
+    sites, dtype = coords.index_select(0, first), torch.promote_types(x.dtype, y.dtype)
+    own = x.features.to(dtype)
+    checks.floating("for a union, features", own)
+    features = ops.sum_rows(own, inverse[:rows], first.shape[0])
+    features += ops.sum_rows(y.features.to(dtype), inverse[rows:], first.shape[0])
     batch_size = torch.sym_max(x.batch_size, y.batch_size)
     metadata = trusted_metadata(sites, batch_size, _common_shape(tensors), transform_of(x.metadata))
     return SparseTensor(features, metadata)

@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import backends, checks
 from ..cache import Cache
 from ..checks import widened
-from .registry import differentiable, operator
+from .registry import differentiable, is_eager, operator
 
 
 @operator(lambda features, _, count: features.new_empty(count, features.shape[1], dtype=torch.long))
@@ -22,6 +22,8 @@ def argmax_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
 def max_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
     """[count, C]: the maximum of the rows that have each index, or zero."""
     winners = argmax_rows(features.detach(), index, count)
+    if is_eager(features) and len(features):  # A graph may not ask whether there are any rows.
+        return features.gather(0, winners.clamp(min=0)).masked_fill_(winners < 0, 0)
     return torch.nn.functional.pad(features, (0, 0, 1, 0)).gather(0, winners + 1)
 
 
@@ -94,7 +96,12 @@ def _mean_rows(
 @differentiable(lambda rows, at: rows.new_empty(at.shape[0], rows.shape[1]), _save, _take_backward)
 def take_rows(features: Tensor, index: Tensor, *, cache: Cache | None = None) -> Tensor:
     """`features[index]`, with a derivative that needs no floating-point atomics."""
-    return _matrix(features).index_select(0, index)
+    if not backends.is_cpu(_matrix(features).device):
+        return features.index_select(0, index)
+    if len(features) < index.numel():  # Each strided row would be read several times.
+        features = features.contiguous()
+    result = backends.cpu.empty(features, index.numel(), features.shape[1])
+    return torch.index_select(features, 0, index, out=result)
 
 
 @differentiable(lambda rows, at: rows.new_empty(at.shape[0], rows.shape[1]), _save, _take_backward)

@@ -87,3 +87,23 @@ def test_a_million_scattered_sites_stay_apart():
     first, inverse = cpu.distinct(torch.cat([sites, sites.flip(0)]))
     rows = torch.arange(len(sites))
     assert torch.equal(first, rows) and torch.equal(inverse, torch.cat([rows, rows.flip(0)]))
+
+
+@pytest.mark.parametrize("stride", [[2], [1, 3], [2, 2, 2], [9, 8, 1], [2, 1, 2, 1, 3]])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("bound", [None, 12])
+def test_reaching_gives_the_table_that_a_search_finds(threads, stride, transposed, bound):
+    """On five threads a site may be met by three ranges of rows."""
+    dimensions = len(stride)
+    side = round(12_000 ** (1 / dimensions))
+    coords = random_coords(10_500, [side] * dimensions, 2).int()
+    coords[:, 1:] -= side // 3
+    offsets = (random_coords(6, [7] * dimensions)[:, 1:] - 3).flatten().tolist()
+    window = stride, offsets, transposed, bound and [bound] * dimensions
+    sites = reference.reach(coords, *window)
+    fine, coarse = (sites, coords) if transposed else (coords, sites)
+    table = cpu.neighbours(fine, cpu.hash_grid(fine)[0], coarse, stride, offsets)
+    expected = sites, table if transposed else reference.reverse(table, len(coords))
+    for count in 1, 5:
+        threads(count)
+        assert_close(cpu.reach_with_table(coords, *window), expected, rtol=0, atol=0)

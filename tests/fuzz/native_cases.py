@@ -54,20 +54,27 @@ OPERATORS = {
     "weight_gradient": "features grad groups table reverse",
 }
 NORM = "features vector vector vector vector eps flag"
+GROUP_NORM = "features samples batch_size groups vector vector eps"
 FUNCTIONS = {
     "allocate": "block_shape flag item_size",
     "argmax_rows": "features index best_rows threads",
+    "attention": "qkv row_groups groups features softmax simd threads",
+    "attention_gradient": "qkv row_groups groups features softmax features qkv simd threads",
     "convolve": "input_rows weight arithmetic simd maybe_packed maybe_bias maybe_vector "
     "table_if_needed maybe_order flag maybe_bias bias bias bias bias eps activation slope "
     "maybe_grad output quantized_output maybe_bias threads",
     "distinct": "coords index index threads",
     "encoded_width": "inputs arithmetic simd threads",
     "gather_max": "features table pooled pooled_winners simd threads",
+    "group_norm": f"{GROUP_NORM} like statistics simd threads",
+    "group_norm_gradient": f"{GROUP_NORM} statistics like like vector vector simd threads",
     "hash_grid": "coords grid threads",
     "instruction": "arithmetic simd threads",
     "join_quantized": "first_part second_part maybe_vector joined arithmetic simd threads",
     "local_gradient": "features grad table output_positions filters simd threads",
     "local_multiply": "features filters table flag input_positions output_positions flag grad "
+    "simd threads",
+    "masked_multiply": "output_grad weight table maybe_order flag maybe_input_mask input_mask "
     "simd threads",
     "max_pool_backward": "features winners table pooled simd threads",
     "moments": "some_features vector vector maybe_vector maybe_vector maybe_batches eps "
@@ -79,7 +86,7 @@ FUNCTIONS = {
     "packed_size": "weight arithmetic simd threads",
     "parents": "coords tiling shape links parent_allocator threads",
     "quantize": "points lengths lengths coords threads",
-    "reach": "coords stride offsets flag shape allocator threads",
+    "reach": "coords stride offsets flag shape maybe_reverse link_check allocator threads",
     "reverse": "table reverse threads",
     "sum_rows": "features index sums maybe_sizes threads",
     "weight_gradient": "features grad table maybe_order weight simd threads",
@@ -87,6 +94,8 @@ FUNCTIONS = {
 }
 # The native functions that take rows of bfloat16, and those that take an arithmetic.
 STORING = {"moments", "normalize", "normalize_gradient", "weight_gradient"}
+STORING |= {"group_norm", "group_norm_gradient"}
+ONLY_FLOAT32 = {"attention", "attention_gradient", "masked_multiply"}
 MULTIPLYING = {name for name, given in FUNCTIONS.items() if "arithmetic" in given}
 CALLS = [*((name, False) for name in OPERATORS), *((name, True) for name in FUNCTIONS)]
 
@@ -109,12 +118,17 @@ class Scene:
         self.rows, self.columns, self.count = pick(rows), pick(rows), pick(rows) + 1
         self.groups, self.inputs, self.outputs = pick([1, 1, 2, 5]), pick(widths), pick(widths)
         if random.random() < 0.2:
-            self.groups, self.inputs, self.outputs = pick(widths), 1, 1
+            self.groups, self.inputs = pick(widths), pick([1, 1, 2, 4, 8])
+            self.outputs = self.inputs
+        self.density = pick([1, 1, 0.1])
+        if name == "masked_multiply" and self.flag():  # It declines anything smaller.
+            self.columns, self.groups, self.inputs, self.outputs = 1025, 1, pick([33, 70]), 64
         self.taps, self.positions = pick([1, 2, 3, 4, 9]), pick([1, 2, 5])
         self.channels, self.results = self.groups * self.inputs, self.groups * self.outputs
         self.dimensions, self.side = random.randint(1, 6), pick([2, 9, 100, 2**20])
         stored = list(native.STORED) if name in STORING | MULTIPLYING else WIDE
         self.dtype = pick(stored if is_native else WIDE * 2 + HALF)
+        self.dtype = torch.float32 if name in ONLY_FLOAT32 else self.dtype
         self.sums_type = torch.promote_types(self.dtype, torch.float32) if is_native else self.dtype
         self.simd, self.threads = pick([*cpu.SIMD_LEVELS, "emulated"]), pick([1, 1, 2, 3, 7])
         self.precision, self.arithmetic = pick(PRECISIONS), native.STORED.get(self.dtype)
@@ -161,7 +175,8 @@ class Scene:
         return self.some_order()[::2]
 
     def floats(self, *shape):
-        return torch.rand(shape, dtype=self.dtype)
+        values = torch.rand(shape, dtype=self.dtype)
+        return values.masked_fill_(values > self.density, 0)
 
     def entries(self, limit, *shape):
         return torch.randint(-1, limit, shape, dtype=torch.int32)
@@ -216,6 +231,12 @@ class Scene:
         return torch.rand(self.channels, dtype=torch.promote_types(self.dtype, torch.float32))
 
     eps, slope, text, batch_size = 0.1, 0.5, "", 2
+    link_check = lambda s: int
+    samples = lambda s: s.index() % 2
+    statistics = lambda s: s.numbers(2, s.groups, 2)
+    softmax = lambda s: s.floats(s.rows, s.groups, 2)
+    output_grad = lambda s: s.floats(s.rows, s.results)
+    input_mask = lambda s: s.pooled()
     block_shape = lambda s: [s.count, s.channels]
     coords = lambda s: s.distinct_coords.clone()
     queries = lambda s: s.sites(s.columns)
@@ -382,6 +403,8 @@ def in_records(name, flat, scene):
     """A native function's arguments, with the fields of each record gathered in a tuple."""
     if name.startswith("normalize"):
         return flat[0], tuple(flat[1:6]), *flat[6:]
+    if name.startswith("group_norm"):
+        return flat[0], tuple(flat[1:7]), *flat[7:]
     if name != "convolve":
         return flat
     norm, activation = (

@@ -6,6 +6,7 @@
 #include <random>
 #include <string>
 
+#include "../../../csrc/cpu/attention.h"
 #include "../../../csrc/cpu/convolution.h"
 #include "../../../csrc/cpu/norm.h"
 #include "../../../csrc/cpu/sites.h"
@@ -195,6 +196,59 @@ void check_norm(const Kernels<float>& kernels, i64 rows, i64 channels) {
   compare("normalize", output, exact);
 }
 
+// One head of one group, forward and backward.
+void check_attention(const SimdLevel& level, i64 rows, i64 depth) {
+  const auto qkv = noise(rows * 3 * depth), grad = noise(rows * depth);
+  const auto at = [&](i64 row, int part, i64 c) { return (row * 3 + part) * depth + c; };
+  std::vector<double> exact(grad.size()), exact_grad(qkv.size());
+  for (i64 query = 0; query < rows; ++query) {
+    std::vector<double> weights(rows), slopes(rows);
+    double total = 0, mean = 0;
+    for (i64 key = 0; key < rows; ++key) {
+      for (i64 c = 0; c < depth; ++c) {
+        weights[key] += qkv[at(query, 0, c)] * qkv[at(key, 1, c)] / std::sqrt(depth);
+        slopes[key] += grad[query * depth + c] * qkv[at(key, 2, c)];
+      }
+      total += weights[key] = std::exp(weights[key]), mean += weights[key] * slopes[key];
+    }
+    for (i64 key = 0; key < rows; ++key) {
+      const double weight = weights[key] / total;
+      const double slope = weight * (slopes[key] - mean / total) / std::sqrt(depth);
+      for (i64 c = 0; c < depth; ++c) {
+        exact[query * depth + c] += weight * qkv[at(key, 2, c)];
+        exact_grad[at(query, 0, c)] += slope * qkv[at(key, 1, c)];
+        exact_grad[at(key, 1, c)] += slope * qkv[at(query, 0, c)];
+        exact_grad[at(key, 2, c)] += weight * grad[query * depth + c];
+      }
+    }
+  }
+  const std::vector<i64> groups(rows);
+  const Matrix<const float> input{qkv.data(), rows, 3 * depth};
+  std::vector<float> output(grad.size(), NAN), softmax(2 * rows), grad_qkv(qkv.size(), NAN);
+  attention(input, groups.data(), 1, output.data(), softmax.data(), level, kThreads);
+  attention_gradient(input, groups.data(), 1, output.data(), softmax.data(), grad.data(),
+                     grad_qkv.data(), level, kThreads);
+  compare("attention", output, exact, 1e-5);
+  compare("attention_gradient", grad_qkv, exact_grad, 1e-5);
+}
+
+// One pair, in groups of channels that share a vector.
+void check_narrow_groups(const Kernels<float>& kernels, i64 size, i64 channels) {
+  const auto x = noise(channels), factors = noise(size * channels);
+  std::vector<double> sums(channels), products(size * channels);
+  for (i64 at = 0; at < size * channels; ++at) {
+    const i64 c = at % channels, partner = c ^ at / channels;
+    sums[c] += factors[at] * x[partner], products[at] = factors[c] * x[partner];
+  }
+  std::vector<float> output(channels), gradient(size * channels);
+  const i32 row = 0;
+  kernels.rows.add_scaled({&row, &row, 1, {x.data(), 1, channels}, output.data()}, factors.data(),
+                          size);
+  kernels.rows.add_products({&row, &row, 1, {x.data(), 1, channels}, gradient.data()},
+                            factors.data(), size);
+  compare("add_scaled", output, sums), compare("add_products", gradient, products);
+}
+
 // Sites on a line, each of which has the next for a neighbour.
 void check_sites(i32 rows) {
   std::vector<i32> coords, table(rows);
@@ -236,6 +290,8 @@ int main() {
   for (const i64 channels : {1, 7, 16, 33, 130}) check_norm(level.float32, 700, channels);
   for (const i64 outputs : {64, 96, 128})
     check_masked(level.float32, mostly_zeros(noise(1030 * 70)), 70, outputs);
+  for (const i64 rows : {1, 6, 11, 20, 150}) check_attention(level, rows, 3 + rows % 37);
+  for (const i64 size : {1, 2, 4, 8}) check_narrow_groups(level.float32, size, 31 * size);
   check_activations(level.float32);
   check_sites(20'000);
   return failures > 0;

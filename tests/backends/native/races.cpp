@@ -37,11 +37,17 @@ bool check(i32 side, int threads) {
   right &= table == lowest;
   right &= distinct(sites, first.data(), inverse.data(), threads) == count;
   // Repeated sites make this a malformed table, in which many columns name one row.
-  reverse({table.data(), 1, kRows}, {reversed.data(), 1, kRows}, threads);
+  reverse({table.data(), 1, kRows}, {reversed.data(), 1, kRows}, compact_one_by_one, threads);
   for (i32 row = 0; row < kRows; ++row) {
     right &= first[inverse[row]] == lowest[row];
     right &= lowest[row] == row ? lowest.at(reversed[row]) == row : reversed[row] == kNoRow;
   }
+  // A window of one tap reaches each site itself, so it numbers them as `distinct` does.
+  std::vector<i32> reached;
+  const auto allocate = [&](i64 size) { return reached.resize(size * (1 + D)), reached.data(); };
+  reach(sites, stride.data(), {offset.data(), 1, D}, false, nullptr, {table.data(), 1, kRows},
+        {[](i64) {}, allocate}, threads);
+  right &= std::equal(table.begin(), table.end(), inverse.begin());
   if (!right) std::printf("wrong: %d dimensions, side %d, %d threads\n", D, side, threads);
   return right;
 }
