@@ -177,9 +177,9 @@ def table(taps: int, rows: int, device: torch.device) -> None:
         fits_in_memory(f"a rulebook of {taps} taps by {rows} sites", size, SMALLER, device)
 
 
-def links(count: int, dimensions: int, device: torch.device) -> None:
-    """The pairs of sites that a layer lists, to find its new sites among them."""
+def links(count: int, dimensions: int, device: torch.device, size: int = 0) -> None:
+    """The pairs of sites that a layer follows to its new sites. A backend may know their `size`."""
     what = f"linking {count:,} pairs of sites"
     if count > MAX_ROWS:
         raise ValueError(f"{what} is past the limit of 2^31 - 1; {SMALLER}")
-    fits_in_memory(what, count * (4 * dimensions + 48), SMALLER, device)
+    fits_in_memory(what, size or count * (4 * dimensions + 48), SMALLER, device)

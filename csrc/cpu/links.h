@@ -57,11 +57,14 @@ class Links {
 
   i64 taps() const { return window_.size; }
 
-  // No site has more links than this.
-  i64 most(const i32* site) const {
+  // A site's links, and the blocks that they end in, before any are left out for the bounds.
+  std::pair<i64, i64> most(const i32* site) const {
     i64 base[D];
     const Patterns* const patterns = patterns_of(site, base);
-    return patterns ? patterns->by_cell[0].links.size() : 0;
+    if (!patterns) return {0, 0};
+    Key anchor;
+    const Pattern& pattern = patterns->by_cell[Numbers::locate(base, anchor)];
+    return {pattern.links.size(), pattern.steps.size()};
   }
 
   i64 count(const i32* site) const {

@@ -42,9 +42,9 @@ void bind_sites(nb::module_& module) {
            const Matrix<i32> links{optional<i32>("table", table, {taps.rows, sites.rows}),
                                    table ? taps.rows : 0, sites.rows};
            nb::object result;
-           const auto check = [&](i64 count) {
+           const auto check = [&](i64 count, i64 bytes) {
              const nb::gil_scoped_acquire locked;
-             check_links(count);
+             check_links(count, bytes);
            };
            const auto allocate_sites = [&](i64 count) {
              const nb::gil_scoped_acquire locked;

@@ -32,21 +32,25 @@ class Reaching {
         starts_(ranges_ + 1),
         met_(ranges_) {}
 
-  // Finds where each range's numbers may start, and returns a bound on the number of links.
-  i64 count(bool is_bound_exact) {
-    const auto add_up = [&](auto links_of) {
+  // Finds where each range's numbers may start. Returns bounds on the links and on their blocks.
+  std::pair<i64, i64> count(bool is_bound_exact) {
+    std::atomic<i64> blocks{0};
+    const auto add_up = [&](auto sizes_of) {
       each_range([&](i64 range) {
-        i64 sum = 0;
-        for (i64 row = first_row(range), end = first_row(range + 1); row < end; ++row)
-          sum += links_of(coords_[row]);
-        starts_[range + 1] = sum;
+        i64 own_links = 0, own_blocks = 0;
+        for (i64 row = first_row(range), end = first_row(range + 1); row < end; ++row) {
+          const std::pair<i64, i64> sizes = sizes_of(coords_[row]);
+          own_links += sizes.first, own_blocks += sizes.second;
+        }
+        starts_[range + 1] = own_links, blocks += own_blocks;
       });
       std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
-      return starts_.back();
     };
-    const i64 bound = add_up([&](const i32* site) { return links_.most(site); });
-    if (is_bound_exact || bound <= kFewLinks) return bound;
-    return add_up([&](const i32* site) { return links_.count(site); });
+    add_up([&](const i32* site) { return links_.most(site); });
+    if (!is_bound_exact && starts_.back() > kFewLinks) {
+      add_up([&](const i32* site) { return std::pair<i64, i64>(links_.count(site), 0); });
+    }
+    return {starts_.back(), std::min<i64>(blocks, starts_.back())};
   }
 
   // Gives each link's end its range's number for it, in `table` if that has rows.
@@ -155,13 +159,14 @@ void reach(Coords coords, const i32* stride, Matrix<const i32> offsets, bool tra
 
     // Where every tap links, too many pairs are refused without the wait of counting them.
     const bool all_link = !shape && (transposed || *std::max_element(stride, stride + D) == 1);
-    const i64 total = reaching.count(all_link);
+    const auto [total, blocks] = reaching.count(all_link);
     if (total > kMaxRows) {
       throw std::invalid_argument("this layer links " + std::to_string(total) +
                                   " pairs of sites, and the limit is 2^31 - 1; use a smaller "
                                   "kernel, fewer sites or target=");
     }
-    memory.check_links(total);
+    // Each link may be a new site, which has its coordinates twice and two numbers.
+    memory.check(total, total * sizeof(i32) * (2 * D + 4) + blocks * SiteNumbers<D>::kBlockBytes);
     reaching.follow_links(table);
     reaching.merge(table, memory.allocate_sites);
   });

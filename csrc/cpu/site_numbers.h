@@ -1,6 +1,6 @@
 // A number for each site, in the order in which one thread meets them.
 //
-// Sites that are met in turn lie near each other. So this hashes blocks of eight cells, which stay
+// Sites that are met in turn lie near each other. So this hashes blocks of 32 cells, which stay
 // in cache from one to the next. Unlike the hash grid, it need not know its sites beforehand.
 #pragma once
 
@@ -24,13 +24,15 @@ bool are_equal(const std::array<i32, Size>& one, const std::array<i32, Size>& ot
 template <int D>
 class alignas(kCacheLine) SiteNumbers {
  public:
-  static constexpr int kCells = 8;
+  static constexpr int kCellBits = 5, kCells = 1 << kCellBits;
   using Key = std::array<i32, 1 + D>;
 
   struct Block {
     Key key;
     i32 numbers[kCells];  // kNoRow for a cell that has not been met
   };
+
+  static constexpr i64 kBlockBytes = sizeof(Block) + 4 * sizeof(Block*);  // with its share of slots
 
   // A position's block, and its cell in that.
   template <class Integer>
@@ -52,7 +54,7 @@ class alignas(kCacheLine) SiteNumbers {
   // Its numbers count up from `first`. It will be asked for at most `calls` of them.
   SiteNumbers(i64 first, i64 calls)
       : chunk_size_(std::min(calls, kChunkBlocks)),
-        slots_(calls / 4 + 16),
+        slots_(calls / 16 + 16),
         sites_(calls),
         first_(first) {}
 
@@ -85,10 +87,10 @@ class alignas(kCacheLine) SiteNumbers {
   i64 block_count() const { return count_; }
 
  private:
-  static constexpr i64 kChunkBlocks = 1 << 17;
+  static constexpr i64 kChunkBlocks = 1 << 15;
 
   // The base-2 logarithm of a block's edge along an axis.
-  static constexpr int bits(int axis) { return 3 / D + (axis >= D - 3 % D); }
+  static constexpr int bits(int axis) { return kCellBits / D + (axis >= D - kCellBits % D); }
 
   // The slot that has this key's block, or the empty one that would.
   u32 slot_of(const Key& key) const {

@@ -35,8 +35,8 @@ void neighbours(Coords coords, const i64* words, Coords queries, const i32* stri
                 Matrix<const i32> offsets, Matrix<i32> table, int threads);
 
 struct ReachMemory {
-  std::function<void(i64)> check_links;     // It throws if so many would not fit.
-  std::function<i32*(i64)> allocate_sites;  // [count, 1 + D]
+  std::function<void(i64 links, i64 bytes)> check;  // It throws if those would not fit.
+  std::function<i32*(i64)> allocate_sites;          // [count, 1 + D]
 };
 
 // Writes the distinct sites that are linked to `coords`, as first met by row and then by tap. With

@@ -32,7 +32,7 @@ def test_a_result_may_not_lie_over_an_argument():
     with pytest.raises(ValueError, match="shares memory"):
         native.call(_native.hash_grid, coords, grid)
     with pytest.raises(ValueError, match="shares memory"):
-        native.call(_native.reach, coords, [1], [0], False, [], None, int, lambda _: coords)
+        native.call(_native.reach, coords, [1], [0], False, [], None, max, lambda _: coords)
 
 
 def test_memory_that_is_freed_or_askew_is_refused():

@@ -51,7 +51,7 @@ def test_a_frozen_one_passes_a_gradient_back_and_can_be_thawed():
 
 @pytest.mark.parametrize("bias", [True, False])
 def test_a_large_result_in_pooled_memory_is_torchs(bias):
-    layer, features = sc.nn.Linear(3, 512, bias), torch.randn(2100, 3)
+    layer, features = sc.nn.Linear(3, 4096, bias), torch.randn(2100, 3)
     with torch.no_grad():
         found = layer(features)
         assert not found.untyped_storage().resizable()

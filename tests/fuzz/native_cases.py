@@ -231,7 +231,7 @@ class Scene:
         return torch.rand(self.channels, dtype=torch.promote_types(self.dtype, torch.float32))
 
     eps, slope, text, batch_size = 0.1, 0.5, "", 2
-    link_check = lambda s: int
+    link_check = lambda s: max
     samples = lambda s: s.index() % 2
     statistics = lambda s: s.numbers(2, s.groups, 2)
     softmax = lambda s: s.floats(s.rows, s.groups, 2)
