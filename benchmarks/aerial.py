@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from surveys import CLASSES, command, show, speed
 
 from sparseconv import io
-from sparseconv.segmentation.clouds import Columns, Reading
+from sparseconv.segmentation.data.clouds import Columns, Reading
 
 SITES = runpy.run_path(str(Path(__file__).parents[1] / "recipes/aerial/sites.py"))["SITES"]
 SCORED = {"Ground": [2], "Vegetation": [4, 5], "Building": [6]}

@@ -19,7 +19,7 @@ from measure import data, machine
 
 import sparseconv as sc
 from sparseconv import segmentation
-from sparseconv.segmentation import tiles
+from sparseconv.segmentation.tiling import tiles
 
 CLASSES = Path(__file__).parents[1] / "data" / "ign.toml"
 DRAWS = 3  # of each change that is random

@@ -7,7 +7,7 @@ import numpy as np
 
 import sparseconv as sc
 from sparseconv import segmentation
-from sparseconv.segmentation.picture import save_comparison
+from sparseconv.segmentation.plot.plots import save_comparison
 
 model, cloud = segmentation.load("aerial"), sc.io.read(sys.argv[1])
 panels = {

@@ -29,7 +29,9 @@ from surveys import (
 import sparseconv as sc
 from sparseconv import segmentation, selfcheck
 from sparseconv.io.geometry import import_open3d
-from sparseconv.segmentation import folder, samples, synthetic
+from sparseconv.segmentation import synthetic
+from sparseconv.segmentation.data import samples
+from sparseconv.segmentation.model import store
 
 ROOT = Path(__file__).parents[1]
 
@@ -97,16 +99,16 @@ def test_train_finds_classes_prints_scores_and_repeats(tmp_path, capsys):
         assert run("train", tmp_path, *flags, "--out", tmp_path / name) == 0
     assert re.search(r"(?s)in 1 cloud.*high vegetation.*mIoU 0\.\d+", capsys.readouterr().out)
     written = {path.name for path in (tmp_path / "first").iterdir()}
-    assert written == {folder.SETTINGS, folder.WEIGHTS, "metrics.csv", "curves.png", "scores.json"}
+    assert written == {store.SETTINGS, store.WEIGHTS, "metrics.csv", "curves.png", "scores.json"}
     log = np.genfromtxt(tmp_path / "first" / "metrics.csv", delimiter=",", names=True)
     assert log["step"].tolist() == [1, 2] and (log["loss"] > 0).all()
     scores = json.loads((tmp_path / "first" / "scores.json").read_text())
     assert log["val_mean_iou"][-1] == pytest.approx(scores["mean_iou"], abs=0.01)
     assert "#ff7f0e" in colours_in(tmp_path / "first" / "curves.png")  # the second curve
-    settings = json.loads((tmp_path / "first" / folder.SETTINGS).read_text())
+    settings = json.loads((tmp_path / "first" / store.SETTINGS).read_text())
     assert settings["format_version"] == 3 and settings["unit"] == "metre"
     assert [entry["codes"] for entry in settings["classes"]] == [[1], [2], [5], [6]]
-    weights = [(tmp_path / name / folder.WEIGHTS).read_bytes() for name in ("first", "second")]
+    weights = [(tmp_path / name / store.WEIGHTS).read_bytes() for name in ("first", "second")]
     assert weights[0] == weights[1]
 
 
@@ -200,7 +202,7 @@ def test_nothing_is_overwritten_unasked(trained, tmp_path, capsys):
     ],
 )
 def test_a_changed_model_folder(trained, tmp_path, capsys, old, new, message):
-    settings = shutil.copytree(trained, tmp_path / "model") / folder.SETTINGS
+    settings = shutil.copytree(trained, tmp_path / "model") / store.SETTINGS
     unchecked = re.sub(r',\s*"\w+_sha256": "\w+"', "", settings.read_text())
     settings.write_text(unchecked.replace(old, new))
     source = trained.parent / "B.LAS"
@@ -226,7 +228,7 @@ def test_every_format_gets_the_same_labels_and_a_confidence(trained, tmp_path, s
     cloud = sc.io.read(write_survey(tmp_path / "a.las", 3, side=15))
     names = "intensity", "return_number", "number_of_returns"
     cloud = sc.io.PointCloud(cloud.points, {name.upper(): cloud.field(name) for name in names})
-    expected = np.array([2, 4, 6, 0])[segmentation.predict(folder.load(trained), cloud, votes=2)]
+    expected = np.array([2, 4, 6, 0])[segmentation.predict(store.load(trained), cloud, votes=2)]
     sc.io.write(source := tmp_path / f"in.{suffix}", cloud)
     target = tmp_path / f"out.{suffix}"
     assert run("predict", trained, source, "--out", target, "--confidence", "--votes", 2) == 0

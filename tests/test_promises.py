@@ -17,7 +17,8 @@ import torch
 from torch.testing import assert_close
 
 import sparseconv as sc
-from sparseconv import cli, segmentation
+from sparseconv import segmentation
+from sparseconv.cli.main import _parser
 from sparseconv.metadata import family_of
 
 RELEASED = Path(__file__).with_name("released")
@@ -70,7 +71,7 @@ def interface():
     for name in sorted(torch._C._dispatch_get_all_op_names()):  # Exported programs name these.
         if name.startswith("sparseconv::"):
             yield str(getattr(torch.ops.sparseconv, name.split("::")[1]).default._schema)
-    (commands,) = cli._parser()._subparsers._group_actions
+    (commands,) = _parser()._subparsers._group_actions
     for name, parser in commands.choices.items():
         flags = [flag for action in parser._actions for flag in action.option_strings]
         yield f"$ sparseconv {name} {' '.join(sorted(flags))}"

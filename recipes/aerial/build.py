@@ -18,7 +18,9 @@ from sites import FOLDS, SITES, Site
 
 import sparseconv as sc
 from sparseconv import segmentation
-from sparseconv.segmentation import folder, settings, synthetic
+from sparseconv.segmentation import synthetic
+from sparseconv.segmentation.model import store
+from sparseconv.segmentation.training import settings
 
 SETTINGS = Path(__file__).with_name("settings.toml")
 SCENES, SCENES_BESIDE_REAL = 900, 170
@@ -86,7 +88,7 @@ def ship(trained: Path, out: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path("build/aerial"), help="needs 2 GB")
-    parser.add_argument("--out", type=Path, default=folder.READY["aerial"])
+    parser.add_argument("--out", type=Path, default=store.READY["aerial"])
     options = parser.parse_args()
     for site in SITES:  # A missing one is better met now than after the first stage.
         site.paths()

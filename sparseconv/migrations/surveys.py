@@ -1,6 +1,6 @@
 """Brings the model folders and training checkpoints of earlier releases into today's form.
 
-Weights cannot be converted, so each format version keeps its network in `segmentation/model.py`.
+Weights cannot be converted, so each format version keeps its network in `segmentation/model`.
 """
 
 from collections.abc import Mapping

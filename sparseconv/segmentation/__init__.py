@@ -1,16 +1,16 @@
 """Labelling point clouds: the pieces behind `sparseconv train` and `sparseconv predict`."""
 
 from . import augment
-from .classes import Class
-from .crops import Crops
-from .evaluation import evaluate
-from .folder import load, save
-from .losses import lovasz_loss
-from .metrics import Scores
-from .model import Segmenter
-from .prediction import predict, predict_file
-from .settings import Settings
-from .training import Training
+from .data.classes import Class
+from .evaluation.metrics import Scores
+from .evaluation.scoring import evaluate
+from .model.network import Segmenter
+from .model.store import load, save
+from .prediction.files import predict, predict_file
+from .training.crops import Crops
+from .training.loop import Training
+from .training.losses import lovasz_loss
+from .training.settings import Settings
 
 __all__ = [
     "Class",

@@ -23,8 +23,8 @@ import sparseconv as sc
 from sparseconv.compat import kaldi
 from sparseconv.io.formats import FORMATS, WRITTEN_SUFFIXES
 from sparseconv.io.source import open_cloud, output_name
-from sparseconv.segmentation import folder as model_folder
-from sparseconv.segmentation.settings import Settings
+from sparseconv.segmentation.model import store as model_folder
+from sparseconv.segmentation.training.settings import Settings
 
 MODEL = Path(__file__).parents[1] / "released/model-1"
 MESH = """ply

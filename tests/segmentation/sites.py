@@ -6,8 +6,8 @@ import numpy as np
 from surveys import changed
 
 import sparseconv as sc
-from sparseconv.segmentation import catalog
-from sparseconv.segmentation.clouds import Columns, Reading
+from sparseconv.segmentation.data.clouds import Columns, Reading
+from sparseconv.segmentation.tiling import catalog
 
 MAP = np.array([2_600_000, 1_200_000, 400])
 

@@ -9,7 +9,9 @@ from surveys import changed, codes_in, refuses, rows_of, run
 
 import sparseconv as sc
 from sparseconv import segmentation
-from sparseconv.segmentation import folder, synthetic, tiles
+from sparseconv.segmentation import synthetic
+from sparseconv.segmentation.model import store
+from sparseconv.segmentation.tiling import tiles
 
 TILES = "test_data_77060_627755_LA93_IGN69.laz", "tile_splitted_2819_32248.laz"
 
@@ -42,7 +44,7 @@ def ious(truth, given):
 
 
 def test_the_weights_are_small():
-    assert (folder.READY["aerial"] / folder.WEIGHTS).stat().st_size <= 4_000_000
+    assert (store.READY["aerial"] / store.WEIGHTS).stat().st_size <= 4_000_000
 
 
 def test_it_classifies_a_real_town_that_it_never_saw(data):
@@ -138,7 +140,7 @@ def test_a_folder_of_that_name_wins_if_it_is_a_models(trained, scene, tmp_path, 
     assert run("evaluate", "aerial", "out", "--reference", "aerial") == 0
     assert "vegetation" in capsys.readouterr().out
 
-    (tmp_path / "aerial" / folder.CHECKPOINT).touch()
+    (tmp_path / "aerial" / store.CHECKPOINT).touch()
     capsys.readouterr()
     refuses(capsys, "is not a model folder", "evaluate", "aerial", "aerial/a.laz")
     shutil.copytree(trained, "aerial", dirs_exist_ok=True)

@@ -12,11 +12,12 @@ from surveys import changed, rows_of, run
 
 import sparseconv as sc
 from sparseconv import segmentation
-from sparseconv.segmentation import footprints, synthetic
-from sparseconv.segmentation.census import Census
-from sparseconv.segmentation.clouds import Columns, Reading
-from sparseconv.segmentation.model import MetricSegmenter
-from sparseconv.segmentation.neighbours import Neighbours
+from sparseconv.segmentation import synthetic
+from sparseconv.segmentation.data.clouds import Columns, Reading
+from sparseconv.segmentation.model.network import MetricSegmenter
+from sparseconv.segmentation.tiling import footprints
+from sparseconv.segmentation.tiling.neighbours import Neighbours
+from sparseconv.segmentation.training.statistics import Census
 
 SEEDS = range(max(int(os.environ.get("SPARSECONV_SEEDS", 0)) // 10, len(CUTS)))
 

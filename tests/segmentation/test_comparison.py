@@ -13,8 +13,8 @@ from surveys import CLASSES, changed, colours_in, refuses, rows_of, run
 import sparseconv as sc
 from sparseconv.io import reader
 from sparseconv.segmentation import synthetic
-from sparseconv.segmentation.clouds import Columns
-from sparseconv.segmentation.sights import Sight
+from sparseconv.segmentation.data.clouds import Columns
+from sparseconv.segmentation.plot.sampling import Sight
 
 WRONG = "#d0008f"
 

@@ -7,12 +7,9 @@ from surveys import changed
 from torch.testing import assert_close
 
 import sparseconv as sc
-from sparseconv.segmentation import (
-    Settings,
-    features,
-    synthetic,
-)
-from sparseconv.segmentation.census import Census
+from sparseconv.segmentation import Settings, synthetic
+from sparseconv.segmentation.model import features
+from sparseconv.segmentation.training.statistics import Census
 
 
 def surfaces(points):

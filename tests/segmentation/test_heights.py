@@ -9,7 +9,7 @@ from surveys import changed, refuses, rows_of, run, write_survey
 import sparseconv as sc
 from sparseconv import segmentation
 from sparseconv.segmentation import Class, Segmenter
-from sparseconv.segmentation.ground import heights_over_ground
+from sparseconv.segmentation.prediction.ground import heights_over_ground
 
 
 def heights(points, is_ground):

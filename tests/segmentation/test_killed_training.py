@@ -7,7 +7,7 @@ import time
 import pytest
 from surveys import CLASSES, run, write_survey
 
-from sparseconv.segmentation.checkpoint import Checkpoint
+from sparseconv.segmentation.training.checkpoint import Checkpoint
 
 
 @pytest.mark.slow

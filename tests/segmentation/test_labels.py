@@ -8,8 +8,8 @@ from surveys import changed, refuses, run
 import sparseconv as sc
 from sparseconv import segmentation
 from sparseconv.segmentation import Class, Settings, synthetic
-from sparseconv.segmentation.labels import Labels
-from sparseconv.segmentation.losses import training_loss
+from sparseconv.segmentation.evaluation.labels import Labels
+from sparseconv.segmentation.training.losses import training_loss
 
 CLASSES = [Class("ground", (2,)), Class("tree", (5,)), Class("roof", (6, 1))]
 FLAGS = "--classes", "ground=2", "--classes", "tree=5", "--classes", "roof=6"

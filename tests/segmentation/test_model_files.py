@@ -14,8 +14,9 @@ from surveys import refuses, run
 
 import sparseconv as sc
 from sparseconv import segmentation
-from sparseconv.segmentation import Settings, Training, folder, synthetic
-from sparseconv.segmentation.checkpoint import Checkpoint
+from sparseconv.segmentation import Settings, Training, synthetic
+from sparseconv.segmentation.model import store
+from sparseconv.segmentation.training.checkpoint import Checkpoint
 
 TINY = "--channels", 2, "--crop-size", 8, "--crops", 1, "--steps", 1
 posix = pytest.mark.skipif(IS_WINDOWS, reason="Windows has no limit on the size of a file")
@@ -40,10 +41,10 @@ def flips(path, count):
 
 
 def contents(model):
-    return folder.blueprint(model), safetensors.torch.save(model.state_dict())
+    return store.blueprint(model), safetensors.torch.save(model.state_dict())
 
 
-@pytest.mark.parametrize("name", [folder.WEIGHTS, folder.SETTINGS])
+@pytest.mark.parametrize("name", [store.WEIGHTS, store.SETTINGS])
 def test_no_flipped_bit_changes_a_model_in_silence(training, tmp_path, name):
     segmentation.save(training.model, tmp_path)
     expected = contents(segmentation.load(tmp_path))
@@ -74,13 +75,13 @@ def test_no_flipped_bit_changes_a_checkpoint_in_silence(training, tmp_path):
 
 
 def test_the_ready_model_has_checksums():
-    config = json.loads((folder.READY["aerial"] / folder.SETTINGS).read_text())
+    config = json.loads((store.READY["aerial"] / store.SETTINGS).read_text())
     assert {"weights_sha256", "settings_sha256"} <= config.keys()
 
 
 def test_settings_may_be_laid_out_anew_and_edited_as_the_error_says(training, tmp_path):
     segmentation.save(training.model, tmp_path)
-    config = json.loads((path := tmp_path / folder.SETTINGS).read_text())
+    config = json.loads((path := tmp_path / store.SETTINGS).read_text())
     path.write_text(json.dumps(dict(reversed(config.items())), indent=7), newline="\r\n")
     assert segmentation.load(tmp_path).voxel_size == 0.75
     path.write_text(json.dumps(config := config | {"voxel_size": 0.65}))
@@ -99,8 +100,8 @@ def test_weights_that_are_not_finite_are_neither_saved_nor_loaded(training, tmp_
     with pytest.raises(ValueError, match=message):
         training.save_checkpoint(tmp_path / "run")
     assert not any(tmp_path.iterdir())
-    (tmp_path / folder.SETTINGS).write_text(json.dumps(folder.blueprint(model)))  # no checksums
-    safetensors.torch.save_file(model.state_dict(), tmp_path / folder.WEIGHTS)
+    (tmp_path / store.SETTINGS).write_text(json.dumps(store.blueprint(model)))  # no checksums
+    safetensors.torch.save_file(model.state_dict(), tmp_path / store.WEIGHTS)
     with pytest.raises(ValueError, match=f"damaged: {message}"):
         segmentation.load(tmp_path)
 

@@ -3,7 +3,7 @@
 import torch
 from torch.testing import assert_close
 
-from sparseconv.segmentation.muon import Muon
+from sparseconv.segmentation.training.muon import Muon
 
 
 def test_muon_steps_along_the_gradients_polar_factor():

@@ -16,7 +16,7 @@ from surveys import changed, codes_in, refuses, rows_of, run, write_survey
 import sparseconv as sc
 from sparseconv import segmentation
 from sparseconv.segmentation import synthetic
-from sparseconv.segmentation.spool import Spool
+from sparseconv.segmentation.data.scratch import Spool
 
 
 @pytest.fixture(scope="module")

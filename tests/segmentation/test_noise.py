@@ -10,7 +10,7 @@ from surveys import CLASSES, changed, codes_in, refuses, rows_of, run, write_sur
 import sparseconv as sc
 from sparseconv import segmentation
 from sparseconv.segmentation import Settings, synthetic
-from sparseconv.segmentation.census import Census
+from sparseconv.segmentation.training.statistics import Census
 
 
 def with_strays(cloud):

@@ -8,7 +8,7 @@ import sparseconv as sc
 from sparseconv import segmentation
 from sparseconv.io import reader
 from sparseconv.segmentation import synthetic
-from sparseconv.segmentation.clouds import Columns, Reading
+from sparseconv.segmentation.data.clouds import Columns, Reading
 
 
 def test_labels_ignore_position_order_and_the_sensors_scale(trained):

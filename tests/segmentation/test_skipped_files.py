@@ -9,8 +9,9 @@ from surveys import changed, refuses, run
 
 import sparseconv as sc
 from sparseconv import segmentation
-from sparseconv.segmentation import Class, Settings, Training, census, synthetic
-from sparseconv.segmentation.commands import train
+from sparseconv.cli import train
+from sparseconv.segmentation import Class, Settings, Training, synthetic
+from sparseconv.segmentation.training import statistics
 
 SMALL = {"channels": [2], "crop_size": 16, "crops": 2, "units": "m"}
 FLAGS = "--channels", 2, "--crop-size", 16, "--crops", 2, "--steps", 2, "--voxel-size", 0.7
@@ -20,7 +21,7 @@ BAD = ["stray.ply", "cut.laz", "empty.las", *["dangling.las", "loop.las"] * (not
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sparseconv.segmentation.picture.save_curves", lambda *_: None)  # is slow
+    monkeypatch.setattr("sparseconv.segmentation.plot.plots.save_curves", lambda *_: None)  # slow
 
 
 def delivery(folder):
@@ -85,7 +86,7 @@ def test_the_library_scores_no_part_of_a_set_unasked(tmp_path):
 @pytest.fixture
 def tiles(monkeypatch):
     """Each has a code of its own, and the sample is one of them."""
-    monkeypatch.setattr(census, "_SAMPLED_FILES", 1)
+    monkeypatch.setattr(statistics, "_SAMPLED_FILES", 1)
     cloud = synthetic.survey(1, 8)
     for code in range(20, 24):
         codes = np.where(cloud.points[:, 0] < 4, 2, code)
@@ -117,7 +118,7 @@ def test_a_class_that_no_crop_held_is_named_also_on_resuming(tiles, caplog):
 @pytest.mark.parametrize("classes", [None, [Class("rest", (1,)), Class("ground", (2,))]])
 @pytest.mark.parametrize("order", [1, -1])
 def test_an_unclassified_tile_teaches_nothing(monkeypatch, caplog, sampled, classes, order):
-    monkeypatch.setattr(census, "_SAMPLED_FILES", sampled)
+    monkeypatch.setattr(statistics, "_SAMPLED_FILES", sampled)
     cloud = synthetic.survey(1, 8)
     sc.io.write("raw.las", changed(cloud, classification=np.ones_like(cloud.labels())))
     sc.io.write("good.las", changed(cloud, classification=np.where(cloud.points[:, 0] < 4, 2, 6)))

@@ -10,9 +10,10 @@ from surveys import rows_of
 
 import sparseconv as sc
 from sparseconv import segmentation
-from sparseconv.segmentation import synthetic, tiles
-from sparseconv.segmentation.clouds import Columns
-from sparseconv.segmentation.spool import Spool
+from sparseconv.segmentation import synthetic
+from sparseconv.segmentation.data.clouds import Columns
+from sparseconv.segmentation.data.scratch import Spool
+from sparseconv.segmentation.tiling import tiles
 
 
 def tiles_of(points, voxel_size, buffer, thins):

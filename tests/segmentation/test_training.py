@@ -20,7 +20,7 @@ from torch.testing import assert_close
 from sparseconv import segmentation
 from sparseconv.backends import placement
 from sparseconv.segmentation import Class, Crops, Settings, Training, synthetic
-from sparseconv.segmentation.checkpoint import Checkpoint
+from sparseconv.segmentation.training.checkpoint import Checkpoint
 
 SMALL = {"channels": [4, 8], "crop_size": 16, "crops": 2}
 FLAGS = [*CLASSES, "--channels", 4, 8, "--crop-size", 16, "--crops", 2]
@@ -38,7 +38,7 @@ def weights(folder):
 
 def test_a_stopped_run_resumes_to_the_same_model(tmp_path, threads, capsys, monkeypatch):
     threads(1)
-    monkeypatch.setattr("sparseconv.segmentation.picture.save_curves", lambda *_: None)  # is slow
+    monkeypatch.setattr("sparseconv.segmentation.plot.plots.save_curves", lambda *_: None)  # slow
     source, stopped = write_survey(tmp_path / "a.laz", 1, side=20), tmp_path / "stopped"
     command = "train", source, *FLAGS, "--steps", 80
     with start("-m", "sparseconv", *command, "--out", stopped, **INTERRUPTIBLE) as process:
@@ -155,7 +155,7 @@ TWO_PROCESSES = """
 import os, sys, torch
 from sparseconv import cli
 from sparseconv.segmentation import Settings, Training, synthetic
-from sparseconv.segmentation.commands import train
+from sparseconv.cli import train
 
 def checked(run, *arguments, fit=train._fit):
     fit(run, *arguments)

@@ -10,20 +10,11 @@ from torch.testing import assert_close
 
 import sparseconv as sc
 from sparseconv.io import reader
-from sparseconv.segmentation import (
-    Class,
-    Crops,
-    Segmenter,
-    Settings,
-    augment,
-    census,
-    crops,
-    starting,
-    synthetic,
-)
-from sparseconv.segmentation.clouds import Columns, random_part
-from sparseconv.segmentation.labels import Labels
-from sparseconv.segmentation.scenes import Part, Scene
+from sparseconv.segmentation import Class, Crops, Segmenter, Settings, augment, synthetic
+from sparseconv.segmentation.data.clouds import Columns, random_part
+from sparseconv.segmentation.evaluation.labels import Labels
+from sparseconv.segmentation.training import crops, initialisation, statistics
+from sparseconv.segmentation.training.scenes import Part, Scene
 
 
 def test_augmentations():
@@ -76,18 +67,18 @@ def test_a_part_of_a_large_file_is_whole_blocks(monkeypatch, tmp_path):
 
 
 def test_raw_and_damaged_files_among_labelled_ones(monkeypatch, tmp_path, caplog):
-    monkeypatch.setattr(census, "_SAMPLED_FILES", 1)
+    monkeypatch.setattr(statistics, "_SAMPLED_FILES", 1)
     cloud, paths = synthetic.survey(1, 20), [tmp_path / f"{n}.las" for n in range(4)]
     for path in paths:
         sc.io.write(path, changed(cloud, classification=cloud.labels() * (path == paths[1])))
-    model, counted = starting.new_model(paths, Settings())
+    model, counted = initialisation.new_model(paths, Settings())
     assert counted.labelled == [1] and all(known.codes != (0,) for known in model.classes)
     paths[3].write_bytes(b"LASF")
     assert len(Crops(model, paths, census=counted)[0].labels) and "3.las" in caplog.text
 
 
 def test_a_batch_describes_as_many_clouds_however_many_tiny_ones_there_are(monkeypatch):
-    monkeypatch.setattr(census, "_SAMPLED_FILES", 5)
+    monkeypatch.setattr(statistics, "_SAMPLED_FILES", 5)
     model, cloud, counts = Segmenter(synthetic.CLASSES, 0.5), synthetic.survey(1, 3), []
     for count in 200, 2000:
         with mock.patch.object(model, "describe", wraps=model.describe) as describe:

@@ -10,9 +10,10 @@ from surveys import assert_same_but_for_classes, changed, codes_in, refuses, row
 
 import sparseconv as sc
 from sparseconv import segmentation
-from sparseconv.segmentation import Settings, synthetic, units
-from sparseconv.segmentation.census import Census
-from sparseconv.segmentation.clouds import Columns, Reading
+from sparseconv.segmentation import Settings, synthetic
+from sparseconv.segmentation.data import units
+from sparseconv.segmentation.data.clouds import Columns, Reading
+from sparseconv.segmentation.training.statistics import Census
 
 FOOT, US_FOOT = 0.3048, 1200 / 3937
 UTM = "EPSG:32618"  # New York's zone

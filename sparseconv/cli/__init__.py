@@ -1,0 +1,5 @@
+"""The `sparseconv` command."""
+
+from .main import main
+
+__all__ = ["main"]

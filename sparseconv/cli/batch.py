@@ -1,0 +1,158 @@
+"""What the commands that write a file for each input share."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import distributed
+
+from ..io.files import SUFFIXES, exists, find_clouds, identity, real
+from ..io.source import open_cloud
+from . import console
+
+FILE_ERRORS = OSError, ValueError, MemoryError, torch.OutOfMemoryError  # These stop one file only.
+_LONGEST_JOB = timedelta(days=20)
+
+
+@contextmanager
+def ending_together() -> Iterator[None]:
+    """Waits for the other processes of `torchrun`, which kills them once one has failed."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        yield
+        return
+    store, rank, processes = next(distributed.rendezvous("env://", timeout=_LONGEST_JOB))
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+    keys = [f"sparseconv/done/{attempt}/{each}" for each in range(processes)]
+    try:
+        yield
+    finally:
+        with suppress(distributed.DistError):  # The store may go with the first process to end.
+            store.set(keys[rank], "done")
+            store.wait(keys, _LONGEST_JOB)
+
+
+def names_a_file(out: Path, inputs: list[Path], other_suffixes: Iterable[str] = ()) -> bool:
+    """Whether `--out` is a file and not a folder. Raises if the inputs need a folder."""
+    is_file = out.suffix.lower() in (*SUFFIXES, *other_suffixes) and not out.is_dir()
+    if is_file and (len(inputs) > 1 or inputs[0].is_dir()):
+        raise ValueError(f"--out {out} must be a folder, since the input is not one file")
+    return is_file
+
+
+class Batch:
+    """Sources, each with its target. One that fails does not stop the others.
+
+    Args:
+        inputs: the paths that the user gave. No output replaces them, or a file under them.
+        columns: the names that the user gave for the sources' columns.
+    """
+
+    def __init__(
+        self,
+        targets: dict[Path, Path],
+        inputs: list[Path],
+        recursive: bool,
+        overwrite: bool,
+        columns: Sequence[str] | None,
+    ) -> None:
+        self.targets, self._overwrite, self._failures = targets, overwrite, 0
+        (rank, processes), count = console.place(), len(targets)
+        # This process's sources are consecutive, since those tend to have the same neighbours.
+        self.share = list(targets)[count * rank // processes : count * (rank + 1) // processes]
+        self._folders = [path for path in inputs if path.is_dir()]
+        # Unlike the sources, these include the files under --out, if that is in an input folder.
+        self.originals = set(map(identity, find_clouds(inputs, recursive, tell=lambda line: None)))
+        self._claims = Counter(map(_folded, targets.values()))
+        self._columns, self._are_copies = columns, dict[Path, bool]()
+
+    @contextmanager
+    def attempt(self, source: Path) -> Iterator[None]:
+        """Reports and counts a failure of the work on this source."""
+        try:
+            yield
+        except FILE_ERRORS as error:
+            reason = str(error) or type(error).__name__  # A full disk or memory names no file.
+            console.complain(error if str(source) in reason else ValueError(f"{source}: {reason}"))
+            self._failures += 1
+
+    def is_done(self, source: Path) -> bool:
+        """Whether it has an output that is to stay."""
+        target = self.targets[source]
+        if self._overwrite or not exists(target) or identity(target) == identity(source):
+            return False
+        if not self.is_protected(target) or target.suffix.lower() == ".label":
+            return True
+        # Among the inputs, a file of that name may be another cloud and no output at all.
+        if source not in self._are_copies:
+            self._are_copies[source] = _have_the_same_points(source, target, self._columns)
+        return self._are_copies[source]
+
+    def is_protected(self, file: Path) -> bool:
+        """Whether even --overwrite would not replace it."""
+        return self._folder_over(file) is not None or identity(file) in self.originals
+
+    def skip(self, source: Path, why: str | None = None) -> None:
+        target = self.targets[source]
+        advice = "" if self.is_protected(target) else ", and --overwrite was not given"
+        console.say(f"Skipping {source}: {target} {why or f'already exists{advice}'}")
+
+    def check_unique(self, source: Path) -> None:
+        if (count := self._claims[_folded(target := self.targets[source])]) > 1:
+            raise ValueError(f"{count} inputs would be written as {target}; give them separately")
+
+    def check_replaceable(self, file: Path, source: Path) -> None:
+        """Raises if the file exists, and the work on this source may not replace it."""
+        if not exists(file):
+            return
+        if folder := self._folder_over(file):
+            raise ValueError(
+                f"cannot write {file} from {source}: it is under {folder}, one of the "
+                "inputs; remove it first, or give --out a folder elsewhere"
+            )
+        if identity(file) in self.originals:
+            raise ValueError(f"cannot write {file} from {source}: it is one of the inputs")
+        if not self._overwrite:
+            raise FileExistsError(f"{file} already exists; --overwrite replaces it")
+
+    def finish(self, participle: str) -> int:
+        """Says and returns how many files failed."""
+        if self._failures and len(self.share) > 1:
+            console.say(f"{self._failures} of {len(self.share)} files could not be {participle}")
+        return self._failures
+
+    def _folder_over(self, file: Path) -> Path | None:
+        """The input folder that it is under, if any."""
+        parent = real(file.parent)
+        return next((each for each in self._folders if parent.is_relative_to(real(each))), None)
+
+
+def _have_the_same_points(source: Path, target: Path, columns: Sequence[str] | None) -> bool:
+    """Judged by their count and their mean, which a change of order or of format keeps."""
+    # A copy in another format records its own columns.
+    target_columns = columns if target.suffix.lower() == source.suffix.lower() else None
+    try:
+        count, mean = _count_and_mean(source, columns)
+        other_count, other_mean = _count_and_mean(target, target_columns)
+    except FILE_ERRORS:
+        return False
+    return count == other_count and np.allclose(mean, other_mean, rtol=1e-7, atol=0.01)
+
+
+def _count_and_mean(path: Path, columns: Sequence[str] | None) -> tuple[int, NDArray[np.float64]]:
+    """Of the file's finite points."""
+    count, total = 0, np.zeros(3)
+    for chunk in open_cloud(path, columns).chunks():
+        finite = chunk.points[np.isfinite(chunk.points).all(1)]
+        count, total = count + len(finite), total + finite.sum(0)
+    return count, total / max(count, 1)
+
+
+def _folded(target: Path) -> str:
+    """Some disks take names that differ only in case for one name."""
+    return str(target).casefold()

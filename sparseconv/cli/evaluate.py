@@ -1,0 +1,145 @@
+"""`sparseconv evaluate`: a model on labelled files, or labelled files against references."""
+
+import json as json_format
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..segmentation.data.classes import Class, check_classes
+from ..segmentation.data.failures import OnError, successes
+from ..segmentation.evaluation import scoring
+from ..segmentation.evaluation.comparison import Pair, compare
+from ..segmentation.evaluation.metrics import Scores
+from ..segmentation.model.store import holds_model, is_ready, load
+from ..segmentation.training.settings import read_values
+from . import console
+from .console import say
+
+# The options that only one of the two uses has, each with its value when it is not given.
+_FOR_MODELS: dict[str, Any] = {
+    "votes": 1,
+    "precision": "float32",
+    "device": None,
+    "units": None,
+    "neighbours": True,
+    "one_survey": False,
+    "any_of": [],
+}
+_FOR_REFERENCES = {"classes": None, "config": None, "reference_field": None}
+
+
+def evaluate(
+    model: Path,
+    inputs: list[Path] | None,
+    reference: list[Path] | None,
+    recursive: bool,
+    json: bool,
+    **flags: Any,
+) -> int:
+    """Returns how many files failed. One that fails does not stop the others."""
+    failures = 0
+
+    def fail(error: Exception) -> None:
+        nonlocal failures
+        console.complain(error)
+        failures += 1
+
+    for name, default in (_FOR_MODELS if reference else _FOR_REFERENCES).items():
+        if flags.pop(name) != default:
+            flag = "no-neighbours" if name == "neighbours" else name.replace("_", "-")
+            raise ValueError(
+                f"--{flag} has no use {'with' if reference else 'without'} --reference"
+            )
+    if reference:
+        scores = _against_references(model, inputs or [], reference, recursive, fail, **flags)
+    elif inputs:
+        segmenter = load(model).to(console.chosen_device(flags.pop("device")))
+        files = console.clouds_in(inputs, recursive)
+        with console.reporting("Scoring") as report:
+            scores = scoring.evaluate(segmenter, files, report=report, on_error=fail, **flags)
+    else:
+        raise ValueError(
+            "name a model and then labelled files, or files and then their --reference"
+        )
+    if json:
+        for line in json_format.dumps(scores.as_dict(), indent=2).splitlines():
+            say(line)
+        return failures
+    _show(scores)
+    if failures:
+        say(f"{failures} file(s) could not be scored, and are not in these figures")
+    return failures
+
+
+def _show(scores: Scores) -> None:
+    console.show(scores)
+    title = "Points of each true class (rows) by predicted class:"
+    for line in ["", title, *scores.confusion_lines()]:
+        say(line)
+    if len(scores.files) > 1:
+        console.show_files(scores)
+
+
+def named_classes(
+    classes: list[str] | None, config: Path | None, model: Path | None
+) -> Sequence[Class] | None:
+    """From the first of these that is given."""
+    if classes:
+        check_classes(parsed := [Class.parse(text) for text in classes])
+        return parsed
+    if config:
+        if "classes" not in (values := read_values(config)):
+            raise ValueError(f"{config} has no [classes]")
+        return list(values["classes"])
+    return load(model).classes if model else None
+
+
+def _against_references(
+    first: Path,
+    others: list[Path],
+    references: list[Path],
+    recursive: bool,
+    on_error: OnError,
+    classes: list[str] | None,
+    config: Path | None,
+    **reading: Any,
+) -> Scores:
+    """The first path may be a model, which then only gives the classes."""
+    # A folder named as a ready model is the labelled files, if no others are given.
+    is_named = is_ready(first) and bool(others or not first.exists())
+    model = first if is_named or holds_model(first) else None
+    if model and not others:
+        raise ValueError(f"{model} is a model; name the labelled files to compare after it")
+    known = named_classes(classes, config, model)
+    labelled = console.clouds_in(others if model else [first, *others], recursive)
+    truths = _references_of(labelled, console.clouds_in(references, recursive))
+
+    def pair(file: Path) -> Pair:
+        if (count := len(truths[file])) != 1:
+            stem = _stem(labelled[file])
+            raise ValueError(f"{file} has {count or 'no'} reference files named {stem}")
+        return Pair(file, truths[file][0], known, **reading)
+
+    return compare(successes(pair, labelled, on_error), known, on_error)
+
+
+def _references_of(
+    labelled: dict[Path, Path], references: dict[Path, Path]
+) -> dict[Path, list[Path]]:
+    """Each labelled file's references: those of its name, in any format, or else the only one."""
+    if len(labelled) == len(references) == 1:
+        return {file: list(references) for file in labelled}
+    by_stem: dict[Path, list[Path]] = {}
+    for file, name in references.items():
+        by_stem.setdefault(_stem(name), []).append(file)
+    found = {}
+    for file, name in labelled.items():
+        alike = by_stem.get(_stem(name), [])
+        found[file] = [each for each in alike if each.name == file.name] or alike
+    for file in sorted(set(references).difference(*found.values())):
+        console.notify(f"Passing over {file}: there is no labelled file of its name to score")
+    return found
+
+
+def _stem(name: Path) -> Path:
+    return name.with_name(name.stem.removesuffix(".copc"))

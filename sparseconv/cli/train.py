@@ -1,0 +1,271 @@
+"""`sparseconv train` and `sparseconv demo`."""
+
+import csv
+import json
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import distributed
+
+from ..io.files import locked, making, real, replacing
+from ..segmentation.data.classes import Class, to_labels
+from ..segmentation.data.failures import caught, successes
+from ..segmentation.evaluation.metrics import Scores
+from ..segmentation.evaluation.scoring import not_scored, scored
+from ..segmentation.model.network import AerialSegmenter, MetricSegmenter
+from ..segmentation.model.store import CHECKPOINT, holds_model, load, save
+from ..segmentation.prediction.files import predict
+from ..segmentation.training.checkpoint import Checkpoint
+from ..segmentation.training.loop import Step, Training
+from ..segmentation.training.settings import Settings, merged, read_values
+from . import console
+from .console import say
+
+LOG, CURVES, SCORES = "metrics.csv", "curves.png", "scores.json"
+_LOCK = ".lock"
+# The defaults for fine-tuning the aerial model. At the usual ones, one tile wipes out what it knew.
+_GENTLY: dict[str, Any] = {"learning_rate": 0.001, "frozen_norms": 0.9}
+_SCORED_POINTS = 5_000_000  # of the training files, when there are no others to score
+
+
+def train(
+    inputs: list[Path],
+    val: list[Path],
+    config: Path | None,
+    out: Path,
+    device: str | None,
+    resume: bool,
+    overwrite: bool,
+    recursive: bool,
+    checkpoint_seconds: float,
+    **flags: Any,
+) -> None:
+    # Whatever can fail is tried before the training, so that none of it is lost.
+    if "classes" in flags:
+        flags["classes"] = [Class.parse(text) for text in flags["classes"]]
+    given = merged(read_values(config) if config else {}, flags)
+    settings, (rank, processes) = Settings(**given), console.place()
+    if resume and holds_model(out) and not (overwrite or (out / CHECKPOINT).exists()):
+        return say(f"The run in {out} has already finished; to train it further, use --init")
+    console.check_writable(out)
+
+    with _alone_in(out) if rank == 0 else nullcontext():
+        checkpoint = out / CHECKPOINT if resume and (out / CHECKPOINT).exists() else None
+        if checkpoint:
+            saved = Checkpoint(checkpoint)
+            settings = saved.agreed({name: getattr(settings, name) for name in given}, processes)
+            notes = saved.record["notes"]
+            inputs = inputs or [Path(name) for name in notes.get("inputs", [])]
+            val = val or [Path(name) for name in notes.get("val", [])]
+        elif not overwrite:
+            _check_unused(out)
+        if not checkpoint and settings.init and isinstance(load(settings.init), AerialSegmenter):
+            settings = Settings(**_GENTLY | given)
+        inputs, val = _training_and_held_out(inputs, val, out, recursive)
+        files = {"inputs": inputs, "val": val}
+        notes = {key: [str(path.absolute()) for path in paths] for key, paths in files.items()}
+
+        def keep() -> None:
+            if rank == 0:
+                run.save_checkpoint(out / CHECKPOINT, **notes)
+                with _unless_held("The log"):
+                    _write_log(out / LOG, run)
+
+        with _process_group(console.chosen_device(device)) as chosen:
+            run = Training(inputs, settings, device=chosen, checkpoint=checkpoint, held_out=val)
+            if rank == 0:
+                _introduce(run, len(inputs) - len(run.census.skipped))
+            _fit(run, keep, checkpoint_seconds)
+        if rank == 0:
+            _finish(run, out)
+
+
+def demo(out: Path, **duration: Any) -> None:
+    from ..segmentation import synthetic
+    from ..segmentation.plot.plots import save_comparison
+
+    console.check_picture(out)
+    say("This demo's data is synthetic: generated hills, houses, trees and cars, not a real scan.")
+    classes = synthetic.CLASSES
+    unseen, *clouds = (synthetic.survey(seed) for seed in range(5))
+    run = Training(clouds, Settings(**merged({"classes": classes, "minutes": 1}, duration)))
+    _introduce(run, len(clouds))
+    _fit(run, lambda: None, 0)
+    panels = {
+        "Truth": to_labels(classes, unseen.labels()),
+        "Prediction": predict(run.model, unseen),
+    }
+    say("Scores on a synthetic scene that the model has not seen:")
+    scores = Scores(classes)
+    scores.add(*panels.values())
+    console.show(scores)
+    title = "A synthetic survey that the model has not seen"
+    save_comparison(out, title, unseen.points, panels, [known.name for known in classes])
+    say(f"Saved a picture of truth beside prediction in {out}")
+
+
+@contextmanager
+def _alone_in(out: Path) -> Iterator[None]:
+    """Makes the folder, and keeps other runs out. A run that writes nothing leaves nothing."""
+    refusal = f"another run is training into {out}; stop it, or use another --out"
+    with making(out), locked(out / _LOCK, refusal):
+        yield
+
+
+def _check_unused(out: Path) -> None:
+    if (out / CHECKPOINT).exists():
+        raise FileExistsError(f"{out} holds an unfinished run; pass --resume, or --overwrite")
+    taken = [name for name in (LOG, CURVES, SCORES) if (out / name).exists()]
+    if holds_model(out) or taken:
+        what = "a model" if holds_model(out) else taken[0]
+        raise FileExistsError(f"{out} already holds {what}; pass --overwrite to replace it")
+
+
+def _training_and_held_out(
+    inputs: list[Path], val: list[Path], out: Path, recursive: bool
+) -> tuple[list[Path], list[Path]]:
+    if not inputs:
+        raise ValueError(
+            "name the files or folders to train on, before any flag that takes a list; "
+            f"they can be left out only to --resume a run in {out}"
+        )
+    val = list(console.clouds_in(val, recursive))
+    left_out = {real(path) for path in (*val, out / LOG)}
+    found = console.clouds_in(inputs, recursive)
+    inputs = [path for path in found if real(path) not in left_out]
+    if not inputs:
+        raise ValueError("every training file is also a --val file, and those are not trained on")
+    return inputs, val
+
+
+@contextmanager
+def _process_group(device: torch.device) -> Iterator[torch.device]:
+    if console.place()[1] == 1:
+        yield device
+        return
+    has_nccl = device.type == "cuda" and distributed.is_nccl_available()
+    distributed.init_process_group("nccl" if has_nccl else "gloo")
+    try:
+        yield device
+    finally:
+        distributed.destroy_process_group()
+
+
+def _introduce(run: Training, count: int) -> None:
+    model, total, raw = run.model, sum(run.census.sizes), len(run.census.unlabelled)
+    read = len(run.census.labelled) + raw
+    points = f"{total:,}" if read == count else f"about {total * count // read:,}"
+    size = f"{model.voxel_size:g}{' m' * isinstance(model, MetricSegmenter)}"
+    say(f"Training on {points} points in {count} cloud(s), with voxels of {size}")
+    say(f"Inputs: {', '.join(['position', *model.attributes])}")
+    if read < count:
+        say(f"Classes were counted in {read} of the clouds")
+    if raw:
+        say(f"{raw} cloud(s) have no labelled point, and are left out")
+    if run.census.hidden:
+        say(f"{run.census.hidden:,} points are withheld, noise or excluded, and take no part")
+    if (unused := total - run.census.hidden - run.crops.class_counts.sum()) > 0:
+        codes = ", ".join(map(str, run.crops.unused_codes))
+        say(f"{unused:,} points are in no class, and are not learnt from; their codes: {codes}")
+    for known, size in zip(model.classes, run.crops.class_counts, strict=True):
+        if size == 0 and read == count:
+            say(f"No training point was found in class {known.name}")
+    if run.history:
+        say(f"Resuming after step {len(run.history)}")
+
+
+def _fit(run: Training, keep: Callable[[], None], seconds: float) -> None:
+    keep()
+    kept_at = time.monotonic()
+    with console.progress_bar() as bar, _deferred_interrupt() as interrupted:
+        task = bar.add_task("", total=1)
+        for step in run:
+            recent = [each.loss for each in run.history[-20:]]
+            status = f"step {step.step}, loss {sum(recent) / len(recent):.3f}"
+            if run.validations:
+                status += f", --val mIoU {run.validations[-1].mean_iou:.3f}"
+            bar.update(task, completed=run.progress, description=status)
+            if interrupted or time.monotonic() > kept_at + seconds:
+                keep()
+                kept_at = time.monotonic()
+            if interrupted:
+                raise KeyboardInterrupt
+    keep()
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[list[int]]:
+    """The first Ctrl-C only fills the list, so that a step can finish. A second is obeyed."""
+    received: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield received
+        return
+
+    def note(number: int, _: object) -> None:
+        received.append(number)
+        signal.signal(signal.SIGINT, before)
+
+    before = signal.signal(signal.SIGINT, note)
+    try:
+        yield received
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+@contextmanager
+def _unless_held(what: str) -> Iterator[None]:
+    """For writing a file that is only to look at. A program that shows it must not end a run."""
+    try:
+        yield
+    except PermissionError as error:
+        console.notify(f"{what} is not up to date: {error}")
+
+
+def _write_log(path: Path, run: Training) -> None:
+    """A row for each step. The columns of the --val files are empty where they were not scored."""
+    scores = {step: rest for step, *rest in run.validations}
+    names = [*Step._fields, *(["val_mean_iou", "val_accuracy"] if run.held_out else [])]
+    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, names)
+        writer.writeheader()
+        for step, *rest in run.history:
+            cells = [step, *(f"{value:.6g}" for value in rest + scores.get(step, []))]
+            writer.writerow(dict(zip(names, cells, strict=False)))
+
+
+def _finish(run: Training, out: Path) -> None:
+    from ..segmentation.plot.plots import save_curves
+
+    (out / SCORES).unlink(missing_ok=True)  # First, so that they never stand beside a new model.
+    save(run.model, out, overwrite=True)
+    with _unless_held("The picture"):
+        save_curves(out / CURVES, run.history, run.validations)
+    say(f"Saved the model in {out}, after {len(run.history):,} steps")
+    with caught(not_scored):
+        _score(run, out)
+    (out / CHECKPOINT).unlink()
+
+
+def _score(run: Training, out: Path) -> None:
+    census, model = run.census, run.model
+    if run.held_out:
+        clouds = run.held_out.clouds
+    else:
+        usual = sum(census.sizes) / len(census.sizes)
+        used = [at for at in census.labelled if at not in census.skipped]
+        chosen = used[: int(_SCORED_POINTS / usual) or 1]
+        clouds = successes(lambda at: census.columns(at, model.attributes), chosen, not_scored)
+    with console.reporting("Scoring") as report:
+        scores = scored(model, clouds, 1, report, any_of=run.settings.any_of, on_error=not_scored)
+    trained_on = f"{len(scores.files)} training file(s) (no --val)"
+    say(f"Scores on {'the --val files' if run.held_out else trained_on}:")
+    console.show(scores)
+    if run.held_out:
+        with replacing(out / SCORES) as partial:
+            partial.write_bytes(json.dumps(scores.as_dict(), indent=2).encode() + b"\n")

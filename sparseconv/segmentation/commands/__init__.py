@@ -1,1 +1,0 @@
-"""What each subcommand of `sparseconv` does and prints."""

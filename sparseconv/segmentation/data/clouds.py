@@ -1,0 +1,271 @@
+"""The columns that a model needs, read from a file or a cloud in bounded memory."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...io import PointCloud, colours, fields
+from ...io.cloud import checked, label_field_of
+from ...io.degrees import look_like_degrees
+from ...io.formats import explained
+from ...io.source import Source, open_cloud
+from . import units
+from .classes import NOISE
+from .contradictions import corrected
+
+if TYPE_CHECKING:
+    from pyproj import CRS
+
+Cloud = PointCloud | str | os.PathLike[str]
+Records = NDArray[np.void]  # with the fields `points`, `values`, `code` and `row`
+Watcher = Callable[[PointCloud, NDArray[np.bool_]], None]  # is shown a chunk, and its hidden rows
+
+RETURNS = ("return_number", "number_of_returns")
+_BANDS = (*fields.COLOURS, "nir")
+_SAMPLE = 2**19
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read clouds for a model.
+
+    Args:
+        is_metric: whether points become metres, and colours a share of their full value.
+        units: of files that record none.
+        columns: names for the columns of files that record none.
+        exclude: codes to hide.
+        noise: codes to hide if they are in the field `classification`.
+        optional: attributes that are zero in a cloud that lacks them.
+        crs: the coordinate system, in place of any that a file records.
+    """
+
+    is_metric: bool = False
+    units: str | None = None
+    columns: Sequence[str] | None = None
+    exclude: Sequence[int] = ()
+    noise: Sequence[int] = NOISE
+    hides_withheld: bool = True
+    optional: Sequence[str] = ()
+    crs: "str | int | CRS | None" = None
+
+
+class Columns:
+    """Each point of a cloud that is finite and not hidden, with its attributes, code and row.
+
+    Args:
+        labelled: whether to read the codes, from `label_field` or the field with a usual name.
+    """
+
+    def __init__(
+        self,
+        cloud: Cloud | Source,
+        attributes: Sequence[str],
+        labelled: bool = False,
+        label_field: str | None = None,
+        reading: Reading | None = None,
+    ) -> None:
+        self._reading = reading or Reading()
+        self.source: Source | None = None
+        if isinstance(cloud, PointCloud):
+            whole = checked(cloud)
+            self.name, self._chunks = "the cloud", lambda: iter([whole])
+        else:
+            source = self.source = (
+                cloud
+                if isinstance(cloud, Source)
+                else open_cloud(Path(cloud), self._reading.columns)
+            )
+            self.name, self._chunks, whole = str(source.path), source.chunks, source.empty
+        self.fields = [*whole.attributes]
+        self.packed = colours.packed_field(whole.attributes)  # the field of three colours, if any
+        if self.packed:
+            self.fields += [name for name in fields.COLOURS if not fields.find(self.fields, name)]
+        self.is_las = self.name.lower().endswith((".las", ".laz"))
+        given = self._reading.crs
+        self._crs = whole.crs if given is None else units.parse_crs(given)
+        self._recorded = units.frame_of(self._crs, self._reading.units)
+        self.stated, self.frame = self._frames()
+        self._is_stated = bool(self.stated.crs or self._reading.units)
+
+        labelled = labelled or bool(self._reading.exclude)
+        self._attributes, self._labelled, self._label_field = attributes, labelled, label_field
+        self._absent = [n for n in self._reading.optional if not fields.find(self.fields, n)]
+        needed = [name for name in attributes if name not in self._absent]
+        for name in [*needed, *([label_field] if labelled and label_field else [])]:
+            if not fields.find(self.fields, name):
+                raise ValueError(f"{self.name} lacks the field {name!r}; it has {self.fields}")
+        if labelled and not (label_field or fields.label_fields(self.fields)):
+            raise ValueError(
+                f"{self.name} has no label field among {self.fields}; name it with --label-field"
+            )
+        layout = [("points", "f8", 3), ("row", "i8"), ("values", "f4", (len(attributes),))]
+        self.dtype = np.dtype([*layout, ("code", "i4")], align=True)
+        self._bands = [at for at, name in enumerate(attributes) if fields.plain(name) in _BANDS]
+        bands = (fields.find(whole.attributes, attributes[at]) for at in self._bands)
+        types = [whole.attributes[name].dtype if name else np.dtype(np.uint8) for name in bands]
+        # This is the type that its colours are stored in, if they are to be scaled.
+        self.colour_type = np.result_type(*types) if types and self._reading.is_metric else None
+        self.survey_white = 0  # The other files of its survey may show that white is this.
+        # These are known once the chunks have been read.
+        self.rows, self.hidden = 0, 0
+        self.corner, self.sample = np.full(3, np.inf), np.empty(0, self.dtype)
+
+    def _frames(self) -> tuple[units.Frame, units.Frame]:
+        """What is known of its coordinates, and how they become those of the records."""
+        stated, reading = self._recorded, self._reading
+        points = self.source.bounds if self.source else None
+        # On a map and far from zero, a header's bounds tell as much as the points.
+        if points is None or stated.kind != "plane" or abs(points[:, :2]).min() <= 360:
+            chunks = self._chunks() if stated.crs or stated.kind != "plane" else ()
+            points = next((chunk.points for chunk in chunks), np.empty((0, 3)))
+            points = points[:: len(points) // 4096 + 1]
+        if reading.crs is None and (likelier := corrected(stated, points)) is not stated:
+            stated = units.parse_units(reading.units) if reading.units else likelier
+        with explained(self.name):
+            return stated, stated.near(points) if reading.is_metric else units.Frame()
+
+    def guesses(self) -> list[tuple[str, str]]:
+        """Its name, with each guess that reading the file rests on."""
+        notices = self.source.notices if self.source else []
+        return [(self.name, each.removeprefix(f"{self.name}: ")) for each in notices]
+
+    def remarks(self) -> list[tuple[str, str]]:
+        """The guesses, and what a model's user should know of its unit."""
+        reading, stated, found = self._reading, self.stated, []
+        if not reading.is_metric and not stated.is_metres:
+            found.append("it is not in metres, and this older model takes coordinates as they are")
+        elif not reading.is_metric and self.source and not self._is_stated:
+            found.append("it records no unit, and this older model takes coordinates as they are")
+        if reading.is_metric and self._crs and stated is not self._recorded:
+            unit = reading.units or ("metres" if stated.across == 1 else "feet")
+            unit = "geocentric" if stated.kind == "geocentric" else unit
+            found.append(
+                f"its coordinates contradict its system, {self._crs.name}, so they are taken as "
+                f"{unit}; --crs gives the true system, and --units the true unit"
+            )
+        elif reading.is_metric and self.source and not self._is_stated:
+            found.append("it records no unit, so metres are assumed; --units gives another")
+        if reading.is_metric and reading.units and stated.crs:
+            given = units.parse_units(reading.units)
+            if not np.allclose([given.across, given.up], [stated.across, stated.up], 1e-4):
+                found.append(
+                    f"its coordinate system has a unit, which is used in place of {reading.units}"
+                )
+        return self.guesses() + [(self.name, remark) for remark in found]
+
+    def chunks(self, watcher: Watcher | None = None) -> Iterator[Records]:
+        """Also leaves the number of rows, the lowest corner, and an even sample of the records."""
+        self.rows, self.hidden, self.sample = 0, 0, self.sample[:0]
+        parts, step = [self.sample], 1
+        for chunk in self._chunks():
+            with explained(self.name):
+                records = self._records(chunk, watcher)
+            self.rows += len(chunk.points)
+            if len(records) == 0:
+                continue
+            self.corner = np.minimum(self.corner, [axis.min() for axis in records["points"].T])
+            parts.append(joined(records[::step]))  # a copy, so that the chunk can be freed
+            while sum(map(len, parts)) > _SAMPLE:
+                parts, step = [joined(*parts)[::2]], 2 * step
+            yield records
+        self.sample = joined(*parts)
+
+    def drop_sample(self) -> None:
+        self.sample = self.sample[:0].copy()
+
+    def _records(self, chunk: PointCloud, watcher: Watcher | None) -> Records:
+        is_guess = self._reading.is_metric and not self._is_stated
+        if is_guess and self.rows == 0 and look_like_degrees(chunk.points):
+            raise ValueError("its x and y look like degrees; pass --units degrees, or --units m")
+        records = np.zeros(len(chunk.points), self.dtype)
+        points = self.frame.to_metres(chunk.points)
+        records["points"], records["row"] = points, self.rows + np.arange(len(records))
+        records["values"] = self._values(chunk)
+        if self.colour_type is not None:
+            records["values"][:, self._bands] /= self.survey_white or self.own_white
+        codes = np.zeros(len(records), np.int64)
+        if self._labelled:  # Every chunk must use the field that the first did.
+            self._label_field = self._label_field or label_field_of(chunk)
+            codes = chunk.labels(self._label_field)
+            records["code"] = codes.clip(-1, 2**31 - 1)
+        hidden = self._hidden(chunk, codes)
+        self.hidden += int(hidden.sum())
+        if watcher:
+            watcher(chunk, hidden)
+        x, y, z = np.isfinite(points).T
+        shown = x & y & z & ~hidden
+        return records if shown.all() else take(records, np.flatnonzero(shown))
+
+    def _values(self, chunk: PointCloud) -> NDArray[np.float32]:
+        if self.packed:
+            unpacked = colours.unpacked(chunk.attributes[self.packed])
+            lacking = {n: v for n, v in unpacked.items() if not fields.find(chunk.attributes, n)}
+            chunk = PointCloud(chunk.points, chunk.attributes | lacking)
+        result = np.empty((len(chunk.points), len(self._attributes)), np.float32)
+        for column, name in enumerate(self._attributes):
+            values = np.zeros(len(result)) if name in self._absent else chunk.field(name)
+            if values.dtype.kind not in "biuf" or values.size != len(result):
+                raise ValueError(f"field {name!r} is not one number a point")
+            result[:, column] = values.reshape(-1)
+        return result
+
+    @cached_property
+    def own_white(self) -> int:
+        """Even in LAS, colours may run to 1, 255 or 65535. This file's brightest one decides."""
+        brightest, enough = 0.0, 1 if self.colour_type == np.uint8 else 255
+        for values in map(self._values, self._chunks()):
+            brightest = np.fmax.reduce(values[:, self._bands], None, initial=brightest)
+            if brightest > enough:
+                break
+        return 65535 if brightest > 255 else 255 if brightest > 1 else 1
+
+    def _hidden(self, chunk: PointCloud, codes: NDArray[np.int64]) -> NDArray[np.bool_]:
+        hidden = among(codes, self._reading.exclude)
+        flagged = {
+            "classification": self._reading.noise,
+            "withheld": [1] * self._reading.hides_withheld,
+        }
+        for name, marks in flagged.items():
+            values = chunk.field(name) if fields.find(chunk.attributes, name) else None
+            if values is not None and values.dtype.kind in "biuf" and values.size == len(codes):
+                hidden |= among(values.reshape(-1), marks)
+        return hidden
+
+
+def among(codes: NDArray[Any], wanted: Sequence[int]) -> NDArray[np.bool_]:
+    return np.isin(codes, np.array(wanted, np.int64), kind="sort")
+
+
+def random_part(columns: Columns, limit: int, block: float, seed: Sequence[int]) -> Records:
+    """All the records or, past `limit`, those in a random choice of square blocks. One pass."""
+    salt = np.random.default_rng(seed).uniform(1, 1000, 2)
+    kept, ranks = np.empty(0, columns.dtype), np.empty(0)
+    for records in columns.chunks():
+        position = records["points"][:, :2] / block
+        # A block's rank is a hash. The block that is cut short loses a strip, not its density.
+        blocks = np.floor(position)
+        rank = np.floor(np.sin(blocks @ salt) * 2**40) % 2**20 + (position - blocks)[:, 0]
+        kept, ranks = joined(kept, records), np.concatenate([ranks, rank])
+        if len(kept) > limit:
+            chosen = np.sort(np.argpartition(ranks, limit)[:limit])
+            kept, ranks = take(kept, chosen), ranks[chosen]
+    return kept
+
+
+def take(records: Records, index: NDArray[Any]) -> Records:
+    """`records[index]`, several times faster: NumPy would copy them field by field."""
+    return _opaque(records).take(index).view(records.dtype)
+
+
+def joined(*parts: Records) -> Records:
+    return np.concatenate([_opaque(part) for part in parts]).view(parts[0].dtype)
+
+
+def _opaque(records: Records) -> NDArray[np.void]:
+    return records.view(np.dtype((np.void, records.dtype.itemsize)))

@@ -1,0 +1,1 @@
+"""Scoring a model, or labelled files against references."""

@@ -1,0 +1,152 @@
+"""Scores over labelled points."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from rich.table import Table
+from rich.text import Text
+
+from ..data.classes import UNLABELLED, Class
+
+
+class Scores:
+    """A confusion matrix, truth by prediction. Points with no true class are left out."""
+
+    def __init__(self, classes: Sequence[Class]) -> None:
+        self.classes = classes
+        self.confusion = np.zeros((len(classes), len(classes)), np.int64)
+        self.missed = np.zeros(len(classes), np.int64)  # of each true class, given no class
+        # Points whose true class is only known to be in a set, by their predicted class.
+        self._within, self._outside = np.zeros((2, len(classes)), np.int64)
+        self.files: dict[str, Scores] = {}
+
+    def add(
+        self,
+        truth: NDArray[np.int64],
+        predicted: NDArray[np.int64],
+        counts: NDArray[np.int64] | None = None,
+    ) -> None:
+        """Positions among the classes, or -1. Each pair is one point, or `counts` of them."""
+        size, is_scored = len(self.classes), truth != UNLABELLED
+        cells = (truth * (size + 1) + predicted + 1)[is_scored]
+        weights = None if counts is None else counts[is_scored]
+        table = (
+            np.bincount(cells, weights, size * (size + 1)).astype(np.int64).reshape(size, size + 1)
+        )
+        self.missed += table[:, 0]
+        self.confusion += table[:, 1:]
+
+    def add_loose(self, predicted: NDArray[np.int64], is_within: NDArray[np.bool_]) -> None:
+        """Points that may be any of several classes, and whether each was given one of those.
+
+        They count for accuracy, and against a class that is wrongly given, but for no class.
+        """
+        self._within += np.bincount(predicted[is_within], minlength=len(self.classes))
+        self._outside += np.bincount(predicted[~is_within], minlength=len(self.classes))
+
+    def include(self, name: str, file: "Scores") -> None:
+        """Adds a file's points, and keeps its own scores in `files`."""
+        self.files[name] = file
+        self.missed += file.missed
+        self.confusion += file.confusion
+        self._within += file._within
+        self._outside += file._outside
+
+    @property
+    def points(self) -> NDArray[np.int64]:
+        """Of each true class."""
+        return self.confusion.sum(1) + self.missed
+
+    @property
+    def precision(self) -> NDArray[np.float64]:
+        """Per class. NaN for one that is never predicted."""
+        return self._hits_over(self._given)
+
+    @property
+    def recall(self) -> NDArray[np.float64]:
+        """Per class. NaN for one that the truth lacks."""
+        return self._hits_over(self.points)
+
+    @property
+    def iou(self) -> NDArray[np.float64]:
+        """Per class. NaN for one neither present nor predicted."""
+        return self._hits_over(self._given + self.points - self.confusion.diagonal())
+
+    @property
+    def mean_iou(self) -> float:
+        """Over the classes that the truth has."""
+        return float(self.iou[self.points > 0].mean()) if self.points.any() else np.nan
+
+    @property
+    def accuracy(self) -> float:
+        right = self.confusion.trace() + self._within.sum()
+        return float(right / self._total) if self._total else np.nan
+
+    def summary(self) -> str:
+        total, absent = self._total, self._names(self.points == 0)
+        line = f"mIoU {self.mean_iou:.3f}, accuracy {self.accuracy:.3f}, over {total:,} points"
+        if absent:
+            covered = f"{len(self.classes) - len(absent)} of {len(self.classes)} classes"
+            line += f"; the mean covers {covered}, as the truth has no {', '.join(absent)}"
+        if self.missed.any():
+            line += f"; {self.missed.sum():,} were given a code of no class, and count as wrong"
+        return line
+
+    def as_dict(self) -> dict[str, Any]:
+        """Ready for JSON, which has no NaN."""
+        names = [known.name for known in self.classes]
+        per_class = {"iou": self.iou, "precision": self.precision, "recall": self.recall}
+        return {
+            "mean_iou": _plain(self.mean_iou),
+            "mean_covers": self._names(self.points > 0),
+            "accuracy": _plain(self.accuracy),
+            "points": self._total,
+            **{
+                key: dict(zip(names, map(_plain, row), strict=True))
+                for key, row in per_class.items()
+            },
+            "confusion": self.confusion.tolist(),
+            "missed": self.missed.tolist(),
+        } | (
+            {"files": {name: file.as_dict() for name, file in self.files.items()}}
+            if self.files
+            else {}
+        )
+
+    def confusion_lines(self) -> list[str]:
+        """As plain lines, since a table of many classes would be cut to the terminal's width."""
+        names = [f"{number} {known.name}" for number, known in enumerate(self.classes, 1)]
+        left, width = max(map(len, names)), len(f"{self.confusion.max():,}") + 2
+        rows = zip(["", *names], [range(1, len(names) + 1), *self.confusion], strict=True)
+        return [name.ljust(left) + "".join(f"{n:{width},}" for n in row) for name, row in rows]
+
+    def table(self) -> Table:
+        table = Table("Class", "Codes")
+        for heading in ("Points", "Precision", "Recall", "IoU"):
+            table.add_column(heading, justify="right")
+        columns = self.classes, self.points, self.precision, self.recall, self.iou
+        for known, count, *shares in zip(*columns, strict=True):
+            cells = ("-" if np.isnan(share) else f"{share:.3f}" for share in shares)
+            table.add_row(Text(known.name), ",".join(map(str, known.codes)), f"{count:,}", *cells)
+        return table
+
+    @property
+    def _given(self) -> NDArray[np.int64]:
+        """The points that were given each class, and that are known to be right or wrong."""
+        return self.confusion.sum(0) + self._outside
+
+    @property
+    def _total(self) -> int:
+        return int(self.points.sum() + self._within.sum() + self._outside.sum())
+
+    def _hits_over(self, totals: NDArray[np.int64]) -> NDArray[np.float64]:
+        return np.where(totals > 0, self.confusion.diagonal() / totals.clip(1), np.nan)
+
+    def _names(self, chosen: NDArray[np.bool_]) -> list[str]:
+        return [self.classes[at].name for at in np.flatnonzero(chosen).tolist()]
+
+
+def _plain(share: float) -> float | None:
+    return None if np.isnan(share) else float(share)

@@ -1,0 +1,1 @@
+"""The network, its input features, and its files."""

@@ -1,0 +1,166 @@
+"""The folder that stores a model: JSON and safetensors, so that loading it runs no code."""
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from ... import checks
+from ...io.files import destination, making, replacing
+from ...io.formats import explained
+from ...migrations.surveys import upgraded_config
+from ..data.classes import Class
+from .network import AerialSegmenter, FirstSegmenter, MetricSegmenter, Segmenter
+
+SETTINGS, WEIGHTS, CHECKPOINT = "settings.json", "weights.safetensors", "checkpoint.safetensors"
+READY = {"aerial": Path(__file__).with_name("ready") / "aerial"}  # the models that come with it
+_UNIT = "metre"
+_WEIGHTS_SUM, _SETTINGS_SUM = "weights_sha256", "settings_sha256"  # These are keys of SETTINGS.
+_KINDS = FirstSegmenter, Segmenter, MetricSegmenter, AerialSegmenter
+_VERSIONS = {kind.format_version: kind for kind in _KINDS}
+
+
+def holds_model(folder: Path) -> bool:
+    return (folder / SETTINGS).exists() or (folder / WEIGHTS).exists()
+
+
+def is_ready(model: str | os.PathLike[str]) -> bool:
+    """Whether it means a model that comes with the package."""
+    return os.fspath(model) in READY and not _is_users(Path(model))
+
+
+def beside(file: Path, model: str) -> str:
+    """The model that a file names: a path from that file's folder, or a ready model."""
+    folder = file.parent / model
+    return model if model in READY and not _is_users(folder) else str(folder)
+
+
+def _is_users(folder: Path) -> bool:
+    """Whether it has a model or an unfinished run, which a ready model must not stand in for."""
+    return holds_model(folder) or (folder / CHECKPOINT).exists()
+
+
+def save(model: Segmenter, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    folder = destination(folder)
+    if holds_model(folder) and not overwrite:
+        raise FileExistsError(f"{folder} already holds a model; pass overwrite=True to replace it")
+    check_finite(model.state_dict(), f"cannot save the model in {folder}")
+    content = safetensors.torch.save(model.state_dict())
+    config = blueprint(model) | {_WEIGHTS_SUM: hashlib.sha256(content).hexdigest()}
+    config[_SETTINGS_SUM] = _checksum(config)
+    # Both are written before either is replaced, so a full disk leaves the old model whole.
+    with making(folder), replacing(folder / SETTINGS) as text:
+        text.write_bytes(json.dumps(config, indent=2).encode() + b"\n")
+        with replacing(folder / WEIGHTS) as weights:
+            weights.write_bytes(content)
+
+
+def load(folder: str | os.PathLike[str]) -> Segmenter:
+    """A model of any format version, on the CPU and ready to predict.
+
+    Args:
+        folder: or "aerial" for the ready model, unless a folder of that name holds one.
+    """
+    folder = READY[os.fspath(folder)] if is_ready(folder) else Path(folder)
+    for name in (SETTINGS, WEIGHTS):
+        if not (folder / name).is_file():
+            raise FileNotFoundError(f"{folder} is not a model folder: it has no {name}")
+    with explained(f"cannot use {folder / SETTINGS}"):
+        config = json.loads((folder / SETTINGS).read_bytes())
+        model = from_blueprint(config)
+    # The file is read and not mapped, so that it can be replaced while the model is in use.
+    content, damaged = (folder / WEIGHTS).read_bytes(), f"{folder / WEIGHTS} is damaged"
+    if config.get(_WEIGHTS_SUM) not in (None, hashlib.sha256(content).hexdigest()):
+        raise ValueError(f"{damaged}: it does not match its checksum in {SETTINGS}")
+    with explained(f"cannot read {folder / WEIGHTS}"):
+        weights = safetensors.torch.load(content)
+    weights = {name: w.float() if w.dtype == torch.half else w for name, w in weights.items()}
+    set_weights(model, weights, str(folder / WEIGHTS), SETTINGS)
+    check_finite(weights, damaged)
+    if config.get(_SETTINGS_SUM) not in (None, _checksum(config)):
+        raise ValueError(
+            f"{folder / SETTINGS} is damaged: it does not match its checksum; "
+            f"if you edited it, remove its {_SETTINGS_SUM}"
+        )
+    return model.eval()
+
+
+def set_weights(model: Segmenter, weights: dict[str, Tensor], name: str, config: str) -> None:
+    """`name` and `config` are what an error calls the weights and the model's description."""
+    if _layout(weights) != _layout(model.state_dict()):
+        raise ValueError(f"{name} is not for the network that {config} describes")
+    model.load_state_dict(weights, assign=True)
+
+
+def check_finite(tensors: Mapping[str, Tensor], context: str) -> None:
+    for name, values in tensors.items():
+        if not values.isfinite().all():
+            raise ValueError(f"{context}: {name} holds NaN or infinity")
+
+
+def _checksum(config: Mapping[str, Any]) -> str:
+    """It covers the values and not the text, so that other line ends or indents do no harm."""
+    values = {key: value for key, value in config.items() if key != _SETTINGS_SUM}
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+def blueprint(model: Segmenter) -> dict[str, Any]:
+    plan: dict[str, Any] = {
+        "format_version": model.format_version,
+        "classes": [known._asdict() for known in model.classes],
+        "voxel_size": model.voxel_size,
+        "channels": model.channels,
+        "attributes": model.attributes,
+    }
+    if isinstance(model, MetricSegmenter):
+        plan |= {"unit": _UNIT, "ranges": model.ranges, "density": model.density}
+    return plan
+
+
+def from_blueprint(plan: Mapping[str, Any]) -> Segmenter:
+    """On the meta device, so that nothing is allocated until the weights prove to fit."""
+    version = checks.integer("format_version", _entry(plan, "format_version"))
+    if version not in _VERSIONS:
+        raise ValueError(
+            f"its format_version is {version} and this release reads up to {max(_VERSIONS)}; "
+            "upgrade sparseconv"
+        )
+    plan = upgraded_config(plan)
+    classes = [
+        Class(_entry(known, "name"), _listed(known, "codes")) for known in _listed(plan, "classes")
+    ]
+    attributes = _listed(plan, "attributes")
+    channels = [checks.integer("channels", width) for width in _listed(plan, "channels")]
+    size = _entry(plan, "voxel_size")
+    if isinstance(size, bool) or (isinstance(size, int) and size > sys.float_info.max):
+        raise ValueError(f"the voxel size must be a positive length, but is {size!r}")
+    learnt = []
+    if issubclass(_VERSIONS[version], MetricSegmenter):
+        learnt = [_entry(plan, "ranges"), _entry(plan, "density")]
+        if _entry(plan, "unit") != _UNIT or not isinstance(learnt[0], Mapping):
+            raise ValueError(f"its unit must be {_UNIT!r}, and its ranges a table")
+    with torch.device("meta"):
+        return _VERSIONS[version](classes, size, channels, attributes, *learnt)
+
+
+def _entry(table: Any, key: str) -> Any:
+    if not isinstance(table, Mapping) or key not in table:
+        raise ValueError(f"it has no {key!r}")
+    return table[key]
+
+
+def _listed(table: Any, key: str) -> tuple[Any, ...]:
+    if not isinstance(values := _entry(table, key), (list, tuple)):
+        raise ValueError(f"{key} must be a list, but is {values!r}")
+    return tuple(values)
+
+
+def _layout(state: dict[str, Tensor]) -> dict[str, tuple[torch.Size, torch.dtype]]:
+    return {name: (value.shape, value.dtype) for name, value in state.items()}

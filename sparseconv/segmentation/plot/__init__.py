@@ -1,0 +1,1 @@
+"""Plots of labelled points and of training runs."""

@@ -1,0 +1,1 @@
+"""Running a model over clouds, and writing its labels."""

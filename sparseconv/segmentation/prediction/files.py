@@ -1,0 +1,297 @@
+"""Labelling clouds and files."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...io import PointCloud, fields
+from ...io.files import destination, identity, real
+from ...io.formats import explained
+from ...io.kitti import label_paths
+from ...io.source import open_cloud
+from ...notices import notice, notice_once_each
+from ..data.classes import NOISE, UNLABELLED
+from ..data.clouds import Cloud, Columns, Records
+from ..data.scratch import Spool, zeros_on_disk
+from ..model.network import Segmenter, reading_for
+from ..tiling.neighbours import Neighbours
+from .code_mapping import Coding, Options
+from .inference import Labeller, Report, quietly
+
+if TYPE_CHECKING:
+    from pyproj import CRS
+
+CONFIDENCE = "confidence"
+_SECOND_CONFIDENCE = "class_confidence"  # for a file whose own field holds whole numbers
+HEIGHT = "HeightAboveGround"  # as PDAL names it
+_KEPT = np.dtype([("row", "i8"), ("code", "i8")])
+
+
+def predict(
+    model: Segmenter,
+    cloud: Cloud,
+    *,
+    votes: int = 1,
+    units: str | None = None,
+    columns: Sequence[str] | None = None,
+    exclude: Sequence[int] = (),
+    precision: str = "float32",
+    crs: "str | int | CRS | None" = None,
+) -> NDArray[np.int64]:
+    """Each point's position among the model's classes, or -1 if it is hidden or not finite.
+
+    Args:
+        votes: how many rotations of the cloud to average over.
+        units: of a cloud that records none, such as "ft", "m,ft" or "degrees".
+        columns: a name for each column of text, a `.bin` or a plain array.
+        exclude: codes of points to hide, as those that are withheld or classed as noise are.
+        precision: "bfloat16" or "int8" runs the network sooner, and changes a few labels.
+        crs: the coordinate system, in place of any that the cloud records. "none" sets that aside.
+    """
+    reading = reading_for(model, units, columns, exclude, crs)
+    opened = Columns(cloud, model.attributes, reading=reading)
+    notice_once_each(opened.remarks())
+    parts = Labeller(model, votes, precision=precision).label(opened)
+    found = [(part.records["row"].copy(), part.labels) for part in parts]
+    result = np.full(opened.rows, UNLABELLED)
+    for rows, labels in found:
+        result[rows] = labels
+    return result
+
+
+def predict_file(
+    model: Segmenter,
+    source: str | os.PathLike[str],
+    target: str | os.PathLike[str],
+    *,
+    votes: int = 1,
+    confidence: bool = False,
+    label_field: str | None = None,
+    overwrite: bool = False,
+    report: Report = quietly,
+    probability_field: str | None = None,
+    units: str | None = None,
+    columns: Sequence[str] | None = None,
+    exclude: Sequence[int] = (),
+    keep: Sequence[int] = (),
+    only: Sequence[int] | None = None,
+    mark_noise: bool = False,
+    neighbours: Iterable[str | os.PathLike[str]] = (),
+    height_above_ground: bool = False,
+    vegetation_heights: Sequence[float] | None = None,
+    precision: str = "float32",
+    replace_unknown: bool = False,
+    crs: "str | int | CRS | None" = None,
+    one_survey: bool = False,
+) -> int:
+    """Writes `source` again as `target`, with each point's class code. Returns the points' count.
+
+    Hidden points keep their codes, and so do points with a code that the model cannot write,
+    but for 0 and 1. The arguments that `predict` also has are as there.
+
+    Args:
+        confidence: also write the chosen class's probability, in a field of that name. If the
+            file has one that cannot hold it, the new field is `class_confidence`.
+        probability_field: write that probability, in this field.
+        label_field: where the codes go. By default, in the field with a usual name.
+        keep: codes to leave as they are.
+        only: the only codes to replace.
+        mark_noise: give isolated low points the code 7, and isolated high ones 18.
+        neighbours: other files of the survey. Those around `source` give it a buffer.
+        height_above_ground: also write that, in z's unit, as the field `HeightAboveGround`.
+        vegetation_heights: where codes 4 and 5 begin, in metres, for a class that has 3, 4 and 5.
+            A model with far context, as the aerial one, takes 0.5 and 2 by default.
+        replace_unknown: also replace the codes that the model cannot write.
+        one_survey: take the `neighbours` for parts of the same cloud, even with no evidence of it.
+    """
+    target = destination(target)
+    if target.exists() and not overwrite:
+        raise FileExistsError(f"{target} already exists; pass overwrite=True to replace it")
+    options = Options(
+        label_field,
+        probability_field or confidence,
+        units,
+        columns,
+        exclude,
+        keep,
+        only,
+        mark_noise,
+        height_above_ground,
+        vegetation_heights,
+        replace_unknown,
+        crs,
+    )
+    coding = Coding(model, options)
+    job = Job(model, Path(source), target, coding)
+    paths = [path for path in map(Path, neighbours) if identity(path) != identity(Path(source))]
+    others = [open_for(model, path, options) for path in paths]
+    notice_once_each(job.columns.remarks())
+    target.parent.mkdir(parents=True, exist_ok=True)
+    labeller = labeller_for(model, votes, coding, target.parent, precision)
+    clouds = [job.columns, *others]
+    with closing(Neighbours(model, clouds, [0], target.parent, one_survey)) as survey:
+        count = job.run(labeller, survey.buffer_of(0), report)
+    notice_unknown_codes(job.unknown)
+    return count
+
+
+def notice_unknown_codes(points: Counter[int]) -> None:
+    if points:
+        codes = ", ".join(map(str, sorted(points)[:10])) + ", ..." * (len(points) > 10)
+        notice(
+            f"{points.total():,} points keep codes that the model cannot write ({codes}); "
+            "--replace-unknown labels them too"
+        )
+
+
+def labeller_for(
+    model: Segmenter, votes: int, coding: Coding, folder: Path, precision: str
+) -> Labeller:
+    is_ground = coding.is_ground if coding.needs_heights else None
+    return Labeller(model, votes, coding.options.mark_noise, folder, is_ground, precision)
+
+
+def open_for(model: Segmenter, path: Path, options: Options) -> Columns:
+    """A file that is to be labelled, or to give a buffer."""
+    source = open_cloud(path, options.columns)
+    reading = reading_for(model, options.units, options.columns, options.exclude, options.crs)
+    field = _field_of_codes(source.fields, source.label_field(options.label_field))
+    return Columns(source, model.attributes, options.keeps_some, field, reading)
+
+
+def _field_of_codes(names: list[str], written: str) -> str | None:
+    """Where a file's present codes are: in the field to be written, or else in a usual one."""
+    usual = fields.find(names, "classification") or next(iter(fields.label_fields(names)), None)
+    return written if written in names else usual
+
+
+class Job:
+    """A file and its labelled copy. Making one raises for what would fail after the work."""
+
+    def __init__(self, model: Segmenter, source: Path, target: Path, coding: Coding) -> None:
+        self._coding, options = coding, coding.options
+        if identity(target) == identity(source):
+            raise ValueError(f"{target} is the input itself; give the output another name")
+        is_kitti = source.suffix.lower() == ".bin"
+        if is_kitti and real(target) in map(real, label_paths(source)):
+            raise ValueError(
+                f"{target} would be read as the true labels of {source}; write elsewhere"
+            )
+        self.columns = open_for(model, source, options)
+        assert self.columns.source is not None
+        self.file, self.target, self._options = self.columns.source, target, options
+        self.field = self.file.label_field(options.label_field)
+        self.height = HEIGHT if options.height_above_ground else None
+        self.marked = dict.fromkeys(NOISE, 0)  # the points found to be noise, by its code
+        self.probability = CONFIDENCE if options.confidence is True else options.confidence or None
+        try:
+            self._check_output()
+        except ValueError:
+            if options.confidence is not True or not fields.find(self.file.fields, CONFIDENCE):
+                raise
+            self.probability = _SECOND_CONFIDENCE
+            self._check_output()
+        # Only a label field holds codes, and KITTI's separate file of labels replaces none.
+        present = self.file.empty.attributes.get(self.field)
+        has_codes = present is not None and present.dtype.kind in "iuf"
+        has_codes &= bool(fields.label_fields([self.field]))
+        is_separate = target.suffix.lower() == ".label"
+        self._keeps_unknown = has_codes and not is_separate and not options.replace_unknown
+        self.unknown = Counter[int]()  # the points that keep an unknown code, by that code
+
+    def run(self, labeller: Labeller, buffer: Iterable[Records], report: Report) -> int:
+        self.target.parent.mkdir(parents=True, exist_ok=True)
+        with self.file.decoding_once(self.target.parent):
+            results = self._results(labeller, buffer, report)
+            report("writing", 0, None)
+            self.file.rewrite(self.target, results)
+        return self.columns.rows
+
+    def _results(
+        self, labeller: Labeller, buffer: Iterable[Records], report: Report
+    ) -> dict[str, NDArray[Any]]:
+        """The columns to write, by their fields."""
+        results: dict[str, NDArray[Any]] = {}
+        groundless = 0
+        self._dtype = self._coding.codes.dtype  # It widens if a code that is kept needs that.
+        with closing(Spool(_KEPT, self.target.parent)) as kept:
+            for part in labeller.label(
+                self.columns, buffer, report, partial(self._note_kept, kept)
+            ):
+                results, rows = results or self._blank_results(), part.records["row"]
+                results[self.field][rows] = self._coding.codes_of(part)
+                if self.height:
+                    heights = self._coding.heights_of(part)
+                    results[self.height][rows] = heights / self.columns.frame.up
+                    groundless += int(np.isnan(heights).sum())
+                if self.probability:
+                    results[self.probability][rows] = part.probabilities
+                for code in self.marked if self._options.mark_noise else ():
+                    self.marked[code] += int(np.count_nonzero(part.noise == code))
+            results = results or self._blank_results()
+            for piece in kept.pieces():
+                results[self.field][piece["row"]] = piece["code"]
+                if self.probability:
+                    results[self.probability][piece["row"]] = 0
+        if groundless:
+            notice(f"{self.file.path}: {groundless:,} points have no ground near, and no height")
+        return results
+
+    def _check_output(self) -> None:
+        if self.probability and fields.find([self.field], self.probability):
+            raise ValueError(
+                f"the classes and their probabilities cannot both go in {self.field!r}"
+            )
+        if self.height and fields.find([self.field, self.probability or ""], self.height):
+            raise ValueError(f"the heights go in {self.height!r}, so nothing else can")
+        highest = self._coding.codes.max(keepdims=True).clip(max(NOISE) * self._options.mark_noise)
+        samples = {self.field: highest}
+        samples |= {self.probability: np.array([0.5], np.float32)} if self.probability else {}
+        self.file.check_output(self.target, samples)
+        if self.height:
+            try:
+                no_height = np.array([np.nan], np.float32)
+                self.file.check_output(self.target, samples | {self.height: no_height})
+            except ValueError as error:
+                raise ValueError(
+                    f"{error}; heights need a field of floats, or a new one"
+                ) from error
+
+    def _note_kept(self, kept: Spool, chunk: PointCloud, hidden: NDArray[np.bool_]) -> None:
+        """Adds the rows of a chunk whose codes are to stay, and those codes."""
+        field = _field_of_codes(self.file.fields, self.field)
+        if field is None or not (self._keeps_unknown or self._options.keeps_some or hidden.any()):
+            return
+        with explained(str(self.file.path)):
+            codes = chunk.labels(field)
+        stays = hidden | self._options.stay(codes)
+        if self._keeps_unknown:
+            is_unknown = self._coding.are_unknown(codes) & ~stays
+            found, counts = np.unique(codes[is_unknown], return_counts=True)
+            self.unknown.update(dict(zip(found.tolist(), counts.tolist(), strict=True)))
+            stays |= is_unknown
+        if stays.any():
+            entries = np.empty(stays.sum(), _KEPT)
+            entries["row"], entries["code"] = (
+                self.columns.rows + np.flatnonzero(stays),
+                codes[stays],
+            )
+            kept.append(entries)
+            if not fields.holds(self._dtype, codes[stays]):
+                self._dtype = np.dtype(np.int64)
+
+    def _blank_results(self) -> dict[str, NDArray[Any]]:
+        types = {self.field: self._dtype}
+        types |= {name: np.dtype("f4") for name in (self.probability, self.height) if name}
+        rows, folder = self.columns.rows, self.target.parent
+        results = {name: zeros_on_disk(rows, dtype, folder) for name, dtype in types.items()}
+        if self.height:
+            results[self.height][:] = np.nan  # Hidden points have none.
+        return results

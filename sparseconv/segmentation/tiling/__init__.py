@@ -1,0 +1,1 @@
+"""Cutting a survey of any size into tiles with buffers."""

@@ -1,0 +1,134 @@
+"""A cloud's footprint, the ground that it covers in plan.
+
+A footprint is a sparse raster on the world's grid. Its cells are just large enough to have few gaps
+between them, and each records its points' count, their range of z and of GPS time, and two hashes.
+"""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...io import PointCloud, fields
+from ..data.clouds import RETURNS, Records, joined, take
+from ..data.grid import ORIGIN
+
+# Times are NaN if there are none. `echo` is the least hash of a point's measurements, followed by
+# the bits of that point's z. `position` is the least hash of a point's x, y and z. Both are
+# MinHashes: two files have the same one in a cell as often as they share its points.
+CELL = np.dtype(
+    [
+        ("key", "i8"),
+        ("count", "i8"),
+        ("low", "f4"),
+        ("high", "f4"),
+        ("first", "f8"),
+        ("last", "f8"),
+        ("echo", "u8"),
+        ("position", "u8"),
+    ]
+)
+
+_MOST_CELLS = 2**17
+_ROW = 2**32  # A cell's key is its x times this, plus its y.
+_AROUND = np.array([x * _ROW + y for x in (-1, 0, 1) for y in (-1, 0, 1) if x or y])
+_MEASUREMENTS = ("gps_time", "intensity", *RETURNS)
+_MIXER = np.uint64(0x9E3779B97F4A7C15)  # the multiplier of Fibonacci hashing
+_COMBINED: dict[str, np.ufunc] = {
+    "count": np.add,
+    "low": np.minimum,
+    "high": np.maximum,
+    "first": np.fmin,
+    "last": np.fmax,
+    "echo": np.minimum,
+    "position": np.minimum,
+}
+
+
+class Footprint(NamedTuple):
+    side: float  # of a cell, in metres
+    cells: Records  # of the type CELL, in the order of their keys
+    codes: frozenset[int] = frozenset()  # the class codes above 1
+    returns: frozenset[int] = frozenset()  # twice each return number, plus one if it is the last
+    times: tuple[float, float] = (np.nan, np.nan)  # the first and the last GPS time
+
+    def coarsened(self, side: float) -> "Footprint":
+        """With cells of that side, which is its own times a power of two."""
+        factor, cells = round(side / self.side), self.cells.copy()
+        x, y = np.divmod(cells["key"] + _ROW // 2, _ROW)
+        cells["key"] = x // factor * _ROW + (y - _ROW // 2) // factor
+        return self._replace(side=side, cells=_merged(cells))
+
+    def find(self, keys: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The position of each key among the cells, or -1."""
+        own = np.ascontiguousarray(self.cells["key"])
+        at = own.searchsorted(keys).clip(max=len(own) - 1)
+        return np.where(own[at] == keys, at, -1)
+
+    def around(self, cells: Records) -> NDArray[np.int64]:
+        """[8, cells]: the positions of its own cells that are next to each of those, or -1."""
+        return self.find(_AROUND[:, None] + cells["key"])
+
+
+def traits(chunk: PointCloud, rows: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
+    """The fields that `footprint_of` uses, for these rows."""
+    names = {name: fields.find(chunk.attributes, name) for name in _MEASUREMENTS}
+    usual = fields.find(chunk.attributes, "classification")
+    names["code"] = usual or next(iter(fields.label_fields(chunk.attributes)), None)
+    found = {name: chunk.attributes[field] for name, field in names.items() if field}
+    return {name: v[rows] for name, v in found.items() if v.ndim == 1 and v.dtype.kind in "iuf"}
+
+
+def footprint_of(chunks: Iterable[PointCloud], finest: float) -> Footprint:
+    """Of points in any order, with cells of the side `finest` times a power of two."""
+    found, codes, returns = Footprint(finest, np.empty(0, CELL)), set[int](), set[int]()
+    for chunk in chunks:
+        points, given = chunk.points, chunk.attributes
+        if "code" in given:
+            codes.update(np.unique(given["code"][given["code"] > 1]).tolist())
+        if (number := given.get(RETURNS[0])) is not None:
+            kinds = 2 * number + (number == given.get(RETURNS[1], 0))
+            returns.update(np.unique(kinds[number > 0]).tolist())
+        # The grid repeats after two billion cells, so that no coordinate is too large for a key.
+        places = (np.floor((points[:, :2] - ORIGIN) / finest) + _ROW // 4) % (_ROW // 2)
+        x, y = ((places.astype(np.int64) - _ROW // 4) // round(found.side / finest)).T
+        cells = np.ones(len(points), CELL)
+        cells["key"], cells["low"], cells["high"] = x * _ROW + y, points[:, 2], points[:, 2]
+        cells["first"] = cells["last"] = given.get("gps_time", np.nan)
+        measured = (given[name] for name in _MEASUREMENTS if name in given)
+        cells["echo"] = _hashes(measured, len(points)) >> 32 << 32 | cells["low"].view(np.uint32)
+        cells["position"] = _hashes(np.floor((points - ORIGIN) * 1000).T, len(points))
+        found = found._replace(cells=_merged(joined(found.cells, cells)))
+        while len(found.cells) > _MOST_CELLS:
+            found = found.coarsened(2 * found.side)
+    first, last = found.cells["first"], found.cells["last"]
+    times = np.fmin.reduce(first, initial=np.nan), np.fmax.reduce(last, initial=np.nan)
+    if times[0] == times[1]:  # One time for all points is a filler.
+        first[:], last[:], times = np.nan, np.nan, (np.nan, np.nan)
+    levels = [found._replace(codes=frozenset(codes), returns=frozenset(returns), times=times)]
+    while len(levels[-1].cells) > 4:
+        levels.append(levels[-1].coarsened(2 * levels[-1].side))
+    # The finest level is taken whose cells have nearly as many neighbours as at the fullest.
+    fullness = [(each.around(each.cells) >= 0).sum() / max(len(each.cells), 1) for each in levels]
+    return levels[int(np.argmax(np.array(fullness) >= 7 / 8 * max(fullness)))]
+
+
+def _hashes(columns: Iterable[NDArray[Any]], rows: int) -> NDArray[np.uint64]:
+    result = np.zeros(rows, np.uint64)
+    for column in columns:
+        result ^= column.astype(np.float64).view(np.uint64)
+        result = (result ^ result >> 32) * _MIXER
+    return result
+
+
+def _merged(cells: Records) -> Records:
+    """One cell for each key, in order."""
+    if len(cells) == 0:
+        return cells
+    cells = take(cells, cells["key"].argsort())
+    starts = np.r_[0, np.flatnonzero(np.diff(cells["key"])) + 1]
+    result = take(cells, starts)
+    for name, combine in _COMBINED.items():
+        result[name] = combine.reduceat(cells[name], starts)
+    return result

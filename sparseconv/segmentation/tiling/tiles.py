@@ -1,0 +1,227 @@
+"""A cloud of any size, sorted into square cells on disk and handed back in overlapping tiles.
+
+A run is some records of one cell that lie together on disk. A tile is a set of runs: its own, and
+those of the cells around them, which are its buffer. For a model that looks far, the lowest points
+are kept in runs of their own, and a tile has those from much farther around.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..data import grid
+from ..data.clouds import Records, joined, take
+from ..data.scratch import Spool
+from ..model import terrain
+
+TILE_POINTS = 1_500_000  # with its buffer, at a usual density
+_FAR_SHARE = 0.8  # of that, for a model that looks far: it has more features a point
+# Memory follows a tile's load, which counts its points, its voxels, and its voxels two levels up.
+_VOXEL_LOAD, _COARSE_LOAD, _MOST_LOAD = 1.5, 6, 2  # in points; the last is in TILE_POINTS
+_THINNED_CELLS = 100  # Once thinned, about this many of the densest cells make a tile.
+_LEAST_RUN = 16  # on average. In a sparser cloud the cells grow, or the runs would fill memory.
+
+Rows = NDArray[np.int64]
+_RUN = np.dtype(
+    [("cell", "i8", 2), ("start", "i8"), ("count", "i8"), ("weight", "f4"), ("own", "?")]
+)
+
+
+class Tile(NamedTuple):
+    records: Records  # what the model sees: the buffer too, and only one of points that crowd
+    wanted: Rows  # those of the records whose labels are needed
+    members: Iterable[tuple[Records, Rows]]  # its own points, with their positions in `wanted`
+    floor: Records | None = None  # the lowest points far around
+
+
+class Tiles:
+    """Add the records, and then iterate.
+
+    Args:
+        spool: an empty one, to keep the records in.
+        buffer: how far a tile's context reaches.
+        in_voxels: gives records' points on the model's grid.
+        thins: whether to thin crowded points in every tile, or only in one that would not fit.
+        far: how far a tile's floor reaches, if it is to have one.
+    """
+
+    def __init__(
+        self,
+        spool: Spool,
+        buffer: float,
+        in_voxels: Callable[[Records], Tensor],
+        thins: bool,
+        far: float = 0,
+    ) -> None:
+        self._spool, self._side, self._in_voxels, self._thins = spool, buffer, in_voxels, thins
+        self._runs, self._floor_runs = [np.empty(0, _RUN)], [np.empty(0, _RUN)]
+        self._far = far
+        self.count = 0  # of the records that are to be labelled
+
+    def add(self, records: Records, own: bool = True) -> None:
+        """Records that are not the cloud's own serve only as buffer."""
+        self._runs.append(self._stored(records, own))
+        self.count += own * len(records)
+        if self._far:
+            self._floor_runs.append(self._stored(self._lowest(records), own))
+
+    def _stored(self, records: Records, own: bool) -> Records:
+        """Puts them on disk, and returns their runs."""
+        while True:
+            cells = np.floor(records["points"][:, :2] / self._side).clip(-(2**52), 2**52)
+            order, starts = _grouped(cells.astype(np.int64))
+            if len(starts) <= max(len(records) / _LEAST_RUN, 2**13):
+                break
+            self._side *= 2
+            for runs in (*self._runs, *self._floor_runs):
+                runs["cell"] //= 2
+        runs = np.zeros(len(starts), _RUN)
+        runs["cell"], runs["own"] = cells[order[starts]], own
+        runs["start"], runs["count"] = (
+            self._spool.count + starts,
+            np.diff(starts, append=len(order)),
+        )
+        self._spool.append(take(records, order))
+        return runs
+
+    def density(self) -> float | None:
+        """Points to a unit of area, unless there are too few to tell."""
+        totals, _ = _cell_totals(np.concatenate(self._runs))
+        return grid.density(totals, self._side) if self.count >= 100 and len(totals) >= 9 else None
+
+    def __iter__(self) -> Iterator[Tile]:
+        if self.count == 0:
+            return
+        runs = np.concatenate(self._runs)
+        runs["weight"] = runs["count"]  # a guess at the points that the model will see
+        if self._thins:
+            totals, cell = _cell_totals(runs)
+            runs["weight"] *= np.minimum(1, TILE_POINTS / _THINNED_CELLS / totals)[cell]
+        limit = TILE_POINTS * (_FAR_SHARE if self._far else 1.0)
+        pending = [(_with_buffer(runs, runs["own"]), limit)]
+        while pending:
+            runs, limit = pending.pop()
+            weight, extent = (
+                runs["weight"].sum(dtype=float),
+                np.ptp(runs["cell"][runs["own"]], axis=0),
+            )
+            can_split = extent.max() > 1  # A smaller tile would be nearly all buffer.
+            if weight <= limit or not can_split:
+                tile, excess = self._read(runs, float(self._thins))
+                grain = 2 * self._thins or 1
+                while tile is None and not can_split:
+                    (tile, _), grain = self._read(runs, grain), 2 * grain
+                if tile is not None:
+                    yield tile._replace(floor=self._floor(runs)) if self._far else tile
+                    continue
+                limit = weight / excess
+            pending += [
+                (half, limit) for half in _halves(runs, int(extent.argmax()), weight / limit)
+            ]
+
+    def _read(self, runs: Records, grain: float) -> tuple[Tile | None, float]:
+        """The tile if it fits, and its load as a share of the most.
+
+        Args:
+            grain: the size of the cells to keep one point of, in `grid.GRAIN`s. Zero keeps all.
+        """
+        kept, total, done = np.empty(0, self._spool.dtype), runs["count"].sum(), 0
+        for piece in self._pieces(runs):
+            kept, index = joined(kept, piece) if done else piece, np.arange(len(piece))
+            if grain:
+                rows, index = grid.thinned(self._in_grains(kept, grain))
+                kept = take(kept, rows)
+            done += len(piece)
+            if (excess := self._load(kept) / (_MOST_LOAD * TILE_POINTS)) > 1:
+                return None, excess * total / done if not grain else excess * (1 + (done < total))
+        if len(piece) < total:
+            members = self._matched(runs[runs["own"]], kept, grain)
+            return Tile(kept, np.arange(len(kept)), members), excess
+        own = runs["own"].repeat(runs["count"])
+        index, is_wanted = index[own], np.zeros(len(kept), bool)
+        is_wanted[index] = True
+        member = take(piece, np.flatnonzero(own)), (is_wanted.cumsum() - 1)[index]
+        return Tile(kept, np.flatnonzero(is_wanted), [member]), excess
+
+    def _floor(self, runs: Records) -> Records:
+        """The lowest points within sight of these runs."""
+        floor, kept = np.concatenate(self._floor_runs), np.empty(0, self._spool.dtype)
+        reach = math.ceil(self._far / self._side)
+        low, high = runs["cell"].min(0) - reach, runs["cell"].max(0) + reach
+        for piece in self._pieces(floor[((floor["cell"] >= low) & (floor["cell"] <= high)).all(1)]):
+            kept = self._lowest(joined(kept, piece))
+        return kept
+
+    def _lowest(self, records: Records) -> Records:
+        return take(records, terrain.lowest(self._in_voxels(records))[0])
+
+    def _matched(
+        self, runs: Records, kept: Records, grain: float
+    ) -> Iterator[tuple[Records, Rows]]:
+        """The records of these runs, each with the position of the kept one that stands for it."""
+        for piece in self._pieces(runs):
+            # The kept records come first, each in a cell of its own, so cells number as they do.
+            _, cells = grid.cells_of(self._in_grains(joined(kept, piece), grain))
+            yield piece, cells[len(kept) :].numpy()
+
+    def _pieces(self, runs: Records) -> Iterator[Records]:
+        """The records of these runs, a bounded number at a time."""
+        ends = runs["count"].cumsum()
+        begins, size = ends - runs["count"], int(_MOST_LOAD * TILE_POINTS)
+        for low in range(0, ends[-1], size):
+            piece = np.empty(min(size, ends[-1] - low), self._spool.dtype)
+            firsts, lasts = ((each - low).clip(0, len(piece)) for each in (begins, ends))
+            spans = np.c_[firsts, lasts, runs["start"] + firsts + low - begins][firsts < lasts]
+            for first, last, start in spans.tolist():
+                self._spool.read_into(piece[first:last], start)
+            yield piece
+
+    def _in_grains(self, records: Records, grain: float) -> Tensor:
+        return self._in_voxels(records).div_(grain * grid.GRAIN)
+
+    def _load(self, records: Records) -> float:
+        worst = len(records) * (1 + _VOXEL_LOAD + _COARSE_LOAD)
+        if worst <= _MOST_LOAD * TILE_POINTS:
+            return worst
+        voxels = grid.occupied(self._in_voxels(records))
+        coarse = grid.occupied(voxels / 4)
+        return len(records) + _VOXEL_LOAD * len(voxels) + _COARSE_LOAD * len(coarse)
+
+
+def _grouped(cells: NDArray[np.int64]) -> tuple[Rows, Rows]:
+    """An order that brings equal cells together, and where each group starts in it."""
+    # Equal cells have equal keys. Others that do merely make more groups.
+    order = (cells[:, 0] * 2**32 + cells[:, 1]).argsort(kind="stable")
+    cells = cells.take(order, 0)
+    changes = (cells[1:, 0] != cells[:-1, 0]) | (cells[1:, 1] != cells[:-1, 1])
+    return order, np.r_[0, np.flatnonzero(changes) + 1]
+
+
+def _cell_totals(runs: Records) -> tuple[NDArray[np.float64], Rows]:
+    """The records in each cell, and each run's cell."""
+    cell = grid.cells_of(torch.from_numpy(runs["cell"].astype(np.float64)))[1].numpy()
+    return np.bincount(cell, runs["count"]).astype(np.float64), cell
+
+
+def _with_buffer(runs: Records, own: NDArray[np.bool_]) -> Records:
+    """The tile whose own runs are these."""
+    low, high = runs["cell"][own].min(0) - 1, runs["cell"][own].max(0) + 1
+    near = ((runs["cell"] >= low) & (runs["cell"] <= high)).all(1)
+    tile = runs[near]
+    tile["own"] = own[near]
+    return tile
+
+
+def _halves(runs: Records, axis: int, excess: float) -> list[Records]:
+    """Cuts a tile across an axis, in shares that will end as tiles of nearly the full size."""
+    own, tiles = runs["own"], max(2, int(np.ceil(1.25 * excess)))
+    places, weights = runs["cell"][own, axis], runs["weight"][own].astype(float)
+    order = places.argsort()
+    middle = weights[order].cumsum().searchsorted(weights.sum() * (tiles // 2) / tiles)
+    is_before = runs["cell"][:, axis] < max(places[order[middle]], places.min() + 1)
+    return [_with_buffer(runs, own & side) for side in (is_before, ~is_before)]

@@ -1,0 +1,77 @@
+"""The file that holds an unfinished run: tensors, and a record in JSON of all the rest."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from ...io.files import replacing
+from ...io.formats import explained
+from ...migrations.surveys import CHECKPOINT_VERSION, upgraded_record
+from ..model.store import check_finite, from_blueprint, set_weights
+from .settings import Settings, from_plain
+
+
+def write_checkpoint(path: Path, record: Mapping[str, Any], tensors: dict[str, Tensor]) -> None:
+    """A run that has diverged is refused, so that its last sound checkpoint stays."""
+    tensors = {name: value.cpu() for name, value in tensors.items()}
+    check_finite(tensors, f"cannot write {path}")
+    text = json.dumps({"version": CHECKPOINT_VERSION, **record})
+    metadata = {"record": text, "sha256": _checksum(text, tensors)}
+    with replacing(path) as partial:
+        partial.write_bytes(safetensors.torch.save(tensors, metadata))
+
+
+class Checkpoint:
+    """Making one reads the file, and raises if it is damaged."""
+
+    def __init__(self, path: Path, on_cpu: bool = True) -> None:
+        self._path = path
+        path.open("rb").close()  # A missing file is reported as that, and not as a damaged one.
+        with explained(f"cannot resume from {path}"):
+            with safetensors.safe_open(path, "pt") as file:
+                metadata, names = file.metadata() or {}, file.keys()
+                self._tensors = {name: file.get_tensor(name).clone() for name in names}
+            text = metadata["record"]
+            if metadata.get("sha256") not in (None, _checksum(text, self._tensors)):
+                raise ValueError("it is damaged: it does not match its checksum")
+            check_finite(self._tensors, "it is damaged")
+            self.record = upgraded_record(json.loads(text), on_cpu)
+            self.settings = Settings(**from_plain(self.record["settings"], from_user=False))
+            self.model = from_blueprint(self.record["model"])
+            set_weights(self.model, self._under("model/"), "its model", "its record")
+
+    def agreed(self, given: dict[str, Any], processes: int) -> Settings:
+        """The run's settings. With others, it would not end as it would have."""
+        ours = vars(self.settings) | {"the number of processes": self.record["processes"]}
+        for name, value in (given | {"the number of processes": processes}).items():
+            if value != ours[name]:
+                raise ValueError(f"{self._path} was made with {name} {ours[name]}, not {value}")
+        return self.settings
+
+    def moments(self, kind: str) -> dict[int, dict[str, Tensor]]:
+        state: dict[int, dict[str, Tensor]] = {}
+        for key, value in self._under(f"{kind}/").items():
+            index, name = key.split("/")
+            state.setdefault(int(index), {})[name] = value
+        return state
+
+    def history(self) -> list[list[float]]:
+        """A row for each step."""
+        return self._tensors["history"].tolist()
+
+    def _under(self, prefix: str) -> dict[str, Tensor]:
+        return {k.removeprefix(prefix): v for k, v in self._tensors.items() if k.startswith(prefix)}
+
+
+def _checksum(record: str, tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256(record.encode())
+    for name, value in sorted(tensors.items()):
+        digest.update(json.dumps([name, str(value.dtype), value.shape]).encode())
+        digest.update(value.reshape(-1).view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,213 @@
+"""Training batches: random crops, from a few clouds at a time."""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ...notices import notice
+from .. import augment
+from ..data.clouds import Cloud
+from ..data.failures import caught
+from ..evaluation.labels import Labels, Meaning
+from ..model.network import AerialSegmenter, Segmenter, reading_for
+from .scenes import Part, Scene, is_varied
+from .settings import Settings
+from .statistics import PART_POINTS, Census
+
+HELD_POINTS = 4_000_000  # about how many are in memory at once
+_MOST_SCENES = 64  # at once, so that a batch costs the same however many files there are
+_VARIED_SCENES = 8  # at once, even from one file, so that a batch has several densities
+_POINTS_PER_COLUMN = 5  # of a crop, roughly, at the default voxel size
+_USES = 3  # how often a point is trained on before its file makes way, to repay reading it
+_GAIN = 0.25
+
+
+class Batch(NamedTuple):
+    """`model(points, features, samples)` scores the points. A label of -1 is to be ignored.
+
+    With the setting `any_of`, a label past the classes is a row of `Crops.allowed`.
+    """
+
+    points: Tensor
+    features: Tensor
+    samples: Tensor
+    labels: Tensor
+
+
+class Crops:
+    """`crops[step]` is that step's batch, whatever was asked for before it.
+
+    Files are read as they are needed. Each stays in memory for some steps, among a few others.
+
+    Args:
+        rank: gives each process of a distributed run other crops.
+    """
+
+    def __init__(
+        self,
+        model: Segmenter,
+        clouds: Sequence[Cloud],
+        settings: Settings | None = None,
+        *,
+        rank: int = 0,
+        census: Census | None = None,
+    ) -> None:
+        self._model, self._clouds, self._settings = model, clouds, settings or Settings()
+        settings = self._settings
+        reading = reading_for(
+            model, settings.units, settings.columns, settings.exclude, settings.crs
+        )
+        census = census or Census(clouds, settings, model.attributes, reading)
+        self._census = census
+        self._labels = Labels(model.classes, settings.any_of)
+        self.allowed = torch.from_numpy(self._labels.allowed)  # [labels, classes]
+        self.unused_codes = _unused_codes(census, self._labels)
+        self.class_counts = _class_counts(census, self._labels)
+        if not self.class_counts.any():
+            raise ValueError("no training point has a code of these classes; check --classes")
+        usual = np.minimum(census.sizes, PART_POINTS).mean()
+        per_step = settings.crops * settings.crop_size**2 * _POINTS_PER_COLUMN
+        wanted = max(len(clouds), _VARIED_SCENES * is_varied(settings))
+        self._width = int(min(wanted, _MOST_SCENES, max(2, HELD_POINTS // usual)))
+        self._limit = min(PART_POINTS, 4 * HELD_POINTS // self._width)
+        self._stay = int(max(_USES * usual, np.mean(census.sizes) / 2) // per_step) + 1
+        # The window moves on by this many files after each stay: several, if they are tiny.
+        tiny = int(per_step // (_USES * usual)) * (len(clouds) > _MOST_SCENES)
+        self._pace = min(max(tiny, 1), settings.crops)
+        self._seed = [settings.seed, rank]
+        self._held: dict[tuple[int, int | None], Scene] = {}
+        # A code that is met later, and is in no class, gets a notice unless it is one of these.
+        meant = (Meaning.parse(text).code for text in settings.any_of)
+        self._expected_codes = {0, *census.codes, *settings.ignore, *meant}
+
+    def __getitem__(self, step: int) -> Batch:
+        scenes = self._scenes(step // self._stay * self._pace)
+        counts = np.array([[len(rows) for rows in scene.rows] for scene in scenes])
+        random = np.random.default_rng([*self._seed, 0, step])
+        crops = [self._crop(scenes, counts, random) for _ in range(self._settings.crops)]
+        points, features, labels = (torch.cat(parts) for parts in zip(*crops, strict=True))
+        samples = torch.repeat_interleave(torch.tensor([len(crop[0]) for crop in crops]))
+        return Batch(points, features, samples, labels)
+
+    def classes_in(self, batch: Batch) -> Tensor:
+        """[classes]: whether some point of the batch is, or may be, of each."""
+        counts = torch.bincount(batch.labels + 1, minlength=len(self.allowed) + 1)
+        return self.allowed[counts[1:] > 0].any(0)
+
+    def _scenes(self, first: int) -> list[Scene]:
+        """The window from `first` on an endless list of visits, which passes each file in turn."""
+        held: dict[tuple[int, int | None], Scene] = {}
+        count, visit = len(self._clouds), first
+        # Files with no labelled point take no place in it.
+        while len(held) < self._width and visit < first + 2 * max(count, self._width):
+            lap, place = divmod(visit, count)
+            order = _shuffled(count, *self._seed, 1, lap * (count > self._width))
+            index, visit = int(order[place]), visit + 1
+            if index in self._census.skipped:
+                continue
+            scene = self._held.get((index, None)) or self._held.get((index, visit))
+            # The census read only some of the files, and hours of training may be at stake.
+            with caught(partial(self._census.skip, index)):
+                scene = scene or self._visit(index, visit)
+            if scene is None:
+                continue
+            is_alike = scene.part.is_whole and not (is_varied(self._settings) and scene.is_labelled)
+            key = index, None if is_alike else visit
+            self._held[key] = scene
+            if scene.is_labelled:
+                held[key] = scene
+        self._held = {k: s for k, s in self._held.items() if k in held or not s.is_labelled}
+        if not held:
+            raise ValueError("every file with points of these classes had to be skipped")
+        return list(held.values())
+
+    def _visit(self, index: int, visit: int) -> Scene:
+        """A new scene, from the cloud's points if they are all still in memory."""
+        parts = (scene.part for (cloud, _), scene in self._held.items() if cloud == index)
+        part = next((part for part in parts if part.is_whole), None)
+        if part is None:
+            columns = self._census.columns(index, self._model.attributes)
+            part = Part(self._model, columns, self._labels, self._limit, [*self._seed, 2, visit])
+            self._check_codes(part)
+        return Scene(self._model, part, self._settings, [*self._seed, 3, visit])
+
+    def _check_codes(self, part: Part) -> None:
+        """Does for a file outside the census's sample what was done for those in it."""
+        if (part.labels >= 0).any():
+            highest = max(each["code"].max() for each in (part.records, part.columns.sample))
+            self._census.check_classified(part.columns, highest)
+        unused = np.unique(part.records["code"][part.labels < 0]).tolist()
+        if codes := [code for code in unused if code not in self._expected_codes]:
+            notice(f"{part.columns.name} has codes in no class, which are not learnt: {codes}")
+            self._expected_codes.update(codes)
+
+    def _crop(
+        self, scenes: list[Scene], counts: NDArray[np.int64], random: np.random.Generator
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        settings, side = self._settings, self._settings.crop_size
+
+        def pick(power: float) -> tuple[Scene, int]:
+            """A scene, and a class in proportion to this power of its size."""
+            odds = (counts * counts.sum(0).clip(1) ** (power - 1.0)).ravel()
+            index, label = divmod(random.choice(len(odds), p=odds / odds.sum()), counts.shape[1])
+            return scenes[index], label
+
+        scene, label = pick(0.5)
+        (points, features, labels), share = scene.crop(label, side, settings.crop_points, random)
+        for _ in range(settings.mix):
+            radius = random.uniform(0.1, 0.2) * side
+            scene, label = pick(-1)
+            square = scene.patch(label, 2 * radius, share, random)
+            patch, *rest = _rows((square[0][:, :2].norm(dim=1) < radius).nonzero()[:, 0], *square)
+            kept, patch = augment.paste(
+                points, augment.turn(patch, random, settings.scale), random, radius
+            )
+            joined = zip(_rows(kept, points, features, labels), (patch, *rest), strict=True)
+            points, features, labels = (torch.cat(pair) for pair in joined)
+
+        draws = random.random(len(points))
+        kept = torch.from_numpy(
+            np.flatnonzero(draws >= draws.max() * random.uniform(0, settings.thinning))
+        )
+        points, features, labels = _rows(kept, points, features, labels)
+        points = augment.turn(points, random, settings.scale)
+        if settings.elastic and random.random() < 0.5:
+            points = augment.elastic(points, random, settings.elastic, side / 5)
+        points = augment.jitter(points, random, settings.jitter)
+        gains = random.uniform(1 - _GAIN, 1 + _GAIN, self._model.scaled)
+        self._model.brighten(features, torch.from_numpy(gains).float())
+        if isinstance(self._model, AerialSegmenter):
+            self._model.forget_returns(features, random)
+        features += torch.from_numpy(random.normal(0, settings.drift, features.shape[1])).float()
+        return points + torch.from_numpy(random.uniform(0, 64, 3)), features, labels
+
+
+def _class_counts(census: Census, labels: Labels) -> NDArray[np.int64]:
+    """Points that may be any of several classes are shared among them."""
+    counts = np.zeros(len(labels.allowed) + 1)  # The last is of those with no label.
+    for name, found in census.files:
+        np.add.at(counts, labels.of(name, np.array(list(found))), list(found.values()))
+    return np.ceil((counts[:-1] / labels.allowed.sum(1)) @ labels.allowed).astype(np.int64)
+
+
+def _unused_codes(census: Census, labels: Labels) -> list[int]:
+    """The codes of the sampled files that teach nothing."""
+    unused: set[int] = set()
+    for name, found in census.files:
+        codes = np.array(list(found))
+        unused.update(codes[labels.of(name, codes) < 0].tolist())
+    return sorted(unused)
+
+
+def _rows(rows: Tensor, *tensors: Tensor) -> list[Tensor]:
+    return [tensor.index_select(0, rows) for tensor in tensors]
+
+
+@lru_cache(maxsize=4)
+def _shuffled(count: int, *seed: int) -> NDArray[np.int64]:
+    return np.random.default_rng(seed).permutation(count)

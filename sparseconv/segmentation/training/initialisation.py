@@ -1,0 +1,105 @@
+"""The model that a run starts from."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ...io import fields
+from ...notices import notice
+from ..data.classes import MAX_CLASSES, Class, classes_found
+from ..data.clouds import Cloud, Columns, Reading
+from ..model.network import CHANNELS, AerialSegmenter, MetricSegmenter, Segmenter, ordered
+from ..model.store import load
+from .settings import Settings
+from .statistics import Census, learnable, reading_of
+
+
+def new_model(clouds: Sequence[Cloud], settings: Settings) -> tuple[Segmenter, Census]:
+    """A seeded model for these clouds, with the weights of `settings.init` if there is one."""
+    start = None if settings.init is None else load(settings.init)
+    if start is not None:
+        settings = _continued(settings, start)
+    elif clouds and settings.attributes:
+        settings = _with_colours_apart(settings, clouds[0])
+    if settings.any_of and settings.classes is None:
+        raise ValueError("any_of names classes, so give them with --classes or --init")
+    kind = AerialSegmenter if settings.far_context else MetricSegmenter
+    reading = reading_of(settings, kind if start is None else type(start))
+    census = Census(clouds, settings, settings.attributes, reading)
+    # A code that is rare enough to be missing from the sample gets its class too.
+    every = census.every_code() if settings.classes is None else census.codes
+    codes = learnable(every, settings, census.is_las)
+    if settings.classes is None and not 2 <= len(codes) <= MAX_CLASSES:
+        found = f"only code {codes[0]}" if len(codes) == 1 else f"{len(codes)} codes"
+        raise ValueError(f"the training points have {found}; training needs labelled files")
+    classes = settings.classes or classes_found(codes, census.is_las)
+    if (
+        start
+        and settings.voxel_size
+        and not math.isclose(census.voxel_size, start.voxel_size, rel_tol=1e-4)
+    ):
+        raise ValueError(
+            f"{settings.init} has voxel_size {start.voxel_size}, which fine-tuning keeps"
+        )
+
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(settings.seed)
+        if start is not None:
+            return _inheriting(start, classes, census), census
+        attributes = census.attributes if settings.attributes is None else settings.attributes
+        shape = census.voxel_size, settings.channels or CHANNELS, attributes
+        return kind(classes, *shape, census.ranges, census.density), census
+
+
+def _with_colours_apart(settings: Settings, cloud: Cloud) -> Settings:
+    """A field that packs three colours into one number is three attributes."""
+    packed = Columns(cloud, (), reading=Reading(columns=settings.columns)).packed
+    attributes: list[str] = []
+    for name in settings.attributes or ():
+        attributes += fields.COLOURS if packed and fields.find([packed], name) else [name]
+    return dataclasses.replace(settings, attributes=attributes)
+
+
+def _continued(settings: Settings, start: Segmenter) -> Settings:
+    """With what fine-tuning keeps of a model."""
+    fixed = {name: getattr(start, name) for name in ("channels", "attributes")}
+    fixed["far_context"] = isinstance(start, AerialSegmenter)
+    for name, value in fixed.items():
+        given = getattr(settings, name)
+        given = ordered(given) if name == "attributes" and given is not None else given
+        if given is not None and not np.array_equal(given, value):
+            raise ValueError(f"{settings.init} has {name} {value}, which fine-tuning keeps")
+    dropped = {*settings.ignore, *settings.exclude}
+    inherited = [
+        Class(name, kept)
+        for name, codes in start.classes
+        if (kept := tuple(code for code in codes if code not in dropped))
+    ]
+    written = {name: codes[0] for name, codes in start.classes}
+    for name, (code, *_) in () if settings.classes else inherited:
+        if code != written[name]:
+            notice(
+                f"Without its code {written[name]}, the class {name} will be written as {code}; "
+                "--classes can name others"
+            )
+    return dataclasses.replace(settings, **fixed, classes=settings.classes or inherited)
+
+
+@torch.no_grad()
+def _inheriting(start: Segmenter, classes: Sequence[Class], census: Census) -> Segmenter:
+    """With every weight, but in the last layer only those of the classes with the same names."""
+    learnt = [start.ranges, census.density] if isinstance(start, MetricSegmenter) else []
+    model = type(start)(classes, start.voxel_size, start.channels, start.attributes, *learnt)
+    state, last = start.state_dict(), f"head.{len(start.head) - 1}."
+    known = {each.name: row for row, each in enumerate(start.classes)}
+    for name, value in model.state_dict().items():
+        if not name.startswith(last):
+            value.copy_(state[name])
+            continue
+        for row, each in enumerate(model.classes):
+            if each.name in known:
+                value[row] = state[name][known[each.name]]
+    return model

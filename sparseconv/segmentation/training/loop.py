@@ -1,0 +1,222 @@
+"""A training run, which can stop after any step and go on from there."""
+
+import dataclasses
+import itertools
+import math
+import os
+import time
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import distributed
+
+from ...backends import placement
+from ...notices import notice, notice_once_each
+from ..data.classes import UNLABELLED
+from ..data.clouds import Cloud
+from ..evaluation.scoring import HeldOut
+from ..model.store import blueprint
+from .checkpoint import Checkpoint, write_checkpoint
+from .crops import Batch, Crops
+from .initialisation import new_model
+from .losses import training_loss
+from .muon import Muon
+from .settings import Settings
+from .statistics import Census, reading_of
+
+_VALIDATIONS = 10  # in a run
+_RATES = {"adam": 1, "muon": 4}  # times the learning rate
+
+
+class Step(NamedTuple):
+    step: int
+    seconds: float  # of training so far
+    learning_rate: float
+    loss: float
+    accuracy: float  # on the step's own crops
+
+
+class Validation(NamedTuple):
+    """Scores on the held-out clouds, after a step."""
+
+    step: int
+    mean_iou: float
+    accuracy: float
+
+
+class Training:
+    """Iterate over it to train `model`, a step at a time.
+
+    If a `torch.distributed` process group exists, the processes train one model together.
+
+    Args:
+        clouds: labelled files, or `PointCloud`s.
+        checkpoint: a file from `save_checkpoint`, to go on from.
+        held_out: labelled clouds to score ten times on the way, into `validations`. The time
+            that this takes does not count as training.
+    """
+
+    def __init__(
+        self,
+        clouds: Sequence[Cloud],
+        settings: Settings | None = None,
+        *,
+        device: torch.device | str = "cpu",
+        checkpoint: str | os.PathLike[str] | None = None,
+        held_out: Sequence[Cloud] = (),
+    ) -> None:
+        self.settings, self._device = settings or Settings(), torch.device(device)
+        self.history: list[Step] = []
+        self.validations: list[Validation] = []
+        self._together = distributed.is_available() and distributed.is_initialized()
+        self._processes = distributed.get_world_size() if self._together else 1
+        self._rank = distributed.get_rank() if self._together else 0
+        self._is_mixed = placement.gains_by_bfloat16(self._device)
+        if checkpoint is None:
+            self.model, self.census = new_model(clouds, self.settings)
+            self._unseen = list(range(len(self.model.classes)))  # No crop has held these classes.
+        else:
+            saved = Checkpoint(Path(checkpoint), self._device == torch.device("cpu"))
+            record = saved.record
+            self.settings = saved.agreed(vars(settings) if settings else {}, self._processes)
+            self.model, self._unseen = saved.model, record["unseen"]
+            self.history = [Step(int(step), *rest) for step, *rest in saved.history()]
+            self.validations = [Validation(*each) for each in record["validations"]]
+            self._is_mixed &= record["is_mixed"]  # A run in float32 goes on so.
+            classes = self.model.classes if self.settings.init else self.settings.classes
+            counted = dataclasses.replace(self.settings, classes=classes)
+            reading = reading_of(counted, type(self.model))
+            if not record["hides_points"]:
+                reading = dataclasses.replace(reading, noise=(), hides_withheld=False)
+            self.census = Census(
+                clouds, counted, self.model.attributes, reading, record["skips_unclassified"]
+            )
+            if record["census"] != _fingerprint(self.census):
+                raise ValueError(
+                    f"the training files are not those that {checkpoint} was made from"
+                )
+        if self.settings.mixed_precision is not None:
+            self._is_mixed = self.settings.mixed_precision
+        self.crops = Crops(self.model, clouds, self.settings, rank=self._rank, census=self.census)
+        self.model.to(self._device)
+        how = self.settings.label_field, self.census.reading, self.settings.any_of
+        self.held_out = HeldOut(self.model, held_out, *how) if held_out else None
+        if self._rank == 0:
+            others = self.held_out.clouds if self.held_out else []
+            notice_once_each(
+                [*self.census.remarks, *(r for each in others for r in each.remarks())]
+            )
+        weights, decay = list(self.model.parameters()), self.settings.weight_decay
+        self._optimizers = {
+            "muon": Muon([each for each in weights if each.ndim > 2], decay),
+            "adam": torch.optim.AdamW(
+                [w for w in weights if w.ndim <= 2], weight_decay=decay, fused=True
+            ),
+        }
+        for name, optimizer in self._optimizers.items():
+            if checkpoint is not None:
+                optimizer.load_state_dict(optimizer.state_dict() | {"state": saved.moments(name)})
+
+    @property
+    def progress(self) -> float:
+        """From 0 to 1."""
+        step, seconds = self.history[-1][:2] if self.history else (0, 0)
+        steps, minutes = self.settings.steps, self.settings.minutes
+        return min(step / steps if steps else seconds / (60 * minutes), 1)
+
+    def __iter__(self) -> Iterator[Step]:
+        settings, device = self.settings, self._device
+        network: torch.nn.Module = self.model
+        if self._together:
+            network = torch.nn.parallel.DistributedDataParallel(network)
+        share = torch.from_numpy(self.crops.class_counts / self.crops.class_counts.sum())
+        weights = (share + 0.02).pow(-settings.class_weighting).to(device, torch.float32)
+        allowed = self.crops.allowed.to(device)
+
+        start = time.monotonic() - (self.history[-1].seconds if self.history else 0)
+        batches = self._batches(ahead=not placement.on_host(weights))
+        while self.progress < 1:
+            warmth = min(1, 0.1 + self.progress / settings.warm_up) if settings.warm_up else 1
+            rate = settings.learning_rate * warmth * (1 - self.progress)
+            batch = next(batches)
+            *inputs, labels = (part.to(device) for part in batch)
+            # A few crops' statistics differ from the running ones that prediction uses, so the
+            # run ends on the running ones.
+            network.train(self.progress < 1 - settings.frozen_norms)
+            with torch.autocast(device.type, torch.bfloat16, enabled=self._is_mixed):
+                scores = network(*inputs)
+            loss = training_loss(scores, labels, allowed, weights, settings.lovasz)
+            network.zero_grad()
+            loss.backward()
+            is_known = labels != UNLABELLED
+            is_right = allowed[labels, scores.argmax(1)] & is_known
+            right = is_right.sum() / is_known.sum().clamp(min=1)
+            on_host = time.monotonic() - start, *self.crops.classes_in(batch).tolist()
+            value, accuracy, seconds, *seen = self._averaged([loss, right], on_host)
+            if not math.isfinite(value):
+                raise ValueError(f"the loss became {value}; use a lower learning rate")
+            for name, optimizer in self._optimizers.items():
+                optimizer.param_groups[0]["lr"] = rate * _RATES[name]
+                optimizer.step()
+            self._unseen = [label for label in self._unseen if not seen[label]]
+            stage = int(self.progress * _VALIDATIONS)
+            self.history.append(Step(len(self.history) + 1, seconds, rate, value, accuracy))
+            if self.held_out and int(self.progress * _VALIDATIONS) > stage:
+                paused, scores = time.monotonic(), self.held_out.score()
+                if not math.isnan(scores.accuracy):
+                    self.validations.append(
+                        Validation(len(self.history), scores.mean_iou, scores.accuracy)
+                    )
+                start += time.monotonic() - paused
+            yield self.history[-1]
+        batches.close()
+        self.model.eval()
+        if self._unseen and self._rank == 0:
+            names = ", ".join(self.model.classes[label].name for label in self._unseen)
+            notice(f"This run taught nothing of these classes, as no crop held them: {names}")
+
+    def _batches(self, ahead: bool) -> Generator[Batch, None, None]:
+        """Each step's batch. If `ahead`, a thread cuts the next while a GPU trains on this one."""
+        steps = itertools.count(len(self.history))
+        if not ahead:
+            yield from map(self.crops.__getitem__, steps)
+            return
+        with ThreadPoolExecutor(1) as pool:
+            coming = (pool.submit(self.crops.__getitem__, step) for step in steps)
+            for current, _ in itertools.pairwise(coming):
+                yield current.result()
+
+    def save_checkpoint(self, path: str | os.PathLike[str], **notes: Any) -> None:
+        """Writes the state after the last step, whole or not at all. `notes` are kept as JSON."""
+        tensors = {f"model/{name}": value for name, value in self.model.state_dict().items()}
+        for kind, optimizer in self._optimizers.items():
+            for index, moments in optimizer.state_dict()["state"].items():
+                tensors |= {f"{kind}/{index}/{name}": value for name, value in moments.items()}
+        tensors["history"] = torch.tensor(self.history, dtype=torch.float64)
+        record = {
+            "model": blueprint(self.model),
+            "settings": self.settings.as_dict(),
+            "processes": self._processes,
+            "is_mixed": self._is_mixed,
+            "hides_points": self.census.reading.hides_withheld,
+            "skips_unclassified": self.census.skips_unclassified,
+            "unseen": self._unseen,
+            "census": _fingerprint(self.census),
+            "validations": self.validations,
+            "notes": notes,
+        }
+        write_checkpoint(Path(path), record, tensors)
+
+    def _averaged(self, values: list[torch.Tensor], on_host: Sequence[float]) -> list[float]:
+        """Over the processes, so that all follow one clock and stop together."""
+        joined = torch.cat([torch.stack(values), values[0].new_tensor(on_host)]).detach()
+        if self._together:
+            distributed.all_reduce(joined)
+        return (joined / self._processes).tolist()
+
+
+def _fingerprint(census: Census) -> list[list[int]]:
+    return [census.sizes, *([code, count] for code, count in sorted(census.codes.items()))]

@@ -1,0 +1,136 @@
+"""The parts of clouds that crops are cut from, each at a random density and slope."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..data import grid
+from ..data.clouds import Columns, random_part, take
+from ..evaluation.labels import Labels
+from ..model.network import MetricSegmenter, Segmenter, in_voxels
+from .settings import Settings
+from .statistics import BLOCK_VOXELS
+
+_CROP_POINTS = 200_000  # A denser crop is thinned to this.
+_WIDEST = 4  # the most that a thin crop is widened by
+_AREA_VOXELS = 128  # the side of an area of one density, and of one slope
+_AREAS = 16  # along each axis, before their pattern repeats
+_UNTHINNED, _UNTILTED = 0.6, 0.6  # the shares of areas that are left as they are
+
+Cut = tuple[Tensor, Tensor, Tensor]  # points, from the one that was picked; features; labels
+
+
+class Part:
+    """A cloud, or as much of it as may be held, with its rows sorted along x for quick cropping."""
+
+    def __init__(
+        self, model: Segmenter, columns: Columns, labels: Labels, limit: int, seed: list[int]
+    ) -> None:
+        records = random_part(columns, limit, BLOCK_VOXELS * model.voxel_size, seed)
+        self.is_whole = len(records) < limit
+        if isinstance(model, MetricSegmenter) and len(records):  # As prediction does.
+            places = in_voxels(model, columns, records) / grid.GRAIN
+            records = take(records, grid.thinned(places)[0])
+        self.columns = columns
+        self.records = take(records, records["points"][:, 0].argsort(kind="stable"))
+        self.labels = labels.of(columns.name, self.records["code"])
+        self.label_count = len(labels.allowed)
+
+
+class Scene:
+    """A part with its features. These depend on density and slope, so those are varied first."""
+
+    def __init__(self, model: Segmenter, part: Part, settings: Settings, seed: list[int]) -> None:
+        self.part, self.is_labelled = part, bool((part.labels >= 0).any())
+        if not self.is_labelled:
+            return
+        records, labels, shares = part.records, part.labels, np.ones(len(part.labels))
+        if is_varied(settings):
+            random, side = np.random.default_rng(seed), _AREA_VOXELS * model.voxel_size
+            shares = _shares(records["points"] / side, settings.sparsest, random)
+            is_kept = random.random(len(shares)) < shares
+            is_kept[random.choice(np.flatnonzero(labels >= 0))] = True
+            kept = np.flatnonzero(is_kept)
+            records, labels, shares = take(records, kept), labels[kept], shares[kept]
+            points = records["points"]
+            points[:, 2] += side * _ridges(points / side, settings.slope, random)
+            points += random.uniform(0, side, 3)  # They meet the features' grid elsewhere.
+        self.labels, self._shares = torch.from_numpy(labels), shares
+        self.points, self.features = model.describe(part.columns, records)
+        self._x, self._y = self.points[:, :2].T.contiguous().numpy()
+        self._distinct = [np.flatnonzero(labels == label) for label in range(part.label_count)]
+        # A row is listed once for each point it stands for, so thin areas are cropped as often.
+        repeats = np.rint(1 / shares).astype(np.int64)
+        self.rows = [rows.repeat(repeats[rows]) for rows in self._distinct]
+
+    def crop(
+        self, label: int, side: float, least: int, random: np.random.Generator
+    ) -> tuple[Cut, float]:
+        """A square near a random point of a class, and the share of points left there.
+
+        It is widened once if it has fewer than `least` points, to hold about that many.
+        """
+        anchor = random.choice(self.rows[label])
+        rows = self._square(anchor, side, 0.25, random)
+        if len(rows) < least:
+            side *= min(math.sqrt(least / max(len(rows), 1)), _WIDEST)
+            rows = self._square(anchor, side, 0.25, random)
+        return self._cut(anchor, rows), self._shares[anchor]
+
+    def patch(self, label: int, side: float, share: float, random: np.random.Generator) -> Cut:
+        """A square around a random point of a class, to paste in a crop that has that `share`.
+
+        It is thinned to match, or the network would know a rare class by its odd density.
+        """
+        anchor = random.choice(self._distinct[label])
+        rows = self._square(anchor, side, 0, random)
+        if share < (own := self._shares[anchor]):
+            rows = rows[(random.random(len(rows)) < share / own) | (rows == anchor)]
+        return self._cut(anchor, rows)
+
+    def _square(
+        self, anchor: int, side: float, slack: float, random: np.random.Generator
+    ) -> NDArray[np.int64]:
+        """Its rows. In a thinned area it is larger, to make up for some of the lost points."""
+        side /= self._shares[anchor] ** 0.25
+        x, y = self.points[anchor, :2].numpy() - random.uniform(0.5 - slack, 0.5 + slack, 2) * side
+        first, last = self._x.searchsorted([x, x + side])
+        rows = first + np.flatnonzero((self._y[first:last] >= y) & (self._y[first:last] < y + side))
+        if len(rows) > _CROP_POINTS:
+            rows = np.union1d(random.choice(rows, _CROP_POINTS, replace=False), [anchor])
+        return rows
+
+    def _cut(self, anchor: int, rows: NDArray[np.int64]) -> Cut:
+        whole = self.points, self.features, self.labels
+        points, features, labels = (each.index_select(0, torch.from_numpy(rows)) for each in whole)
+        return points - self.points[anchor], features, labels
+
+
+def is_varied(settings: Settings) -> bool:
+    """Whether each visit to a cloud makes another scene of it."""
+    return settings.sparsest < 1 or settings.slope > 0
+
+
+def _shares(
+    places: NDArray[np.float64], least: float, random: np.random.Generator
+) -> NDArray[np.float64]:
+    """For each point, the share to keep of those in its unit square."""
+    table = least ** random.random((_AREAS, _AREAS))
+    table[random.random(table.shape) < _UNTHINNED] = 1
+    x, y = ((places[:, axis] + random.random()) % _AREAS for axis in range(2))
+    return table[x.astype(np.int64) % _AREAS, y.astype(np.int64) % _AREAS]
+
+
+def _ridges(
+    places: NDArray[np.float64], steepest: float, random: np.random.Generator
+) -> NDArray[np.float64]:
+    """Each point's height on a terrain of parallel strips, each a unit wide and evenly sloped."""
+    slopes = random.uniform(-steepest, steepest, _AREAS // 2)
+    slopes[random.random(len(slopes)) < _UNTILTED] = 0
+    heights = np.r_[0, slopes, -slopes].cumsum()  # It ends at zero, so that it can repeat.
+    angle = random.uniform(0, 2 * math.pi)
+    along = places[:, 0] * math.cos(angle) + places[:, 1] * math.sin(angle) + random.random()
+    return np.interp(along % _AREAS, np.arange(_AREAS + 1), heights)

@@ -1,0 +1,187 @@
+"""The settings of a training run. Each is also a flag, and a key of a TOML file."""
+
+import dataclasses
+import difflib
+import math
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...io.formats import explained
+from ..data.classes import Class, check_classes
+from ..data.units import parse_crs, parse_units
+from ..evaluation.labels import Meaning
+from ..model.store import beside
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+def _setting(
+    default: Any, kind: type, summary: str, least: float = 0, most: float = math.inf, **more: bool
+) -> Any:
+    facts = {"kind": kind, "summary": summary, "range": (least, most), "many": False} | more
+    return field(default=default, metadata=facts)
+
+
+UNITS = "of files that record none: m, cm, mm, ft, us-ft or degrees, then z's if it differs: m,ft"
+CRS_HELP = "the coordinate system, in place of any that files record: such as EPSG:2154, or none"
+COLUMNS = "a name for each column of text, .bin or plain arrays, such as id,y,x,z"
+_TINY = sys.float_info.min  # as a least value, for "above zero"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What is left as None is worked out from the data, or taken from the `init` model."""
+
+    classes: Sequence[Class] | None = _setting(
+        None, Class, "a class and its codes; repeat for each (default: each code found)", many=True
+    )
+    ignore: Sequence[int] = _setting((), int, "codes that are to have no class", many=True)
+    label_field: str | None = _setting(None, str, "the field of codes, if its name is unusual")
+    attributes: Sequence[str] | None = _setting(
+        None, str, "input fields (default: intensity and returns, if there are any)", many=True
+    )
+    voxel_size: float | None = _setting(
+        None, float, "in the files' unit of length (default: from their density)", _TINY
+    )
+    channels: Sequence[int] | None = _setting(
+        None, int, "the U-Net's width at each level (default: 24 32 48 64)", 1, 4096, many=True
+    )
+    init: str | None = _setting(None, str, "a model to fine-tune: aerial, or a folder")
+
+    minutes: float = _setting(10, float, "how long to train", _TINY)
+    steps: int | None = _setting(None, int, "or how many steps, repeatably", 1)
+    seed: int = _setting(0, int, "of the weights and the crops", 0, 2**63 - 1)
+    learning_rate: float = _setting(6e-3, float, "at its peak", _TINY)
+    warm_up: float = _setting(0.04, float, "the share of the run in which the rate rises", 0, 1)
+    weight_decay: float = _setting(0.05, float, "per unit of learning rate")
+    class_weighting: float = _setting(0.25, float, "from 0 for none to 1 for inverse size", 0, 1)
+    lovasz: float = _setting(1.0, float, "the weight of the Lovász loss beside cross-entropy")
+    mixed_precision: bool | None = _setting(None, bool, "bfloat16 (default: where it is quicker)")
+
+    crop_size: int = _setting(40, int, "the side of a crop, in voxels", 4, 2**20)
+    crops: int = _setting(4, int, "per step, in each process", 1, 4096)
+    scale: float = _setting(0.15, float, "how far a crop's size may change", 0, 0.9)
+    jitter: float = _setting(0.01, float, "each point's noise, in voxels")
+    elastic: float = _setting(0.1, float, "the size of smooth distortions, in voxels")
+    thinning: float = _setting(0.3, float, "the largest share of a crop's points to drop", 0, 0.99)
+    drift: float = _setting(0.15, float, "the size of a random shift of each feature, per crop")
+    mix: int = _setting(2, int, "patches around rare classes to paste into each crop", 0, 100)
+    sparsest: float = _setting(0.04, float, "the least share of points to leave an area", 1e-3, 1)
+    slope: float = _setting(0.45, float, "the steepest rise over run to add to the terrain", 0, 10)
+    frozen_norms: float = _setting(0.3, float, "the last share of a run, with fixed norms", 0, 0.9)
+
+    exclude: Sequence[int] = _setting((), int, "codes of points to hide from the model", many=True)
+    units: str | None = _setting(None, str, UNITS)
+    columns: Sequence[str] | None = _setting(None, str, COLUMNS, many=True)
+
+    any_of: Sequence[str] = _setting(
+        (), str, "a code that may be any of some classes: 1=vegetation,building,other", many=True
+    )
+    far_context: bool | None = _setting(
+        None, bool, "tell the model of the land for 240 voxels around, as the aerial model is"
+    )
+    crop_points: int = _setting(0, int, "widen a crop that has fewer points than this", 0, 200_000)
+    crs: str | None = _setting(None, str, CRS_HELP)
+
+    def __post_init__(self) -> None:
+        for spec in dataclasses.fields(self):
+            value = getattr(self, spec.name)
+            if value is None and spec.default is None:
+                continue
+            if not spec.metadata["many"]:
+                _check(spec, value)
+                continue
+            if not isinstance(value, (list, tuple)):
+                raise ValueError(f"{spec.name} must be a list, but is {value!r}")
+            object.__setattr__(self, spec.name, tuple(value))
+            for item in value:
+                _check(spec, item)
+        if self.units is not None:
+            parse_units(self.units)
+        if self.crs is not None:
+            parse_crs(self.crs)
+        for meaning in map(Meaning.parse, self.any_of):
+            if meaning.code in (*self.ignore, *self.exclude):
+                raise ValueError(f"code {meaning.code} is both in any_of and ignored or excluded")
+        if self.classes is not None:
+            check_classes(self.classes)
+            taken = {code for known in self.classes for code in known.codes}
+            for word, codes in ("ignored", self.ignore), ("excluded", self.exclude):
+                if both := taken.intersection(codes):
+                    raise ValueError(f"code {min(both)} is both in a class and {word}")
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str], **overrides: Any) -> "Settings":
+        """From a TOML file."""
+        return cls(**merged(read_values(Path(path)), overrides))
+
+    def as_dict(self) -> dict[str, Any]:
+        """With the keys and types of a TOML file. `from_plain` undoes it."""
+        values = {name: value for name, value in vars(self).items() if value is not None}
+        return values | ({"classes": dict(self.classes)} if self.classes else {})
+
+
+def merged(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    return {**values, **({"steps": None} if "minutes" in overrides else {}), **overrides}
+
+
+def read_values(path: Path) -> dict[str, Any]:
+    """The settings that a TOML file gives, checked."""
+    with explained(f"cannot use {path}"):
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            raise ValueError("it is not UTF-8 text; save it as that") from None
+        # tomllib's memory grows with the square of the parts in a dotted key.
+        if any(line.count(".") > 500 for line in text.split("\n")):
+            raise ValueError("it has a line with over 500 dots, which is no setting")
+        values = from_plain(tomllib.loads(text))
+        if "minutes" in values and "steps" in values:
+            raise ValueError("it gives both minutes and steps; keep one")
+        Settings(**values)
+    return values | ({"init": beside(path, values["init"])} if "init" in values else {})
+
+
+def from_plain(plain: Mapping[str, Any], from_user: bool = True) -> dict[str, Any]:
+    names = [spec.name for spec in dataclasses.fields(Settings)]
+    values = {key.replace("-", "_"): value for key, value in plain.items()}
+    if len(values) < len(plain):
+        raise ValueError("a setting is given twice, with - and with _")
+    for key in values.keys() - names:
+        nearest = difflib.get_close_matches(key.lower(), names, 1)
+        remedy = f"did you mean {nearest[0]}?" if nearest else f"they are {', '.join(names)}"
+        raise ValueError(f"there is no setting {key!r}; {remedy}")
+    if "classes" in values:
+        table = values["classes"]
+        if not isinstance(table, dict):
+            raise ValueError("classes must be a table, as in [classes] and then ground = [2]")
+        for key, codes in table.items():
+            spec = Settings.__dataclass_fields__.get(key.replace("-", "_"))
+            # `crops = [3]` can only be a class, but `crops = 3` is more likely the setting.
+            if from_user and spec and (spec.metadata["many"] or not isinstance(codes, list)):
+                raise ValueError(f"{key} is a setting, so it must come before the line [classes]")
+        listed = {name: c if isinstance(c, (list, tuple)) else [c] for name, c in table.items()}
+        values["classes"] = [Class(name, tuple(codes)) for name, codes in listed.items()]
+    return values
+
+
+def _check(spec: dataclasses.Field[Any], value: Any) -> None:
+    kind, (least, most) = spec.metadata["kind"], spec.metadata["range"]
+    if kind in (int, float):
+        if type(value) in (int, kind) and least <= value <= min(most, sys.float_info.max):
+            return
+        wanted = "a whole number" if kind is int else "a number"
+        wanted += " above 0" if least == _TINY else f" from {least}"
+        wanted += f" to {most}" if most < math.inf else ""
+    elif isinstance(value, kind):
+        return
+    else:
+        wanted = {str: "text", bool: "true or false", Class: "made of Class(name, codes)"}[kind]
+    raise ValueError(f"{spec.name} must be {wanted}, but is {value!r}")

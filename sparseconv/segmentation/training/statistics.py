@@ -1,0 +1,274 @@
+"""What a sample of the training set says of the whole."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ...io import fields
+from ...notices import notice
+from ..data import grid
+from ..data.classes import MAX_CODE
+from ..data.clouds import RETURNS, Cloud, Columns, Reading, Records, random_part
+from ..data.failures import caught
+from ..evaluation.labels import Meaning
+from ..model.network import ATTRIBUTES, MetricSegmenter, Segmenter, reading_as
+from ..tiling.colour_depth import share_colour_depth_in_training
+from .settings import Settings
+
+PART_POINTS = 2_000_000  # the most that training holds of one file at a time
+BLOCK_VOXELS = 256  # the side of the blocks that make up such a part
+_SAMPLED_FILES, _SAMPLED_POINTS = 200, 50_000_000
+_POINTS_PER_VOXEL = 2.7
+_SIZED_FILES, _SIZED_POINTS = 9, 2**19
+_DENSITY_VOXELS = 24  # the side of the squares that points are counted in
+
+
+class UnclassifiedError(ValueError):
+    """A file was never classified. Its code 1 would teach that the ground is not ground."""
+
+
+class Census:
+    """Opens every cloud, and reads some labelled ones: 50 million points or 200 files.
+
+    A file that cannot be used is named in a notice and skipped, unless no file can be.
+
+    Args:
+        skips_unclassified: whether a file with no code above 1 is skipped, if others have some.
+    """
+
+    def __init__(
+        self,
+        clouds: Sequence[Cloud],
+        settings: Settings,
+        attributes: Sequence[str] | None,
+        reading: Reading | None = None,
+        skips_unclassified: bool = True,
+    ) -> None:
+        if not clouds:
+            raise ValueError("there is nothing to train on")
+        self._clouds, self._settings = clouds, settings
+        self.reading = reading or reading_of(settings, MetricSegmenter)
+        self.skips_unclassified = skips_unclassified
+        self.skipped: set[int] = set()
+        errors: dict[int, Exception] = {}
+        self._whites: dict[int, int] = {}  # each cloud's `survey_white`
+        opened = self._open_all(attributes or (), errors)
+        share_colour_depth_in_training(opened)
+        usable = (index for index in range(len(clouds)) if index not in errors)
+        self._whites = {at: each.survey_white for at, each in zip(usable, opened, strict=True)}
+        self.is_las = all(each.is_las for each in opened)
+        self._given_size = settings.voxel_size and settings.voxel_size * _common_length(opened)
+        shared = [n for n in ATTRIBUTES if all(fields.find(each.fields, n) for each in opened)]
+        self._candidates = shared if attributes is None else list(attributes)
+        self._varying = np.zeros(len(self._candidates), bool)
+        self._extremes: list[NDArray[np.float64]] = []  # [2, candidates] for each sampled file
+        self._voxel_sizes: list[tuple[float, int]] = []  # each with the points that it is from
+        self._densities: list[float] = []
+        self.remarks = [remark for each in opened for remark in each.remarks()]
+        self.codes: Counter[int] = Counter()
+        self.files: list[tuple[str, Counter[int]]] = []  # each sampled one's name and codes
+        self.hidden = 0  # points of the sampled files
+        self.sizes: list[int] = []  # each sampled file's points
+        self.labelled: list[int] = []  # the sampled clouds
+        self.unlabelled: list[int] = []  # others that were met on the way
+        self._sample(errors)
+        unclassified = [at for at, error in errors.items() if isinstance(error, UnclassifiedError)]
+        if unclassified and not self.labelled:  # Then 0 and 1 are the codes to be learnt.
+            self.skips_unclassified = False
+            errors = {at: error for at, error in errors.items() if at not in unclassified}
+            self._sample(errors)
+        self._skip_or_raise(errors)
+        if not self.labelled:
+            wanted = "of these classes; check --classes" if settings.classes else "to learn from"
+            raise ValueError(f"no training point has a code {wanted}")
+
+    def every_code(self) -> set[int]:
+        """The codes of all the clouds. It reads those that are outside the sample."""
+        codes, met = set(self.codes), {*self.labelled, *self.unlabelled, *self.skipped}
+        if others := [index for index in range(len(self._clouds)) if index not in met]:
+            notice(f"Reading {len(others):,} more file(s) for their codes; --classes saves that")
+        for index in others:
+            with caught(partial(self.skip, index)):
+                columns, found = self.columns(index, ()), set[int]()
+                for records in columns.chunks():
+                    found.update(np.unique(records["code"]).tolist())
+                if learnable(found, self._settings, columns.is_las):
+                    self.check_classified(columns, max(found))
+                codes |= found
+        return codes
+
+    def columns(self, index: int, attributes: Sequence[str]) -> Columns:
+        """A cloud, opened as training reads it."""
+        field = self._settings.label_field
+        opened = Columns(self._clouds[index], attributes, True, field, self.reading)
+        opened.survey_white = self._whites.get(index, 0)
+        return opened
+
+    def skip(self, index: int, error: Exception) -> None:
+        """Leaves a cloud out of the run from now on."""
+        notice(f"Not training on a file: {error}")
+        self.skipped.add(index)
+
+    def check_classified(self, columns: Columns, highest_code: int) -> None:
+        """Only in the field `classification` do 0 and 1 have a known meaning."""
+        field = self._settings.label_field or "classification"
+        is_asprs = fields.plain(field) == "classification" and fields.find(columns.fields, field)
+        meanings = map(Meaning.parse, self._settings.any_of)
+        is_meant = any(each.code == 1 and each.covers(columns.name) for each in meanings)
+        if self.skips_unclassified and highest_code <= 1 and is_asprs and not is_meant:
+            raise UnclassifiedError(
+                f"{columns.name} has no code above 1, so it looks unlabelled; "
+                "to learn from it, give its code 1 a class with --any-of"
+            )
+
+    @property
+    def attributes(self) -> list[str]:
+        """The usual inputs that every file has, and that are not the same for all points."""
+        kept = [
+            name for name, varies in zip(self._candidates, self._varying, strict=True) if varies
+        ]
+        has_returns = RETURNS[1] in kept and RETURNS[0] in self._candidates
+        return [name for name in kept if name not in RETURNS] + list(RETURNS) * has_returns
+
+    @property
+    def ranges(self) -> dict[str, tuple[float, float]]:
+        """The low and high values of each attribute, but for returns and a true brightness."""
+        lows, highs = np.min(self._extremes, 0)[0].tolist(), np.max(self._extremes, 0)[1].tolist()
+        return {
+            name: (low, high)
+            for name, low, high in zip(self._candidates, lows, highs, strict=True)
+            if not fields.find(RETURNS, name) and (fields.plain(name) != "intensity" or low < 0)
+        }
+
+    @property
+    def voxel_size(self) -> float:
+        """The one that the settings give, or else one that suits the files, in the model's unit."""
+        if self._given_size:
+            return self._given_size
+        sizes, counts = np.array(sorted(self._voxel_sizes)).T
+        return float(f"{sizes[counts.cumsum().searchsorted(counts.sum() / 2)]:.2g}")
+
+    @property
+    def density(self) -> list[float]:
+        """The least and the most points to a unit of area, among the files."""
+        return [float(f"{pick(self._densities):.3g}") for pick in (min, max)]
+
+    def _open_all(self, attributes: Sequence[str], errors: dict[int, Exception]) -> list[Columns]:
+        """Those that can be opened. The errors of the others are added to `errors`."""
+        opened = []
+        for index in range(len(self._clouds)):
+            with caught(partial(errors.__setitem__, index)):
+                opened.append(self.columns(index, attributes))
+        if not opened:
+            self._skip_or_raise(errors)
+        for meaning in map(Meaning.parse, self._settings.any_of):
+            if not any(meaning.covers(each.name) for each in opened):
+                raise ValueError(
+                    f"any_of is for {meaning.pattern}, and no training file is so named; "
+                    "folders are no part of a name"
+                )
+        return opened
+
+    def _sample(self, errors: dict[int, Exception]) -> None:
+        met = {*errors, *self.unlabelled}
+        for index in np.random.default_rng(0).permutation(len(self._clouds)).tolist():
+            is_full = len(self.sizes) >= _SAMPLED_FILES or sum(self.sizes) >= _SAMPLED_POINTS
+            if not is_full and index not in met:
+                with caught(partial(errors.__setitem__, index)):
+                    is_labelled = self._count(self.columns(index, self._candidates))
+                    (self.labelled if is_labelled else self.unlabelled).append(index)
+
+    def _skip_or_raise(self, errors: dict[int, Exception]) -> None:
+        """If every cloud has failed, the last error is raised."""
+        last = errors.popitem()[1] if len(errors) == len(self._clouds) else None
+        for index, error in errors.items():
+            self.skip(index, error)
+        if last:
+            raise last
+
+    def _count(self, columns: Columns) -> bool:
+        """False, and nothing is counted, if no point has a code that could be learnt."""
+        first, found = None, Counter[int]()
+        varying = np.zeros_like(self._varying)
+        for records in columns.chunks():
+            first = records if first is None else first
+            codes, counts = np.unique(records["code"], return_counts=True)
+            found.update(dict(zip(codes.tolist(), counts.tolist(), strict=True)))
+            varying |= (records["values"] != records["values"][0]).any(0)
+        if first is None or not learnable(found, self._settings, columns.is_las):
+            return False
+        self.check_classified(columns, max(found))
+        self.codes.update(found)
+        self.files.append((columns.name, found))
+        self.hidden += columns.hidden
+        self.sizes.append(columns.rows)
+        self._varying |= varying
+        self._extremes.append(_extremes(columns.sample["values"]))
+        if len(self._voxel_sizes) < _SIZED_FILES:
+            size = self._given_size or _suitable_size(_distinct(first))
+            if len(first) < found.total():  # A file's first points may be a thin cover of it all.
+                first = random_part(columns, max(len(first), _SIZED_POINTS), size * 64, [0])
+                size = self._given_size or _suitable_size(_distinct(first))
+            self._voxel_sizes.append((size, len(first)))
+            _, cells = grid.cells_of(_distinct(first)[:, :2] / (size * _DENSITY_VOXELS))
+            self._densities.append(grid.density(np.bincount(cells), size * _DENSITY_VOXELS))
+        return True
+
+
+def reading_of(settings: Settings, kind: type[Segmenter]) -> Reading:
+    given = settings.units, settings.columns, settings.exclude, settings.crs
+    return reading_as(kind, settings.classes, *given)
+
+
+def learnable(codes: Iterable[int], settings: Settings, is_las: bool) -> list[int]:
+    """Those that are, or would become, a class's. In a LAS file, 0 means never classified."""
+    if settings.classes:
+        taken = {code for known in settings.classes for code in known.codes}
+        taken |= {each.code for each in map(Meaning.parse, settings.any_of) if each.names}
+        return [code for code in codes if code in taken]
+    return [code for code in codes if is_las <= code <= MAX_CODE and code not in settings.ignore]
+
+
+def _common_length(opened: Sequence[Columns]) -> float:
+    """The files' unit of length, in the model's."""
+    first, *others = opened
+    for other in others:
+        if not np.isclose(other.frame.length, first.frame.length, 1e-4):
+            raise ValueError(
+                f"{first.name} and {other.name} have different units, so --voxel-size could be in "
+                "either; leave it out"
+            )
+    return first.frame.length
+
+
+def _extremes(values: NDArray[np.float32]) -> NDArray[np.float64]:
+    """[2, attributes]: the values that all but a few lie between."""
+    result = np.zeros((2, values.shape[1]))
+    for at, column in enumerate(values[:: len(values) // 2**16 + 1].T):
+        if len(finite := column[np.isfinite(column)]):
+            low, high = np.percentile(finite, [0.5, 99.5])
+            result[:, at] = (low, high) if low < high else (finite.min(), finite.max())
+    return result
+
+
+def _distinct(records: Records) -> torch.Tensor:
+    """The first points, about their middle, without those that repeat another."""
+    points = records["points"][: 4 * _SIZED_POINTS]
+    points = points - np.median(points, 0)
+    _, rows = np.unique(points @ np.sqrt([1, 2, 3]), return_index=True)
+    return torch.from_numpy(points[np.sort(rows)])
+
+
+def _suitable_size(points: torch.Tensor) -> float:
+    """The voxel size at which an active voxel holds a few points, found by bisection."""
+    high = float(np.percentile(points.abs().amax(1), 99)) or 1.0
+    low = high / 2**32
+    for _ in range(13):
+        middle = (low * high) ** 0.5
+        is_fine = len(points) < _POINTS_PER_VOXEL * grid.cells_of(points / middle)[0]
+        low, high = (middle, high) if is_fine else (low, middle)
+    return high
