@@ -28,7 +28,7 @@ from surveys import (
 
 import sparseconv as sc
 from sparseconv import segmentation, selfcheck
-from sparseconv.io.geometry import import_open3d
+from sparseconv.io.open3d import import_open3d
 from sparseconv.segmentation import synthetic
 from sparseconv.segmentation.data import samples
 from sparseconv.segmentation.model import store

@@ -3,7 +3,8 @@
 from functools import cache
 from pathlib import Path
 
-from ..io import conversion, kitti
+from ..io import convert as conversion
+from ..io import kitti
 from ..io.crs import named
 from ..io.files import exists, identity
 from ..io.formats import WRITTEN_SUFFIXES, suffix_of, writer_of

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..io import fields
-from ..io.geometry import import_open3d
+from ..io.open3d import import_open3d
 from ..io.source import open_cloud
 from ..notices import notice_once_each, printable
 from ..segmentation.data.classes import MAX_CLASSES, MAX_CODE, Class, classes_found, to_labels

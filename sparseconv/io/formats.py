@@ -1,18 +1,21 @@
 """Which suffix is which format, and writing a cloud in any of them."""
 
-import errno
 import os
-import struct
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from . import arrays, colours, copc, e57, fields, kitti, las, las_new, pcd, ply, text
+from . import colours, e57, fields, kitti, numpy, pcd, ply
 from .cloud import PointCloud, checked
+from .errors import explained
 from .files import replacing
+from .las import copc
+from .las import reader as las
+from .las import writer as las_new
 from .reader import Reader
+from .text import reader as text
 
 Writer = Callable[[BinaryIO, str, PointCloud], None]  # given the suffix
 
@@ -29,8 +32,8 @@ FORMATS = {
     ".pcd": Format(pcd.PcdReader, pcd.write),
     ".e57": Format(e57.E57Reader, None),
     ".bin": Format(kitti.KittiReader, kitti.write_scan, True),
-    ".npy": Format(arrays.NpyReader, arrays.write_npy, True),
-    ".npz": Format(arrays.NpzReader, arrays.write_npz, True),
+    ".npy": Format(numpy.NpyReader, numpy.write_npy, True),
+    ".npz": Format(numpy.NpzReader, numpy.write_npz, True),
     **dict.fromkeys((".xyz", ".pts", ".txt", ".csv"), Format(text.TextReader, text.write, True)),
 }
 WRITTEN_SUFFIXES = (copc.SUFFIX, *(suffix for suffix, each in FORMATS.items() if each.write))
@@ -94,23 +97,3 @@ def writing_all(paths: list[Path]) -> Iterator[list[BinaryIO]]:
     with ExitStack() as renames, ExitStack() as streams:
         partials = [renames.enter_context(replacing(path)) for path in paths]
         yield [streams.enter_context(partial.open("wb")) for partial in partials]
-
-
-@contextmanager
-def explained(context: str, kinds: type[Exception] = Exception) -> Iterator[None]:
-    """Turns the many kinds of error that libraries raise into one line after `context`."""
-    try:
-        yield
-    except BaseException as error:
-        is_panic = type(error).__name__ == "PanicException"  # Rust's, with no class to import.
-        if not isinstance(error, kinds) and not is_panic:
-            raise
-        # The disk's fault, unless the content asked for a place that no file has.
-        if isinstance(error, OSError) and error.errno and error.errno != errno.EINVAL:
-            raise OSError(error.errno, error.strerror, error.filename or context) from error
-        reason = " ".join(str(error).split()) or type(error).__name__
-        if isinstance(error, RecursionError):
-            reason = "it is nested too deeply"
-        if is_panic or isinstance(error, (LookupError, ArithmeticError, struct.error)):
-            reason = f"it is damaged ({reason})"
-        raise ValueError(f"{context}: {reason[:500]}") from error

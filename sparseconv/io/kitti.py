@@ -6,9 +6,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from . import fields, naming
+from . import column_names, fields
 from .cloud import PointCloud, from_columns
-from .degrees import look_like_degrees
+from .crs.degrees import look_like_degrees
 from .reader import Reader, spans
 from .records import read_records, unpacked
 
@@ -31,7 +31,7 @@ class KittiReader(Reader):
     def __init__(self, path: Path, columns: Sequence[str] | None = None) -> None:
         super().__init__(path)
         usual = _NUSCENES if path.name.lower().endswith(".pcd.bin") else _KITTI
-        self._names = naming.checked(columns) or usual
+        self._names = column_names.checked(columns) or usual
         width = len(self._names)
         self.count, spare = divmod(self.size, 4 * width)
         self._labels = next((place for place in label_paths(path) if place.exists()), None)
@@ -48,7 +48,7 @@ class KittiReader(Reader):
                 f"it was read as {width} numbers a point, but may have {seen}; --columns names them"
             ]
         elif columns is None and (seen is None or usual is _NUSCENES):
-            self.notices = naming.notices(usual)
+            self.notices = column_names.notices(usual)
         if spare:
             raise ValueError(
                 f"its {self.size:,} bytes are not rows of {width} float32 numbers; "

@@ -2,18 +2,84 @@
 
 import shutil
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import colours, crs, fields
 from .cloud import PointCloud, to_columns
-from .ply_header import NAMES, ORDERS, Element, parse
 from .reader import cut_short, rows_of, spans
 from .records import RecordReader, cloud_of, header_lines, packed, record_type, unpacked
+
+_NAMES = {
+    "int8": "char",
+    "uint8": "uchar",
+    "int16": "short",
+    "uint16": "uint16",  # Open3D passes over a property that is called ushort.
+    "int32": "int",
+    "uint32": "uint",
+    "float32": "float",
+    "float64": "double",
+}
+_TYPES = {spelling: name for name in _NAMES for spelling in (name, _NAMES[name])} | {
+    "ushort": "uint16"
+}
+_TYPES |= {name: name for name in ("int64", "uint64", "float16")}  # Not standard, but written.
+_ORDERS: dict[str, Literal["=", "<", ">"]] = {
+    "ascii": "=",
+    "binary_little_endian": "<",
+    "binary_big_endian": ">",
+}
+
+
+class _Property(NamedTuple):
+    name: str
+    dtype: np.dtype[Any]
+    length_type: np.dtype[Any] | None = None  # if it is a list, which starts with its length
+
+
+@dataclass
+class _Element:
+    name: str
+    count: int
+    last_line: int  # of its part of the header
+    properties: list[_Property] = field(default_factory=list)
+
+    @property
+    def has_lists(self) -> bool:
+        return any(each.length_type is not None for each in self.properties)
+
+
+def _parse(header: list[bytes]) -> tuple[str, list[_Element]]:
+    encoding, elements = "", list[_Element]()
+
+    def dtype(name: str) -> np.dtype[Any]:
+        return np.dtype(_TYPES[name]).newbyteorder(_ORDERS[encoding])
+
+    for number, line in enumerate(header):
+        match line.decode("utf-8-sig", errors="replace").split():
+            case [] | ["ply" | "comment" | "obj_info" | "end_header", *_]:
+                continue
+            case ["format", encoding, _] if encoding in _ORDERS:
+                continue
+            case ["element", name, count] if encoding and count.isdecimal():
+                elements.append(_Element(name, int(count), number))
+            case ["property", kind, *words] if elements and words and kind in _TYPES:
+                elements[-1].properties.append(_Property(" ".join(words), dtype(kind)))
+            case ["property", "list", length, kind, name, *_] if (
+                elements and length in _TYPES and kind in _TYPES
+            ):
+                elements[-1].properties.append(_Property(name, dtype(kind), dtype(length)))
+            case words:
+                raise ValueError(f"line {number + 1}, {' '.join(words)[:60]!r}, is not PLY")
+        elements[-1].last_line = number
+    if not any(element.name == "vertex" for element in elements):
+        raise ValueError("it has no vertex element")
+    return encoding, elements
 
 
 class PlyReader(RecordReader):
@@ -24,8 +90,8 @@ class PlyReader(RecordReader):
         with path.open("rb") as stream:
             self._header = header_lines(stream, b"end_header")
             self._body = stream.tell()
-            encoding, elements = parse(self._header)
-            self._order, self.is_text = ORDERS[encoding], encoding == "ascii"
+            encoding, elements = _parse(self._header)
+            self._order, self.is_text = _ORDERS[encoding], encoding == "ascii"
             place = [element.name for element in elements].index("vertex")
             self._vertex, self._later = elements[place], elements[place + 1 :]
             for element in elements[:place]:
@@ -113,7 +179,7 @@ class PlyReader(RecordReader):
             raise ValueError(f"its vertex {text!r} does not have the properties in its header")
         return cells
 
-    def _binary_cells(self, stream: BinaryIO, element: Element) -> list[bytes]:
+    def _binary_cells(self, stream: BinaryIO, element: _Element) -> list[bytes]:
         cells = []
         for _, dtype, length_type in element.properties:
             head, size = b"", dtype.itemsize
@@ -126,7 +192,7 @@ class PlyReader(RecordReader):
             cells.append(cell)
         return cells
 
-    def _skip(self, stream: BinaryIO, element: Element) -> None:
+    def _skip(self, stream: BinaryIO, element: _Element) -> None:
         rows, start = 0, stream.tell()
         if element.properties and element.count > self.size:
             raise cut_short(element.count, f"{element.name} rows")
@@ -158,11 +224,11 @@ def _storable(columns: fields.Columns) -> dict[str, NDArray[Any]]:
     storable = {}
     for word, (name, values) in zip(fields.words(columns), columns.items(), strict=True):
         values = fields.numeric(name, values)
-        if values.dtype.name not in NAMES:  # PLY has no 64-bit integers.
+        if values.dtype.name not in _NAMES:  # PLY has no 64-bit integers.
             values = fields.fitted(name, values, "i4" if fields.holds("i4", values) else "f8")
         storable[word] = values
     return storable
 
 
 def _property_lines(columns: fields.Columns) -> list[bytes]:
-    return [f"property {NAMES[v.dtype.name]} {name}\n".encode() for name, v in columns.items()]
+    return [f"property {_NAMES[v.dtype.name]} {name}\n".encode() for name, v in columns.items()]

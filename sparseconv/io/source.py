@@ -16,8 +16,9 @@ from ..notices import notice
 from . import fields, kitti
 from .cloud import PointCloud, concatenated
 from .e57 import E57Reader
-from .formats import encode, explained, format_of, suffix_of, write, writer_of, writing_all
-from .las import LasReader
+from .errors import explained
+from .formats import encode, format_of, suffix_of, write, writer_of, writing_all
+from .las.reader import LasReader
 from .reader import Editor, Reader, rows_of, spans
 
 if TYPE_CHECKING:

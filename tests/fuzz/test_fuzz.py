@@ -19,7 +19,7 @@ from cheaper import slow
 
 import sparseconv as sc
 from sparseconv.backends import _native
-from sparseconv.io.formats import explained
+from sparseconv.io.errors import explained
 
 
 def test_every_operator_and_native_function_has_a_case():

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from pyproj import CRS
 
-from sparseconv.io.geometry import import_open3d
+from sparseconv.io.open3d import import_open3d
 
 
 def open3d_or_skip():

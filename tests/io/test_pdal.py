@@ -8,7 +8,7 @@ from pyproj import CRS
 from sample_files import CODES, CONFIDENCE, COUNT, random_las, saved, survey
 
 import sparseconv as sc
-from sparseconv.io import octree
+from sparseconv.io.las import octree
 from sparseconv.io.source import open_cloud
 
 KINDS = [".las", ".laz", ".copc.laz"]

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from ...io import PointCloud, colours, fields
 from ...io.cloud import checked, label_field_of
-from ...io.degrees import look_like_degrees
-from ...io.formats import explained
+from ...io.crs.degrees import look_like_degrees
+from ...io.errors import explained
 from ...io.source import Source, open_cloud
 from . import units
 from .classes import NOISE

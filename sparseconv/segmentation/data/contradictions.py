@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...io.degrees import look_like_degrees
+from ...io.crs.degrees import look_like_degrees
 from .units import METRES, Frame, Points, frame_of, parse_crs
 
 _HEIGHTS = -12_000, 12_000  # in metres: the Earth's surface lies between them

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ... import checks
+from ...io.errors import explained
 from ...io.files import destination, making, replacing
-from ...io.formats import explained
 from ...migrations.surveys import upgraded_config
 from ..data.classes import Class
 from .network import AerialSegmenter, FirstSegmenter, MetricSegmenter, Segmenter

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...io import PointCloud, fields
+from ...io.errors import explained
 from ...io.files import destination, identity, real
-from ...io.formats import explained
 from ...io.kitti import label_paths
 from ...io.source import open_cloud
 from ...notices import notice, notice_once_each

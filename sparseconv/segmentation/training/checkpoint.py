@@ -10,8 +10,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from ...io.errors import explained
 from ...io.files import replacing
-from ...io.formats import explained
 from ...migrations.surveys import CHECKPOINT_VERSION, upgraded_record
 from ..model.store import check_finite, from_blueprint, set_weights
 from .settings import Settings, from_plain

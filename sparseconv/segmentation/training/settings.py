@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...io.formats import explained
+from ...io.errors import explained
 from ..data.classes import Class, check_classes
 from ..data.units import parse_crs, parse_units
 from ..evaluation.labels import Meaning

@@ -9,11 +9,13 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from . import fields, naming, reader, summaries
+from .. import column_names, fields, reader
+from ..cloud import PointCloud, concatenated, from_columns, to_columns
+from . import totals
 from .cells import SWAP_MARKS, Column, parsed
-from .cloud import PointCloud, concatenated, from_columns, to_columns
-from .layout import find_layout, header_cells
+from .dialect import find_layout, header_cells
 from .lines import BLANK, BLOCK_ROWS, COMMENT, completed, edited, quoted, spelt, split
+from .names import PTS_COLUMNS
 
 _BOM, _SAMPLE_LINES, _LONGEST_LINE = "\ufeff", 1000, 100_000
 _ENCODING: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape"}
@@ -35,7 +37,7 @@ class TextReader(reader.Editor):
             lines = [*islice(iter(lambda: stream.readline(_LONGEST_LINE), ""), _SAMPLE_LINES)]
         self._has_bom, self._is_pts = lines[0].startswith(_BOM), path.suffix.lower() == ".pts"
         lines[0] = lines[0].removeprefix(_BOM)
-        self._layout = layout = find_layout(lines, self._is_pts, naming.checked(columns))
+        self._layout = layout = find_layout(lines, self._is_pts, column_names.checked(columns))
         names = [name for name in layout.names if name]
         self._columns = [
             Column(name, float, False) if name in layout.axes else Column(name, int, True)
@@ -46,11 +48,11 @@ class TextReader(reader.Editor):
         self.count = 0
         self._last: Lines = {}  # the last few points' lines
         for _, points in self._blocks():  # Bad coordinates mostly show in the first block.
-            summaries.check_labels(points, layout)
+            totals.check_labels(points, layout)
             self._values(points, attributes if self.count else self._columns)
             self.count += len(points)
-            self._last = dict([*self._last.items(), *points.items()][-summaries.LAST_ROWS :])
-        summaries.check_labels(dict([*self._last.items()][-1:]), layout, is_last=True)
+            self._last = dict([*self._last.items(), *points.items()][-totals.LAST_ROWS :])
+        totals.check_labels(dict([*self._last.items()][-1:]), layout, is_last=True)
         if damaged := [column.flaw for column in attributes if column.is_damaged()]:
             raise ValueError(
                 f"{damaged[0]}; correct it, or use --columns to skip the column with _ "
@@ -61,14 +63,14 @@ class TextReader(reader.Editor):
             for _, points in self._blocks():
                 self._values(points, widened)
         self.empty = self._cloud({c.name: np.empty(0, c.kind) for c in self._columns})
-        guesses = naming.notices(names) if columns is None and layout.header is None else []
+        guesses = column_names.notices(names) if columns is None and layout.header is None else []
         mixed = (column for column in attributes if column.flaw and column.numbers)
         self.notices = guesses + [f"its {c.name} was taken as text: {c.flaw}" for c in mixed]
 
     def chunks(self) -> Iterator[PointCloud]:
         blocks = (points for _, points in self._blocks() if points)
         clouds = (self._cloud(self._values(points, self._columns)) for points in blocks)
-        sums = summaries.Sums()
+        sums = totals.Sums()
         while parts := list(islice(clouds, max(1, reader.CHUNK_POINTS // BLOCK_ROWS))):
             sums.add((chunk := concatenated(parts)).points)
             yield chunk
@@ -175,7 +177,7 @@ def write(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
     if points == 0 and suffix != ".pts":
         raise ValueError("a table without points could not be told from a cut one")
     delimiter, others = "," if suffix == ".csv" else " ", tuple(columns)[3:]
-    is_standard = others in {".pts": naming.PTS_COLUMNS.values(), ".xyz": [()]}.get(suffix, [])
+    is_standard = others in {".pts": PTS_COLUMNS.values(), ".xyz": [()]}.get(suffix, [])
     top = [str(points)] if suffix == ".pts" else []
     if points and not is_standard:
         top.append(_header(columns, delimiter))

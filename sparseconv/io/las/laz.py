@@ -16,8 +16,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .las_parts import COMPRESSED, VLR_HEAD, Parts, Record
-from .reader import cut_short, spans
+from ..reader import cut_short, spans
+from .header import COMPRESSED, VLR_HEAD, Parts, Record
 
 RECORD = (b"laszip encoded", 22204)  # says how the points are compressed
 _CHUNK_SIZE, _VARIABLE = slice(12, 16), b"\xff" * 4  # in that record

@@ -14,13 +14,14 @@ from typing import IO, TYPE_CHECKING, Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from . import copc, crs, extra_bytes, fields, las_copy, las_output, laz, waveforms
-from .cloud import PointCloud
-from .las_fields import as_points, assign, holds, new_points
-from .las_input import is_near, read_contents
-from .las_parts import EXTERNAL_WAVEFORMS, HAS_WKT, Parts
-from .reader import Editor, cut_short, rows_of, spans
-from .records import Records
+from .. import fields
+from ..cloud import PointCloud
+from ..reader import Editor, cut_short, rows_of, spans
+from ..records import Records
+from . import copc, copying, extra_bytes, laz, output, projection, waveforms
+from .dimensions import as_points, assign, holds, new_points
+from .header import EXTERNAL_WAVEFORMS, Parts
+from .parser import is_near, read_contents
 
 if TYPE_CHECKING:
     from pyproj import CRS
@@ -40,7 +41,7 @@ class LasReader(Editor):
         parts, self.count, self._chunks, notices = read_contents(path)
         self._format = extra_bytes.point_format_of(parts)
         self._tree = copc.tree_of(parts, [chunk.points for chunk in self._chunks], self.count)
-        system, remarks = crs.from_records(parts, bool(parts.get("encoding") & HAS_WKT))
+        system, remarks = projection.read(parts)
         self._parts = replace(parts, evlrs=[], waveforms=None)  # Those would keep the file open.
         self.bounds = self._true_bounds()
         empty = _cloud(new_points(0, self._format, parts))
@@ -56,7 +57,7 @@ class LasReader(Editor):
     def amended(self, system: "CRS | None", dropped: Collection[str]) -> "LasReader":
         """The same file, but its copies get that coordinate system and lack those fields."""
         reader = copy.copy(self)
-        reader._new_system, reader._dropped = system, las_copy.with_companions(dropped)
+        reader._new_system, reader._dropped = system, copying.with_companions(dropped)
         return reader
 
     def _true_bounds(self) -> NDArray[np.float64] | None:
@@ -145,16 +146,16 @@ class LasReader(Editor):
 
     def check_suffix(self, suffix: str) -> None:
         if self._gives_copc(suffix):
-            if self._format.has_waveform_packet and las_copy.WAVE_PACKET not in self._dropped:
+            if self._format.has_waveform_packet and copying.WAVE_PACKET not in self._dropped:
                 raise ValueError(
                     "its points refer to waveforms, which COPC cannot; write .laz, "
-                    f"or convert it with --drop {las_copy.WAVE_PACKET}"
+                    f"or convert it with --drop {copying.WAVE_PACKET}"
                 )
             if not self._tree:
                 copc.check_memory(self.count, self._format.size)
 
     def sidecars(self, target: Path) -> dict[Path, Path]:
-        if not self._packets or las_copy.WAVE_PACKET in self._dropped:
+        if not self._packets or copying.WAVE_PACKET in self._dropped:
             return {}
         place = waveforms.needed_copy(self._packets, target)
         return {place: self._packets} if place else {}
@@ -167,17 +168,17 @@ class LasReader(Editor):
     def rewrite(self, stream: BinaryIO, suffix: str, columns: fields.Columns) -> None:
         parts, is_copc = read_contents(self.path).parts, self._gives_copc(suffix)
         upgrades = is_copc or self._new_system is not None
-        las_copy.change_layout(parts, self._dropped, upgrades)
+        copying.change_layout(parts, self._dropped, upgrades)
         if upgrades:
             system = self._new_system or self.empty.crs
-            las_copy.record_as_wkt(parts, system, is_new=self._new_system is not None)
+            projection.store_as_wkt(parts, system, is_new=self._new_system is not None)
         extra_bytes.add(parts, {n: v for n, v in columns.items() if n not in self.empty.attributes})
         if is_copc and self._tree:
             edges = [0, *accumulate(self._tree.counts)]
             nodes = self._edited(parts, columns, map(slice, edges, edges[1:]))
             copc.write(stream, parts, self._tree.cube, self._tree.keys, nodes)
         else:
-            las_output.write(stream, suffix, parts, self._edited(parts, columns, spans(self.count)))
+            output.write(stream, suffix, parts, self._edited(parts, columns, spans(self.count)))
 
     def _edited(
         self, parts: Parts, columns: fields.Columns, row_spans: Iterable[slice]
@@ -185,7 +186,7 @@ class LasReader(Editor):
         """The points in the layout of `parts`, with `columns` set."""
         point_format = extra_bytes.point_format_of(parts)
         for rows, old in self._points(row_spans):
-            points = las_copy.converted(old, point_format, parts, self._dropped)
+            points = copying.converted(old, point_format, parts, self._dropped)
             for name, values in rows_of(columns, rows).items():
                 if name in self.empty.attributes:
                     self.check_column(name, values)

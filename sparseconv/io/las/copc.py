@@ -7,12 +7,12 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from .. import checks
-from . import laz, laz_output, octree
-from .las_parts import ADJUSTED_TIME_OFFSET, EVLR_HEAD, HEADER_SIZES, OFFSET_TIME, Parts, Record
-from .las_totals import Totals
+from ... import checks
+from ..records import Records
+from . import laz, laz_writer, octree
+from .header import ADJUSTED_TIME_OFFSET, EVLR_HEAD, HEADER_SIZES, OFFSET_TIME, Parts, Record
 from .octree import Cube, Key
-from .records import Records
+from .statistics import Totals
 
 SUFFIX = ".copc.laz"
 POINT_FORMATS = (6, 7, 8)
@@ -74,7 +74,7 @@ def write(
     parts.vlrs.insert(0, Record(*_INFO, bytes(_INFO_LAYOUT.size), b"COPC info"))
 
     totals = Totals(parts)
-    chunks = laz_output.write(stream, parts, totals.counting(nodes), chunk_each=True)
+    chunks = laz_writer.write(stream, parts, totals.counting(nodes), chunk_each=True)
     totals.store(steps=0)
     index, index_start = _index(keys, chunks), stream.seek(0, io.SEEK_END) + EVLR_HEAD.size
     info = _INFO_LAYOUT.pack(*cube, index_start, len(index), *totals.time_range())

@@ -9,7 +9,7 @@ from sample_files import highest, refused, saved
 
 import sparseconv as sc
 from sparseconv import checks
-from sparseconv.io import octree
+from sparseconv.io.las import octree
 from sparseconv.io.source import open_cloud
 
 POINTS = np.random.default_rng(0).integers(0, 10**5, (3000, 3)) / [1000, 1000, 10_000]

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..reader import cut_short
 from . import extra_bytes, laz
-from .las_parts import COMPRESSED, EVLR_HEAD, HEADER_SIZES, VLR_HEAD, Parts
-from .las_records import WAVEFORMS, Region
-from .reader import cut_short
+from .header import COMPRESSED, EVLR_HEAD, HEADER_SIZES, VLR_HEAD, Parts
+from .vlrs import WAVEFORMS, Region
 
 _LAST_POINT_FORMAT = 10
 

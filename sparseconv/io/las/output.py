@@ -5,10 +5,10 @@ from typing import BinaryIO
 
 import numpy as np
 
-from . import copc, laz, laz_output
-from .las_parts import Parts
-from .las_totals import Totals
-from .records import Records
+from ..records import Records
+from . import copc, laz, laz_writer
+from .header import Parts
+from .statistics import Totals
 
 
 def write(stream: BinaryIO, suffix: str, parts: Parts, batches: Iterable[Records]) -> None:
@@ -19,7 +19,7 @@ def write(stream: BinaryIO, suffix: str, parts: Parts, batches: Iterable[Records
     parts.remove((*copc.RECORDS, laz.RECORD))
     totals = Totals(parts)
     if suffix == ".laz":
-        laz_output.write(stream, parts, totals.counting(batches))
+        laz_writer.write(stream, parts, totals.counting(batches))
     else:
         parts.set_point_layout(*parts.point_layout())  # It loses the bit that marks compression.
         stream.write(parts.start())

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from .layout import Layout
+from .dialect import Layout
 from .lines import split
 
 _TOTAL = re.compile(r"(.* )?(sub-?)?total ?:?", re.I)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import fields
+from .. import fields
 from .cells import marked
 
 BLANK = ' \t\r\n,;|"\x1a\ufeff'  # A spreadsheet's empty row keeps its delimiters.

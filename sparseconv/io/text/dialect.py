@@ -4,9 +4,10 @@ import re
 from statistics import mode
 from typing import NamedTuple
 
-from . import fields, naming
+from .. import column_names, fields
 from .cells import NUMBER
 from .lines import BLANK, COMMENT, DELIMITERS, split
+from .names import from_header, guessed
 
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _GROUPING = re.compile(r"(?<=\d)[ \xa0\u202f](?=\d{3}\b)")
@@ -50,11 +51,11 @@ def find_layout(lines: list[str], is_pts: bool, given: list[str] | None) -> Layo
     fits = len(own) > max(filled) and not any(own[width:])
 
     if given is not None:  # Spare delimiters at the end of each line need no names.
-        names = naming.for_table(given, max(max(filled) + 1, min(len(given), width)), own)
+        names = column_names.for_table(given, max(max(filled) + 1, min(len(given), width)), own)
         header = header if fits else None
     elif header is None:
         is_counted = any(line.strip(BLANK).isdecimal() for line in lines[:start])
-        guess = iter(naming.guessed(list(filled.values()), is_pts, is_counted))
+        guess = iter(guessed(list(filled.values()), is_pts, is_counted))
         names = [next(guess) if place in filled else "" for place in range(width)]
     elif not _axes(own):
         raise ValueError(
@@ -67,7 +68,7 @@ def find_layout(lines: list[str], is_pts: bool, given: list[str] | None) -> Layo
             + ("; decimal commas need another delimiter" if delimiter == "," else "")
         )
     else:
-        names = naming.from_header(own, filled.keys(), _axes(own))
+        names = from_header(own, filled.keys(), _axes(own))
     names = (names + [""] * width)[:width]
     return Layout(delimiter, _decimal(sample, names, delimiter), names, _axes(names), header, start)
 

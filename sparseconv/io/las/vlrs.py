@@ -4,7 +4,7 @@ import re
 import struct
 from typing import NamedTuple
 
-from .las_parts import Record, text_of
+from .header import Record, text_of
 
 WAVEFORMS = 65535  # the record ID of waveform packets
 

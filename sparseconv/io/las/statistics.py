@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from .las_parts import Parts
-from .records import Records
+from ..records import Records
+from .header import Parts
 
 
 class Totals:

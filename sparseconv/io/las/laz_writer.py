@@ -9,9 +9,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from ..records import Records
 from . import laz
-from .las_parts import COMPRESSED, VLR_HEAD, Parts, Record, new_parts
-from .records import Records
+from .header import COMPRESSED, VLR_HEAD, Parts, Record, new_parts
 
 
 def write(

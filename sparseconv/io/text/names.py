@@ -1,37 +1,13 @@
-"""Names for the columns of a table of any format: the user's, or else a reported guess."""
+"""Names for the columns of a text file, from its header or guessed from its values."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import numpy as np
 
-from . import fields
+from .. import fields
 from .cells import as_numbers
 
 PTS_COLUMNS = {3: (), 4: ("intensity",), 6: fields.COLOURS, 7: ("intensity", *fields.COLOURS)}
-
-
-def checked(columns: Sequence[str] | None) -> list[str] | None:
-    """The user's names, if there are any, with an empty one for each column to skip."""
-    if columns is None:
-        return None
-    if isinstance(columns, str) or not all(isinstance(name, str) for name in columns):
-        raise ValueError(f"columns must be a list such as ['x', 'y', 'z'], not {columns!r}")
-    names = ["" if name.strip() in ("_", "-") else name.strip() for name in columns]
-    fields.check_distinct([name.casefold() for name in names if name])
-    if not (axes := fields.find_all(names, fields.AXES)):
-        raise ValueError(f"--columns must name x, y and z, but is {','.join(columns)}")
-    for name in set(names) - {"", *axes}:
-        fields.check_name(name)
-    return names
-
-
-def for_table(given: list[str], width: int, own: Sequence[str] = ()) -> list[str]:
-    """The given names, then the file's `own` for later columns, such as a labelled copy adds."""
-    names = [*given, *own[len(given) : width]]
-    if len(names) != width:
-        raise ValueError(f"it has {width} columns, but --columns names {len(given)}")
-    fields.check_distinct([name for name in names if name])
-    return names
 
 
 def from_header(own: list[str], filled: Collection[int], axes: list[str]) -> list[str]:
@@ -72,9 +48,3 @@ def guessed(columns: list[tuple[str, ...]], is_pts: bool, is_counted: bool) -> l
     if width == 6 and all(is_whole[3:]) and table[:, 3:].max() < 256 and not has_returns:
         return [*fields.AXES, *fields.COLOURS]
     return names
-
-
-def notices(names: Sequence[str]) -> list[str]:
-    """What to say of guessed names. Three columns alone can only be the coordinates."""
-    notice = f"its columns were taken as {','.join(names)}; --columns names them"
-    return [notice] if len(names) > 3 else []

@@ -13,7 +13,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from .. import checks
-from . import fields, naming
+from . import column_names, fields
 from .cloud import PointCloud, from_columns, to_columns
 from .reader import Editor, cut_short, rows_of, spans
 from .records import PADDING, RecordReader, Records, packed, record_type, unpacked
@@ -156,7 +156,7 @@ def _check_header(stream: IO[bytes], size: int) -> None:
 
 def _names(array: NDArray[Any], columns: Sequence[str] | None) -> tuple[list[str], list[str]]:
     """A name for each field or column, empty if it is skipped, and a notice if they are a guess."""
-    given = naming.checked(columns)
+    given = column_names.checked(columns)
     if array.dtype.names and array.ndim == 1:
         own = list(array.dtype.names)
         if given is None:
@@ -165,16 +165,16 @@ def _names(array: NDArray[Any], columns: Sequence[str] | None) -> tuple[list[str
         agrees = all(name in ("", known) for name, known in zip(given, own, strict=False))
         if len(given) >= len(own) or not agrees:
             raise ValueError(f"it names its own fields, {own}, so it takes no --columns")
-        return naming.for_table(given, len(own), own), []
+        return column_names.for_table(given, len(own), own), []
     is_table = array.ndim == 2 and array.dtype.kind in "iuf"
     widest = max(len(array), 16, len(given or ())) if is_table else 0  # [3, N] is not points.
     if not is_table or not 3 <= array.shape[1] <= widest:
         found = f"{array.dtype.name} {list(array.shape)}"
         raise ValueError(f"its array is {found}, not numbers [N, 3 or more] with a row per point")
     if given is not None:
-        return naming.for_table(given, array.shape[1]), []
+        return column_names.for_table(given, array.shape[1]), []
     names = fields.numbered(array.shape[1])
-    return names, naming.notices(names)
+    return names, column_names.notices(names)
 
 
 def _columns(array: NDArray[Any], names: list[str]) -> dict[str, NDArray[Any]]:

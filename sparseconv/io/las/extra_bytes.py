@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import fields
-from .las_parts import Parts, Record, text_of
+from .. import fields
+from .header import Parts, Record, text_of
 
 RECORD = (b"LASF_Spec", 4)
 _UNDESCRIBED = "ExtraBytes"  # laspy's name for bytes that have no descriptor

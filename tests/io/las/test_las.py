@@ -197,6 +197,6 @@ def test_a_file_decoded_once_is_rewritten_as_if_decoded_twice(tmp_path, monkeypa
     with source.decoding_once(tmp_path):
         next(source.chunks())  # A pass that stops early must not count as the whole file.
         assert sum(len(chunk.points) for chunk in source.chunks()) == 200
-        monkeypatch.setattr("sparseconv.io.laz.decoder", None)
+        monkeypatch.setattr("sparseconv.io.las.laz.decoder", None)
         source.rewrite(tmp_path / "once.laz", columns)
     assert (tmp_path / "once.laz").read_bytes() == (tmp_path / "twice.laz").read_bytes()

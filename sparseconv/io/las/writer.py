@@ -5,16 +5,15 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from . import colours, copc, crs, extra_bytes, fields, las_output
-from .cloud import PointCloud
-from .las_fields import OVERLAP, assign, holds, new_points, scan_angles
-from .las_parts import (
+from .. import colours, fields
+from ..cloud import PointCloud
+from . import copc, extra_bytes, output, projection
+from .dimensions import OVERLAP, assign, holds, new_points, scan_angles
+from .header import (
     ADJUSTED_TIME_OFFSET,
-    HAS_WKT,
     OFFSET_TIME,
     STANDARD_TIME,
     Parts,
-    Record,
     new_parts,
 )
 
@@ -29,9 +28,7 @@ def write(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
     offsets, scales = _grid(cloud)
     parts.set("offsets", *offsets)
     parts.set("scales", *scales)
-    parts.set("encoding", HAS_WKT)
-    if cloud.crs:
-        parts.vlrs.append(Record(*crs.WKT, crs.to_wkt(cloud.crs).encode() + b"\0"))
+    projection.store_as_wkt(parts, cloud.crs, is_new=True)
 
     standard = _standard(extra_bytes.point_format_of(parts), columns)
     if "gps_time" in standard:
@@ -46,7 +43,7 @@ def write(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
     points.X, points.Y, points.Z = np.rint((cloud.points - offsets) / scales).T
     for name, values in (standard | extra).items():
         assign(points, name, values)
-    las_output.write(stream, suffix, parts, [points.array])
+    output.write(stream, suffix, parts, [points.array])
 
 
 def _describe_times(parts: Parts, times: NDArray[Any], offset: int | None) -> None:

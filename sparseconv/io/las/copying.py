@@ -1,16 +1,13 @@
 """The header and points of a LAS file's copy, with fewer fields or in a newer format."""
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from . import crs, extra_bytes
-from .las_fields import OVERLAP, assign, bytes_of, new_points, scan_angles
-from .las_parts import EXTERNAL_WAVEFORMS, HAS_WKT, INTERNAL_WAVEFORMS, Parts, Record
-
-if TYPE_CHECKING:
-    from pyproj import CRS
+from . import extra_bytes
+from .dimensions import OVERLAP, assign, bytes_of, new_points, scan_angles
+from .header import EXTERNAL_WAVEFORMS, INTERNAL_WAVEFORMS, Parts
 
 WAVE_PACKET = "wavepacket_index"  # Without this field, a point refers to no waveform.
 _LEGACY_FORMATS, _NEW_FORMATS = range(6), range(6, 11)
@@ -47,14 +44,6 @@ def change_layout(parts: Parts, dropped: Collection[str], upgrades: bool) -> Non
         parts.set("encoding", parts.get("encoding") & ~(INTERNAL_WAVEFORMS | EXTERNAL_WAVEFORMS))
     parts.set_point_layout(new.id, extra_size)
     extra_bytes.repair(parts)  # An extra field may have the name of a new standard one.
-
-
-def record_as_wkt(parts: Parts, system: "CRS | None", is_new: bool) -> None:
-    """As point formats from 6 on require. A system that is not new keeps its WKT, if it has one."""
-    if system and (is_new or not (parts.get("encoding") & HAS_WKT and parts.find(crs.WKT))):
-        parts.remove(crs.RECORDS)
-        parts.vlrs.append(Record(*crs.WKT, crs.to_wkt(system).encode() + b"\0"))
-    parts.set("encoding", parts.get("encoding") | HAS_WKT)
 
 
 def converted(old: Any, point_format: Any, parts: Parts, dropped: Collection[str]) -> Any:

@@ -11,7 +11,8 @@ import pytest
 from sample_files import CODES, CONFIDENCE, random_las, refused, saved, survey, with_bytes
 
 import sparseconv as sc
-from sparseconv.io import octree, reader
+from sparseconv.io import reader
+from sparseconv.io.las import octree
 from sparseconv.io.source import open_cloud
 
 WITH_WAVEFORMS = (4, 5, 9, 10)

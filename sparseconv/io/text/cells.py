@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import fields
+from .. import fields
 
 NUMBER = re.compile(r"[-+\u2212]?([\d.,']*\d\.?(e[-+]?\d+)?|nan|inf)", re.I)  # even a bad one
 SWAP_MARKS = str.maketrans(",.", ".,")  # Parsers know only the decimal point.

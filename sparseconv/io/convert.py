@@ -10,8 +10,9 @@ import numpy as np
 
 from . import colours, fields, pcd
 from .cloud import PointCloud
-from .formats import explained, write_in_job
-from .las_parts import ADJUSTED_TIME_OFFSET
+from .errors import explained
+from .formats import write_in_job
+from .las.header import ADJUSTED_TIME_OFFSET
 from .source import Source, open_cloud
 
 if TYPE_CHECKING:

@@ -11,15 +11,9 @@ from math import isclose
 from typing import TYPE_CHECKING, NamedTuple
 
 from . import geokeys, wkt
-from .las_parts import Parts
 
 if TYPE_CHECKING:
     from pyproj import CRS
-
-WKT = (b"LASF_Projection", 2112)
-_OTHER_WKTS = ((b"LASF_Projection", 4224), (b"liblas", 2112))  # PDAL's and libLAS's
-_KEYS, _KEY_NUMBERS, _KEY_TEXTS = ((b"LASF_Projection", n) for n in (34735, 34736, 34737))
-RECORDS = (WKT, *_OTHER_WKTS, _KEYS, _KEY_NUMBERS, _KEY_TEXTS)
 
 _MARK = "crs:"  # starts each comment that holds a piece of the system
 
@@ -29,15 +23,8 @@ class Found(NamedTuple):
     notices: tuple[str, ...] = ()
 
 
-def from_records(parts: Parts, prefers_wkt: bool) -> Found:
-    """The system of a LAS file, whose header says whether its WKT or its GeoTIFF keys count."""
-    texts = (_text(parts.find(kind)) for kind in (WKT, *_OTHER_WKTS))
-    keys, numbers = parts.find(_KEYS) or b"", parts.find(_KEY_NUMBERS) or b""
-    return _from_records(next(filter(None, texts), ""), keys, numbers, prefers_wkt)
-
-
 def from_comments(comments: Iterable[bytes]) -> Found:
-    pieces = (_text(comment).partition(" ") for comment in comments)
+    pieces = (decoded(comment).partition(" ") for comment in comments)
     return from_text("".join(piece for mark, _, piece in pieces if mark == _MARK))
 
 
@@ -81,7 +68,8 @@ def to_comments(crs: "CRS | None") -> list[bytes]:
 
 
 @lru_cache(maxsize=64)
-def _from_records(text: str, keys: bytes, numbers: bytes, prefers_wkt: bool) -> Found:
+def from_wkt_and_keys(text: str, keys: bytes, numbers: bytes, prefers_wkt: bool) -> Found:
+    """From a file that may hold both WKT and GeoTIFF keys, which may disagree."""
     crs, notices = _parsed(text)
     horizontal, vertical, key_notices = geokeys.parsed(keys, numbers)
     if crs is None or len(crs.axis_info) < 2:
@@ -133,5 +121,6 @@ def _unit(crs: "CRS") -> float:
     return crs.axis_info[0].unit_conversion_factor
 
 
-def _text(data: bytes | None) -> str:
+def decoded(data: bytes | None) -> str:
+    """The text of a header field or record, which ends at the first NUL."""
     return (data or b"").split(b"\0")[0].decode(errors="replace").strip()

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import fields
-from .las_parts import Parts
+from .. import fields
+from .header import Parts
 
 OVERLAP = 12  # the class that point formats from 6 on have a flag for
 _SCAN_ANGLE_STEP = 0.006  # degrees

@@ -1,0 +1,35 @@
+"""Names for the columns of a table of any format: the user's, or else a reported guess."""
+
+from collections.abc import Sequence
+
+from . import fields
+
+
+def checked(columns: Sequence[str] | None) -> list[str] | None:
+    """The user's names, if there are any, with an empty one for each column to skip."""
+    if columns is None:
+        return None
+    if isinstance(columns, str) or not all(isinstance(name, str) for name in columns):
+        raise ValueError(f"columns must be a list such as ['x', 'y', 'z'], not {columns!r}")
+    names = ["" if name.strip() in ("_", "-") else name.strip() for name in columns]
+    fields.check_distinct([name.casefold() for name in names if name])
+    if not (axes := fields.find_all(names, fields.AXES)):
+        raise ValueError(f"--columns must name x, y and z, but is {','.join(columns)}")
+    for name in set(names) - {"", *axes}:
+        fields.check_name(name)
+    return names
+
+
+def for_table(given: list[str], width: int, own: Sequence[str] = ()) -> list[str]:
+    """The given names, then the file's `own` for later columns, such as a labelled copy adds."""
+    names = [*given, *own[len(given) : width]]
+    if len(names) != width:
+        raise ValueError(f"it has {width} columns, but --columns names {len(given)}")
+    fields.check_distinct([name for name in names if name])
+    return names
+
+
+def notices(names: Sequence[str]) -> list[str]:
+    """What to say of guessed names. Three columns alone can only be the coordinates."""
+    notice = f"its columns were taken as {','.join(names)}; --columns names them"
+    return [notice] if len(names) > 3 else []

@@ -1,0 +1,26 @@
+"""Error messages that name the file, and the argument that would solve the problem."""
+
+import errno
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def explained(context: str, kinds: type[Exception] = Exception) -> Iterator[None]:
+    """Turns the many kinds of error that libraries raise into one line after `context`."""
+    try:
+        yield
+    except BaseException as error:
+        is_panic = type(error).__name__ == "PanicException"  # Rust's, with no class to import.
+        if not isinstance(error, kinds) and not is_panic:
+            raise
+        # The disk's fault, unless the content asked for a place that no file has.
+        if isinstance(error, OSError) and error.errno and error.errno != errno.EINVAL:
+            raise OSError(error.errno, error.strerror, error.filename or context) from error
+        reason = " ".join(str(error).split()) or type(error).__name__
+        if isinstance(error, RecursionError):
+            reason = "it is nested too deeply"
+        if is_panic or isinstance(error, (LookupError, ArithmeticError, struct.error)):
+            reason = f"it is damaged ({reason})"
+        raise ValueError(f"{context}: {reason[:500]}") from error
