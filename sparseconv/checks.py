@@ -23,7 +23,6 @@ SITE_OUT_OF_RANGE = (
 )
 SMALLER = "use a smaller kernel, fewer sites or target="
 FLOAT_TYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-_TRIVIAL_BYTES = 2**28
 
 PerAxis = int | Sequence[int]
 Array = Tensor | np.ndarray[Any, Any]
@@ -164,16 +163,12 @@ def fits_in_memory(what: str, size: int, remedy: str, device: torch.device | Non
 
     Devices other than the CPU refuse for themselves.
     """
-    is_large = (device is None or device.type == "cpu") and size > _TRIVIAL_BYTES
-    if is_large and size > (limit := system.memory_limit()):
-        raise ValueError(
-            f"{what} would take {size / 2**30:,.1f} GiB, and this process can have "
-            f"{limit / 2**30:,.1f} GiB; {remedy}"
-        )
+    if device is None or device.type == "cpu":
+        system.check_memory(what, size, remedy)
 
 
 def table(taps: int, rows: int, device: torch.device) -> None:
-    if (size := 4 * taps * rows) > _TRIVIAL_BYTES:
+    if (size := 4 * taps * rows) > system.TRIVIAL_BYTES:
         fits_in_memory(f"a rulebook of {taps} taps by {rows} sites", size, SMALLER, device)
 
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+TRIVIAL_BYTES = 2**28  # No allocation up to this size is compared with the memory limit.
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 _PATIENCE = 3  # seconds that Windows is given to let go of a file
 
@@ -105,3 +106,12 @@ else:
     def expanded(argument: Path) -> list[Path]:
         """What a command's argument stands for: itself, since the shell has expanded it."""
         return [argument]
+
+
+def check_memory(what: str, size: int, remedy: str) -> None:
+    """Raises if the process cannot have `size` bytes, since asking for them might kill it."""
+    if size > TRIVIAL_BYTES and size > (limit := memory_limit()):
+        raise ValueError(
+            f"{what} would take {size / 2**30:,.1f} GiB, and this process can have "
+            f"{limit / 2**30:,.1f} GiB; {remedy}"
+        )

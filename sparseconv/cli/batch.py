@@ -12,7 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import distributed
 
-from ..io.files import SUFFIXES, exists, find_clouds, identity, real
+from ..io.files import exists, identity, real
+from ..io.formats import SUFFIXES
+from ..io.search import find_clouds
 from ..io.source import open_cloud
 from . import console
 

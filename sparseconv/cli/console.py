@@ -1,7 +1,9 @@
 """What the commands share: the terminal, the device, and their place among several processes."""
 
 import io
+import logging
 import os
+import re
 import sys
 import uuid
 from collections.abc import Iterator
@@ -12,7 +14,8 @@ import torch
 from rich.console import Console
 from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
-from ..io.files import find_clouds, is_disk_full
+from ..io.files import is_disk_full
+from ..io.search import find_clouds
 from ..notices import printable
 from ..segmentation.evaluation.metrics import Scores
 from ..segmentation.prediction.inference import Report
@@ -66,11 +69,32 @@ def _to_stdout() -> Iterator[None]:
 
 def notify(text: str) -> None:
     """On stderr, so that a command's output can be piped."""
-    print(printable(text), file=sys.stderr, flush=True)
+    print(printable(_with_flags(text)), file=sys.stderr, flush=True)
 
 
 def complain(error: BaseException) -> None:
-    print(f"sparseconv: error: {printable(str(error))}", file=sys.stderr, flush=True)
+    notify(f"sparseconv: error: {error}")
+
+
+def _with_flags(text: str) -> str:
+    """Replaces each keyword argument, which a message writes as `name=`, by its flag."""
+    return re.sub(r"`([a-z_]+)=`", lambda match: f"--{match[1].replace('_', '-')}", text)
+
+
+@contextmanager
+def naming_flags() -> Iterator[None]:
+    """Makes the library's logged notices name flags in place of keyword arguments."""
+
+    def reword(record: logging.LogRecord) -> bool:
+        record.msg, record.args = _with_flags(record.getMessage()), ()
+        return True
+
+    logger = logging.getLogger("sparseconv")
+    logger.addFilter(reword)
+    try:
+        yield
+    finally:
+        logger.removeFilter(reword)
 
 
 def show(scores: Scores) -> None:

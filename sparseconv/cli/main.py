@@ -55,7 +55,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.get("out") is not None:
         options["out"] = destination(options["out"])
     try:
-        return 1 if run(**options) else 0
+        with console.naming_flags():
+            return 1 if run(**options) else 0
     except (OSError, ValueError, ImportError, torch.OutOfMemoryError) as error:
         console.complain(error)
         return 1

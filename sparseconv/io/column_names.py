@@ -14,7 +14,7 @@ def checked(columns: Sequence[str] | None) -> list[str] | None:
     names = ["" if name.strip() in ("_", "-") else name.strip() for name in columns]
     fields.check_distinct([name.casefold() for name in names if name])
     if not (axes := fields.find_all(names, fields.AXES)):
-        raise ValueError(f"--columns must name x, y and z, but is {','.join(columns)}")
+        raise ValueError(f"`columns=` must name x, y and z, but is {','.join(columns)}")
     for name in set(names) - {"", *axes}:
         fields.check_name(name)
     return names
@@ -24,12 +24,12 @@ def for_table(given: list[str], width: int, own: Sequence[str] = ()) -> list[str
     """The given names, then the file's `own` for later columns, such as a labelled copy adds."""
     names = [*given, *own[len(given) : width]]
     if len(names) != width:
-        raise ValueError(f"it has {width} columns, but --columns names {len(given)}")
+        raise ValueError(f"it has {width} columns, but `columns=` names {len(given)}")
     fields.check_distinct([name for name in names if name])
     return names
 
 
 def notices(names: Sequence[str]) -> list[str]:
     """What to say of guessed names. Three columns alone can only be the coordinates."""
-    notice = f"its columns were taken as {','.join(names)}; --columns names them"
+    notice = f"its columns were taken as {','.join(names)}; `columns=` names them"
     return [notice] if len(names) > 3 else []

@@ -6,20 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from . import colours, fields, pcd
+from . import colours, fields
 from .cloud import PointCloud
 from .errors import explained
-from .formats import write_in_job
+from .formats import Format, format_of
 from .las.header import ADJUSTED_TIME_OFFSET
 from .source import Source, open_cloud
+from .writing import write_in_job
 
 if TYPE_CHECKING:
     from pyproj import CRS
-
-_LAS = (".las", ".laz")
-_SURVEY_FORMATS = (*_LAS, ".ply", ".pcd")  # which record a coordinate system and a colour depth
 
 
 def convert(
@@ -40,25 +36,25 @@ def convert(
         found = {name: fields.find(source.fields, name) for name in drop}
         if missing := [name for name in drop if not found[name]]:
             raise ValueError(f"it has no field {missing[0]!r}, only {source.fields}")
-    dropped, suffix = set(filter(None, found.values())), target.suffix.lower()
+    dropped, format = set(filter(None, found.values())), format_of(target)
     notices, own = [], source.empty.crs
     if own and crs and not own.equals(crs, ignore_axis_order=True):
         notices.append(f"{source.path}: it records the system {own.name}, which was kept")
-    if {source.path.suffix.lower(), suffix} <= set(_LAS):
-        source.amended(None if own else crs, dropped).rewrite(target, {})
+    if source.format.is_las and format.is_las:
+        source.rewrite(target, {}, None if own else crs, dropped)
         return notices
     whole = source.cloud()
     kept = {name: values for name, values in whole.attributes.items() if name not in dropped}
-    if suffix in _SURVEY_FORMATS and colours.lacks_depth_type(kept):
-        kept = colours.with_depth(kept, brightest(), np.uint16 if suffix in _LAS else np.uint8)
+    if format.colour_type and colours.lacks_depth_type(kept):
+        kept = colours.with_depth(kept, brightest(), format.colour_type)
     cloud = replace(whole, attributes=kept, crs=own or crs)
     write_in_job(target, cloud, True, brightest)
-    losses = [*_losses(cloud, suffix), *["its format cannot hold waveforms"] * source.has_waveforms]
+    losses = _losses(cloud, format, source.has_waveforms)
     return [*notices, *(f"{target}: {loss}" for loss in losses)]
 
 
 def brightest_colour(paths: Iterable[Path], columns: Sequence[str] | None) -> float:
-    """It stops at the first value that needs 16 bits. A file that cannot be read does not count."""
+    """The highest colour value in the readable files, or the first that needs 16 bits."""
     brightest = 0.0
     for path in paths:
         with suppress(OSError, ValueError):
@@ -69,11 +65,12 @@ def brightest_colour(paths: Iterable[Path], columns: Sequence[str] | None) -> fl
     return brightest
 
 
-def _losses(cloud: PointCloud, suffix: str) -> Iterator[str]:
-    if cloud.crs and suffix not in _SURVEY_FORMATS:
+def _losses(cloud: PointCloud, format: Format, has_waveforms: bool) -> Iterator[str]:
+    if cloud.crs and not format.records_crs:
         yield f"its format cannot record the coordinate system, {cloud.crs.name}"
     offset = cloud.gps_time_offset
     if offset not in (None, ADJUSTED_TIME_OFFSET) and "gps_time" in cloud.attributes:
         yield f"its format cannot record that gps_time is GPS time less {offset:,} seconds"
-    if suffix == ".pcd" and not pcd.fits_float32(cloud):
-        yield "float32 would move its points, so it is text with float64 coordinates"
+    yield from format.write_notices(cloud)
+    if has_waveforms:
+        yield "its format cannot hold waveforms"

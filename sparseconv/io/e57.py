@@ -37,8 +37,6 @@ class _Scan(NamedTuple):
 class E57Reader(Reader):
     """Rays that met nothing are left out, since they have no position."""
 
-    kind = "a readable E57 file"
-
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         with _opened(path) as file:

@@ -1,4 +1,8 @@
-"""Error messages that name the file, and the argument that would solve the problem."""
+"""Error messages that name the file.
+
+An error or a notice that recommends an argument writes it as `name=`, backticks included. The
+command line prints that as its flag, so no message here needs to know who is calling.
+"""
 
 import errno
 import struct

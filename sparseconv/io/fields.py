@@ -93,7 +93,8 @@ def numeric(name: str, values: NDArray[Any]) -> NDArray[Any]:
     """In a type that binary formats have."""
     if values.dtype.kind not in "biuf":
         raise ValueError(
-            f"field {name!r} is not numbers; leave it out (convert --drop), or write .csv or .npz"
+            f"field {name!r} is not numbers; leave it out (convert's `drop=`), "
+            "or write .csv or .npz"
         )
     widened = {"bool": "uint8", "float16": "float32"}
     return values.astype(widened.get(values.dtype.name, values.dtype.name), copy=False)

@@ -1,99 +1,180 @@
-"""Which suffix is which format, and writing a cloud in any of them."""
+"""The file formats, with one record for each. Other code asks the record, and tests no suffix."""
 
-import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
-from . import colours, e57, fields, kitti, numpy, pcd, ply
-from .cloud import PointCloud, checked
-from .errors import explained
-from .files import replacing
-from .las import copc
-from .las import reader as las
-from .las import writer as las_new
+import numpy as np
+
+from . import e57, fields, kitti, numpy, pcd, ply
+from .cloud import PointCloud
+from .las import writer as las
+from .las.output import Container
+from .las.reader import LasReader
 from .reader import Reader
-from .text import reader as text
+from .text import writer as text
+from .text.reader import TextReader
 
-Writer = Callable[[BinaryIO, str, PointCloud], None]  # given the suffix
+Writer = Callable[[BinaryIO, PointCloud], None]
 
 
-class Format(NamedTuple):
-    reader: type[Reader]
-    write: Writer | None
-    takes_columns: bool = False  # Its columns may have no names, so its reader can be given some.
+@dataclass(frozen=True)
+class Format:
+    suffix: str
+    description: str  # It completes the error message "FILE is not ...".
+    reader: Callable[..., Reader] | None  # It opens a path, for reading in chunks.
+    writer: Writer | None
+
+    # Reading
+    takes_columns: bool = False  # The reader takes `columns`, since the file may name none.
+    label_paths: Callable[[Path], Sequence[Path]] = lambda path: ()  # The first one is written.
+
+    # Writing
+    container: Container | None = None  # It is set for the formats that hold LAS point records.
+    records_crs: bool = False
+    colour_type: type[np.unsignedinteger[Any]] | None = None  # if the format has a usual one
+    keeps_packed_colours: bool = False  # Otherwise PCL's `rgb` is split into three fields.
+    write_notices: Callable[[PointCloud], list[str]] = lambda cloud: []
+
+    # Labelled copies
+    copy_suffix: str | None = None  # The copy has this format, and not the original's.
+    label_field: str | None = None  # Classes go in this field, whatever others the file has.
+    check_new_columns: Callable[[fields.Columns], None] = lambda columns: None
+
+    # Searching a folder
+    hides_notes: bool = False  # Beside such a file, a .txt or .csv is taken for documentation.
+    may_be_notes: bool = False
+    may_be_derived: bool = False  # Beside a LAS file, it is taken for a cache or an index.
+
+    @property
+    def is_las(self) -> bool:
+        return self.container is not None
+
+
+def _las(suffix: str, container: Container) -> Format:
+    return Format(
+        suffix,
+        "a whole LAS or LAZ file",
+        LasReader,
+        partial(las.write, container),
+        container=container,
+        records_crs=True,
+        colour_type=np.uint16,
+        label_field="classification",
+        hides_notes=True,
+    )
+
+
+_PLY = Format(
+    ".ply",
+    "a whole PLY file",
+    ply.PlyReader,
+    ply.write,
+    records_crs=True,
+    colour_type=np.uint8,
+    hides_notes=True,
+)
+_PCD = Format(
+    ".pcd",
+    "a whole PCD file",
+    pcd.PcdReader,
+    pcd.write,
+    records_crs=True,
+    colour_type=np.uint8,
+    keeps_packed_colours=True,
+    write_notices=pcd.write_notices,
+    hides_notes=True,
+)
+_E57 = Format(
+    ".e57",
+    "a readable E57 file",
+    e57.E57Reader,
+    None,
+    copy_suffix=".laz",
+    label_field="classification",
+    hides_notes=True,
+)
+_KITTI = Format(
+    ".bin",
+    "a whole KITTI scan",
+    kitti.KittiReader,
+    kitti.write_scan,
+    takes_columns=True,
+    label_paths=kitti.label_paths,
+    copy_suffix=".label",
+    check_new_columns=kitti.check_new_columns,
+    hides_notes=True,
+    may_be_derived=True,
+)
+_LABELS = Format(".label", "a label file", None, None, check_new_columns=kitti.check_new_columns)
+
+
+def _array(suffix: str, reader: Callable[..., Reader], writer: Writer) -> Format:
+    return Format(
+        suffix,
+        f"a whole {suffix[1:].upper()} file of points",
+        reader,
+        writer,
+        takes_columns=True,
+        keeps_packed_colours=True,
+        may_be_derived=True,
+    )
+
+
+def _text(suffix: str, writer: Writer, **others: Any) -> Format:
+    table = Format(suffix, "a whole table of points", TextReader, writer, takes_columns=True)
+    return replace(table, **others)
 
 
 FORMATS = {
-    **dict.fromkeys((".las", ".laz"), Format(las.LasReader, las_new.write)),
-    ".ply": Format(ply.PlyReader, ply.write),
-    ".pcd": Format(pcd.PcdReader, pcd.write),
-    ".e57": Format(e57.E57Reader, None),
-    ".bin": Format(kitti.KittiReader, kitti.write_scan, True),
-    ".npy": Format(numpy.NpyReader, numpy.write_npy, True),
-    ".npz": Format(numpy.NpzReader, numpy.write_npz, True),
-    **dict.fromkeys((".xyz", ".pts", ".txt", ".csv"), Format(text.TextReader, text.write, True)),
+    each.suffix: each
+    for each in (
+        _las(".copc.laz", Container.COPC),
+        _las(".las", Container.PLAIN),
+        _las(".laz", Container.LAZ),
+        _PLY,
+        _PCD,
+        _E57,
+        _KITTI,
+        _LABELS,
+        _array(".npy", numpy.NpyReader, numpy.write_npy),
+        _array(".npz", numpy.NpzReader, numpy.write_npz),
+        _text(".xyz", partial(text.write, delimiter=" ", implied=[()])),
+        _text(".pts", text.write_pts, reader=partial(TextReader, is_pts=True)),
+        _text(".txt", partial(text.write, delimiter=" "), may_be_notes=True),
+        _text(".csv", partial(text.write, delimiter=","), may_be_notes=True),
+    )
 }
-WRITTEN_SUFFIXES = (copc.SUFFIX, *(suffix for suffix, each in FORMATS.items() if each.write))
-
-
-def format_of(path: Path) -> Format:
-    if path.suffix.lower() not in FORMATS:
-        raise ValueError(f"{path} is not a point-cloud file: those end in {', '.join(FORMATS)}")
-    return FORMATS[path.suffix.lower()]
+# These are the values of `Path.suffix` that a point-cloud file can have.
+SUFFIXES = tuple(s for s, each in FORMATS.items() if each.reader and s.count(".") == 1)
+WRITTEN_SUFFIXES = tuple(suffix for suffix, each in FORMATS.items() if each.writer)
 
 
 def suffix_of(path: Path) -> str:
-    """In lower case, and with both parts of .copc.laz."""
-    return copc.SUFFIX if path.name.lower().endswith(copc.SUFFIX) else path.suffix.lower()
+    """The suffix in lower case, with both of its parts if it is .copc.laz."""
+    double = "".join(path.suffixes[-2:]).lower()
+    return double if double in FORMATS else path.suffix.lower()
+
+
+def is_cloud(path: Path) -> bool:
+    """Whether its suffix is that of a point-cloud format."""
+    return path.suffix.lower() in SUFFIXES
+
+
+def is_label_file(path: Path) -> bool:
+    """Whether its suffix is that of a file of class codes without points."""
+    return suffix_of(path) == _LABELS.suffix
+
+
+def format_of(path: Path) -> Format:
+    if not is_cloud(path):
+        raise ValueError(f"{path} is not a point-cloud file: those end in {', '.join(SUFFIXES)}")
+    return FORMATS[suffix_of(path)]
 
 
 def writer_of(path: Path) -> Writer:
-    if (writer := format_of(path).write) is None:
+    if (writer := format_of(path).writer) is None:
         raise ValueError(f"cannot write {path}: {path.suffix} files are only read; write .laz")
     return writer
-
-
-def write(path: str | os.PathLike[str], cloud: PointCloud, *, overwrite: bool = False) -> None:
-    """Saves the cloud in the format that the suffix names. The file appears only when whole."""
-    write_in_job(Path(path), cloud, overwrite, lambda: 0)
-
-
-def write_in_job(
-    path: Path, cloud: PointCloud, overwrite: bool, brightest: Callable[[], float]
-) -> None:
-    """`write`, for one of several files. `brightest` finds the brightest colour in them all."""
-    writer_of(path)
-    labels = path.with_suffix(".label") if path.suffix.lower() == ".bin" else None
-    for target in filter(None, (path, labels)):
-        if target.exists() and not overwrite:
-            raise FileExistsError(f"{target} already exists; pass overwrite=True to replace it")
-    with explained(f"cannot write {path}", ValueError):
-        cloud = checked(cloud)
-        if suffix_of(path) in (".ply", ".pcd"):  # There a colour's type gives its depth.
-            cloud = replace(cloud, attributes=colours.narrowed(cloud.attributes, brightest))
-        beside = [labels] if labels and kitti.has_labels(cloud) else []
-        with writing_all([path, *beside]) as (stream, *others):
-            encode(stream, path, cloud)
-            for other in others:
-                kitti.write_labels(other, cloud.attributes)
-    if labels and not beside:  # The old scan's labels would be read as this one's.
-        labels.unlink(missing_ok=True)
-
-
-def encode(stream: BinaryIO, path: Path, cloud: PointCloud) -> None:
-    for name in cloud.attributes:
-        fields.check_name(name)
-    if suffix_of(path) not in (".pcd", ".npy", ".npz"):  # Elsewhere, packed colours mean nothing.
-        cloud = replace(cloud, attributes=colours.separated(cloud.attributes))
-    writer_of(path)(stream, suffix_of(path), cloud)
-
-
-@contextmanager
-def writing_all(paths: list[Path]) -> Iterator[list[BinaryIO]]:
-    """A stream for each file. None appears until all are whole, and the first appears last."""
-    with ExitStack() as renames, ExitStack() as streams:
-        partials = [renames.enter_context(replacing(path)) for path in paths]
-        yield [streams.enter_context(partial.open("wb")) for partial in partials]

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 
 from . import column_names, fields
 from .cloud import PointCloud, from_columns
 from .crs.degrees import look_like_degrees
-from .reader import Reader, spans
+from .reader import Editor, Reader, spans
 from .records import read_records, unpacked
 
 _KITTI = [*fields.AXES, "intensity"]
@@ -19,13 +20,12 @@ _LABEL = np.dtype([("label", "<u2"), ("instance", "<u2")])  # the low 16 bits, t
 
 
 def label_paths(scan: Path) -> tuple[Path, Path]:
-    """Where its labels are looked for."""
+    """The files that may hold a scan's labels: one beside it, or else SemanticKITTI's."""
     beside = scan.with_suffix(".label")
     return beside, scan.absolute().parent / ".." / "labels" / beside.name
 
 
 class KittiReader(Reader):
-    kind = "a whole KITTI scan"
     count: int
 
     def __init__(self, path: Path, columns: Sequence[str] | None = None) -> None:
@@ -41,18 +41,19 @@ class KittiReader(Reader):
         if seen and seen % width:
             raise ValueError(
                 f"it seems to have {seen} float32 numbers a point, not the {width} of "
-                f"{','.join(name or '_' for name in self._names)}; name each with --columns"
+                f"{','.join(name or '_' for name in self._names)}; name each with `columns=`"
             )
         if seen and seen != width:  # Two lasers that fire in turn look like one longer row.
             self.notices = [
-                f"it was read as {width} numbers a point, but may have {seen}; --columns names them"
+                f"it was read as {width} numbers a point, but may have {seen}; "
+                "`columns=` names them"
             ]
         elif columns is None and (seen is None or usual is _NUSCENES):
             self.notices = column_names.notices(usual)
         if spare:
             raise ValueError(
                 f"its {self.size:,} bytes are not rows of {width} float32 numbers; "
-                "if it is not cut short, name each number of a point with --columns"
+                "if it is not cut short, name each number of a point with `columns=`"
             )
         if labels not in (None, self.count):
             raise ValueError(f"it has {self.count:,} points, but {self._labels} has {labels:,.0f}")
@@ -77,6 +78,26 @@ class KittiReader(Reader):
                 raise ValueError(f"{self._labels} gives its {both[0]}, so name that column _")
             columns |= labels
         return from_columns(columns)
+
+
+class LabelEditor(Editor):
+    """Writes the class codes for a file of any format as a .label file, without its points."""
+
+    def check_column(self, name: str, values: NDArray[Any]) -> None:
+        """Does nothing, since the original's fields do not limit a file of labels."""
+
+    def rewrite(self, stream: BinaryIO, columns: fields.Columns) -> None:
+        codes = next(values for values in columns.values() if values.dtype.kind in "iu")
+        for rows in spans(len(codes)):
+            write_labels(stream, {"label": codes[rows]})
+
+
+def check_new_columns(columns: fields.Columns) -> None:
+    """Raises unless they are one column of class codes that a label can hold."""
+    codes, *others = columns.values()
+    if others:
+        raise ValueError("KITTI's files hold classes, and no other new field")
+    fields.fitted("label", codes, np.uint16)
 
 
 def _apparent_width(path: Path, expected: int) -> int | None:
@@ -109,7 +130,7 @@ def _apparent_width(path: Path, expected: int) -> int | None:
     return expected if all(usual > share + by_chance for share in rivals) else None
 
 
-def write_scan(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
+def write_scan(stream: BinaryIO, cloud: PointCloud) -> None:
     intensity = fields.find(cloud.attributes, "intensity")
     held = [intensity, *_label_names(cloud.attributes).values()]
     if others := [name for name in cloud.attributes if name not in held]:

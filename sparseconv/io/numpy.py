@@ -12,10 +12,10 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from .. import checks
+from .. import system
 from . import column_names, fields
 from .cloud import PointCloud, from_columns, to_columns
-from .reader import Editor, cut_short, rows_of, spans
+from .reader import Editor, Reader, cut_short, rows_of, spans
 from .records import PADDING, RecordReader, Records, packed, record_type, unpacked
 
 _POINTS = ("points", "xyz", "coords", "coord", "positions", "pos")
@@ -23,8 +23,6 @@ _DEFLATE_RATIO = 1032  # at best
 
 
 class NpyReader(RecordReader):
-    kind = "a whole NPY file of points"
-
     def __init__(self, path: Path, columns: Sequence[str] | None = None) -> None:
         super().__init__(path)
         with path.open("rb") as stream:
@@ -40,7 +38,7 @@ class NpyReader(RecordReader):
             array = npy.open_memmap(self.path, "r")[rows]
             yield rows, packed(_columns(array, self._names), self.dtype)
 
-    def rewrite(self, stream: BinaryIO, suffix: str, columns: fields.Columns) -> None:
+    def rewrite(self, stream: BinaryIO, columns: fields.Columns) -> None:
         old, added = unpacked(np.empty(0, self.dtype)), self.added(columns)
         names = [name.removeprefix(PADDING) for name in (*old, *added)]
         fields.check_distinct(names)
@@ -54,8 +52,7 @@ class NpyReader(RecordReader):
         self.write_body(stream, columns, dtype)
 
 
-class NpzReader(Editor):
-    kind = "a whole NPZ file of points"
+class NpzReader(Reader, Editor):
     count: int
 
     def __init__(self, path: Path, columns: Sequence[str] | None = None) -> None:
@@ -77,7 +74,7 @@ class NpzReader(Editor):
     def _load(self) -> dict[str, NDArray[Any]]:
         with zipfile.ZipFile(self.path) as archive:
             size = sum(member.file_size for member in archive.infolist())
-            checks.fits_in_memory("its arrays", size, "split it, or save it as .npy")
+            system.check_memory("its arrays", size, "split it, or save it as .npy")
             arrays = {}
             for entry in archive.infolist():
                 is_plain = entry.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
@@ -102,7 +99,7 @@ class NpzReader(Editor):
         columns = self._columns(self._load())
         return (from_columns(rows_of(columns, rows)) for rows in spans(self.count))
 
-    def rewrite(self, stream: BinaryIO, suffix: str, columns: fields.Columns) -> None:
+    def rewrite(self, stream: BinaryIO, columns: fields.Columns) -> None:
         arrays = self._load()
         old = self._columns(arrays)
         for name, values in columns.items():
@@ -121,14 +118,14 @@ class NpzReader(Editor):
         _write_archive(stream, arrays, others)
 
 
-def write_npy(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
+def write_npy(stream: BinaryIO, cloud: PointCloud) -> None:
     columns = to_columns(cloud)
     array = packed(columns, record_type(columns)) if cloud.attributes else cloud.points
     # Given a real file, NumPy writes round the stream, and misses a disk that fills at the end.
     npy.write_array(SimpleNamespace(write=stream.write), array, allow_pickle=False)
 
 
-def write_npz(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
+def write_npz(stream: BinaryIO, cloud: PointCloud) -> None:
     fields.check_distinct(["points", *cloud.attributes])
     _write_archive(stream, {"points": cloud.points} | cloud.attributes, {})
 
@@ -164,7 +161,7 @@ def _names(array: NDArray[Any], columns: Sequence[str] | None) -> tuple[list[str
         # The labelled copy of a table is structured, and is read with the table's names.
         agrees = all(name in ("", known) for name, known in zip(given, own, strict=False))
         if len(given) >= len(own) or not agrees:
-            raise ValueError(f"it names its own fields, {own}, so it takes no --columns")
+            raise ValueError(f"it names its own fields, {own}, so it takes no `columns=`")
         return column_names.for_table(given, len(own), own), []
     is_table = array.ndim == 2 and array.dtype.kind in "iuf"
     widest = max(len(array), 16, len(given or ())) if is_table else 0  # [3, N] is not points.

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from .. import checks
+from .. import system
 from . import colours, crs, fields
 from .cloud import PointCloud, to_columns
 from .reader import cut_short, rows_of, spans
@@ -28,8 +28,6 @@ class _Field(NamedTuple):
 
 
 class PcdReader(RecordReader):
-    kind = "a whole PCD file"
-
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         with path.open("rb") as stream:
@@ -55,7 +53,7 @@ class PcdReader(RecordReader):
             fits = start + _SIZES.size + stored <= self.size and expanded <= _LZF_RATIO * stored
             if not fits or expanded != count * self.dtype.itemsize:
                 raise cut_short(count)
-            checks.fits_in_memory("its points", 2 * expanded, "save it as binary, not compressed")
+            system.check_memory("its points", 2 * expanded, "save it as binary, not compressed")
 
     def records(self) -> Iterator[tuple[slice, Records]]:
         if not self._is_compressed:
@@ -83,7 +81,7 @@ class PcdReader(RecordReader):
             rest = rest[field.nbytes :]
         return records
 
-    def rewrite(self, stream: BinaryIO, suffix: str, columns: fields.Columns) -> None:
+    def rewrite(self, stream: BinaryIO, columns: fields.Columns) -> None:
         added = _storable(self.added(columns))
         dtype = record_type(unpacked(np.empty(0, self.dtype)) | added)
         entries = self._entries | {"DATA": "ascii" if self.is_text else "binary"}
@@ -91,14 +89,14 @@ class PcdReader(RecordReader):
         self.write_body(stream, columns, dtype)
 
 
-def write(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
+def write(stream: BinaryIO, cloud: PointCloud) -> None:
     """Binary with float32 coordinates, as readers expect, or text if that would move the points.
 
     Open3D's usual reader takes binary float64 for zeros, but reads every digit of text.
     """
     columns = colours.in_one_field(to_columns(cloud))
     columns = fields.renamed(columns, fields.NORMALS, fields.PCL_NORMALS)
-    is_binary = fits_float32(cloud)
+    is_binary = _fits_float32(cloud)
     if is_binary:
         singles = [*fields.AXES, *fields.find_all(columns, fields.PCL_NORMALS)]
         columns |= {name: columns[name].astype(np.float32) for name in singles}
@@ -115,7 +113,12 @@ def write(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
         stream.writelines(f"{' '.join(line)}\n".encode() for line in zip(*cells, strict=True))
 
 
-def fits_float32(cloud: PointCloud) -> bool:
+def write_notices(cloud: PointCloud) -> list[str]:
+    notice = "float32 would move its points, so it is text with float64 coordinates"
+    return [] if _fits_float32(cloud) else [notice]
+
+
+def _fits_float32(cloud: PointCloud) -> bool:
     """Whether it moves no point by over 0.0001, nor in plan by over a millionth of the width.
 
     The second keeps degrees exact, even if the cloud does not say that it is in degrees.

@@ -83,8 +83,6 @@ def _parse(header: list[bytes]) -> tuple[str, list[_Element]]:
 
 
 class PlyReader(RecordReader):
-    kind = "a whole PLY file"
-
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         with path.open("rb") as stream:
@@ -117,7 +115,7 @@ class PlyReader(RecordReader):
             self._skip(stream, element)
         super().check_rest(stream)
 
-    def rewrite(self, stream: BinaryIO, suffix: str, columns: fields.Columns) -> None:
+    def rewrite(self, stream: BinaryIO, columns: fields.Columns) -> None:
         added = _storable({name: columns[name] for name in self.added(columns)})
         header, end = self._header, self._vertex.last_line + 1
         stream.writelines([*header[:end], *_property_lines(added), *header[end:]])
@@ -210,7 +208,7 @@ class PlyReader(RecordReader):
             raise cut_short(element.count, f"{element.name} rows")
 
 
-def write(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
+def write(stream: BinaryIO, cloud: PointCloud) -> None:
     columns = fields.renamed(to_columns(cloud), fields.PCL_NORMALS, fields.NORMALS)
     columns = _storable(fields.flattened(colours.with_depth(columns)))
     stream.write(b"ply\nformat binary_little_endian 1.0\n")

@@ -1,4 +1,4 @@
-"""What each format provides."""
+"""The interfaces that each format implements, and the chunks that its points are read in."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -16,14 +16,16 @@ CHUNK_POINTS = 500_000
 
 
 class Reader(ABC):
-    """A file whose header has been checked. Errors say "it": the caller adds the file's name."""
+    """An open file whose header has been checked.
 
-    kind: str  # what a bad file is not
+    Its errors and notices call the file "it", and the caller puts the file's name before them.
+    """
+
     empty: PointCloud  # the file's fields, their types and its coordinate system, without points
-    bounds: NDArray[np.float64] | None = None  # [2, 3]: the header's corners, unless seen wrong
+    bounds: NDArray[np.float64] | None = None  # [2, 3]: the header's, unless they proved wrong
     notices: Sequence[str] = ()  # what had to be guessed, each as "its columns were taken as ..."
-    count: int | None = None  # of points, if the header tells
-    has_waveforms = False  # inside the file or beside it, which are in no field of its points
+    count: int | None = None  # the number of points, if it is known without reading them
+    has_waveforms = False  # whether it has waveform packets, which a PointCloud cannot hold
 
     def __init__(self, path: Path) -> None:
         self.path, self.size = path, path.stat().st_size
@@ -35,22 +37,21 @@ class Reader(ABC):
 
     @contextmanager
     def decoding_once(self, folder: Path) -> Iterator[None]:
-        """Within this, a format that is slow to decode may keep its points in that folder."""
+        """Lets a format that is slow to decode cache its points in a scratch file in `folder`."""
         yield
 
 
-class Editor(Reader):
-    """A file that can be written again in its own format, with all that it holds."""
+class Editor(ABC):
+    """Writes a copy of a file with some columns changed, and keeps all else that the file holds."""
+
+    empty: PointCloud  # the fields of the original
 
     @abstractmethod
-    def rewrite(self, stream: BinaryIO, suffix: str, columns: fields.Columns) -> None:
-        """The file again, with `columns` in place of the fields so named, or after the last."""
-
-    def check_suffix(self, suffix: str) -> None:
-        """Raises if `rewrite` could not write such a file, whatever the columns."""
+    def rewrite(self, stream: BinaryIO, columns: fields.Columns) -> None:
+        """Writes the copy. Each column replaces the field of its name, or else is appended."""
 
     def sidecars(self, target: Path) -> dict[Path, Path]:
-        """The files that must be written beside a copy, each with the one that it is a copy of."""
+        """The files that must be written beside the copy, each with its original."""
         return {}
 
     def check_column(self, name: str, values: NDArray[Any]) -> None:

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from . import crs, fields
 from .cloud import PointCloud, from_columns
-from .reader import Editor, cut_short, rows_of, spans
+from .reader import Editor, Reader, cut_short, rows_of, spans
 
 Records = NDArray[np.void]  # a structured array [N]
 PADDING = " "  # starts the name of a field that holds nothing
 _FILLER = b" \t\r\n\0\x1a"  # what may follow the last point
 
 
-class RecordReader(Editor):
+class RecordReader(Reader, Editor):
     count: int
 
     def locate(self, dtype: np.dtype[np.void], count: int, start: int, is_text: bool) -> None:

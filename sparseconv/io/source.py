@@ -11,15 +11,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .. import checks
+from .. import system
 from ..notices import notice
 from . import fields, kitti
 from .cloud import PointCloud, concatenated
-from .e57 import E57Reader
 from .errors import explained
-from .formats import encode, format_of, suffix_of, write, writer_of, writing_all
+from .files import writing_all
+from .formats import FORMATS, Format, format_of, is_cloud, is_label_file, suffix_of, writer_of
+from .las.editor import LasEditor
+from .las.output import Container
 from .las.reader import LasReader
-from .reader import Editor, Reader, rows_of, spans
+from .reader import Editor, Reader, rows_of
+from .writing import encode, write
 
 if TYPE_CHECKING:
     from pyproj import CRS
@@ -40,41 +43,38 @@ def read(path: str | os.PathLike[str], *, columns: Sequence[str] | None = None) 
 def open_cloud(path: Path, columns: Sequence[str] | None = None) -> "Source":
     """Checks as much of the file as can be checked without reading it all."""
     path.open("rb").close()  # A missing file is reported as that, whatever its suffix.
-    reader, _, takes_columns = format_of(path)
-    if columns is not None and not takes_columns:
+    format = format_of(path)
+    if columns is not None and not format.takes_columns:
         raise ValueError(f"{path} names its own fields, so it takes no names for columns")
-    with explained(f"{path} is not {reader.kind}"):
-        return Source(reader(path, columns) if takes_columns else reader(path))  # type: ignore[call-arg]
+    assert format.reader is not None
+    with explained(f"{path} is not {format.description}"):
+        return Source(format, format.reader(path, *([columns] if format.takes_columns else [])))
 
 
 def output_name(path: Path) -> str:
-    """What a file's labelled copy is called."""
-    other = {".bin": ".label", ".e57": ".laz"}.get(path.suffix.lower())
-    return path.stem + other if other else path.name
+    """The name of a file's labelled copy."""
+    suffix = format_of(path).copy_suffix if is_cloud(path) else None
+    return path.stem + suffix if suffix else path.name
 
 
 class Source:
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
-        self.path = reader.path
+    """An open file of any format. Its errors and notices name the file."""
+
+    def __init__(self, format: Format, reader: Reader) -> None:
+        self.format, self._reader, self.path = format, reader, reader.path
         self.empty, self.bounds = reader.empty, reader.bounds
         self.fields = list(reader.empty.attributes)
         self.notices = [f"{self.path}: {remark}" for remark in reader.notices]
         self.has_waveforms = reader.has_waveforms
 
-    def amended(self, crs: "CRS | None", dropped: Collection[str]) -> "Source":
-        """A LAS file, whose LAS copies get that coordinate system and lack those fields."""
-        assert isinstance(self._reader, LasReader)
-        return Source(self._reader.amended(crs, dropped))
-
     def chunks(self) -> Iterator[PointCloud]:
         """The points in the file's order, a part at a time. An empty cloud has no chunks."""
-        with explained(f"{self.path} is not {self._reader.kind}"):
+        with explained(f"{self.path} is not {self.format.description}"):
             for chunk in self._reader.chunks():
                 yield replace(self.empty, points=chunk.points, attributes=chunk.attributes)
 
     def decoding_once(self, folder: Path) -> AbstractContextManager[None]:
-        """For reading the file and then rewriting it. It may use that folder's disk meanwhile."""
+        """Avoids decoding twice to read and then rewrite, with a scratch file in `folder`."""
         return self._reader.decoding_once(folder)
 
     def cloud(self) -> PointCloud:
@@ -89,69 +89,66 @@ class Source:
     def _check_memory(self, count: int) -> None:
         columns = [self.empty.points, *self.empty.attributes.values()]
         size = sum(values.itemsize * int(np.prod(values.shape[1:])) for values in columns)
-        checks.fits_in_memory(f"{count:,} points of {self.path}", count * size, "split it")
+        system.check_memory(f"{count:,} points of {self.path}", count * size, "split it")
 
     def label_field(self, name: str | None) -> str:
         """The field that predictions go in, which the file may not have yet."""
         with explained(str(self.path)):
             if name is not None:
                 return fields.find(self.fields, name) or name
-            if isinstance(self._reader, LasReader | E57Reader):
-                return "classification"
+            if self.format.label_field:
+                return self.format.label_field
             found = fields.label_fields(self.fields) or ["label"]
             if len(found) > 1:
                 raise ValueError(f"the label field could be any of {found}; name it")
             return found[0]
 
     def check_output(self, target: Path, extremes: fields.Columns) -> None:
-        """Raises if `rewrite` could not write columns whose hardest values are these, one each."""
-        is_labels = target.suffix.lower() == ".label"
-        if not is_labels:
+        """Raises if `rewrite` could not write columns with these extreme values, one in each."""
+        if not is_label_file(target):
             writer_of(target)
-        editor = self._editor(target)
+        context = f"cannot write {target} from {self.path}"
+        with explained(context):
+            editor = self._editor(target)
         first = None
-        if not is_labels and not editor:  # The output will be made from the whole cloud.
+        if not editor:  # The output will be made from the whole cloud.
             self._check_memory(self._reader.count or 0)
             first = next(self.chunks(), self.empty)
-        with explained(f"cannot write {target} from {self.path}"):
-            extremes = self._spelt(extremes)
+        with explained(context):
+            extremes = self._renamed(extremes)
+            FORMATS[suffix_of(target)].check_new_columns(extremes)
             if editor:
-                editor.check_suffix(suffix_of(target))
                 editor.sidecars(target)
                 for name, value in extremes.items():
                     editor.check_column(name, value)
-            if is_labels or target.suffix.lower() == ".bin":
-                codes, *others = extremes.values()
-                if others:
-                    raise ValueError("KITTI's files hold classes, and no other new field")
-                kitti.write_labels(io.BytesIO(), {"label": codes})
-            if first:  # A trial, on a few points.
+            if first:  # Try the writer on a few points.
                 rows = slice(1000)
                 few = PointCloud(first.points[rows], rows_of(first.attributes, rows), first.crs)
                 columns = {name: v.repeat(len(few.points)) for name, v in extremes.items()}
                 encode(io.BytesIO(), target, _updated(few, columns))
 
-    def rewrite(self, target: Path, columns: fields.Columns) -> None:
-        """Writes the file again as `target`, with `columns` replaced or added."""
-        suffix, editor = suffix_of(target), self._editor(target)
+    def rewrite(
+        self,
+        target: Path,
+        columns: fields.Columns,
+        crs: "CRS | None" = None,
+        dropped: Collection[str] = (),
+    ) -> None:
+        """Writes the file again as `target`, with `columns` replaced or added.
+
+        A copy from LAS to LAS can also be given a new `crs`, and lack the `dropped` fields.
+        """
         with explained(f"cannot write {target} from {self.path}"):
-            columns = self._spelt(columns)
+            columns = self._renamed(columns)
             counts = {len(values) for values in columns.values()}
             if len(counts) > 1 or (counts and self._reader.count not in (None, *counts)):
                 raise ValueError(f"the columns have {sorted(counts)} rows, not one for each point")
-            if suffix == ".label":
-                codes = next(values for values in columns.values() if values.dtype.kind in "iu")
-                with writing_all([target]) as (stream,):
-                    for rows in spans(len(codes)):
-                        kitti.write_labels(stream, {"label": codes[rows]})
-                return
-            if editor:
-                editor.check_suffix(suffix)
+            if editor := self._editor(target, crs, dropped):
                 for name, values in columns.items():
                     editor.check_column(name, values[:0])
                 sidecars = editor.sidecars(target)
                 with writing_all([target, *sidecars]) as (stream, *others):
-                    editor.rewrite(stream, suffix, columns)
+                    editor.rewrite(stream, columns)
                     for other, original in zip(others, sidecars.values(), strict=True):
                         with original.open("rb") as packets:
                             shutil.copyfileobj(packets, other)
@@ -161,14 +158,24 @@ class Source:
         if self.has_waveforms:
             notice(f"{target}: its format cannot hold the waveforms of {self.path}")
 
-    def _editor(self, target: Path) -> Editor | None:
-        """The reader, if the target is in its format. A CSV file is not a PTS file."""
-        suffixes = {self.path.suffix.lower(), target.suffix.lower()}
-        is_same = len(suffixes) == 1 or suffixes == {".las", ".laz"}
-        return self._reader if is_same and isinstance(self._reader, Editor) else None
+    def _editor(
+        self, target: Path, crs: "CRS | None" = None, dropped: Collection[str] = ()
+    ) -> Editor | None:
+        """What writes `target` a chunk at a time, or None if the whole cloud must be converted."""
+        reader, format = self._reader, FORMATS.get(suffix_of(target))
+        if isinstance(reader, LasReader) and format and format.container:
+            # Some COPC files are named as plain LAZ, and their copies of that name stay COPC.
+            is_unmarked = reader.tree and self.format.container is not Container.COPC
+            stays_copc = is_unmarked and format.container is Container.LAZ
+            container = Container.COPC if stays_copc else format.container
+            return LasEditor(reader, container, crs, dropped)
+        assert crs is None and not dropped
+        if is_label_file(target):
+            return kitti.LabelEditor()
+        return reader if format is self.format and isinstance(reader, Editor) else None
 
-    def _spelt(self, columns: fields.Columns) -> fields.Columns:
-        """Under the file's own names for them."""
+    def _renamed(self, columns: fields.Columns) -> fields.Columns:
+        """The columns under the file's own spelling of their names."""
         names = [fields.find(self.fields, name) or name for name in columns]
         fields.check_distinct(names)
         for name in set(names) - set(self.fields):

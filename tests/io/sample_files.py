@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import sparseconv as sc
-from sparseconv.io import files
+from sparseconv.io import formats
 
 COUNT = 40
-SUFFIXES = [suffix for suffix in files.SUFFIXES if suffix not in (".bin", ".e57")]
+SUFFIXES = [suffix for suffix in formats.SUFFIXES if suffix not in (".bin", ".e57")]
 CODES = (np.arange(COUNT) % 5 + 2).astype(np.uint16)
 CONFIDENCE = np.linspace(0, 1, COUNT, dtype=np.float32)
 

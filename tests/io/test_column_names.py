@@ -67,8 +67,8 @@ def test_a_labelled_copy_is_read_with_the_same_names(tmp_path, name, first, new)
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        (["id", "y", "x", "z"], "5 columns, but --columns names 4|not rows of 4"),
-        (["id", "y", "x", "z", "_", "_"], "5 columns, but --columns names 6|not rows of 6"),
+        (["id", "y", "x", "z"], "5 columns, but `columns=` names 4|not rows of 4"),
+        (["id", "y", "x", "z", "_", "_"], "5 columns, but `columns=` names 6|not rows of 6"),
         (["X", "y", "x", "z", "code"], "two fields are named 'x'"),
         (["id", "y", "x", "_", "code"], "must name x, y and z"),
         (["=1", "y", "x", "z", "code"], "field name '=1'"),
@@ -102,7 +102,7 @@ def test_a_skipped_column_may_hold_anything(tmp_path, cell):
 def test_a_point_number_is_not_x(tmp_path, name):
     source = open_cloud(table_file(tmp_path, name))
     assert np.array_equal(source.cloud().points, TABLE[:, 1:4])
-    assert "taken as id,x,y,z,column_5; --columns" in source.notices[0]
+    assert "taken as id,x,y,z,column_5; `columns=`" in source.notices[0]
 
 
 def test_a_raster_whose_x_counts_is_read(tmp_path):
@@ -121,7 +121,7 @@ def test_surveyors_files(data):
         ("seven_columns.pts", ["_", "_", "_"], [1, 1, 8]),
     ]:
         guessed = open_cloud(data / "faults" / name)
-        assert "blue" not in guessed.fields and "--columns" in guessed.notices[0]
+        assert "blue" not in guessed.fields and "`columns=`" in guessed.notices[0]
         cloud = sc.io.read(guessed.path, columns=["x", "y", "z", *between, "class"])
         assert cloud.points[0].tolist() == first and cloud.labels().tolist() == labels
 
@@ -141,7 +141,7 @@ def test_surveyors_files(data):
 )
 def test_a_guess_is_reported(tmp_path, name, text, guess):
     (path := tmp_path / name).write_text(text)
-    notice = f"{path}: its columns were taken as x,y,z,{guess}; --columns names them"
+    notice = f"{path}: its columns were taken as x,y,z,{guess}; `columns=` names them"
     assert open_cloud(path).notices == ([notice] if guess else [])
 
 

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import uuid
+from pathlib import Path
 
 import laspy
 import numpy as np
@@ -13,6 +14,7 @@ from platforms import make_link
 from sample_files import random_las, saved, survey
 
 import sparseconv as sc
+from sparseconv.cli import console
 from sparseconv.io.formats import WRITTEN_SUFFIXES
 
 
@@ -262,3 +264,15 @@ def test_a_folder_that_cannot_be_searched_stops_only_its_own_files(convert, tmp_
     status, said = convert("in --recursive --to ply --out out")
     assert status == 1 and "Permission denied" in said
     assert (tmp_path / "out/open/a.ply").exists()
+
+
+def test_the_command_names_a_flag_where_python_names_an_argument(convert, caplog):
+    Path("a.xyz").write_text("1.5 2.5 3.5 4\n")
+    assert "--columns names them" in convert("a.xyz --out a.ply")[1]
+    assert "but --columns names 3" in convert("a.xyz --columns x,y,z --out b.ply")[1]
+    with console.naming_flags():
+        sc.io.read("a.xyz")
+    sc.io.read("a.xyz")
+    in_command, in_python = caplog.messages
+    assert in_command.endswith("; --columns names them")
+    assert in_python.endswith("; `columns=` names them")

@@ -9,7 +9,7 @@ from pye57 import E57, libe57
 from sample_files import refused, saved
 
 import sparseconv as sc
-from sparseconv import checks
+from sparseconv import system
 from sparseconv.io.source import open_cloud, output_name
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
@@ -88,8 +88,8 @@ def test_the_labelled_copy_is_laz(path):
 def test_a_copy_too_large_for_memory_is_refused_beforehand(tmp_path, monkeypatch):
     with E57(str(path := tmp_path / "a.e57"), "w") as e57:
         add_scan(e57, {f"cartesian{axis}": STEPS for axis in "XYZ"})
-    monkeypatch.setattr(checks, "_TRIVIAL_BYTES", 0)
-    monkeypatch.setattr(checks.system, "memory_limit", lambda: 1000)
+    monkeypatch.setattr(system, "TRIVIAL_BYTES", 0)
+    monkeypatch.setattr(system, "memory_limit", lambda: 1000)
     refused(path, "split it", lambda path: open_cloud(path).check_output(tmp_path / "a.laz", {}))
 
 

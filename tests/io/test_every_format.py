@@ -19,7 +19,7 @@ from sample_files import (
 )
 
 import sparseconv as sc
-from sparseconv.io import files, formats, reader
+from sparseconv.io import reader
 from sparseconv.io.source import open_cloud
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
@@ -37,7 +37,7 @@ def test_what_is_written_is_read_in_chunks(tmp_path, suffix):
         sc.io.write(path, survey(1))
     sc.io.write(path, survey(1), overwrite=True)
     assert_holds(path, survey(1))
-    assert list(tmp_path.iterdir()) == [path] and set(formats.FORMATS) == set(files.SUFFIXES)
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_other_libraries_read_what_is_written(tmp_path):

@@ -8,6 +8,7 @@ import pytest
 from platforms import IS_WINDOWS
 
 from sparseconv.io import files
+from sparseconv.io.search import find_clouds
 
 posix = pytest.mark.skipif(IS_WINDOWS, reason="Windows has other links, pipes and limits on names")
 
@@ -24,9 +25,7 @@ def test_finding_clouds(tmp_path, present, found):
     for name in present.split():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    assert list(files.find_clouds([tmp_path, tmp_path])) == [
-        tmp_path / name for name in found.split()
-    ]
+    assert list(find_clouds([tmp_path, tmp_path])) == [tmp_path / name for name in found.split()]
 
 
 def test_replacing_takes_over_from_a_killed_run_but_not_from_a_live_one(tmp_path):
@@ -45,7 +44,7 @@ def test_replacing_takes_over_from_a_killed_run_but_not_from_a_live_one(tmp_path
 def found_in(*paths, **options):
     """The names of the clouds, and all that was said of the others."""
     lines = []
-    names = files.find_clouds(paths, tell=lines.append, **options)
+    names = find_clouds(paths, tell=lines.append, **options)
     return sorted(name.as_posix() for name in names.values()), "\n".join(lines)
 
 
@@ -87,7 +86,7 @@ def test_only_the_folder_of_outputs_itself_is_left_unsearched(tmp_path):
     touch(tmp_path, "in/a.csv", "in/out/a.laz", "in/out/raw/b.csv")
     (tmp_path / "in/b.csv").symlink_to("out/raw/b.csv")
     names, said = found_in(tmp_path / "in", recursive=True, out=tmp_path / "in/out")
-    assert names == ["a.csv", "b.csv"] and "out: it is the --out folder" in said
+    assert names == ["a.csv", "b.csv"] and "out: it is the `out=` folder" in said
     assert found_in(tmp_path / "in/out", out=tmp_path / "in/out")[0] == ["a.laz"]
 
 

@@ -57,7 +57,7 @@ def test_other_widths_are_never_read_as_four(tmp_path, count, extras):
     names = ["x", "y", "z", *extras.split()]
     (scan := scan_with(names[3:], count)).tofile(path := tmp_path / "a.bin")
     for columns in None, ["x", "y", "z", "_"]:
-        message = f"seems to have {len(names)} float32 .*--columns"
+        message = f"seems to have {len(names)} float32 .*`columns=`"
         refused(path, message, lambda path, columns=columns: sc.io.read(path, columns=columns))
     cloud = sc.io.read(path, columns=names)
     assert np.array_equal(np.column_stack([cloud.points, *cloud.attributes.values()]), scan)
@@ -76,7 +76,7 @@ def test_four_floats_are_read_whatever_else_divides_them(tmp_path, count, fourth
 def test_numbers_that_do_not_show_their_width_are_a_guess(tmp_path, width):
     scan = np.random.default_rng(0).random((300, width), "f4")
     scan.tofile(path := tmp_path / "a.bin")
-    guess = f"{path}: its columns were taken as x,y,z,intensity; --columns names them"
+    guess = f"{path}: its columns were taken as x,y,z,intensity; `columns=` names them"
     assert open_cloud(path).notices == [guess]
     named = open_cloud(path, ["x", "y", "z"] + ["_"] * (width - 3))
     assert np.array_equal(named.cloud().points, scan[:, :3]) and not named.notices

@@ -7,14 +7,13 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from ... import checks
+from ... import system
 from ..records import Records
 from . import laz, laz_writer, octree
-from .header import ADJUSTED_TIME_OFFSET, EVLR_HEAD, HEADER_SIZES, OFFSET_TIME, Parts, Record
+from .header import ADJUSTED_TIME_OFFSET, EVLR_HEAD, HEADER_SIZES, OFFSET_TIME, Header, Vlr
 from .octree import Cube, Key
-from .statistics import Totals
+from .statistics import Statistics
 
-SUFFIX = ".copc.laz"
 POINT_FORMATS = (6, 7, 8)
 _INFO, _INDEX = (b"copc", 1), (b"copc", 1000)
 RECORDS = (_INFO, _INDEX, (b"copc", 10000))  # The last is an old one, of each field's range.
@@ -31,10 +30,10 @@ class Tree(NamedTuple):
     counts: list[int]  # of their points
 
 
-def tree_of(parts: Parts, chunk_counts: list[int], count: int) -> Tree | None:
+def tree_of(header: Header, chunk_counts: list[int], count: int) -> Tree | None:
     """A file's own octree, if it has one that agrees with its chunks."""
-    info, index = parts.find(_INFO) or b"", parts.find(_INDEX) or b""
-    if len(info) != _INFO_LAYOUT.size or parts.point_layout()[0] not in POINT_FORMATS:
+    info, index = header.find(_INFO) or b"", header.find(_INDEX) or b""
+    if len(info) != _INFO_LAYOUT.size or header.point_layout()[0] not in POINT_FORMATS:
         return None
     entries = np.frombuffer(index, _ENTRY, len(index) // _ENTRY.itemsize)
     entries = np.sort(entries[entries["count"] > 0], order="start")
@@ -48,39 +47,39 @@ def tree_of(parts: Parts, chunk_counts: list[int], count: int) -> Tree | None:
 def check_memory(count: int, point_size: int) -> None:
     """A new octree is built with every point in memory."""
     size = count * (2 * point_size + _SORTING_BYTES)
-    checks.fits_in_memory(f"sorting {count:,} points for COPC", size, "write plain .laz")
+    system.check_memory(f"sorting {count:,} points for COPC", size, "write plain .laz")
 
 
-def write_unsorted(stream: BinaryIO, parts: Parts, batches: Iterable[Records]) -> None:
+def write_unsorted(stream: BinaryIO, header: Header, batches: Iterable[Records]) -> None:
     """Sorts the records into a new octree."""
     records = np.concatenate(list(batches) or [np.empty(0, [(axis, "i4") for axis in "XYZ"])])
-    points = parts.coordinates(np.stack([records[axis] for axis in "XYZ"], axis=1))
+    points = header.coordinates(np.stack([records[axis] for axis in "XYZ"], axis=1))
     cube = octree.cube_around(points)
     nodes = list(octree.split(points, cube))
-    write(stream, parts, cube, [key for key, _ in nodes], (records[rows] for _, rows in nodes))
+    write(stream, header, cube, [key for key, _ in nodes], (records[rows] for _, rows in nodes))
 
 
 def write(
-    stream: BinaryIO, parts: Parts, cube: Cube, keys: list[Key], nodes: Iterable[Records]
+    stream: BinaryIO, header: Header, cube: Cube, keys: list[Key], nodes: Iterable[Records]
 ) -> None:
     """Of point format 6, 7 or 8, with some points for each key. It holds one node at a time."""
     # COPC is LAS 1.4, which has no GPS time offset but that of adjusted standard time.
-    if (offset := parts.time_offset()) is not None and offset != ADJUSTED_TIME_OFFSET:
+    if (offset := header.time_offset()) is not None and offset != ADJUSTED_TIME_OFFSET:
         nodes = (_later(records, offset - ADJUSTED_TIME_OFFSET) for records in nodes)
-    parts.set("encoding", parts.get("encoding") & ~OFFSET_TIME)
-    parts.set_version(4)
-    del parts.header[HEADER_SIZES[4] :]  # Readers look for the first record just there.
-    parts.remove((*RECORDS, laz.RECORD))
-    parts.vlrs.insert(0, Record(*_INFO, bytes(_INFO_LAYOUT.size), b"COPC info"))
+    header.set("encoding", header.get("encoding") & ~OFFSET_TIME)
+    header.set_version(4)
+    del header.block[HEADER_SIZES[4] :]  # Readers look for the first record just there.
+    header.remove((*RECORDS, laz.RECORD))
+    header.vlrs.insert(0, Vlr(*_INFO, bytes(_INFO_LAYOUT.size), b"COPC info"))
 
-    totals = Totals(parts)
-    chunks = laz_writer.write(stream, parts, totals.counting(nodes), chunk_each=True)
-    totals.store(steps=0)
+    statistics = Statistics(header)
+    chunks = laz_writer.write(stream, header, statistics.counting(nodes), chunk_each=True)
+    statistics.store(steps=0)
     index, index_start = _index(keys, chunks), stream.seek(0, io.SEEK_END) + EVLR_HEAD.size
-    info = _INFO_LAYOUT.pack(*cube, index_start, len(index), *totals.time_range())
-    parts.vlrs[0] = parts.vlrs[0]._replace(data=info)
-    parts.evlrs.insert(0, Record(*_INDEX, index, b"COPC hierarchy"))
-    parts.finish(stream)
+    info = _INFO_LAYOUT.pack(*cube, index_start, len(index), *statistics.time_range())
+    header.vlrs[0] = header.vlrs[0]._replace(data=info)
+    header.evlrs.insert(0, Vlr(*_INDEX, index, b"COPC hierarchy"))
+    header.finish(stream)
 
 
 def _later(records: Records, seconds: int) -> Records:

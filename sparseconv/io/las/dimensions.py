@@ -6,22 +6,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import fields
-from .header import Parts
+from .header import Header
 
 OVERLAP = 12  # the class that point formats from 6 on have a flag for
 _SCAN_ANGLE_STEP = 0.006  # degrees
 
 
-def as_points(records: NDArray[Any], point_format: Any, parts: Parts) -> Any:
+def as_points(records: NDArray[Any], point_format: Any, header: Header) -> Any:
     """laspy's view of some records, or of their bytes."""
     import laspy
 
-    scaling = np.array(parts.get("scales")), np.array(parts.get("offsets"))
+    scaling = np.array(header.get("scales")), np.array(header.get("offsets"))
     return laspy.ScaleAwarePointRecord(records.view(point_format.dtype()), point_format, *scaling)
 
 
-def new_points(count: int, point_format: Any, parts: Parts) -> Any:
-    return as_points(np.zeros(count, point_format.dtype()), point_format, parts)
+def new_points(count: int, point_format: Any, header: Header) -> Any:
+    return as_points(np.zeros(count, point_format.dtype()), point_format, header)
 
 
 def holds(dimension: Any, values: NDArray[Any]) -> bool:

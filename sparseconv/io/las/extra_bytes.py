@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import fields
-from .header import Parts, Record, text_of
+from .header import Header, Vlr, text_of
 
 RECORD = (b"LASF_Spec", 4)
 _UNDESCRIBED = "ExtraBytes"  # laspy's name for bytes that have no descriptor
@@ -17,38 +17,38 @@ _DESCRIPTOR_SIZE, _NAME_SIZE, _LAST_TYPE = 192, 32, 30
 Descriptor = Any  # laspy's ExtraBytesStruct
 
 
-def repair(parts: Parts) -> list[str]:
+def repair(header: Header) -> list[str]:
     """Leaves one record, whose descriptors fit the points and have usable names. Returns notices.
 
     Some programs add a record for each field that they add, though most read only the first VLR.
     A record that repeats a name of an earlier one is a duplicate.
     """
     found: list[Descriptor] = []
-    for record in parts.vlrs + parts.evlrs:
+    for record in header.vlrs + header.evlrs:
         more = _parsed(bytes(record.data)) if record.kind == RECORD else []
         if not {each.name for each in more} & {each.name for each in found}:
             found += more
-    kept, room = [], parts.point_layout()[1]
+    kept, room = [], header.point_layout()[1]
     for each in found:  # After a field of unknown size, no other can be placed.
         if each.data_type > _LAST_TYPE or (room := room - _size(each)) < 0:
             break
         kept += [each] if _size(each) else []
-    names = _distinct(parts, [text_of(each.name) or "unnamed" for each in kept])
+    names = _distinct(header, [text_of(each.name) or "unnamed" for each in kept])
     for each, name in zip(kept, names, strict=True):
         each.name = name.encode()[:_NAME_SIZE].decode(errors="ignore").encode()
         each.description = text_of(each.description).encode()
-    _store(parts, kept)
+    _store(header, kept)
     if len(kept) == len(found):
         return []
     return [f"{len(found) - len(kept)} of the extra fields that it describes are not in its points"]
 
 
-def point_format_of(parts: Parts) -> Any:
-    """laspy's, with the extra fields of parts that have been repaired."""
+def point_format_of(header: Header) -> Any:
+    """laspy's, with the extra fields of a header that has been repaired."""
     import laspy
 
-    point_format, descriptors = laspy.PointFormat(parts.point_layout()[0]), _descriptors(parts)
-    *names, spare_name = _distinct(parts, [*(text_of(d.name) for d in descriptors), _UNDESCRIBED])
+    point_format, descriptors = laspy.PointFormat(header.point_layout()[0]), _descriptors(header)
+    *names, spare_name = _distinct(header, [*(text_of(d.name) for d in descriptors), _UNDESCRIBED])
     for each, name in zip(descriptors, names, strict=True):
         scaling = {}
         if each.data_type and (each.scale or each.offset):
@@ -58,7 +58,7 @@ def point_format_of(parts: Parts) -> Any:
                 "offsets": each.offset or [0.0] * count,
             }
         point_format.add_extra_dimension(laspy.ExtraBytesParams(name, each.dtype(), **scaling))
-    if spare := parts.get("point_size") - point_format.size:
+    if spare := header.get("point_size") - point_format.size:
         point_format.add_extra_dimension(extra_field(spare_name, _untyped(spare)))
     return point_format
 
@@ -73,39 +73,39 @@ def extra_field(name: str, values: NDArray[Any]) -> Any:
     return laspy.ExtraBytesParams(name, np.dtype((dtype, values.shape[1:])))
 
 
-def remove(parts: Parts, names: Collection[str]) -> None:
+def remove(header: Header, names: Collection[str]) -> None:
     """Takes those of the fields that are extra ones out of the layout of the points."""
-    extra = list(point_format_of(parts).extra_dimensions)
-    pairs = zip(_descriptors(parts), extra, strict=False)  # The last may have no descriptor.
-    _store(parts, [descriptor for descriptor, field in pairs if field.name not in names])
+    extra = list(point_format_of(header).extra_dimensions)
+    pairs = zip(_descriptors(header), extra, strict=False)  # The last may have no descriptor.
+    _store(header, [descriptor for descriptor, field in pairs if field.name not in names])
     size = sum(field.num_bytes for field in extra if field.name not in names)
-    parts.set_point_layout(parts.point_layout()[0], size)
+    header.set_point_layout(header.point_layout()[0], size)
 
 
-def add(parts: Parts, columns: fields.Columns) -> None:
+def add(header: Header, columns: fields.Columns) -> None:
     """Adds fields to the layout of the points, after all that they have."""
     import laspy
 
     if not columns:
         return
-    own = _descriptors(parts)
-    spare = parts.point_layout()[1] - sum(map(_size, own))
+    own = _descriptors(header)
+    spare = header.point_layout()[1] - sum(map(_size, own))
     padding = [  # Bytes that nothing describes now need descriptors, to place what follows them.
         extra_field(f"{_UNDESCRIBED}{at or ''}", _untyped(min(_MOST_UNTYPED_BYTES, spare - at)))
         for at in range(0, spare, _MOST_UNTYPED_BYTES)
     ]
-    header = laspy.LasHeader()
-    header.add_extra_dims([*padding, *(extra_field(n, values) for n, values in columns.items())])
-    new = header.vlrs[-1].extra_bytes_structs
+    scratch = laspy.LasHeader()
+    scratch.add_extra_dims([*padding, *(extra_field(n, values) for n, values in columns.items())])
+    new = scratch.vlrs[-1].extra_bytes_structs
     for each in new:
         if each.data_type:  # It declares no range, since none is known yet.
             each.options &= ~(each.MIN_BIT_MASK | each.MAX_BIT_MASK)
-    _store(parts, own + new)
-    parts.set_point_layout(parts.point_layout()[0], sum(map(_size, own + new)))
+    _store(header, own + new)
+    header.set_point_layout(header.point_layout()[0], sum(map(_size, own + new)))
 
 
-def _descriptors(parts: Parts) -> list[Descriptor]:
-    return _parsed(parts.find(RECORD) or b"")
+def _descriptors(header: Header) -> list[Descriptor]:
+    return _parsed(header.find(RECORD) or b"")
 
 
 def _parsed(data: bytes) -> list[Descriptor]:
@@ -115,24 +115,24 @@ def _parsed(data: bytes) -> list[Descriptor]:
     return [ExtraBytesStruct.from_buffer_copy(data, start) for start in starts]
 
 
-def _store(parts: Parts, descriptors: list[Descriptor]) -> None:
+def _store(header: Header, descriptors: list[Descriptor]) -> None:
     """As one VLR, in the place of the first that held some."""
-    place = next((n for n, r in enumerate(parts.vlrs) if r.kind == RECORD), len(parts.vlrs))
-    old = [*parts.vlrs, Record(*RECORD, b"", b"Extra Bytes Record")][place]
-    parts.remove([RECORD])
+    place = next((n for n, r in enumerate(header.vlrs) if r.kind == RECORD), len(header.vlrs))
+    old = [*header.vlrs, Vlr(*RECORD, b"", b"Extra Bytes Record")][place]
+    header.remove([RECORD])
     if descriptors:
-        parts.vlrs.insert(place, old._replace(data=b"".join(map(bytes, descriptors))))
+        header.vlrs.insert(place, old._replace(data=b"".join(map(bytes, descriptors))))
 
 
 def _size(descriptor: Descriptor) -> int:
     return descriptor.dtype().itemsize
 
 
-def _distinct(parts: Parts, names: list[str]) -> list[str]:
+def _distinct(header: Header, names: list[str]) -> list[str]:
     """The names, numbered where they repeat each other or a standard field's."""
     import laspy
 
-    standard = laspy.PointFormat(parts.point_layout()[0])
+    standard = laspy.PointFormat(header.point_layout()[0])
     taken = list({*fields.AXES, *standard.dimension_names, *standard.dtype().names})
     return fields.made_distinct(taken + names)[len(taken) :]
 

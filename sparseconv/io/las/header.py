@@ -44,7 +44,7 @@ ADJUSTED_TIME_OFFSET = 10**9  # Adjusted standard GPS time is GPS time less so m
 VLR_HEAD, EVLR_HEAD = struct.Struct("<H16sHH32s"), struct.Struct("<H16sHQ32s")
 
 
-class Record(NamedTuple):
+class Vlr(NamedTuple):
     """A variable-length record: a VLR before the points, or an EVLR after them."""
 
     user: bytes
@@ -64,24 +64,24 @@ class Record(NamedTuple):
 
 
 @dataclass
-class Parts:
-    header: bytearray
-    vlrs: list[Record]
+class Header:
+    block: bytearray  # the public header block
+    vlrs: list[Vlr]
     gap: bytes  # between the VLRs and the points
-    evlrs: list[Record]
-    waveforms: Record | None = None  # the EVLR of waveform packets, which is not among `evlrs`
+    evlrs: list[Vlr]
+    waveforms: Vlr | None = None  # the EVLR of waveform packets, which is not among `evlrs`
 
     def get(self, field: str) -> Any:
         """A field that the header's version lacks is zero."""
         at, layout = _FIELDS[field]
-        values = struct.unpack_from(layout, self.header if self._has(field) else bytes(400), at)
+        values = struct.unpack_from(layout, self.block if self._has(field) else bytes(400), at)
         return values if len(values) > 1 else values[0]
 
     def set(self, field: str, *values: float) -> None:
         """A field that the header's version lacks is left out."""
         at, layout = _FIELDS[field]
         if self._has(field):
-            struct.pack_into(layout, self.header, at, *values)
+            struct.pack_into(layout, self.block, at, *values)
 
     def _has(self, field: str) -> bool:
         at = _FIELDS[field][0]
@@ -90,7 +90,7 @@ class Parts:
     def set_version(self, minor: int) -> None:
         """Fields that the header gains are zero."""
         old, new = HEADER_SIZES[self.get("minor_version")], HEADER_SIZES[minor]
-        self.header[:old] = self.header[: min(old, new)].ljust(new, b"\0")
+        self.block[:old] = self.block[: min(old, new)].ljust(new, b"\0")
         self.set("minor_version", minor)
 
     def set_counts(self, counts: Sequence[int]) -> None:
@@ -140,10 +140,10 @@ class Parts:
     def start(self) -> bytes:
         """All that comes before the points, with the header brought up to date."""
         rest = b"".join(record.head(VLR_HEAD) + record.data for record in self.vlrs) + self.gap
-        self.set("header_size", len(self.header))
+        self.set("header_size", len(self.block))
         self.set("vlr_count", len(self.vlrs))
-        self.set("points_start", len(self.header) + len(rest))
-        return bytes(self.header) + rest
+        self.set("points_start", len(self.block) + len(rest))
+        return bytes(self.block) + rest
 
     def finish(self, stream: BinaryIO) -> None:
         """Writes the EVLRs after the points, then the start again, which says where they are."""
@@ -160,14 +160,14 @@ class Parts:
         stream.write(self.start())
 
 
-def new_parts(point_format: int, extra_size: int = 0) -> Parts:
+def new_header(point_format: int, extra_size: int = 0) -> Header:
     """Of a LAS 1.4 file with no points and no records."""
     import laspy
 
     laspy.LasHeader(point_format=point_format, version="1.4").write_to(stream := io.BytesIO())
-    parts = Parts(bytearray(stream.getvalue()), [], b"", [])
-    parts.set_point_layout(point_format, extra_size)
-    return parts
+    header = Header(bytearray(stream.getvalue()), [], b"", [])
+    header.set_point_layout(point_format, extra_size)
+    return header
 
 
 def text_of(field: bytes) -> str:

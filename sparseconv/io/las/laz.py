@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..reader import cut_short, spans
-from .header import COMPRESSED, VLR_HEAD, Parts, Record
+from .header import COMPRESSED, VLR_HEAD, Header, Vlr
 
 RECORD = (b"laszip encoded", 22204)  # says how the points are compressed
 _CHUNK_SIZE, _VARIABLE = slice(12, 16), b"\xff" * 4  # in that record
@@ -40,17 +40,17 @@ class Chunk(NamedTuple):
     points: int  # the most that it holds
 
 
-def chunks_in(content: memoryview, parts: Parts, count: int) -> tuple[list[Chunk], range]:
+def chunks_in(content: memoryview, header: Header, count: int) -> tuple[list[Chunk], range]:
     """A file's chunks, and the places where their table may end.
 
     All is checked here, since lazrs allocates what a file says, and aborts if it cannot.
     """
     import lazrs
 
-    start, size = parts.get("points_start"), parts.get("point_size")
+    start, size = header.get("points_start"), header.get("point_size")
     if not count and len(content) - start <= _EMPTY_SIZE:
         return [], range(start, len(content) + 1)
-    record, layers = _record(parts), _layer_count(parts)
+    record, layers = _record(header), _layer_count(header)
     if record[0] == _POINTWISE:
         return [Chunk(start, None, count)], range(len(content), len(content) + 1)
 
@@ -84,7 +84,7 @@ def chunks_in(content: memoryview, parts: Parts, count: int) -> tuple[list[Chunk
 
 
 def point_count(
-    content: memoryview, parts: Parts, chunks: list[Chunk], claims: Sequence[int]
+    content: memoryview, header: Header, chunks: list[Chunk], claims: Sequence[int]
 ) -> int:
     """What the chunks hold, given the header's count and then those that its other fields imply."""
     filled, declared = [chunk for chunk in chunks if chunk.points], claims[0]
@@ -93,7 +93,7 @@ def point_count(
         raise ValueError("its header counts no points, but compressed ones follow")
     if room < declared and (is_confirmed or not filled):
         raise cut_short(declared)
-    has_counts = _layer_count(parts) or (filled and _record(parts)[_CHUNK_SIZE] == _VARIABLE)
+    has_counts = _layer_count(header) or (filled and _record(header)[_CHUNK_SIZE] == _VARIABLE)
     if not filled or has_counts or filled[0].length is None:
         return room
     last = filled[-1]
@@ -103,26 +103,26 @@ def point_count(
 
     # Nothing else tells what the last chunk holds, but the right count takes just its bytes.
     for count in (claim - before for claim in claims if before < claim <= room):
-        if _decoded(data, parts, count) and not _decoded(data[:-1], parts, count):
+        if _decoded(data, header, count) and not _decoded(data[:-1], header, count):
             return before + count
     counts = range(min(last.points, _MOST_SEARCHED) + 1)
-    first = bisect_left(counts, True, key=lambda n: _decoded(data[:-1], parts, n) is None)
-    end = bisect_left(counts, True, first, key=lambda n: _decoded(data, parts, n) is None)
-    exact = [n for n in counts[first:end][:_TRIALS] if _is_encoding(data, parts, n)]
+    first = bisect_left(counts, True, key=lambda n: _decoded(data[:-1], header, n) is None)
+    end = bisect_left(counts, True, first, key=lambda n: _decoded(data, header, n) is None)
+    exact = [n for n in counts[first:end][:_TRIALS] if _is_encoding(data, header, n)]
     if len(exact) != 1 or end - first > _TRIALS:
         raise ValueError(f"its chunks do not hold the {declared:,} points that its header counts")
     return before + exact[0]
 
 
-def _decoded(data: memoryview, parts: Parts, count: int) -> bytearray | None:
+def _decoded(data: memoryview, header: Header, count: int) -> bytearray | None:
     """The first points of a chunk that has no layers, or None if its bytes end before them."""
     import lazrs
 
-    record, records = bytes([_POINTWISE]) + _record(parts)[1:], bytearray()
+    record, records = bytes([_POINTWISE]) + _record(header)[1:], bytearray()
     try:
         decoder = lazrs.LasZipDecompressor(io.BytesIO(data), record)
         for rows in spans(count):
-            more = bytearray((rows.stop - rows.start) * parts.get("point_size"))
+            more = bytearray((rows.stop - rows.start) * header.get("point_size"))
             decoder.decompress_many(more)
             records += more
     except lazrs.LazrsError:
@@ -130,27 +130,27 @@ def _decoded(data: memoryview, parts: Parts, count: int) -> bytearray | None:
     return records
 
 
-def _is_encoding(data: memoryview, parts: Parts, count: int) -> bool:
-    records = np.frombuffer(_decoded(data, parts, count) or b"", np.uint8)
-    return _encoded(_record(parts), count, [records]) == data
+def _is_encoding(data: memoryview, header: Header, count: int) -> bool:
+    records = np.frombuffer(_decoded(data, header, count) or b"", np.uint8)
+    return _encoded(_record(header), count, [records]) == data
 
 
-def decoder(stream: BinaryIO, parts: Parts, chunks: list[Chunk], in_parallel: bool) -> Decode:
+def decoder(stream: BinaryIO, header: Header, chunks: list[Chunk], in_parallel: bool) -> Decode:
     import lazrs
 
-    record = _record(parts)
+    record = _record(header)
     versions = [version for kind, _, version in _items(record) if kind != _OLD_WAVE_PACKET]
     if record[0] == _POINTWISE or not set(versions) <= _LAZRS_VERSIONS:
         import laszip
 
-        return laszip.LasUnZipper(_UnderPlainHeader(stream, parts)).decompress_into
+        return laszip.LasUnZipper(_UnderPlainHeader(stream, header)).decompress_into
     # Threads need room for as many points as a chunk may hold, and one thread does not.
     compression = lazrs.LazVlr(record)
     most = max(chunk.points for chunk in chunks)
     most = most if compression.uses_variable_size_chunks() else compression.chunk_size()
-    is_small = len(chunks) > 1 and most * parts.get("point_size") < 2**27
+    is_small = len(chunks) > 1 and most * header.get("point_size") < 2**27
     is_parallel = in_parallel and is_small and has_threads()
-    stream.seek(parts.get("points_start"))
+    stream.seek(header.get("points_start"))
     kind = lazrs.ParLasZipDecompressor if is_parallel else lazrs.LasZipDecompressor
     return kind(stream, record).decompress_many
 
@@ -158,12 +158,12 @@ def decoder(stream: BinaryIO, parts: Parts, chunks: list[Chunk], in_parallel: bo
 class _UnderPlainHeader:
     """A file as LASzip is shown it: with no record but its own, and no count to find fault with."""
 
-    def __init__(self, stream: BinaryIO, parts: Parts) -> None:
-        record = Record(*RECORD, _record(parts))
-        gap = parts.get("points_start") - len(parts.header) - VLR_HEAD.size - len(record.data)
-        plain = replace(parts, header=parts.header.copy(), vlrs=[record], gap=bytes(gap))
+    def __init__(self, stream: BinaryIO, header: Header) -> None:
+        record = Vlr(*RECORD, _record(header))
+        gap = header.get("points_start") - len(header.block) - VLR_HEAD.size - len(record.data)
+        plain = replace(header, block=header.block.copy(), vlrs=[record], gap=bytes(gap))
         plain.set_counts([0] * 16)
-        plain.set("point_format", parts.point_layout()[0] | COMPRESSED)
+        plain.set("point_format", header.point_layout()[0] | COMPRESSED)
         self._start, self._stream = plain.start(), stream
         stream.seek(0)
 
@@ -184,16 +184,18 @@ def has_threads() -> bool:
     return os.getpid() == _FIRST_PROCESS and multiprocessing.parent_process() is None
 
 
-def is_sound(stored: bytes, count: int, parts: Parts, batches: Iterable[NDArray[np.uint8]]) -> bool:
+def is_sound(
+    stored: bytes, count: int, header: Header, batches: Iterable[NDArray[np.uint8]]
+) -> bool:
     """Whether the `count` points that a chunk gave take the same room when compressed again.
 
     LAZ has no checksum. But damage decodes as other points, which take another length.
     """
-    if not _layer_count(parts):
-        return len(_encoded(_record(parts), count, batches)) == len(stored)
+    if not _layer_count(header):
+        return len(_encoded(_record(header), count, batches)) == len(stored)
     # The lengths of the coordinates' two layers are the same in every version.
-    lengths = slice(parts.get("point_size") + 4, parts.get("point_size") + 12)
-    return _encoded(_usual_record(parts), count, batches)[lengths] == stored[lengths]
+    lengths = slice(header.get("point_size") + 4, header.get("point_size") + 12)
+    return _encoded(_usual_record(header), count, batches)[lengths] == stored[lengths]
 
 
 def _encoded(record: bytes, count: int, batches: Iterable[NDArray[np.uint8]]) -> bytes:
@@ -209,28 +211,28 @@ def _encoded(record: bytes, count: int, batches: Iterable[NDArray[np.uint8]]) ->
     return stream.getvalue()[8 : int.from_bytes(stream.getvalue()[:8], "little")]
 
 
-def _record(parts: Parts) -> bytes:
+def _record(header: Header) -> bytes:
     """The file's own, once it is seen to suit the points."""
-    if not (record := parts.find(RECORD)):
+    if not (record := header.find(RECORD)):
         raise ValueError("its points are compressed, but it has no record that says how")
-    own, usual = ([item[:2] for item in _items(r)] for r in (record, _usual_record(parts)))
-    needs_table = _layer_count(parts) or record[_CHUNK_SIZE] == _VARIABLE
+    own, usual = ([item[:2] for item in _items(r)] for r in (record, _usual_record(header)))
+    needs_table = _layer_count(header) or record[_CHUNK_SIZE] == _VARIABLE
     if own != usual or (needs_table and record[0] == _POINTWISE):
-        point_format = parts.point_layout()[0]
+        point_format = header.point_layout()[0]
         raise ValueError(
             f"its compression is not for its points, which are of format {point_format}"
         )
     return record[: _ITEMS_AT + 2 + len(own) * _ITEM.size]
 
 
-def _usual_record(parts: Parts) -> bytes:
+def _usual_record(header: Header) -> bytes:
     import lazrs
 
-    return lazrs.LazVlr.new_for_compression(*parts.point_layout()).record_data()
+    return lazrs.LazVlr.new_for_compression(*header.point_layout()).record_data()
 
 
-def _layer_count(parts: Parts) -> int:
-    items = _items(_usual_record(parts))
+def _layer_count(header: Header) -> int:
+    items = _items(_usual_record(header))
     return sum(size if kind == _LAYERED_BYTES else _LAYERS.get(kind, 0) for kind, size, _ in items)
 
 

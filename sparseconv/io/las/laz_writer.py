@@ -11,11 +11,11 @@ import numpy as np
 
 from ..records import Records
 from . import laz
-from .header import COMPRESSED, VLR_HEAD, Parts, Record, new_parts
+from .header import COMPRESSED, VLR_HEAD, Header, Vlr, new_header
 
 
 def write(
-    stream: BinaryIO, parts: Parts, batches: Iterable[Records], chunk_each: bool = False
+    stream: BinaryIO, header: Header, batches: Iterable[Records], chunk_each: bool = False
 ) -> list[laz.Chunk]:
     """Writes the start of a file and its points, and returns their chunks.
 
@@ -25,26 +25,26 @@ def write(
     import laspy
     import lazrs
 
-    point_format, extra_size = parts.point_layout()
+    point_format, extra_size = header.point_layout()
     compression = lazrs.LazVlr.new_for_compression(point_format, extra_size, chunk_each)
     # lazrs garbles the wave packets of a scanner with several channels, and gives those of the
     # older formats a version that LASzip refuses.
     by_laszip = laspy.PointFormat(point_format).has_waveform_packet
     if by_laszip:
-        empty, start = _by_laszip(parts, b"")
+        empty, start = _by_laszip(header, b"")
         compression = lazrs.LazVlr(
-            empty[len(new_parts(point_format).header) + VLR_HEAD.size : start]
+            empty[len(new_header(point_format).block) + VLR_HEAD.size : start]
         )
-    parts.remove([laz.RECORD])
-    parts.vlrs.append(Record(*laz.RECORD, compression.record_data(), b"http://laszip.org"))
-    parts.set("point_format", point_format | COMPRESSED)
-    stream.write(parts.start() + bytes(8))  # The place of the chunk table will go there.
+    header.remove([laz.RECORD])
+    header.vlrs.append(Vlr(*laz.RECORD, compression.record_data(), b"http://laszip.org"))
+    header.set("point_format", point_format | COMPRESSED)
+    stream.write(header.start() + bytes(8))  # The place of the chunk table will go there.
 
     chunks, at = [], stream.tell()
     for records in batches if chunk_each else _regrouped(batches, compression.chunk_size()):
         plain = records.view(np.uint8)
         if by_laszip:
-            packed, start = _by_laszip(parts, plain)
+            packed, start = _by_laszip(header, plain)
         else:
             in_parallel = laz.has_threads() and not chunk_each
             packed, start = lazrs.compress_points(compression, plain, in_parallel), 0
@@ -57,20 +57,20 @@ def write(
     entries = [(chunk.points, chunk.length) for chunk in chunks]
     lazrs.write_chunk_table(encoded := io.BytesIO(), entries, compression)
     stream.write(encoded.getvalue())
-    stream.seek(parts.get("points_start"))
+    stream.seek(header.get("points_start"))
     stream.write(at.to_bytes(8, "little"))
     return chunks
 
 
-def _by_laszip(parts: Parts, plain: Any) -> tuple[bytes, int]:
+def _by_laszip(header: Header, plain: Any) -> tuple[bytes, int]:
     """A whole LAZ file of these points, with no VLR but LASzip's, and where the points start."""
     import laszip
 
-    zipper = laszip.LasZipper(stream := io.BytesIO(), new_parts(*parts.point_layout()).start())
+    zipper = laszip.LasZipper(stream := io.BytesIO(), new_header(*header.point_layout()).start())
     zipper.compress(plain)
     zipper.done()
     content = stream.getvalue()
-    return content, Parts(bytearray(content[: len(parts.header)]), [], b"", []).get("points_start")
+    return content, Header(bytearray(content[: len(header.block)]), [], b"", []).get("points_start")
 
 
 def _regrouped(batches: Iterable[Records], size: int) -> Iterator[Records]:

@@ -1,28 +1,39 @@
-"""Writing a LAS, LAZ or COPC file from its parts, which are changed only where they must be."""
+"""Writing a header and point records as a LAS, LAZ or COPC file."""
 
 from collections.abc import Iterable
+from enum import Enum, auto
 from typing import BinaryIO
 
 import numpy as np
 
 from ..records import Records
 from . import copc, laz, laz_writer
-from .header import Parts
-from .statistics import Totals
+from .header import Header
+from .statistics import Statistics
 
 
-def write(stream: BinaryIO, suffix: str, parts: Parts, batches: Iterable[Records]) -> None:
-    """The header in `parts` has the points' layout already."""
-    if suffix == copc.SUFFIX:
-        copc.write_unsorted(stream, parts, batches)
+class Container(Enum):
+    """How a file stores LAS point records."""
+
+    PLAIN = auto()
+    LAZ = auto()
+    COPC = auto()
+
+
+def write(
+    stream: BinaryIO, container: Container, header: Header, batches: Iterable[Records]
+) -> None:
+    """Writes records of the header's point format. The header changes only where it must."""
+    if container is Container.COPC:
+        copc.write_unsorted(stream, header, batches)
         return
-    parts.remove((*copc.RECORDS, laz.RECORD))
-    totals = Totals(parts)
-    if suffix == ".laz":
-        laz_writer.write(stream, parts, totals.counting(batches))
+    header.remove((*copc.RECORDS, laz.RECORD))
+    statistics = Statistics(header)
+    if container is Container.LAZ:
+        laz_writer.write(stream, header, statistics.counting(batches))
     else:
-        parts.set_point_layout(*parts.point_layout())  # It loses the bit that marks compression.
-        stream.write(parts.start())
-        stream.writelines(records.view(np.uint8).data for records in totals.counting(batches))
-    totals.store(steps=1)
-    parts.finish(stream)
+        header.set_point_layout(*header.point_layout())  # This clears the compression bit.
+        stream.write(header.start())
+        stream.writelines(records.view(np.uint8).data for records in statistics.counting(batches))
+    statistics.store(steps=1)
+    header.finish(stream)

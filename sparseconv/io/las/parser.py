@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..reader import cut_short
 from . import extra_bytes, laz
-from .header import COMPRESSED, EVLR_HEAD, HEADER_SIZES, VLR_HEAD, Parts
+from .header import COMPRESSED, EVLR_HEAD, HEADER_SIZES, VLR_HEAD, Header
 from .vlrs import WAVEFORMS, Region
 
 _LAST_POINT_FORMAT = 10
@@ -19,7 +19,7 @@ _LAST_POINT_FORMAT = 10
 class Contents(NamedTuple):
     """The data of the EVLRs are views of the mapped file, since waveforms may be huge."""
 
-    parts: Parts  # with `points_start` where the points truly are
+    header: Header  # with `points_start` where the points truly are
     point_count: int
     chunks: list[laz.Chunk]  # if the points are compressed
     notices: list[str]
@@ -28,22 +28,22 @@ class Contents(NamedTuple):
 def read_contents(path: Path) -> Contents:
     with path.open("rb") as stream:
         content = memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
-    parts = _header(content)
-    claims = _claimed_counts(parts)
-    notices = _read_vlrs(content, parts, claims[0])
-    start, size = parts.get("points_start"), parts.get("point_size")
+    header = _header(content)
+    claims = _claimed_counts(header)
+    notices = _read_vlrs(content, header, claims[0])
+    start, size = header.get("points_start"), header.get("point_size")
 
     # Some programs leave the LASzip record in a file that they expand, and some omit the bit.
-    is_flagged = parts.get("point_format") & COMPRESSED
+    is_flagged = header.get("point_format") & COMPRESSED
     is_short = start + claims[0] * size > len(content)
     chunks: list[laz.Chunk] = []
-    if is_flagged or (is_short and parts.find(laz.RECORD)):
-        chunks, ends = laz.chunks_in(content, parts, claims[0])
-        count = laz.point_count(content, parts, chunks, claims)
-        notices += _read_evlrs(content, parts, ends)[1]
+    if is_flagged or (is_short and header.find(laz.RECORD)):
+        chunks, ends = laz.chunks_in(content, header, claims[0])
+        count = laz.point_count(content, header, chunks, claims)
+        notices += _read_evlrs(content, header, ends)[1]
     else:
-        end, remarks = _read_evlrs(content, parts, [start + claim * size for claim in claims])
-        count = _plain_count(content[:end], parts, claims, is_whole=end < len(content))
+        end, remarks = _read_evlrs(content, header, [start + claim * size for claim in claims])
+        count = _plain_count(content[:end], header, claims, is_whole=end < len(content))
         notices += remarks
         if end - start >= (count + 1) * size and np.any(content[start + count * size : end]):
             notices.append(
@@ -51,54 +51,54 @@ def read_contents(path: Path) -> Contents:
             )
     if count != claims[0]:
         notices.append(f"its header counts {claims[0]:,} points, but it has {count:,}")
-    if count and not all(parts.get("scales")):
+    if count and not all(header.get("scales")):
         raise ValueError("one of its scales is zero, which would put all points in one plane")
-    return Contents(parts, count, chunks, notices + extra_bytes.repair(parts))
+    return Contents(header, count, chunks, notices + extra_bytes.repair(header))
 
 
-def _header(content: memoryview) -> Parts:
+def _header(content: memoryview) -> Header:
     """With a size and a version that agree, and a date that exists."""
     if bytes(content[:4]) != b"LASF":
         raise ValueError("it does not start with the signature LASF")
     if len(content) < HEADER_SIZES[0]:
         raise ValueError("it ends inside its header")
-    parts = Parts(bytearray(content[: HEADER_SIZES[0]]), [], b"", [])
-    start, declared = parts.get("points_start"), parts.get("header_size")
+    header = Header(bytearray(content[: HEADER_SIZES[0]]), [], b"", [])
+    start, declared = header.get("points_start"), header.get("header_size")
     if start > len(content):
         raise cut_short(start, "bytes")
     if start < HEADER_SIZES[0]:
         raise ValueError(f"its points would start at byte {start}, inside its header")
-    point_format = parts.get("point_format") & 0x3F
-    if point_format > _LAST_POINT_FORMAT or parts.point_layout()[1] < 0:
-        size = parts.get("point_size")
+    point_format = header.get("point_format") & 0x3F
+    if point_format > _LAST_POINT_FORMAT or header.point_layout()[1] < 0:
+        size = header.get("point_size")
         raise ValueError(f"LAS has no point format {point_format} of {size} bytes")
-    if not np.isfinite([parts.get("scales"), parts.get("offsets")]).all():
+    if not np.isfinite([header.get("scales"), header.get("offsets")]).all():
         raise ValueError("its scales or offsets are not finite numbers")
 
     # The header ends where the first VLR starts, or else the points.
-    minor = min(max(parts.get("minor_version"), 4 * (point_format > 5)), len(HEADER_SIZES) - 1)
+    minor = min(max(header.get("minor_version"), 4 * (point_format > 5)), len(HEADER_SIZES) - 1)
     region = Region(content[:start], VLR_HEAD)
     sizes = [s for s in (declared, *HEADER_SIZES[minor::-1]) if HEADER_SIZES[0] <= s <= start]
     size = next((s for s in sizes if s == start or region.looks_like_record(s)), sizes[0])
-    parts.header = bytearray(content[:size])
-    parts.set("major_version", 1)
-    parts.set("minor_version", max(n for n in range(minor + 1) if HEADER_SIZES[n] <= size))
-    day, year = parts.get("date")
+    header.block = bytearray(content[:size])
+    header.set("major_version", 1)
+    header.set("minor_version", max(n for n in range(minor + 1) if HEADER_SIZES[n] <= size))
+    day, year = header.get("date")
     if (year, day) == (1, 0) or day > 366 or (year, day) == (9999, 366):  # laspy fails on these.
-        parts.set("date", 0, 0)
-    return parts
+        header.set("date", 0, 0)
+    return header
 
 
-def _claimed_counts(parts: Parts) -> list[int]:
+def _claimed_counts(header: Header) -> list[int]:
     """The header's count of points, and then what its counts by return and its legacy count say."""
-    (count, *by_return), (legacy, *legacy_by_return) = map(parts.get, ("counts", "legacy_counts"))
+    (count, *by_return), (legacy, *legacy_by_return) = map(header.get, ("counts", "legacy_counts"))
     others = filter(None, (count and legacy, sum(by_return), sum(legacy_by_return)))
     return [count or legacy, *others]
 
 
-def _read_vlrs(content: memoryview, parts: Parts, point_count: int) -> list[str]:
-    """Puts them in `parts`, and returns the notices."""
-    first, count, start = len(parts.header), parts.get("vlr_count"), parts.get("points_start")
+def _read_vlrs(content: memoryview, header: Header, point_count: int) -> list[str]:
+    """Puts them in `header`, and returns the notices."""
+    first, count, start = len(header.block), header.get("vlr_count"), header.get("points_start")
     notices, whole = [], Region(content, VLR_HEAD)
     # If plain points fill the file exactly from the end of the VLRs, that is where they start.
     end = first
@@ -107,30 +107,30 @@ def _read_vlrs(content: memoryview, parts: Parts, point_count: int) -> list[str]
             break
         end = whole.declared_end(end)
     else:
-        points_end = end + point_count * parts.get("point_size")
-        is_filled = points_end in (len(content), parts.get("evlr_start"))
-        if is_filled and end != start and point_count and not parts.get("point_format") & 0xC0:
+        points_end = end + point_count * header.get("point_size")
+        is_filled = points_end in (len(content), header.get("evlr_start"))
+        if is_filled and end != start and point_count and not header.get("point_format") & 0xC0:
             notices.append(f"its points start at byte {end:,}, not at {start:,} as its header says")
-            parts.set("points_start", start := end)
+            header.set("points_start", start := end)
     found = Region(content[:start], VLR_HEAD).records(first, count)
-    parts.vlrs = [record._replace(data=bytes(record.data)) for record in found.records.values()]
-    parts.gap = bytes(content[found.end : start])
-    if found.is_repaired or len(parts.vlrs) != count:
-        notices.append(_repair_notice("VLRs", len(parts.vlrs), count))
+    header.vlrs = [record._replace(data=bytes(record.data)) for record in found.records.values()]
+    header.gap = bytes(content[found.end : start])
+    if found.is_repaired or len(header.vlrs) != count:
+        notices.append(_repair_notice("VLRs", len(header.vlrs), count))
     return notices
 
 
-def _read_evlrs(content: memoryview, parts: Parts, ends: Iterable[int]) -> tuple[int, list[str]]:
-    """Puts them in `parts`, and returns where they start and the notices.
+def _read_evlrs(content: memoryview, header: Header, ends: Iterable[int]) -> tuple[int, list[str]]:
+    """Puts them in `header`, and returns where they start and the notices.
 
     Args:
         ends: the places where the points may end.
     """
-    region, count, ends = Region(content, EVLR_HEAD), parts.get("evlr_count"), list(ends)
-    lowest, declared = min(ends), parts.get("evlr_start")
+    region, count, ends = Region(content, EVLR_HEAD), header.get("evlr_count"), list(ends)
+    lowest, declared = min(ends), header.get("evlr_start")
     if lowest > len(content):  # Either the file is cut short, or the count of points is wrong.
-        lowest = parts.get("points_start")
-    waveforms_at = parts.get("waveforms_start")
+        lowest = header.get("points_start")
+    waveforms_at = header.get("waveforms_start")
     if not (waveforms_at >= lowest and region.has_room(waveforms_at)):
         waveforms_at = None
     starts = [waveforms_at] if waveforms_at else []
@@ -146,10 +146,10 @@ def _read_evlrs(content: memoryview, parts: Parts, ends: Iterable[int]) -> tuple
     records = found.records
     if waveforms_at and waveforms_at not in records:
         records |= region.records(waveforms_at, 0, waveforms_at).records
-    total, minor = len(records), parts.get("minor_version")
+    total, minor = len(records), header.get("minor_version")
     packets = waveforms_at or next((at for at in records if records[at].number == WAVEFORMS), 0)
-    parts.waveforms = records.pop(packets, None) if minor >= 3 else None
-    parts.evlrs = list(records.values()) if minor >= 4 else []
+    header.waveforms = records.pop(packets, None) if minor >= 3 else None
+    header.evlrs = list(records.values()) if minor >= 4 else []
     is_miscounted = minor >= 4 and count not in (total, len(records))
     if found.is_repaired or is_miscounted or (count and first != declared != waveforms_at):
         return first, [_repair_notice("EVLRs", total, count)]
@@ -162,14 +162,14 @@ def _repair_notice(things: str, found: int, counted: int) -> str:
     return f"its {things} do not have the places or lengths that it gives, and were read as found"
 
 
-def _plain_count(content: memoryview, parts: Parts, claims: list[int], is_whole: bool) -> int:
+def _plain_count(content: memoryview, header: Header, claims: list[int], is_whole: bool) -> int:
     """Of uncompressed points.
 
     Args:
         content: the file up to its EVLRs.
         is_whole: whether there are some, which shows that no point was cut off.
     """
-    start, size, declared = parts.get("points_start"), parts.get("point_size"), claims[0]
+    start, size, declared = header.get("points_start"), header.get("point_size"), claims[0]
     room, rest = divmod(len(content) - start, size)
     if room == declared or (not rest and (room in claims or (is_whole and room < declared))):
         return room
@@ -178,18 +178,18 @@ def _plain_count(content: memoryview, parts: Parts, claims: list[int], is_whole:
 
     # What follows the counted points is either more of them, or padding.
     rows = [content[start + row * size :][:size] for row in (declared, room - 1)]
-    points = parts.coordinates([np.frombuffer(row, "<i4", 3) for row in rows])
+    points = header.coordinates([np.frombuffer(row, "<i4", 3) for row in rows])
     is_padding = any(len(set(row)) == 1 for row in rows)
-    if not is_padding and (is_near(points, parts) if declared else not rest):
+    if not is_padding and (is_near(points, header) if declared else not rest):
         return room
     if not declared and not is_padding:
         raise ValueError(f"its header counts no points, but {len(content) - start:,} bytes follow")
     return declared
 
 
-def is_near(points: NDArray[np.float64], parts: Parts) -> bool:
+def is_near(points: NDArray[np.float64], header: Header) -> bool:
     """Whether points lie anywhere near the header's bounds, as bytes that are no points do not."""
-    low, high = parts.bounds()
+    low, high = header.bounds()
     with np.errstate(invalid="ignore", over="ignore"):
         slack = 100 * (high - low).max() + 1000
         ends = np.array([(axis.min(), axis.max()) for axis in points.T]).T

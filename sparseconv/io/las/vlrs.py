@@ -4,7 +4,7 @@ import re
 import struct
 from typing import NamedTuple
 
-from .header import Record, text_of
+from .header import Vlr, text_of
 
 WAVEFORMS = 65535  # the record ID of waveform packets
 
@@ -16,7 +16,7 @@ _KNOWN = re.compile(_RESERVED + b"(?:%s)" % b"|".join(u.ljust(16, b"\0") for u i
 
 
 class Found(NamedTuple):
-    records: dict[int, Record]  # by where each starts
+    records: dict[int, Vlr]  # by where each starts
     end: int  # of the last
     is_repaired: bool  # whether a length was wrong
 
@@ -45,7 +45,7 @@ class Region(NamedTuple):
 
     def records(self, at: int, count: int, waveforms_at: int | None = None) -> Found:
         """Those from `at` on, of which the header counts `count`."""
-        records: dict[int, Record] = {}
+        records: dict[int, Vlr] = {}
         size, is_repaired = len(self.content), False
 
         def starts(place: int, earlier: int) -> bool:
@@ -63,6 +63,6 @@ class Region(NamedTuple):
                 end = later.start() if later else size if is_waveforms else min(end, size)
                 is_repaired |= end != self.declared_end(at)
             user = text_of(user).encode()  # laspy would open no copy that kept other bytes.
-            records[at] = Record(user, number, self.content[first:end], description, reserved)
+            records[at] = Vlr(user, number, self.content[first:end], description, reserved)
             at = end
         return Found(records, at, is_repaired)

@@ -13,40 +13,40 @@ from .header import (
     ADJUSTED_TIME_OFFSET,
     OFFSET_TIME,
     STANDARD_TIME,
-    Parts,
-    new_parts,
+    Header,
+    new_header,
 )
 
 _WEEK = 7 * 24 * 3600  # seconds
 
 
-def write(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
+def write(container: output.Container, stream: BinaryIO, cloud: PointCloud) -> None:
     columns = _conventional({n: fields.numeric(n, v) for n, v in cloud.attributes.items()})
     has_colours = bool(fields.find_all(columns, fields.COLOURS))
     has_infrared = has_colours and bool(fields.find(columns, "nir"))
-    parts = new_parts(6 + has_colours + has_infrared)
+    header = new_header(6 + has_colours + has_infrared)
     offsets, scales = _grid(cloud)
-    parts.set("offsets", *offsets)
-    parts.set("scales", *scales)
-    projection.store_as_wkt(parts, cloud.crs, is_new=True)
+    header.set("offsets", *offsets)
+    header.set("scales", *scales)
+    projection.store_as_wkt(header, cloud.crs, is_new=True)
 
-    standard = _standard(extra_bytes.point_format_of(parts), columns)
+    standard = _standard(extra_bytes.point_format_of(header), columns)
     if "gps_time" in standard:
-        _describe_times(parts, standard["gps_time"], cloud.gps_time_offset)
+        _describe_times(header, standard["gps_time"], cloud.gps_time_offset)
     vectors = [name for name, values in columns.items() if values.shape[1:] in ((2,), (3,))]
     extra = fields.flattened(columns, keep=vectors)
-    extra_bytes.add(parts, extra)
-    if suffix == copc.SUFFIX:
-        copc.check_memory(len(cloud.points), parts.get("point_size"))
+    extra_bytes.add(header, extra)
+    if container is output.Container.COPC:
+        copc.check_memory(len(cloud.points), header.get("point_size"))
 
-    points = new_points(len(cloud.points), extra_bytes.point_format_of(parts), parts)
+    points = new_points(len(cloud.points), extra_bytes.point_format_of(header), header)
     points.X, points.Y, points.Z = np.rint((cloud.points - offsets) / scales).T
     for name, values in (standard | extra).items():
         assign(points, name, values)
-    output.write(stream, suffix, parts, [points.array])
+    output.write(stream, container, header, [points.array])
 
 
-def _describe_times(parts: Parts, times: NDArray[Any], offset: int | None) -> None:
+def _describe_times(header: Header, times: NDArray[Any], offset: int | None) -> None:
     """Says in the header what the GPS times count from.
 
     With no known offset, times that start within a week of zero are seconds of the week. A flight
@@ -55,13 +55,13 @@ def _describe_times(parts: Parts, times: NDArray[Any], offset: int | None) -> No
     times = times[np.isfinite(times)]
     is_weekly = not len(times) or (0 <= times.min() <= _WEEK and times.max() <= 2 * _WEEK)
     if offset is not None or not is_weekly:
-        parts.set("encoding", parts.get("encoding") | STANDARD_TIME)
+        header.set("encoding", header.get("encoding") | STANDARD_TIME)
     if offset is not None and offset != ADJUSTED_TIME_OFFSET:
         if offset % 10**6 or not 0 <= offset < 2**16 * 10**6:
             raise ValueError(f"LAS needs a GPS time offset of whole millions, not {offset}")
-        parts.set_version(5)
-        parts.set("encoding", parts.get("encoding") | OFFSET_TIME)
-        parts.set("time_offset", offset // 10**6)
+        header.set_version(5)
+        header.set("encoding", header.get("encoding") | OFFSET_TIME)
+        header.set("time_offset", offset // 10**6)
 
 
 def _conventional(columns: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:

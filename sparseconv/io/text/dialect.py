@@ -60,7 +60,7 @@ def find_layout(lines: list[str], is_pts: bool, given: list[str] | None) -> Layo
     elif not _axes(own):
         raise ValueError(
             f"line {header + 1} names no x, y and z among {own}; "
-            "name them with --columns, or start the line with # if it is a title"
+            "name them with `columns=`, or start the line with # if it is a title"
         )
     elif not fits:
         raise ValueError(

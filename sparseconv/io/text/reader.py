@@ -1,7 +1,7 @@
 """XYZ, PTS, TXT and CSV files: a line of text a point."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, islice, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -10,32 +10,32 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import column_names, fields, reader
-from ..cloud import PointCloud, concatenated, from_columns, to_columns
+from ..cloud import PointCloud, concatenated, from_columns
 from . import totals
 from .cells import SWAP_MARKS, Column, parsed
 from .dialect import find_layout, header_cells
 from .lines import BLANK, BLOCK_ROWS, COMMENT, completed, edited, quoted, spelt, split
-from .names import PTS_COLUMNS
+from .writer import ENCODING, header_line
 
 _BOM, _SAMPLE_LINES, _LONGEST_LINE = "\ufeff", 1000, 100_000
-_ENCODING: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape"}
 # A line, marked by a NUL before it, that does not start with two unquoted cells.
 _UNUSUAL = re.compile(r"\0(?! *[-\w.]+[\t ,;|]+[-\w])")
 
 Lines = dict[int, str]  # by their numbers from 0
 
 
-class TextReader(reader.Editor):
+class TextReader(reader.Reader, reader.Editor):
     """Opening reads the whole file once, since its last line can change a column's type."""
 
-    kind = "a whole table of points"
     count: int
 
-    def __init__(self, path: Path, columns: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, path: Path, columns: Sequence[str] | None = None, is_pts: bool = False
+    ) -> None:
         super().__init__(path)
-        with path.open(newline="", **_ENCODING) as stream:
+        with path.open(newline="", **ENCODING) as stream:
             lines = [*islice(iter(lambda: stream.readline(_LONGEST_LINE), ""), _SAMPLE_LINES)]
-        self._has_bom, self._is_pts = lines[0].startswith(_BOM), path.suffix.lower() == ".pts"
+        self._has_bom, self._is_pts = lines[0].startswith(_BOM), is_pts
         lines[0] = lines[0].removeprefix(_BOM)
         self._layout = layout = find_layout(lines, self._is_pts, column_names.checked(columns))
         names = [name for name in layout.names if name]
@@ -55,7 +55,7 @@ class TextReader(reader.Editor):
         totals.check_labels(dict([*self._last.items()][-1:]), layout, is_last=True)
         if damaged := [column.flaw for column in attributes if column.is_damaged()]:
             raise ValueError(
-                f"{damaged[0]}; correct it, or use --columns to skip the column with _ "
+                f"{damaged[0]}; correct it, or use `columns=` to skip the column with _ "
                 "or to name it note, which is text"
             )
         # A column that turned out to be text may have its longest cell among the earlier numbers.
@@ -79,7 +79,7 @@ class TextReader(reader.Editor):
     def _blocks(self) -> Iterator[tuple[Lines, Lines]]:
         """The file's lines, a few at a time, and those of them that are points."""
         claimed = found = 0
-        with self.path.open(newline="", **_ENCODING) as stream:
+        with self.path.open(newline="", **ENCODING) as stream:
             numbered = enumerate(stream)
             while lines := dict(islice(numbered, min(BLOCK_ROWS, reader.CHUNK_POINTS))):
                 points, text = lines, "\0".join(["", *lines.values()])
@@ -152,7 +152,7 @@ class TextReader(reader.Editor):
     def check_column(self, name: str, values: NDArray[Any]) -> None:
         """Text holds any number."""
 
-    def rewrite(self, stream: BinaryIO, suffix: str, columns: fields.Columns) -> None:
+    def rewrite(self, stream: BinaryIO, columns: fields.Columns) -> None:
         layout = self._layout
         replaced = [name for name in columns if name in layout.names]
         added = [name for name in columns if name not in layout.names]
@@ -168,26 +168,12 @@ class TextReader(reader.Editor):
                 if added and number == layout.header:
                     body = _longer_header(body, layout.delimiter, len(layout.names), added)
                 elif added and number == layout.start and layout.header is None:
-                    body = _header(layout.names + added, layout.delimiter) + (ending or "\n") + body
-                stream.write((body + ending).encode(**_ENCODING))
-
-
-def write(stream: BinaryIO, suffix: str, cloud: PointCloud) -> None:
-    columns, points = fields.flattened(to_columns(cloud)), len(cloud.points)
-    if points == 0 and suffix != ".pts":
-        raise ValueError("a table without points could not be told from a cut one")
-    delimiter, others = "," if suffix == ".csv" else " ", tuple(columns)[3:]
-    is_standard = others in {".pts": PTS_COLUMNS.values(), ".xyz": [()]}.get(suffix, [])
-    top = [str(points)] if suffix == ".pts" else []
-    if points and not is_standard:
-        top.append(_header(columns, delimiter))
-    lines = chain(top, map(delimiter.join, spelt(columns, delimiter, ".")))
-    stream.writelines(f"{line}\n".encode(**_ENCODING) for line in lines)
-
-
-def _header(names: Iterable[str], delimiter: str) -> str:
-    # With the mark, programs that expect only numbers in such a file pass over the line.
-    return "# " * (delimiter == " ") + delimiter.join(quoted(name, delimiter) for name in names)
+                    body = (
+                        header_line(layout.names + added, layout.delimiter)
+                        + (ending or "\n")
+                        + body
+                    )
+                stream.write((body + ending).encode(**ENCODING))
 
 
 def _longer_header(line: str, delimiter: str, width: int, added: list[str]) -> str:

@@ -8,7 +8,7 @@ from laspy.vlrs.vlrlist import VLRList
 from sample_files import highest, refused, saved
 
 import sparseconv as sc
-from sparseconv import checks
+from sparseconv import system
 from sparseconv.io.las import octree
 from sparseconv.io.source import open_cloud
 
@@ -91,6 +91,6 @@ def test_what_cannot_become_copc_is_refused_beforehand(tmp_path, monkeypatch):
     laspy.create(point_format=9).write(waveforms := tmp_path / "waves.las")
     refused(waveforms, "waveforms", check)
     path = saved(tmp_path / "a.laz")
-    monkeypatch.setattr(checks, "_TRIVIAL_BYTES", 0)
-    monkeypatch.setattr(checks.system, "memory_limit", lambda: 1000)
+    monkeypatch.setattr(system, "TRIVIAL_BYTES", 0)
+    monkeypatch.setattr(system, "memory_limit", lambda: 1000)
     refused(path, "sorting 40 points.*plain .laz", check)

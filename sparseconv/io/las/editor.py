@@ -1,0 +1,147 @@
+"""Copying a LAS, LAZ or COPC file, with columns changed, added or dropped."""
+
+from collections.abc import Collection, Iterable, Iterator
+from itertools import accumulate
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import fields
+from ..reader import Editor, rows_of, spans
+from ..records import Records
+from . import copc, extra_bytes, output, projection, waveforms
+from .dimensions import OVERLAP, assign, bytes_of, holds, new_points, scan_angles
+from .header import EXTERNAL_WAVEFORMS, INTERNAL_WAVEFORMS, Header
+from .output import Container
+from .parser import read_contents
+from .reader import LasReader
+
+if TYPE_CHECKING:
+    from pyproj import CRS
+
+_WAVE_PACKET = "wavepacket_index"  # Without this field, a point refers to no waveform.
+_LEGACY_FORMATS, _NEW_FORMATS = range(6), range(6, 11)
+_RETURNS = ("return_number", "number_of_returns")
+
+
+class LasEditor(Editor):
+    """Making one raises if the container cannot hold the file's points.
+
+    Args:
+        crs: a coordinate system to record in place of the file's own.
+        dropped: the fields to leave out.
+    """
+
+    def __init__(
+        self, reader: LasReader, container: Container, crs: "CRS | None", dropped: Collection[str]
+    ) -> None:
+        self._reader, self._container, self._crs = reader, container, crs
+        self.empty, self._dropped = reader.empty, _with_wave_packet(dropped)
+        if container is Container.COPC:
+            if reader.point_format.has_waveform_packet and _WAVE_PACKET not in dropped:
+                raise ValueError(
+                    "its points refer to waveforms, which COPC cannot; write .laz, "
+                    f"or convert it with `drop=` {_WAVE_PACKET}"
+                )
+            if not reader.tree:
+                copc.check_memory(reader.count, reader.point_format.size)
+
+    def check_column(self, name: str, values: NDArray[Any]) -> None:
+        if name not in self.empty.attributes:
+            extra_bytes.extra_field(name, values)
+        elif not holds(dimension := self._reader.point_format.dimension_by_name(name), values):
+            raise ValueError(
+                f"field {name!r} of its point format holds codes up to {np.max(dimension.max):g}, "
+                f"not {values.max()}"
+            )
+
+    def sidecars(self, target: Path) -> dict[Path, Path]:
+        packets = self._reader.packets
+        if not packets or _WAVE_PACKET in self._dropped:
+            return {}
+        copy = waveforms.needed_copy(packets, target)
+        return {copy: packets} if copy else {}
+
+    def rewrite(self, stream: BinaryIO, columns: fields.Columns) -> None:
+        header, tree = read_contents(self._reader.path).header, self._reader.tree
+        is_copc, has_new_crs = self._container is Container.COPC, self._crs is not None
+        _change_layout(header, self._dropped, upgrades=is_copc or has_new_crs)
+        if is_copc or has_new_crs:
+            projection.store_as_wkt(header, self._crs or self.empty.crs, is_new=has_new_crs)
+        added = {n: v for n, v in columns.items() if n not in self.empty.attributes}
+        extra_bytes.add(header, added)
+        if is_copc and tree:
+            edges = [0, *accumulate(tree.counts)]
+            nodes = self._edited(header, columns, map(slice, edges, edges[1:]))
+            copc.write(stream, header, tree.cube, tree.keys, nodes)
+        else:
+            batches = self._edited(header, columns, spans(self._reader.count))
+            output.write(stream, self._container, header, batches)
+
+    def _edited(
+        self, header: Header, columns: fields.Columns, row_spans: Iterable[slice]
+    ) -> Iterator[Records]:
+        """Yields the points in the header's point format, with `columns` set."""
+        point_format = extra_bytes.point_format_of(header)
+        for rows, old in self._reader.point_records(row_spans):
+            points = _converted(old, point_format, header, self._dropped)
+            for name, values in rows_of(columns, rows).items():
+                if name in self.empty.attributes:
+                    self.check_column(name, values)
+                assign(points, name, values)
+            yield points.array
+
+
+def _with_wave_packet(dropped: Collection[str]) -> set[str]:
+    """The fields to drop: if one is the wave packet's index, then the rest of the packet too."""
+    import laspy
+
+    packet = set(laspy.PointFormat(4).dimension_names) - set(laspy.PointFormat(1).dimension_names)
+    return {*dropped, *(packet if _WAVE_PACKET in dropped else ())}
+
+
+def _change_layout(header: Header, dropped: Collection[str], upgrades: bool) -> None:
+    """Gives the header the smallest point format that has every field that is not dropped.
+
+    Args:
+        upgrades: whether it must be LAS 1.4 or later, of a point format from 6 on.
+    """
+    import laspy
+
+    extra_bytes.remove(header, dropped)
+    old, extra_size = header.point_layout()
+    needed = set(laspy.PointFormat(old).dimension_names) - {*dropped, "scan_angle_rank"}
+    family = map(laspy.PointFormat, _NEW_FORMATS if upgrades or old > 5 else _LEGACY_FORMATS)
+    new = min((f for f in family if needed <= set(f.dimension_names)), key=lambda f: f.size)
+    if upgrades and header.get("minor_version") < 4:
+        header.set_version(4)
+    if upgrades and old in _LEGACY_FORMATS:  # Formats 6 to 10 need zero legacy counts.
+        header.set("legacy_counts", *[0] * 6)
+    if _WAVE_PACKET in dropped:
+        header.waveforms = None
+        header.set("encoding", header.get("encoding") & ~(INTERNAL_WAVEFORMS | EXTERNAL_WAVEFORMS))
+    header.set_point_layout(new.id, extra_size)
+    extra_bytes.repair(header)  # An extra field may have the name of a new standard one.
+
+
+def _converted(old: Any, point_format: Any, header: Header, dropped: Collection[str]) -> Any:
+    """Converts laspy's points to `point_format`. A dropped field that it requires is zeroed."""
+    new, own = new_points(len(old), point_format, header), old.point_format
+    if own.id == point_format.id and not dropped:
+        bytes_of(new)[:, : own.size] = bytes_of(old)
+        return new
+    columns = {n: np.asarray(old[n]) for n in own.standard_dimension_names if n not in dropped}
+    columns |= {name: np.ones(1, np.uint8) for name in _RETURNS if name in dropped}
+    if own.id in _LEGACY_FORMATS and point_format.id in _NEW_FORMATS:
+        if "scan_angle_rank" in columns:
+            columns["scan_angle"] = scan_angles(columns.pop("scan_angle_rank"))
+        if "classification" in columns:
+            columns["overlap"] = columns["classification"] == OVERLAP
+    for name, values in columns.items():
+        assign(new, name, values)
+    is_kept = [f.name not in dropped for f in own.extra_dimensions for _ in range(f.num_bytes)]
+    extra = bytes_of(old)[:, own.num_standard_bytes :][:, np.array(is_kept, bool)]
+    bytes_of(new)[:, point_format.num_standard_bytes :][:, : extra.shape[1]] = extra
+    return new

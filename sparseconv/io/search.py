@@ -1,0 +1,126 @@
+"""Finding the point-cloud files among the paths that a user gave."""
+
+# The tests of `os.path` return False where those of `Path` raise, as in an unreadable folder.
+# ruff: noqa: PTH110, PTH112
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from ..notices import notice
+from .files import real
+from .formats import SUFFIXES, format_of, is_cloud
+
+
+def find_clouds(
+    paths: Iterable[Path],
+    recursive: bool = False,
+    out: Path | None = None,
+    tell: Callable[[str], None] = notice,
+) -> dict[Path, Path]:
+    """The files named and those in the folders named, each with its name under that folder.
+
+    A broken link and a folder that cannot be listed are among them. Opening one fails as a damaged
+    file does, so each command reports it and goes on with the rest.
+
+    Args:
+        out: the folder of outputs, which is not searched unless it is named.
+        tell: is given a line about whatever is passed over.
+    """
+    paths, names, others = list(paths), dict[Path, Path](), set[Path]()
+    for path in paths:
+        if not os.path.lexists(path):
+            raise FileNotFoundError(f"{path} does not exist")
+        if not os.path.isdir(path):
+            names |= {} if _is_special(path, tell) else {path: Path(path.name)}
+            continue
+        found, rest = _search(path, recursive, out, tell)
+        if not found:
+            where = "under it" if recursive else "directly inside it; `recursive=` looks deeper"
+            raise FileNotFoundError(f"{path} has no {', '.join(SUFFIXES)} file {where}")
+        names |= found
+        others.update(rest)
+    if paths and not names:
+        raise ValueError("no input is a regular file")
+    if others := others - names.keys():
+        tell(f"Passing over {min(others)} and its like ({len(others)}); name any that is a cloud")
+
+    # A file with several names is taken once, and by its own name sooner than by a link's.
+    taken: dict[Path, Path] = {}
+    for file in sorted(names, key=os.path.islink):
+        first = taken.setdefault(real(file), file)
+        if names[file] != names[first]:
+            tell(f"Passing over {file}: it is the same file as {first}")
+    kept = set(taken.values())
+    return {file: name for file, name in names.items() if file in kept}
+
+
+def _search(
+    top: Path, recursive: bool, out: Path | None, tell: Callable[[str], None]
+) -> tuple[dict[Path, Path], list[Path]]:
+    """A folder's clouds with their names, and the other files that have a cloud's suffix.
+
+    Links to folders are followed, but no folder is searched twice.
+    """
+    searched, pending = dict[Path, Path](), [top]
+    files, unlisted = list[Path](), list[Path]()
+    while pending:
+        folder = pending.pop()
+        if out and folder != top and real(folder) == real(out):
+            tell(f"Passing over {folder}: it is the `out=` folder")
+        elif (first := searched.setdefault(real(folder), folder)) != folder:
+            tell(f"Passing over {folder}: it is the same folder as {first}")
+        else:
+            try:
+                inside, folders = _listing(folder, recursive, tell)
+            except OSError:
+                unlisted.append(folder)
+                continue
+            files += inside
+            pending += reversed(folders) if recursive else ()
+
+    only_notes = all(format_of(file).may_be_notes for file in files)
+    if not recursive and only_notes and os.path.isdir(top / "velodyne"):
+        scans, others = _search(top / "velodyne", False, out, tell)  # This is a KITTI sequence.
+        return scans, files + others
+    # A delivery keeps its reports in folders of their own, so those are judged with the rest.
+    clouds = [*_clouds_among(files), *unlisted]
+    names = {
+        file: Path(real(top).name) if file == top else file.relative_to(top) for file in clouds
+    }
+    return names, [file for file in files if file not in names]
+
+
+def _listing(
+    folder: Path, recursive: bool, tell: Callable[[str], None]
+) -> tuple[list[Path], list[Path]]:
+    """The files in it that have a cloud's suffix, and its folders."""
+    files, folders = [], []
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):  # macOS leaves a "._" twin beside each file on a shared disk.
+            continue
+        if os.path.isdir(path):
+            folders.append(path)
+        elif is_cloud(path):
+            files += [] if _is_special(path, tell) else [path]
+        elif recursive and not os.path.exists(path):
+            tell(f"Passing over {path}: it cannot be reached, and may be a folder")
+    return files, folders
+
+
+def _is_special(path: Path, tell: Callable[[str], None]) -> bool:
+    """Whether it is a pipe, a socket or a device. Opening one could wait for ever."""
+    is_special = os.path.exists(path) and not path.is_file()
+    if is_special:
+        tell(f"Passing over {path}: it is not a regular file")
+    return is_special
+
+
+def _clouds_among(files: list[Path]) -> list[Path]:
+    """The files without those that are likely to be documentation or caches."""
+    formats = {file: format_of(file) for file in files}
+    if not any(each.hides_notes for each in formats.values()):
+        return [file for file in files if file.stem.lower() not in ("readme", "license", "licence")]
+    has_las = any(each.is_las for each in formats.values())
+    clouds = (file for file in files if not formats[file].may_be_notes)
+    return [file for file in clouds if not (has_las and formats[file].may_be_derived)]

@@ -1,0 +1,52 @@
+"""Writing a cloud as a new file, in the format that its suffix names."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from . import colours, fields, kitti
+from .cloud import PointCloud, checked
+from .errors import explained
+from .files import writing_all
+from .formats import format_of, writer_of
+
+
+def write(path: str | os.PathLike[str], cloud: PointCloud, *, overwrite: bool = False) -> None:
+    """Saves the cloud in the format that the suffix names. The file appears only when whole."""
+    write_in_job(Path(path), cloud, overwrite, lambda: 0)
+
+
+def write_in_job(
+    path: Path, cloud: PointCloud, overwrite: bool, brightest: Callable[[], float]
+) -> None:
+    """Writes one of several files. `brightest` finds the highest colour value in them all."""
+    writer_of(path)
+    format = format_of(path)
+    labels = format.label_paths(path)[:1]
+    for target in path, *labels:
+        if target.exists() and not overwrite:
+            raise FileExistsError(f"{target} already exists; pass overwrite=True to replace it")
+    with explained(f"cannot write {path}", ValueError):
+        cloud = checked(cloud)
+        if format.colour_type is np.uint8:
+            cloud = replace(cloud, attributes=colours.narrowed(cloud.attributes, brightest))
+        beside = labels if labels and kitti.has_labels(cloud) else ()
+        with writing_all([path, *beside]) as (stream, *others):
+            encode(stream, path, cloud)
+            for other in others:
+                kitti.write_labels(other, cloud.attributes)
+    if labels and not beside:  # The old scan's labels would be read as this one's.
+        labels[0].unlink(missing_ok=True)
+
+
+def encode(stream: BinaryIO, path: Path, cloud: PointCloud) -> None:
+    """Writes to the stream what the file `path` would hold."""
+    for name in cloud.attributes:
+        fields.check_name(name)
+    if not format_of(path).keeps_packed_colours:
+        cloud = replace(cloud, attributes=colours.separated(cloud.attributes))
+    writer_of(path)(stream, cloud)
