@@ -95,6 +95,24 @@ def test_a_model_of_format_version_one_predicts_what_its_release_did(tmp_path):
         segmentation.save(model, tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("name", "folder"),
+    [
+        ("FirstSegmenter", "model-1"),
+        ("Segmenter", "478c450/model-2"),
+        ("MetricSegmenter", "metric/model-3"),
+        ("AerialSegmenter", "far/model-4"),
+    ],
+)
+def test_a_pickle_that_names_the_class_of_a_format_version_opens(name, folder):
+    model = segmentation.load(RELEASED / folder)
+    spec = vars(model).pop("spec")
+    content = pickle.dumps(model, 2).replace(b"model.network\nSegmenter", f"model\n{name}".encode())
+    for each in (loaded := pickle.loads(content)), pickle.loads(pickle.dumps(loaded)):
+        assert type(each) is segmentation.Segmenter and each.spec is spec
+        assert_close(each.state_dict(), model.state_dict())
+
+
 def test_a_released_tensor_and_state_dict_give_their_scores():
     saved = torch.load(RELEASED / "tensor-and-state.pt", weights_only=True)
     x, model = saved["x"], sc.models.UNet(2, 3, stem_channels=2, down_channels=[3], dimensions=2)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..segmentation.data.classes import Class, check_classes
+from ..segmentation.classes import Class, check_classes
 from ..segmentation.data.failures import OnError, successes
 from ..segmentation.evaluation import scoring
 from ..segmentation.evaluation.comparison import Pair, compare

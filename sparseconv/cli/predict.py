@@ -10,9 +10,9 @@ from typing import Any
 from ..io import fields
 from ..io.source import output_name
 from ..notices import notice_once_each
-from ..segmentation.data.classes import HIGH_NOISE, LOW_NOISE
+from ..segmentation.classes import HIGH_NOISE, LOW_NOISE
 from ..segmentation.data.clouds import Columns
-from ..segmentation.model.network import Segmenter
+from ..segmentation.model.network import Segmenter, tiling_of
 from ..segmentation.model.store import load
 from ..segmentation.prediction.code_mapping import Coding, Options
 from ..segmentation.prediction.files import (
@@ -73,7 +73,7 @@ def predict(
         folder.mkdir(parents=True, exist_ok=True)
         labeller = labeller_for(segmenter, votes, coding, folder, precision)
         unknown = Counter[int]()
-        survey = Neighbours(segmenter, [*clouds.values()], waiting, folder, one_survey)
+        survey = Neighbours(tiling_of(segmenter), [*clouds.values()], waiting, folder, one_survey)
         with closing(survey):
             for number, (source, job) in enumerate(jobs.items(), 1):
                 with work.attempt(source):

@@ -14,16 +14,16 @@ import torch
 from torch import distributed
 
 from ..io.files import locked, making, real, replacing
-from ..segmentation.data.classes import Class, to_labels
+from ..segmentation.classes import Class, to_labels
 from ..segmentation.data.failures import caught, successes
 from ..segmentation.evaluation.metrics import Scores
-from ..segmentation.evaluation.scoring import not_scored, scored
-from ..segmentation.model.network import AerialSegmenter, MetricSegmenter
+from ..segmentation.evaluation.scoring import scored
 from ..segmentation.model.store import CHECKPOINT, holds_model, load, save
 from ..segmentation.prediction.files import predict
 from ..segmentation.training.checkpoint import Checkpoint
 from ..segmentation.training.loop import Step, Training
 from ..segmentation.training.settings import Settings, merged, read_values
+from ..segmentation.training.validation import not_scored
 from . import console
 from .console import say
 
@@ -65,7 +65,7 @@ def train(
             val = val or [Path(name) for name in notes.get("val", [])]
         elif not overwrite:
             _check_unused(out)
-        if not checkpoint and settings.init and isinstance(load(settings.init), AerialSegmenter):
+        if not checkpoint and settings.init and load(settings.init).spec.far_context:
             settings = Settings(**_GENTLY | given)
         inputs, val = _training_and_held_out(inputs, val, out, recursive)
         files = {"inputs": inputs, "val": val}
@@ -161,7 +161,7 @@ def _introduce(run: Training, count: int) -> None:
     model, total, raw = run.model, sum(run.census.sizes), len(run.census.unlabelled)
     read = len(run.census.labelled) + raw
     points = f"{total:,}" if read == count else f"about {total * count // read:,}"
-    size = f"{model.voxel_size:g}{' m' * isinstance(model, MetricSegmenter)}"
+    size = f"{model.voxel_size:g}{' m' * model.spec.is_metric}"
     say(f"Training on {points} points in {count} cloud(s), with voxels of {size}")
     say(f"Inputs: {', '.join(['position', *model.attributes])}")
     if read < count:

@@ -12,7 +12,7 @@ from ..io import fields
 from ..io.open3d import import_open3d
 from ..io.source import open_cloud
 from ..notices import notice_once_each, printable
-from ..segmentation.data.classes import MAX_CLASSES, MAX_CODE, Class, classes_found, to_labels
+from ..segmentation.classes import MAX_CLASSES, MAX_CODE, Class, classes_found, to_labels
 from ..segmentation.data.clouds import Columns, Reading
 from ..segmentation.evaluation.comparison import Pair
 from ..segmentation.plot.sampling import Sight

@@ -1,7 +1,7 @@
 """Labelling point clouds: the pieces behind `sparseconv train` and `sparseconv predict`."""
 
 from . import augment
-from .data.classes import Class
+from .classes import Class
 from .evaluation.metrics import Scores
 from .evaluation.scoring import evaluate
 from .model.network import Segmenter

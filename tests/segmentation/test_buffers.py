@@ -14,8 +14,8 @@ import sparseconv as sc
 from sparseconv import segmentation
 from sparseconv.segmentation import synthetic
 from sparseconv.segmentation.data.clouds import Columns, Reading
-from sparseconv.segmentation.model.network import MetricSegmenter
 from sparseconv.segmentation.tiling import footprints
+from sparseconv.segmentation.tiling.engine import Tiling
 from sparseconv.segmentation.tiling.neighbours import Neighbours
 from sparseconv.segmentation.training.statistics import Census
 
@@ -288,9 +288,9 @@ def test_dark_tiles_have_the_colour_depth_of_their_survey_and_of_no_other():
     census = Census(clouds, segmentation.Settings(voxel_size=0.5), ["red"])
     in_training = [census.columns(at, ["red"]) for at in range(len(clouds))]
     clouds = [Columns(cloud, ["red"], reading=Reading(is_metric=True)) for cloud in clouds]
-    classes = synthetic.CLASSES
-    model = MetricSegmenter(classes, 0.5, [8, 8], ["red"], {"red": [0, 1]}, [1, 10])
-    with closing(Neighbours(model, clouds, range(len(clouds)))) as survey:
+    with closing(
+        Neighbours(Tiling(voxel_size=0.5, buffer=12), clouds, range(len(clouds)))
+    ) as survey:
         buffers = [list(survey.buffer_of(at)) for at in range(len(clouds))]
     for opened in clouds, in_training:
         found = [next(cloud.chunks())["values"][0, 0] for cloud in opened]

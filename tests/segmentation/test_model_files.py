@@ -74,6 +74,13 @@ def test_no_flipped_bit_changes_a_checkpoint_in_silence(training, tmp_path):
             assert stored() == expected
 
 
+def test_a_model_made_directly_has_the_format_that_training_gives(training, tmp_path):
+    segmentation.save(segmentation.Segmenter(synthetic.CLASSES, 0.5, [4]), tmp_path)
+    model = segmentation.load(tmp_path)
+    assert model.format_version == training.model.format_version and model.density is None
+    assert (segmentation.predict(model, synthetic.survey(1, 8)) >= 0).all()
+
+
 def test_the_ready_model_has_checksums():
     config = json.loads((store.READY["aerial"] / store.SETTINGS).read_text())
     assert {"weights_sha256", "settings_sha256"} <= config.keys()

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from sparseconv.segmentation.data import grid
 from sparseconv.segmentation.model import terrain
 
 
@@ -56,7 +57,7 @@ def test_a_part_with_the_floor_in_reach_has_the_features_of_the_whole():
     gaps = (abs(points[:, :2] - 440) - 40).max(1)
     part, whole = points[gaps < 0], described(points)[gaps < 0]
     near = points[gaps < terrain.REACH]
-    floor = near[terrain.lowest(torch.from_numpy(near))[0]]
+    floor = near[grid.lowest(torch.from_numpy(near))[0]]
     assert np.allclose(described(part, floor), whole, atol=1e-2)
     assert not np.allclose(described(part), whole, atol=1)
 

@@ -15,8 +15,8 @@ from ...io.cloud import checked, label_field_of
 from ...io.crs.degrees import look_like_degrees
 from ...io.errors import explained
 from ...io.source import Source, open_cloud
+from ..classes import NOISE
 from . import units
-from .classes import NOISE
 from .contradictions import corrected
 
 if TYPE_CHECKING:

@@ -14,6 +14,8 @@ from ...functional import voxelize
 ORIGIN = -0.0045
 # The sides of the cell that one point can stand for, in voxels.
 GRAIN = torch.tensor([1 / 3, 1 / 3, 1 / 6], dtype=torch.float64)
+RASTER_CELL = 4  # the side of a cell of the minimum-z raster, in voxels
+MAX_EXTENT = checks.MAX_COORDINATE / 4  # of the points that a network takes at once, in voxels
 _SPAN = checks.MAX_COORDINATE - 2**16
 
 
@@ -37,6 +39,12 @@ def thinned(places: Tensor) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     unequal = places.new_tensor([[-1.0], [-1.01], [-1.03]])  # so that mirror images do not tie
     nearness = (places - places.floor()).sub_(0.5).square_() @ unequal
     return ops.argmax_rows(nearness, index, count)[:, 0].numpy(), index.numpy()
+
+
+def lowest(points: Tensor) -> tuple[NDArray[np.int64], Tensor]:
+    """The minimum-z raster: the row of each cell's lowest point, and each point's cell."""
+    count, index = cells_of(points[:, :2] / RASTER_CELL)
+    return ops.argmax_rows(-points[:, 2:], index, count)[:, 0].numpy(), index
 
 
 def density(counts: NDArray[Any], side: float) -> float:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ...io.formats import format_of
 from ...io.source import open_cloud
 from ...notices import notice, notice_once_each
-from ..data.classes import MAX_CLASSES, MAX_CODE, Class, classes_found, noise_codes, to_labels
+from ..classes import MAX_CLASSES, MAX_CODE, Class, classes_found, noise_codes, to_labels
 from ..data.clouds import Columns, Reading, Records, joined, take
 from ..data.failures import OnError, successes
 from .metrics import Scores

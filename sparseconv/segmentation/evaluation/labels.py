@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.classes import MAX_CODE, UNLABELLED, Class, to_labels
+from ..classes import MAX_CODE, UNLABELLED, Class, to_labels
 from .metrics import Scores
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from rich.table import Table
 from rich.text import Text
 
-from ..data.classes import UNLABELLED, Class
+from ..classes import UNLABELLED, Class
 
 
 class Scores:

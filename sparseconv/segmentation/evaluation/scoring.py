@@ -5,21 +5,17 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from ...notices import notice, notice_once_each
-from ..data.clouds import Cloud, Columns, Reading, Records, random_part
-from ..data.failures import OnError, caught, successes
-from ..model.network import Segmenter, reading_for
+from ...notices import notice_once_each
+from ..data.clouds import Cloud, Columns, Reading
+from ..data.failures import OnError, successes
+from ..model.network import Segmenter, tiling_of
 from ..prediction.inference import Labeller, Report, quietly
-from ..tiling.colour_depth import share_colour_depth_in_training
 from ..tiling.neighbours import Neighbours
-from ..training.statistics import BLOCK_VOXELS
 from .labels import Labels
 from .metrics import Scores
 
 if TYPE_CHECKING:
     from pyproj import CRS
-
-_HELD_OUT_POINTS, _HELD_OUT_FILES = 500_000, 20
 
 
 def evaluate(
@@ -50,18 +46,13 @@ def evaluate(
             By default, or if all fail, an error is raised.
         one_survey: take the clouds for parts of one cloud, even with no evidence of it.
     """
-    reading = reading_for(model, units, columns, exclude, crs)
-    opened = _opened(model, clouds, label_field, reading, on_error)
+    reading = model.spec.reading(model.classes, units, columns, exclude, crs)
+    opened = open_labelled(model, clouds, label_field, reading, on_error)
     notice_once_each(remark for each in opened for remark in each.remarks())
     return scored(model, opened, votes, report, neighbours, any_of, precision, on_error, one_survey)
 
 
-def not_scored(error: Exception) -> None:
-    """The `on_error` of a training run, which no file that it only scores may end."""
-    notice(f"Not scored: {error}")
-
-
-def _opened(
+def open_labelled(
     model: Segmenter,
     clouds: Iterable[Cloud],
     label_field: str | None,
@@ -92,51 +83,9 @@ def scored(
             labels.score(own, cloud.name, part.records["code"], part.labels)
         scores.include(cloud.name if cloud.source else f"cloud {at + 1}", own)
 
-    with closing(Neighbours(model, opened, range(len(opened)), None, one_survey)) as survey:
+    survey = Neighbours(tiling_of(model), opened, range(len(opened)), None, one_survey)
+    with closing(survey):
         successes(include, range(len(opened)), on_error)
     if math.isnan(scores.accuracy):
         raise ValueError("no point to be scored has a code of the model's classes")
     return scores
-
-
-class HeldOut:
-    """Labelled clouds that a run does not learn from, and a part of them that is quick to score."""
-
-    def __init__(
-        self,
-        model: Segmenter,
-        clouds: Sequence[Cloud],
-        label_field: str | None,
-        reading: Reading,
-        any_of: Sequence[str],
-    ) -> None:
-        self._model, self._labels = model, Labels(model.classes, any_of)
-        self.clouds = _opened(model, clouds, label_field, reading, not_scored)
-        share_colour_depth_in_training(self.clouds)
-        count = len(self.clouds)
-        self._limit = _HELD_OUT_POINTS // min(count, _HELD_OUT_FILES)
-        step = -(-count // _HELD_OUT_FILES)
-        self._parts: list[tuple[Columns, Records]] = []
-        spread = [self.clouds[at] for at in sorted(range(count), key=lambda at: at % step)]
-        successes(self._hold, spread, not_scored)
-        if not self._parts:
-            raise ValueError("no point of the --val files has a code of these classes")
-
-    def score(self) -> Scores:
-        scores, labeller = Scores(self._model.classes), Labeller(self._model)
-        for cloud, records in self._parts:
-            with caught(not_scored):
-                own = Scores(self._model.classes)
-                for part in labeller.label_part(cloud, records):
-                    self._labels.score(own, cloud.name, part.records["code"], part.labels)
-                scores.include(cloud.name, own)
-        return scores
-
-    def _hold(self, cloud: Columns) -> None:
-        """Keeps a part of the cloud, if one more is wanted and it has a point to score."""
-        if len(self._parts) < _HELD_OUT_FILES:
-            records = random_part(cloud, self._limit, BLOCK_VOXELS * self._model.voxel_size, [0])
-            if (self._labels.of(cloud.name, records["code"]) >= 0).any():
-                self._parts.append((cloud, records))
-            else:
-                cloud.drop_sample()

@@ -16,15 +16,14 @@ from ... import checks
 from ...io.errors import explained
 from ...io.files import destination, making, replacing
 from ...migrations.surveys import upgraded_config
-from ..data.classes import Class
-from .network import AerialSegmenter, FirstSegmenter, MetricSegmenter, Segmenter
+from ..classes import Class
+from .network import Segmenter
+from .spec import spec_of
 
 SETTINGS, WEIGHTS, CHECKPOINT = "settings.json", "weights.safetensors", "checkpoint.safetensors"
 READY = {"aerial": Path(__file__).with_name("ready") / "aerial"}  # the models that come with it
 _UNIT = "metre"
 _WEIGHTS_SUM, _SETTINGS_SUM = "weights_sha256", "settings_sha256"  # These are keys of SETTINGS.
-_KINDS = FirstSegmenter, Segmenter, MetricSegmenter, AerialSegmenter
-_VERSIONS = {kind.format_version: kind for kind in _KINDS}
 
 
 def holds_model(folder: Path) -> bool:
@@ -112,42 +111,39 @@ def _checksum(config: Mapping[str, Any]) -> str:
 
 
 def blueprint(model: Segmenter) -> dict[str, Any]:
-    plan: dict[str, Any] = {
+    config: dict[str, Any] = {
         "format_version": model.format_version,
         "classes": [known._asdict() for known in model.classes],
         "voxel_size": model.voxel_size,
         "channels": model.channels,
         "attributes": model.attributes,
     }
-    if isinstance(model, MetricSegmenter):
-        plan |= {"unit": _UNIT, "ranges": model.ranges, "density": model.density}
-    return plan
+    if model.spec.is_metric:
+        config |= {"unit": _UNIT, "ranges": model.ranges, "density": model.density}
+    return config
 
 
-def from_blueprint(plan: Mapping[str, Any]) -> Segmenter:
+def from_blueprint(config: Mapping[str, Any]) -> Segmenter:
     """On the meta device, so that nothing is allocated until the weights prove to fit."""
-    version = checks.integer("format_version", _entry(plan, "format_version"))
-    if version not in _VERSIONS:
-        raise ValueError(
-            f"its format_version is {version} and this release reads up to {max(_VERSIONS)}; "
-            "upgrade sparseconv"
-        )
-    plan = upgraded_config(plan)
+    spec = spec_of(_entry(config, "format_version"))
+    config = upgraded_config(config)
     classes = [
-        Class(_entry(known, "name"), _listed(known, "codes")) for known in _listed(plan, "classes")
+        Class(_entry(known, "name"), _listed(known, "codes"))
+        for known in _listed(config, "classes")
     ]
-    attributes = _listed(plan, "attributes")
-    channels = [checks.integer("channels", width) for width in _listed(plan, "channels")]
-    size = _entry(plan, "voxel_size")
+    attributes = _listed(config, "attributes")
+    channels = [checks.integer("channels", width) for width in _listed(config, "channels")]
+    size = _entry(config, "voxel_size")
     if isinstance(size, bool) or (isinstance(size, int) and size > sys.float_info.max):
         raise ValueError(f"the voxel size must be a positive length, but is {size!r}")
-    learnt = []
-    if issubclass(_VERSIONS[version], MetricSegmenter):
-        learnt = [_entry(plan, "ranges"), _entry(plan, "density")]
-        if _entry(plan, "unit") != _UNIT or not isinstance(learnt[0], Mapping):
+    ranges, density = {}, None
+    if spec.is_metric:
+        ranges, density = _entry(config, "ranges"), _entry(config, "density")
+        if _entry(config, "unit") != _UNIT or not isinstance(ranges, Mapping):
             raise ValueError(f"its unit must be {_UNIT!r}, and its ranges a table")
+    shape, version = (classes, size, channels, attributes), spec.format_version
     with torch.device("meta"):
-        return _VERSIONS[version](classes, size, channels, attributes, *learnt)
+        return Segmenter(*shape, ranges=ranges, density=density, format_version=version)
 
 
 def _entry(table: Any, key: str) -> Any:

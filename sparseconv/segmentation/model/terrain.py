@@ -11,25 +11,18 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ... import ops
 from ..data import grid
+from ..data.grid import RASTER_CELL
 
-CELL = 4
 _WINDOWS = (7, 21, 55)  # in cells
 _PIT, _LEVEL = 5, 1.5  # A cell counts if two others in a square of 5 are within 1.5 of its height.
 _STEP, _GAP, _SIGHT = 3.3, 4, 40  # A step is this high, within so many cells, and seen from so far.
 _HALO, _BLOCK = max(_WINDOWS) + _PIT, 768  # in cells
 
-REACH = _HALO * CELL
+REACH = _HALO * RASTER_CELL
 FEATURES = len(_WINDOWS) + 2
 
 Raster = NDArray[np.float32]  # It is infinite where there is no point.
-
-
-def lowest(points: Tensor) -> tuple[NDArray[np.int64], Tensor]:
-    """The row of the lowest point in each cell, and each point's position among those."""
-    count, index = grid.cells_of(points[:, :2] / CELL)
-    return ops.argmax_rows(-points[:, 2:], index, count)[:, 0].numpy(), index
 
 
 def outlook(points: Tensor, floor: Tensor | None = None) -> list[Tensor]:
@@ -42,10 +35,12 @@ def outlook(points: Tensor, floor: Tensor | None = None) -> list[Tensor]:
         floor: points that include the lowest of each cell, here and within `REACH`. By default,
             there are only these.
     """
-    rows, index = lowest(points)
+    rows, index = grid.lowest(points)
     own = points.numpy()[rows]
     known = own if floor is None else floor.numpy()
-    cells, known_cells = (np.floor(each[:, :2] / CELL).astype(np.int64) for each in (own, known))
+    cells, known_cells = (
+        np.floor(each[:, :2] / RASTER_CELL).astype(np.int64) for each in (own, known)
+    )
     table = np.empty((FEATURES, len(own)), np.float32)
     blocks = grid.cells_of(torch.from_numpy((cells - cells.min(0)) / _BLOCK))[1].numpy()
     for block in np.split(blocks.argsort(), np.bincount(blocks).cumsum()[:-1]):

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...notices import notice
-from ..data.classes import Class, written_codes
+from ..classes import Class, written_codes
 from ..data.clouds import Records, among
-from ..model.network import AerialSegmenter, Segmenter
+from ..model.network import Segmenter
 from .inference import Labelled
 from .output_fields import check_output_fields
 
@@ -77,7 +77,7 @@ class Coding:
         if self._splits is not None and self._vegetation is None:
             raise ValueError("to be split by height, one class must have the codes 3, 4 and 5")
         can_split = None not in (self._ground, self._vegetation)
-        if self._splits is None and can_split and isinstance(model, AerialSegmenter):
+        if self._splits is None and can_split and model.spec.far_context:
             self._splits = VEGETATION_HEIGHTS
         self.needs_heights = options.height_above_ground or self._splits is not None
         if not self.needs_heights:

@@ -17,10 +17,10 @@ from ...io.files import destination, identity, real
 from ...io.kitti import label_paths
 from ...io.source import open_cloud
 from ...notices import notice, notice_once_each
-from ..data.classes import NOISE, UNLABELLED
+from ..classes import NOISE, UNLABELLED
 from ..data.clouds import Cloud, Columns, Records
 from ..data.scratch import Spool, zeros_on_disk
-from ..model.network import Segmenter, reading_for
+from ..model.network import Segmenter, tiling_of
 from ..tiling.neighbours import Neighbours
 from .code_mapping import Coding, Options
 from .inference import Labeller, Report, quietly
@@ -55,7 +55,7 @@ def predict(
         precision: "bfloat16" or "int8" runs the network sooner, and changes a few labels.
         crs: the coordinate system, in place of any that the cloud records. "none" sets that aside.
     """
-    reading = reading_for(model, units, columns, exclude, crs)
+    reading = model.spec.reading(model.classes, units, columns, exclude, crs)
     opened = Columns(cloud, model.attributes, reading=reading)
     notice_once_each(opened.remarks())
     parts = Labeller(model, votes, precision=precision).label(opened)
@@ -136,7 +136,7 @@ def predict_file(
     target.parent.mkdir(parents=True, exist_ok=True)
     labeller = labeller_for(model, votes, coding, target.parent, precision)
     clouds = [job.columns, *others]
-    with closing(Neighbours(model, clouds, [0], target.parent, one_survey)) as survey:
+    with closing(Neighbours(tiling_of(model), clouds, [0], target.parent, one_survey)) as survey:
         count = job.run(labeller, survey.buffer_of(0), report)
     notice_unknown_codes(job.unknown)
     return count
@@ -161,7 +161,9 @@ def labeller_for(
 def open_for(model: Segmenter, path: Path, options: Options) -> Columns:
     """A file that is to be labelled, or to give a buffer."""
     source = open_cloud(path, options.columns)
-    reading = reading_for(model, options.units, options.columns, options.exclude, options.crs)
+    reading = model.spec.reading(
+        model.classes, options.units, options.columns, options.exclude, options.crs
+    )
     field = _field_of_codes(source.fields, source.label_field(options.label_field))
     return Columns(source, model.attributes, options.keeps_some, field, reading)
 

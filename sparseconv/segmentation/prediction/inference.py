@@ -3,8 +3,6 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,11 +14,9 @@ from ... import checks
 from ...fusion.fusing import fuse
 from ...notices import notice
 from ..augment import rotation
-from ..data.classes import UNLABELLED
+from ..classes import UNLABELLED
 from ..data.clouds import Columns, Records, Watcher, take
-from ..data.scratch import Spool
-from ..model import terrain
-from ..model.network import AerialSegmenter, MetricSegmenter, Segmenter, in_voxels, scores_at
+from ..model.network import Segmenter, scores_at, tiling_of
 from ..tiling.tiles import Tile, Tiles
 from .ground import heights_over_ground
 from .noise import noise_among
@@ -35,16 +31,6 @@ IsGround = Callable[[Records, NDArray[np.int64]], NDArray[np.bool_]]  # of recor
 
 def quietly(stage: str, done: int, total: int | None) -> None:
     pass
-
-
-def reach(model: Segmenter) -> float:
-    """How far a point's context goes: three of the coarsest voxels."""
-    return 3 * max(8, 2 ** (len(model.channels) - 1)) * model.voxel_size
-
-
-def far_reach(model: Segmenter) -> float:
-    """How far the lowest points count, or zero if they do not."""
-    return terrain.REACH * model.voxel_size * isinstance(model, AerialSegmenter)
 
 
 class Labelled(NamedTuple):
@@ -82,6 +68,7 @@ class Labeller:
             self._model = fuse(model, precision=precision)
         for warning in skipped:
             notice(str(warning.message))
+        self._tiling = tiling_of(model)
         self._mark_noise, self._folder, self._is_ground = mark_noise, folder, is_ground
 
     def label(
@@ -92,14 +79,14 @@ class Labeller:
         watcher: Watcher | None = None,
     ) -> Iterator[Labelled]:
         """Reads a cloud, and labels each of its records once, with `buffer` as more context."""
-        with closing(Spool(columns.dtype, self._folder)) as spool:
-            tiles, done = self._tiles(columns, spool), 0
+        with self._tiling.tiles(columns, self._folder) as tiles:
+            done = 0
             for records in columns.chunks(watcher):
                 tiles.add(records)
                 report("reading", columns.rows, None)
             for records in buffer if tiles.count else ():
                 tiles.add(records, own=False)
-            if isinstance(self._model, MetricSegmenter) and tiles.count:
+            if self._model.spec.is_metric and tiles.count:
                 _notice_the_unfamiliar(self._model, columns, tiles.density())
             for labelled in self._labelled(columns, tiles):
                 yield labelled
@@ -109,17 +96,9 @@ class Labeller:
 
     def label_part(self, columns: Columns, records: Records) -> Iterator[Labelled]:
         """For records that were read before."""
-        with closing(Spool(columns.dtype, self._folder)) as spool:
-            tiles = self._tiles(columns, spool)
+        with self._tiling.tiles(columns, self._folder) as tiles:
             tiles.add(records)
             yield from self._labelled(columns, tiles)
-
-    def _tiles(self, columns: Columns, spool: Spool) -> Tiles:
-        model = self._model
-        thins = isinstance(model, MetricSegmenter)
-        return Tiles(
-            spool, reach(model), partial(in_voxels, model, columns), thins, far_reach(model)
-        )
 
     def _labelled(self, columns: Columns, tiles: Tiles) -> Iterator[Labelled]:
         for tile in tiles:
@@ -138,7 +117,7 @@ class Labeller:
         if self._is_ground is None:
             return None
         is_ground = torch.from_numpy(self._is_ground(records, labels))
-        heights = heights_over_ground(in_voxels(self._model, columns, records), is_ground)
+        heights = heights_over_ground(self._tiling.in_voxels(columns, records), is_ground)
         return records["points"][:, 2] - heights * self._model.voxel_size
 
     def _results(
@@ -148,7 +127,7 @@ class Labeller:
         records = tile.records
         noise = np.zeros(len(rows), np.uint8)
         if self._mark_noise:  # The model does not see what is marked.
-            marks = noise_among(in_voxels(self._model, columns, records))
+            marks = noise_among(self._tiling.in_voxels(columns, records))
             noise, is_clean = marks[rows], marks == 0
             records = take(records, np.flatnonzero(is_clean))
             rows = (is_clean.cumsum() - 1)[rows[noise == 0]]
@@ -189,8 +168,8 @@ def _softmax(scores: torch.Tensor, columns: Columns) -> torch.Tensor:
     return scores.T.contiguous().softmax(0)
 
 
-def _notice_the_unfamiliar(model: MetricSegmenter, columns: Columns, density: float | None) -> None:
-    low, high = model.density
+def _notice_the_unfamiliar(model: Segmenter, columns: Columns, density: float | None) -> None:
+    low, high = model.density or (0, math.inf)
     if density is not None and not low / _FAMILIAR <= density <= high * _FAMILIAR:
         notice(
             f"{columns.name}: it has {density:.3g} points a square metre, and the model learnt "

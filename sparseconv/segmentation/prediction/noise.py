@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..classes import HIGH_NOISE, LOW_NOISE
 from ..data import grid
-from ..data.classes import HIGH_NOISE, LOW_NOISE
 from ..model.features import Scales, Surroundings
 
 _CELL, _COMPANY = (8, 8, 3), 3  # A voxel is isolated if fewer lie in its cell and those around it.

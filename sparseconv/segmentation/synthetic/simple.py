@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...io import PointCloud
-from ..data.classes import Class
+from ..classes import Class
 
 GROUND, VEGETATION, BUILDING, VEHICLE = 2, 5, 6, 1
 CLASSES = (

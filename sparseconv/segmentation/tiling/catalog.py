@@ -24,9 +24,9 @@ from ...io.files import real
 from ...notices import notice
 from ..data import reprojection
 from ..data.clouds import Columns, Records, Watcher, take
+from ..data.grid import MAX_EXTENT
 from ..data.scratch import Spool
 from ..data.units import Frame
-from ..model.network import MAX_EXTENT
 from . import footprints
 from .footprints import Footprint
 from .relations import Relation, nearness_in_time, relation

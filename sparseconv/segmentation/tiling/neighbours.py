@@ -12,16 +12,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..data import grid
 from ..data.clouds import Columns, Records, joined, take
 from ..data.scratch import Spool
 from ..data.units import Frame
-from ..model import terrain
-from ..model.network import MetricSegmenter, Segmenter, in_voxels
-from ..prediction.inference import far_reach, reach
 from .catalog import Box, Catalog, notice_no_buffer
 from .colour_depth import share_colour_depth
+from .engine import Tiling
 
-_WIDTH = 1.5  # times the reach. A tile's buffer is whole cells, so it too is about this wide.
+_WIDTH = 1.5  # times the tiling's buffer. A tile's is whole cells, so it is about this wide.
 _MOST_EXTRACTS = 200  # files that are open at once
 
 
@@ -36,7 +35,7 @@ class Neighbours:
     """Clouds that were given together.
 
     A neighbour is read once for all the buffers that it is in, and those points are kept on disk
-    until the last has had them. Models of older formats have a grid per file, and take no buffer.
+    until the last has had them.
 
     Args:
         waiting: the positions of the clouds that are going to be labelled.
@@ -46,23 +45,24 @@ class Neighbours:
 
     def __init__(
         self,
-        model: Segmenter,
+        tiling: Tiling,
         clouds: Sequence[Columns],
         waiting: Iterable[int],
         folder: Path | None = None,
         one_survey: bool = False,
     ) -> None:
-        self._model, self._clouds, self._waiting, self._folder = model, clouds, set(waiting), folder
-        self._catalog = Catalog(clouds, model.voxel_size, folder, one_survey)
-        self._width = _WIDTH * reach(model)
-        self._far = max(self._width, far_reach(model))
+        self._tiling, self._clouds, self._folder = tiling, clouds, folder
+        self._waiting = set(waiting)
+        self._catalog = Catalog(clouds, tiling.voxel_size, folder, one_survey)
+        self._width = _WIDTH * tiling.buffer
+        self._far = max(self._width, tiling.far_buffer)
         self._extracts: dict[tuple[Hashable, int], _Extract] = {}  # by frame and neighbour
         self._surveys: dict[int, list[int]] = {}
         self._has_colour_depth = False
 
     def around(self, index: int) -> list[int]:
         """The clouds that give this one its buffer."""
-        if len(self._clouds) < 2 or not isinstance(self._model, MetricSegmenter):
+        if len(self._clouds) < 2 or not self._tiling.on_world_grid:
             return []
         if index not in self._surveys:
             self._surveys[index] = self._catalog.survey(index, self._far)
@@ -87,7 +87,7 @@ class Neighbours:
             self._extracts.popitem()[1].points.close()
 
     def _buffer(self, index: int, neighbours: list[int]) -> Iterator[Records]:
-        """The points near its box and, for a model that looks far, the lowest beyond those."""
+        """The points near its box and, with a far buffer, the minimum-z raster beyond those."""
         cloud = self._clouds[index]
         box, lowest = self._catalog.boxes(cloud.frame)[[index]], np.empty(0, cloud.dtype)
         for neighbour in neighbours:
@@ -128,10 +128,10 @@ class Neighbours:
         return _Extract(points, clouds)
 
     def _lowest(self, records: Records) -> NDArray[np.int64]:
-        """The rows of the minimum-z raster, if the model looks beyond the buffer."""
+        """The rows of the minimum-z raster, if there is a far buffer."""
         if self._far == self._width or len(records) == 0:
             return np.empty(0, np.int64)
-        return terrain.lowest(in_voxels(self._model, self._clouds[0], records))[0]
+        return grid.lowest(self._tiling.in_voxels(self._clouds[0], records))[0]
 
 
 def _are_within(gap: float, boxes: Box, records: Records) -> NDArray[np.bool_]:

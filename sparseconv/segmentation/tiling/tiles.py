@@ -1,8 +1,8 @@
 """A cloud of any size, sorted into square cells on disk and handed back in overlapping tiles.
 
 A run is some records of one cell that lie together on disk. A tile is a set of runs: its own, and
-those of the cells around them, which are its buffer. For a model that looks far, the lowest points
-are kept in runs of their own, and a tile has those from much farther around.
+those of the cells around them, which are its buffer. The points of the minimum-z raster are kept
+in runs of their own, so that a tile can take those from much farther around.
 """
 
 import math
@@ -17,10 +17,9 @@ from torch import Tensor
 from ..data import grid
 from ..data.clouds import Records, joined, take
 from ..data.scratch import Spool
-from ..model import terrain
 
 TILE_POINTS = 1_500_000  # with its buffer, at a usual density
-_FAR_SHARE = 0.8  # of that, for a model that looks far: it has more features a point
+_FAR_SHARE = 0.8  # of that, for a tile with a minimum-z raster, which adds features to each point
 # Memory follows a tile's load, which counts its points, its voxels, and its voxels two levels up.
 _VOXEL_LOAD, _COARSE_LOAD, _MOST_LOAD = 1.5, 6, 2  # in points; the last is in TILE_POINTS
 _THINNED_CELLS = 100  # Once thinned, about this many of the densest cells make a tile.
@@ -33,8 +32,8 @@ _RUN = np.dtype(
 
 
 class Tile(NamedTuple):
-    records: Records  # what the model sees: the buffer too, and only one of points that crowd
-    wanted: Rows  # those of the records whose labels are needed
+    records: Records  # with the buffer, and with crowded points thinned
+    wanted: Rows  # those of the records whose results are needed
     members: Iterable[tuple[Records, Rows]]  # its own points, with their positions in `wanted`
     floor: Records | None = None  # the lowest points far around
 
@@ -45,7 +44,7 @@ class Tiles:
     Args:
         spool: an empty one, to keep the records in.
         buffer: how far a tile's context reaches.
-        in_voxels: gives records' points on the model's grid.
+        in_voxels: gives records' points on the voxel grid.
         thins: whether to thin crowded points in every tile, or only in one that would not fit.
         far: how far a tile's floor reaches, if it is to have one.
     """
@@ -61,7 +60,7 @@ class Tiles:
         self._spool, self._side, self._in_voxels, self._thins = spool, buffer, in_voxels, thins
         self._runs, self._floor_runs = [np.empty(0, _RUN)], [np.empty(0, _RUN)]
         self._far = far
-        self.count = 0  # of the records that are to be labelled
+        self.count = 0  # of the records that are the cloud's own
 
     def add(self, records: Records, own: bool = True) -> None:
         """Records that are not the cloud's own serve only as buffer."""
@@ -98,7 +97,7 @@ class Tiles:
         if self.count == 0:
             return
         runs = np.concatenate(self._runs)
-        runs["weight"] = runs["count"]  # a guess at the points that the model will see
+        runs["weight"] = runs["count"]  # an estimate of the points left after thinning
         if self._thins:
             totals, cell = _cell_totals(runs)
             runs["weight"] *= np.minimum(1, TILE_POINTS / _THINNED_CELLS / totals)[cell]
@@ -158,7 +157,7 @@ class Tiles:
         return kept
 
     def _lowest(self, records: Records) -> Records:
-        return take(records, terrain.lowest(self._in_voxels(records))[0])
+        return take(records, grid.lowest(self._in_voxels(records))[0])
 
     def _matched(
         self, runs: Records, kept: Records, grain: float

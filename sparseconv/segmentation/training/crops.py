@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ...notices import notice
 from .. import augment
-from ..data.clouds import Cloud
+from ..data.clouds import RETURNS, Cloud
 from ..data.failures import caught
 from ..evaluation.labels import Labels, Meaning
-from ..model.network import AerialSegmenter, Segmenter, reading_for
+from ..model.network import Segmenter
 from .scenes import Part, Scene, is_varied
 from .settings import Settings
 from .statistics import PART_POINTS, Census
@@ -25,6 +25,7 @@ _VARIED_SCENES = 8  # at once, even from one file, so that a batch has several d
 _POINTS_PER_COLUMN = 5  # of a crop, roughly, at the default voxel size
 _USES = 3  # how often a point is trained on before its file makes way, to repay reading it
 _GAIN = 0.25
+_NO_RETURNS = 0.3  # the share of crops without return numbers, for a model that can do without
 
 
 class Batch(NamedTuple):
@@ -59,11 +60,11 @@ class Crops:
     ) -> None:
         self._model, self._clouds, self._settings = model, clouds, settings or Settings()
         settings = self._settings
-        reading = reading_for(
-            model, settings.units, settings.columns, settings.exclude, settings.crs
-        )
+        how = settings.units, settings.columns, settings.exclude, settings.crs
+        reading = model.spec.reading(model.classes, *how)
         census = census or Census(clouds, settings, model.attributes, reading)
         self._census = census
+        self._drops_returns = RETURNS[0] in reading.optional and RETURNS[0] in model.attributes
         self._labels = Labels(model.classes, settings.any_of)
         self.allowed = torch.from_numpy(self._labels.allowed)  # [labels, classes]
         self.unused_codes = _unused_codes(census, self._labels)
@@ -181,8 +182,10 @@ class Crops:
         points = augment.jitter(points, random, settings.jitter)
         gains = random.uniform(1 - _GAIN, 1 + _GAIN, self._model.scaled)
         self._model.brighten(features, torch.from_numpy(gains).float())
-        if isinstance(self._model, AerialSegmenter):
-            self._model.forget_returns(features, random)
+        if self._drops_returns and random.random() < _NO_RETURNS:
+            # The three return flags become those of a file with no returns, or with one value.
+            flags, first = random.integers(0, 2, 3) * (random.random() < 0.2), self._model.scaled
+            features[:, first : first + 3] = torch.from_numpy(flags)
         features += torch.from_numpy(random.normal(0, settings.drift, features.shape[1])).float()
         return points + torch.from_numpy(random.uniform(0, 64, 3)), features, labels
 

@@ -9,9 +9,10 @@ import torch
 
 from ...io import fields
 from ...notices import notice
-from ..data.classes import MAX_CLASSES, Class, classes_found
+from ..classes import MAX_CLASSES, Class, classes_found
 from ..data.clouds import Cloud, Columns, Reading
-from ..model.network import CHANNELS, AerialSegmenter, MetricSegmenter, Segmenter, ordered
+from ..model.network import CHANNELS, Segmenter, ordered
+from ..model.spec import CURRENT, FAR_CONTEXT
 from ..model.store import load
 from .settings import Settings
 from .statistics import Census, learnable, reading_of
@@ -26,8 +27,8 @@ def new_model(clouds: Sequence[Cloud], settings: Settings) -> tuple[Segmenter, C
         settings = _with_colours_apart(settings, clouds[0])
     if settings.any_of and settings.classes is None:
         raise ValueError("any_of names classes, so give them with --classes or --init")
-    kind = AerialSegmenter if settings.far_context else MetricSegmenter
-    reading = reading_of(settings, kind if start is None else type(start))
+    spec = FAR_CONTEXT if settings.far_context else CURRENT
+    reading = reading_of(settings, spec if start is None else start.spec)
     census = Census(clouds, settings, settings.attributes, reading)
     # A code that is rare enough to be missing from the sample gets its class too.
     every = census.every_code() if settings.classes is None else census.codes
@@ -50,8 +51,9 @@ def new_model(clouds: Sequence[Cloud], settings: Settings) -> tuple[Segmenter, C
         if start is not None:
             return _inheriting(start, classes, census), census
         attributes = census.attributes if settings.attributes is None else settings.attributes
-        shape = census.voxel_size, settings.channels or CHANNELS, attributes
-        return kind(classes, *shape, census.ranges, census.density), census
+        shape = classes, census.voxel_size, settings.channels or CHANNELS, attributes
+        ranges, density, version = census.ranges, census.density, spec.format_version
+        return Segmenter(*shape, ranges=ranges, density=density, format_version=version), census
 
 
 def _with_colours_apart(settings: Settings, cloud: Cloud) -> Settings:
@@ -66,7 +68,7 @@ def _with_colours_apart(settings: Settings, cloud: Cloud) -> Settings:
 def _continued(settings: Settings, start: Segmenter) -> Settings:
     """With what fine-tuning keeps of a model."""
     fixed = {name: getattr(start, name) for name in ("channels", "attributes")}
-    fixed["far_context"] = isinstance(start, AerialSegmenter)
+    fixed["far_context"] = start.spec.far_context
     for name, value in fixed.items():
         given = getattr(settings, name)
         given = ordered(given) if name == "attributes" and given is not None else given
@@ -91,8 +93,9 @@ def _continued(settings: Settings, start: Segmenter) -> Settings:
 @torch.no_grad()
 def _inheriting(start: Segmenter, classes: Sequence[Class], census: Census) -> Segmenter:
     """With every weight, but in the last layer only those of the classes with the same names."""
-    learnt = [start.ranges, census.density] if isinstance(start, MetricSegmenter) else []
-    model = type(start)(classes, start.voxel_size, start.channels, start.attributes, *learnt)
+    shape = classes, start.voxel_size, start.channels, start.attributes
+    density, version = census.density if start.spec.is_metric else None, start.format_version
+    model = Segmenter(*shape, ranges=start.ranges, density=density, format_version=version)
     state, last = start.state_dict(), f"head.{len(start.head) - 1}."
     known = {each.name: row for row, each in enumerate(start.classes)}
     for name, value in model.state_dict().items():

@@ -15,9 +15,8 @@ from torch import distributed
 
 from ...backends import placement
 from ...notices import notice, notice_once_each
-from ..data.classes import UNLABELLED
+from ..classes import UNLABELLED
 from ..data.clouds import Cloud
-from ..evaluation.scoring import HeldOut
 from ..model.store import blueprint
 from .checkpoint import Checkpoint, write_checkpoint
 from .crops import Batch, Crops
@@ -26,6 +25,7 @@ from .losses import training_loss
 from .muon import Muon
 from .settings import Settings
 from .statistics import Census, reading_of
+from .validation import HeldOut
 
 _VALIDATIONS = 10  # in a run
 _RATES = {"adam": 1, "muon": 4}  # times the learning rate
@@ -88,7 +88,7 @@ class Training:
             self._is_mixed &= record["is_mixed"]  # A run in float32 goes on so.
             classes = self.model.classes if self.settings.init else self.settings.classes
             counted = dataclasses.replace(self.settings, classes=classes)
-            reading = reading_of(counted, type(self.model))
+            reading = reading_of(counted, self.model.spec)
             if not record["hides_points"]:
                 reading = dataclasses.replace(reading, noise=(), hides_withheld=False)
             self.census = Census(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..data.classes import UNLABELLED
+from ..classes import UNLABELLED
 
 _LOVASZ_POINTS = 8192  # It sorts its points, so it takes an even sample of them.
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..data import grid
 from ..data.clouds import Columns, random_part, take
 from ..evaluation.labels import Labels
-from ..model.network import MetricSegmenter, Segmenter, in_voxels
+from ..model.network import Segmenter, tiling_of
 from .settings import Settings
 from .statistics import BLOCK_VOXELS
 
@@ -31,8 +31,8 @@ class Part:
     ) -> None:
         records = random_part(columns, limit, BLOCK_VOXELS * model.voxel_size, seed)
         self.is_whole = len(records) < limit
-        if isinstance(model, MetricSegmenter) and len(records):  # As prediction does.
-            places = in_voxels(model, columns, records) / grid.GRAIN
+        if (tiling := tiling_of(model)).on_world_grid and len(records):  # Tiles are thinned too.
+            places = tiling.in_voxels(columns, records) / grid.GRAIN
             records = take(records, grid.thinned(places)[0])
         self.columns = columns
         self.records = take(records, records["points"][:, 0].argsort(kind="stable"))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ...io.errors import explained
-from ..data.classes import Class, check_classes
+from ..classes import Class, check_classes
 from ..data.units import parse_crs, parse_units
 from ..evaluation.labels import Meaning
 from ..model.store import beside

@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from ...io import fields
 from ...notices import notice
+from ..classes import MAX_CODE
 from ..data import grid
-from ..data.classes import MAX_CODE
 from ..data.clouds import RETURNS, Cloud, Columns, Reading, Records, random_part
 from ..data.failures import caught
 from ..evaluation.labels import Meaning
-from ..model.network import ATTRIBUTES, MetricSegmenter, Segmenter, reading_as
+from ..model.network import ATTRIBUTES
+from ..model.spec import CURRENT, ModelSpec
 from ..tiling.colour_depth import share_colour_depth_in_training
 from .settings import Settings
 
@@ -51,7 +52,7 @@ class Census:
         if not clouds:
             raise ValueError("there is nothing to train on")
         self._clouds, self._settings = clouds, settings
-        self.reading = reading or reading_of(settings, MetricSegmenter)
+        self.reading = reading or reading_of(settings, CURRENT)
         self.skips_unclassified = skips_unclassified
         self.skipped: set[int] = set()
         errors: dict[int, Exception] = {}
@@ -219,9 +220,9 @@ class Census:
         return True
 
 
-def reading_of(settings: Settings, kind: type[Segmenter]) -> Reading:
+def reading_of(settings: Settings, spec: ModelSpec) -> Reading:
     given = settings.units, settings.columns, settings.exclude, settings.crs
-    return reading_as(kind, settings.classes, *given)
+    return spec.reading(settings.classes, *given)
 
 
 def learnable(codes: Iterable[int], settings: Settings, is_las: bool) -> list[int]:

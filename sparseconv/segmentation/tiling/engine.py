@@ -1,0 +1,44 @@
+"""How a survey is cut into tiles. What is done with a tile is no concern of this package."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..data.clouds import Columns, Records
+from ..data.grid import ORIGIN
+from ..data.scratch import Spool
+from .tiles import Tiles
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The grid and the buffers that an algorithm needs. Lengths are in the unit of the records.
+
+    Args:
+        buffer: the width around a tile from which it takes every point.
+        far_buffer: the width from which it takes the minimum-z raster, or zero for none.
+        on_world_grid: whether all clouds share one grid, on which crowded points are thinned.
+            Otherwise a cloud's grid starts at its own corner, and it takes no neighbour's points.
+    """
+
+    voxel_size: float
+    buffer: float
+    far_buffer: float = 0
+    on_world_grid: bool = True
+
+    def in_voxels(self, columns: Columns, records: Records) -> Tensor:
+        """Some of a cloud's points, on its grid."""
+        origin = ORIGIN if self.on_world_grid else torch.from_numpy(columns.corner)
+        return (torch.from_numpy(records["points"]).contiguous() - origin).div_(self.voxel_size)
+
+    @contextmanager
+    def tiles(self, columns: Columns, folder: Path | None) -> Iterator[Tiles]:
+        """Empty tiles for a cloud's records, which are kept on the disk of `folder`."""
+        with closing(Spool(columns.dtype, folder)) as spool:
+            in_voxels = partial(self.in_voxels, columns)
+            yield Tiles(spool, self.buffer, in_voxels, self.on_world_grid, self.far_buffer)
