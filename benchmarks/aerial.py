@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from surveys import CLASSES, command, show, speed
 
 from sparseconv import io
-from sparseconv.segmentation.data.clouds import Columns, Reading
+from sparseconv.segmentation.data.clouds import CloudReader, ReadOptions
 
 SITES = runpy.run_path(str(Path(__file__).parents[1] / "recipes/aerial/sites.py"))["SITES"]
 SCORED = {"Ground": [2], "Vegetation": [4, 5], "Building": [6]}
@@ -61,8 +61,8 @@ def labelled(model: object, paths: Sequence[Path], folder: Path, xyz_only: bool 
 
 def filtered(paths: Sequence[Path], folder: Path) -> Codes:
     """By PDAL's elm and smrf as they come. They assume metres, so they are given those, merged."""
-    reading = Reading(is_metric=True, noise=(), hides_withheld=False)
-    clouds = [Columns(path, (), reading=reading) for path in paths]
+    reading = ReadOptions(is_metric=True, noise=(), hides_withheld=False)
+    clouds = [CloudReader(path, (), reading=reading) for path in paths]
     points = np.concatenate([records["points"] for each in clouds for records in each.chunks()])
     tiles = [laspy.read(path) for path in paths]
     returns = {

@@ -26,7 +26,7 @@ def write_survey(path, seed, point_format=6, side=40, rows=slice(None)):
         las[name] = values[rows]
     las.roughness, las.key_point = cloud.points[rows, 2], np.arange(len(las)) % 2
     if point_format >= 6:
-        las.evlrs = VLRList([laspy.VLR("survey", 8, "a late record", b"kept too")])
+        las.evlrs = VLRList([laspy.VLR("survey", 8, "an EVLR", b"kept too")])
     las.write(path)
     return path
 

@@ -11,16 +11,16 @@ from ..io import fields
 from ..io.source import output_name
 from ..notices import notice_once_each
 from ..segmentation.classes import HIGH_NOISE, LOW_NOISE
-from ..segmentation.data.clouds import Columns
+from ..segmentation.data.clouds import CloudReader
 from ..segmentation.model.network import Segmenter, tiling_of
 from ..segmentation.model.store import load
-from ..segmentation.prediction.code_mapping import Coding, Options
+from ..segmentation.prediction.code_mapping import CodeMapping, Options
 from ..segmentation.prediction.files import (
     CONFIDENCE,
     Job,
-    labeller_for,
     notice_unknown_codes,
     open_for,
+    predictor_for,
 )
 from ..segmentation.tiling.catalog import notice_no_buffer
 from ..segmentation.tiling.neighbours import Neighbours
@@ -47,7 +47,7 @@ def predict(
     """Returns how many files failed. One that fails does not stop the others."""
     segmenter = load(model).to(console.chosen_device(device))
     options = Options(confidence=probability_field or confidence, **flags)
-    coding = Coding(segmenter, options)
+    mapping = CodeMapping(segmenter, options)
     folder, targets = _targets(inputs, out, recursive)
     work = batch.Batch(targets, inputs, recursive, overwrite, options.columns)
     jobs = dict[Path, Job]()
@@ -58,7 +58,7 @@ def predict(
             work.skip(source)
             continue
         with work.attempt(source):
-            job = Job(segmenter, source, targets[source], coding)
+            job = Job(segmenter, source, targets[source], mapping)
             work.check_replaceable(job.target, source)
             jobs[source] = job
             _announce_fields(job, options)
@@ -71,7 +71,7 @@ def predict(
         sources, positions = [*clouds], {source: at for at, source in enumerate(clouds)}
         waiting = [positions[source] for source in jobs if neighbours]
         folder.mkdir(parents=True, exist_ok=True)
-        labeller = labeller_for(segmenter, votes, coding, folder, precision)
+        predictor = predictor_for(segmenter, votes, mapping, folder, precision)
         unknown = Counter[int]()
         survey = Neighbours(tiling_of(segmenter), [*clouds.values()], waiting, folder, one_survey)
         with closing(survey):
@@ -83,7 +83,7 @@ def predict(
                     )
                     buffer = survey.buffer_of(positions[source]) if neighbours else ()
                     with console.reporting(f"{number}/{len(jobs)} {source.name}") as report:
-                        count = job.run(labeller, buffer, report)
+                        count = job.run(predictor, buffer, report)
                     unknown.update(job.unknown)
                     say(f"Wrote {count:,} labelled points to {job.target}")
                     if options.mark_noise:
@@ -129,7 +129,7 @@ def _targets(inputs: list[Path], out: Path, recursive: bool) -> tuple[Path, dict
 
 def _opened(
     model: Segmenter, sources: list[Path], jobs: dict[Path, Job], options: Options
-) -> Iterator[tuple[Path, Columns]]:
+) -> Iterator[tuple[Path, CloudReader]]:
     """Those that can be read. The others fail in the process whose share they are in."""
     for source in sources:
         try:

@@ -30,7 +30,7 @@ from .console import say
 LOG, CURVES, SCORES = "metrics.csv", "curves.png", "scores.json"
 _LOCK = ".lock"
 # The defaults for fine-tuning the aerial model. At the usual ones, one tile wipes out what it knew.
-_GENTLY: dict[str, Any] = {"learning_rate": 0.001, "frozen_norms": 0.9}
+_FINE_TUNING: dict[str, Any] = {"learning_rate": 0.001, "frozen_norms": 0.9}
 _SCORED_POINTS = 5_000_000  # of the training files, when there are no others to score
 
 
@@ -66,7 +66,7 @@ def train(
         elif not overwrite:
             _check_unused(out)
         if not checkpoint and settings.init and load(settings.init).spec.far_context:
-            settings = Settings(**_GENTLY | given)
+            settings = Settings(**_FINE_TUNING | given)
         inputs, val = _training_and_held_out(inputs, val, out, recursive)
         files = {"inputs": inputs, "val": val}
         notes = {key: [str(path.absolute()) for path in paths] for key, paths in files.items()}
@@ -80,7 +80,7 @@ def train(
         with _process_group(console.chosen_device(device)) as chosen:
             run = Training(inputs, settings, device=chosen, checkpoint=checkpoint, held_out=val)
             if rank == 0:
-                _introduce(run, len(inputs) - len(run.census.skipped))
+                _introduce(run, len(inputs) - len(run.statistics.skipped))
             _fit(run, keep, checkpoint_seconds)
         if rank == 0:
             _finish(run, out)
@@ -158,8 +158,8 @@ def _process_group(device: torch.device) -> Iterator[torch.device]:
 
 
 def _introduce(run: Training, count: int) -> None:
-    model, total, raw = run.model, sum(run.census.sizes), len(run.census.unlabelled)
-    read = len(run.census.labelled) + raw
+    model, total, raw = run.model, sum(run.statistics.sizes), len(run.statistics.unlabelled)
+    read = len(run.statistics.labelled) + raw
     points = f"{total:,}" if read == count else f"about {total * count // read:,}"
     size = f"{model.voxel_size:g}{' m' * model.spec.is_metric}"
     say(f"Training on {points} points in {count} cloud(s), with voxels of {size}")
@@ -168,9 +168,9 @@ def _introduce(run: Training, count: int) -> None:
         say(f"Classes were counted in {read} of the clouds")
     if raw:
         say(f"{raw} cloud(s) have no labelled point, and are left out")
-    if run.census.hidden:
-        say(f"{run.census.hidden:,} points are withheld, noise or excluded, and take no part")
-    if (unused := total - run.census.hidden - run.crops.class_counts.sum()) > 0:
+    if run.statistics.hidden:
+        say(f"{run.statistics.hidden:,} points are withheld, noise or excluded, and take no part")
+    if (unused := total - run.statistics.hidden - run.crops.class_counts.sum()) > 0:
         codes = ", ".join(map(str, run.crops.unused_codes))
         say(f"{unused:,} points are in no class, and are not learnt from; their codes: {codes}")
     for known, size in zip(model.classes, run.crops.class_counts, strict=True):
@@ -253,14 +253,14 @@ def _finish(run: Training, out: Path) -> None:
 
 
 def _score(run: Training, out: Path) -> None:
-    census, model = run.census, run.model
+    statistics, model = run.statistics, run.model
     if run.held_out:
         clouds = run.held_out.clouds
     else:
-        usual = sum(census.sizes) / len(census.sizes)
-        used = [at for at in census.labelled if at not in census.skipped]
+        usual = sum(statistics.sizes) / len(statistics.sizes)
+        used = [at for at in statistics.labelled if at not in statistics.skipped]
         chosen = used[: int(_SCORED_POINTS / usual) or 1]
-        clouds = successes(lambda at: census.columns(at, model.attributes), chosen, not_scored)
+        clouds = successes(lambda at: statistics.columns(at, model.attributes), chosen, not_scored)
     with console.reporting("Scoring") as report:
         scores = scored(model, clouds, 1, report, any_of=run.settings.any_of, on_error=not_scored)
     trained_on = f"{len(scores.files)} training file(s) (no --val)"

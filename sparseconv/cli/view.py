@@ -13,9 +13,9 @@ from ..io.open3d import import_open3d
 from ..io.source import open_cloud
 from ..notices import notice_once_each, printable
 from ..segmentation.classes import MAX_CLASSES, MAX_CODE, Class, classes_found, to_labels
-from ..segmentation.data.clouds import Columns, Reading
+from ..segmentation.data.clouds import CloudReader, ReadOptions
 from ..segmentation.evaluation.comparison import Pair
-from ..segmentation.plot.sampling import Sight
+from ..segmentation.plot.sampling import PlotSample
 from . import console
 from .console import say
 from .evaluate import named_classes
@@ -52,24 +52,27 @@ def view(
     known = named_classes(classes, config, model)
     if reference:
         pair = Pair(file, reference, known, label_field, reference_field, columns, (), units, crs)
-        cloud, sight = pair.reference, pair.gathered(lambda found: Sight(pair.reference, found))
+        cloud, sample = (
+            pair.reference,
+            pair.gathered(lambda found: PlotSample(pair.reference, found)),
+        )
     else:
         source = open_cloud(file, columns)
         labelled = bool(label_field or fields.label_fields(source.fields))
-        everything = Reading(units=units, noise=(), hides_withheld=False, crs=crs)
-        cloud = Columns(source, (), labelled, label_field, everything)
-        sight = Sight(cloud, ((records, records["code"]) for records in cloud.chunks()))
+        everything = ReadOptions(units=units, noise=(), hides_withheld=False, crs=crs)
+        cloud = CloudReader(source, (), labelled, label_field, everything)
+        sample = PlotSample(cloud, ((records, records["code"]) for records in cloud.chunks()))
     notice_once_each(cloud.guesses())
 
-    with closing(sight):
-        known = known or _classes_of(file, sight.codes, cloud.is_las)
-        names = [each.name for each in known] if reference or sight.codes != {0} else []
-        points, labels = sight.shown["points"], to_labels(known, sight.shown["codes"])
+    with closing(sample):
+        known = known or _classes_of(file, sample.codes, cloud.is_las)
+        names = [each.name for each in known] if reference or sample.codes != {0} else []
+        points, labels = sample.shown["points"], to_labels(known, sample.shown["codes"])
         if window:
             paint = plots.palette(names)[labels[:, 1]] if names else plots.by_height(points)
             return _open_window(open3d, title, points, paint)
         is_wrong = (labels[:, 0] != labels[:, 1]) & (labels[:, 0] >= 0)
-        line, cut = sight.section(section, is_wrong)
+        line, cut = sample.section(section, is_wrong)
     slab = plots.Section(line, cut["points"], to_labels(known, cut["codes"]))
     draw = plots.save_errors if reference else plots.save_views
     draw(out, title, points, labels, slab, names)

@@ -28,7 +28,7 @@ def elastic(points: Tensor, random: np.random.Generator, deviation: float, span:
 
     if len(points) == 0:
         return points.clone()
-    # The field repeats, so a stray point far away costs nothing.
+    # The field repeats, so a distant outlier costs nothing.
     field = ndimage.gaussian_filter(
         random.standard_normal((3, 12, 12, 12)), (0, 1, 1, 1), mode="wrap"
     )

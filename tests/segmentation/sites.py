@@ -6,7 +6,7 @@ import numpy as np
 from surveys import changed
 
 import sparseconv as sc
-from sparseconv.segmentation.data.clouds import Columns, Reading
+from sparseconv.segmentation.data.clouds import CloudReader, ReadOptions
 from sparseconv.segmentation.tiling import catalog
 
 MAP = np.array([2_600_000, 1_200_000, 400])
@@ -17,7 +17,7 @@ def surveys_of(clouds, voxel_size=0.75):
     opened = []
     for name, cloud in clouds.items():
         cloud = cloud if isinstance(cloud, sc.io.PointCloud) else sc.io.PointCloud(cloud, {})
-        opened.append(Columns(cloud, (), reading=Reading(is_metric=True)))
+        opened.append(CloudReader(cloud, (), reading=ReadOptions(is_metric=True)))
         opened[-1].name = name
     with closing(catalog.Catalog(opened, voxel_size, None)) as found:
         near = [found.survey(at, 100) for at in range(len(opened))]

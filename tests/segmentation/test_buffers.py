@@ -13,11 +13,11 @@ from surveys import changed, rows_of, run
 import sparseconv as sc
 from sparseconv import segmentation
 from sparseconv.segmentation import synthetic
-from sparseconv.segmentation.data.clouds import Columns, Reading
+from sparseconv.segmentation.data.clouds import CloudReader, ReadOptions
 from sparseconv.segmentation.tiling import footprints
 from sparseconv.segmentation.tiling.engine import Tiling
 from sparseconv.segmentation.tiling.neighbours import Neighbours
-from sparseconv.segmentation.training.statistics import Census
+from sparseconv.segmentation.training.statistics import DatasetStatistics
 
 SEEDS = range(max(int(os.environ.get("SPARSECONV_SEEDS", 0)) // 10, len(CUTS)))
 
@@ -285,9 +285,9 @@ def test_dark_tiles_have_the_colour_depth_of_their_survey_and_of_no_other():
     reds = 0, 200, 200, 200, 40_000  # The bright tile is beyond the first one's buffer.
     clouds = [tile(at, 30 * at, red) for at, red in enumerate(reds)]
     clouds += [tile(5, 150, 200, np.uint8), tile(6, 1000, 200)]
-    census = Census(clouds, segmentation.Settings(voxel_size=0.5), ["red"])
-    in_training = [census.columns(at, ["red"]) for at in range(len(clouds))]
-    clouds = [Columns(cloud, ["red"], reading=Reading(is_metric=True)) for cloud in clouds]
+    statistics = DatasetStatistics(clouds, segmentation.Settings(voxel_size=0.5), ["red"])
+    in_training = [statistics.columns(at, ["red"]) for at in range(len(clouds))]
+    clouds = [CloudReader(cloud, ["red"], reading=ReadOptions(is_metric=True)) for cloud in clouds]
     with closing(
         Neighbours(Tiling(voxel_size=0.5, buffer=12), clouds, range(len(clouds)))
     ) as survey:

@@ -13,8 +13,8 @@ from surveys import CLASSES, changed, colours_in, refuses, rows_of, run
 import sparseconv as sc
 from sparseconv.io import reader
 from sparseconv.segmentation import synthetic
-from sparseconv.segmentation.data.clouds import Columns
-from sparseconv.segmentation.plot.sampling import Sight
+from sparseconv.segmentation.data.clouds import CloudReader
+from sparseconv.segmentation.plot.sampling import PlotSample
 
 WRONG = "#d0008f"
 
@@ -140,8 +140,8 @@ def test_view_draws_errors_only_where_there_are_some(codes, tmp_path, capsys):
 
 def test_a_section_holds_the_points_near_its_line():
     points = np.array([[3, 4, 7], [6.04, 7.97, 8], [3, 5, 9], [-3, -4, 1], [30, 40, 2]], float)
-    cloud = Columns(sc.io.PointCloud(points, {}), ())
-    sight = Sight(cloud, ((records, records["code"]) for records in cloud.chunks()))
-    _, cut = sight.section([0, 0, 12, 16], np.zeros(5, bool))
-    sight.close()
+    cloud = CloudReader(sc.io.PointCloud(points, {}), ())
+    sample = PlotSample(cloud, ((records, records["code"]) for records in cloud.chunks()))
+    _, cut = sample.section([0, 0, 12, 16], np.zeros(5, bool))
+    sample.close()
     assert np.allclose(cut["points"], [[5, 0, 7], [10, -0.05, 8]])

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import sparseconv as sc
 from sparseconv.segmentation import Settings, synthetic
 from sparseconv.segmentation.model import features
-from sparseconv.segmentation.training.statistics import Census
+from sparseconv.segmentation.training.statistics import DatasetStatistics
 
 
 def surfaces(points):
@@ -35,7 +35,7 @@ def test_the_voxel_size_follows_the_density_and_the_unit():
     cloud = synthetic.survey(1, 40)
     sparser = sc.io.PointCloud(cloud.points[::4], {"label": cloud.labels()[::4]})
     usual, feet, sparse = (
-        Census([c], Settings(), None)
+        DatasetStatistics([c], Settings(), None)
         for c in (cloud, changed(cloud, cloud.points / 0.3048), sparser)
     )
     assert feet.voxel_size == pytest.approx(usual.voxel_size / 0.3048, rel=0.04)

@@ -41,7 +41,7 @@ def flips(path, count):
 
 
 def contents(model):
-    return store.blueprint(model), safetensors.torch.save(model.state_dict())
+    return store.config_of(model), safetensors.torch.save(model.state_dict())
 
 
 @pytest.mark.parametrize("name", [store.WEIGHTS, store.SETTINGS])
@@ -107,7 +107,7 @@ def test_weights_that_are_not_finite_are_neither_saved_nor_loaded(training, tmp_
     with pytest.raises(ValueError, match=message):
         training.save_checkpoint(tmp_path / "run")
     assert not any(tmp_path.iterdir())
-    (tmp_path / store.SETTINGS).write_text(json.dumps(store.blueprint(model)))  # no checksums
+    (tmp_path / store.SETTINGS).write_text(json.dumps(store.config_of(model)))  # no checksums
     safetensors.torch.save_file(model.state_dict(), tmp_path / store.WEIGHTS)
     with pytest.raises(ValueError, match=f"damaged: {message}"):
         segmentation.load(tmp_path)

@@ -16,7 +16,7 @@ from surveys import changed, codes_in, refuses, rows_of, run, write_survey
 import sparseconv as sc
 from sparseconv import segmentation
 from sparseconv.segmentation import synthetic
-from sparseconv.segmentation.data.scratch import Spool
+from sparseconv.segmentation.data.scratch import ScratchFile
 
 
 @pytest.fixture(scope="module")
@@ -125,15 +125,15 @@ def test_a_damaged_tile_stops_no_other_and_leaves_no_wrong_labels_once_repaired(
 def test_a_full_disk_and_a_rerun_give_the_labels_of_a_clean_run(
     trained, survey, tmp_path, capsys, monkeypatch, failing
 ):
-    append, calls = Spool.append, []
+    append, calls = ScratchFile.append, []
 
-    def fill_once(spool, records):
-        calls.append(spool)
+    def fill_once(scratch, records):
+        calls.append(scratch)
         if len(calls) == failing:
             raise OSError(errno.ENOSPC, "No space left on device")
-        append(spool, records)
+        append(scratch, records)
 
-    monkeypatch.setattr(Spool, "append", fill_once)
+    monkeypatch.setattr(ScratchFile, "append", fill_once)
     command = "predict", trained, survey, "--out", tmp_path / "out", "--confidence"
     refuses(capsys, "0.laz.*No space left", *command)
     assert sorted(path.stem for path in (tmp_path / "out").iterdir()) == ["1", "2", "3"]

@@ -1,4 +1,4 @@
-"""Stray points, and points that a file flags or that the user sets aside."""
+"""Outliers, and points that a file flags or that the user sets aside."""
 
 import json
 
@@ -10,10 +10,10 @@ from surveys import CLASSES, changed, codes_in, refuses, rows_of, run, write_sur
 import sparseconv as sc
 from sparseconv import segmentation
 from sparseconv.segmentation import Settings, synthetic
-from sparseconv.segmentation.training.statistics import Census
+from sparseconv.segmentation.training.statistics import DatasetStatistics
 
 
-def with_strays(cloud):
+def with_outliers(cloud):
     """Three points far under the scene, and three far over it, as its last rows."""
     result = rows_of(cloud, np.r_[np.arange(len(cloud.points)), 0:6])
     result.points[-6:] = np.c_[[5, 20, 33] * 2, [8, 30, 14] * 2, [-14, -22, -35, 60, 90, 150]]
@@ -22,12 +22,12 @@ def with_strays(cloud):
 
 def test_strays_leave_the_other_labels_alone(trained):
     model, cloud = segmentation.load(trained), synthetic.survey(4, 40)
-    labels = segmentation.predict(model, with_strays(cloud))[:-6]
+    labels = segmentation.predict(model, with_outliers(cloud))[:-6]
     assert (labels == segmentation.predict(model, cloud)).mean() > 0.999
 
 
 def test_mark_noise_finds_the_strays_and_nothing_else(trained, tmp_path, capsys):
-    sc.io.write(source := tmp_path / "a.laz", with_strays(synthetic.survey(4, 40)))
+    sc.io.write(source := tmp_path / "a.laz", with_outliers(synthetic.survey(4, 40)))
     assert run("predict", trained, source, "--out", tmp_path / "b.laz", "--mark-noise") == 0
     codes = codes_in(tmp_path / "b.laz")
     assert codes[-6:].tolist() == [7, 7, 7, 18, 18, 18] and set(codes[:-6]) == {2, 4, 6}
@@ -55,7 +55,7 @@ def test_hidden_points_take_no_part_and_keep_their_codes(
     trained, tmp_path, capsys, point_format, code, withheld
 ):
     las = laspy.read(write_survey(tmp_path / "a.las", 3, point_format, side=20))
-    is_hidden = np.arange(len(las)) % 3 == 0  # A sheet under the ground, too many to be strays.
+    is_hidden = np.arange(len(las)) % 3 == 0  # A sheet under the ground, too many to be outliers.
     las.z = las.z - 6 * is_hidden
     las.classification = np.where(is_hidden, code, las.classification)
     las.withheld = is_hidden * withheld
@@ -77,9 +77,9 @@ def test_hidden_points_are_not_learnt_from_unless_noise_is_a_class():
     codes = cloud.labels()
     codes[:10], codes[10:30], codes[30:40] = 7, 12, 9
     cloud = changed(cloud, classification=codes, withheld=codes == 9)
-    assert not {7, 9, 12} & set(Census([cloud], Settings(exclude=[12]), None).codes)
+    assert not {7, 9, 12} & set(DatasetStatistics([cloud], Settings(exclude=[12]), None).codes)
     classes = [segmentation.Class("noise", (7,)), segmentation.Class("ground", (2,))]
-    assert Census([cloud], Settings(classes=classes), None).codes[7] == 10
+    assert DatasetStatistics([cloud], Settings(classes=classes), None).codes[7] == 10
 
 
 @pytest.mark.parametrize("suffix", ["laz", "ply", "csv"])

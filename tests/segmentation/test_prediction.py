@@ -8,7 +8,7 @@ import sparseconv as sc
 from sparseconv import segmentation
 from sparseconv.io import reader
 from sparseconv.segmentation import synthetic
-from sparseconv.segmentation.data.clouds import Columns, Reading
+from sparseconv.segmentation.data.clouds import CloudReader, ReadOptions
 
 
 def test_labels_ignore_position_order_and_the_sensors_scale(trained):
@@ -102,5 +102,7 @@ def test_dark_first_points_have_the_colour_depth_of_the_whole_file(tmp_path, mon
     red = np.array([200, 200, 40_000], np.uint16)
     sc.io.write(tmp_path / "a.npz", sc.io.PointCloud(np.eye(3), {"red": red}))
     monkeypatch.setattr(reader, "CHUNK_POINTS", 1)
-    parts = list(Columns(tmp_path / "a.npz", ["red"], reading=Reading(is_metric=True)).chunks())
+    parts = list(
+        CloudReader(tmp_path / "a.npz", ["red"], reading=ReadOptions(is_metric=True)).chunks()
+    )
     assert [part["values"].item() for part in parts] == pytest.approx(red / 65535)

@@ -15,7 +15,7 @@ from sparseconv.segmentation.training import statistics
 
 SMALL = {"channels": [2], "crop_size": 16, "crops": 2, "units": "m"}
 FLAGS = "--channels", 2, "--crop-size", 16, "--crops", 2, "--steps", 2, "--voxel-size", 0.7
-BAD = ["stray.ply", "cut.laz", "empty.las", *["dangling.las", "loop.las"] * (not IS_WINDOWS)]
+BAD = ["outlier.ply", "cut.laz", "empty.las", *["dangling.las", "loop.las"] * (not IS_WINDOWS)]
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +34,7 @@ def delivery(folder):
     (folder / "empty.las").touch()
     cloud.points[:, 0] += 5000
     cloud.points[::50, 2] = -3.4e38  # This is GDAL's value for no data.
-    sc.io.write(folder / "stray.ply", cloud)
+    sc.io.write(folder / "outlier.ply", cloud)
     if not IS_WINDOWS:
         (folder / "dangling.las").symlink_to("gone.las")
         (folder / "loop.las").symlink_to("loop.las")
@@ -63,8 +63,8 @@ def test_a_run_with_bad_files_finishes(tmp_path, caplog, capsys, monkeypatch, ha
 def test_a_run_with_only_bad_files_says_why(tmp_path, capsys, caplog):
     delivery(tmp_path / "in")
     refuses(capsys, "empty.las.*it is empty", "train", "in/empty.las", *FLAGS, "--out", "a")
-    refuses(capsys, "had to be skipped", "train", "in/stray.ply", *FLAGS, "--out", "b")
-    assert "remove stray points" in caplog.text
+    refuses(capsys, "had to be skipped", "train", "in/outlier.ply", *FLAGS, "--out", "b")
+    assert "remove outliers" in caplog.text
 
 
 @pytest.mark.parametrize("has_model", [False, True])
@@ -72,7 +72,7 @@ def test_evaluate_scores_the_sound_files_and_fails(tmp_path, capsys, has_model):
     count = delivery(tmp_path / "in")
     inputs = ["aerial", "in"] if has_model else ["in", "--reference", "in"]
     assert run("evaluate", *inputs, "--json") == 1
-    printed, bad = capsys.readouterr(), BAD if has_model else BAD[1:]  # A stray equals itself.
+    printed, bad = capsys.readouterr(), BAD if has_model else BAD[1:]  # An outlier equals itself.
     assert json.loads(printed.out)["points"] == count * (1 if has_model else 2)
     assert printed.err.count("error:") == len(bad) and all(name in printed.err for name in bad)
 

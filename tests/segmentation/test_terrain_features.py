@@ -16,7 +16,7 @@ def land(side=400, gap=2):
 def described(points, floor=None):
     """Heights over each window's terrain, in voxels, and the shares of steps down and up."""
     floor = None if floor is None else torch.from_numpy(floor)
-    features = torch.stack(terrain.outlook(torch.from_numpy(points), floor), 1).numpy()
+    features = torch.stack(terrain.terrain_features(torch.from_numpy(points), floor), 1).numpy()
     heights = np.sign(features[:, :3]) * np.expm1(abs(features[:, :3]) / 0.7)
     return np.c_[heights, features[:, 3:] / 2]
 

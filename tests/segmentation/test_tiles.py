@@ -11,16 +11,18 @@ from surveys import rows_of
 import sparseconv as sc
 from sparseconv import segmentation
 from sparseconv.segmentation import synthetic
-from sparseconv.segmentation.data.clouds import Columns
-from sparseconv.segmentation.data.scratch import Spool
+from sparseconv.segmentation.data.clouds import CloudReader
+from sparseconv.segmentation.data.scratch import ScratchFile
 from sparseconv.segmentation.tiling import tiles
 
 
 def tiles_of(points, voxel_size, buffer, thins):
     """Each tile's records, with those of its own points and of the points that stand for them."""
-    (records,) = Columns(sc.io.PointCloud(points, {}), ()).chunks()
-    with closing(Spool(records.dtype, None)) as spool:
-        store = tiles.Tiles(spool, buffer, lambda r: torch.tensor(r["points"] / voxel_size), thins)
+    (records,) = CloudReader(sc.io.PointCloud(points, {}), ()).chunks()
+    with closing(ScratchFile(records.dtype, None)) as scratch:
+        store = tiles.Tiles(
+            scratch, buffer, lambda r: torch.tensor(r["points"] / voxel_size), thins
+        )
         for part in np.array_split(records, 13):
             store.add(part)
         found = []
@@ -44,9 +46,9 @@ def test_a_tile_has_its_whole_buffer_and_is_smaller_where_points_have_voxels_to_
     monkeypatch.setattr(tiles, "TILE_POINTS", 1000)
     points = np.random.default_rng(0).uniform(-20, 20, (9000, 3))
     for voxel_size, most in (20, 1000), (0.01, 300):
-        for seen, own, stand_ins in tiles_of(points, voxel_size, 1.0, thins=False):
+        for seen, own, representatives in tiles_of(points, voxel_size, 1.0, thins=False):
             assert len(seen) <= most and np.array_equal(seen["points"], points[seen["row"]])
-            assert np.array_equal(own["row"], stand_ins["row"])
+            assert np.array_equal(own["row"], representatives["row"])
             near = (
                 KDTree(own["points"][:, :2]).query(points[:, :2], p=np.inf, distance_upper_bound=2)[
                     0
@@ -60,6 +62,6 @@ def test_a_tile_has_its_whole_buffer_and_is_smaller_where_points_have_voxels_to_
 def test_a_crowd_at_a_scanner_is_labelled_through_points_that_stand_for_it(monkeypatch, thins):
     monkeypatch.setattr(tiles, "TILE_POINTS", 2000)
     points = np.random.default_rng(0).uniform(0.1, 2, (50_000, 3)) * [1, 1, 0.2]
-    ((seen, own, stand_ins),) = tiles_of(points, 1.0, 24.0, thins)
+    ((seen, own, representatives),) = tiles_of(points, 1.0, 24.0, thins)
     assert len(seen) <= 6 * 6 * 3
-    assert (abs(own["points"] - stand_ins["points"]) < [1 / 3, 1 / 3, 1 / 6]).all()
+    assert (abs(own["points"] - representatives["points"]) < [1 / 3, 1 / 3, 1 / 6]).all()

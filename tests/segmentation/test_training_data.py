@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import sparseconv as sc
 from sparseconv.io import reader
 from sparseconv.segmentation import Class, Crops, Segmenter, Settings, augment, synthetic
-from sparseconv.segmentation.data.clouds import Columns, random_part
+from sparseconv.segmentation.data.clouds import CloudReader, random_part
 from sparseconv.segmentation.evaluation.labels import Labels
 from sparseconv.segmentation.training import crops, initialisation, statistics
 from sparseconv.segmentation.training.scenes import Part, Scene
@@ -57,7 +57,7 @@ def test_a_set_larger_than_memory_is_visited_in_turn_and_in_any_order(monkeypatc
 def test_a_part_of_a_large_file_is_whole_blocks(monkeypatch, tmp_path):
     monkeypatch.setattr(reader, "CHUNK_POINTS", 1000)
     np.save(tmp_path / "a.npy", points := np.random.default_rng(0).uniform(0, 10, (20_000, 3)))
-    parts = [random_part(Columns(tmp_path / "a.npy", ()), 3000, 1.0, [seed]) for seed in (0, 1)]
+    parts = [random_part(CloudReader(tmp_path / "a.npy", ()), 3000, 1.0, [seed]) for seed in (0, 1)]
     whole, kept = (
         np.bincount(p[:, :2].astype(int) @ [10, 1], minlength=100)
         for p in (points, parts[0]["points"])
@@ -93,7 +93,7 @@ def test_scenes_vary_in_density_and_in_slope():
     cloud = sc.io.PointCloud(points, {"label": np.full(len(points), 2)})
     model, counts, slopes = Segmenter(synthetic.CLASSES, 0.5, attributes=[]), [], []
     part, random = (
-        Part(model, Columns(cloud, (), True), Labels(model.classes), 10**6, [0]),
+        Part(model, CloudReader(cloud, (), True), Labels(model.classes), 10**6, [0]),
         np.random.default_rng(0),
     )
     for seed in range(12):
@@ -109,7 +109,7 @@ def test_a_patch_is_thinned_to_its_crops_density():
     points = np.random.default_rng(0).uniform(0, 1, (20_000, 3)) * [30, 30, 0]
     cloud = sc.io.PointCloud(points, {"label": np.full(len(points), 2)})
     model = Segmenter(synthetic.CLASSES, 0.5, attributes=[])
-    part = Part(model, Columns(cloud, (), True), Labels(model.classes), 10**6, [0])
+    part = Part(model, CloudReader(cloud, (), True), Labels(model.classes), 10**6, [0])
     scene = Scene(model, part, Settings(sparsest=1), [0])
     whole, thin = (scene.patch(0, 200, share, np.random.default_rng(0))[0] for share in (1, 0.2))
     assert len(whole) == 20_000 and 3700 < len(thin) < 4300

@@ -12,8 +12,8 @@ import sparseconv as sc
 from sparseconv import segmentation
 from sparseconv.segmentation import Settings, synthetic
 from sparseconv.segmentation.data import units
-from sparseconv.segmentation.data.clouds import Columns, Reading
-from sparseconv.segmentation.training.statistics import Census
+from sparseconv.segmentation.data.clouds import CloudReader, ReadOptions
+from sparseconv.segmentation.training.statistics import DatasetStatistics
 
 FOOT, US_FOOT = 0.3048, 1200 / 3937
 UTM = "EPSG:32618"  # New York's zone
@@ -77,7 +77,7 @@ def test_geocentric_coordinates_are_stood_upright():
 
 
 def in_metres(cloud, **reading):
-    opened = Columns(cloud, (), reading=Reading(is_metric=True, **reading))
+    opened = CloudReader(cloud, (), reading=ReadOptions(is_metric=True, **reading))
     return next(opened.chunks())["points"], " ".join(remark for _, remark in opened.remarks())
 
 
@@ -206,12 +206,15 @@ def test_training_is_in_metres_and_the_voxel_size_in_the_files_unit(tmp_path):
     metres = write(tmp_path / "m.laz", cloud, cloud.points, UTM)
     feet = write(tmp_path / "ft.laz", cloud, cloud.points / US_FOOT, "EPSG:2263")
     sizes = {
-        Census(files, Settings(), None).voxel_size for files in ([metres], [feet], [feet, metres])
+        DatasetStatistics(files, Settings(), None).voxel_size
+        for files in ([metres], [feet], [feet, metres])
     }
     assert len(sizes) == 1
-    assert Census([feet], Settings(voxel_size=2), None).voxel_size == pytest.approx(2 * US_FOOT)
+    assert DatasetStatistics([feet], Settings(voxel_size=2), None).voxel_size == pytest.approx(
+        2 * US_FOOT
+    )
     with pytest.raises(ValueError, match="different units"):
-        Census([feet, metres], Settings(voxel_size=2), None)
+        DatasetStatistics([feet, metres], Settings(voxel_size=2), None)
 
 
 def test_an_older_model_takes_coordinates_as_they_are_and_says_so(tmp_path, caplog):
@@ -244,7 +247,9 @@ def test_the_default_voxel_is_that_of_the_clean_file(fault):
         faulty.points[::100] = 0
     if fault == "two sites":
         faulty.points[faulty.points[:, 0] > np.median(faulty.points[:, 0])] += 80_000
-    clean, found = (Census([each], Settings(), None).voxel_size for each in (cloud, faulty))
+    clean, found = (
+        DatasetStatistics([each], Settings(), None).voxel_size for each in (cloud, faulty)
+    )
     assert found == pytest.approx(clean, rel=0.05)
 
 

@@ -32,7 +32,7 @@ _SAMPLE = 2**19
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """How to read clouds for a model.
 
     Args:
@@ -55,7 +55,7 @@ class Reading:
     crs: "str | int | CRS | None" = None
 
 
-class Columns:
+class CloudReader:
     """Each point of a cloud that is finite and not hidden, with its attributes, code and row.
 
     Args:
@@ -68,9 +68,9 @@ class Columns:
         attributes: Sequence[str],
         labelled: bool = False,
         label_field: str | None = None,
-        reading: Reading | None = None,
+        reading: ReadOptions | None = None,
     ) -> None:
-        self._reading = reading or Reading()
+        self._reading = reading or ReadOptions()
         self.source: Source | None = None
         if isinstance(cloud, PointCloud):
             whole = checked(cloud)
@@ -242,7 +242,7 @@ def among(codes: NDArray[Any], wanted: Sequence[int]) -> NDArray[np.bool_]:
     return np.isin(codes, np.array(wanted, np.int64), kind="sort")
 
 
-def random_part(columns: Columns, limit: int, block: float, seed: Sequence[int]) -> Records:
+def random_part(columns: CloudReader, limit: int, block: float, seed: Sequence[int]) -> Records:
     """All the records or, past `limit`, those in a random choice of square blocks. One pass."""
     salt = np.random.default_rng(seed).uniform(1, 1000, 2)
     kept, ranks = np.empty(0, columns.dtype), np.empty(0)

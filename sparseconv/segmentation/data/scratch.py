@@ -1,4 +1,4 @@
-"""Records kept on disk, in files that have no name and so are never left behind."""
+"""Scratch files of records. They have no name, and so are never left behind."""
 
 import tempfile
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 _PIECE = 2**19
 
 
-class Spool:
+class ScratchFile:
     """A list of records that grows at its end.
 
     Args:

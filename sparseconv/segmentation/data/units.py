@@ -106,7 +106,7 @@ def parse_crs(name: "str | int | CRS") -> "CRS | None":
 
 
 def frame_of(crs: "CRS | None", units: str | None) -> Frame:
-    """A file's own word counts. `units` gives what it leaves unsaid, and metres are the default."""
+    """The units of `crs` come first. `units` gives any that it lacks, and the default is metres."""
     given = parse_units(units or "m")
     if crs is None:
         return given

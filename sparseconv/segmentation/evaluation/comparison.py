@@ -12,7 +12,7 @@ from ...io.formats import format_of
 from ...io.source import open_cloud
 from ...notices import notice, notice_once_each
 from ..classes import MAX_CLASSES, MAX_CODE, Class, classes_found, noise_codes, to_labels
-from ..data.clouds import Columns, Reading, Records, joined, take
+from ..data.clouds import CloudReader, ReadOptions, Records, joined, take
 from ..data.failures import OnError, successes
 from .metrics import Scores
 
@@ -47,10 +47,10 @@ class Pair:
             for path in (labelled, reference)
         )
         # A labelled file is scored on all that its reference shows, even where it says noise.
-        everything = Reading(noise=(), hides_withheld=False)
-        shown = Reading(units=units, exclude=exclude, noise=noise_codes(classes), crs=crs)
-        self.labelled = Columns(given, (), True, label_field, everything)
-        self.reference = Columns(truth, (), True, reference_field, shown)
+        everything = ReadOptions(noise=(), hides_withheld=False)
+        shown = ReadOptions(units=units, exclude=exclude, noise=noise_codes(classes), crs=crs)
+        self.labelled = CloudReader(given, (), True, label_field, everything)
+        self.reference = CloudReader(truth, (), True, reference_field, shown)
         is_angles = self.reference.stated.kind == "angles"
         self._tolerance = _TOLERANCE / np.array([_DEGREE if is_angles else 1] * 2 + [1])
 

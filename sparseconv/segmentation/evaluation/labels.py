@@ -1,4 +1,4 @@
-"""Training labels, where a code may stand for any of several classes."""
+"""Labels, including partial labels: codes that may stand for any of several classes."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -12,7 +12,7 @@ from ..classes import MAX_CODE, UNLABELLED, Class, to_labels
 from .metrics import Scores
 
 
-class Meaning(NamedTuple):
+class PartialLabel(NamedTuple):
     """What a code stands for, in the files whose names match a pattern."""
 
     pattern: str
@@ -20,7 +20,7 @@ class Meaning(NamedTuple):
     names: tuple[str, ...]  # of classes. With none, the code teaches nothing.
 
     @classmethod
-    def parse(cls, text: str) -> "Meaning":
+    def parse(cls, text: str) -> "PartialLabel":
         left, equals, names = text.rpartition("=")
         pattern, _, code = (part.strip() for part in left.rpartition(":"))
         if not (equals and code.isdecimal() and len(code) < 10 and int(code) <= MAX_CODE):
@@ -39,27 +39,27 @@ class Labels:
     """A label is a row of `allowed`: each class alone, and then each set that a code stands for.
 
     Args:
-        any_of: the text of `Meaning`s. Of two for one code and file, the later holds.
+        any_of: the text of `PartialLabel`s. Of two for one code and file, the later holds.
     """
 
     def __init__(self, classes: Sequence[Class], any_of: Sequence[str] = ()) -> None:
         self._classes, names = classes, [known.name for known in classes]
         sets = [{name} for name in names]
-        self._meanings: list[tuple[Meaning, int]] = []
-        for meaning in map(Meaning.parse, any_of):
-            if unknown := sorted({*meaning.names} - {*names}):
+        self._partial_labels: list[tuple[PartialLabel, int]] = []
+        for partial_label in map(PartialLabel.parse, any_of):
+            if unknown := sorted({*partial_label.names} - {*names}):
                 raise ValueError(f"any_of names {unknown[0]!r}, but the classes are {names}")
-            if meaning.names and {*meaning.names} not in sets:
-                sets.append({*meaning.names})
-            label = sets.index({*meaning.names}) if meaning.names else UNLABELLED
-            self._meanings.append((meaning, label))
+            if partial_label.names and {*partial_label.names} not in sets:
+                sets.append({*partial_label.names})
+            label = sets.index({*partial_label.names}) if partial_label.names else UNLABELLED
+            self._partial_labels.append((partial_label, label))
         self.allowed = np.array([[name in each for name in names] for each in sets])
 
     def of(self, file: str, codes: NDArray[Any]) -> NDArray[np.int64]:
         labels = to_labels(self._classes, codes)
-        for meaning, label in self._meanings:
-            if meaning.covers(file):
-                labels[codes == meaning.code] = label
+        for partial_label, label in self._partial_labels:
+            if partial_label.covers(file):
+                labels[codes == partial_label.code] = label
         return labels
 
     def score(

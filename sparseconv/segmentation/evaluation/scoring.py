@@ -6,10 +6,10 @@ from contextlib import closing
 from typing import TYPE_CHECKING
 
 from ...notices import notice_once_each
-from ..data.clouds import Cloud, Columns, Reading
+from ..data.clouds import Cloud, CloudReader, ReadOptions
 from ..data.failures import OnError, successes
 from ..model.network import Segmenter, tiling_of
-from ..prediction.inference import Labeller, Report, quietly
+from ..prediction.inference import Predictor, Report, no_report
 from ..tiling.neighbours import Neighbours
 from .labels import Labels
 from .metrics import Scores
@@ -24,7 +24,7 @@ def evaluate(
     *,
     votes: int = 1,
     label_field: str | None = None,
-    report: Report = quietly,
+    report: Report = no_report,
     units: str | None = None,
     columns: Sequence[str] | None = None,
     exclude: Sequence[int] = (),
@@ -56,16 +56,16 @@ def open_labelled(
     model: Segmenter,
     clouds: Iterable[Cloud],
     label_field: str | None,
-    reading: Reading,
+    reading: ReadOptions,
     on_error: OnError | None,
-) -> list[Columns]:
+) -> list[CloudReader]:
     how = model.attributes, True, label_field, reading
-    return successes(lambda cloud: Columns(cloud, *how), clouds, on_error)
+    return successes(lambda cloud: CloudReader(cloud, *how), clouds, on_error)
 
 
 def scored(
     model: Segmenter,
-    opened: Sequence[Columns],
+    opened: Sequence[CloudReader],
     votes: int,
     report: Report,
     neighbours: bool = True,
@@ -75,11 +75,11 @@ def scored(
     one_survey: bool = False,
 ) -> Scores:
     labels = Labels(model.classes, any_of)
-    scores, labeller = Scores(model.classes), Labeller(model, votes, precision=precision)
+    scores, predictor = Scores(model.classes), Predictor(model, votes, precision=precision)
 
     def include(at: int) -> None:
         cloud, own = opened[at], Scores(model.classes)
-        for part in labeller.label(cloud, survey.buffer_of(at) if neighbours else (), report):
+        for part in predictor.label(cloud, survey.buffer_of(at) if neighbours else (), report):
             labels.score(own, cloud.name, part.records["code"], part.labels)
         scores.include(cloud.name if cloud.source else f"cloud {at + 1}", own)
 

@@ -1,4 +1,4 @@
-"""What the network is told of each point's surroundings. Points are float64, in voxel units.
+"""Geometric features of each point's neighbourhood. Points are float64, in voxel units.
 
 None of it changes when a cloud is turned about the vertical or moved. Saved models were trained on
 these features, so a change to one needs a new model format version.
@@ -21,20 +21,20 @@ from ...tensor import SparseTensor
 
 BLOCK = 2**14  # Points taken at a time, so that what is made of them stays in cache.
 _GRID = 96  # Every cell size here divides this.
-_FLOOR_CELLS = (2, 8, 32)
+_HEIGHT_CELLS = (2, 8, 32)
 _SUPPORT_CELL = (6, 6, 1)
-_SUPPORT_VOXELS = 3  # A voxel is a stray unless this many lie in its cell and those around it.
+_SUPPORT_VOXELS = 3  # An outlier voxel has fewer voxels in its cell and those around it.
 _BRIGHTNESS_CELL = 16
 _FAR = 2.0**32  # beyond any point
-HEIGHTS = 1 + len(_FLOOR_CELLS)
+HEIGHTS = 1 + len(_HEIGHT_CELLS)
 
 
 class Scales(NamedTuple):
-    """The sides of the cells that shapes and floors are fitted in, and what strays count for."""
+    """The sides of the cells that covariances and ground planes are fitted in, in voxels."""
 
     shapes: tuple[int, ...] = (1, 2)
     planes: tuple[int, ...] = (2, 6)  # Each divides the next.
-    ignores_strays: bool = False
+    ignores_outliers: bool = False
 
     @property
     def surfaces(self) -> int:
@@ -44,16 +44,16 @@ class Scales(NamedTuple):
 class Surroundings:
     def __init__(self, points: Tensor, scales: Scales | None = None) -> None:
         self._scales = scales or Scales()
-        middle = points[:: len(points) // 1024 + 1].median(0).values  # No stray point moves it.
+        middle = points[:: len(points) // 1024 + 1].median(0).values  # Outliers do not move it.
         self._points = points - middle.div(_GRID).floor() * _GRID  # So that squares stay exact.
         z = self._points[:, 2:]
         self._voxels, self._index = voxelize(self._points, torch.cat([z, -z], 1), 1, reduce="max")
         self._corners = self._voxels.coords[:, 1:].double()
-        self._strays = torch.zeros(len(self._corners), 1, dtype=torch.bool)
-        if self._scales.ignores_strays:
-            self._strays = self.company(_SUPPORT_CELL) < _SUPPORT_VOXELS
+        self._outliers = torch.zeros(len(self._corners), 1, dtype=torch.bool)
+        if self._scales.ignores_outliers:
+            self._outliers = self.neighbour_count(_SUPPORT_CELL) < _SUPPORT_VOXELS
 
-    def company(self, cell: tuple[int, int, int]) -> Tensor:
+    def neighbour_count(self, cell: tuple[int, int, int]) -> Tensor:
         """[voxels, 1]: how many voxels lie in each one's cell and the 26 around it."""
         ones = torch.ones(len(self._corners), 1)
         cells, index = voxelize(self._corners, ones, cell, reduce="sum")
@@ -75,12 +75,12 @@ class Surroundings:
     def heights(self) -> Iterator[Tensor]:
         """Blocks of [N, HEIGHTS]: depth below the highest point near, heights over the lowest.
 
-        They are negative for a stray beyond those points, and far below zero if it has none near.
+        They are negative for an outlier beyond those points, and far below zero if none is near.
         """
         columns, index = self._columns()
-        nearby = [_highest_nearby(columns, cell) for cell in _FLOOR_CELLS]
+        nearby = [_highest_nearby(columns, cell) for cell in _HEIGHT_CELLS]
         extremes = torch.stack([nearby[0][:, 0], *(-each[:, 1] for each in nearby)], 1)
-        signs = torch.tensor([1.0] + [-1.0] * len(_FLOOR_CELLS))
+        signs = torch.tensor([1.0] + [-1.0] * len(_HEIGHT_CELLS))
         for points, voxels in self._blocks():
             levels = extremes.index_select(0, index.index_select(0, voxels))
             yield levels.sub_(points[:, 2:]).float().mul_(signs)
@@ -88,11 +88,11 @@ class Surroundings:
     def beyond(self) -> Tensor:
         """[N, 2]: how far a point is over the highest and under the lowest surface far around.
 
-        Both are zero where there are only strays.
+        Both are zero where there are only outliers.
         """
         columns, index = self._columns()
         extremes = self.per_point(
-            _highest_nearby(columns, max(_FLOOR_CELLS)).index_select(0, index)
+            _highest_nearby(columns, max(_HEIGHT_CELLS)).index_select(0, index)
         )
         z = self._points[:, 2:]
         return (torch.cat([z, -z], 1) - extremes).masked_fill_(extremes == -_FAR, 0)
@@ -101,7 +101,9 @@ class Surroundings:
         """Blocks of [N, surfaces]: the shapes of the points near, then heights over planes."""
         shapes, planes = zip(*self._shapes(), strict=True)
         described = torch.cat(shapes, 1)
-        table = torch.stack([self._about_corners(*each) for each in (*planes, *self._floors())], 2)
+        table = torch.stack(
+            [self._about_corners(*each) for each in (*planes, *self._ground_planes())], 2
+        )
         softening = torch.tensor([1 / 1.5] * len(shapes) + [1 / 2] * len(self._scales.planes))
         for points, voxels in self._blocks():
             x, y, z = (points - self._corners.index_select(0, voxels)).float()[:, :, None].unbind(1)
@@ -112,7 +114,7 @@ class Surroundings:
 
     def _columns(self) -> tuple[SparseTensor, Tensor]:
         """The highest z and -z in each column of voxels, and each voxel's column."""
-        counted = self._voxels.features.masked_fill(self._strays, -_FAR)
+        counted = self._voxels.features.masked_fill(self._outliers, -_FAR)
         return _merged(self._voxels.with_features(counted), 1, "max", dimensions=2)
 
     def _blocks(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -143,19 +145,19 @@ class Surroundings:
             )
             yield shape.index_select(0, index), (mean, upward / trace * 20 / cell, index)
 
-    def _floors(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    def _ground_planes(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Planes through the lowest points of nearby cells, which follow a slope."""
         rows = ops.argmax_rows(-self._points[:, 2:], self._index, len(self._corners))[:, 0]
         lowest, index = self._points.index_select(0, rows), torch.arange(len(rows))
-        strays = self._strays
+        outliers = self._outliers
         for cell in self._scales.planes:
             cells, parent = voxelize(lowest[:, :2], lowest[:, 2:], cell, reduce="first")
-            depth = (-lowest[:, 2:]).masked_fill_(strays, -_FAR)
+            depth = (-lowest[:, 2:]).masked_fill_(outliers, -_FAR)
             rows = ops.argmax_rows(depth, parent, len(cells.coords))[:, 0]
-            lowest, strays = lowest.index_select(0, rows), strays.index_select(0, rows)
+            lowest, outliers = lowest.index_select(0, rows), outliers.index_select(0, rows)
             index = parent.index_select(0, index)
             moments = _moments(lowest)
-            moments[strays[:, 0]] /= _FAR  # They count only where there is nothing else.
+            moments[outliers[:, 0]] /= _FAR  # They count only where there is nothing else.
             _, mean, (xx, yy, _, xy, yz, zx) = _around(cells.with_features(moments))
             xx, yy = xx + 0.02 * cell**2, yy + 0.02 * cell**2
             upward = torch.stack([xy * yz - yy * zx, xy * zx - xx * yz, xx * yy - xy * xy])

@@ -15,7 +15,7 @@ from ...io.fields import plain
 from ...models import UNet
 from ...tensor import SparseTensor
 from ..classes import Class, check_classes
-from ..data.clouds import RETURNS, Columns, Records
+from ..data.clouds import RETURNS, CloudReader, Records
 from ..data.grid import MAX_EXTENT
 from ..tiling.engine import Tiling
 from . import terrain
@@ -94,7 +94,7 @@ class Segmenter(torch.nn.Module):
         return self.head(self.detail(inputs).add_(ops.take_rows(context, index)))
 
     def describe(
-        self, columns: Columns, records: Records, floor: Records | None = None
+        self, columns: CloudReader, records: Records, floor: Records | None = None
     ) -> tuple[Tensor, Tensor]:
         """Some of a cloud's points, in voxels, and their features.
 
@@ -106,7 +106,7 @@ class Segmenter(torch.nn.Module):
         if (extent := float(np.ptp(points.numpy().T.copy(), axis=1).max())) >= MAX_EXTENT:
             raise ValueError(
                 f"{columns.name} is {extent:.3g} voxels of {self.voxel_size:g} "
-                "across, and the limit is 2^28; remove stray points, or use larger voxels"
+                "across, and the limit is 2^28; remove outliers, or use larger voxels"
             )
         values, near = torch.from_numpy(records["values"]), Surroundings(points, self.spec.scales)
         parts = [self._scaled(at, values[:, at], columns, near) for at in range(self.scaled)]
@@ -114,7 +114,9 @@ class Segmenter(torch.nn.Module):
             number, total = values[:, -2:].T
             parts += [flag.float() for flag in (total > 1, number < total, number > 1)]
         if self.spec.far_context:
-            parts += terrain.outlook(points, None if floor is None else in_voxels(columns, floor))
+            parts += terrain.terrain_features(
+                points, None if floor is None else in_voxels(columns, floor)
+            )
         columns_first = torch.stack(parts) if parts else values.T
         del parts  # A tile's memory is at its peak here.
         result = large_empty(len(points), self.detail.in_features - 1, np.float32)
@@ -128,7 +130,7 @@ class Segmenter(torch.nn.Module):
         black = -2 if self.spec.centred_inputs else 0
         features[:, : self.scaled].sub_(black).mul_(gains).add_(black)
 
-    def _scaled(self, at: int, values: Tensor, columns: Columns, near: Surroundings) -> Tensor:
+    def _scaled(self, at: int, values: Tensor, columns: CloudReader, near: Surroundings) -> Tensor:
         """One attribute as a feature. If centred, it is -2 at its low values and 1 at high ones."""
         name, sample = self.attributes[at], columns.sample["values"][:, at]
         if not self.spec.centred_inputs:

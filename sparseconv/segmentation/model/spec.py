@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ... import checks
 from ..classes import Class, noise_codes
-from ..data.clouds import RETURNS, Reading
+from ..data.clouds import RETURNS, ReadOptions
 from .features import Scales
 
 if TYPE_CHECKING:
@@ -43,10 +43,12 @@ class ModelSpec:
         columns: Sequence[str] | None = None,
         exclude: Sequence[int] = (),
         crs: "str | int | CRS | None" = None,
-    ) -> Reading:
+    ) -> ReadOptions:
         """How to read clouds for such a model with these classes."""
         noise, optional = noise_codes(classes), RETURNS if self.far_context else ()
-        return Reading(self.is_metric, units, columns, exclude, noise, optional=optional, crs=crs)
+        return ReadOptions(
+            self.is_metric, units, columns, exclude, noise, optional=optional, crs=crs
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds only the version, so that this record's fields are free to change."""
@@ -57,8 +59,8 @@ class ModelSpec:
 _SPECS = {
     1: ModelSpec(1, Scales((), ()), is_metric=False, centred_inputs=False, deep_head=False),
     2: ModelSpec(2, Scales((1, 2), (2, 6)), is_metric=False),
-    3: ModelSpec(3, Scales((1, 2), (2, 6, 12), ignores_strays=True)),
-    4: ModelSpec(4, Scales((1, 2, 4), (2, 6, 12), ignores_strays=True), far_context=True),
+    3: ModelSpec(3, Scales((1, 2), (2, 6, 12), ignores_outliers=True)),
+    4: ModelSpec(4, Scales((1, 2, 4), (2, 6, 12), ignores_outliers=True), far_context=True),
 }
 CURRENT, FAR_CONTEXT = _SPECS[3], _SPECS[4]  # New models have one of these.
 

@@ -52,7 +52,7 @@ def save(model: Segmenter, folder: str | os.PathLike[str], *, overwrite: bool = 
         raise FileExistsError(f"{folder} already holds a model; pass overwrite=True to replace it")
     check_finite(model.state_dict(), f"cannot save the model in {folder}")
     content = safetensors.torch.save(model.state_dict())
-    config = blueprint(model) | {_WEIGHTS_SUM: hashlib.sha256(content).hexdigest()}
+    config = config_of(model) | {_WEIGHTS_SUM: hashlib.sha256(content).hexdigest()}
     config[_SETTINGS_SUM] = _checksum(config)
     # Both are written before either is replaced, so a full disk leaves the old model whole.
     with making(folder), replacing(folder / SETTINGS) as text:
@@ -73,7 +73,7 @@ def load(folder: str | os.PathLike[str]) -> Segmenter:
             raise FileNotFoundError(f"{folder} is not a model folder: it has no {name}")
     with explained(f"cannot use {folder / SETTINGS}"):
         config = json.loads((folder / SETTINGS).read_bytes())
-        model = from_blueprint(config)
+        model = from_config(config)
     # The file is read and not mapped, so that it can be replaced while the model is in use.
     content, damaged = (folder / WEIGHTS).read_bytes(), f"{folder / WEIGHTS} is damaged"
     if config.get(_WEIGHTS_SUM) not in (None, hashlib.sha256(content).hexdigest()):
@@ -110,7 +110,7 @@ def _checksum(config: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
-def blueprint(model: Segmenter) -> dict[str, Any]:
+def config_of(model: Segmenter) -> dict[str, Any]:
     config: dict[str, Any] = {
         "format_version": model.format_version,
         "classes": [known._asdict() for known in model.classes],
@@ -123,7 +123,7 @@ def blueprint(model: Segmenter) -> dict[str, Any]:
     return config
 
 
-def from_blueprint(config: Mapping[str, Any]) -> Segmenter:
+def from_config(config: Mapping[str, Any]) -> Segmenter:
     """On the meta device, so that nothing is allocated until the weights prove to fit."""
     spec = spec_of(_entry(config, "format_version"))
     config = upgraded_config(config)

@@ -1,4 +1,4 @@
-"""Pictures of labelled points, and of a run's progress."""
+"""Plots of labelled points, and of a run's progress."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path

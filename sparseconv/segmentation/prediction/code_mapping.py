@@ -1,4 +1,4 @@
-"""From a model's labels to what a file is given: codes, and heights above the ground."""
+"""Mapping a model's labels to the class codes and heights that a file is given."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from ...notices import notice
 from ..classes import Class, written_codes
 from ..data.clouds import Records, among
 from ..model.network import Segmenter
-from .inference import Labelled
+from .inference import Prediction
 from .output_fields import check_output_fields
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class Options:
         return stays if self.only is None else stays | ~among(codes, self.only)
 
 
-class Coding:
+class CodeMapping:
     """Making one raises if the model cannot give what the options ask for."""
 
     def __init__(self, model: Segmenter, options: Options) -> None:
@@ -105,7 +105,7 @@ class Coding:
             return np.where(self.options.stay(codes), among(codes, self._ground_codes), result)
         return result
 
-    def codes_of(self, part: Labelled) -> NDArray[Any]:
+    def codes_of(self, part: Prediction) -> NDArray[Any]:
         codes = np.where(part.noise, part.noise, self.codes[part.labels])
         if self._splits is not None and part.heights is not None:
             rows = np.flatnonzero(part.labels == self._vegetation)
@@ -113,7 +113,7 @@ class Coding:
             codes[rows] = VEGETATION[0] + np.searchsorted(self._splits, part.heights[rows], "right")
         return codes
 
-    def heights_of(self, part: Labelled) -> NDArray[np.float64]:
+    def heights_of(self, part: Prediction) -> NDArray[np.float64]:
         assert part.heights is not None
         return np.where(self.is_ground(part.records, part.labels), 0, part.heights)
 

@@ -18,12 +18,12 @@ from ...io.kitti import label_paths
 from ...io.source import open_cloud
 from ...notices import notice, notice_once_each
 from ..classes import NOISE, UNLABELLED
-from ..data.clouds import Cloud, Columns, Records
-from ..data.scratch import Spool, zeros_on_disk
+from ..data.clouds import Cloud, CloudReader, Records
+from ..data.scratch import ScratchFile, zeros_on_disk
 from ..model.network import Segmenter, tiling_of
 from ..tiling.neighbours import Neighbours
-from .code_mapping import Coding, Options
-from .inference import Labeller, Report, quietly
+from .code_mapping import CodeMapping, Options
+from .inference import Predictor, Report, no_report
 
 if TYPE_CHECKING:
     from pyproj import CRS
@@ -56,9 +56,9 @@ def predict(
         crs: the coordinate system, in place of any that the cloud records. "none" sets that aside.
     """
     reading = model.spec.reading(model.classes, units, columns, exclude, crs)
-    opened = Columns(cloud, model.attributes, reading=reading)
+    opened = CloudReader(cloud, model.attributes, reading=reading)
     notice_once_each(opened.remarks())
-    parts = Labeller(model, votes, precision=precision).label(opened)
+    parts = Predictor(model, votes, precision=precision).label(opened)
     found = [(part.records["row"].copy(), part.labels) for part in parts]
     result = np.full(opened.rows, UNLABELLED)
     for rows, labels in found:
@@ -75,7 +75,7 @@ def predict_file(
     confidence: bool = False,
     label_field: str | None = None,
     overwrite: bool = False,
-    report: Report = quietly,
+    report: Report = no_report,
     probability_field: str | None = None,
     units: str | None = None,
     columns: Sequence[str] | None = None,
@@ -128,16 +128,16 @@ def predict_file(
         replace_unknown,
         crs,
     )
-    coding = Coding(model, options)
-    job = Job(model, Path(source), target, coding)
+    mapping = CodeMapping(model, options)
+    job = Job(model, Path(source), target, mapping)
     paths = [path for path in map(Path, neighbours) if identity(path) != identity(Path(source))]
     others = [open_for(model, path, options) for path in paths]
     notice_once_each(job.columns.remarks())
     target.parent.mkdir(parents=True, exist_ok=True)
-    labeller = labeller_for(model, votes, coding, target.parent, precision)
+    predictor = predictor_for(model, votes, mapping, target.parent, precision)
     clouds = [job.columns, *others]
     with closing(Neighbours(tiling_of(model), clouds, [0], target.parent, one_survey)) as survey:
-        count = job.run(labeller, survey.buffer_of(0), report)
+        count = job.run(predictor, survey.buffer_of(0), report)
     notice_unknown_codes(job.unknown)
     return count
 
@@ -151,21 +151,21 @@ def notice_unknown_codes(points: Counter[int]) -> None:
         )
 
 
-def labeller_for(
-    model: Segmenter, votes: int, coding: Coding, folder: Path, precision: str
-) -> Labeller:
-    is_ground = coding.is_ground if coding.needs_heights else None
-    return Labeller(model, votes, coding.options.mark_noise, folder, is_ground, precision)
+def predictor_for(
+    model: Segmenter, votes: int, mapping: CodeMapping, folder: Path, precision: str
+) -> Predictor:
+    is_ground = mapping.is_ground if mapping.needs_heights else None
+    return Predictor(model, votes, mapping.options.mark_noise, folder, is_ground, precision)
 
 
-def open_for(model: Segmenter, path: Path, options: Options) -> Columns:
+def open_for(model: Segmenter, path: Path, options: Options) -> CloudReader:
     """A file that is to be labelled, or to give a buffer."""
     source = open_cloud(path, options.columns)
     reading = model.spec.reading(
         model.classes, options.units, options.columns, options.exclude, options.crs
     )
     field = _field_of_codes(source.fields, source.label_field(options.label_field))
-    return Columns(source, model.attributes, options.keeps_some, field, reading)
+    return CloudReader(source, model.attributes, options.keeps_some, field, reading)
 
 
 def _field_of_codes(names: list[str], written: str) -> str | None:
@@ -177,8 +177,8 @@ def _field_of_codes(names: list[str], written: str) -> str | None:
 class Job:
     """A file and its labelled copy. Making one raises for what would fail after the work."""
 
-    def __init__(self, model: Segmenter, source: Path, target: Path, coding: Coding) -> None:
-        self._coding, options = coding, coding.options
+    def __init__(self, model: Segmenter, source: Path, target: Path, mapping: CodeMapping) -> None:
+        self._mapping, options = mapping, mapping.options
         if identity(target) == identity(source):
             raise ValueError(f"{target} is the input itself; give the output another name")
         is_kitti = source.suffix.lower() == ".bin"
@@ -208,29 +208,29 @@ class Job:
         self._keeps_unknown = has_codes and not is_separate and not options.replace_unknown
         self.unknown = Counter[int]()  # the points that keep an unknown code, by that code
 
-    def run(self, labeller: Labeller, buffer: Iterable[Records], report: Report) -> int:
+    def run(self, predictor: Predictor, buffer: Iterable[Records], report: Report) -> int:
         self.target.parent.mkdir(parents=True, exist_ok=True)
         with self.file.decoding_once(self.target.parent):
-            results = self._results(labeller, buffer, report)
+            results = self._results(predictor, buffer, report)
             report("writing", 0, None)
             self.file.rewrite(self.target, results)
         return self.columns.rows
 
     def _results(
-        self, labeller: Labeller, buffer: Iterable[Records], report: Report
+        self, predictor: Predictor, buffer: Iterable[Records], report: Report
     ) -> dict[str, NDArray[Any]]:
         """The columns to write, by their fields."""
         results: dict[str, NDArray[Any]] = {}
         groundless = 0
-        self._dtype = self._coding.codes.dtype  # It widens if a code that is kept needs that.
-        with closing(Spool(_KEPT, self.target.parent)) as kept:
-            for part in labeller.label(
+        self._dtype = self._mapping.codes.dtype  # It widens if a code that is kept needs that.
+        with closing(ScratchFile(_KEPT, self.target.parent)) as kept:
+            for part in predictor.label(
                 self.columns, buffer, report, partial(self._note_kept, kept)
             ):
                 results, rows = results or self._blank_results(), part.records["row"]
-                results[self.field][rows] = self._coding.codes_of(part)
+                results[self.field][rows] = self._mapping.codes_of(part)
                 if self.height:
-                    heights = self._coding.heights_of(part)
+                    heights = self._mapping.heights_of(part)
                     results[self.height][rows] = heights / self.columns.frame.up
                     groundless += int(np.isnan(heights).sum())
                 if self.probability:
@@ -253,7 +253,7 @@ class Job:
             )
         if self.height and fields.find([self.field, self.probability or ""], self.height):
             raise ValueError(f"the heights go in {self.height!r}, so nothing else can")
-        highest = self._coding.codes.max(keepdims=True).clip(max(NOISE) * self._options.mark_noise)
+        highest = self._mapping.codes.max(keepdims=True).clip(max(NOISE) * self._options.mark_noise)
         samples = {self.field: highest}
         samples |= {self.probability: np.array([0.5], np.float32)} if self.probability else {}
         self.file.check_output(self.target, samples)
@@ -266,7 +266,7 @@ class Job:
                     f"{error}; heights need a field of floats, or a new one"
                 ) from error
 
-    def _note_kept(self, kept: Spool, chunk: PointCloud, hidden: NDArray[np.bool_]) -> None:
+    def _note_kept(self, kept: ScratchFile, chunk: PointCloud, hidden: NDArray[np.bool_]) -> None:
         """Adds the rows of a chunk whose codes are to stay, and those codes."""
         field = _field_of_codes(self.file.fields, self.field)
         if field is None or not (self._keeps_unknown or self._options.keeps_some or hidden.any()):
@@ -275,7 +275,7 @@ class Job:
             codes = chunk.labels(field)
         stays = hidden | self._options.stay(codes)
         if self._keeps_unknown:
-            is_unknown = self._coding.are_unknown(codes) & ~stays
+            is_unknown = self._mapping.are_unknown(codes) & ~stays
             found, counts = np.unique(codes[is_unknown], return_counts=True)
             self.unknown.update(dict(zip(found.tolist(), counts.tolist(), strict=True)))
             stays |= is_unknown

@@ -15,7 +15,7 @@ from ...fusion.fusing import fuse
 from ...notices import notice
 from ..augment import rotation
 from ..classes import UNLABELLED
-from ..data.clouds import Columns, Records, Watcher, take
+from ..data.clouds import CloudReader, Records, Watcher, take
 from ..model.network import Segmenter, scores_at, tiling_of
 from ..tiling.tiles import Tile, Tiles
 from .ground import heights_over_ground
@@ -29,11 +29,11 @@ Report = Callable[[str, int, int | None], None]  # a stage, its points so far, a
 IsGround = Callable[[Records, NDArray[np.int64]], NDArray[np.bool_]]  # of records with these labels
 
 
-def quietly(stage: str, done: int, total: int | None) -> None:
+def no_report(stage: str, done: int, total: int | None) -> None:
     pass
 
 
-class Labelled(NamedTuple):
+class Prediction(NamedTuple):
     """Some of a cloud's points. One that was marked as noise has no label and no probability."""
 
     records: Records
@@ -43,11 +43,11 @@ class Labelled(NamedTuple):
     heights: NDArray[np.float64] | None  # over the ground, in the records' unit
 
 
-class Labeller:
+class Predictor:
     """A model, fused once for many clouds.
 
     Args:
-        votes: how many rotations of the cloud to average over.
+        votes: how many rotations to average over, as test-time augmentation.
         folder: whose disk holds a cloud while it is labelled.
         is_ground: if heights are wanted, says which points they are measured from.
         precision: as in `fuse`.
@@ -73,11 +73,11 @@ class Labeller:
 
     def label(
         self,
-        columns: Columns,
+        columns: CloudReader,
         buffer: Iterable[Records] = (),
-        report: Report = quietly,
+        report: Report = no_report,
         watcher: Watcher | None = None,
-    ) -> Iterator[Labelled]:
+    ) -> Iterator[Prediction]:
         """Reads a cloud, and labels each of its records once, with `buffer` as more context."""
         with self._tiling.tiles(columns, self._folder) as tiles:
             done = 0
@@ -87,20 +87,20 @@ class Labeller:
             for records in buffer if tiles.count else ():
                 tiles.add(records, own=False)
             if self._model.spec.is_metric and tiles.count:
-                _notice_the_unfamiliar(self._model, columns, tiles.density())
+                _notice_domain_shift(self._model, columns, tiles.density())
             for labelled in self._labelled(columns, tiles):
                 yield labelled
                 done += len(labelled.records)
                 report("labelling", done, tiles.count)
         columns.drop_sample()
 
-    def label_part(self, columns: Columns, records: Records) -> Iterator[Labelled]:
+    def label_part(self, columns: CloudReader, records: Records) -> Iterator[Prediction]:
         """For records that were read before."""
         with self._tiling.tiles(columns, self._folder) as tiles:
             tiles.add(records)
             yield from self._labelled(columns, tiles)
 
-    def _labelled(self, columns: Columns, tiles: Tiles) -> Iterator[Labelled]:
+    def _labelled(self, columns: CloudReader, tiles: Tiles) -> Iterator[Prediction]:
         for tile in tiles:
             # The buffer's ground counts for heights, so then that is labelled too.
             rows = np.arange(len(tile.records)) if self._is_ground else tile.wanted
@@ -109,10 +109,12 @@ class Labeller:
             for records, index in tile.members:
                 index = tile.wanted[index] if self._is_ground else index
                 heights = None if levels is None else records["points"][:, 2] - levels[index]
-                yield Labelled(records, labels[index], probabilities[index], noise[index], heights)
+                yield Prediction(
+                    records, labels[index], probabilities[index], noise[index], heights
+                )
 
     def _ground_levels(
-        self, columns: Columns, records: Records, labels: NDArray[np.int64]
+        self, columns: CloudReader, records: Records, labels: NDArray[np.int64]
     ) -> NDArray[np.float64] | None:
         if self._is_ground is None:
             return None
@@ -121,7 +123,7 @@ class Labeller:
         return records["points"][:, 2] - heights * self._model.voxel_size
 
     def _results(
-        self, columns: Columns, tile: Tile, rows: NDArray[np.int64]
+        self, columns: CloudReader, tile: Tile, rows: NDArray[np.int64]
     ) -> tuple[NDArray[np.int64], NDArray[np.float32], NDArray[np.uint8]]:
         """The label, the probability and the noise code of these rows of its records."""
         records = tile.records
@@ -133,23 +135,27 @@ class Labeller:
             rows = (is_clean.cumsum() - 1)[rows[noise == 0]]
         labels, probabilities = np.full(len(noise), UNLABELLED), np.zeros(len(noise), np.float32)
         if len(rows):
-            best = self._probabilities(columns, records, tile.floor, rows).max(0)
+            best = self._probabilities(columns, records, tile.minimum_z, rows).max(0)
             labels[noise == 0] = best.indices.cpu().numpy()
             probabilities[noise == 0] = best.values.cpu().numpy()
         return labels, probabilities, noise
 
     @torch.inference_mode()
     def _probabilities(
-        self, columns: Columns, records: Records, floor: Records | None, rows: NDArray[np.int64]
+        self,
+        columns: CloudReader,
+        records: Records,
+        minimum_z: Records | None,
+        rows: NDArray[np.int64],
     ) -> torch.Tensor:
         """[classes, rows]."""
         model, votes = self._model, self._votes
         device = next(model.parameters()).device
-        points, features = (part.to(device) for part in model.describe(columns, records, floor))
+        points, features = (part.to(device) for part in model.describe(columns, records, minimum_z))
         wanted, total = torch.from_numpy(rows).to(device), torch.zeros((), device=device)
         for vote in range(votes):
             turned = points
-            if vote:  # Each also meets the voxel grid at another height.
+            if vote:  # Each rotation is also shifted in z against the voxel grid.
                 turned = points @ rotation(2 * math.pi * vote / votes).to(device)
                 turned += 16 * vote / (votes + 0.5)
             turned = turned - turned[0].div(_PERIOD).round() * _PERIOD  # so that sites fit int32
@@ -158,7 +164,7 @@ class Labeller:
         return total / votes
 
 
-def _softmax(scores: torch.Tensor, columns: Columns) -> torch.Tensor:
+def _softmax(scores: torch.Tensor, columns: CloudReader) -> torch.Tensor:
     """[classes, rows], from scores [rows, classes]."""
     if not scores.sum().isfinite():
         raise ValueError(
@@ -168,7 +174,7 @@ def _softmax(scores: torch.Tensor, columns: Columns) -> torch.Tensor:
     return scores.T.contiguous().softmax(0)
 
 
-def _notice_the_unfamiliar(model: Segmenter, columns: Columns, density: float | None) -> None:
+def _notice_domain_shift(model: Segmenter, columns: CloudReader, density: float | None) -> None:
     low, high = model.density or (0, math.inf)
     if density is not None and not low / _FAMILIAR <= density <= high * _FAMILIAR:
         notice(

@@ -23,9 +23,9 @@ from ...io import PointCloud
 from ...io.files import real
 from ...notices import notice
 from ..data import reprojection
-from ..data.clouds import Columns, Records, Watcher, take
+from ..data.clouds import CloudReader, Records, Watcher, take
 from ..data.grid import MAX_EXTENT
-from ..data.scratch import Spool
+from ..data.scratch import ScratchFile
 from ..data.units import Frame
 from . import footprints
 from .footprints import Footprint
@@ -45,20 +45,20 @@ class Catalog:
     """Clouds that were given together. Footprints are kept on the disk of `folder`.
 
     Args:
-        one_survey: the user's word that they are all parts of one cloud.
+        one_survey: whether to take them all for parts of one cloud, without testing that.
         quiet: whether to give no notice of clouds that are kept apart.
     """
 
     def __init__(
         self,
-        clouds: Sequence[Columns],
+        clouds: Sequence[CloudReader],
         voxel_size: float,
         folder: Path | None,
         one_survey: bool = False,
         quiet: bool = False,
     ) -> None:
         self._clouds, self._voxel_size, self._one_survey = clouds, voxel_size, one_survey
-        self._cells = Spool(footprints.CELL, folder)
+        self._cells = ScratchFile(footprints.CELL, folder)
         # A key begins with that of the frame that the value is measured in.
         self._boxes: dict[Hashable, Box] = {}
         self._footprints: dict[tuple[Hashable, int], tuple[Footprint, int, int]] = {}
@@ -232,7 +232,7 @@ def notice_no_buffer(error: Exception) -> None:
     notice(f"A file gives its neighbours no buffer, so label them again once it is fixed: {error}")
 
 
-def _box_of(cloud: Columns) -> Box:
+def _box_of(cloud: CloudReader) -> Box:
     """In its own frame, from its header or else its points."""
     box = np.full((2, 2), np.nan)
     try:

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from functools import partial
 
-from ..data.clouds import Columns
+from ..data.clouds import CloudReader
 from .catalog import Catalog
 
 _VOXEL_SIZE, _GAP = 0.5, 50  # in metres. They stand in for those of a model that is yet to be made.
 
 
-def share_colour_depth(clouds: Sequence[Columns], around: Callable[[int], list[int]]) -> None:
+def share_colour_depth(clouds: Sequence[CloudReader], around: Callable[[int], list[int]]) -> None:
     """Sets `survey_white` to that of the survey's brightest cloud with colours of the same type.
 
     Args:
@@ -35,7 +35,7 @@ def share_colour_depth(clouds: Sequence[Columns], around: Callable[[int], list[i
         unvisited -= survey
 
 
-def share_colour_depth_in_training(clouds: Sequence[Columns]) -> None:
+def share_colour_depth_in_training(clouds: Sequence[CloudReader]) -> None:
     """The same for clouds that take no buffers, and so have no catalog yet."""
     with closing(Catalog(clouds, _VOXEL_SIZE, None, quiet=True)) as catalog:
         share_colour_depth(clouds, partial(catalog.survey, gap=_GAP))

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..data.clouds import Columns, Records
+from ..data.clouds import CloudReader, Records
 from ..data.grid import ORIGIN
-from ..data.scratch import Spool
+from ..data.scratch import ScratchFile
 from .tiles import Tiles
 
 
@@ -31,14 +31,14 @@ class Tiling:
     far_buffer: float = 0
     on_world_grid: bool = True
 
-    def in_voxels(self, columns: Columns, records: Records) -> Tensor:
+    def in_voxels(self, columns: CloudReader, records: Records) -> Tensor:
         """Some of a cloud's points, on its grid."""
         origin = ORIGIN if self.on_world_grid else torch.from_numpy(columns.corner)
         return (torch.from_numpy(records["points"]).contiguous() - origin).div_(self.voxel_size)
 
     @contextmanager
-    def tiles(self, columns: Columns, folder: Path | None) -> Iterator[Tiles]:
+    def tiles(self, columns: CloudReader, folder: Path | None) -> Iterator[Tiles]:
         """Empty tiles for a cloud's records, which are kept on the disk of `folder`."""
-        with closing(Spool(columns.dtype, folder)) as spool:
+        with closing(ScratchFile(columns.dtype, folder)) as scratch:
             in_voxels = partial(self.in_voxels, columns)
-            yield Tiles(spool, self.buffer, in_voxels, self.on_world_grid, self.far_buffer)
+            yield Tiles(scratch, self.buffer, in_voxels, self.on_world_grid, self.far_buffer)

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..data import grid
-from ..data.clouds import Columns, Records, joined, take
-from ..data.scratch import Spool
+from ..data.clouds import CloudReader, Records, joined, take
+from ..data.scratch import ScratchFile
 from ..data.units import Frame
 from .catalog import Box, Catalog, notice_no_buffer
 from .colour_depth import share_colour_depth
@@ -27,7 +27,7 @@ _MOST_EXTRACTS = 200  # files that are open at once
 class _Extract(NamedTuple):
     """The points of one cloud that are in the buffers of some others."""
 
-    points: Spool
+    points: ScratchFile
     clouds: set[int]
 
 
@@ -40,13 +40,13 @@ class Neighbours:
     Args:
         waiting: the positions of the clouds that are going to be labelled.
         folder: whose disk to use.
-        one_survey: the user's word that they are all parts of one cloud.
+        one_survey: whether to take them all for parts of one cloud, without testing that.
     """
 
     def __init__(
         self,
         tiling: Tiling,
-        clouds: Sequence[Columns],
+        clouds: Sequence[CloudReader],
         waiting: Iterable[int],
         folder: Path | None = None,
         one_survey: bool = False,
@@ -113,7 +113,7 @@ class Neighbours:
     def _extract(self, frame: Frame, neighbour: int, clouds: set[int]) -> _Extract:
         """It is whole, or empty if the neighbour is damaged. Any other error leaves none."""
         boxes = self._catalog.boxes(frame)[list(clouds)]
-        points = Spool(self._clouds[neighbour].dtype, self._folder)
+        points = ScratchFile(self._clouds[neighbour].dtype, self._folder)
         try:
             for records in self._catalog.chunks(frame, neighbour):
                 is_wanted, rows = _are_within(self._width, boxes, records), self._lowest(records)

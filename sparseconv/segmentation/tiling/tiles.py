@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..data import grid
 from ..data.clouds import Records, joined, take
-from ..data.scratch import Spool
+from ..data.scratch import ScratchFile
 
 TILE_POINTS = 1_500_000  # with its buffer, at a usual density
 _FAR_SHARE = 0.8  # of that, for a tile with a minimum-z raster, which adds features to each point
@@ -35,30 +35,30 @@ class Tile(NamedTuple):
     records: Records  # with the buffer, and with crowded points thinned
     wanted: Rows  # those of the records whose results are needed
     members: Iterable[tuple[Records, Rows]]  # its own points, with their positions in `wanted`
-    floor: Records | None = None  # the lowest points far around
+    minimum_z: Records | None = None  # the lowest point of each raster cell far around
 
 
 class Tiles:
     """Add the records, and then iterate.
 
     Args:
-        spool: an empty one, to keep the records in.
+        scratch: an empty one, to keep the records in.
         buffer: how far a tile's context reaches.
         in_voxels: gives records' points on the voxel grid.
         thins: whether to thin crowded points in every tile, or only in one that would not fit.
-        far: how far a tile's floor reaches, if it is to have one.
+        far: how far a tile's minimum-z raster reaches, if it is to have one.
     """
 
     def __init__(
         self,
-        spool: Spool,
+        scratch: ScratchFile,
         buffer: float,
         in_voxels: Callable[[Records], Tensor],
         thins: bool,
         far: float = 0,
     ) -> None:
-        self._spool, self._side, self._in_voxels, self._thins = spool, buffer, in_voxels, thins
-        self._runs, self._floor_runs = [np.empty(0, _RUN)], [np.empty(0, _RUN)]
+        self._scratch, self._side, self._in_voxels, self._thins = scratch, buffer, in_voxels, thins
+        self._runs, self._raster_runs = [np.empty(0, _RUN)], [np.empty(0, _RUN)]
         self._far = far
         self.count = 0  # of the records that are the cloud's own
 
@@ -67,7 +67,7 @@ class Tiles:
         self._runs.append(self._stored(records, own))
         self.count += own * len(records)
         if self._far:
-            self._floor_runs.append(self._stored(self._lowest(records), own))
+            self._raster_runs.append(self._stored(self._lowest(records), own))
 
     def _stored(self, records: Records, own: bool) -> Records:
         """Puts them on disk, and returns their runs."""
@@ -77,15 +77,15 @@ class Tiles:
             if len(starts) <= max(len(records) / _LEAST_RUN, 2**13):
                 break
             self._side *= 2
-            for runs in (*self._runs, *self._floor_runs):
+            for runs in (*self._runs, *self._raster_runs):
                 runs["cell"] //= 2
         runs = np.zeros(len(starts), _RUN)
         runs["cell"], runs["own"] = cells[order[starts]], own
         runs["start"], runs["count"] = (
-            self._spool.count + starts,
+            self._scratch.count + starts,
             np.diff(starts, append=len(order)),
         )
-        self._spool.append(take(records, order))
+        self._scratch.append(take(records, order))
         return runs
 
     def density(self) -> float | None:
@@ -116,7 +116,7 @@ class Tiles:
                 while tile is None and not can_split:
                     (tile, _), grain = self._read(runs, grain), 2 * grain
                 if tile is not None:
-                    yield tile._replace(floor=self._floor(runs)) if self._far else tile
+                    yield tile._replace(minimum_z=self._minimum_z(runs)) if self._far else tile
                     continue
                 limit = weight / excess
             pending += [
@@ -129,7 +129,7 @@ class Tiles:
         Args:
             grain: the size of the cells to keep one point of, in `grid.GRAIN`s. Zero keeps all.
         """
-        kept, total, done = np.empty(0, self._spool.dtype), runs["count"].sum(), 0
+        kept, total, done = np.empty(0, self._scratch.dtype), runs["count"].sum(), 0
         for piece in self._pieces(runs):
             kept, index = joined(kept, piece) if done else piece, np.arange(len(piece))
             if grain:
@@ -147,12 +147,14 @@ class Tiles:
         member = take(piece, np.flatnonzero(own)), (is_wanted.cumsum() - 1)[index]
         return Tile(kept, np.flatnonzero(is_wanted), [member]), excess
 
-    def _floor(self, runs: Records) -> Records:
-        """The lowest points within sight of these runs."""
-        floor, kept = np.concatenate(self._floor_runs), np.empty(0, self._spool.dtype)
+    def _minimum_z(self, runs: Records) -> Records:
+        """The points of the minimum-z raster within the far buffer of these runs."""
+        minimum_z, kept = np.concatenate(self._raster_runs), np.empty(0, self._scratch.dtype)
         reach = math.ceil(self._far / self._side)
         low, high = runs["cell"].min(0) - reach, runs["cell"].max(0) + reach
-        for piece in self._pieces(floor[((floor["cell"] >= low) & (floor["cell"] <= high)).all(1)]):
+        for piece in self._pieces(
+            minimum_z[((minimum_z["cell"] >= low) & (minimum_z["cell"] <= high)).all(1)]
+        ):
             kept = self._lowest(joined(kept, piece))
         return kept
 
@@ -173,11 +175,11 @@ class Tiles:
         ends = runs["count"].cumsum()
         begins, size = ends - runs["count"], int(_MOST_LOAD * TILE_POINTS)
         for low in range(0, ends[-1], size):
-            piece = np.empty(min(size, ends[-1] - low), self._spool.dtype)
+            piece = np.empty(min(size, ends[-1] - low), self._scratch.dtype)
             firsts, lasts = ((each - low).clip(0, len(piece)) for each in (begins, ends))
             spans = np.c_[firsts, lasts, runs["start"] + firsts + low - begins][firsts < lasts]
             for first, last, start in spans.tolist():
-                self._spool.read_into(piece[first:last], start)
+                self._scratch.read_into(piece[first:last], start)
             yield piece
 
     def _in_grains(self, records: Records, grain: float) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...io.errors import explained
 from ...io.files import replacing
 from ...migrations.surveys import CHECKPOINT_VERSION, upgraded_record
-from ..model.store import check_finite, from_blueprint, set_weights
+from ..model.store import check_finite, from_config, set_weights
 from .settings import Settings, from_plain
 
 
@@ -43,7 +43,7 @@ class Checkpoint:
             check_finite(self._tensors, "it is damaged")
             self.record = upgraded_record(json.loads(text), on_cpu)
             self.settings = Settings(**from_plain(self.record["settings"], from_user=False))
-            self.model = from_blueprint(self.record["model"])
+            self.model = from_config(self.record["model"])
             set_weights(self.model, self._under("model/"), "its model", "its record")
 
     def agreed(self, given: dict[str, Any], processes: int) -> Settings:

@@ -13,11 +13,11 @@ from ...notices import notice
 from .. import augment
 from ..data.clouds import RETURNS, Cloud
 from ..data.failures import caught
-from ..evaluation.labels import Labels, Meaning
+from ..evaluation.labels import Labels, PartialLabel
 from ..model.network import Segmenter
 from .scenes import Part, Scene, is_varied
 from .settings import Settings
-from .statistics import PART_POINTS, Census
+from .statistics import PART_POINTS, DatasetStatistics
 
 HELD_POINTS = 4_000_000  # about how many are in memory at once
 _MOST_SCENES = 64  # at once, so that a batch costs the same however many files there are
@@ -47,6 +47,7 @@ class Crops:
 
     Args:
         rank: gives each process of a distributed run other crops.
+        census: the statistics of these clouds, if they were already gathered.
     """
 
     def __init__(
@@ -56,35 +57,35 @@ class Crops:
         settings: Settings | None = None,
         *,
         rank: int = 0,
-        census: Census | None = None,
+        census: DatasetStatistics | None = None,
     ) -> None:
         self._model, self._clouds, self._settings = model, clouds, settings or Settings()
         settings = self._settings
         how = settings.units, settings.columns, settings.exclude, settings.crs
         reading = model.spec.reading(model.classes, *how)
-        census = census or Census(clouds, settings, model.attributes, reading)
-        self._census = census
+        statistics = census or DatasetStatistics(clouds, settings, model.attributes, reading)
+        self._statistics = statistics
         self._drops_returns = RETURNS[0] in reading.optional and RETURNS[0] in model.attributes
         self._labels = Labels(model.classes, settings.any_of)
         self.allowed = torch.from_numpy(self._labels.allowed)  # [labels, classes]
-        self.unused_codes = _unused_codes(census, self._labels)
-        self.class_counts = _class_counts(census, self._labels)
+        self.unused_codes = _unused_codes(statistics, self._labels)
+        self.class_counts = _class_counts(statistics, self._labels)
         if not self.class_counts.any():
             raise ValueError("no training point has a code of these classes; check --classes")
-        usual = np.minimum(census.sizes, PART_POINTS).mean()
+        usual = np.minimum(statistics.sizes, PART_POINTS).mean()
         per_step = settings.crops * settings.crop_size**2 * _POINTS_PER_COLUMN
         wanted = max(len(clouds), _VARIED_SCENES * is_varied(settings))
         self._width = int(min(wanted, _MOST_SCENES, max(2, HELD_POINTS // usual)))
         self._limit = min(PART_POINTS, 4 * HELD_POINTS // self._width)
-        self._stay = int(max(_USES * usual, np.mean(census.sizes) / 2) // per_step) + 1
+        self._stay = int(max(_USES * usual, np.mean(statistics.sizes) / 2) // per_step) + 1
         # The window moves on by this many files after each stay: several, if they are tiny.
         tiny = int(per_step // (_USES * usual)) * (len(clouds) > _MOST_SCENES)
         self._pace = min(max(tiny, 1), settings.crops)
         self._seed = [settings.seed, rank]
         self._held: dict[tuple[int, int | None], Scene] = {}
         # A code that is met later, and is in no class, gets a notice unless it is one of these.
-        meant = (Meaning.parse(text).code for text in settings.any_of)
-        self._expected_codes = {0, *census.codes, *settings.ignore, *meant}
+        meant = (PartialLabel.parse(text).code for text in settings.any_of)
+        self._expected_codes = {0, *statistics.codes, *settings.ignore, *meant}
 
     def __getitem__(self, step: int) -> Batch:
         scenes = self._scenes(step // self._stay * self._pace)
@@ -109,11 +110,11 @@ class Crops:
             lap, place = divmod(visit, count)
             order = _shuffled(count, *self._seed, 1, lap * (count > self._width))
             index, visit = int(order[place]), visit + 1
-            if index in self._census.skipped:
+            if index in self._statistics.skipped:
                 continue
             scene = self._held.get((index, None)) or self._held.get((index, visit))
-            # The census read only some of the files, and hours of training may be at stake.
-            with caught(partial(self._census.skip, index)):
+            # This may be the first read of a damaged file, which must not end a long run.
+            with caught(partial(self._statistics.skip, index)):
                 scene = scene or self._visit(index, visit)
             if scene is None:
                 continue
@@ -132,16 +133,16 @@ class Crops:
         parts = (scene.part for (cloud, _), scene in self._held.items() if cloud == index)
         part = next((part for part in parts if part.is_whole), None)
         if part is None:
-            columns = self._census.columns(index, self._model.attributes)
+            columns = self._statistics.columns(index, self._model.attributes)
             part = Part(self._model, columns, self._labels, self._limit, [*self._seed, 2, visit])
             self._check_codes(part)
         return Scene(self._model, part, self._settings, [*self._seed, 3, visit])
 
     def _check_codes(self, part: Part) -> None:
-        """Does for a file outside the census's sample what was done for those in it."""
+        """Checks the codes of a file that the dataset statistics may not have sampled."""
         if (part.labels >= 0).any():
             highest = max(each["code"].max() for each in (part.records, part.columns.sample))
-            self._census.check_classified(part.columns, highest)
+            self._statistics.check_classified(part.columns, highest)
         unused = np.unique(part.records["code"][part.labels < 0]).tolist()
         if codes := [code for code in unused if code not in self._expected_codes]:
             notice(f"{part.columns.name} has codes in no class, which are not learnt: {codes}")
@@ -190,18 +191,18 @@ class Crops:
         return points + torch.from_numpy(random.uniform(0, 64, 3)), features, labels
 
 
-def _class_counts(census: Census, labels: Labels) -> NDArray[np.int64]:
+def _class_counts(statistics: DatasetStatistics, labels: Labels) -> NDArray[np.int64]:
     """Points that may be any of several classes are shared among them."""
     counts = np.zeros(len(labels.allowed) + 1)  # The last is of those with no label.
-    for name, found in census.files:
+    for name, found in statistics.files:
         np.add.at(counts, labels.of(name, np.array(list(found))), list(found.values()))
     return np.ceil((counts[:-1] / labels.allowed.sum(1)) @ labels.allowed).astype(np.int64)
 
 
-def _unused_codes(census: Census, labels: Labels) -> list[int]:
+def _unused_codes(statistics: DatasetStatistics, labels: Labels) -> list[int]:
     """The codes of the sampled files that teach nothing."""
     unused: set[int] = set()
-    for name, found in census.files:
+    for name, found in statistics.files:
         codes = np.array(list(found))
         unused.update(codes[labels.of(name, codes) < 0].tolist())
     return sorted(unused)

@@ -1,4 +1,4 @@
-"""The model that a run starts from."""
+"""Initialising the model that a run starts from."""
 
 import dataclasses
 import math
@@ -10,15 +10,15 @@ import torch
 from ...io import fields
 from ...notices import notice
 from ..classes import MAX_CLASSES, Class, classes_found
-from ..data.clouds import Cloud, Columns, Reading
+from ..data.clouds import Cloud, CloudReader, ReadOptions
 from ..model.network import CHANNELS, Segmenter, ordered
 from ..model.spec import CURRENT, FAR_CONTEXT
 from ..model.store import load
 from .settings import Settings
-from .statistics import Census, learnable, reading_of
+from .statistics import DatasetStatistics, learnable, reading_of
 
 
-def new_model(clouds: Sequence[Cloud], settings: Settings) -> tuple[Segmenter, Census]:
+def new_model(clouds: Sequence[Cloud], settings: Settings) -> tuple[Segmenter, DatasetStatistics]:
     """A seeded model for these clouds, with the weights of `settings.init` if there is one."""
     start = None if settings.init is None else load(settings.init)
     if start is not None:
@@ -29,18 +29,18 @@ def new_model(clouds: Sequence[Cloud], settings: Settings) -> tuple[Segmenter, C
         raise ValueError("any_of names classes, so give them with --classes or --init")
     spec = FAR_CONTEXT if settings.far_context else CURRENT
     reading = reading_of(settings, spec if start is None else start.spec)
-    census = Census(clouds, settings, settings.attributes, reading)
+    statistics = DatasetStatistics(clouds, settings, settings.attributes, reading)
     # A code that is rare enough to be missing from the sample gets its class too.
-    every = census.every_code() if settings.classes is None else census.codes
-    codes = learnable(every, settings, census.is_las)
+    every = statistics.every_code() if settings.classes is None else statistics.codes
+    codes = learnable(every, settings, statistics.is_las)
     if settings.classes is None and not 2 <= len(codes) <= MAX_CLASSES:
         found = f"only code {codes[0]}" if len(codes) == 1 else f"{len(codes)} codes"
         raise ValueError(f"the training points have {found}; training needs labelled files")
-    classes = settings.classes or classes_found(codes, census.is_las)
+    classes = settings.classes or classes_found(codes, statistics.is_las)
     if (
         start
         and settings.voxel_size
-        and not math.isclose(census.voxel_size, start.voxel_size, rel_tol=1e-4)
+        and not math.isclose(statistics.voxel_size, start.voxel_size, rel_tol=1e-4)
     ):
         raise ValueError(
             f"{settings.init} has voxel_size {start.voxel_size}, which fine-tuning keeps"
@@ -49,16 +49,16 @@ def new_model(clouds: Sequence[Cloud], settings: Settings) -> tuple[Segmenter, C
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(settings.seed)
         if start is not None:
-            return _inheriting(start, classes, census), census
-        attributes = census.attributes if settings.attributes is None else settings.attributes
-        shape = classes, census.voxel_size, settings.channels or CHANNELS, attributes
-        ranges, density, version = census.ranges, census.density, spec.format_version
-        return Segmenter(*shape, ranges=ranges, density=density, format_version=version), census
+            return _inheriting(start, classes, statistics), statistics
+        attributes = statistics.attributes if settings.attributes is None else settings.attributes
+        shape = classes, statistics.voxel_size, settings.channels or CHANNELS, attributes
+        ranges, density, version = statistics.ranges, statistics.density, spec.format_version
+        return Segmenter(*shape, ranges=ranges, density=density, format_version=version), statistics
 
 
 def _with_colours_apart(settings: Settings, cloud: Cloud) -> Settings:
     """A field that packs three colours into one number is three attributes."""
-    packed = Columns(cloud, (), reading=Reading(columns=settings.columns)).packed
+    packed = CloudReader(cloud, (), reading=ReadOptions(columns=settings.columns)).packed
     attributes: list[str] = []
     for name in settings.attributes or ():
         attributes += fields.COLOURS if packed and fields.find([packed], name) else [name]
@@ -91,10 +91,12 @@ def _continued(settings: Settings, start: Segmenter) -> Settings:
 
 
 @torch.no_grad()
-def _inheriting(start: Segmenter, classes: Sequence[Class], census: Census) -> Segmenter:
+def _inheriting(
+    start: Segmenter, classes: Sequence[Class], statistics: DatasetStatistics
+) -> Segmenter:
     """With every weight, but in the last layer only those of the classes with the same names."""
     shape = classes, start.voxel_size, start.channels, start.attributes
-    density, version = census.density if start.spec.is_metric else None, start.format_version
+    density, version = statistics.density if start.spec.is_metric else None, start.format_version
     model = Segmenter(*shape, ranges=start.ranges, density=density, format_version=version)
     state, last = start.state_dict(), f"head.{len(start.head) - 1}."
     known = {each.name: row for row, each in enumerate(start.classes)}

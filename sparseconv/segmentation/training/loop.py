@@ -17,14 +17,14 @@ from ...backends import placement
 from ...notices import notice, notice_once_each
 from ..classes import UNLABELLED
 from ..data.clouds import Cloud
-from ..model.store import blueprint
+from ..model.store import config_of
 from .checkpoint import Checkpoint, write_checkpoint
 from .crops import Batch, Crops
 from .initialisation import new_model
 from .losses import training_loss
 from .muon import Muon
 from .settings import Settings
-from .statistics import Census, reading_of
+from .statistics import DatasetStatistics, reading_of
 from .validation import HeldOut
 
 _VALIDATIONS = 10  # in a run
@@ -76,7 +76,7 @@ class Training:
         self._rank = distributed.get_rank() if self._together else 0
         self._is_mixed = placement.gains_by_bfloat16(self._device)
         if checkpoint is None:
-            self.model, self.census = new_model(clouds, self.settings)
+            self.model, self.statistics = new_model(clouds, self.settings)
             self._unseen = list(range(len(self.model.classes)))  # No crop has held these classes.
         else:
             saved = Checkpoint(Path(checkpoint), self._device == torch.device("cpu"))
@@ -91,23 +91,25 @@ class Training:
             reading = reading_of(counted, self.model.spec)
             if not record["hides_points"]:
                 reading = dataclasses.replace(reading, noise=(), hides_withheld=False)
-            self.census = Census(
+            self.statistics = DatasetStatistics(
                 clouds, counted, self.model.attributes, reading, record["skips_unclassified"]
             )
-            if record["census"] != _fingerprint(self.census):
+            if record["census"] != _fingerprint(self.statistics):
                 raise ValueError(
                     f"the training files are not those that {checkpoint} was made from"
                 )
         if self.settings.mixed_precision is not None:
             self._is_mixed = self.settings.mixed_precision
-        self.crops = Crops(self.model, clouds, self.settings, rank=self._rank, census=self.census)
+        self.crops = Crops(
+            self.model, clouds, self.settings, rank=self._rank, census=self.statistics
+        )
         self.model.to(self._device)
-        how = self.settings.label_field, self.census.reading, self.settings.any_of
+        how = self.settings.label_field, self.statistics.reading, self.settings.any_of
         self.held_out = HeldOut(self.model, held_out, *how) if held_out else None
         if self._rank == 0:
             others = self.held_out.clouds if self.held_out else []
             notice_once_each(
-                [*self.census.remarks, *(r for each in others for r in each.remarks())]
+                [*self.statistics.remarks, *(r for each in others for r in each.remarks())]
             )
         weights, decay = list(self.model.parameters()), self.settings.weight_decay
         self._optimizers = {
@@ -197,14 +199,14 @@ class Training:
                 tensors |= {f"{kind}/{index}/{name}": value for name, value in moments.items()}
         tensors["history"] = torch.tensor(self.history, dtype=torch.float64)
         record = {
-            "model": blueprint(self.model),
+            "model": config_of(self.model),
             "settings": self.settings.as_dict(),
             "processes": self._processes,
             "is_mixed": self._is_mixed,
-            "hides_points": self.census.reading.hides_withheld,
-            "skips_unclassified": self.census.skips_unclassified,
+            "hides_points": self.statistics.reading.hides_withheld,
+            "skips_unclassified": self.statistics.skips_unclassified,
             "unseen": self._unseen,
-            "census": _fingerprint(self.census),
+            "census": _fingerprint(self.statistics),
             "validations": self.validations,
             "notes": notes,
         }
@@ -218,5 +220,5 @@ class Training:
         return (joined / self._processes).tolist()
 
 
-def _fingerprint(census: Census) -> list[list[int]]:
-    return [census.sizes, *([code, count] for code, count in sorted(census.codes.items()))]
+def _fingerprint(statistics: DatasetStatistics) -> list[list[int]]:
+    return [statistics.sizes, *([code, count] for code, count in sorted(statistics.codes.items()))]

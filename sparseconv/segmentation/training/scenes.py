@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..data import grid
-from ..data.clouds import Columns, random_part, take
+from ..data.clouds import CloudReader, random_part, take
 from ..evaluation.labels import Labels
 from ..model.network import Segmenter, tiling_of
 from .settings import Settings
@@ -27,7 +27,7 @@ class Part:
     """A cloud, or as much of it as may be held, with its rows sorted along x for quick cropping."""
 
     def __init__(
-        self, model: Segmenter, columns: Columns, labels: Labels, limit: int, seed: list[int]
+        self, model: Segmenter, columns: CloudReader, labels: Labels, limit: int, seed: list[int]
     ) -> None:
         records = random_part(columns, limit, BLOCK_VOXELS * model.voxel_size, seed)
         self.is_whole = len(records) < limit

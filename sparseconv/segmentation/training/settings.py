@@ -13,7 +13,7 @@ from typing import Any
 from ...io.errors import explained
 from ..classes import Class, check_classes
 from ..data.units import parse_crs, parse_units
-from ..evaluation.labels import Meaning
+from ..evaluation.labels import PartialLabel
 from ..model.store import beside
 
 if sys.version_info >= (3, 11):
@@ -107,9 +107,11 @@ class Settings:
             parse_units(self.units)
         if self.crs is not None:
             parse_crs(self.crs)
-        for meaning in map(Meaning.parse, self.any_of):
-            if meaning.code in (*self.ignore, *self.exclude):
-                raise ValueError(f"code {meaning.code} is both in any_of and ignored or excluded")
+        for partial_label in map(PartialLabel.parse, self.any_of):
+            if partial_label.code in (*self.ignore, *self.exclude):
+                raise ValueError(
+                    f"code {partial_label.code} is both in any_of and ignored or excluded"
+                )
         if self.classes is not None:
             check_classes(self.classes)
             taken = {code for known in self.classes for code in known.codes}

@@ -1,4 +1,4 @@
-"""What a sample of the training set says of the whole."""
+"""Statistics of the training set, from a sample of its files."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -12,9 +12,9 @@ from ...io import fields
 from ...notices import notice
 from ..classes import MAX_CODE
 from ..data import grid
-from ..data.clouds import RETURNS, Cloud, Columns, Reading, Records, random_part
+from ..data.clouds import RETURNS, Cloud, CloudReader, ReadOptions, Records, random_part
 from ..data.failures import caught
-from ..evaluation.labels import Meaning
+from ..evaluation.labels import PartialLabel
 from ..model.network import ATTRIBUTES
 from ..model.spec import CURRENT, ModelSpec
 from ..tiling.colour_depth import share_colour_depth_in_training
@@ -32,7 +32,7 @@ class UnclassifiedError(ValueError):
     """A file was never classified. Its code 1 would teach that the ground is not ground."""
 
 
-class Census:
+class DatasetStatistics:
     """Opens every cloud, and reads some labelled ones: 50 million points or 200 files.
 
     A file that cannot be used is named in a notice and skipped, unless no file can be.
@@ -46,7 +46,7 @@ class Census:
         clouds: Sequence[Cloud],
         settings: Settings,
         attributes: Sequence[str] | None,
-        reading: Reading | None = None,
+        reading: ReadOptions | None = None,
         skips_unclassified: bool = True,
     ) -> None:
         if not clouds:
@@ -102,10 +102,10 @@ class Census:
                 codes |= found
         return codes
 
-    def columns(self, index: int, attributes: Sequence[str]) -> Columns:
+    def columns(self, index: int, attributes: Sequence[str]) -> CloudReader:
         """A cloud, opened as training reads it."""
         field = self._settings.label_field
-        opened = Columns(self._clouds[index], attributes, True, field, self.reading)
+        opened = CloudReader(self._clouds[index], attributes, True, field, self.reading)
         opened.survey_white = self._whites.get(index, 0)
         return opened
 
@@ -114,12 +114,12 @@ class Census:
         notice(f"Not training on a file: {error}")
         self.skipped.add(index)
 
-    def check_classified(self, columns: Columns, highest_code: int) -> None:
+    def check_classified(self, columns: CloudReader, highest_code: int) -> None:
         """Only in the field `classification` do 0 and 1 have a known meaning."""
         field = self._settings.label_field or "classification"
         is_asprs = fields.plain(field) == "classification" and fields.find(columns.fields, field)
-        meanings = map(Meaning.parse, self._settings.any_of)
-        is_meant = any(each.code == 1 and each.covers(columns.name) for each in meanings)
+        partial_labels = map(PartialLabel.parse, self._settings.any_of)
+        is_meant = any(each.code == 1 and each.covers(columns.name) for each in partial_labels)
         if self.skips_unclassified and highest_code <= 1 and is_asprs and not is_meant:
             raise UnclassifiedError(
                 f"{columns.name} has no code above 1, so it looks unlabelled; "
@@ -158,7 +158,9 @@ class Census:
         """The least and the most points to a unit of area, among the files."""
         return [float(f"{pick(self._densities):.3g}") for pick in (min, max)]
 
-    def _open_all(self, attributes: Sequence[str], errors: dict[int, Exception]) -> list[Columns]:
+    def _open_all(
+        self, attributes: Sequence[str], errors: dict[int, Exception]
+    ) -> list[CloudReader]:
         """Those that can be opened. The errors of the others are added to `errors`."""
         opened = []
         for index in range(len(self._clouds)):
@@ -166,10 +168,10 @@ class Census:
                 opened.append(self.columns(index, attributes))
         if not opened:
             self._skip_or_raise(errors)
-        for meaning in map(Meaning.parse, self._settings.any_of):
-            if not any(meaning.covers(each.name) for each in opened):
+        for partial_label in map(PartialLabel.parse, self._settings.any_of):
+            if not any(partial_label.covers(each.name) for each in opened):
                 raise ValueError(
-                    f"any_of is for {meaning.pattern}, and no training file is so named; "
+                    f"any_of is for {partial_label.pattern}, and no training file is so named; "
                     "folders are no part of a name"
                 )
         return opened
@@ -191,7 +193,7 @@ class Census:
         if last:
             raise last
 
-    def _count(self, columns: Columns) -> bool:
+    def _count(self, columns: CloudReader) -> bool:
         """False, and nothing is counted, if no point has a code that could be learnt."""
         first, found = None, Counter[int]()
         varying = np.zeros_like(self._varying)
@@ -220,7 +222,7 @@ class Census:
         return True
 
 
-def reading_of(settings: Settings, spec: ModelSpec) -> Reading:
+def reading_of(settings: Settings, spec: ModelSpec) -> ReadOptions:
     given = settings.units, settings.columns, settings.exclude, settings.crs
     return spec.reading(settings.classes, *given)
 
@@ -229,12 +231,12 @@ def learnable(codes: Iterable[int], settings: Settings, is_las: bool) -> list[in
     """Those that are, or would become, a class's. In a LAS file, 0 means never classified."""
     if settings.classes:
         taken = {code for known in settings.classes for code in known.codes}
-        taken |= {each.code for each in map(Meaning.parse, settings.any_of) if each.names}
+        taken |= {each.code for each in map(PartialLabel.parse, settings.any_of) if each.names}
         return [code for code in codes if code in taken]
     return [code for code in codes if is_las <= code <= MAX_CODE and code not in settings.ignore]
 
 
-def _common_length(opened: Sequence[Columns]) -> float:
+def _common_length(opened: Sequence[CloudReader]) -> float:
     """The files' unit of length, in the model's."""
     first, *others = opened
     for other in others:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from ...notices import notice
-from ..data.clouds import Cloud, Columns, Reading, Records, random_part
+from ..data.clouds import Cloud, CloudReader, ReadOptions, Records, random_part
 from ..data.failures import caught, successes
 from ..evaluation.labels import Labels
 from ..evaluation.metrics import Scores
 from ..evaluation.scoring import open_labelled
 from ..model.network import Segmenter
-from ..prediction.inference import Labeller
+from ..prediction.inference import Predictor
 from ..tiling.colour_depth import share_colour_depth_in_training
 from .statistics import BLOCK_VOXELS
 
@@ -29,7 +29,7 @@ class HeldOut:
         model: Segmenter,
         clouds: Sequence[Cloud],
         label_field: str | None,
-        reading: Reading,
+        reading: ReadOptions,
         any_of: Sequence[str],
     ) -> None:
         self._model, self._labels = model, Labels(model.classes, any_of)
@@ -38,23 +38,23 @@ class HeldOut:
         count = len(self.clouds)
         self._limit = _HELD_OUT_POINTS // min(count, _HELD_OUT_FILES)
         step = -(-count // _HELD_OUT_FILES)
-        self._parts: list[tuple[Columns, Records]] = []
+        self._parts: list[tuple[CloudReader, Records]] = []
         spread = [self.clouds[at] for at in sorted(range(count), key=lambda at: at % step)]
         successes(self._hold, spread, not_scored)
         if not self._parts:
             raise ValueError("no point of the --val files has a code of these classes")
 
     def score(self) -> Scores:
-        scores, labeller = Scores(self._model.classes), Labeller(self._model)
+        scores, predictor = Scores(self._model.classes), Predictor(self._model)
         for cloud, records in self._parts:
             with caught(not_scored):
                 own = Scores(self._model.classes)
-                for part in labeller.label_part(cloud, records):
+                for part in predictor.label_part(cloud, records):
                     self._labels.score(own, cloud.name, part.records["code"], part.labels)
                 scores.include(cloud.name, own)
         return scores
 
-    def _hold(self, cloud: Columns) -> None:
+    def _hold(self, cloud: CloudReader) -> None:
         """Keeps a part of the cloud, if one more is wanted and it has a point to score."""
         if len(self._parts) < _HELD_OUT_FILES:
             records = random_part(cloud, self._limit, BLOCK_VOXELS * self._model.voxel_size, [0])
