@@ -12,6 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 SOURCES = [
     *("pyproject.toml", "setup.py", "README.md", "LICENSE", "csrc", "sparseconv", "benchmarks"),
+    "sparseconv_launcher.py",
     *("tests/backends/cuda", ":(glob)tests/*.py", ":!sparseconv/segmentation/model/ready"),
 ]
 TARGET = ["--python-version=3.12", "--platform=manylinux_2_28_x86_64"]

@@ -6,6 +6,8 @@ import json
 import os
 import re
 import shutil
+import subprocess
+import sys
 import threading
 from functools import partial
 from pathlib import Path
@@ -382,6 +384,15 @@ def test_demo(tmp_path, capsys, monkeypatch):
     assert run("demo", "--steps", 2, "--out", tmp_path / "demo.png") == 0
     assert re.search("(?s)synthetic.*mIoU", capsys.readouterr().out)
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_help_answers_without_importing_torch(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
+    program = "import sys, sparseconv_launcher as s; sys.exit(s.main() or 'torch' in sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", program, "--help"], text=True)
+    with pytest.raises(SystemExit):
+        run("--help")
+    assert printed == capsys.readouterr().out and "predict" in printed
 
 
 def test_info(capsys):

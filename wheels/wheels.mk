@@ -6,7 +6,7 @@ WHEEL_PYTHON := 3.12
 KITS := build/wheels/$(WHEEL_PYTHON)
 TOOLS := $(KITS)/tools/bin
 CONDA := micromamba create --yes --quiet --override-channels --channel conda-forge
-PACKAGED := setup.py pyproject.toml MANIFEST.in README.md LICENSE \
+PACKAGED := setup.py sparseconv_launcher.py pyproject.toml MANIFEST.in README.md LICENSE \
   $(shell find csrc sparseconv -type f -not -name '*.pyc' -not -name '*.so')
 
 .PHONY: wheel wheel-linux wheel-windows wheel-macos test-wheel wine test-windows bench-windows lint-wheels

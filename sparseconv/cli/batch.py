@@ -1,11 +1,12 @@
-"""What the commands that write a file for each input share."""
+"""The runner of `predict` and `convert`, which write a file for each input."""
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from . import console
 
 FILE_ERRORS = OSError, ValueError, MemoryError, torch.OutOfMemoryError  # These stop one file only.
 _LONGEST_JOB = timedelta(days=20)
+_Result = TypeVar("_Result")
 
 
 @contextmanager
@@ -39,49 +41,73 @@ def ending_together() -> Iterator[None]:
             store.wait(keys, _LONGEST_JOB)
 
 
-def names_a_file(out: Path, inputs: list[Path], other_suffixes: Iterable[str] = ()) -> bool:
-    """Whether `--out` is a file and not a folder. Raises if the inputs need a folder."""
-    is_file = out.suffix.lower() in (*SUFFIXES, *other_suffixes) and not out.is_dir()
-    if is_file and (len(inputs) > 1 or inputs[0].is_dir()):
-        raise ValueError(f"--out {out} must be a folder, since the input is not one file")
-    return is_file
-
-
 class Batch:
-    """Sources, each with its target. One that fails does not stop the others.
+    """Plans each source's target, guards the inputs, and goes on past a source that fails.
 
     Args:
         inputs: the paths that the user gave. No output replaces them, or a file under them.
+        out: a folder or, for one input, a file.
+        target_name: gives the name of a source's target in such a folder.
         columns: the names that the user gave for the sources' columns.
+        other_suffixes: those that make `out` a file, besides the suffixes of clouds.
     """
 
     def __init__(
         self,
-        targets: dict[Path, Path],
         inputs: list[Path],
+        out: Path,
+        target_name: Callable[[Path], str],
         recursive: bool,
         overwrite: bool,
         columns: Sequence[str] | None,
+        other_suffixes: Iterable[str] = (),
     ) -> None:
-        self.targets, self._overwrite, self._failures = targets, overwrite, 0
-        (rank, processes), count = console.place(), len(targets)
+        self.is_one_file = out.suffix.lower() in (*SUFFIXES, *other_suffixes) and not out.is_dir()
+        if self.is_one_file and (len(inputs) > 1 or inputs[0].is_dir()):
+            raise ValueError(f"--out {out} must be a folder, since the input is not one file")
+        names = console.clouds_in(inputs, recursive, None if self.is_one_file else out)
+        if not names:
+            raise ValueError(f"every input is inside --out {out}; give the outputs another folder")
+        self.folder = out.parent if self.is_one_file else out
+        console.check_writable(self.folder)
+        self.targets = {
+            source: out if self.is_one_file else out / name.with_name(target_name(name))
+            for source, name in names.items()
+        }
+        (rank, processes), count = console.place(), len(names)
         # This process's sources are consecutive, since those tend to have the same neighbours.
-        self.share = list(targets)[count * rank // processes : count * (rank + 1) // processes]
+        self.share = list(names)[count * rank // processes : count * (rank + 1) // processes]
+        self._overwrite, self._failures = overwrite, 0
         self._folders = [path for path in inputs if path.is_dir()]
         # Unlike the sources, these include the files under --out, if that is in an input folder.
         self.originals = set(map(identity, find_clouds(inputs, recursive, tell=lambda line: None)))
-        self._claims = Counter(map(_folded, targets.values()))
+        self._claims = Counter(map(_folded, self.targets.values()))
         self._columns, self._are_copies = columns, dict[Path, bool]()
 
-    @contextmanager
-    def attempt(self, source: Path) -> Iterator[None]:
-        """Reports and counts a failure of the work on this source."""
-        try:
-            yield
-        except FILE_ERRORS as error:
-            reason = str(error) or type(error).__name__  # A full disk or memory names no file.
-            console.complain(error if str(source) in reason else ValueError(f"{source}: {reason}"))
-            self._failures += 1
+    def run(
+        self, work: Callable[[Path, Path], _Result], sources: Iterable[Path]
+    ) -> dict[Path, _Result]:
+        """The result of `work(source, target)` for each source. A failure is reported instead."""
+        results = {}
+        for source in sources:
+            try:
+                results[source] = work(source, self.targets[source])
+            except FILE_ERRORS as error:
+                reason = str(error) or type(error).__name__  # A full disk or memory names no file.
+                is_named = str(source) in reason
+                console.complain(error if is_named else ValueError(f"{source}: {reason}"))
+                self._failures += 1
+        return results
+
+    def pending(self) -> Iterator[Path]:
+        """This process's sources that are not done. It says which it skips."""
+        for source in self.share:
+            if self.is_done(source):
+                target = self.targets[source]
+                advice = "" if self.is_protected(target) else ", and --overwrite was not given"
+                console.say(f"Skipping {source}: {target} already exists{advice}")
+            else:
+                yield source
 
     def is_done(self, source: Path) -> bool:
         """Whether it has an output that is to stay."""
@@ -98,11 +124,6 @@ class Batch:
     def is_protected(self, file: Path) -> bool:
         """Whether even --overwrite would not replace it."""
         return self._folder_over(file) is not None or identity(file) in self.originals
-
-    def skip(self, source: Path, why: str | None = None) -> None:
-        target = self.targets[source]
-        advice = "" if self.is_protected(target) else ", and --overwrite was not given"
-        console.say(f"Skipping {source}: {target} {why or f'already exists{advice}'}")
 
     def check_unique(self, source: Path) -> None:
         if (count := self._claims[_folded(target := self.targets[source])]) > 1:

@@ -1,5 +1,6 @@
 """`sparseconv convert`."""
 
+import argparse
 from functools import cache
 from pathlib import Path
 
@@ -9,10 +10,24 @@ from ..io.crs import named
 from ..io.files import exists, identity
 from ..io.formats import WRITTEN_SUFFIXES, suffix_of, writer_of
 from ..io.source import open_cloud
-from . import batch, console
+from . import console, flags
+from .batch import Batch, ending_together
 
 
-@batch.ending_together()
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("inputs", nargs="+", **flags.FILES)
+    parser.add_argument("--out", required=True, help="a file, or a folder", **flags.FILES)
+    parser.add_argument("--to", metavar="SUFFIX", help="the format for a folder, such as copc.laz")
+    flags.add_options(parser, ["columns"])
+    summary = "the coordinate system of files that record none, such as EPSG:2154"
+    parser.add_argument("--crs", metavar="NAME", help=summary)
+    summary = "fields to leave out"
+    parser.add_argument("--drop", type=flags.names, default=[], metavar="NAME,NAME", help=summary)
+    flags.add_recursive(parser)
+    flags.add_overwrite(parser, "files")
+
+
+@ending_together()
 def convert(
     inputs: list[Path],
     out: Path,
@@ -25,51 +40,48 @@ def convert(
 ) -> int:
     """Returns how many files failed. One that fails does not stop the others."""
     system = None if crs is None else named(crs)
-    jobs = _jobs(inputs, out, to, recursive)
-    work = batch.Batch(jobs, inputs, recursive, overwrite, columns)
-    work.originals.update(identity(file) for source in jobs for file in _labels_read(source))
-    # Every input counts, even one that is done or another process's, so that all get one rule.
-    brightest = cache(lambda: conversion.brightest_colour(jobs, columns) if len(jobs) > 1 else 0)
-    for source in work.share:
-        target = jobs[source]
-        if target != out and work.is_done(source):
-            work.skip(source)
-            continue
-        if target != out and identity(target) == identity(source):
-            work.skip(source, "is that file")
-            continue
-        with work.attempt(source):
-            work.check_replaceable(target, source)
-            if suffix_of(target) == ".bin":
-                work.check_replaceable(target.with_suffix(".label"), source)
-            work.check_unique(source)
-            file = open_cloud(source, columns)
-            for notice in file.notices:
-                console.notify(notice)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            for notice in conversion.convert(file, target, system, drop, brightest):
-                console.notify(notice)
-            console.say(f"Wrote {target}")
-    return work.finish("converted")
-
-
-def _jobs(inputs: list[Path], out: Path, to: str | None, recursive: bool) -> dict[Path, Path]:
-    """Each source's target."""
-    suffix = None if to is None else f".{to.lower().removeprefix('.')}"
+    suffix = "" if to is None else f".{to.lower().removeprefix('.')}"
     if suffix and suffix not in WRITTEN_SUFFIXES:
         raise ValueError(f"--to must be one of {', '.join(WRITTEN_SUFFIXES)}, but is {to!r}")
-    is_file = batch.names_a_file(out, inputs)
-    sources = console.clouds_in(inputs, recursive, None if is_file else out)
-    console.check_writable(out.parent if is_file else out)
-    if is_file:
+
+    def target_name(source: Path) -> str:
+        if not suffix:
+            raise ValueError(
+                f"--out {out} names no format; name a file such as out.laz, or add --to"
+            )
+        return source.name[: len(source.name) - len(suffix_of(source))] + suffix
+
+    batch = Batch(inputs, out, target_name, recursive, overwrite, columns)
+    if batch.is_one_file:
         writer_of(out)
-        if suffix not in (None, suffix_of(out)):
+        if suffix not in ("", suffix_of(out)):
             raise ValueError(f"--to {to} and --out {out} name different formats")
-        return dict.fromkeys(sources, out)
-    if suffix is None:
-        raise ValueError(f"--out {out} names no format; name a file such as out.laz, or add --to")
-    stems = {s: name.name[: len(name.name) - len(suffix_of(name))] for s, name in sources.items()}
-    return {s: out / name.parent / (stems[s] + suffix) for s, name in sources.items()}
+    sources = list(batch.targets)
+    batch.originals.update(identity(file) for source in sources for file in _labels_read(source))
+
+    @cache
+    def brightest() -> float:
+        """Every input counts, even one that is done or another process's, so all scale alike."""
+        return conversion.brightest_colour(sources, columns) if len(sources) > 1 else 0
+
+    def write(source: Path, target: Path) -> None:
+        if not batch.is_one_file and identity(target) == identity(source):
+            return console.say(f"Skipping {source}: {target} is that file")
+        batch.check_replaceable(target, source)
+        if suffix_of(target) == ".bin":
+            batch.check_replaceable(target.with_suffix(".label"), source)
+        batch.check_unique(source)
+        file = open_cloud(source, columns)
+        for notice in file.notices:
+            console.notify(notice)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        for notice in conversion.convert(file, target, system, drop, brightest):
+            console.notify(notice)
+        console.say(f"Wrote {target}")
+
+    # If --out names one file and that exists, it is an error and not a finished output.
+    batch.run(write, batch.share if batch.is_one_file else batch.pending())
+    return batch.finish("converted")
 
 
 def _labels_read(source: Path) -> list[Path]:

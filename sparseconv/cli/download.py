@@ -1,10 +1,17 @@
 """`sparseconv download`."""
 
+import argparse
 from pathlib import Path
 
 from ..segmentation.data import samples
-from . import console
+from . import console, flags
 from .console import say
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, default="lidar", metavar="DIR", help=flags.DEFAULT)
+    parser.add_argument("--address", default=samples.ADDRESS, metavar="URL", help=flags.DEFAULT)
+    flags.add_overwrite(parser, "other files")
 
 
 def download(out: Path, address: str, overwrite: bool) -> None:

@@ -1,5 +1,6 @@
 """`sparseconv evaluate`: a model on labelled files, or labelled files against references."""
 
+import argparse
 import json as json_format
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,21 +12,34 @@ from ..segmentation.evaluation import scoring
 from ..segmentation.evaluation.comparison import Pair, compare
 from ..segmentation.evaluation.metrics import Scores
 from ..segmentation.model.store import holds_model, is_ready, load
+from ..segmentation.prediction.options import FIELDS, FOR_SCORING
 from ..segmentation.training.settings import read_values
-from . import console
+from . import console, flags
 from .console import say
 
 # The options that only one of the two uses has, each with its value when it is not given.
 _FOR_MODELS: dict[str, Any] = {
-    "votes": 1,
-    "precision": "float32",
+    **{name: FIELDS[name].default for name in ("votes", "precision", "units", "one_survey")},
     "device": None,
-    "units": None,
     "neighbours": True,
-    "one_survey": False,
     "any_of": [],
 }
 _FOR_REFERENCES = {"classes": None, "config": None, "reference_field": None}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "%(prog)s MODEL FILE_OR_FOLDER ... [options]\n"
+        "       %(prog)s [MODEL] FILE_OR_FOLDER ... --reference FILE_OR_FOLDER ... [options]"
+    )
+    flags.add_model_and_files(parser).required = False  # With --reference, one path may be all.
+    flags.add_options(parser, FOR_SCORING)
+    parser.add_argument("--json", action="store_true", help="print the scores as JSON")
+    summary = "the true labels of the same points, in files of the same names; no model is run"
+    parser.add_argument("--reference", nargs="+", action="extend", help=summary, **flags.FILES)
+    summary = "a code that may be any of some classes, as in train; repeat for each"
+    parser.add_argument("--any-of", action="append", default=[], metavar=flags.ANY_OF, help=summary)
+    flags.add_truth(parser)
 
 
 def evaluate(
@@ -34,7 +48,7 @@ def evaluate(
     reference: list[Path] | None,
     recursive: bool,
     json: bool,
-    **flags: Any,
+    **given: Any,
 ) -> int:
     """Returns how many files failed. One that fails does not stop the others."""
     failures = 0
@@ -45,18 +59,16 @@ def evaluate(
         failures += 1
 
     for name, default in (_FOR_MODELS if reference else _FOR_REFERENCES).items():
-        if flags.pop(name) != default:
-            flag = "no-neighbours" if name == "neighbours" else name.replace("_", "-")
-            raise ValueError(
-                f"--{flag} has no use {'with' if reference else 'without'} --reference"
-            )
+        if given.pop(name) != default:
+            flag = "--no-neighbours" if name == "neighbours" else flags.flag_of(name)
+            raise ValueError(f"{flag} has no use {'with' if reference else 'without'} --reference")
     if reference:
-        scores = _against_references(model, inputs or [], reference, recursive, fail, **flags)
+        scores = _against_references(model, inputs or [], reference, recursive, fail, **given)
     elif inputs:
-        segmenter = load(model).to(console.chosen_device(flags.pop("device")))
+        segmenter = load(model).to(console.chosen_device(given.pop("device")))
         files = console.clouds_in(inputs, recursive)
         with console.reporting("Scoring") as report:
-            scores = scoring.evaluate(segmenter, files, report=report, on_error=fail, **flags)
+            scores = scoring.evaluate(segmenter, files, report=report, on_error=fail, **given)
     else:
         raise ValueError(
             "name a model and then labelled files, or files and then their --reference"

@@ -1,5 +1,6 @@
-"""`sparseconv train` and `sparseconv demo`."""
+"""`sparseconv train`."""
 
+import argparse
 import csv
 import json
 import signal
@@ -14,17 +15,16 @@ import torch
 from torch import distributed
 
 from ..io.files import locked, making, real, replacing
-from ..segmentation.classes import Class, to_labels
+from ..segmentation.classes import Class
 from ..segmentation.data.failures import caught, successes
-from ..segmentation.evaluation.metrics import Scores
 from ..segmentation.evaluation.scoring import scored
 from ..segmentation.model.store import CHECKPOINT, holds_model, load, save
-from ..segmentation.prediction.files import predict
+from ..segmentation.prediction.options import PredictOptions
 from ..segmentation.training.checkpoint import Checkpoint
 from ..segmentation.training.loop import Step, Training
 from ..segmentation.training.settings import Settings, merged, read_values
 from ..segmentation.training.validation import not_scored
-from . import console
+from . import console, flags
 from .console import say
 
 LOG, CURVES, SCORES = "metrics.csv", "curves.png", "scores.json"
@@ -32,6 +32,26 @@ _LOCK = ".lock"
 # The defaults for fine-tuning the aerial model. At the usual ones, one tile wipes out what it knew.
 _FINE_TUNING: dict[str, Any] = {"learning_rate": 0.001, "frozen_norms": 0.9}
 _SCORED_POINTS = 5_000_000  # of the training files, when there are no others to score
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("inputs", nargs="*", **flags.FILES)
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="the model's folder")
+    summary = "labelled files to score the model on; they are not trained on"
+    parser.add_argument(
+        "--val", nargs="+", action="extend", default=[], help=summary, **flags.FILES
+    )
+    parser.add_argument(
+        "--config", type=Path, metavar="TOML", help="settings, which flags override"
+    )
+    flags.add_device(parser)
+    parser.add_argument("--resume", action="store_true", help="go on with an interrupted run")
+    parser.add_argument(
+        "--checkpoint-seconds", type=flags.positive, default=30, metavar="X", help=flags.DEFAULT
+    )
+    flags.add_recursive(parser)
+    flags.add_overwrite(parser, "a model")
+    flags.add_settings(parser)
 
 
 def train(
@@ -44,12 +64,12 @@ def train(
     overwrite: bool,
     recursive: bool,
     checkpoint_seconds: float,
-    **flags: Any,
+    **overrides: Any,
 ) -> None:
     # Whatever can fail is tried before the training, so that none of it is lost.
-    if "classes" in flags:
-        flags["classes"] = [Class.parse(text) for text in flags["classes"]]
-    given = merged(read_values(config) if config else {}, flags)
+    if "classes" in overrides:
+        overrides["classes"] = [Class.parse(text) for text in overrides["classes"]]
+    given = merged(read_values(config) if config else {}, overrides)
     settings, (rank, processes) = Settings(**given), console.place()
     if resume and holds_model(out) and not (overwrite or (out / CHECKPOINT).exists()):
         return say(f"The run in {out} has already finished; to train it further, use --init")
@@ -80,34 +100,10 @@ def train(
         with _process_group(console.chosen_device(device)) as chosen:
             run = Training(inputs, settings, device=chosen, checkpoint=checkpoint, held_out=val)
             if rank == 0:
-                _introduce(run, len(inputs) - len(run.statistics.skipped))
-            _fit(run, keep, checkpoint_seconds)
+                introduce(run, len(inputs) - len(run.statistics.skipped))
+            fit(run, keep, checkpoint_seconds)
         if rank == 0:
             _finish(run, out)
-
-
-def demo(out: Path, **duration: Any) -> None:
-    from ..segmentation import synthetic
-    from ..segmentation.plot.plots import save_comparison
-
-    console.check_picture(out)
-    say("This demo's data is synthetic: generated hills, houses, trees and cars, not a real scan.")
-    classes = synthetic.CLASSES
-    unseen, *clouds = (synthetic.survey(seed) for seed in range(5))
-    run = Training(clouds, Settings(**merged({"classes": classes, "minutes": 1}, duration)))
-    _introduce(run, len(clouds))
-    _fit(run, lambda: None, 0)
-    panels = {
-        "Truth": to_labels(classes, unseen.labels()),
-        "Prediction": predict(run.model, unseen),
-    }
-    say("Scores on a synthetic scene that the model has not seen:")
-    scores = Scores(classes)
-    scores.add(*panels.values())
-    console.show(scores)
-    title = "A synthetic survey that the model has not seen"
-    save_comparison(out, title, unseen.points, panels, [known.name for known in classes])
-    say(f"Saved a picture of truth beside prediction in {out}")
 
 
 @contextmanager
@@ -157,7 +153,7 @@ def _process_group(device: torch.device) -> Iterator[torch.device]:
         distributed.destroy_process_group()
 
 
-def _introduce(run: Training, count: int) -> None:
+def introduce(run: Training, count: int) -> None:
     model, total, raw = run.model, sum(run.statistics.sizes), len(run.statistics.unlabelled)
     read = len(run.statistics.labelled) + raw
     points = f"{total:,}" if read == count else f"about {total * count // read:,}"
@@ -180,7 +176,7 @@ def _introduce(run: Training, count: int) -> None:
         say(f"Resuming after step {len(run.history)}")
 
 
-def _fit(run: Training, keep: Callable[[], None], seconds: float) -> None:
+def fit(run: Training, keep: Callable[[], None], seconds: float) -> None:
     keep()
     kept_at = time.monotonic()
     with console.progress_bar() as bar, _deferred_interrupt() as interrupted:
@@ -262,7 +258,9 @@ def _score(run: Training, out: Path) -> None:
         chosen = used[: int(_SCORED_POINTS / usual) or 1]
         clouds = successes(lambda at: statistics.columns(at, model.attributes), chosen, not_scored)
     with console.reporting("Scoring") as report:
-        scores = scored(model, clouds, 1, report, any_of=run.settings.any_of, on_error=not_scored)
+        scores = scored(
+            model, clouds, PredictOptions(), report, any_of=run.settings.any_of, on_error=not_scored
+        )
     trained_on = f"{len(scores.files)} training file(s) (no --val)"
     say(f"Scores on {'the --val files' if run.held_out else trained_on}:")
     console.show(scores)

@@ -1,5 +1,6 @@
 """`sparseconv view`."""
 
+import argparse
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -16,9 +17,24 @@ from ..segmentation.classes import MAX_CLASSES, MAX_CODE, Class, classes_found, 
 from ..segmentation.data.clouds import CloudReader, ReadOptions
 from ..segmentation.evaluation.comparison import Pair
 from ..segmentation.plot.sampling import PlotSample
-from . import console
+from . import console, flags
 from .console import say
 from .evaluate import named_classes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--out", type=Path, metavar="PNG", help="(default: the file's name, here)")
+    where.add_argument("--window", action="store_true", help="open Open3D's window instead")
+    summary = "the true labels of the same points: draws truth, prediction and errors"
+    parser.add_argument("--reference", type=Path, metavar="FILE", help=summary)
+    flags.add_truth(parser)
+    parser.add_argument("--model", type=Path, metavar="MODEL", help="use this model's classes")
+    summary = "the ends of the cross-section (default: along x, through the most errors)"
+    parser.add_argument("--section", type=flags.line, metavar="X,Y,X,Y", help=summary)
+    flags.add_options(parser, ["label_field", "units", "crs", "columns"])
+    flags.add_overwrite(parser, "a picture")
 
 
 def view(

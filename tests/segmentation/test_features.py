@@ -43,7 +43,7 @@ def test_the_voxel_size_follows_the_density_and_the_unit():
     assert (len(usual.attributes), sparse.attributes) == (3, [])
 
 
-def test_a_stray_point_leaves_the_others_features_alone():
+def test_an_outlier_leaves_the_others_features_alone():
     points = torch.from_numpy(synthetic.survey(1, 10).points * 5) + 6e7
-    with_stray = surfaces(torch.cat([points, points[:1] * 0]))
-    assert_close(with_stray[:-1], surfaces(points), atol=1e-3, rtol=0)
+    with_outlier = surfaces(torch.cat([points, points[:1] * 0]))
+    assert_close(with_outlier[:-1], surfaces(points), atol=1e-3, rtol=0)

@@ -20,13 +20,13 @@ def with_outliers(cloud):
     return result
 
 
-def test_strays_leave_the_other_labels_alone(trained):
+def test_outliers_leave_the_other_labels_alone(trained):
     model, cloud = segmentation.load(trained), synthetic.survey(4, 40)
     labels = segmentation.predict(model, with_outliers(cloud))[:-6]
     assert (labels == segmentation.predict(model, cloud)).mean() > 0.999
 
 
-def test_mark_noise_finds_the_strays_and_nothing_else(trained, tmp_path, capsys):
+def test_mark_noise_finds_the_outliers_and_nothing_else(trained, tmp_path, capsys):
     sc.io.write(source := tmp_path / "a.laz", with_outliers(synthetic.survey(4, 40)))
     assert run("predict", trained, source, "--out", tmp_path / "b.laz", "--mark-noise") == 0
     codes = codes_in(tmp_path / "b.laz")

@@ -157,12 +157,12 @@ from sparseconv import cli
 from sparseconv.segmentation import Settings, Training, synthetic
 from sparseconv.cli import train
 
-def checked(run, *arguments, fit=train._fit):
+def checked(run, *arguments, fit=train.fit):
     fit(run, *arguments)
     ours = torch.cat([parameter.flatten() for parameter in run.model.parameters()])
     torch.save((ours, run.crops[0].points), f"{sys.argv[1]}/rank{os.environ['RANK']}.pt")
 
-train._fit = checked
+train.fit = checked
 sys.exit(cli.main(sys.argv[2:]))
 """
 

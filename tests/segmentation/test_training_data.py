@@ -108,7 +108,7 @@ def test_scenes_vary_in_density_and_in_slope():
 def test_a_patch_is_thinned_to_its_crops_density():
     points = np.random.default_rng(0).uniform(0, 1, (20_000, 3)) * [30, 30, 0]
     cloud = sc.io.PointCloud(points, {"label": np.full(len(points), 2)})
-    model = Segmenter(synthetic.CLASSES, 0.5, attributes=[])
+    model = Segmenter(synthetic.CLASSES, 0.5, attributes=[], format_version=2)  # It thins nothing.
     part = Part(model, CloudReader(cloud, (), True), Labels(model.classes), 10**6, [0])
     scene = Scene(model, part, Settings(sparsest=1), [0])
     whole, thin = (scene.patch(0, 200, share, np.random.default_rng(0))[0] for share in (1, 0.2))

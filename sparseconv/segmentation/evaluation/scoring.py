@@ -3,53 +3,40 @@
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING
 
 from ...notices import notice_once_each
 from ..data.clouds import Cloud, CloudReader, ReadOptions
 from ..data.failures import OnError, successes
 from ..model.network import Segmenter, tiling_of
 from ..prediction.inference import Predictor, Report, no_report
+from ..prediction.options import FOR_SCORING, PredictOptions, with_keywords
 from ..tiling.neighbours import Neighbours
 from .labels import Labels
 from .metrics import Scores
 
-if TYPE_CHECKING:
-    from pyproj import CRS
 
-
+@with_keywords(*FOR_SCORING)
 def evaluate(
     model: Segmenter,
     clouds: Iterable[Cloud],
     *,
-    votes: int = 1,
-    label_field: str | None = None,
     report: Report = no_report,
-    units: str | None = None,
-    columns: Sequence[str] | None = None,
-    exclude: Sequence[int] = (),
     neighbours: bool = True,
     any_of: Sequence[str] = (),
-    precision: str = "float32",
     on_error: OnError | None = None,
-    crs: "str | int | CRS | None" = None,
-    one_survey: bool = False,
+    options: PredictOptions,
 ) -> Scores:
     """Scores the model on every point that is not hidden and whose code is in one of its classes.
-
-    `votes`, `units`, `columns`, `exclude`, `precision` and `crs` are as in `predict`.
 
     Args:
         neighbours: whether clouds that adjoin give each other a buffer.
         any_of: codes that may be any of several classes, as in the training setting.
         on_error: is given the error of each cloud that fails, while the others are scored.
             By default, or if all fail, an error is raised.
-        one_survey: take the clouds for parts of one cloud, even with no evidence of it.
     """
-    reading = model.spec.reading(model.classes, units, columns, exclude, crs)
-    opened = open_labelled(model, clouds, label_field, reading, on_error)
+    opened = open_labelled(model, clouds, options.label_field, options.reading(model), on_error)
     notice_once_each(remark for each in opened for remark in each.remarks())
-    return scored(model, opened, votes, report, neighbours, any_of, precision, on_error, one_survey)
+    return scored(model, opened, options, report, neighbours, any_of, on_error)
 
 
 def open_labelled(
@@ -66,16 +53,14 @@ def open_labelled(
 def scored(
     model: Segmenter,
     opened: Sequence[CloudReader],
-    votes: int,
+    options: PredictOptions,
     report: Report,
     neighbours: bool = True,
     any_of: Sequence[str] = (),
-    precision: str = "float32",
     on_error: OnError | None = None,
-    one_survey: bool = False,
 ) -> Scores:
     labels = Labels(model.classes, any_of)
-    scores, predictor = Scores(model.classes), Predictor(model, votes, precision=precision)
+    scores, predictor = Scores(model.classes), Predictor(model, options)
 
     def include(at: int) -> None:
         cloud, own = opened[at], Scores(model.classes)
@@ -83,7 +68,7 @@ def scored(
             labels.score(own, cloud.name, part.records["code"], part.labels)
         scores.include(cloud.name if cloud.source else f"cloud {at + 1}", own)
 
-    survey = Neighbours(tiling_of(model), opened, range(len(opened)), None, one_survey)
+    survey = Neighbours(tiling_of(model), opened, range(len(opened)), None, options.one_survey)
     with closing(survey):
         successes(include, range(len(opened)), on_error)
     if math.isnan(scores.accuracy):

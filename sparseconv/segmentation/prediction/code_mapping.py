@@ -1,9 +1,7 @@
 """Mapping a model's labels to the class codes and heights that a file is given."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +11,8 @@ from ..classes import Class, written_codes
 from ..data.clouds import Records, among
 from ..model.network import Segmenter
 from .inference import Prediction
+from .options import PredictOptions
 from .output_fields import check_output_fields
-
-if TYPE_CHECKING:
-    from pyproj import CRS
 
 UNCLASSIFIED = (0, 1)
 GROUND = 2
@@ -24,49 +20,12 @@ VEGETATION = (3, 4, 5)  # low, medium and high
 VEGETATION_HEIGHTS = (0.5, 2.0)  # in metres, where medium and high begin
 
 
-@dataclass(frozen=True)
-class Options:
-    """Those of `predict_file`. `confidence` may name its field."""
-
-    label_field: str | None
-    confidence: bool | str
-    units: str | None
-    columns: Sequence[str] | None
-    exclude: Sequence[int]
-    keep: Sequence[int]
-    only: Sequence[int] | None
-    mark_noise: bool
-    height_above_ground: bool
-    vegetation_heights: Sequence[float] | None
-    replace_unknown: bool
-    crs: "str | int | CRS | None"
-
-    def __post_init__(self) -> None:
-        if both := {*self.keep, *self.exclude}.intersection(self.only or ()):
-            raise ValueError(f"code {min(both)} is both to be relabelled and to be left alone")
-        given = self.vegetation_heights
-        if given is not None and not (len(given) == 2 and 0 <= given[0] <= given[1] < math.inf):
-            raise ValueError(
-                f"the vegetation heights must be two, the lower first, as in 0.5,2, but are {given}"
-            )
-
-    @property
-    def keeps_some(self) -> bool:
-        return bool(self.keep) or self.only is not None
-
-    def stay(self, codes: NDArray[Any]) -> NDArray[np.bool_]:
-        """Which of a file's present codes are to be left as they are."""
-        stays = among(codes, self.keep)
-        return stays if self.only is None else stays | ~among(codes, self.only)
-
-
 class CodeMapping:
     """Making one raises if the model cannot give what the options ask for."""
 
-    def __init__(self, model: Segmenter, options: Options) -> None:
+    def __init__(self, model: Segmenter, options: PredictOptions) -> None:
         self.options, classes = options, model.classes
-        named = options.confidence if isinstance(options.confidence, str) else None
-        check_output_fields(model.attributes, options.label_field, named)
+        check_output_fields(model.attributes, options.label_field, options.probability_field)
         self.codes = written_codes(classes)
         self._replaceable = [*UNCLASSIFIED, *(options.only or ()), *self.codes.tolist()]
         for known in classes:  # The heights of vegetation are one class, whichever is written.

@@ -2,11 +2,11 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,11 +22,9 @@ from ..data.clouds import Cloud, CloudReader, Records
 from ..data.scratch import ScratchFile, zeros_on_disk
 from ..model.network import Segmenter, tiling_of
 from ..tiling.neighbours import Neighbours
-from .code_mapping import CodeMapping, Options
+from .code_mapping import CodeMapping
 from .inference import Predictor, Report, no_report
-
-if TYPE_CHECKING:
-    from pyproj import CRS
+from .options import FIELDS, FOR_A_CLOUD, PredictOptions, with_keywords
 
 CONFIDENCE = "confidence"
 _SECOND_CONFIDENCE = "class_confidence"  # for a file whose own field holds whole numbers
@@ -34,31 +32,18 @@ HEIGHT = "HeightAboveGround"  # as PDAL names it
 _KEPT = np.dtype([("row", "i8"), ("code", "i8")])
 
 
-def predict(
-    model: Segmenter,
-    cloud: Cloud,
-    *,
-    votes: int = 1,
-    units: str | None = None,
-    columns: Sequence[str] | None = None,
-    exclude: Sequence[int] = (),
-    precision: str = "float32",
-    crs: "str | int | CRS | None" = None,
-) -> NDArray[np.int64]:
+@with_keywords(*FOR_A_CLOUD)
+def predict(model: Segmenter, cloud: Cloud, *, options: PredictOptions) -> NDArray[np.int64]:
     """Each point's position among the model's classes, or -1 if it is hidden or not finite.
 
+    Points that are withheld, classed as noise or excluded are hidden.
+
     Args:
-        votes: how many rotations of the cloud to average over.
-        units: of a cloud that records none, such as "ft", "m,ft" or "degrees".
-        columns: a name for each column of text, a `.bin` or a plain array.
-        exclude: codes of points to hide, as those that are withheld or classed as noise are.
-        precision: "bfloat16" or "int8" runs the network sooner, and changes a few labels.
-        crs: the coordinate system, in place of any that the cloud records. "none" sets that aside.
+        cloud: a `PointCloud`, or a file's path.
     """
-    reading = model.spec.reading(model.classes, units, columns, exclude, crs)
-    opened = CloudReader(cloud, model.attributes, reading=reading)
+    opened = CloudReader(cloud, model.attributes, reading=options.reading(model))
     notice_once_each(opened.remarks())
-    parts = Predictor(model, votes, precision=precision).label(opened)
+    parts = Predictor(model, options).label(opened)
     found = [(part.records["row"].copy(), part.labels) for part in parts]
     result = np.full(opened.rows, UNLABELLED)
     for rows, labels in found:
@@ -66,77 +51,39 @@ def predict(
     return result
 
 
+@with_keywords(*FIELDS)
 def predict_file(
     model: Segmenter,
     source: str | os.PathLike[str],
     target: str | os.PathLike[str],
     *,
-    votes: int = 1,
-    confidence: bool = False,
-    label_field: str | None = None,
     overwrite: bool = False,
     report: Report = no_report,
-    probability_field: str | None = None,
-    units: str | None = None,
-    columns: Sequence[str] | None = None,
-    exclude: Sequence[int] = (),
-    keep: Sequence[int] = (),
-    only: Sequence[int] | None = None,
-    mark_noise: bool = False,
     neighbours: Iterable[str | os.PathLike[str]] = (),
-    height_above_ground: bool = False,
-    vegetation_heights: Sequence[float] | None = None,
-    precision: str = "float32",
-    replace_unknown: bool = False,
-    crs: "str | int | CRS | None" = None,
-    one_survey: bool = False,
+    options: PredictOptions,
 ) -> int:
     """Writes `source` again as `target`, with each point's class code. Returns the points' count.
 
     Hidden points keep their codes, and so do points with a code that the model cannot write,
-    but for 0 and 1. The arguments that `predict` also has are as there.
+    but for 0 and 1. If the file has a field `confidence` that cannot hold a probability, the new
+    field is `class_confidence`.
 
     Args:
-        confidence: also write the chosen class's probability, in a field of that name. If the
-            file has one that cannot hold it, the new field is `class_confidence`.
-        probability_field: write that probability, in this field.
-        label_field: where the codes go. By default, in the field with a usual name.
-        keep: codes to leave as they are.
-        only: the only codes to replace.
-        mark_noise: give isolated low points the code 7, and isolated high ones 18.
         neighbours: other files of the survey. Those around `source` give it a buffer.
-        height_above_ground: also write that, in z's unit, as the field `HeightAboveGround`.
-        vegetation_heights: where codes 4 and 5 begin, in metres, for a class that has 3, 4 and 5.
-            A model with far context, as the aerial one, takes 0.5 and 2 by default.
-        replace_unknown: also replace the codes that the model cannot write.
-        one_survey: take the `neighbours` for parts of the same cloud, even with no evidence of it.
     """
     target = destination(target)
     if target.exists() and not overwrite:
         raise FileExistsError(f"{target} already exists; pass overwrite=True to replace it")
-    options = Options(
-        label_field,
-        probability_field or confidence,
-        units,
-        columns,
-        exclude,
-        keep,
-        only,
-        mark_noise,
-        height_above_ground,
-        vegetation_heights,
-        replace_unknown,
-        crs,
-    )
     mapping = CodeMapping(model, options)
     job = Job(model, Path(source), target, mapping)
     paths = [path for path in map(Path, neighbours) if identity(path) != identity(Path(source))]
     others = [open_for(model, path, options) for path in paths]
     notice_once_each(job.columns.remarks())
     target.parent.mkdir(parents=True, exist_ok=True)
-    predictor = predictor_for(model, votes, mapping, target.parent, precision)
+    predictor = predictor_for(model, mapping, target.parent)
     clouds = [job.columns, *others]
-    with closing(Neighbours(tiling_of(model), clouds, [0], target.parent, one_survey)) as survey:
+    survey = Neighbours(tiling_of(model), clouds, [0], target.parent, options.one_survey)
+    with closing(survey):
         count = job.run(predictor, survey.buffer_of(0), report)
     notice_unknown_codes(job.unknown)
     return count
@@ -151,21 +98,16 @@ def notice_unknown_codes(points: Counter[int]) -> None:
         )
 
 
-def predictor_for(
-    model: Segmenter, votes: int, mapping: CodeMapping, folder: Path, precision: str
-) -> Predictor:
+def predictor_for(model: Segmenter, mapping: CodeMapping, folder: Path) -> Predictor:
     is_ground = mapping.is_ground if mapping.needs_heights else None
-    return Predictor(model, votes, mapping.options.mark_noise, folder, is_ground, precision)
+    return Predictor(model, mapping.options, folder, is_ground)
 
 
-def open_for(model: Segmenter, path: Path, options: Options) -> CloudReader:
+def open_for(model: Segmenter, path: Path, options: PredictOptions) -> CloudReader:
     """A file that is to be labelled, or to give a buffer."""
     source = open_cloud(path, options.columns)
-    reading = model.spec.reading(
-        model.classes, options.units, options.columns, options.exclude, options.crs
-    )
     field = _field_of_codes(source.fields, source.label_field(options.label_field))
-    return CloudReader(source, model.attributes, options.keeps_some, field, reading)
+    return CloudReader(source, model.attributes, options.keeps_some, field, options.reading(model))
 
 
 def _field_of_codes(names: list[str], written: str) -> str | None:
@@ -192,11 +134,12 @@ class Job:
         self.field = self.file.label_field(options.label_field)
         self.height = HEIGHT if options.height_above_ground else None
         self.marked = dict.fromkeys(NOISE, 0)  # the points found to be noise, by its code
-        self.probability = CONFIDENCE if options.confidence is True else options.confidence or None
+        self.probability = options.probability_field or (CONFIDENCE if options.confidence else None)
         try:
             self._check_output()
         except ValueError:
-            if options.confidence is not True or not fields.find(self.file.fields, CONFIDENCE):
+            is_default = options.confidence and not options.probability_field
+            if not (is_default and fields.find(self.file.fields, CONFIDENCE)):
                 raise
             self.probability = _SECOND_CONFIDENCE
             self._check_output()

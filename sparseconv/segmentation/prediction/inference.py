@@ -20,8 +20,8 @@ from ..model.network import Segmenter, scores_at, tiling_of
 from ..tiling.tiles import Tile, Tiles
 from .ground import heights_over_ground
 from .noise import noise_among
+from .options import MAX_VOTES, PredictOptions
 
-MAX_VOTES = 360
 _FAMILIAR = 6  # A density within this factor of the training files' needs no notice.
 _PERIOD = 2**16  # in voxels. A shift by this meets every level's grid in the same way.
 
@@ -47,29 +47,25 @@ class Predictor:
     """A model, fused once for many clouds.
 
     Args:
-        votes: how many rotations to average over, as test-time augmentation.
         folder: whose disk holds a cloud while it is labelled.
         is_ground: if heights are wanted, says which points they are measured from.
-        precision: as in `fuse`.
     """
 
     def __init__(
         self,
         model: Segmenter,
-        votes: int = 1,
-        mark_noise: bool = False,
+        options: PredictOptions,
         folder: Path | None = None,
         is_ground: IsGround | None = None,
-        precision: str = "float32",
     ) -> None:
-        self._votes = checks.integer("votes", votes, 1, MAX_VOTES)
+        self._votes = checks.integer("votes", options.votes, 1, MAX_VOTES)
         with warnings.catch_warnings(record=True) as skipped:
             warnings.simplefilter("always", UserWarning)
-            self._model = fuse(model, precision=precision)
+            self._model = fuse(model, precision=options.precision)
         for warning in skipped:
             notice(str(warning.message))
         self._tiling = tiling_of(model)
-        self._mark_noise, self._folder, self._is_ground = mark_noise, folder, is_ground
+        self._mark_noise, self._folder, self._is_ground = options.mark_noise, folder, is_ground
 
     def label(
         self,
@@ -148,7 +144,7 @@ class Predictor:
         minimum_z: Records | None,
         rows: NDArray[np.int64],
     ) -> torch.Tensor:
-        """[classes, rows]."""
+        """[classes, rows], averaged over rotations of the cloud as test-time augmentation."""
         model, votes = self._model, self._votes
         device = next(model.parameters()).device
         points, features = (part.to(device) for part in model.describe(columns, records, minimum_z))

@@ -6,7 +6,7 @@ import math
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from ..classes import Class, check_classes
 from ..data.units import parse_crs, parse_units
 from ..evaluation.labels import PartialLabel
 from ..model.store import beside
+from ..options import COLUMNS, CRS_HELP, UNITS, option
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -22,16 +23,6 @@ else:
     import tomli as tomllib
 
 
-def _setting(
-    default: Any, kind: type, summary: str, least: float = 0, most: float = math.inf, **more: bool
-) -> Any:
-    facts = {"kind": kind, "summary": summary, "range": (least, most), "many": False} | more
-    return field(default=default, metadata=facts)
-
-
-UNITS = "of files that record none: m, cm, mm, ft, us-ft or degrees, then z's if it differs: m,ft"
-CRS_HELP = "the coordinate system, in place of any that files record: such as EPSG:2154, or none"
-COLUMNS = "a name for each column of text, .bin or plain arrays, such as id,y,x,z"
 _TINY = sys.float_info.min  # as a least value, for "above zero"
 
 
@@ -39,56 +30,56 @@ _TINY = sys.float_info.min  # as a least value, for "above zero"
 class Settings:
     """What is left as None is worked out from the data, or taken from the `init` model."""
 
-    classes: Sequence[Class] | None = _setting(
+    classes: Sequence[Class] | None = option(
         None, Class, "a class and its codes; repeat for each (default: each code found)", many=True
     )
-    ignore: Sequence[int] = _setting((), int, "codes that are to have no class", many=True)
-    label_field: str | None = _setting(None, str, "the field of codes, if its name is unusual")
-    attributes: Sequence[str] | None = _setting(
+    ignore: Sequence[int] = option((), int, "codes that are to have no class", many=True)
+    label_field: str | None = option(None, str, "the field of codes, if its name is unusual")
+    attributes: Sequence[str] | None = option(
         None, str, "input fields (default: intensity and returns, if there are any)", many=True
     )
-    voxel_size: float | None = _setting(
+    voxel_size: float | None = option(
         None, float, "in the files' unit of length (default: from their density)", _TINY
     )
-    channels: Sequence[int] | None = _setting(
+    channels: Sequence[int] | None = option(
         None, int, "the U-Net's width at each level (default: 24 32 48 64)", 1, 4096, many=True
     )
-    init: str | None = _setting(None, str, "a model to fine-tune: aerial, or a folder")
+    init: str | None = option(None, str, "a model to fine-tune: aerial, or a folder")
 
-    minutes: float = _setting(10, float, "how long to train", _TINY)
-    steps: int | None = _setting(None, int, "or how many steps, repeatably", 1)
-    seed: int = _setting(0, int, "of the weights and the crops", 0, 2**63 - 1)
-    learning_rate: float = _setting(6e-3, float, "at its peak", _TINY)
-    warm_up: float = _setting(0.04, float, "the share of the run in which the rate rises", 0, 1)
-    weight_decay: float = _setting(0.05, float, "per unit of learning rate")
-    class_weighting: float = _setting(0.25, float, "from 0 for none to 1 for inverse size", 0, 1)
-    lovasz: float = _setting(1.0, float, "the weight of the Lovász loss beside cross-entropy")
-    mixed_precision: bool | None = _setting(None, bool, "bfloat16 (default: where it is quicker)")
+    minutes: float = option(10, float, "how long to train", _TINY)
+    steps: int | None = option(None, int, "or how many steps, repeatably", 1)
+    seed: int = option(0, int, "of the weights and the crops", 0, 2**63 - 1)
+    learning_rate: float = option(6e-3, float, "at its peak", _TINY)
+    warm_up: float = option(0.04, float, "the share of the run in which the rate rises", 0, 1)
+    weight_decay: float = option(0.05, float, "per unit of learning rate")
+    class_weighting: float = option(0.25, float, "from 0 for none to 1 for inverse size", 0, 1)
+    lovasz: float = option(1.0, float, "the weight of the Lovász loss beside cross-entropy")
+    mixed_precision: bool | None = option(None, bool, "bfloat16 (default: where it is quicker)")
 
-    crop_size: int = _setting(40, int, "the side of a crop, in voxels", 4, 2**20)
-    crops: int = _setting(4, int, "per step, in each process", 1, 4096)
-    scale: float = _setting(0.15, float, "how far a crop's size may change", 0, 0.9)
-    jitter: float = _setting(0.01, float, "each point's noise, in voxels")
-    elastic: float = _setting(0.1, float, "the size of smooth distortions, in voxels")
-    thinning: float = _setting(0.3, float, "the largest share of a crop's points to drop", 0, 0.99)
-    drift: float = _setting(0.15, float, "the size of a random shift of each feature, per crop")
-    mix: int = _setting(2, int, "patches around rare classes to paste into each crop", 0, 100)
-    sparsest: float = _setting(0.04, float, "the least share of points to leave an area", 1e-3, 1)
-    slope: float = _setting(0.45, float, "the steepest rise over run to add to the terrain", 0, 10)
-    frozen_norms: float = _setting(0.3, float, "the last share of a run, with fixed norms", 0, 0.9)
+    crop_size: int = option(40, int, "the side of a crop, in voxels", 4, 2**20)
+    crops: int = option(4, int, "per step, in each process", 1, 4096)
+    scale: float = option(0.15, float, "how far a crop's size may change", 0, 0.9)
+    jitter: float = option(0.01, float, "each point's noise, in voxels")
+    elastic: float = option(0.1, float, "the size of smooth distortions, in voxels")
+    thinning: float = option(0.3, float, "the largest share of a crop's points to drop", 0, 0.99)
+    drift: float = option(0.15, float, "the size of a random shift of each feature, per crop")
+    mix: int = option(2, int, "patches around rare classes to paste into each crop", 0, 100)
+    sparsest: float = option(0.04, float, "the least share of points to leave an area", 1e-3, 1)
+    slope: float = option(0.45, float, "the steepest rise over run to add to the terrain", 0, 10)
+    frozen_norms: float = option(0.3, float, "the last share of a run, with fixed norms", 0, 0.9)
 
-    exclude: Sequence[int] = _setting((), int, "codes of points to hide from the model", many=True)
-    units: str | None = _setting(None, str, UNITS)
-    columns: Sequence[str] | None = _setting(None, str, COLUMNS, many=True)
+    exclude: Sequence[int] = option((), int, "codes of points to hide from the model", many=True)
+    units: str | None = option(None, str, UNITS)
+    columns: Sequence[str] | None = option(None, str, COLUMNS, many=True)
 
-    any_of: Sequence[str] = _setting(
+    any_of: Sequence[str] = option(
         (), str, "a code that may be any of some classes: 1=vegetation,building,other", many=True
     )
-    far_context: bool | None = _setting(
+    far_context: bool | None = option(
         None, bool, "tell the model of the land for 240 voxels around, as the aerial model is"
     )
-    crop_points: int = _setting(0, int, "widen a crop that has fewer points than this", 0, 200_000)
-    crs: str | None = _setting(None, str, CRS_HELP)
+    crop_points: int = option(0, int, "widen a crop that has fewer points than this", 0, 200_000)
+    crs: str | None = option(None, str, CRS_HELP)
 
     def __post_init__(self) -> None:
         for spec in dataclasses.fields(self):

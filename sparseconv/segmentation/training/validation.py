@@ -10,6 +10,7 @@ from ..evaluation.metrics import Scores
 from ..evaluation.scoring import open_labelled
 from ..model.network import Segmenter
 from ..prediction.inference import Predictor
+from ..prediction.options import PredictOptions
 from ..tiling.colour_depth import share_colour_depth_in_training
 from .statistics import BLOCK_VOXELS
 
@@ -45,7 +46,7 @@ class HeldOut:
             raise ValueError("no point of the --val files has a code of these classes")
 
     def score(self) -> Scores:
-        scores, predictor = Scores(self._model.classes), Predictor(self._model)
+        scores, predictor = Scores(self._model.classes), Predictor(self._model, PredictOptions())
         for cloud, records in self._parts:
             with caught(not_scored):
                 own = Scores(self._model.classes)

@@ -1,0 +1,111 @@
+"""The options of prediction. Each is a keyword of `predict_file`, and a flag of the command."""
+
+import dataclasses
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..data.clouds import ReadOptions, among
+from ..model.network import Segmenter
+from ..options import COLUMNS, CRS_HELP, UNITS, option
+
+if TYPE_CHECKING:
+    from pyproj import CRS
+
+MAX_VOTES = 360
+_Result = TypeVar("_Result")
+
+
+@dataclasses.dataclass(frozen=True)
+class PredictOptions:
+    """How to read a cloud, how to run the model, and what to write."""
+
+    votes: int = option(1, int, "rotations to average over: slower, and a little better")
+    precision: str = option(
+        "float32", str, "the network's arithmetic: bfloat16 or int8 may be faster, and less exact"
+    )
+    exclude: Sequence[int] = option(
+        (), int, "codes of points to hide from the model, and to leave as they are", many=True
+    )
+    units: str | None = option(None, str, UNITS)
+    crs: "str | int | CRS | None" = option(None, str, CRS_HELP)  # noqa: RUF009
+    columns: Sequence[str] | None = option(None, str, COLUMNS, many=True)
+
+    label_field: str | None = option(None, str, "the field of codes, if it is unusual")
+    one_survey: bool = option(
+        False, bool, "take the files for parts of one cloud, even if they look like other surveys"
+    )
+
+    confidence: bool = option(False, bool, "add each class's probability")
+    probability_field: str | None = option(
+        None, str, "write that probability in this field (default: confidence)"
+    )
+    keep: Sequence[int] = option((), int, "codes to leave as they are", many=True)
+    only: Sequence[int] | None = option(None, int, "the only codes to replace", many=True)
+    replace_unknown: bool = option(
+        False, bool, "also replace codes that the model cannot write, as 0 and 1 always are"
+    )
+    mark_noise: bool = option(
+        False, bool, "give isolated low points the code 7, and isolated high ones 18"
+    )
+    height_above_ground: bool = option(False, bool, "add the field HeightAboveGround, in z's unit")
+    vegetation_heights: Sequence[float] | None = option(
+        None, float, "the metres at which codes 4 and 5 begin (aerial's default: 0.5,2)", many=True
+    )
+
+    def __post_init__(self) -> None:
+        if both := {*self.keep, *self.exclude}.intersection(self.only or ()):
+            raise ValueError(f"code {min(both)} is both to be relabelled and to be left alone")
+        given = self.vegetation_heights
+        if given is not None and not (len(given) == 2 and 0 <= given[0] <= given[1] < math.inf):
+            raise ValueError(
+                f"the vegetation heights must be two, the lower first, as in 0.5,2, but are {given}"
+            )
+
+    def reading(self, model: Segmenter) -> ReadOptions:
+        return model.spec.reading(model.classes, self.units, self.columns, self.exclude, self.crs)
+
+    @property
+    def keeps_some(self) -> bool:
+        return bool(self.keep) or self.only is not None
+
+    def stay(self, codes: NDArray[Any]) -> NDArray[np.bool_]:
+        """Which of a file's present codes are to be left as they are."""
+        stays = among(codes, self.keep)
+        return stays if self.only is None else stays | ~among(codes, self.only)
+
+
+FIELDS = {each.name: each for each in dataclasses.fields(PredictOptions)}
+FOR_A_CLOUD = ("votes", "precision", "exclude", "units", "crs", "columns")
+FOR_SCORING = (*FOR_A_CLOUD, "label_field", "one_survey")
+
+
+def with_keywords(*names: str) -> Callable[[Callable[..., _Result]], Callable[..., _Result]]:
+    """Replaces a function's parameter `options` by a keyword for each of these options.
+
+    They also join its signature and the `Args` that end its docstring, so `help` shows them.
+    """
+
+    def decorate(function: Callable[..., _Result]) -> Callable[..., _Result]:
+        @functools.wraps(function)
+        def wrapper(*arguments: Any, **keywords: Any) -> _Result:
+            given = {name: keywords.pop(name) for name in names if name in keywords}
+            return function(*arguments, options=PredictOptions(**given), **keywords)
+
+        signature, kind = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
+        parameters = [each for each in signature.parameters.values() if each.name != "options"]
+        lines = [inspect.getdoc(function) or ""]
+        for field in map(FIELDS.__getitem__, names):
+            parameter = inspect.Parameter(field.name, kind, default=field.default)
+            parameters.append(parameter.replace(annotation=field.type))
+            lines.append(f"    {field.name}: {field.metadata['summary']}.")
+        vars(wrapper)["__signature__"] = signature.replace(parameters=parameters)
+        wrapper.__doc__ = "\n".join(lines)
+        return wrapper
+
+    return decorate
