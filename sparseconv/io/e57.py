@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from . import crs, fields
 from .cloud import PointCloud
-from .reader import Reader, cut_short, spans
+from .reader import Reader, chunk_slices, truncated
 
 _CARTESIAN = ("cartesianX", "cartesianY", "cartesianZ")
 _SPHERICAL = ("sphericalRange", "sphericalAzimuth", "sphericalElevation")
@@ -150,7 +150,7 @@ def _columns(file: Any, number: int, scan: _Scan) -> Iterator[dict[str, NDArray[
     """A scan's fields as float64, a chunk at a time. The next chunk overwrites them."""
     if scan.points == 0:
         return
-    library, size = _library(), next(spans(scan.points)).stop
+    library, size = _library(), next(chunk_slices(scan.points)).stop
     arrays = {name: np.empty(size) for name in scan.types}
     buffers = library.VectorSourceDestBuffer()
     for name, array in arrays.items():
@@ -163,4 +163,4 @@ def _columns(file: Any, number: int, scan: _Scan) -> Iterator[dict[str, NDArray[
     finally:
         reader.close()
     if seen < scan.points:
-        raise cut_short(scan.points)
+        raise truncated(scan.points)

@@ -128,7 +128,7 @@ def check_name(name: str) -> None:
         raise ValueError(f"field name {name!r} is a coordinate's")
 
 
-def words(names: Collection[str]) -> list[str]:
+def header_names(names: Collection[str]) -> list[str]:
     """The names as a PLY or PCD header can hold them."""
     joined = [name.replace(" ", "_") for name in names]
     for word in joined:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from . import column_names, fields
 from .cloud import PointCloud, from_columns
 from .crs.degrees import look_like_degrees
-from .reader import Editor, Reader, spans
+from .reader import Editor, Reader, chunk_slices
 from .records import read_records, unpacked
 
 _KITTI = [*fields.AXES, "intensity"]
@@ -34,7 +34,7 @@ class KittiReader(Reader):
         self._names = column_names.checked(columns) or usual
         width = len(self._names)
         self.count, spare = divmod(self.size, 4 * width)
-        self._labels = next((place for place in label_paths(path) if place.exists()), None)
+        self._labels = next(filter(Path.exists, label_paths(path)), None)
         labels = self._labels.stat().st_size / _LABEL.itemsize if self._labels else None
 
         seen = width if labels == self.count else _apparent_width(path, width)
@@ -66,7 +66,7 @@ class KittiReader(Reader):
             raise ValueError("its bytes are not float32 coordinates")
 
     def chunks(self) -> Iterator[PointCloud]:
-        return map(self._cloud, spans(self.count))
+        return map(self._cloud, chunk_slices(self.count))
 
     def _cloud(self, rows: slice) -> PointCloud:
         point = np.dtype([("numbers", "<f4", len(self._names))])
@@ -88,7 +88,7 @@ class LabelEditor(Editor):
 
     def rewrite(self, stream: BinaryIO, columns: fields.Columns) -> None:
         codes = next(values for values in columns.values() if values.dtype.kind in "iu")
-        for rows in spans(len(codes)):
+        for rows in chunk_slices(len(codes)):
             write_labels(stream, {"label": codes[rows]})
 
 
@@ -110,20 +110,20 @@ def _apparent_width(path: Path, expected: int) -> int | None:
     widths = [width for width in _WIDTHS if count % width == 0]
     if count == 0 or not widths:
         return None
-    places = np.unique(np.add.outer(np.arange(8) * count // 8, np.arange(500)) % count)
-    values = np.memmap(path, "<f4", "r", shape=count)[places]
-    # Ranks [2, places], of values and of sizes, so that no column outweighs the others.
+    sample = np.unique(np.add.outer(np.arange(8) * count // 8, np.arange(500)) % count)
+    values = np.memmap(path, "<f4", "r", shape=count)[sample]
+    # Ranks [2, sample], of values and of sizes, so that no column outweighs the others.
     ranks = np.array([np.searchsorted(np.sort(v), v) for v in (values, np.abs(values))], float)
     ranks -= ranks.mean(axis=1, keepdims=True)
 
-    def explained(width: int) -> float:
+    def between_columns(width: int) -> float:
         """The share of the ranks' variance that lies between the columns, from 0 to 1."""
-        columns = places % width
+        columns = sample % width
         sums = np.array([np.bincount(columns, row) for row in ranks])
         return (sums**2 / np.bincount(columns)).sum() / max((ranks**2).sum(), 1)
 
-    shares = {width: explained(width) for width in widths}
-    best, usual, by_chance = max(shares.values()), explained(expected), 30 / len(places)
+    shares = {width: between_columns(width) for width in widths}
+    best, usual, by_chance = max(shares.values()), between_columns(expected), 30 / len(sample)
     if best - by_chance >= min(usual + 0.1, 2 * usual + 0.02):
         return min(width for width in widths if shares[width] > 0.9 * best)  # Multiples suit too.
     rivals = [share for width, share in shares.items() if width % expected]

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from .. import system
 from . import column_names, fields
 from .cloud import PointCloud, from_columns, to_columns
-from .reader import Editor, Reader, cut_short, rows_of, spans
+from .reader import Editor, Reader, chunk_slices, rows_of, truncated
 from .records import PADDING, RecordReader, Records, packed, record_type, unpacked
 
 _POINTS = ("points", "xyz", "coords", "coord", "positions", "pos")
@@ -34,7 +34,9 @@ class NpyReader(RecordReader):
         self.locate(dtype, len(array), array.offset, is_text=False)
 
     def records(self) -> Iterator[tuple[slice, Records]]:
-        for rows in spans(self.count):  # Mapped anew each time, so that pages read do not add up.
+        for rows in chunk_slices(
+            self.count
+        ):  # Mapped anew each time, so that pages read do not add up.
             array = npy.open_memmap(self.path, "r")[rows]
             yield rows, packed(_columns(array, self._names), self.dtype)
 
@@ -79,7 +81,7 @@ class NpzReader(Reader, Editor):
             for entry in archive.infolist():
                 is_plain = entry.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
                 if is_plain and entry.file_size > _DEFLATE_RATIO * self.size:
-                    raise cut_short(entry.file_size, "bytes")
+                    raise truncated(entry.file_size, "bytes")
                 if entry.filename.endswith(".npy"):
                     with archive.open(entry) as member:
                         _check_header(member, entry.file_size)
@@ -97,7 +99,7 @@ class NpzReader(Reader, Editor):
 
     def chunks(self) -> Iterator[PointCloud]:
         columns = self._columns(self._load())
-        return (from_columns(rows_of(columns, rows)) for rows in spans(self.count))
+        return (from_columns(rows_of(columns, rows)) for rows in chunk_slices(self.count))
 
     def rewrite(self, stream: BinaryIO, columns: fields.Columns) -> None:
         arrays = self._load()
@@ -148,7 +150,7 @@ def _check_header(stream: IO[bytes], size: int) -> None:
     if min(shape, default=0) < 0:
         raise ValueError(f"its array's shape is {list(shape)}")
     if not dtype.hasobject and prod(shape) * dtype.itemsize > size - start.tell():
-        raise cut_short(prod(shape), "values")
+        raise truncated(prod(shape), "values")
 
 
 def _names(array: NDArray[Any], columns: Sequence[str] | None) -> tuple[list[str], list[str]]:

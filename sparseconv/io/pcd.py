@@ -11,7 +11,7 @@ import numpy as np
 from .. import system
 from . import colours, crs, fields
 from .cloud import PointCloud, to_columns
-from .reader import cut_short, rows_of, spans
+from .reader import chunk_slices, rows_of, truncated
 from .records import PADDING, RecordReader, Records, header_lines, packed, record_type, unpacked
 
 _LZF_RATIO = 88  # At best, three bytes stand for 264.
@@ -52,14 +52,14 @@ class PcdReader(RecordReader):
             self._stored = stored
             fits = start + _SIZES.size + stored <= self.size and expanded <= _LZF_RATIO * stored
             if not fits or expanded != count * self.dtype.itemsize:
-                raise cut_short(count)
+                raise truncated(count)
             system.check_memory("its points", 2 * expanded, "save it as binary, not compressed")
 
     def records(self) -> Iterator[tuple[slice, Records]]:
         if not self._is_compressed:
             return super().records()
         whole = self._expanded() if self.count else np.empty(0, self.dtype)
-        return ((rows, whole[rows]) for rows in spans(self.count))
+        return ((rows, whole[rows]) for rows in chunk_slices(self.count))
 
     def _expanded(self) -> Records:
         import lzf
@@ -108,7 +108,7 @@ def write(stream: BinaryIO, cloud: PointCloud) -> None:
     if is_binary:
         stream.write(packed(columns, record_type(columns).newbyteorder("<")).tobytes())
         return
-    for rows in spans(count):
+    for rows in chunk_slices(count):
         cells = (map(str, v.tolist()) for v in fields.flattened(rows_of(columns, rows)).values())
         stream.writelines(f"{' '.join(line)}\n".encode() for line in zip(*cells, strict=True))
 
@@ -166,7 +166,7 @@ def _record_type(layout: list[_Field], is_text: bool) -> np.dtype[np.void]:
 
 
 def _storable(columns: fields.Columns) -> dict[str, Any]:
-    pairs = zip(fields.words(columns), columns.items(), strict=True)
+    pairs = zip(fields.header_names(columns), columns.items(), strict=True)
     return {word: fields.numeric(name, values) for word, (name, values) in pairs}
 
 

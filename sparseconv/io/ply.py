@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from . import colours, crs, fields
 from .cloud import PointCloud, to_columns
-from .reader import cut_short, rows_of, spans
+from .reader import chunk_slices, rows_of, truncated
 from .records import RecordReader, cloud_of, header_lines, packed, record_type, unpacked
 
 _NAMES = {
@@ -90,15 +90,17 @@ class PlyReader(RecordReader):
             self._body = stream.tell()
             encoding, elements = _parse(self._header)
             self._order, self.is_text = _ORDERS[encoding], encoding == "ascii"
-            place = [element.name for element in elements].index("vertex")
-            self._vertex, self._later = elements[place], elements[place + 1 :]
-            for element in elements[:place]:
+            index = [element.name for element in elements].index("vertex")
+            self._vertex, self._later = elements[index], elements[index + 1 :]
+            for element in elements[:index]:
                 self._skip(stream, element)
             properties = self._vertex.properties
-            places = [n for n, each in enumerate(properties) if each.length_type is None]
-            names = fields.made_distinct([properties[place].name for place in places])
-            self._places = dict(zip(names, places, strict=True))  # of the fields that are no lists
-            dtype = np.dtype([(name, properties[n].dtype) for name, n in self._places.items()])
+            indices = [n for n, each in enumerate(properties) if each.length_type is None]
+            names = fields.made_distinct([properties[index].name for index in indices])
+            self._indices = dict(
+                zip(names, indices, strict=True)
+            )  # of the fields that are no lists
+            dtype = np.dtype([(name, properties[n].dtype) for name, n in self._indices.items()])
             self.locate(dtype, self._vertex.count, stream.tell(), self.is_text)
             comments = (line for line in self._header if line.startswith(b"comment"))
             self.read_comments(line.removeprefix(b"comment") for line in comments)
@@ -131,7 +133,7 @@ class PlyReader(RecordReader):
     def _chunks_without_lists(self) -> Iterator[PointCloud]:
         gap = b" " if self.is_text else b""
         for _, table in self._tables():
-            rows = [gap.join(cells[place] for place in self._places.values()) for cells in table]
+            rows = [gap.join(cells[index] for index in self._indices.values()) for cells in table]
             if self.is_text:
                 yield cloud_of(self.parsed(rows))
             else:
@@ -140,15 +142,15 @@ class PlyReader(RecordReader):
     def _write_with_lists(
         self, stream: BinaryIO, columns: fields.Columns, dtype: np.dtype[Any]
     ) -> None:
-        names = [*self._places, *self.added(columns)]
+        names = [*self._indices, *self.added(columns)]
         gap, end = (b" ", b"\n") if self.is_text else (b"", b"")
         for rows, table in self._tables():
             for name, column in rows_of(columns, rows).items():
                 values = fields.fitted(name, column, dtype[names.index(name)])
                 new = values.astype(bytes) if self.is_text else values.view(f"V{values.itemsize}")
                 for cells, cell in zip(table, new.tolist(), strict=True):
-                    if name in self._places:
-                        cells[self._places[name]] = cell
+                    if name in self._indices:
+                        cells[self._indices[name]] = cell
                     else:
                         cells.append(cell)
             stream.writelines(gap.join(cells) + end for cells in table)
@@ -161,7 +163,7 @@ class PlyReader(RecordReader):
             return
         with self.path.open("rb") as stream:
             stream.seek(self.start)
-            for rows in spans(self.count):
+            for rows in chunk_slices(self.count):
                 count = rows.stop - rows.start
                 yield rows, [self._binary_cells(stream, self._vertex) for _ in range(count)]
 
@@ -186,14 +188,14 @@ class PlyReader(RecordReader):
                 length = int.from_bytes(head, "big" if self._order == ">" else "little")
                 size = length_type.itemsize + length * dtype.itemsize
             if size > self.size or len(cell := head + stream.read(size - len(head))) < size:
-                raise cut_short(element.count, f"{element.name} rows")
+                raise truncated(element.count, f"{element.name} rows")
             cells.append(cell)
         return cells
 
     def _skip(self, stream: BinaryIO, element: _Element) -> None:
         rows, start = 0, stream.tell()
         if element.properties and element.count > self.size:
-            raise cut_short(element.count, f"{element.name} rows")
+            raise truncated(element.count, f"{element.name} rows")
         if self.is_text:
             rows = sum(1 for _ in islice(filter(bytes.strip, stream), element.count))
         while not self.is_text and rows < element.count:
@@ -205,7 +207,7 @@ class PlyReader(RecordReader):
                     rows = element.count
                     stream.seek(min(end, self.size + 1))
         if rows < element.count or stream.tell() > self.size:
-            raise cut_short(element.count, f"{element.name} rows")
+            raise truncated(element.count, f"{element.name} rows")
 
 
 def write(stream: BinaryIO, cloud: PointCloud) -> None:
@@ -220,7 +222,7 @@ def write(stream: BinaryIO, cloud: PointCloud) -> None:
 
 def _storable(columns: fields.Columns) -> dict[str, NDArray[Any]]:
     storable = {}
-    for word, (name, values) in zip(fields.words(columns), columns.items(), strict=True):
+    for word, (name, values) in zip(fields.header_names(columns), columns.items(), strict=True):
         values = fields.numeric(name, values)
         if values.dtype.name not in _NAMES:  # PLY has no 64-bit integers.
             values = fields.fitted(name, values, "i4" if fields.holds("i4", values) else "f8")

@@ -60,7 +60,7 @@ class Editor(ABC):
             fields.fitted(name, values, self.empty.attributes[name].dtype)
 
 
-def spans(count: int) -> Iterator[slice]:
+def chunk_slices(count: int) -> Iterator[slice]:
     """The rows of each chunk."""
     for start in range(0, count, CHUNK_POINTS):
         yield slice(start, min(start + CHUNK_POINTS, count))
@@ -70,5 +70,5 @@ def rows_of(columns: fields.Columns, rows: slice) -> dict[str, NDArray[Any]]:
     return {name: np.asarray(values[rows]) for name, values in columns.items()}
 
 
-def cut_short(count: int, things: str = "points") -> ValueError:
+def truncated(count: int, things: str = "points") -> ValueError:
     return ValueError(f"it ends before the {count:,} {things} that its header counts")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from . import crs, fields
 from .cloud import PointCloud, from_columns
-from .reader import Editor, Reader, cut_short, rows_of, spans
+from .reader import Editor, Reader, chunk_slices, rows_of, truncated
 
 Records = NDArray[np.void]  # a structured array [N]
 PADDING = " "  # starts the name of a field that holds nothing
@@ -35,7 +35,7 @@ class RecordReader(Reader, Editor):
         values = sum(prod(self.dtype[name].shape) for name in self.dtype.names or ())
         least = 2 * values - 1 if self.is_text else self.dtype.itemsize
         if self.start + self.count * least > self.size:
-            raise cut_short(self.count)
+            raise truncated(self.count)
 
     def chunks(self) -> Iterator[PointCloud]:
         if self.is_text:
@@ -43,7 +43,7 @@ class RecordReader(Reader, Editor):
         return (cloud_of(unpacked(records)) for _, records in self.records())
 
     def records(self) -> Iterator[tuple[slice, Records]]:
-        for rows in spans(self.count):
+        for rows in chunk_slices(self.count):
             yield rows, read_records(self.path, self.dtype, rows, self.start)
 
     def check_rest(self, stream: BinaryIO) -> None:
@@ -59,28 +59,28 @@ class RecordReader(Reader, Editor):
         """As records of `dtype`, which has the file's fields and then the added ones."""
         added = self.added(columns)
         names = [*unpacked(np.empty(0, self.dtype)), *added]
-        places = {name: names.index(name) for name in columns}
+        indices = {name: names.index(name) for name in columns}
         if not self.is_text:
             for rows, records in self.records():
                 values = unpacked(records) | rows_of(columns, rows)
                 stream.write(packed(values, dtype).tobytes())
             return
-        firsts = np.cumsum([0, *(prod(dtype[place].shape) for place in range(len(names)))]).tolist()
+        firsts = np.cumsum([0, *(prod(dtype[index].shape) for index in range(len(names)))]).tolist()
         for rows, lines in self.lines():
             table = [line.split() + [b""] * len(added) for line in lines]
             for name, column in rows_of(columns, rows).items():
-                texts = fields.fitted(name, column, dtype[places[name]]).astype(bytes).tolist()
+                texts = fields.fitted(name, column, dtype[indices[name]]).astype(bytes).tolist()
                 for cells, text in zip(table, texts, strict=True):
-                    cells[firsts[places[name]]] = text
+                    cells[firsts[indices[name]]] = text
             stream.writelines(b" ".join(cells) + b"\n" for cells in table)
 
     def lines(self) -> Iterator[tuple[slice, list[bytes]]]:
         with self.path.open("rb") as stream:
             stream.seek(self.start)
-            for rows in spans(self.count):
+            for rows in chunk_slices(self.count):
                 lines = list(islice(filter(bytes.strip, stream), rows.stop - rows.start))
                 if len(lines) < rows.stop - rows.start:
-                    raise cut_short(self.count)
+                    raise truncated(self.count)
                 yield rows, lines
             self.check_rest(stream)
 

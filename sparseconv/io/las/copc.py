@@ -38,8 +38,8 @@ def tree_of(header: Header, chunk_counts: list[int], count: int) -> Tree | None:
     entries = np.frombuffer(index, _ENTRY, len(index) // _ENTRY.itemsize)
     entries = np.sort(entries[entries["count"] > 0], order="start")
     keys, counts = [Key(*key) for key in entries["key"].tolist()], entries["count"].tolist()
-    is_sound = len(set(keys)) == len(keys) and all(min(k) >= 0 and k.depth < 32 for k in keys)
-    if not is_sound or counts != list(filter(None, chunk_counts)) or sum(counts) != count:
+    is_valid = len(set(keys)) == len(keys) and all(min(k) >= 0 and k.depth < 32 for k in keys)
+    if not is_valid or counts != list(filter(None, chunk_counts)) or sum(counts) != count:
         return None
     return Tree(Cube(*_INFO_LAYOUT.unpack(info)[:5]), keys, counts)
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import fields
-from ..reader import Editor, rows_of, spans
+from ..reader import Editor, chunk_slices, rows_of
 from ..records import Records
 from . import copc, extra_bytes, output, projection, waveforms
 from .dimensions import OVERLAP, assign, bytes_of, holds, new_points, scan_angles
@@ -77,15 +77,15 @@ class LasEditor(Editor):
             nodes = self._edited(header, columns, map(slice, edges, edges[1:]))
             copc.write(stream, header, tree.cube, tree.keys, nodes)
         else:
-            batches = self._edited(header, columns, spans(self._reader.count))
+            batches = self._edited(header, columns, chunk_slices(self._reader.count))
             output.write(stream, self._container, header, batches)
 
     def _edited(
-        self, header: Header, columns: fields.Columns, row_spans: Iterable[slice]
+        self, header: Header, columns: fields.Columns, slices: Iterable[slice]
     ) -> Iterator[Records]:
         """Yields the points in the header's point format, with `columns` set."""
         point_format = extra_bytes.point_format_of(header)
-        for rows, old in self._reader.point_records(row_spans):
+        for rows, old in self._reader.point_records(slices):
             points = _converted(old, point_format, header, self._dropped)
             for name, values in rows_of(columns, rows).items():
                 if name in self.empty.attributes:

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..reader import cut_short, spans
+from ..reader import chunk_slices, truncated
 from .header import COMPRESSED, VLR_HEAD, Header, Vlr
 
 RECORD = (b"laszip encoded", 22204)  # says how the points are compressed
@@ -92,7 +92,7 @@ def point_count(
     if chunks and chunks[0].length is None and not declared:
         raise ValueError("its header counts no points, but compressed ones follow")
     if room < declared and (is_confirmed or not filled):
-        raise cut_short(declared)
+        raise truncated(declared)
     has_counts = _layer_count(header) or (filled and _record(header)[_CHUNK_SIZE] == _VARIABLE)
     if not filled or has_counts or filled[0].length is None:
         return room
@@ -121,7 +121,7 @@ def _decoded(data: memoryview, header: Header, count: int) -> bytearray | None:
     record, records = bytes([_POINTWISE]) + _record(header)[1:], bytearray()
     try:
         decoder = lazrs.LasZipDecompressor(io.BytesIO(data), record)
-        for rows in spans(count):
+        for rows in chunk_slices(count):
             more = bytearray((rows.stop - rows.start) * header.get("point_size"))
             decoder.decompress_many(more)
             records += more
@@ -184,7 +184,7 @@ def has_threads() -> bool:
     return os.getpid() == _FIRST_PROCESS and multiprocessing.parent_process() is None
 
 
-def is_sound(
+def is_valid(
     stored: bytes, count: int, header: Header, batches: Iterable[NDArray[np.uint8]]
 ) -> bool:
     """Whether the `count` points that a chunk gave take the same room when compressed again.

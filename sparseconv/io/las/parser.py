@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..reader import cut_short
+from ..reader import truncated
 from . import extra_bytes, laz
 from .header import COMPRESSED, EVLR_HEAD, HEADER_SIZES, VLR_HEAD, Header
 from .vlrs import WAVEFORMS, Region
@@ -65,7 +65,7 @@ def _header(content: memoryview) -> Header:
     header = Header(bytearray(content[: HEADER_SIZES[0]]), [], b"", [])
     start, declared = header.get("points_start"), header.get("header_size")
     if start > len(content):
-        raise cut_short(start, "bytes")
+        raise truncated(start, "bytes")
     if start < HEADER_SIZES[0]:
         raise ValueError(f"its points would start at byte {start}, inside its header")
     point_format = header.get("point_format") & 0x3F
@@ -174,7 +174,7 @@ def _plain_count(content: memoryview, header: Header, claims: list[int], is_whol
     if room == declared or (not rest and (room in claims or (is_whole and room < declared))):
         return room
     if room < declared:
-        raise cut_short(declared)
+        raise truncated(declared)
 
     # What follows the counted points is either more of them, or padding.
     rows = [content[start + row * size :][:size] for row in (declared, room - 1)]

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from .. import fields
 from ..cloud import PointCloud
-from ..reader import Reader, cut_short, spans
+from ..reader import Reader, chunk_slices, truncated
 from . import copc, extra_bytes, laz, projection, waveforms
 from .dimensions import as_points, new_points
 from .header import EXTERNAL_WAVEFORMS
@@ -71,7 +71,7 @@ class LasReader(Reader):
     def chunks(self) -> Iterator[PointCloud]:
         # Corrupt LAZ decodes as far-off points. So do wrong bounds, so verify the chunks to tell.
         is_trusted = not self._chunks
-        for _, points in self.point_records(spans(self.count)):
+        for _, points in self.point_records(chunk_slices(self.count)):
             cloud = _cloud(points)
             if not is_trusted and not is_near(cloud.points, self._header):
                 self._check_chunks()
@@ -96,17 +96,17 @@ class LasReader(Reader):
                 left -= count
                 if count and chunk.length:
                     raw.seek(chunk.start)
-                    batches = (self._next(decode, rows) for rows in spans(count))
-                    if not laz.is_sound(raw.read(chunk.length), count, self._header, batches):
+                    batches = (self._next(decode, rows) for rows in chunk_slices(count))
+                    if not laz.is_valid(raw.read(chunk.length), count, self._header, batches):
                         raise ValueError(f"its chunk at byte {chunk.start:,} is damaged")
 
     def _next(self, decode: laz.Decode, rows: slice) -> NDArray[np.uint8]:
         records = np.empty((rows.stop - rows.start) * self.point_format.size, np.uint8)
         if decode(records) not in (None, len(records)):  # Only `readinto` returns a length.
-            raise cut_short(self.count)
+            raise truncated(self.count)
         return records
 
-    def point_records(self, row_spans: Iterable[slice]) -> Iterator[tuple[slice, Any]]:
+    def point_records(self, slices: Iterable[slice]) -> Iterator[tuple[slice, Any]]:
         """Yields laspy's point records for consecutive slices, starting from the first point."""
         kept, size = self._decoded, self.point_format.size
         is_kept = kept and kept.seek(0, os.SEEK_END) == self.count * size
@@ -117,7 +117,7 @@ class LasReader(Reader):
                 decode = kept.readinto  # type: ignore[union-attr]
             elif self._chunks and self.count:
                 decode = laz.decoder(stream, self._header, self._chunks, in_parallel=True)
-            for rows in row_spans:
+            for rows in slices:
                 if kept:
                     kept.seek(rows.start * size)
                 records = self._next(decode, rows)

@@ -15,7 +15,7 @@ _KNOWN_USERS = b"LASF_Projection", b"LASF_Spec", b"laszip encoded", b"liblas", b
 _KNOWN = re.compile(_RESERVED + b"(?:%s)" % b"|".join(u.ljust(16, b"\0") for u in _KNOWN_USERS))
 
 
-class Found(NamedTuple):
+class FoundVlrs(NamedTuple):
     records: dict[int, Vlr]  # by where each starts
     end: int  # of the last
     is_repaired: bool  # whether a length was wrong
@@ -43,14 +43,14 @@ class Region(NamedTuple):
             return False
         return self.fits(at) or bool(_KNOWN.match(self.content, at))
 
-    def records(self, at: int, count: int, waveforms_at: int | None = None) -> Found:
+    def records(self, at: int, count: int, waveforms_at: int | None = None) -> FoundVlrs:
         """Those from `at` on, of which the header counts `count`."""
         records: dict[int, Vlr] = {}
         size, is_repaired = len(self.content), False
 
-        def starts(place: int, earlier: int) -> bool:
-            is_counted = earlier < count and self.fits(place)
-            return is_counted or place == waveforms_at or self.looks_like_record(place)
+        def starts(offset: int, earlier: int) -> bool:
+            is_counted = earlier < count and self.fits(offset)
+            return is_counted or offset == waveforms_at or self.looks_like_record(offset)
 
         while starts(at, len(records)) or (len(records) < count and self.has_room(at)):
             reserved, user, number, _, description = self.head.unpack_from(self.content, at)
@@ -65,4 +65,4 @@ class Region(NamedTuple):
             user = text_of(user).encode()  # laspy would open no copy that kept other bytes.
             records[at] = Vlr(user, number, self.content[first:end], description, reserved)
             at = end
-        return Found(records, at, is_repaired)
+        return FoundVlrs(records, at, is_repaired)

@@ -1,11 +1,11 @@
-"""Working out, from its first lines, how a text file lays out its points."""
+"""Detecting a text file's delimiter, decimal mark, header and columns from its first lines."""
 
 import re
 from statistics import mode
 from typing import NamedTuple
 
 from .. import column_names, fields
-from .cells import NUMBER
+from .inference import NUMBER
 from .lines import BLANK, COMMENT, DELIMITERS, split
 from .names import from_header, guessed
 
@@ -17,35 +17,35 @@ _AXES = [fields.AXES, *(("easting", "northing", up) for up in ("z", "elevation",
 Rows = dict[int, list[str]]  # the cells of each line, by its number from 0
 
 
-class Layout(NamedTuple):
+class Dialect(NamedTuple):
     delimiter: str
     decimal: str
-    names: list[str]  # of each column; empty if it is skipped, or only a spare delimiter makes it
+    names: list[str]  # A name is empty if its column is skipped, or has no cell with a value.
     axes: list[str]
     header: int | None  # the line of names, counted from 0
     start: int  # the first line of points
 
 
-def find_layout(lines: list[str], is_pts: bool, given: list[str] | None) -> Layout:
-    """The layout of a file that starts with those lines, and whose columns the user may name."""
+def sniff(lines: list[str], is_pts: bool, given: list[str] | None) -> Dialect:
+    """The dialect of a file that starts with those lines. `given` are the user's column names."""
     if is_pts and "".join(lines).strip() == "0":
         names = given or list(fields.AXES)
-        return Layout(" ", ".", names, _axes(names), None, len(lines))
+        return Dialect(" ", ".", names, _axes(names), None, len(lines))
     used = {number: line for number, line in enumerate(lines) if line.strip(BLANK)}
-    has_ids = given is not None and given[0] not in _axes(given)  # which may look like "#12"
+    has_ids = given is not None and given[0] not in _axes(given)  # An ID may look like #12.
     delimiter, rows = _rows({n: t for n, t in used.items() if has_ids or not COMMENT.match(t)})
     points = [number for number, row in rows.items() if _count_numbers(row) >= 3]
-    whole = [number for number in points if lines[number].count('"') % 2 == 0]  # No cell goes on.
+    whole = [number for number in points if lines[number].count('"') % 2 == 0]  # All quotes close.
     width = mode(len(rows[number]) for number in whole or points)
     header, start = _header_and_start(used, rows, delimiter, width)
     sample = [row for number, row in rows.items() if number >= start and len(row) == width]
     if not sample:
         raise ValueError(f"no line from {start + 1} on has the {width} columns of those before")
-    filled = {place: cells for place, cells in enumerate(zip(*sample, strict=True)) if any(cells)}
+    filled = {index: cells for index, cells in enumerate(zip(*sample, strict=True)) if any(cells)}
 
     # A line with a cell over each column is a header too, though it names no x, y and z.
     if header is None and (above := [number for number in rows if number < start]):
-        titled = {place for place, cell in enumerate(rows[above[-1]]) if cell}
+        titled = {index for index, cell in enumerate(rows[above[-1]]) if cell}
         header = above[-1] if titled | {0} == {0, *filled} else None  # An index has no title.
     own = [] if header is None else header_cells(lines[header], delimiter)[1]
     fits = len(own) > max(filled) and not any(own[width:])
@@ -56,7 +56,7 @@ def find_layout(lines: list[str], is_pts: bool, given: list[str] | None) -> Layo
     elif header is None:
         is_counted = any(line.strip(BLANK).isdecimal() for line in lines[:start])
         guess = iter(guessed(list(filled.values()), is_pts, is_counted))
-        names = [next(guess) if place in filled else "" for place in range(width)]
+        names = [next(guess) if index in filled else "" for index in range(width)]
     elif not _axes(own):
         raise ValueError(
             f"line {header + 1} names no x, y and z among {own}; "
@@ -70,7 +70,9 @@ def find_layout(lines: list[str], is_pts: bool, given: list[str] | None) -> Layo
     else:
         names = from_header(own, filled.keys(), _axes(own))
     names = (names + [""] * width)[:width]
-    return Layout(delimiter, _decimal(sample, names, delimiter), names, _axes(names), header, start)
+    return Dialect(
+        delimiter, _decimal(sample, names, delimiter), names, _axes(names), header, start
+    )
 
 
 def header_cells(line: str, usual: str) -> tuple[str, list[str]]:
@@ -84,7 +86,7 @@ def header_cells(line: str, usual: str) -> tuple[str, list[str]]:
 
 
 def _rows(lines: dict[int, str]) -> tuple[str, Rows]:
-    """The first delimiter that makes rows of numbers of most lines, and each line's cells."""
+    """The first delimiter that finds at least half as many points as the best, and the rows."""
     tables, points = {}, {}
     for mark in DELIMITERS:  # Between tabs or semicolons, 1 234 is one badly written number.
         grouping = "'" if mark in "\t;" else " "
@@ -128,7 +130,7 @@ def _axes(names: list[str]) -> list[str]:
 def _decimal(sample: list[list[str]], names: list[str], delimiter: str) -> str:
     """The coordinates' decimal mark, or the other columns' if they are whole numbers."""
     for group in _axes(names), filter(None, names):
-        cells = (row[place] for place in map(names.index, group) for row in sample)
+        cells = (row[index] for index in map(names.index, group) for row in sample)
         if marked := [c for c in cells if NUMBER.fullmatch(c) and ("," in c or "." in c)]:
             commas = [number for number in marked if "," in number]
             is_comma = 2 * len(commas) >= len(marked)

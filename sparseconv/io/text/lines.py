@@ -1,4 +1,4 @@
-"""A line of a text file: splitting it into cells, changing some of them, and spelling new ones."""
+"""Splitting a line of text into cells, replacing some of them, and formatting new ones."""
 
 import csv
 import re
@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import fields
-from .cells import marked
+from .inference import escaped
 
 BLANK = ' \t\r\n,;|"\x1a\ufeff'  # A spreadsheet's empty row keeps its delimiters.
 COMMENT = re.compile(r"\s*(#(?!N/A|[A-Z/0]+[!?])|//)+\s*")  # but not a spreadsheet's #VALUE!
 DELIMITERS = ("\t", ";", ",", "|", " ")  # A space stands for any run of white space.
-BLOCK_ROWS = 1000  # few enough that their cells, each a Python object, stay in the cache
+BLOCK_ROWS = 1000  # The cells of so many rows, each a Python object, fit in the CPU cache.
 
-# For each delimiter, a cell as it is typed, with its quotes.
+# These match a cell with its quotes and spaces, which `csv` would drop and a copy must keep.
 _QUOTED = '"(?:[^"]|"")*"'
 _CELL = {mark: re.compile(rf"(?<![^{mark}])((?: *{_QUOTED})?[^{mark}]*)") for mark in DELIMITERS}
 _CELL[" "] = re.compile(rf"({_QUOTED}\S*|\S+)")
@@ -30,7 +30,7 @@ def split(line: str, delimiter: str) -> list[str]:
 
 
 def completed(line: str, number: int, later: Iterator[tuple[int, str]], delimiter: str) -> str:
-    """The line, joined to the later ones for as long as a quoted cell goes on."""
+    """Joins the later lines to this one until its open quote is closed."""
     width, taken = len(split(line, delimiter)), [line]
     if len(split(line.rstrip("\r\n") + delimiter + "0", delimiter)) > width:
         return line  # One more cell can follow, so no quote is open.
@@ -43,17 +43,17 @@ def completed(line: str, number: int, later: Iterator[tuple[int, str]], delimite
     raise ValueError(f"line {number + 1} opens a quote that it never closes")
 
 
-def edited(line: str, delimiter: str, places: list[int], cells: Sequence[str]) -> str:
-    """The line with the first `cells` at those places, and the others added at its end."""
-    if places:
+def edited(line: str, delimiter: str, indices: list[int], cells: Sequence[str]) -> str:
+    """Replaces the cells at `indices` with the first of `cells`, and appends the rest."""
+    if indices:
         pieces = _CELL[delimiter].split(line)  # what comes before a cell, the cell, and so on
-        for place, cell in zip(places, cells, strict=False):
-            pieces[2 * place + 1] = cell
+        for index, cell in zip(indices, cells, strict=False):
+            pieces[2 * index + 1] = cell
         line = "".join(pieces)
-    return delimiter.join([line, *cells[len(places) :]])
+    return delimiter.join([line, *cells[len(indices) :]])
 
 
-def spelt(columns: fields.Columns, delimiter: str, decimal: str) -> Iterator[Sequence[str]]:
+def formatted(columns: fields.Columns, delimiter: str, decimal: str) -> Iterator[Sequence[str]]:
     """Each row's cells, with the fewest digits that read back the same."""
     for start in range(0, len(next(iter(columns.values()))), BLOCK_ROWS):
         block = (np.asarray(values[start : start + BLOCK_ROWS]) for values in columns.values())
@@ -63,7 +63,7 @@ def spelt(columns: fields.Columns, delimiter: str, decimal: str) -> Iterator[Seq
 def _texts(values: NDArray[Any], delimiter: str, decimal: str) -> list[str]:
     texts = (values.astype(np.uint8) if values.dtype == bool else values).astype(str).tolist()
     if values.dtype.kind not in "biuf":
-        return [quoted(text, delimiter) for text in marked(texts)]
+        return [quoted(text, delimiter) for text in escaped(texts)]
     if decimal == "," and values.dtype.kind == "f":
         return [quoted(text.replace(".", ","), delimiter) for text in texts]
     return texts

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from .. import fields
-from .cells import as_numbers
+from .inference import as_numbers
 
 PTS_COLUMNS = {3: (), 4: ("intensity",), 6: fields.COLOURS, 7: ("intensity", *fields.COLOURS)}
 
@@ -13,10 +13,10 @@ PTS_COLUMNS = {3: (), 4: ("intensity",), 6: fields.COLOURS, 7: ("intensity", *fi
 def from_header(own: list[str], filled: Collection[int], axes: list[str]) -> list[str]:
     """A header's names, with its column's number for one that is repeated or missing."""
     names = list(own)
-    for place, name in enumerate(own):
+    for index, name in enumerate(own):
         is_repeated = name and name not in axes and own.count(name) > 1
-        if is_repeated or (not name and place in filled):
-            names[place] = f"{name or 'column'}_{place + 1}"
+        if is_repeated or (not name and index in filled):
+            names[index] = f"{name or 'column'}_{index + 1}"
     fields.check_distinct([name for name in names if name])
     return names
 
@@ -24,8 +24,8 @@ def from_header(own: list[str], filled: Collection[int], axes: list[str]) -> lis
 def guessed(columns: list[tuple[str, ...]], is_pts: bool, is_counted: bool) -> list[str]:
     """The likeliest names for columns of text, from their first cells."""
     width, table = len(columns), np.empty((len(columns[0]), len(columns)))
-    for place, cells in enumerate(columns):  # A column of text becomes NaN.
-        table[:, place] = as_numbers([cell.replace(",", ".") for cell in cells])
+    for index, cells in enumerate(columns):  # A column of text becomes NaN.
+        table[:, index] = as_numbers([cell.replace(",", ".") for cell in cells])
     is_whole = [all(map(str.isdecimal, cells)) for cells in columns]
     names = fields.numbered(width)
 
@@ -33,10 +33,10 @@ def guessed(columns: list[tuple[str, ...]], is_pts: bool, is_counted: bool) -> l
         first_steps, second_steps = np.diff(table[:, :2], axis=0).T
         lengths = np.linalg.norm(table[:, -3:], axis=1)
     counts_up = (first_steps == 1) & (second_steps != 0)  # In a raster x counts too, but y stays.
-    skips = len(table) > 2 and counts_up.any() and (first_steps > 0).all()  # as field books do
+    skips = len(table) > 2 and counts_up.any() and (first_steps > 0).all()  # Field books skip IDs.
     if is_whole[:4] == [True, False, False, False] and (skips or 2 * counts_up.sum() >= len(table)):
         return ["id", *fields.AXES, *names[4:]]
-    # In "intensity, return, class" and its like, what stands in green's place is 1 to 7.
+    # Columns such as "intensity, return, class" resemble colours, but the second is always 1 to 7.
     # A file that counts its points is a true PTS file, whatever its colours.
     has_returns = width > 4 and not is_counted and np.isin(table[:, -2], range(1, 8)).all()
     if is_pts and width in PTS_COLUMNS and not has_returns:

@@ -1,4 +1,4 @@
-"""Telling a spreadsheet's row of totals from a point."""
+"""Detecting a spreadsheet's row of totals, which would otherwise be read as a point."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from .dialect import Layout
+from .dialect import Dialect
 from .lines import split
 
 _TOTAL = re.compile(r"(.* )?(sub-?)?total ?:?", re.I)
@@ -20,7 +20,7 @@ _STATISTIC = re.compile(
 LAST_ROWS = 6  # A block of statistics at the end has at most so many.
 
 
-def check_labels(lines: Mapping[int, str], layout: Layout, is_last: bool = False) -> None:
+def check_labels(lines: Mapping[int, str], dialect: Dialect, is_last: bool = False) -> None:
     """Raises for a row that starts with a word such as Total, or has one and lacks a coordinate.
 
     Args:
@@ -30,11 +30,11 @@ def check_labels(lines: Mapping[int, str], layout: Layout, is_last: bool = False
     if not (is_last or "total" in "".join(lines.values()).lower()):  # Splitting is far slower.
         return
     for number, line in lines.items():
-        cells = split(line, layout.delimiter)
-        has_place = all(
-            c for name, c in zip(layout.names, cells, strict=False) if name in layout.axes
+        cells = split(line, dialect.delimiter)
+        has_position = all(
+            c for name, c in zip(dialect.names, cells, strict=False) if name in dialect.axes
         )
-        for cell in [*filter(None, cells)][: 1 if has_place else None]:
+        for cell in [*filter(None, cells)][: 1 if has_position else None]:
             if _TOTAL.fullmatch(cell) or (is_last and _STATISTIC.fullmatch(cell)):
                 raise ValueError(
                     f"line {number + 1} is a {cell[:40]!r} row, not a point; remove it, or if it "
@@ -46,7 +46,7 @@ class Sums:
     """Finds a row near the end that is the sum of those above it, whatever it is called."""
 
     def __init__(self) -> None:
-        self._sum, self._reach = np.zeros((2, 3))
+        self._sum, self._largest = np.zeros((2, 3))
         self._last = np.empty((0, 3))
 
     def add(self, points: NDArray[np.float64]) -> None:
@@ -55,13 +55,13 @@ class Sums:
         self._last = rows[-LAST_ROWS:].copy()
 
     def check(self, lines: Iterable[int]) -> None:
-        """Takes the numbers of the last rows' lines. A row may sum only some of the axes.
+        """Raises for such a row, given the last rows' line numbers. It may sum only some axes.
 
         The sum must lie well beyond the points, since a corner of a grid may be one too.
         """
         for line, row in zip(lines, self._last, strict=True):
             given = np.isfinite(row)
-            far = np.count_nonzero(np.abs(row) / 2 > self._reach)
+            far = np.count_nonzero(np.abs(row) / 2 > self._largest)
             is_sum = np.allclose(row[given], self._sum[given], rtol=1e-4, atol=0)
             if is_sum and far >= (2 if given.all() else 1):
                 raise ValueError(
@@ -73,4 +73,4 @@ class Sums:
         rows = rows[np.isfinite(rows).all(1)]
         with np.errstate(over="ignore", invalid="ignore"):
             self._sum += rows.sum(0)
-        self._reach = np.maximum(self._reach, np.abs(rows).max(0, initial=0))
+        self._largest = np.maximum(self._largest, np.abs(rows).max(0, initial=0))

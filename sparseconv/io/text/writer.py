@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 from .. import fields
 from ..cloud import PointCloud, to_columns
-from .lines import quoted, spelt
+from .lines import formatted, quoted
 from .names import PTS_COLUMNS
 
 ENCODING: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape"}
@@ -20,7 +20,7 @@ def write(
         raise ValueError("a table without points could not be told from a cut one")
     columns = fields.flattened(to_columns(cloud))
     header = [] if tuple(columns)[3:] in implied else [header_line(columns, delimiter)]
-    lines = chain(header, map(delimiter.join, spelt(columns, delimiter, ".")))
+    lines = chain(header, map(delimiter.join, formatted(columns, delimiter, ".")))
     stream.writelines(f"{line}\n".encode(**ENCODING) for line in lines)
 
 
