@@ -1,4 +1,4 @@
-"""Points, as a file holds them."""
+"""`PointCloud`: points and their attributes, as any file format holds them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ class PointCloud:
     points: NDArray[np.float64]  # [N, 3]
     attributes: dict[str, NDArray[Any]]  # each with a row per point
     crs: "CRS | None" = None  # the coordinate system, which gives the units too
-    gps_time_offset: int | None = None  # seconds that `gps_time` lacks of GPS time, if known
+    gps_time_offset: int | None = None  # `gps_time` plus this is GPS time, in seconds.
 
     def __repr__(self) -> str:
         return f"PointCloud({len(self.points)} points, attributes={list(self.attributes)})"
@@ -59,7 +59,7 @@ def to_columns(cloud: PointCloud) -> dict[str, NDArray[Any]]:
 
 
 def concatenated(parts: list[PointCloud]) -> PointCloud:
-    """Empties the list, so that each field's parts are freed as they are joined."""
+    """Joins the clouds. It empties the list, so that each field's pieces are freed once joined."""
     points = np.concatenate([part.points for part in parts])
     columns = [dict(part.attributes) for part in parts]
     system, time_offset = parts[0].crs, parts[0].gps_time_offset
@@ -75,7 +75,7 @@ def native(values: NDArray[Any]) -> NDArray[Any]:
 
 
 def checked(cloud: PointCloud) -> PointCloud:
-    """A user's cloud, as arrays of the right shapes."""
+    """Validates a user's cloud, and converts its values to arrays and its `crs` to a CRS."""
     if not isinstance(cloud, PointCloud):
         raise TypeError(f"cloud must be a PointCloud, not {type(cloud).__name__}")
     points = np.asarray(cloud.points, np.float64)

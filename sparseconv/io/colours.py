@@ -1,7 +1,7 @@
 """Colours, which each format stores in its own way.
 
-Many LAS files keep 8-bit colours in 16-bit fields. So a depth is told from the brightest value in
-all the files of a job, and a dark tile is treated as its bright neighbour is.
+Many LAS files keep 8-bit colours in 16-bit fields. So the bit depth is inferred from the highest
+value in all the files of a job, and a dark tile gets the same depth as its bright neighbour.
 """
 
 from collections.abc import Callable
@@ -28,7 +28,7 @@ def unpacked(values: NDArray[Any]) -> dict[str, NDArray[np.uint8]]:
 
 
 def separated(columns: fields.Columns) -> dict[str, NDArray[Any]]:
-    """With red, green and blue in place of a packed field, unless those names have other values."""
+    """Splits a packed field into red, green and blue, unless those exist with other values."""
     packed = packed_field(columns)
     if not packed:
         return dict(columns)
@@ -43,7 +43,7 @@ def separated(columns: fields.Columns) -> dict[str, NDArray[Any]]:
 
 
 def lacks_depth_type(columns: fields.Columns) -> bool:
-    """Whether there are colours whose type does not tell their depth, as those of text."""
+    """Whether the colours' dtype does not give their bit depth, as when they come from text."""
     channels = _channels(columns).values()
     return any(values.dtype not in (np.uint8, np.uint16) for values in channels)
 
@@ -56,7 +56,7 @@ def brightest_of(columns: fields.Columns) -> float:
 def narrowed(
     columns: fields.Columns, brightest: Callable[[], float] = float
 ) -> dict[str, NDArray[Any]]:
-    """With uint16 colours as uint8, if every value fits. Viewers would else show them black.
+    """Casts uint16 colours to uint8 if every value fits, since viewers would show them black.
 
     Args:
         brightest: finds the brightest value in the other files of the same job.
@@ -70,7 +70,7 @@ def narrowed(
 def with_depth(
     columns: fields.Columns, brightest: float = 0, fractions: DTypeLike = np.uint8
 ) -> dict[str, NDArray[Any]]:
-    """With colours as uint8 or uint16, named red, green and blue. Those two types are left.
+    """Casts colours of other dtypes to uint8 or uint16, and names them red, green and blue.
 
     Whole numbers of other types keep their values, and have 16 bits if any passes 255. Floats that
     would be rounded are also kept as they are, as original_red and so on.
@@ -102,14 +102,14 @@ def with_depth(
 
 
 def in_sixteen_bits(columns: fields.Columns) -> dict[str, NDArray[Any]]:
-    """With colours as LAS has them, which asks for 256 times an 8-bit value."""
+    """Casts colours to uint16, with 8-bit values multiplied by 256 as LAS requires."""
     columns = with_depth(columns, fractions=np.uint16)
     shallow = {name: v for name, v in _channels(columns).items() if v.dtype == np.uint8}
     return columns | {name: values.astype(np.uint16) << 8 for name, values in shallow.items()}
 
 
 def in_one_field(columns: fields.Columns) -> dict[str, NDArray[Any]]:
-    """With colours as PCD has them: packed in `rgb`. Those of 16 bits are kept beside that."""
+    """Packs colours into PCD's `rgb` field. 16-bit colours also keep their own fields."""
     if not _channels(columns) or any(fields.find(columns, name) for name in PACKED):
         return dict(columns)
     columns = with_depth(columns)
@@ -118,7 +118,7 @@ def in_one_field(columns: fields.Columns) -> dict[str, NDArray[Any]]:
 
 
 def _packed(columns: fields.Columns) -> NDArray[Any]:
-    """The highest eight bits of each colour. It is empty unless their type tells their depth."""
+    """Packs the top eight bits of each colour. The result is empty if their depth is unknown."""
     channels = _channels(columns).values()
     if not channels or lacks_depth_type(columns):
         return np.empty(0, np.uint32)

@@ -21,7 +21,7 @@ def checked(columns: Sequence[str] | None) -> list[str] | None:
 
 
 def for_table(given: list[str], width: int, own: Sequence[str] = ()) -> list[str]:
-    """The given names, then the file's `own` for later columns, such as a labelled copy adds."""
+    """Extends the given names with the file's `own`, since a labelled copy has more columns."""
     names = [*given, *own[len(given) : width]]
     if len(names) != width:
         raise ValueError(f"it has {width} columns, but `columns=` names {len(given)}")
@@ -30,6 +30,6 @@ def for_table(given: list[str], width: int, own: Sequence[str] = ()) -> list[str
 
 
 def notices(names: Sequence[str]) -> list[str]:
-    """What to say of guessed names. Three columns alone can only be the coordinates."""
+    """The notice for guessed names. Three columns need none, as they can only be x, y and z."""
     notice = f"its columns were taken as {','.join(names)}; `columns=` names them"
     return [notice] if len(names) > 3 else []

@@ -35,7 +35,7 @@ class _Scan(NamedTuple):
 
 
 class E57Reader(Reader):
-    """Rays that met nothing are left out, since they have no position."""
+    """Pulses without a return are left out, since they have no position."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)

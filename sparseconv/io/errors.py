@@ -16,10 +16,10 @@ def explained(context: str, kinds: type[Exception] = Exception) -> Iterator[None
     try:
         yield
     except BaseException as error:
-        is_panic = type(error).__name__ == "PanicException"  # Rust's, with no class to import.
+        is_panic = type(error).__name__ == "PanicException"  # PyO3 exports no such class.
         if not isinstance(error, kinds) and not is_panic:
             raise
-        # The disk's fault, unless the content asked for a place that no file has.
+        # An OSError stays one, except EINVAL, which comes from an impossible offset in the file.
         if isinstance(error, OSError) and error.errno and error.errno != errno.EINVAL:
             raise OSError(error.errno, error.strerror, error.filename or context) from error
         reason = " ".join(str(error).split()) or type(error).__name__

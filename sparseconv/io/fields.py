@@ -18,7 +18,7 @@ LABELS = ("classification", "label", "labels", "class")
 
 
 def plain(name: str) -> str:
-    """The same for CloudCompare's scalar_Return_Number, PDAL's ReturnNumber and return_number."""
+    """Normalises a name: scalar_Return_Number, ReturnNumber and return_number become equal."""
     return re.sub(r"^scalar_|[_ ]", "", name.casefold())
 
 
@@ -42,7 +42,7 @@ def find_all(names: Collection[str], wanted: Collection[str]) -> list[str]:
 def renamed(
     columns: Columns, old: Collection[str], new: Collection[str]
 ) -> dict[str, NDArray[Any]]:
-    """With a group of fields under the `new` names, if it has all under the old or the new ones."""
+    """Renames a group of fields to `new`, if all are present under the old or the new names."""
     found = find_all(columns, new) or find_all(columns, old)
     names = dict(zip(found, new, strict=False))
     check_distinct([names.get(name, name) for name in columns])
@@ -50,7 +50,7 @@ def renamed(
 
 
 def made_distinct(names: list[str]) -> list[str]:
-    """With a number after each name that a header repeats: a, a_2, a_3."""
+    """Numbers the names that a header repeats: a, a_2, a_3."""
     taken, seen, distinct = set(names), Counter[str](), []
     for name in names:
         seen[name] += 1
@@ -90,7 +90,7 @@ def fitted(name: str, values: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
 
 
 def numeric(name: str, values: NDArray[Any]) -> NDArray[Any]:
-    """In a type that binary formats have."""
+    """Casts the values to a dtype that binary formats have, or raises if they are not numbers."""
     if values.dtype.kind not in "biuf":
         raise ValueError(
             f"field {name!r} is not numbers; leave it out (convert's `drop=`), "
@@ -101,7 +101,7 @@ def numeric(name: str, values: NDArray[Any]) -> NDArray[Any]:
 
 
 def flattened(columns: Columns, keep: Collection[str] = ()) -> dict[str, NDArray[Any]]:
-    """With a field of several values a point split into NAME_0, NAME_1 and so on."""
+    """Splits each field that has several values per point into NAME_0, NAME_1 and so on."""
     pairs = []
     for name, values in columns.items():
         if values.ndim == 1 or name in keep:
@@ -119,7 +119,7 @@ def check_distinct(names: list[str]) -> None:
 
 
 def check_name(name: str) -> None:
-    """A name goes in a header, where it must not start a line, a path or a formula."""
+    """Raises for a name that could be taken for a new line, a path or a formula in a header."""
     if isinstance(name, str) and re.search("[\udc80-\udcff]", name):  # bytes that were not decoded
         raise ValueError(f"field name {name!r} is not UTF-8 text; save the file as UTF-8")
     if not (isinstance(name, str) and name.isprintable() and re.match(r"[^-+=@ /.]", name)):

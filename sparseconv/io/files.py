@@ -14,7 +14,7 @@ _SHORT_NAME = 100  # A name of this many bytes leaves room for a suffix on any f
 
 
 def real(path: Path) -> Path:
-    """With its links followed. Unlike `Path.resolve`, it does not raise for a circle of links."""
+    """Resolves symbolic links. Unlike `Path.resolve`, it does not raise for a loop of them."""
     return Path(os.path.realpath(path))
 
 
@@ -30,7 +30,7 @@ def destination(path: str | os.PathLike[str]) -> Path:
 
 
 def identity(path: Path) -> tuple[int, int] | Path:
-    """The same for every name of a file, links included, even if the file cannot be reached."""
+    """A key that is equal for all paths to one file, even if the file cannot be reached."""
     try:
         status = path.stat()
     except OSError:
@@ -91,7 +91,7 @@ def replacing(path: Path) -> Iterator[Path]:
                 os.fsync(written.fileno())
             system.replace(partial, path)
         except BaseException:
-            with suppress(OSError):  # The first error is the one to tell.
+            with suppress(OSError):  # The first error is the one to report.
                 partial.unlink()
             raise
 
@@ -106,7 +106,7 @@ def writing_all(paths: list[Path]) -> Iterator[list[BinaryIO]]:
 
 @contextmanager
 def _errors_naming(path: Path, *temporary: Path) -> Iterator[None]:
-    """The system's error names a temporary file or, for a full disk, no file. This names `path`."""
+    """Puts `path` in an OSError that names a temporary file or, for a full disk, no file."""
     try:
         yield
     except OSError as error:

@@ -15,7 +15,7 @@ from .records import read_records, unpacked
 
 _KITTI = [*fields.AXES, "intensity"]
 _NUSCENES = [*_KITTI, "ring"]  # in files named *.pcd.bin
-_WIDTHS = range(3, 12)  # the numbers a point that other data sets have
+_WIDTHS = range(3, 12)  # how many numbers a point has in other data sets
 _LABEL = np.dtype([("label", "<u2"), ("instance", "<u2")])  # the low 16 bits, then the high
 
 
@@ -101,7 +101,7 @@ def check_new_columns(columns: fields.Columns) -> None:
 
 
 def _apparent_width(path: Path, expected: int) -> int | None:
-    """The float32 numbers a point, as their values show it, or None if they leave it open.
+    """Infers from the values how many float32 numbers a point has, or None if that is unclear.
 
     In rows of the true width each column has a range of its own, such as heights or colours. In
     rows of another width each column is a mix of those, and so is much like the next.

@@ -19,7 +19,7 @@ from .reader import Editor, Reader, chunk_slices, rows_of, truncated
 from .records import PADDING, RecordReader, Records, packed, record_type, unpacked
 
 _POINTS = ("points", "xyz", "coords", "coord", "positions", "pos")
-_DEFLATE_RATIO = 1032  # at best
+_DEFLATE_RATIO = 1032  # the highest compression ratio that DEFLATE reaches
 
 
 class NpyReader(RecordReader):
@@ -59,7 +59,7 @@ class NpzReader(Reader, Editor):
 
     def __init__(self, path: Path, columns: Sequence[str] | None = None) -> None:
         super().__init__(path)
-        arrays = self._load()  # and let go, so that many files can be open at once
+        arrays = self._load()  # They are not kept, so that many files can be open at once.
         tables = [found for name in _POINTS if (found := fields.find(arrays, name))]
         tables += list(arrays) if len(arrays) == 1 else []
         axes = fields.find_all(arrays, fields.AXES)
@@ -114,7 +114,7 @@ class NpzReader(Reader, Editor):
             else:
                 arrays[name] = values
         if self._table and len(arrays) > 1 and not fields.find(_POINTS, self._table):
-            arrays["points"] = arrays.pop(self._table)  # No longer alone, it needs its name.
+            arrays["points"] = arrays.pop(self._table)  # Among others, it needs this name.
         with zipfile.ZipFile(self.path) as original:
             others = {n: original.read(n) for n in original.namelist() if not n.endswith(".npy")}
         _write_archive(stream, arrays, others)

@@ -178,7 +178,7 @@ def _fields_of(columns: fields.Columns) -> list[_Field]:
 
 
 def _entries(count: int, encoding: str) -> dict[str, str]:
-    """What follows the fields in a header, for points that form no grid."""
+    """The header entries that follow the fields, for an unorganised cloud."""
     shape = {"WIDTH": str(count), "HEIGHT": "1", "VIEWPOINT": "0 0 0 1 0 0 0"}
     return shape | {"POINTS": str(count), "DATA": encoding}
 

@@ -97,9 +97,7 @@ class PlyReader(RecordReader):
             properties = self._vertex.properties
             indices = [n for n, each in enumerate(properties) if each.length_type is None]
             names = fields.made_distinct([properties[index].name for index in indices])
-            self._indices = dict(
-                zip(names, indices, strict=True)
-            )  # of the fields that are no lists
+            self._indices = dict(zip(names, indices, strict=True))  # of the scalar properties
             dtype = np.dtype([(name, properties[n].dtype) for name, n in self._indices.items()])
             self.locate(dtype, self._vertex.count, stream.tell(), self.is_text)
             comments = (line for line in self._header if line.startswith(b"comment"))

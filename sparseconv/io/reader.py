@@ -61,7 +61,7 @@ class Editor(ABC):
 
 
 def chunk_slices(count: int) -> Iterator[slice]:
-    """The rows of each chunk."""
+    """Yields the rows of each chunk of a file that has `count` points."""
     for start in range(0, count, CHUNK_POINTS):
         yield slice(start, min(start + CHUNK_POINTS, count))
 

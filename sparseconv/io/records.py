@@ -47,7 +47,7 @@ class RecordReader(Reader, Editor):
             yield rows, read_records(self.path, self.dtype, rows, self.start)
 
     def check_rest(self, stream: BinaryIO) -> None:
-        """Of what follows the last line of points."""
+        """Raises if the rest of the stream holds more than blank space after the last point."""
         if any(line.strip(_FILLER) for line in stream):
             raise ValueError(f"it has more than the {self.count:,} points that its header counts")
 
@@ -56,7 +56,7 @@ class RecordReader(Reader, Editor):
         return {n: v[:0] for n, v in columns.items() if n not in self.empty.attributes}
 
     def write_body(self, stream: BinaryIO, columns: fields.Columns, dtype: np.dtype[Any]) -> None:
-        """As records of `dtype`, which has the file's fields and then the added ones."""
+        """Writes the points as records of `dtype`: the file's fields, then the added ones."""
         added = self.added(columns)
         names = [*unpacked(np.empty(0, self.dtype)), *added]
         indices = {name: names.index(name) for name in columns}
@@ -102,7 +102,7 @@ class RecordReader(Reader, Editor):
 
 
 def _loosely_parsed(lines: list[bytes], declared: np.dtype[np.void]) -> dict[str, NDArray[Any]]:
-    """For whole numbers that are printed as 3.0, or are not what the header says, such as nan."""
+    """Parses integer fields as floats, since some files print them as 3.0 or nan."""
     types = {name: declared[name] for name in declared.names or ()}
     whole = [name for name, dtype in types.items() if dtype.base.kind in "iu"]
     loose = [(n, ("f8", dtype.shape) if n in whole else dtype) for n, dtype in types.items()]
@@ -112,7 +112,7 @@ def _loosely_parsed(lines: list[bytes], declared: np.dtype[np.void]) -> dict[str
 
 
 def cloud_of(columns: fields.Columns) -> PointCloud:
-    """Without the padding."""
+    """The columns as a cloud, without the padding fields."""
     return from_columns({n: v for n, v in columns.items() if not n.startswith(PADDING)})
 
 
@@ -139,7 +139,7 @@ def packed(columns: fields.Columns, dtype: np.dtype[Any]) -> Records:
 
 
 def header_lines(stream: BinaryIO, last: bytes) -> list[bytes]:
-    """Up to and with the line whose first word is `last`."""
+    """Reads lines up to and including the one whose first word is `last`."""
     lines = []
     while stream.tell() < 2**20 and (line := stream.readline(2**20)):
         lines.append(line)

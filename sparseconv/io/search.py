@@ -25,7 +25,7 @@ def find_clouds(
 
     Args:
         out: the folder of outputs, which is not searched unless it is named.
-        tell: is given a line about whatever is passed over.
+        tell: is called with a line about each path that is skipped.
     """
     paths, names, others = list(paths), dict[Path, Path](), set[Path]()
     for path in paths:
@@ -45,7 +45,7 @@ def find_clouds(
     if others := others - names.keys():
         tell(f"Passing over {min(others)} and its like ({len(others)}); name any that is a cloud")
 
-    # A file with several names is taken once, and by its own name sooner than by a link's.
+    # A file with several names is taken once, under its own name in preference to a link's.
     taken: dict[Path, Path] = {}
     for file in sorted(names, key=os.path.islink):
         first = taken.setdefault(real(file), file)

@@ -1,4 +1,4 @@
-"""Coordinate systems as text: in the records of a LAS file, and in PLY and PCD comments.
+"""Coordinate reference systems (CRS), as WKT, EPSG codes, GeoTIFF keys and header comments.
 
 A system that is read here has two axes, or three if the file says what z is measured in. Parsing
 is cached, since it is slow and a survey's tiles all share one.
@@ -30,7 +30,7 @@ def from_comments(comments: Iterable[bytes]) -> Found:
 
 @lru_cache(maxsize=64)
 def from_text(text: str) -> Found:
-    """From WKT, or a code such as EPSG:2154."""
+    """Parses WKT, or a code such as EPSG:2154."""
     from_file = _parsed(text)
     return _completed(from_file.crs, None, from_file.notices)
 
@@ -49,7 +49,7 @@ def named(name: "str | int | CRS") -> "CRS":
 
 
 def to_wkt(crs: "CRS") -> str:
-    """In the first version of WKT, which LAS asks for, unless that cannot say it."""
+    """The system as WKT 1, which LAS requires, or as WKT 2 if WKT 1 cannot express it."""
     import pyproj
 
     try:
@@ -69,7 +69,7 @@ def to_comments(crs: "CRS | None") -> list[bytes]:
 
 @lru_cache(maxsize=64)
 def from_wkt_and_keys(text: str, keys: bytes, numbers: bytes, prefers_wkt: bool) -> Found:
-    """From a file that may hold both WKT and GeoTIFF keys, which may disagree."""
+    """The system of a file that may hold both WKT and GeoTIFF keys, which may disagree."""
     crs, notices = _parsed(text)
     horizontal, vertical, key_notices = geokeys.parsed(keys, numbers)
     if crs is None or len(crs.axis_info) < 2:
@@ -98,7 +98,7 @@ def _parsed(text: str) -> Found:
 
 
 def _completed(crs: "CRS | None", vertical: "CRS | None", notices: tuple[str, ...]) -> Found:
-    """With the heights' system as a third axis, if it lacks one."""
+    """Joins a horizontal and a vertical system into a compound one, if it lacks a third axis."""
     if crs and len(crs.axis_info) < 2:
         crs, vertical = None, crs
     if vertical and not crs:

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 
 def look_like_degrees(points: NDArray[np.float64]) -> bool:
-    """Whether they would be a needle if x and y were lengths, and are a landscape as angles.
+    """Whether x and y are in the range of degrees, and span far less than z does.
 
     Either of x and y may be the latitude.
     """
@@ -16,6 +16,6 @@ def look_like_degrees(points: NDArray[np.float64]) -> bool:
     low, high = np.percentile(points, [5, 95], axis=0)
     width, height = (high - low)[:2].max(), (high - low)[2]
     latitude, longitude = sorted(abs(high[:2]))
-    # Flat land makes a short needle, so a thin one need not be as long.
-    is_needle = width < min(height / 200, 1) or width < min(height / 10, 0.05)
-    return bool(longitude <= 360 and latitude <= 90 and width > 0 and is_needle)
+    # Flat land spans little in z, so a smaller ratio is enough if the width is tiny.
+    is_narrow = width < min(height / 200, 1) or width < min(height / 10, 0.05)
+    return bool(longitude <= 360 and latitude <= 90 and width > 0 and is_narrow)

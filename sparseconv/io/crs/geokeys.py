@@ -173,7 +173,7 @@ def _vertical(keys: Keys) -> "CRS | None":
 
 
 def _in_unit(crs: "CRS", unit: Json | None) -> "CRS":
-    """With its axes in that unit. It then loses its code, which stands for the old one."""
+    """Changes the unit of the axes, and removes the EPSG code, which implies the old unit."""
     from pyproj import CRS
 
     old = crs.axis_info[0].unit_conversion_factor

@@ -93,6 +93,6 @@ def _is_one_node(text: str) -> bool:
 
 
 def _depths(text: str) -> list[int]:
-    """Zero, and then how many brackets are open after each."""
+    """The nesting depth at the start of the text, and after each of its brackets."""
     brackets = re.findall(r"[][()]", _QUOTED.sub("", text))
     return list(accumulate((1 if each in "[(" else -1 for each in brackets), initial=0))

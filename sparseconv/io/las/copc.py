@@ -18,7 +18,7 @@ POINT_FORMATS = (6, 7, 8)
 _INFO, _INDEX = (b"copc", 1), (b"copc", 1000)
 RECORDS = (_INFO, _INDEX, (b"copc", 10000))  # The last is an old one, of each field's range.
 
-_INFO_LAYOUT = struct.Struct("<5dQQ2d88x")  # the cube, the index's place and size, and GPS times
+_INFO_LAYOUT = struct.Struct("<5dQQ2d88x")  # cube, hierarchy offset and size, GPS time range
 # A count of -1 marks a link to another page of entries.
 _ENTRY = np.dtype([("key", "<i4", 4), ("start", "<u8"), ("size", "<i4"), ("count", "<i4")])
 _SORTING_BYTES = 70  # for each point, beside its record
@@ -62,7 +62,7 @@ def write_unsorted(stream: BinaryIO, header: Header, batches: Iterable[Records])
 def write(
     stream: BinaryIO, header: Header, cube: Cube, keys: list[Key], nodes: Iterable[Records]
 ) -> None:
-    """Of point format 6, 7 or 8, with some points for each key. It holds one node at a time."""
+    """Writes a node of point format 6, 7 or 8 for each key, with one in memory at a time."""
     # COPC is LAS 1.4, which has no GPS time offset but that of adjusted standard time.
     if (offset := header.time_offset()) is not None and offset != ADJUSTED_TIME_OFFSET:
         nodes = (_later(records, offset - ADJUSTED_TIME_OFFSET) for records in nodes)

@@ -44,7 +44,7 @@ def repair(header: Header) -> list[str]:
 
 
 def point_format_of(header: Header) -> Any:
-    """laspy's, with the extra fields of a header that has been repaired."""
+    """laspy's point format, with the extra fields. The header must have been repaired."""
     import laspy
 
     point_format, descriptors = laspy.PointFormat(header.point_layout()[0]), _descriptors(header)
@@ -116,7 +116,7 @@ def _parsed(data: bytes) -> list[Descriptor]:
 
 
 def _store(header: Header, descriptors: list[Descriptor]) -> None:
-    """As one VLR, in the place of the first that held some."""
+    """Stores the descriptors as one VLR, in place of the first Extra Bytes VLR."""
     place = next((n for n, r in enumerate(header.vlrs) if r.kind == RECORD), len(header.vlrs))
     old = [*header.vlrs, Vlr(*RECORD, b"", b"Extra Bytes Record")][place]
     header.remove([RECORD])
@@ -138,5 +138,5 @@ def _distinct(header: Header, names: list[str]) -> list[str]:
 
 
 def _untyped(count: int) -> NDArray[np.uint8]:
-    """No rows of a field of so many bytes."""
+    """An empty column for a field of `count` undescribed bytes."""
     return np.empty((0, count) if count > 1 else 0, np.uint8)

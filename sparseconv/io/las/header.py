@@ -1,6 +1,6 @@
 """The header, VLRs and EVLRs of a LAS file, as plain bytes.
 
-laspy tidies what it understands, such as dates and class names. A faithful copy is made of these.
+laspy normalises what it parses, such as dates and class names, so it cannot make an exact copy.
 """
 
 import io
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 Kind = tuple[bytes, int]  # a record's user ID and record ID
 
-# The place and layout of the header's fields that are read or changed here.
+# The byte offset and struct format of the header's fields that are read or changed here.
 _FIELDS = {
     "encoding": (6, "<H"),
     "major_version": (24, "<B"),
@@ -28,7 +28,7 @@ _FIELDS = {
     "legacy_counts": (107, "<6I"),  # of all points, and then of those with each return number
     "scales": (131, "<3d"),
     "offsets": (155, "<3d"),
-    "bounds": (179, "<6d"),  # the most x, the least x, and so on
+    "bounds": (179, "<6d"),  # maximum x, minimum x, and so on
     "waveforms_start": (227, "<Q"),  # from LAS 1.3
     "evlr_start": (235, "<Q"),  # from LAS 1.4, as are the next two
     "evlr_count": (243, "<I"),
@@ -94,7 +94,7 @@ class Header:
         self.set("minor_version", minor)
 
     def set_counts(self, counts: Sequence[int]) -> None:
-        """From the number of points, and of those with each of the 15 return numbers."""
+        """Sets the number of points, and then the number with each of the 15 return numbers."""
         self.set("counts", *counts)
         has_legacy = self.get("minor_version") < 4 or self.get("legacy_counts")[0]
         self.set("legacy_counts", *(counts[:6] if has_legacy and counts[0] < 2**32 else [0] * 6))
@@ -132,7 +132,7 @@ class Header:
         return np.reshape(self.get("bounds"), (3, 2)).T[::-1]
 
     def coordinates(self, stored: Any) -> NDArray[np.float64]:
-        """Of stored integers [N, 3]."""
+        """Applies the scales and offsets to stored integer coordinates [N, 3]."""
         points = np.multiply(stored, self.get("scales"), dtype=np.float64)
         points += self.get("offsets")
         return points
@@ -161,7 +161,7 @@ class Header:
 
 
 def new_header(point_format: int, extra_size: int = 0) -> Header:
-    """Of a LAS 1.4 file with no points and no records."""
+    """The header of a LAS 1.4 file with no points and no VLRs."""
     import laspy
 
     laspy.LasHeader(point_format=point_format, version="1.4").write_to(stream := io.BytesIO())

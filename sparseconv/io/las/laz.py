@@ -35,13 +35,13 @@ Decode = Callable[[Any], object]  # It fills an array of bytes with the next poi
 
 
 class Chunk(NamedTuple):
-    start: int  # the place of its first point, which is stored plain
+    start: int  # the offset of its first point, which is stored uncompressed
     length: int | None  # in bytes, if the file tells
     points: int  # the most that it holds
 
 
 def chunks_in(content: memoryview, header: Header, count: int) -> tuple[list[Chunk], range]:
-    """A file's chunks, and the places where their table may end.
+    """A file's chunks, and the offsets at which the chunk table may end.
 
     All is checked here, since lazrs allocates what a file says, and aborts if it cannot.
     """
@@ -60,7 +60,7 @@ def chunks_in(content: memoryview, header: Header, count: int) -> tuple[list[Chu
         return struct.unpack_from(layout, content, at)
 
     (table,) = numbers("<q", start)
-    if table <= start:  # A writer that cannot seek puts the table's place last.
+    if table <= start:  # A writer that cannot seek puts the table's offset last.
         (table,) = numbers("<q", len(content) - 8)
     (entries,) = numbers("<4xI", table)
     if entries > (table - start) // size + 1:
@@ -86,7 +86,7 @@ def chunks_in(content: memoryview, header: Header, count: int) -> tuple[list[Chu
 def point_count(
     content: memoryview, header: Header, chunks: list[Chunk], claims: Sequence[int]
 ) -> int:
-    """What the chunks hold, given the header's count and then those that its other fields imply."""
+    """The number of points in the chunks. `claims` are the counts that the header implies."""
     filled, declared = [chunk for chunk in chunks if chunk.points], claims[0]
     room, is_confirmed = sum(chunk.points for chunk in filled), declared in claims[1:]
     if chunks and chunks[0].length is None and not declared:
@@ -101,7 +101,7 @@ def point_count(
     if is_confirmed and declared > before:
         return declared
 
-    # Nothing else tells what the last chunk holds, but the right count takes just its bytes.
+    # The last chunk stores no count, but only the right one decodes exactly its bytes.
     for count in (claim - before for claim in claims if before < claim <= room):
         if _decoded(data, header, count) and not _decoded(data[:-1], header, count):
             return before + count
@@ -156,7 +156,7 @@ def decoder(stream: BinaryIO, header: Header, chunks: list[Chunk], in_parallel: 
 
 
 class _UnderPlainHeader:
-    """A file as LASzip is shown it: with no record but its own, and no count to find fault with."""
+    """A stream that hides all VLRs but LASzip's, and the point counts, which LASzip may reject."""
 
     def __init__(self, stream: BinaryIO, header: Header) -> None:
         record = Vlr(*RECORD, _record(header))
@@ -199,7 +199,7 @@ def is_valid(
 
 
 def _encoded(record: bytes, count: int, batches: Iterable[NDArray[np.uint8]]) -> bytes:
-    """So many points, as one chunk."""
+    """Compresses `count` points as one chunk."""
     import lazrs
 
     unbroken = bytearray(record)
@@ -212,7 +212,7 @@ def _encoded(record: bytes, count: int, batches: Iterable[NDArray[np.uint8]]) ->
 
 
 def _record(header: Header) -> bytes:
-    """The file's own, once it is seen to suit the points."""
+    """The file's LASzip VLR, checked against its point format."""
     if not (record := header.find(RECORD)):
         raise ValueError("its points are compressed, but it has no record that says how")
     own, usual = ([item[:2] for item in _items(r)] for r in (record, _usual_record(header)))

@@ -38,7 +38,7 @@ def write(
     header.remove([laz.RECORD])
     header.vlrs.append(Vlr(*laz.RECORD, compression.record_data(), b"http://laszip.org"))
     header.set("point_format", point_format | COMPRESSED)
-    stream.write(header.start() + bytes(8))  # The place of the chunk table will go there.
+    stream.write(header.start() + bytes(8))  # The chunk table's offset will go there.
 
     chunks, at = [], stream.tell()
     for records in batches if chunk_each else _regrouped(batches, compression.chunk_size()):

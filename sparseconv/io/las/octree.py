@@ -12,7 +12,7 @@ _DEEPEST = 30  # Keys are int32, and no depth would part copies of one point.
 
 
 class Key(NamedTuple):
-    """A cube's depth, and its place among the cubes of that depth."""
+    """A cube's depth, and its position among the cubes of that depth."""
 
     depth: int
     x: int
@@ -31,7 +31,7 @@ class Cube(NamedTuple):
 
 
 def cube_around(points: NDArray[np.float64]) -> Cube:
-    """From their lowest corner, since some readers take the root from the header's bounds."""
+    """A cube that starts at the points' lowest corner, as some readers assume from the bounds."""
     low, high = (points.min(0), points.max(0)) if len(points) else np.zeros((2, 3))
     half_side = float((high - low).max() / 2) or 1.0
     x, y, z = low + half_side

@@ -1,4 +1,4 @@
-"""Taking a LAS file apart. A faulty header field gives way to what the file itself shows."""
+"""Parsing the header, VLRs and EVLRs of a LAS file. Wrong fields are corrected from its content."""
 
 import mmap
 from collections.abc import Iterable
@@ -57,7 +57,7 @@ def read_contents(path: Path) -> Contents:
 
 
 def _header(content: memoryview) -> Header:
-    """With a size and a version that agree, and a date that exists."""
+    """Parses the public header block, and corrects a wrong size, version or date."""
     if bytes(content[:4]) != b"LASF":
         raise ValueError("it does not start with the signature LASF")
     if len(content) < HEADER_SIZES[0]:
@@ -97,7 +97,7 @@ def _claimed_counts(header: Header) -> list[int]:
 
 
 def _read_vlrs(content: memoryview, header: Header, point_count: int) -> list[str]:
-    """Puts them in `header`, and returns the notices."""
+    """Puts the VLRs in `header`, and returns the notices."""
     first, count, start = len(header.block), header.get("vlr_count"), header.get("points_start")
     notices, whole = [], Region(content, VLR_HEAD)
     # If plain points fill the file exactly from the end of the VLRs, that is where they start.
@@ -121,10 +121,10 @@ def _read_vlrs(content: memoryview, header: Header, point_count: int) -> list[st
 
 
 def _read_evlrs(content: memoryview, header: Header, ends: Iterable[int]) -> tuple[int, list[str]]:
-    """Puts them in `header`, and returns where they start and the notices.
+    """Puts the EVLRs in `header`, and returns where they start and the notices.
 
     Args:
-        ends: the places where the points may end.
+        ends: the offsets at which the points may end.
     """
     region, count, ends = Region(content, EVLR_HEAD), header.get("evlr_count"), list(ends)
     lowest, declared = min(ends), header.get("evlr_start")
@@ -163,11 +163,11 @@ def _repair_notice(things: str, found: int, counted: int) -> str:
 
 
 def _plain_count(content: memoryview, header: Header, claims: list[int], is_whole: bool) -> int:
-    """Of uncompressed points.
+    """The number of points in an uncompressed file.
 
     Args:
         content: the file up to its EVLRs.
-        is_whole: whether there are some, which shows that no point was cut off.
+        is_whole: whether it has EVLRs, which shows that no point was cut off.
     """
     start, size, declared = header.get("points_start"), header.get("point_size"), claims[0]
     room, rest = divmod(len(content) - start, size)
@@ -188,7 +188,7 @@ def _plain_count(content: memoryview, header: Header, claims: list[int], is_whol
 
 
 def is_near(points: NDArray[np.float64], header: Header) -> bool:
-    """Whether points lie anywhere near the header's bounds, as bytes that are no points do not."""
+    """Whether the points lie near the header's bounds. Other bytes decode as far-off points."""
     low, high = header.bounds()
     with np.errstate(invalid="ignore", over="ignore"):
         slack = 100 * (high - low).max() + 1000

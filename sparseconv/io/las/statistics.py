@@ -1,4 +1,4 @@
-"""What a LAS header says of its points as a whole, gathered while they are written."""
+"""The point counts, bounds and GPS time range of a LAS header, gathered during writing."""
 
 from collections.abc import Iterable, Iterator
 
@@ -17,7 +17,7 @@ class Statistics:
         self._times: list[float] = []
 
     def counting(self, batches: Iterable[Records]) -> Iterator[Records]:
-        """Passes on the batches that are not empty."""
+        """Yields the batches that are not empty, and adds each to the statistics."""
         mask = 0x0F if self._header.point_layout()[0] > 5 else 0x07
         for records in filter(len, batches):
             self._by_return += np.bincount(records["bit_fields"] & mask, minlength=16)
@@ -32,7 +32,7 @@ class Statistics:
         return min(times, default=0), max(times, default=0)
 
     def store(self, steps: int) -> None:
-        """Puts them in the header, whose bounds are left if they are right to so many steps."""
+        """Updates the header. Its bounds are kept if they are right to `steps` times the scale."""
         header = self._header
         header.set_counts([self._by_return.sum(), *self._by_return[1:]])
         header.set("time_range", *self.time_range()[::-1])

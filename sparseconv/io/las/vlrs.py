@@ -38,13 +38,13 @@ class Region(NamedTuple):
         return self.has_room(at) and self.declared_end(at) <= len(self.content)
 
     def looks_like_record(self, at: int) -> bool:
-        """Whether one starts here by its own evidence, and not the header's word."""
+        """Whether the bytes here look like the start of a record, whatever the header says."""
         if not self.has_room(at) or not _USER.fullmatch(self.content, at, at + _USER_END):
             return False
         return self.fits(at) or bool(_KNOWN.match(self.content, at))
 
     def records(self, at: int, count: int, waveforms_at: int | None = None) -> FoundVlrs:
-        """Those from `at` on, of which the header counts `count`."""
+        """Reads the records from offset `at` on, of which the header counts `count`."""
         records: dict[int, Vlr] = {}
         size, is_repaired = len(self.content), False
 

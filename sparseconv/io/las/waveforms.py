@@ -7,7 +7,7 @@ _SUFFIXES = (".wdp", ".WDP", ".wdz", ".WDZ")  # The last two are compressed by L
 
 
 def file_beside(path: Path) -> Path | None:
-    """For a link, it may be beside the file that the link leads to."""
+    """Finds the waveform file beside a LAS file or, for a link, beside the link's target."""
     places = (las.with_suffix(suffix) for las in (path, path.resolve()) for suffix in _SUFFIXES)
     return next(filter(Path.is_file, places), None)
 

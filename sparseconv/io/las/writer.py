@@ -1,4 +1,4 @@
-"""A cloud as a new LAS file, by that format's conventions."""
+"""Writing a cloud as a new LAS, LAZ or COPC file."""
 
 from typing import Any, BinaryIO
 
@@ -65,7 +65,7 @@ def _describe_times(header: Header, times: NDArray[Any], offset: int | None) -> 
 
 
 def _conventional(columns: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-    """With what other tools expect to find in the standard fields."""
+    """Fills the standard colour, class and scan angle fields, where other tools look for them."""
     columns = colours.in_sixteen_bits(columns)
     labels = [columns[name] for name in fields.label_fields(columns) if columns[name].ndim == 1]
     if labels and not fields.find(columns, "classification") and fields.holds("u1", labels[0]):

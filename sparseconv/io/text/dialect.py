@@ -70,9 +70,8 @@ def sniff(lines: list[str], is_pts: bool, given: list[str] | None) -> Dialect:
     else:
         names = from_header(own, filled.keys(), _axes(own))
     names = (names + [""] * width)[:width]
-    return Dialect(
-        delimiter, _decimal(sample, names, delimiter), names, _axes(names), header, start
-    )
+    decimal = _decimal(sample, names, delimiter)
+    return Dialect(delimiter, decimal, names, _axes(names), header, start)
 
 
 def header_cells(line: str, usual: str) -> tuple[str, list[str]]:

@@ -94,7 +94,7 @@ class ColumnType:
 
 
 def escaped(texts: list[str]) -> list[str]:
-    """Cells of text, with an apostrophe before each that would not be read back as it is.
+    """Puts an apostrophe before each cell of text that would not be read back unchanged.
 
     Those are formulas, which a spreadsheet would run, and numbers that have few words among them.
     """

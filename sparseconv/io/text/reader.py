@@ -111,10 +111,8 @@ class TextReader(reader.Reader, reader.Editor):
                 continue
             is_open = line.count('"') % 2
             if COMMENT.match(line):  # It may instead be a point whose ID is like #12.
-                is_row = len(split(line, dialect.delimiter)) >= (
-                    4 if is_open else len(dialect.names)
-                )
-                if dialect.names[0] in dialect.axes or not is_row:
+                least = 4 if is_open else len(dialect.names)
+                if dialect.names[0] in dialect.axes or len(split(line, dialect.delimiter)) < least:
                     continue
             if is_open:
                 lines[number] = completed(line, number, chain(block, later), dialect.delimiter)
@@ -148,9 +146,8 @@ class TextReader(reader.Reader, reader.Editor):
         replaced = [name for name in columns if name in dialect.names]
         added = [name for name in columns if name not in dialect.names]
         indices = [dialect.names.index(name) for name in replaced]
-        rows = formatted(
-            {n: columns[n] for n in replaced + added}, dialect.delimiter, dialect.decimal
-        )
+        ordered = {name: columns[name] for name in replaced + added}
+        rows = formatted(ordered, dialect.delimiter, dialect.decimal)
         stream.write(_BOM.encode() if self._has_bom else b"")
         for lines, points in self._blocks():
             for number, line in lines.items():
@@ -161,11 +158,8 @@ class TextReader(reader.Reader, reader.Editor):
                 if added and number == dialect.header:
                     body = _longer_header(body, dialect.delimiter, len(dialect.names), added)
                 elif added and number == dialect.start and dialect.header is None:
-                    body = (
-                        header_line(dialect.names + added, dialect.delimiter)
-                        + (ending or "\n")
-                        + body
-                    )
+                    names = header_line(dialect.names + added, dialect.delimiter)
+                    body = names + (ending or "\n") + body
                 stream.write((body + ending).encode(**ENCODING))
 
 
