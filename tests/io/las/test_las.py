@@ -25,7 +25,7 @@ def las_survey(path, point_format):
     las.x, las.y, las.z = survey().points.T
     las.height, las.withheld = survey().points[:, 2], np.arange(COUNT) % 2
     if point_format >= 6:
-        las.evlrs = VLRList([laspy.VLR("survey", 8, "a late record", b"kept too")])
+        las.evlrs = VLRList([laspy.VLR("survey", 8, "an EVLR", b"kept too")])
     las.write(path)
     path.write_bytes(path.read_bytes().replace(b"OTHER\0", b"G\xe9o\0\0\0"))
     return path
