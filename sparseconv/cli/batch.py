@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import distributed
 
 from ..io.files import exists, identity, real
-from ..io.formats import SUFFIXES
+from ..io.formats import is_cloud, is_label_file
 from ..io.search import find_clouds
 from ..io.source import open_cloud
 from . import console
@@ -49,7 +49,7 @@ class Batch:
         out: a folder or, for one input, a file.
         target_name: gives the name of a source's target in such a folder.
         columns: the names that the user gave for the sources' columns.
-        other_suffixes: those that make `out` a file, besides the suffixes of clouds.
+        writes_labels: whether `out` may also be a file of labels without points.
     """
 
     def __init__(
@@ -60,9 +60,10 @@ class Batch:
         recursive: bool,
         overwrite: bool,
         columns: Sequence[str] | None,
-        other_suffixes: Iterable[str] = (),
+        writes_labels: bool = False,
     ) -> None:
-        self.is_one_file = out.suffix.lower() in (*SUFFIXES, *other_suffixes) and not out.is_dir()
+        names_a_file = is_cloud(out) or (writes_labels and is_label_file(out))
+        self.is_one_file = names_a_file and not out.is_dir()
         if self.is_one_file and (len(inputs) > 1 or inputs[0].is_dir()):
             raise ValueError(f"--out {out} must be a folder, since the input is not one file")
         names = console.clouds_in(inputs, recursive, None if self.is_one_file else out)
@@ -114,7 +115,7 @@ class Batch:
         target = self.targets[source]
         if self._overwrite or not exists(target) or identity(target) == identity(source):
             return False
-        if not self.is_protected(target) or target.suffix.lower() == ".label":
+        if not self.is_protected(target) or is_label_file(target):
             return True
         # Among the inputs, a file of that name may be another cloud and no output at all.
         if source not in self._are_copies:

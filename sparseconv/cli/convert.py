@@ -5,10 +5,9 @@ from functools import cache
 from pathlib import Path
 
 from ..io import convert as conversion
-from ..io import kitti
 from ..io.crs import named
 from ..io.files import exists, identity
-from ..io.formats import WRITTEN_SUFFIXES, suffix_of, writer_of
+from ..io.formats import WRITTEN_SUFFIXES, label_paths, suffix_of, writer_of
 from ..io.source import open_cloud
 from . import console, flags
 from .batch import Batch, ending_together
@@ -57,7 +56,8 @@ def convert(
         if suffix not in ("", suffix_of(out)):
             raise ValueError(f"--to {to} and --out {out} name different formats")
     sources = list(batch.targets)
-    batch.originals.update(identity(file) for source in sources for file in _labels_read(source))
+    labels = (file for source in sources for file in label_paths(source) if exists(file))
+    batch.originals.update(map(identity, labels))  # A KITTI scan's labels are an input too.
 
     @cache
     def brightest() -> float:
@@ -67,9 +67,8 @@ def convert(
     def write(source: Path, target: Path) -> None:
         if not batch.is_one_file and identity(target) == identity(source):
             return console.say(f"Skipping {source}: {target} is that file")
-        batch.check_replaceable(target, source)
-        if suffix_of(target) == ".bin":
-            batch.check_replaceable(target.with_suffix(".label"), source)
+        for written in target, *label_paths(target)[:1]:
+            batch.check_replaceable(written, source)
         batch.check_unique(source)
         file = open_cloud(source, columns)
         for notice in file.notices:
@@ -82,9 +81,3 @@ def convert(
     # If --out names one file and that exists, it is an error and not a finished output.
     batch.run(write, batch.share if batch.is_one_file else batch.pending())
     return batch.finish("converted")
-
-
-def _labels_read(source: Path) -> list[Path]:
-    """A KITTI scan's labels are an input too."""
-    labels = kitti.label_paths(source) if suffix_of(source) == ".bin" else ()
-    return [file for file in labels if exists(file)]

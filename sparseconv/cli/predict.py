@@ -53,7 +53,9 @@ def predict(
     """Returns how many files failed. One that fails does not stop the others."""
     segmenter = load(model).to(console.chosen_device(device))
     mapping = CodeMapping(segmenter, options := PredictOptions(**given))
-    batch = Batch(inputs, out, output_name, recursive, overwrite, options.columns, [".label"])
+    batch = Batch(
+        inputs, out, output_name, recursive, overwrite, options.columns, writes_labels=True
+    )
     if out.suffix and not (
         len(inputs) > 1 or inputs[0].is_dir() or batch.is_one_file or out.is_dir()
     ):

@@ -29,7 +29,7 @@ class Format:
 
     # Reading
     takes_columns: bool = False  # The reader takes `columns`, since the file may name none.
-    label_paths: Callable[[Path], Sequence[Path]] = lambda path: ()  # The first one is written.
+    label_paths: Callable[[Path], Sequence[Path]] = lambda path: ()  # files of its labels
 
     # Writing
     container: Container | None = None  # It is set for the formats that hold LAS point records.
@@ -166,6 +166,11 @@ def is_cloud(path: Path) -> bool:
 def is_label_file(path: Path) -> bool:
     """Whether its suffix is that of a file of class codes without points."""
     return suffix_of(path) == _LABELS.suffix
+
+
+def label_paths(path: Path) -> Sequence[Path]:
+    """The separate files that may hold its labels. Writing it replaces the first of them."""
+    return format_of(path).label_paths(path) if is_cloud(path) else ()
 
 
 def format_of(path: Path) -> Format:

@@ -12,7 +12,7 @@ from . import colours, fields, kitti
 from .cloud import PointCloud, checked
 from .errors import explained
 from .files import writing_all
-from .formats import format_of, writer_of
+from .formats import format_of, label_paths, writer_of
 
 
 def write(path: str | os.PathLike[str], cloud: PointCloud, *, overwrite: bool = False) -> None:
@@ -25,14 +25,13 @@ def write_in_job(
 ) -> None:
     """Writes one of several files. `brightest` finds the highest colour value in them all."""
     writer_of(path)
-    format = format_of(path)
-    labels = format.label_paths(path)[:1]
+    labels = label_paths(path)[:1]
     for target in path, *labels:
         if target.exists() and not overwrite:
             raise FileExistsError(f"{target} already exists; pass overwrite=True to replace it")
     with explained(f"cannot write {path}", ValueError):
         cloud = checked(cloud)
-        if format.colour_type is np.uint8:
+        if format_of(path).colour_type is np.uint8:
             cloud = replace(cloud, attributes=colours.narrowed(cloud.attributes, brightest))
         beside = labels if labels and kitti.has_labels(cloud) else ()
         with writing_all([path, *beside]) as (stream, *others):

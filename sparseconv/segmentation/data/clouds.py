@@ -86,7 +86,7 @@ class CloudReader:
         self.packed = colours.packed_field(whole.attributes)  # the field of three colours, if any
         if self.packed:
             self.fields += [name for name in fields.COLOURS if not fields.find(self.fields, name)]
-        self.is_las = self.name.lower().endswith((".las", ".laz"))
+        self.is_las = self.source is not None and self.source.format.is_las
         given = self._reading.crs
         self._crs = whole.crs if given is None else units.parse_crs(given)
         self._recorded = units.frame_of(self._crs, self._reading.units)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ...io import PointCloud, fields
 from ...io.errors import explained
 from ...io.files import destination, identity, real
-from ...io.kitti import label_paths
+from ...io.formats import is_label_file, label_paths
 from ...io.source import open_cloud
 from ...notices import notice, notice_once_each
 from ..classes import NOISE, UNLABELLED
@@ -123,8 +123,7 @@ class Job:
         self._mapping, options = mapping, mapping.options
         if identity(target) == identity(source):
             raise ValueError(f"{target} is the input itself; give the output another name")
-        is_kitti = source.suffix.lower() == ".bin"
-        if is_kitti and real(target) in map(real, label_paths(source)):
+        if real(target) in map(real, label_paths(source)):
             raise ValueError(
                 f"{target} would be read as the true labels of {source}; write elsewhere"
             )
@@ -147,7 +146,7 @@ class Job:
         present = self.file.empty.attributes.get(self.field)
         has_codes = present is not None and present.dtype.kind in "iuf"
         has_codes &= bool(fields.label_fields([self.field]))
-        is_separate = target.suffix.lower() == ".label"
+        is_separate = is_label_file(target)
         self._keeps_unknown = has_codes and not is_separate and not options.replace_unknown
         self.unknown = Counter[int]()  # the points that keep an unknown code, by that code
 
