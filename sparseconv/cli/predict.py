@@ -71,7 +71,7 @@ def predict(
 
     # Every file is checked before the first is labelled.
     if jobs := batch.run(prepare, batch.pending()):
-        notice_once_each(remark for job in jobs.values() for remark in job.columns.remarks())
+        notice_once_each(remark for job in jobs.values() for remark in job.reader.remarks())
         _label(segmenter, mapping, batch, jobs, neighbours)
     return batch.finish("labelled")
 
@@ -133,7 +133,7 @@ def _opened(
     """Those that can be read. The others fail in the process whose share they are in."""
     for source in sources:
         try:
-            cloud = jobs[source].columns if source in jobs else open_for(model, source, options)
+            cloud = jobs[source].reader if source in jobs else open_for(model, source, options)
         except FILE_ERRORS as error:
             notice_no_buffer(error)
         else:

@@ -256,7 +256,7 @@ def _score(run: Training, out: Path) -> None:
         usual = sum(statistics.sizes) / len(statistics.sizes)
         used = [at for at in statistics.labelled if at not in statistics.skipped]
         chosen = used[: int(_SCORED_POINTS / usual) or 1]
-        clouds = successes(lambda at: statistics.columns(at, model.attributes), chosen, not_scored)
+        clouds = successes(lambda at: statistics.reader(at, model.attributes), chosen, not_scored)
     with console.reporting("Scoring") as report:
         scores = scored(
             model, clouds, PredictOptions(), report, any_of=run.settings.any_of, on_error=not_scored

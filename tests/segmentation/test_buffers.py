@@ -286,7 +286,7 @@ def test_dark_tiles_have_the_colour_depth_of_their_survey_and_of_no_other():
     clouds = [tile(at, 30 * at, red) for at, red in enumerate(reds)]
     clouds += [tile(5, 150, 200, np.uint8), tile(6, 1000, 200)]
     statistics = DatasetStatistics(clouds, segmentation.Settings(voxel_size=0.5), ["red"])
-    in_training = [statistics.columns(at, ["red"]) for at in range(len(clouds))]
+    in_training = [statistics.reader(at, ["red"]) for at in range(len(clouds))]
     clouds = [CloudReader(cloud, ["red"], reading=ReadOptions(is_metric=True)) for cloud in clouds]
     with closing(
         Neighbours(Tiling(voxel_size=0.5, buffer=12), clouds, range(len(clouds)))

@@ -1,4 +1,4 @@
-"""The columns that a model needs, read from a file or a cloud in bounded memory."""
+"""The fields that a model needs, read as records from a file or a cloud in bounded memory."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -242,11 +242,11 @@ def among(codes: NDArray[Any], wanted: Sequence[int]) -> NDArray[np.bool_]:
     return np.isin(codes, np.array(wanted, np.int64), kind="sort")
 
 
-def random_part(columns: CloudReader, limit: int, block: float, seed: Sequence[int]) -> Records:
+def random_part(reader: CloudReader, limit: int, block: float, seed: Sequence[int]) -> Records:
     """All the records or, past `limit`, those in a random choice of square blocks. One pass."""
     salt = np.random.default_rng(seed).uniform(1, 1000, 2)
-    kept, ranks = np.empty(0, columns.dtype), np.empty(0)
-    for records in columns.chunks():
+    kept, ranks = np.empty(0, reader.dtype), np.empty(0)
+    for records in reader.chunks():
         position = records["points"][:, :2] / block
         # A block's rank is a hash. The block that is cut short loses a strip, not its density.
         blocks = np.floor(position)

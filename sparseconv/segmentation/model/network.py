@@ -99,6 +99,7 @@ class Segmenter(torch.nn.Module):
         """Some of a cloud's points, in voxels, and their features.
 
         Args:
+            columns: the reader that `records` came from.
             floor: the points of the minimum-z raster, for a model with far context.
         """
         in_voxels = tiling_of(self).in_voxels
@@ -130,9 +131,9 @@ class Segmenter(torch.nn.Module):
         black = -2 if self.spec.centred_inputs else 0
         features[:, : self.scaled].sub_(black).mul_(gains).add_(black)
 
-    def _scaled(self, at: int, values: Tensor, columns: CloudReader, near: Surroundings) -> Tensor:
+    def _scaled(self, at: int, values: Tensor, reader: CloudReader, near: Surroundings) -> Tensor:
         """One attribute as a feature. If centred, it is -2 at its low values and 1 at high ones."""
-        name, sample = self.attributes[at], columns.sample["values"][:, at]
+        name, sample = self.attributes[at], reader.sample["values"][:, at]
         if not self.spec.centred_inputs:
             return (values / max(float(np.percentile(sample, 90)), 1.0)).clamp(max=2) * 2
         if not self.spec.is_metric:

@@ -78,10 +78,10 @@ def predict_file(
     job = Job(model, Path(source), target, mapping)
     paths = [path for path in map(Path, neighbours) if identity(path) != identity(Path(source))]
     others = [open_for(model, path, options) for path in paths]
-    notice_once_each(job.columns.remarks())
+    notice_once_each(job.reader.remarks())
     target.parent.mkdir(parents=True, exist_ok=True)
     predictor = predictor_for(model, mapping, target.parent)
-    clouds = [job.columns, *others]
+    clouds = [job.reader, *others]
     survey = Neighbours(tiling_of(model), clouds, [0], target.parent, options.one_survey)
     with closing(survey):
         count = job.run(predictor, survey.buffer_of(0), report)
@@ -127,9 +127,9 @@ class Job:
             raise ValueError(
                 f"{target} would be read as the true labels of {source}; write elsewhere"
             )
-        self.columns = open_for(model, source, options)
-        assert self.columns.source is not None
-        self.file, self.target, self._options = self.columns.source, target, options
+        self.reader = open_for(model, source, options)
+        assert self.reader.source is not None
+        self.file, self.target, self._options = self.reader.source, target, options
         self.field = self.file.label_field(options.label_field)
         self.height = HEIGHT if options.height_above_ground else None
         self.marked = dict.fromkeys(NOISE, 0)  # the points found to be noise, by its code
@@ -156,7 +156,7 @@ class Job:
             results = self._results(predictor, buffer, report)
             report("writing", 0, None)
             self.file.rewrite(self.target, results)
-        return self.columns.rows
+        return self.reader.rows
 
     def _results(
         self, predictor: Predictor, buffer: Iterable[Records], report: Report
@@ -167,13 +167,13 @@ class Job:
         self._dtype = self._mapping.codes.dtype  # It widens if a code that is kept needs that.
         with closing(ScratchFile(_KEPT, self.target.parent)) as kept:
             for part in predictor.label(
-                self.columns, buffer, report, partial(self._note_kept, kept)
+                self.reader, buffer, report, partial(self._note_kept, kept)
             ):
                 results, rows = results or self._blank_results(), part.records["row"]
                 results[self.field][rows] = self._mapping.codes_of(part)
                 if self.height:
                     heights = self._mapping.heights_of(part)
-                    results[self.height][rows] = heights / self.columns.frame.up
+                    results[self.height][rows] = heights / self.reader.frame.up
                     groundless += int(np.isnan(heights).sum())
                 if self.probability:
                     results[self.probability][rows] = part.probabilities
@@ -224,7 +224,7 @@ class Job:
         if stays.any():
             entries = np.empty(stays.sum(), _KEPT)
             entries["row"], entries["code"] = (
-                self.columns.rows + np.flatnonzero(stays),
+                self.reader.rows + np.flatnonzero(stays),
                 codes[stays],
             )
             kept.append(entries)
@@ -234,7 +234,7 @@ class Job:
     def _blank_results(self) -> dict[str, NDArray[Any]]:
         types = {self.field: self._dtype}
         types |= {name: np.dtype("f4") for name in (self.probability, self.height) if name}
-        rows, folder = self.columns.rows, self.target.parent
+        rows, folder = self.reader.rows, self.target.parent
         results = {name: zeros_on_disk(rows, dtype, folder) for name, dtype in types.items()}
         if self.height:
             results[self.height][:] = np.nan  # Hidden points have none.

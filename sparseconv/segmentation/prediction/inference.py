@@ -69,39 +69,39 @@ class Predictor:
 
     def label(
         self,
-        columns: CloudReader,
+        reader: CloudReader,
         buffer: Iterable[Records] = (),
         report: Report = no_report,
         watcher: Watcher | None = None,
     ) -> Iterator[Prediction]:
         """Reads a cloud, and labels each of its records once, with `buffer` as more context."""
-        with self._tiling.tiles(columns, self._folder) as tiles:
+        with self._tiling.tiles(reader, self._folder) as tiles:
             done = 0
-            for records in columns.chunks(watcher):
+            for records in reader.chunks(watcher):
                 tiles.add(records)
-                report("reading", columns.rows, None)
+                report("reading", reader.rows, None)
             for records in buffer if tiles.count else ():
                 tiles.add(records, own=False)
             if self._model.spec.is_metric and tiles.count:
-                _notice_domain_shift(self._model, columns, tiles.density())
-            for labelled in self._labelled(columns, tiles):
+                _notice_domain_shift(self._model, reader, tiles.density())
+            for labelled in self._labelled(reader, tiles):
                 yield labelled
                 done += len(labelled.records)
                 report("labelling", done, tiles.count)
-        columns.drop_sample()
+        reader.drop_sample()
 
-    def label_part(self, columns: CloudReader, records: Records) -> Iterator[Prediction]:
+    def label_part(self, reader: CloudReader, records: Records) -> Iterator[Prediction]:
         """For records that were read before."""
-        with self._tiling.tiles(columns, self._folder) as tiles:
+        with self._tiling.tiles(reader, self._folder) as tiles:
             tiles.add(records)
-            yield from self._labelled(columns, tiles)
+            yield from self._labelled(reader, tiles)
 
-    def _labelled(self, columns: CloudReader, tiles: Tiles) -> Iterator[Prediction]:
+    def _labelled(self, reader: CloudReader, tiles: Tiles) -> Iterator[Prediction]:
         for tile in tiles:
             # The buffer's ground counts for heights, so then that is labelled too.
             rows = np.arange(len(tile.records)) if self._is_ground else tile.wanted
-            labels, probabilities, noise = self._results(columns, tile, rows)
-            levels = self._ground_levels(columns, tile.records, labels)
+            labels, probabilities, noise = self._results(reader, tile, rows)
+            levels = self._ground_levels(reader, tile.records, labels)
             for records, index in tile.members:
                 index = tile.wanted[index] if self._is_ground else index
                 heights = None if levels is None else records["points"][:, 2] - levels[index]
@@ -110,28 +110,28 @@ class Predictor:
                 )
 
     def _ground_levels(
-        self, columns: CloudReader, records: Records, labels: NDArray[np.int64]
+        self, reader: CloudReader, records: Records, labels: NDArray[np.int64]
     ) -> NDArray[np.float64] | None:
         if self._is_ground is None:
             return None
         is_ground = torch.from_numpy(self._is_ground(records, labels))
-        heights = heights_over_ground(self._tiling.in_voxels(columns, records), is_ground)
+        heights = heights_over_ground(self._tiling.in_voxels(reader, records), is_ground)
         return records["points"][:, 2] - heights * self._model.voxel_size
 
     def _results(
-        self, columns: CloudReader, tile: Tile, rows: NDArray[np.int64]
+        self, reader: CloudReader, tile: Tile, rows: NDArray[np.int64]
     ) -> tuple[NDArray[np.int64], NDArray[np.float32], NDArray[np.uint8]]:
         """The label, the probability and the noise code of these rows of its records."""
         records = tile.records
         noise = np.zeros(len(rows), np.uint8)
         if self._mark_noise:  # The model does not see what is marked.
-            marks = noise_among(self._tiling.in_voxels(columns, records))
+            marks = noise_among(self._tiling.in_voxels(reader, records))
             noise, is_clean = marks[rows], marks == 0
             records = take(records, np.flatnonzero(is_clean))
             rows = (is_clean.cumsum() - 1)[rows[noise == 0]]
         labels, probabilities = np.full(len(noise), UNLABELLED), np.zeros(len(noise), np.float32)
         if len(rows):
-            best = self._probabilities(columns, records, tile.minimum_z, rows).max(0)
+            best = self._probabilities(reader, records, tile.minimum_z, rows).max(0)
             labels[noise == 0] = best.indices.cpu().numpy()
             probabilities[noise == 0] = best.values.cpu().numpy()
         return labels, probabilities, noise
@@ -139,7 +139,7 @@ class Predictor:
     @torch.inference_mode()
     def _probabilities(
         self,
-        columns: CloudReader,
+        reader: CloudReader,
         records: Records,
         minimum_z: Records | None,
         rows: NDArray[np.int64],
@@ -147,7 +147,7 @@ class Predictor:
         """[classes, rows], averaged over rotations of the cloud as test-time augmentation."""
         model, votes = self._model, self._votes
         device = next(model.parameters()).device
-        points, features = (part.to(device) for part in model.describe(columns, records, minimum_z))
+        points, features = (part.to(device) for part in model.describe(reader, records, minimum_z))
         wanted, total = torch.from_numpy(rows).to(device), torch.zeros((), device=device)
         for vote in range(votes):
             turned = points
@@ -156,29 +156,29 @@ class Predictor:
                 turned += 16 * vote / (votes + 0.5)
             turned = turned - turned[0].div(_PERIOD).round() * _PERIOD  # so that sites fit int32
             blocks = scores_at(model, turned, features, wanted)
-            total = total + torch.cat([_softmax(scores, columns) for scores in blocks], 1)
+            total = total + torch.cat([_softmax(scores, reader) for scores in blocks], 1)
         return total / votes
 
 
-def _softmax(scores: torch.Tensor, columns: CloudReader) -> torch.Tensor:
+def _softmax(scores: torch.Tensor, reader: CloudReader) -> torch.Tensor:
     """[classes, rows], from scores [rows, classes]."""
     if not scores.sum().isfinite():
         raise ValueError(
-            f"{columns.name}: the model gives scores that are not finite, so its weights are "
+            f"{reader.name}: the model gives scores that are not finite, so its weights are "
             "damaged or its training diverged"
         )
     return scores.T.contiguous().softmax(0)
 
 
-def _notice_domain_shift(model: Segmenter, columns: CloudReader, density: float | None) -> None:
+def _notice_domain_shift(model: Segmenter, reader: CloudReader, density: float | None) -> None:
     low, high = model.density or (0, math.inf)
     if density is not None and not low / _FAMILIAR <= density <= high * _FAMILIAR:
         notice(
-            f"{columns.name}: it has {density:.3g} points a square metre, and the model learnt "
+            f"{reader.name}: it has {density:.3g} points a square metre, and the model learnt "
             f"from {low:g} to {high:g}, so its labels may be poor; check them, and the unit"
         )
     for name, values in zip(
-        model.attributes[: model.scaled], columns.sample["values"].T, strict=False
+        model.attributes[: model.scaled], reader.sample["values"].T, strict=False
     ):
         values = values[:: len(values) // 4096 + 1]
         usual = float(np.median(values[np.isfinite(values)])) if np.isfinite(values).any() else 0
@@ -187,5 +187,5 @@ def _notice_domain_shift(model: Segmenter, columns: CloudReader, density: float 
         if not low - slack <= usual <= high + slack:
             learnt = f"{low:.4g} to {high:.4g}" if name in model.ranges else "positive values"
             notice(
-                f"{columns.name}: its {name} is about {usual:.4g}; the model learnt from {learnt}"
+                f"{reader.name}: its {name} is about {usual:.4g}; the model learnt from {learnt}"
             )

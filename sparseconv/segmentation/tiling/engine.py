@@ -31,14 +31,14 @@ class Tiling:
     far_buffer: float = 0
     on_world_grid: bool = True
 
-    def in_voxels(self, columns: CloudReader, records: Records) -> Tensor:
+    def in_voxels(self, reader: CloudReader, records: Records) -> Tensor:
         """Some of a cloud's points, on its grid."""
-        origin = ORIGIN if self.on_world_grid else torch.from_numpy(columns.corner)
+        origin = ORIGIN if self.on_world_grid else torch.from_numpy(reader.corner)
         return (torch.from_numpy(records["points"]).contiguous() - origin).div_(self.voxel_size)
 
     @contextmanager
-    def tiles(self, columns: CloudReader, folder: Path | None) -> Iterator[Tiles]:
+    def tiles(self, reader: CloudReader, folder: Path | None) -> Iterator[Tiles]:
         """Empty tiles for a cloud's records, which are kept on the disk of `folder`."""
-        with closing(ScratchFile(columns.dtype, folder)) as scratch:
-            in_voxels = partial(self.in_voxels, columns)
+        with closing(ScratchFile(reader.dtype, folder)) as scratch:
+            in_voxels = partial(self.in_voxels, reader)
             yield Tiles(scratch, self.buffer, in_voxels, self.on_world_grid, self.far_buffer)

@@ -133,19 +133,19 @@ class Crops:
         parts = (scene.part for (cloud, _), scene in self._held.items() if cloud == index)
         part = next((part for part in parts if part.is_whole), None)
         if part is None:
-            columns = self._statistics.columns(index, self._model.attributes)
-            part = Part(self._model, columns, self._labels, self._limit, [*self._seed, 2, visit])
+            reader = self._statistics.reader(index, self._model.attributes)
+            part = Part(self._model, reader, self._labels, self._limit, [*self._seed, 2, visit])
             self._check_codes(part)
         return Scene(self._model, part, self._settings, [*self._seed, 3, visit])
 
     def _check_codes(self, part: Part) -> None:
         """Checks the codes of a file that the dataset statistics may not have sampled."""
         if (part.labels >= 0).any():
-            highest = max(each["code"].max() for each in (part.records, part.columns.sample))
-            self._statistics.check_classified(part.columns, highest)
+            highest = max(each["code"].max() for each in (part.records, part.reader.sample))
+            self._statistics.check_classified(part.reader, highest)
         unused = np.unique(part.records["code"][part.labels < 0]).tolist()
         if codes := [code for code in unused if code not in self._expected_codes]:
-            notice(f"{part.columns.name} has codes in no class, which are not learnt: {codes}")
+            notice(f"{part.reader.name} has codes in no class, which are not learnt: {codes}")
             self._expected_codes.update(codes)
 
     def _crop(

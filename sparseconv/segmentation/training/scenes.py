@@ -27,16 +27,16 @@ class Part:
     """A cloud, or as much of it as may be held, with its rows sorted along x for quick cropping."""
 
     def __init__(
-        self, model: Segmenter, columns: CloudReader, labels: Labels, limit: int, seed: list[int]
+        self, model: Segmenter, reader: CloudReader, labels: Labels, limit: int, seed: list[int]
     ) -> None:
-        records = random_part(columns, limit, BLOCK_VOXELS * model.voxel_size, seed)
+        records = random_part(reader, limit, BLOCK_VOXELS * model.voxel_size, seed)
         self.is_whole = len(records) < limit
         if (tiling := tiling_of(model)).on_world_grid and len(records):  # Tiles are thinned too.
-            places = tiling.in_voxels(columns, records) / grid.GRAIN
+            places = tiling.in_voxels(reader, records) / grid.GRAIN
             records = take(records, grid.thinned(places)[0])
-        self.columns = columns
+        self.reader = reader
         self.records = take(records, records["points"][:, 0].argsort(kind="stable"))
-        self.labels = labels.of(columns.name, self.records["code"])
+        self.labels = labels.of(reader.name, self.records["code"])
         self.label_count = len(labels.allowed)
 
 
@@ -59,7 +59,7 @@ class Scene:
             points[:, 2] += side * _ridges(points / side, settings.slope, random)
             points += random.uniform(0, side, 3)  # They meet the features' grid elsewhere.
         self.labels, self._shares = torch.from_numpy(labels), shares
-        self.points, self.features = model.describe(part.columns, records)
+        self.points, self.features = model.describe(part.reader, records)
         self._x, self._y = self.points[:, :2].T.contiguous().numpy()
         self._distinct = [np.flatnonzero(labels == label) for label in range(part.label_count)]
         # A row is listed once for each point it stands for, so thin areas are cropped as often.

@@ -94,15 +94,15 @@ class DatasetStatistics:
             notice(f"Reading {len(others):,} more file(s) for their codes; --classes saves that")
         for index in others:
             with caught(partial(self.skip, index)):
-                columns, found = self.columns(index, ()), set[int]()
-                for records in columns.chunks():
+                reader, found = self.reader(index, ()), set[int]()
+                for records in reader.chunks():
                     found.update(np.unique(records["code"]).tolist())
-                if learnable(found, self._settings, columns.is_las):
-                    self.check_classified(columns, max(found))
+                if learnable(found, self._settings, reader.is_las):
+                    self.check_classified(reader, max(found))
                 codes |= found
         return codes
 
-    def columns(self, index: int, attributes: Sequence[str]) -> CloudReader:
+    def reader(self, index: int, attributes: Sequence[str]) -> CloudReader:
         """A cloud, opened as training reads it."""
         field = self._settings.label_field
         opened = CloudReader(self._clouds[index], attributes, True, field, self.reading)
@@ -114,15 +114,15 @@ class DatasetStatistics:
         notice(f"Not training on a file: {error}")
         self.skipped.add(index)
 
-    def check_classified(self, columns: CloudReader, highest_code: int) -> None:
+    def check_classified(self, reader: CloudReader, highest_code: int) -> None:
         """Only in the field `classification` do 0 and 1 have a known meaning."""
         field = self._settings.label_field or "classification"
-        is_asprs = fields.plain(field) == "classification" and fields.find(columns.fields, field)
+        is_asprs = fields.plain(field) == "classification" and fields.find(reader.fields, field)
         partial_labels = map(PartialLabel.parse, self._settings.any_of)
-        is_meant = any(each.code == 1 and each.covers(columns.name) for each in partial_labels)
+        is_meant = any(each.code == 1 and each.covers(reader.name) for each in partial_labels)
         if self.skips_unclassified and highest_code <= 1 and is_asprs and not is_meant:
             raise UnclassifiedError(
-                f"{columns.name} has no code above 1, so it looks unlabelled; "
+                f"{reader.name} has no code above 1, so it looks unlabelled; "
                 "to learn from it, give its code 1 a class with --any-of"
             )
 
@@ -165,7 +165,7 @@ class DatasetStatistics:
         opened = []
         for index in range(len(self._clouds)):
             with caught(partial(errors.__setitem__, index)):
-                opened.append(self.columns(index, attributes))
+                opened.append(self.reader(index, attributes))
         if not opened:
             self._skip_or_raise(errors)
         for partial_label in map(PartialLabel.parse, self._settings.any_of):
@@ -182,7 +182,7 @@ class DatasetStatistics:
             is_full = len(self.sizes) >= _SAMPLED_FILES or sum(self.sizes) >= _SAMPLED_POINTS
             if not is_full and index not in met:
                 with caught(partial(errors.__setitem__, index)):
-                    is_labelled = self._count(self.columns(index, self._candidates))
+                    is_labelled = self._count(self.reader(index, self._candidates))
                     (self.labelled if is_labelled else self.unlabelled).append(index)
 
     def _skip_or_raise(self, errors: dict[int, Exception]) -> None:
@@ -193,28 +193,28 @@ class DatasetStatistics:
         if last:
             raise last
 
-    def _count(self, columns: CloudReader) -> bool:
+    def _count(self, reader: CloudReader) -> bool:
         """False, and nothing is counted, if no point has a code that could be learnt."""
         first, found = None, Counter[int]()
         varying = np.zeros_like(self._varying)
-        for records in columns.chunks():
+        for records in reader.chunks():
             first = records if first is None else first
             codes, counts = np.unique(records["code"], return_counts=True)
             found.update(dict(zip(codes.tolist(), counts.tolist(), strict=True)))
             varying |= (records["values"] != records["values"][0]).any(0)
-        if first is None or not learnable(found, self._settings, columns.is_las):
+        if first is None or not learnable(found, self._settings, reader.is_las):
             return False
-        self.check_classified(columns, max(found))
+        self.check_classified(reader, max(found))
         self.codes.update(found)
-        self.files.append((columns.name, found))
-        self.hidden += columns.hidden
-        self.sizes.append(columns.rows)
+        self.files.append((reader.name, found))
+        self.hidden += reader.hidden
+        self.sizes.append(reader.rows)
         self._varying |= varying
-        self._extremes.append(_extremes(columns.sample["values"]))
+        self._extremes.append(_extremes(reader.sample["values"]))
         if len(self._voxel_sizes) < _SIZED_FILES:
             size = self._given_size or _suitable_size(_distinct(first))
             if len(first) < found.total():  # A file's first points may be a thin cover of it all.
-                first = random_part(columns, max(len(first), _SIZED_POINTS), size * 64, [0])
+                first = random_part(reader, max(len(first), _SIZED_POINTS), size * 64, [0])
                 size = self._given_size or _suitable_size(_distinct(first))
             self._voxel_sizes.append((size, len(first)))
             _, cells = grid.cells_of(_distinct(first)[:, :2] / (size * _DENSITY_VOXELS))
