@@ -1,5 +1,5 @@
-// The kernels that work channel by channel, as plain loops for the compiler to vectorise. Included
-// under an instruction set's pragma, as simd_kernels.h is.
+// The kernels that work channel by channel, mostly as plain loops for the compiler to vectorise.
+// Included under an instruction set's pragma, as simd_kernels.h is.
 #pragma once
 
 #include "simd_vectors.h"
