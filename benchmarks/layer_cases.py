@@ -97,10 +97,17 @@ def _of_x(function: Callable[..., Any], taps: int = 0, **options: Any) -> Case:
     return _on_x(lambda: partial(function, **options), taps)
 
 
-def _on_new(make: Callable[[], Any], taps: int = 0, width: int = 4, bounded: bool = False) -> Case:
+def _on_new(
+    make: Callable[[], Any],
+    taps: int = 0,
+    width: int = 4,
+    bounded: bool = False,
+    dimensions: int = 3,
+) -> Case:
     def case(scene: Scene) -> Call:
-        shape = ((scene.coords[:, 1:].amax(0) // 32 + 1) * 32).tolist() if bounded else None
-        return Call(OnNewSites(make(), shape), (scene.features(width), scene.coords), taps)
+        coords = scene.sites(dimensions)
+        shape = ((coords[:, 1:].amax(0) // 32 + 1) * 32).tolist() if bounded else None
+        return Call(OnNewSites(make(), shape), (scene.features(width), coords), taps)
 
     return case
 
@@ -134,7 +141,11 @@ def _windowed(d: int) -> dict[str, Case]:
         make = kind(name, LOCAL_WIDTH, LOCAL_WIDTH, LOCAL_SIDES[d], 3)
         return lambda scene: Call(make(), (scene.images(d),), 3**d)
 
+    new = partial(_on_new, width=WIDTH, bounded=True, dimensions=d)
     return {
+        f"SubmanifoldConv{d}d, new rulebook": new(kind("SubmanifoldConv", WIDTH, WIDTH, 3), 3**d),
+        f"Conv{d}d, new sites": new(kind("Conv", WIDTH, WIDTH, 3, 2, 1), 3**d),
+        f"MaxPool{d}d, new sites": new(kind("MaxPool", 2), 2**d),
         f"SubmanifoldConv{d}d": _on_x(kind("SubmanifoldConv", WIDTH, WIDTH, 3), 3**d, d),
         f"Conv{d}d": _on_x(kind("Conv", WIDTH, WIDTH, 3, 2, 1), 3**d, d),
         f"ConvTranspose{d}d": _upward(kind("ConvTranspose", WIDTH, WIDTH, 2, 2), d),
@@ -198,19 +209,22 @@ CASES: dict[str, Case] = {
         for groups in (4, 16, 64)
     },
     "OffsetConv": _on_x(lambda: nn.OffsetConv(WIDTH, WIDTH, functional.cross_offsets(1)), 7),
-    "SubmanifoldConv3d, new rulebook": _on_new(lambda: nn.SubmanifoldConv3d(4, 4, 3), 27),
-    "SubmanifoldConv3d, new rulebook, kernel 5": _on_new(
+    "SubmanifoldConv3d, new rulebook, 4 channels": _on_new(
+        lambda: nn.SubmanifoldConv3d(4, 4, 3), 27
+    ),
+    "SubmanifoldConv3d, new rulebook, 4 channels, kernel 5": _on_new(
         lambda: nn.SubmanifoldConv3d(4, 4, 5), 125
     ),
-    "Conv3d, new sites": _on_new(lambda: nn.Conv3d(4, 4, 3, 2, 1), 27, bounded=True),
-    "Conv3d, new sites, kernel 2": _on_new(lambda: nn.Conv3d(4, 4, 2, 2), 8, bounded=True),
-    "ConvTranspose3d, new sites": _on_new(
+    "Conv3d, new sites, 4 channels": _on_new(lambda: nn.Conv3d(4, 4, 3, 2, 1), 27, bounded=True),
+    "Conv3d, new sites, 4 channels, kernel 2": _on_new(
+        lambda: nn.Conv3d(4, 4, 2, 2), 8, bounded=True
+    ),
+    "ConvTranspose3d, new sites, 4 channels": _on_new(
         lambda: nn.ConvTranspose3d(4, 4, 3, 2, 1), 27, bounded=True
     ),
-    "ConvTranspose3d, new sites, kernel 2": _on_new(
+    "ConvTranspose3d, new sites, 4 channels, kernel 2": _on_new(
         lambda: nn.ConvTranspose3d(4, 4, 2, 2), 8, bounded=True
     ),
-    "MaxPool3d, new sites": _on_new(lambda: nn.MaxPool3d(2), 8, WIDTH, bounded=True),
     **{name: _on_x(getattr(nn, name)) for name in _ROW_WISE.split()},
     **{name: _on_x(partial(getattr(nn, name), WIDTH)) for name in _NORMS},
     "GroupNorm": _on_x(lambda: nn.GroupNorm(8, WIDTH)),
@@ -289,7 +303,7 @@ WITHOUT_SITES = "SparseModule", "ball_offsets", "cross_offsets"
 
 
 def untimed_names() -> set[str]:
-    """The public names that have no case."""
+    """The public layers, functions and models that have no case."""
     timed = {word for name in CASES for word in name.split(",")[0].split()}
     public = {name for module in (nn, functional, models) for name in module.__all__}
     return public - {*timed, *TIMED_AS_LAYERS.split(), *WITHOUT_SITES}

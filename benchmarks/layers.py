@@ -7,6 +7,7 @@ of reading its arguments and rulebook once and writing its results once, at the 
 import argparse
 import copy
 import logging
+import math
 import re
 import time
 from collections.abc import Callable
@@ -26,7 +27,15 @@ from layer_cases import (
     training,
     untimed_names,
 )
-from measure import cloud, machine, median_seconds, multiply_adds, on_threads, require_close
+from measure import (
+    calibrate,
+    cloud,
+    machine,
+    median_seconds,
+    multiply_adds,
+    on_threads,
+    require_close,
+)
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -38,9 +47,14 @@ logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)  # spconv 
 
 SECONDS = 0.1  # of repeats for each figure, though there are always three
 PEERS = {
-    sc.nn.SubmanifoldConv3d: spconv.SubMConv3d,
-    sc.nn.Conv3d: spconv.SparseConv3d,
-    sc.nn.ConvTranspose3d: spconv.SparseConvTranspose3d,
+    getattr(sc.nn, f"{ours}{d}d"): getattr(spconv, f"{theirs}{d}d", None)
+    for ours, theirs in [
+        ("SubmanifoldConv", "SubMConv"),
+        ("Conv", "SparseConv"),
+        ("ConvTranspose", "SparseConvTranspose"),
+        ("MaxPool", "SparseMaxPool"),
+    ]
+    for d in (1, 2, 3, 4)
 }
 
 
@@ -76,8 +90,8 @@ class Peer(torch.nn.Module):
     def __init__(self, ours: Any, shape: list[int]) -> None:
         super().__init__()
         self.shape = shape
-        if isinstance(ours, sc.nn.MaxPool3d):
-            self.layer = spconv.SparseMaxPool3d(ours.kernel_size, ours.stride)
+        if not hasattr(ours, "weight"):
+            self.layer = PEERS[type(ours)](ours.kernel_size, ours.stride)
             return
         sizes = ours.in_channels, ours.out_channels, ours.kernel_size, ours.stride, ours.padding
         self.layer = PEERS[type(ours)](*sizes, bias=False)
@@ -93,10 +107,12 @@ class Peer(torch.nn.Module):
 def peer_of(call: Call) -> Call | None:
     """The same call of spconv, once it has given the same values."""
     layer = call.function.layer if isinstance(call.function, OnNewSites) else None
-    if type(layer) not in (*PEERS, sc.nn.MaxPool3d):
+    if not PEERS.get(type(layer)):
         return None
     features, coords = call.arguments
     shape = call.function.shape or (coords[:, 1:].amax(0) + 1).tolist()
+    if 2 * math.prod(shape) >= 2**31:  # spconv numbers the cells of both samples in 32 bits.
+        return None
     peer = Call(Peer(layer, shape), call.arguments)
     with torch.no_grad():  # spconv's maximum is never below zero.
         ours = call.function(features.abs(), coords)
@@ -106,6 +122,13 @@ def peer_of(call: Call) -> Call | None:
         raise SystemExit(f"{layer} and spconv's give different sites, so nothing was timed")
     require_close(f"the outputs of {layer}", ours.features[rows], theirs.features, 1e-5)
     return peer
+
+
+def calibrated_density(call: Call) -> float | None:
+    """Gives a network realistic activations. For anything else it is None."""
+    parts = list(call.function.modules()) if isinstance(call.function, torch.nn.Module) else []
+    has_norms = any(isinstance(part, torch.nn.BatchNorm1d) for part in parts[1:])
+    return calibrate(call.function, *call.arguments) if has_norms else None
 
 
 def cell(call: Call, peer: Call | None, passes: int, bounds: Machine) -> tuple[str, float]:
@@ -143,10 +166,11 @@ def main() -> None:
         for scene, bounds in zip(scenes, machines, strict=True):
             torch.manual_seed(0)
             call = CASES[name](scene)
-            peer = peer_of(call)
+            peer, density = peer_of(call), calibrated_density(call)
             cells += [cell(call, peer, passes, bounds) for passes in (1, 2)]
         gaps[name] = max(gap for _, gap in cells[-2:])
-        print(f"| {name} | {' | '.join(text for text, _ in cells)} |", flush=True)
+        title = name if density is None else f"{name}, density {density:.2f}"
+        print(f"| {title} | {' | '.join(text for text, _ in cells)} |", flush=True)
     worst = sorted((name for name in gaps if gaps[name] > 3), key=gaps.get, reverse=True)
     print(f"\nOver three times the bound on {options.sites[-1]:,} sites, from the worst:")
     print("; ".join(f"{name} {gaps[name]:.1f}" for name in worst) or "none")

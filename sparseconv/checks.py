@@ -172,9 +172,10 @@ def table(taps: int, rows: int, device: torch.device) -> None:
         fits_in_memory(f"a rulebook of {taps} taps by {rows} sites", size, SMALLER, device)
 
 
-def links(count: int, dimensions: int, device: torch.device, size: int = 0) -> None:
-    """The pairs of sites that a layer follows to its new sites. A backend may know their `size`."""
+def links(count: int, dimensions: int, device: torch.device, nbytes: int | None = None) -> None:
+    """The pairs of sites that a layer follows to its new sites. A backend may know their memory."""
     what = f"linking {count:,} pairs of sites"
     if count > MAX_ROWS:
         raise ValueError(f"{what} is past the limit of 2^31 - 1; {SMALLER}")
-    fits_in_memory(what, size or count * (4 * dimensions + 48), SMALLER, device)
+    nbytes = count * (4 * dimensions + 48) if nbytes is None else nbytes
+    fits_in_memory(what, nbytes, SMALLER, device)

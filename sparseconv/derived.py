@@ -98,17 +98,17 @@ def output_sites(sites: Metadata, window: Window | Offsets, rule: str) -> Metada
         return output_sites(sites, window, "reach")
     coords, bounds = sites.coords, sites.spatial_shape
     shape = bounds and _output_bounds(window, bounds)
-    links = None
+    ends = None  # [taps, rows]: the new site at which each link ends, if the backend found that too
     if not (traits.is_tiling or rule == "parent"):
-        found, links = ops.reach_with_table(coords, window.stride, traits.offsets, False, shape)
+        found, ends = ops.reach_with_table(coords, window.stride, traits.offsets, False, shape)
     elif not is_ordinary_call(coords):
         found = ops.parents(coords, window.stride, shape)
     else:
         levels = caches.levels_ahead.pop(window, None) or _pyramid(coords, window, traits, shape)
         return caches.derived.setdefault(origin, _next_level(sites, caches, window, shape, *levels))
     output = windowed_metadata(sites, window, found, shape)
-    if links is not None:
-        rulebook = new_rulebook(_reverse_table(links, found), links, output)
+    if ends is not None:
+        rulebook = new_rulebook(_reverse_table(ends, found), ends, output)
         _keep_rulebook(caches, window, output, rulebook)
     return _keep(sites, origin, output)
 
@@ -163,14 +163,14 @@ def transposed_sites(sites: Metadata, window: Window, shape: Shape | None) -> Me
     if origin in caches.derived:
         return caches.derived[origin]
     bounds = shape and [min(size, _MAX_BOUND) for size in shape]
-    coords, links = ops.reach_with_table(sites.coords, window.stride, window.offsets, True, bounds)
+    coords, ends = ops.reach_with_table(sites.coords, window.stride, window.offsets, True, bounds)
     own = None
-    if links is not None:  # It is the table of the regular layer that would lead back.
+    if ends is not None:  # It is the table of the regular layer that would lead back.
         own = Caches()
-        _keep_rulebook(
-            own, window, sites, new_rulebook(links, _reverse_table(links, coords), sites)
-        )
-    return _keep(sites, origin, windowed_metadata(sites, window, coords, shape, True, own))
+        _keep_rulebook(own, window, sites, new_rulebook(ends, _reverse_table(ends, coords), sites))
+    return _keep(
+        sites, origin, windowed_metadata(sites, window, coords, shape, transposed=True, caches=own)
+    )
 
 
 # The function that each origin names. A pickled `RulebookPlan` holds these keys.

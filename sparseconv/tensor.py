@@ -156,7 +156,7 @@ class SparseTensor(SparseTensorBase, has_own_pytree_node=True):
         return tuple(
             SparseTensor(features, trusted_metadata(sites, 1, *grid))
             for features, sites in zip(
-                ops.take_rows(self._features, order).split(sizes), coords.split(sizes), strict=True
+                self._features.index_select(0, order).split(sizes), coords.split(sizes), strict=True
             )
         )
 
@@ -195,9 +195,7 @@ class SparseTensor(SparseTensorBase, has_own_pytree_node=True):
                 f"a dense tensor of shape {list(size)}", needed, remedy, self.device
             )
         dense = self._features.new_zeros(size)
-        samples, *cells = index.long().unbind(1)
-        # Through a view, the backward pass would copy the whole gradient twice.
-        dense[(samples, slice(None), *cells)] = self._features
+        dense.movedim(1, -1)[index.long().unbind(1)] = self._features
         return dense
 
     @classmethod

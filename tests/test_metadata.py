@@ -46,14 +46,14 @@ def test_inference_builds_a_reverse_table_only_when_it_is_needed(monkeypatch, mo
     x = tensor(random_coords(50, (8, 8)))
     window, fresh = make_window(2, 3, 2, 1, 1), sc.SparseTensor(x.features, x.coords)
     with mode():
-        coarse, down = regular_rules(x, window, "reach", None)
+        coarse, down = regular_rules(x, window, "parent", None)
         y = sc.SparseTensor(torch.ones(len(coarse.coords), 2), coarse)
         assert not calls
         up, again = (transposed_rules(y, window, 0, x)[1] for _ in range(2))
     assert len(calls) == 1 and up.table is again.table is down.reverse
     assert not up.table.is_inference()
     assert torch.equal(up.table, reference.reverse(down.table, 50))
-    assert torch.equal(up.table, regular_rules(fresh, window, "reach", None)[1].reverse)
+    assert torch.equal(up.table, regular_rules(fresh, window, "parent", None)[1].reverse)
 
 
 def test_a_cached_rulebook_costs_few_calls_and_checks_each_side_once():

@@ -133,3 +133,14 @@ def test_repr():
 def test_thousands_of_rows_can_be_chosen():
     x, rows = sc.SparseTensor.from_dense(torch.rand(1, 2, 60, 60) + 1), torch.randperm(3600)
     assert torch.equal(x[rows].coords, x.coords[rows])
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_vmap_through_to_dense_and_a_union_with_as_many_examples_as_sites():
+    coords, examples = torch.tensor([[0, 0], [0, 1], [0, 3]]), torch.randn(3, 3, 2)
+    x = sc.SparseTensor(torch.ones(1, 2), torch.tensor([[0, 2]]), spatial_shape=4)
+
+    def dense(features):
+        return sc.add(x, sc.SparseTensor(features, coords, spatial_shape=4), union=True).to_dense()
+
+    assert torch.equal(torch.vmap(dense)(examples), torch.stack([*map(dense, examples)]))

@@ -2,6 +2,7 @@
 #include "attention.h"
 
 #include <cmath>
+#include <utility>
 
 #include "partition.h"
 

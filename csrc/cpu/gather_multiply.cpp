@@ -1,6 +1,6 @@
 // A task owns a tile of the output, some rows by some panels, whose sums stay in the L2 cache. For
 // each tap it compacts the tile's pairs and multiplies input rows, read in place, by packed
-// weights. No zero is multiplied and no two threads write to one place.
+// weights. No inactive tap is multiplied, and no two threads write to one place.
 #include <numeric>
 #include <utility>
 

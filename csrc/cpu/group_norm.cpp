@@ -3,6 +3,7 @@
 #include "group_norm.h"
 
 #include <cmath>
+#include <utility>
 
 #include "partition.h"
 
@@ -29,7 +30,8 @@ struct Task {
   }
 };
 
-// The samples' rows cut into tasks, and two sums for each task and channel.
+// The samples' rows cut into tasks, and two numbers for each task and channel, which each stage of
+// a pass leaves for the next.
 template <class T>
 class Tasks {
  public:
@@ -43,6 +45,7 @@ class Tasks {
         tasks_.push_back({sample, partition_.rows(sample) + at, std::min(step, size - at)});
       }
     }
+    // A thread takes several tasks at once if the samples are small.
     grain_ = divide_up(step * tasks_.size() / 2 + 1, rows + 1);
     sums_.resize(tasks_.size() * 2 * channels);
   }
@@ -89,15 +92,16 @@ class Tasks {
   std::vector<double> sums_;
 };
 
-// Writes a line of the sample's mean for each channel, and then a line of its scale.
+// Writes a line of the sample's mean for each channel, and then one of its inverse deviation, which
+// may be multiplied by the weight.
 template <class T>
 void write_coefficients(const GroupNorm<T>& norm, const T* statistics, i64 sample, i64 channels,
-                        T* lines) {
+                        bool is_weighted, T* lines) {
   const i64 width = channels / norm.groups;
   for (i64 group = 0, c = 0; group < norm.groups; ++group) {
     const T* const own = statistics + 2 * (sample * norm.groups + group);
     for (; c < (group + 1) * width; ++c)
-      lines[c] = own[0], lines[channels + c] = own[1] * norm.weight[c];
+      lines[c] = own[0], lines[channels + c] = own[1] * (is_weighted ? norm.weight[c] : 1);
   }
 }
 
@@ -145,12 +149,14 @@ void group_norm(Matrix<const S> input, GroupNorm<T> norm, S* output, T* statisti
         return squares + count * (own - mean) * (own - mean);
       });
       T* const result = statistics + 2 * (sample * norm.groups + group);
-      result[0] = mean, result[1] = 1 / std::sqrt((variance < 0 ? 0 : variance) + norm.eps);
+      // Squares that overflowed must not pass for a scale of zero.
+      const double spread = std::isinf(variance) ? NAN : variance < 0 ? 0 : variance;
+      result[0] = mean, result[1] = 1 / std::sqrt(spread + norm.eps);
     }
   });
 
   tasks.each([&](i64 task, T* lines) {
-    write_coefficients<T>(norm, statistics, tasks[task].sample, channels, lines);
+    write_coefficients<T>(norm, statistics, tasks[task].sample, channels, true, lines);
     tasks[task].for_each_run(0, tasks[task].count, [&](i64 row, i64 count) {
       kernels.norm.apply(
           {input[row], count * channels, channels, lines, lines + channels, norm.bias}, nullptr,
@@ -171,14 +177,16 @@ void group_norm_gradient(Matrix<const S> input, GroupNorm<T> norm, const T* stat
   Tasks<T> tasks(input.rows, channels, norm, threads);
   tasks.each([&](i64 task, T* lines) {
     T* const coefficients = lines + 2 * channels;
-    write_coefficients(norm, statistics, tasks[task].sample, channels, coefficients);
+    write_coefficients(norm, statistics, tasks[task].sample, channels, true, coefficients);
     tasks.add_up(task, lines, [&](i64 row, i64 count, T* first, T* second) {
       kernels.norm.sum_gradient(block(row, count, coefficients), nullptr, grad + row * channels,
                                 nullptr, first, second);
     });
   });
 
-  // A task's sums become the `level` and the `slope` of `finish_gradient`.
+  // A task's sums become the `level` and the `slope` of `finish_gradient`. A group of one channel
+  // takes its weight last, as batch norm does, so that a gradient which should cancel does exactly.
+  const T* const weight = width > 1 ? norm.weight : nullptr;
   std::vector<double> totals(2 * channels);
   tasks.each_sample([&](i64 sample, i64 rows, i64 begin, i64 end) {
     for (i64 group = 0; group < norm.groups; ++group) {
@@ -189,13 +197,14 @@ void group_norm_gradient(Matrix<const S> input, GroupNorm<T> norm, const T* stat
         for (i64 c = group * width; c < (group + 1) * width; ++c) {
           const double product = sums[channels + c] * inverse;
           totals[c] += sums[c], totals[channels + c] += product;
-          level += sums[c] * norm.weight[c], slope += product * norm.weight[c];
+          const double factor = weight ? weight[c] : 1;
+          level += sums[c] * factor, slope += product * factor;
         }
       }
       for (i64 task = begin; task < end; ++task) {
         double* const own = tasks.sums(task) + group * width;
-        std::fill_n(own, width, level * inverse / rows / width);
-        std::fill_n(own + channels, width, slope * inverse * inverse / rows / width);
+        std::fill_n(own, width, level / rows / width);
+        std::fill_n(own + channels, width, slope * inverse / rows / width);
       }
     }
   });
@@ -205,9 +214,9 @@ void group_norm_gradient(Matrix<const S> input, GroupNorm<T> norm, const T* stat
   tasks.each([&](i64 task, T* lines) {
     T* const coefficients = lines + 2 * channels;
     std::copy_n(tasks.sums(task), 2 * channels, lines);
-    write_coefficients(norm, statistics, tasks[task].sample, channels, coefficients);
+    write_coefficients(norm, statistics, tasks[task].sample, channels, !weight, coefficients);
     tasks[task].for_each_run(0, tasks[task].count, [&](i64 row, i64 count) {
-      kernels.norm.finish_gradient(block(row, count, coefficients), lines, lines + channels,
+      kernels.norm.finish_gradient(block(row, count, coefficients), lines, lines + channels, weight,
                                    grad + row * channels, grad_input + row * channels);
     });
   });

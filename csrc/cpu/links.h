@@ -21,7 +21,8 @@ class Links {
   using Key = typename Numbers::Key;
 
  public:
-  Links(const i32* stride, Matrix<const i32> offsets, bool transposed, const i32* shape)
+  // It is for so many `rows`, which decide whether patterns are worth making.
+  Links(const i32* stride, Matrix<const i32> offsets, bool transposed, const i32* shape, i64 rows)
       : window_{{}, i32(offsets.rows), nullptr, transposed, !!shape, {}} {
     std::copy_n(stride, D, window_.stride);
     if (shape) std::copy_n(shape, D, window_.shape);
@@ -29,6 +30,9 @@ class Links {
       divided_.push_back(floor_divide(offsets.data[at], stride[at % D]));
     }
     window_.offsets = divided_.data();
+    all_taps_link_ = !shape && (transposed || *std::max_element(stride, stride + D) == 1);
+    has_patterns_ = rows >= 8 * Numbers::kCells && offsets.rows <= kMaxPatternTaps;
+    if (!has_patterns_) return;
 
     std::map<Remainders, std::vector<Shift>> shifts;
     for (int axis = 0; axis < D; ++axis) {
@@ -57,8 +61,12 @@ class Links {
 
   i64 taps() const { return window_.size; }
 
-  // A site's links, and the blocks that they end in, before any are left out for the bounds.
-  std::pair<i64, i64> most(const i32* site) const {
+  // Upper bounds on a site's links, and on the blocks that they end in.
+  std::pair<i64, i64> upper_bounds(const i32* site) const {
+    if (!has_patterns_) {
+      const i64 links = count(site);
+      return {links, links};
+    }
     i64 base[D];
     const Patterns* const patterns = patterns_of(site, base);
     if (!patterns) return {0, 0};
@@ -68,6 +76,7 @@ class Links {
   }
 
   i64 count(const i32* site) const {
+    if (all_taps_link_) return taps();
     i64 count = 0;
     for_each_reached(window_, site, [&](i32, const i64*) { ++count; });
     return count;
@@ -78,6 +87,7 @@ class Links {
   template <class Found>
   void follow(const i32* site, Numbers& numbers, typename Numbers::Block** blocks,
               Found found) const {
+    if (!has_patterns_) return follow_each(site, numbers, found);
     i64 base[D];
     const Patterns* const patterns = patterns_of(site, base);
     if (!patterns) return;
@@ -100,6 +110,7 @@ class Links {
 
  private:
   static constexpr u32 kBuckets = 64;
+  static constexpr i64 kMaxPatternTaps = 4096;
   using Remainders = std::array<i32, D>;
 
   struct Shift {
@@ -167,7 +178,7 @@ class Links {
     return nullptr;
   }
 
-  // `follow`, for a site near the bounds or the limits, whose links must each be tested.
+  // `follow` with no pattern. It tests each link, so it also serves near the bounds and the limits.
   template <class Found>
   void follow_each(const i32* site, Numbers& numbers, Found found) const {
     for_each_reached(window_, site, [&](i32 tap, const i64* position) {
@@ -183,6 +194,7 @@ class Links {
   }
 
   Reach<D> window_;
+  bool all_taps_link_, has_patterns_;
   std::vector<Division> divided_;
   i64 low_[D],
       high_[D];  // The links from a base within these all end inside the bounds and limits.

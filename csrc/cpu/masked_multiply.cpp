@@ -35,7 +35,7 @@ bool masked_multiply(Matrix<const float> grad, Weight<const float> weight, bool 
   const i64 down = round_up(divide_up(output.rows, kTileRows), divide_up(threads, across));
   const i64 tile_rows = divide_up(output.rows, down), sums_size = tile_rows * kMaxSliceDepth;
   const Buffer<float> all_sums(threads * kTileSlices * sums_size);
-  const auto first_of = [&](i64 slice) { return weight.inputs * slice / slices; };
+  const auto first_of = [&](i64 slice) { return slice_start(weight.inputs, slice, slices); };
 
   parallel_for(
       divide_up(output.rows, tile_rows) * across, 1, threads, [&](i64 tile, i64, int worker) {

@@ -74,7 +74,10 @@ void sum_by_parts(Matrix<const T> features, const i64* index, Matrix<T> sums, T*
     T* const to = sums[part] + first;
     if (sizes && first == 0) sizes[part] = std::max<i64>(count, 1);
     if (count == 0) return void(std::fill_n(to, width, T{0}));
-    if (count == 1) return void(std::copy_n(features[rows[0]] + first, width, to));
+    if (count == 1) {  // Adding zero turns -0 into +0, as any other sum does.
+      const T* const from = features[rows[0]] + first;
+      return void(std::transform(from, from + width, to, [](T value) { return value + 0; }));
+    }
     double exact[kColumnsAtOnce] = {};
     for (i64 at = 0; at < count; ++at) {
       const T* const from = features[rows[at]] + first;

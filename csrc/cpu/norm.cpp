@@ -131,21 +131,17 @@ void normalize_gradient(Matrix<const S> input, Normalisation<T> norm, const S* o
     grad_bias[c] = sums[c];
     grad_weight[c] = sums[input.columns + c] * coefficients.inverse_deviation(c);
   }
-  const auto mean_scale = [&](i64 c) {
-    return norm.weight[c] * coefficients.inverse_deviation(c) / input.rows;
-  };
-  const std::vector<T> level = lines.of([&](i64 c) { return sums[c] * mean_scale(c); });
-  const std::vector<T> slope = lines.of([&](i64 c) {
-    return sums[input.columns + c] * mean_scale(c) / (norm.variance[c] + norm.eps);
-  });
+  const std::vector<T> level = lines.of([&](i64 c) { return sums[c] / input.rows; });
+  const std::vector<T> slope = lines.of(
+      [&](i64 c) { return sums[input.columns + c] / input.rows / (norm.variance[c] + norm.eps); });
   // From the far end, which is the part still in cache.
   const i64 tasks = divide_up(lines.size, lines.grain());
   parallel_for(tasks, 1, threads, [&](i64 task, i64, int) {
     const i64 at = (tasks - 1 - task) * lines.grain();
     auto block = coefficients.block(input.data + at, std::min(lines.grain(), lines.size - at));
     block.relu &= !output;
-    kernels.norm.finish_gradient(block, level.data(), slope.data(), (output ? kept : grad) + at,
-                                 grad_input + at);
+    kernels.norm.finish_gradient(block, level.data(), slope.data(), nullptr,
+                                 (output ? kept : grad) + at, grad_input + at);
   });
 }
 

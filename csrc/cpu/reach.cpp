@@ -30,10 +30,10 @@ class Reaching {
         ranges_(
             std::clamp<i64>(coords.rows / kMinRangeRows, 1, std::min<i64>(threads, kMaxRanges))),
         starts_(ranges_ + 1),
-        met_(ranges_) {}
+        numberings_(ranges_) {}
 
   // Finds where each range's numbers may start. Returns bounds on the links and on their blocks.
-  std::pair<i64, i64> count(bool is_bound_exact) {
+  std::pair<i64, i64> count() {
     std::atomic<i64> blocks{0};
     const auto add_up = [&](auto sizes_of) {
       each_range([&](i64 range) {
@@ -46,8 +46,8 @@ class Reaching {
       });
       std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
     };
-    add_up([&](const i32* site) { return links_.most(site); });
-    if (!is_bound_exact && starts_.back() > kFewLinks) {
+    add_up([&](const i32* site) { return links_.upper_bounds(site); });
+    if (starts_.back() > kFewLinks) {
       add_up([&](const i32* site) { return std::pair<i64, i64>(links_.count(site), 0); });
     }
     return {starts_.back(), std::min<i64>(blocks, starts_.back())};
@@ -56,15 +56,15 @@ class Reaching {
   // Gives each link's end its range's number for it, in `table` if that has rows.
   void follow_links(Matrix<i32> table) {
     each_range([&, table](i64 range) {
-      SiteNumbers<D>& met = *(met_[range] = std::make_unique<SiteNumbers<D>>(
-                                  starts_[range], starts_[range + 1] - starts_[range]));
+      SiteNumbers<D>& numbering = *(numberings_[range] = std::make_unique<SiteNumbers<D>>(
+                                        starts_[range], starts_[range + 1] - starts_[range]));
       std::vector<typename SiteNumbers<D>::Block*> blocks(links_.taps());
       for (i64 top = first_row(range), end = first_row(range + 1); top < end; top += kClearedRows) {
         const i64 bottom = std::min(top + kClearedRows, end);
         for (i64 tap = 0; tap < table.rows; ++tap)
           std::fill(table[tap] + top, table[tap] + bottom, kNoRow);
         for (i64 row = top; row < bottom; ++row) {
-          links_.follow(coords_[row], met, blocks.data(), [=](i32 tap, i32 number) {
+          links_.follow(coords_[row], numbering, blocks.data(), [=](i32 tap, i32 number) {
             if (table.rows) table[tap][row] = number;
           });
         }
@@ -75,21 +75,21 @@ class Reaching {
   // Numbers the sites of all the ranges together, writes them, and puts those numbers in `table`.
   void merge(Matrix<i32> table, const std::function<i32*(i64)>& allocate) {
     // For a range's number, these are the earliest range's number for that site, and the final one.
-    const Buffer<i32> earliest_memory(starts_.back()), final_memory(starts_.back());
-    i32 *const earliest = earliest_memory.data(), *const final = final_memory.data();
+    const Buffer<i32> earliest_memory(starts_.back()), renumbered_memory(starts_.back());
+    i32 *const earliest = earliest_memory.data(), *const renumbered = renumbered_memory.data();
     std::vector<i64> firsts(ranges_ + 1);  // each range's first final number
     for (i64 range = 0; range < ranges_; ++range) {
       firsts[range + 1] = firsts[range] + find_earliest(range, earliest);
     }
 
     i32* const sites = allocate(firsts.back());
-    each_range([&, earliest, final, sites](i64 range) {
-      const auto* site = met_[range]->sites();
+    each_range([&, earliest, renumbered, sites](i64 range) {
+      const auto* site = numberings_[range]->sites();
       // Each site overwrites any repeat before it, so the loop ends at the last that is kept.
       for (i64 at = starts_[range], next = firsts[range], end = firsts[range + 1]; next < end;
            ++at, ++site) {
         std::memcpy(sites + next * (1 + D), site, sizeof(*site));
-        final[at] = next, next += earliest[at] == at;
+        renumbered[at] = next, next += earliest[at] == at;
       }
     });
 
@@ -99,7 +99,7 @@ class Reaching {
                    for (i64 tap = 0; tap < table.rows; ++tap) {
                      for (i32 *entry = table[tap] + left + begin, *last = entry + (end - begin);
                           entry < last; ++entry) {
-                       if (*entry != kNoRow) *entry = final[earliest[*entry]];
+                       if (*entry != kNoRow) *entry = renumbered[earliest[*entry]];
                      }
                    }
                  });
@@ -119,24 +119,26 @@ class Reaching {
 
   // Fills a range's part of `earliest`, and returns how many sites it was the first to meet.
   i64 find_earliest(i64 range, i32* earliest) const {
-    const SiteNumbers<D>& met = *met_[range];
-    std::iota(earliest + starts_[range], earliest + starts_[range] + met.site_count(),
+    const SiteNumbers<D>& numbering = *numberings_[range];
+    std::iota(earliest + starts_[range], earliest + starts_[range] + numbering.site_count(),
               starts_[range]);
-    std::atomic<i64> count{met.site_count()};
-    parallel_for(range ? met.block_count() : 0, kRowGrain, threads_, [&](i64 begin, i64 end, int) {
-      i64 repeats = 0;
-      for (i64 other = 0; other < range; ++other) {
-        for (i64 at = begin; at < end; ++at) {
-          met_[other]->prefetch(met.block(std::min(at + kBlocksAhead, end - 1)).key);
-          const auto &block = met.block(at), *twin = met_[other]->find(block.key);
-          for (int cell = 0; twin && cell < SiteNumbers<D>::kCells; ++cell) {
-            const i32 own = block.numbers[cell], theirs = twin->numbers[cell];
-            if ((own | theirs) >= 0 && earliest[own] == own) earliest[own] = theirs, ++repeats;
+    std::atomic<i64> count{numbering.site_count()};
+    parallel_for(
+        range ? numbering.block_count() : 0, kRowGrain, threads_, [&](i64 begin, i64 end, int) {
+          i64 repeats = 0;
+          for (i64 other = 0; other < range; ++other) {
+            for (i64 at = begin; at < end; ++at) {
+              numberings_[other]->prefetch(
+                  numbering.block(std::min(at + kBlocksAhead, end - 1)).key);
+              const auto &block = numbering.block(at), *twin = numberings_[other]->find(block.key);
+              for (int cell = 0; twin && cell < SiteNumbers<D>::kCells; ++cell) {
+                const i32 own = block.numbers[cell], theirs = twin->numbers[cell];
+                if ((own | theirs) >= 0 && earliest[own] == own) earliest[own] = theirs, ++repeats;
+              }
+            }
           }
-        }
-      }
-      count -= repeats;
-    });
+          count -= repeats;
+        });
     return count;
   }
 
@@ -145,7 +147,7 @@ class Reaching {
   int threads_;
   i64 ranges_;
   std::vector<i64> starts_;
-  std::vector<std::unique_ptr<SiteNumbers<D>>> met_;
+  std::vector<std::unique_ptr<SiteNumbers<D>>> numberings_;
 };
 
 }  // namespace
@@ -154,12 +156,9 @@ void reach(Coords coords, const i32* stride, Matrix<const i32> offsets, bool tra
            const i32* shape, Matrix<i32> table, const ReachMemory& memory, int threads) {
   with_dimensions(coords, [&](auto dimensions) {
     constexpr int D = dimensions();
-    const Links<D> links(stride, offsets, transposed, shape);
+    const Links<D> links(stride, offsets, transposed, shape, coords.rows);
     Reaching<D> reaching(coords, links, threads);
-
-    // Where every tap links, too many pairs are refused without the wait of counting them.
-    const bool all_link = !shape && (transposed || *std::max_element(stride, stride + D) == 1);
-    const auto [total, blocks] = reaching.count(all_link);
+    const auto [total, blocks] = reaching.count();
     if (total > kMaxRows) {
       throw std::invalid_argument("this layer links " + std::to_string(total) +
                                   " pairs of sites, and the limit is 2^31 - 1; use a smaller "

@@ -4,6 +4,7 @@
 // `S` is the type that rows are stored in, and `T` that of sums and of words: see formats.h.
 #pragma once
 
+#include <stdexcept>
 #include <utility>
 #include <vector>
 
@@ -83,6 +84,8 @@ constexpr i64 slice_depth(i64 width) { return std::min(kSliceFloats / width, kMa
 constexpr i64 slices_in(i64 depth, i64 width) {
   return std::min(divide_up(depth, slice_depth(width)), depth / kMinSliceDepth);
 }
+
+constexpr i64 slice_start(i64 depth, i64 slice, i64 slices) { return depth * slice / slices; }
 
 // sums[0:channels] += input[0:depth, 0:channels].T @ panel
 template <class T>
@@ -221,8 +224,9 @@ struct NormKernels {
   // Both take the gradient as zero where the ReLU gave zero. This sums it and its product with
   // input - mean. Given the `output`, it asks that where, and writes what is left to `kept`.
   void (*sum_gradient)(NormBlock<S>, const S* output, const S* grad, S* kept, T* sums, T* products);
-  // result = grad * scale - level - (input - mean) * slope
-  void (*finish_gradient)(NormBlock<S>, const T* level, const T* slope, const S* grad, S* result);
+  // result = (grad * weight - level - (input - mean) * slope) * scale, where `weight` may be null.
+  void (*finish_gradient)(NormBlock<S>, const T* level, const T* slope, const T* weight,
+                          const S* grad, S* result);
 };
 
 // One head of one group of rows. Pointers that go with it are also to that head's first column.
@@ -261,7 +265,7 @@ struct ZeroSkipping {
   void (*find_masks)(Matrix<const float> matrix, const i32* rows, i64 count, i64 first, i64 width,
                      u64* masks);
   int max_vectors;   // of sums that it holds in registers
-  double load_time;  // of a vector, over that of a multiply-add
+  double load_time;  // The time to load a vector, in units of the time to multiply and add one.
 };
 
 // One way to multiply rows that are stored as `S`, by one instruction.

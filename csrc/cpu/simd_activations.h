@@ -50,30 +50,11 @@ SC_INLINE Floats polynomial(const C (&coefficients)[Count], Floats x) {
   return sum;
 }
 
-// exp(x) = 2^n * exp(x - n ln 2), where n is the nearest integer to x / ln 2. Results that are
-// close to subnormal are zero, since arithmetic on subnormal numbers is slow.
-template <class T, int Lanes>
-SC_INLINE Vector<T, Lanes> exp_of_negative(Vector<T, Lanes> x) {
-  using Floats = Vector<T, Lanes>;
-  constexpr bool kIsDouble = std::is_same_v<T, double>;
-  using Bits = Vector<std::conditional_t<kIsDouble, u64, u32>, Lanes>;
-  constexpr int kMantissaBits = kIsDouble ? 52 : 23, kTerms = kIsDouble ? 14 : 8;
-  // Adding this rounds to an integer, and leaves it in the low bits as a biased exponent.
-  constexpr T kRounder = kIsDouble ? 0x1.8p52 + 1023 : 0x1.8p23 + 127;
-  // ln 2 in two parts, of which the first is short enough that its product with n is exact.
-  constexpr T kLn2High = 0.693145751953125, kLn2Low = 1.4286068203094173e-6;
-  constexpr T kLeast = kIsDouble ? -700 : -82;
-  const Floats bounded = x < kLeast ? Floats{} : x;
-  const Floats biased = bounded * T(1.4426950408889634) + kRounder, n = biased - kRounder;
-  const Floats rest = bounded - n * kLn2High - n * kLn2Low;
-  const Floats power = Floats(Bits(biased) << kMantissaBits);
-  return x < kLeast ? Floats{} : polynomial<kTerms, T>(kExpSeries, rest) * power;
-}
-
 template <class T, int Lanes>
 class SmoothActivations {
   using Floats = Vector<T, Lanes>;
   static constexpr bool kIsDouble = std::is_same_v<T, double>;
+  using Bits = Vector<std::conditional_t<kIsDouble, u64, u32>, Lanes>;
 
  public:
   // Applies a smooth activation in place. A value's result does not depend on its position.
@@ -112,7 +93,7 @@ class SmoothActivations {
   }
 
   static SC_INLINE Floats logistic_tail(Floats x) {
-    const Floats odds = exp_of_negative<T, Lanes>(-x);
+    const Floats odds = exp_of_negative(-x);
     return odds / (1 + odds);
   }
 
@@ -120,7 +101,23 @@ class SmoothActivations {
     const Floats t = 4 / (4 + x), u = 2 * t - 1;
     const Floats fit =
         kIsDouble ? polynomial<24, T>(kNormalTail64, u) : polynomial<10, T>(kNormalTail32, u);
-    return exp_of_negative<T, Lanes>(x * x * T(-0.5)) * (t * fit);
+    return exp_of_negative(x * x * T(-0.5)) * (t * fit);
+  }
+
+  // exp(x) = 2^n * exp(x - n ln 2), where n is the nearest integer to x / ln 2. Results that are
+  // close to subnormal are zero, since arithmetic on subnormal numbers is slow.
+  static SC_INLINE Floats exp_of_negative(Floats x) {
+    constexpr int kMantissaBits = kIsDouble ? 52 : 23, kTerms = kIsDouble ? 14 : 8;
+    // Adding this rounds to an integer, and leaves it in the low bits as a biased exponent.
+    constexpr T kRounder = kIsDouble ? 0x1.8p52 + 1023 : 0x1.8p23 + 127;
+    // ln 2 in two parts, of which the first is short enough that its product with n is exact.
+    constexpr T kLn2High = 0.693145751953125, kLn2Low = 1.4286068203094173e-6;
+    constexpr T kLeast = kIsDouble ? -700 : -82;
+    const Floats bounded = x < kLeast ? Floats{} : x;
+    const Floats biased = bounded * T(1.4426950408889634) + kRounder, n = biased - kRounder;
+    const Floats rest = bounded - n * kLn2High - n * kLn2Low;
+    const Floats power = Floats(Bits(biased) << kMantissaBits);
+    return x < kLeast ? Floats{} : polynomial<kTerms, T>(kExpSeries, rest) * power;
   }
 };
 

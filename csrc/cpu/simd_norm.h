@@ -61,17 +61,22 @@ struct NormLoops {
     }
   }
 
-  static void finish_gradient(NormBlock<S> block, const T* level, const T* slope, const S* grad,
-                              S* result) {
+  template <bool IsWeighted = false>
+  static void finish_gradient(NormBlock<S> block, const T* level, const T* slope, const T* weight,
+                              const S* grad, S* result) {
     const NormBlock<S> job = block;
+    if constexpr (!IsWeighted) {
+      if (weight) return finish_gradient<true>(block, level, slope, weight, grad, result);
+    }
     SC_EACH_ELEMENT(job) {
       const T centred = job.input[at] - job.mean[c];
-      const T value = masked(job, centred * job.scale[c] + job.bias[c], grad[at]);
-      result[at] = value * job.scale[c] - level[c] - centred * slope[c];
+      T value = masked(job, centred * job.scale[c] + job.bias[c], grad[at]);
+      if constexpr (IsWeighted) value *= weight[c];
+      result[at] = (value - level[c] - centred * slope[c]) * job.scale[c];
     }
   }
 
-  static constexpr NormKernels<S> kKernels{add_moments, apply<>, sum_gradient<>, finish_gradient};
+  static constexpr NormKernels<S> kKernels{add_moments, apply<>, sum_gradient<>, finish_gradient<>};
 };
 
 }  // namespace

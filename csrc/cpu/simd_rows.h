@@ -70,13 +70,16 @@ class GroupLoops {
                                  std::integer_sequence<int, K...> each) {
     const i64 channels = job.input.columns;
     for (; at + Width <= channels; at += Width) {
-      Vector<T, Width> sums[] = {load<Width>(job.output + K * channels + at)...};
+      Vector<T, Width> sums[sizeof...(K)] = {};  // Short sums are more accurate than one long one.
       for (i64 pair = 0; pair < job.pairs; ++pair) {
         const auto other = load<Width>(others + job.targets[pair] * channels + at);
         ((sums[K] += other * partners<K>(job.input[job.sources[pair]], at, EachLane<Width>{})),
          ...);
       }
-      (store<Width>(job.output + K * channels + at, sums[K]), ...);
+      for (const int k : {K...}) {
+        T* const total = job.output + k * channels + at;
+        store<Width>(total, load<Width>(total) + sums[k]);
+      }
     }
     if constexpr (Width > 1) {
       if (at < channels) products<Width / 2>(job, others, at, each);

@@ -123,7 +123,8 @@ class Slice {
   __attribute__((noinline)) void multiply_masked(const MaskedProduct& shared) const {
     const MaskedProduct job = shared;
     const Slice slice = *this;
-    const u64 last_input = u64{1} << (depth_ - 1);  // It fills up a row's last four.
+    // If a mask's bits run out within a group of four, this input's dot product pads that group.
+    const u64 last_input = u64{1} << (depth_ - 1);
     for (i64 pair = 0; pair < job.pairs; ++pair) {
       const float* const from = row_of(job.input, job, pair);
       Floats row[kVectors];
@@ -183,15 +184,18 @@ class SkippingLoops {
       if (pays && panels * step >= kMinSliceVectors * Lanes && dispatch(job, panels, lookahead)) {
         first += panels;
       } else {
-        job.width = std::min(step, whole.width - first++ * step);
+        // A narrower last panel has shorter rows, so its row `first_input` comes sooner.
+        job.width = std::min(step, whole.width - first * step);
         job.panel += whole.first_input * (job.width - step);
         Dense::pair_product(job, lookahead);
+        ++first;
       }
     }
   }
 
   static void masked_product(const MaskedProduct& job) {
-    dispatch(job, job.width / job.panel_width);
+    if (!dispatch(job, job.width / job.panel_width))
+      throw std::logic_error("no slice has that shape");
   }
 
   static void find_masks(Matrix<const float> matrix, const i32* rows, i64 count, i64 first,
@@ -201,8 +205,8 @@ class SkippingLoops {
   }
 
  private:
-  // Runs a job on the `Slice` for its panels, and returns whether it was done. `Panels` cuts a
-  // layer that is wide enough to skip into panels of the greatest width, or of three vectors.
+  // Runs a job on the `Slice` that has so many panels, and returns whether it was done. The panels
+  // of any layer that is wide enough to skip have the greatest width, or else three vectors.
   template <int Across = Dense::kMaxVectors, int Panels = kMaxVectors / Across, class Job,
             class... Rest>
   static bool dispatch(const Job& job, i64 panels, Rest&... rest) {
@@ -221,7 +225,8 @@ class SkippingLoops {
   static bool run(const SkippingProduct<float>& job, Lookahead& lookahead) {
     const i64 count = slices_in(job.depth, Slice::kWidth);
     for (i64 index = 0; index < count; ++index) {
-      const i64 first = job.depth * index / count, end = job.depth * (index + 1) / count;
+      const i64 first = slice_start(job.depth, index, count),
+                end = slice_start(job.depth, index + 1, count);
       const Slice slice(job.panel, job.panel_stride, first, end - first);
       if (!slice.is_finite()) return false;  // Zero times infinity is NaN, so it cannot be skipped.
       slice.multiply(job, lookahead);

@@ -57,7 +57,7 @@ void parents(Coords coords, const i32* stride, const i32* shape, Matrix<i32> rev
              const std::function<ParentMemory(i64)>& allocate, int threads);
 
 // reversed[tap][table[tap][column]] = column, and kNoRow elsewhere. If several columns of a tap
-// name one row, it gets any of them.
+// name one row, it gets the last of them.
 void reverse(Matrix<const i32> table, Matrix<i32> reversed, Compact* compact, int threads);
 
 // Writes each point's voxel, in sample 0, into `coords`. Returns how many have none.

@@ -135,6 +135,7 @@ struct Gradient {
                            step, count, panel_stride});
       const PairProduct<T> job{columns, kMaxSliceDepth, each_channel, each_channel, channels,
                                panel,   pairs.count,    width,        sums + first, panels.padded};
+      // A chunk is one slice, so no partial sums pass between slices.
       kernels.skipping.product({job, step, panel_stride, 0, nullptr}, lookahead);
     }
   }
@@ -279,9 +280,10 @@ void weight_gradient(Matrix<const S> input, Matrix<const S> grad, Table table, W
     return Gradient<S>{input, grad, table, kernels, false}.by_blocks(result, inputs, outputs,
                                                                      threads);
   }
-  const bool skips = result.inputs >= kMinSliceDepth &&
-                     should_skip_zeros(input, slice_depth(kMaxSliceWidth),
-                                       Panels(result.outputs, kernels), kernels);
+  const Panels panels(result.outputs, kernels);
+  const bool skips =
+      result.inputs >= kMinSliceDepth && kernels.skipping.product &&
+      should_skip_zeros(input, slice_depth(skipping_width(panels, kernels)), panels, kernels);
   Gradient<S>{input, grad, table, kernels, skips}.by_slabs(result, threads);
 }
 

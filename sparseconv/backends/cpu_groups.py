@@ -15,6 +15,11 @@ ATTENTION_TYPES = (torch.float32,)
 NORM_TYPES = tuple(STORED)
 
 
+def private_copy(rows: Tensor) -> Tensor:
+    """A copy to keep for the backward pass, so that its caller may still edit the rows in place."""
+    return empty(rows, *rows.shape).copy_(rows)
+
+
 def attention(qkv: Tensor, groups: Tensor, heads: int) -> tuple[Tensor, Tensor]:
     """The [N, C] output, and what `attention_gradient` needs to know of each softmax."""
     rows = qkv.shape[0]

@@ -89,8 +89,8 @@ def _reach(
     shape: list[int] | None,
     table: Tensor | None,
 ) -> Tensor:
-    def check_links(count: int, size: int) -> None:
-        checks.links(count, len(stride), coords.device, size)
+    def check_links(count: int, nbytes: int) -> None:
+        checks.links(count, len(stride), coords.device, nbytes)
 
     def allocate(count: int) -> Tensor:
         return empty(coords, count, coords.shape[1])

@@ -31,8 +31,11 @@ def add(x: SparseTensor, y: SparseTensor, *, union: bool = False) -> SparseTenso
     sites, dtype = coords.index_select(0, first), torch.promote_types(x.dtype, y.dtype)
     own = x.features.to(dtype)
     checks.floating("for a union, features", own)
-    features = ops.sum_rows(own, inverse[:rows], first.shape[0])
-    features += ops.sum_rows(y.features.to(dtype), inverse[rows:], first.shape[0])
+    own = ops.sum_rows(own, inverse[:rows], first.shape[0])
+    other = ops.sum_rows(y.features.to(dtype), inverse[rows:], first.shape[0])
+    features = (
+        own.add_(other) if is_eager(own, other) else own + other
+    )  # `vmap` may batch one only.
     batch_size = torch.sym_max(x.batch_size, y.batch_size)
     metadata = trusted_metadata(sites, batch_size, _common_shape(tensors), transform_of(x.metadata))
     return SparseTensor(features, metadata)

@@ -53,7 +53,7 @@ def linear(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not (
         is_eager(features, weight, bias)
         and features.shape[0] * weight.shape[0] >= _LARGE_RESULT
-        and suits_linear_kernel(weight, bias)
+        and is_cpu_inference(weight, bias)
         and (features.dtype, features.device) == (weight.dtype, weight.device)
         and not needs_derivative(features)
         and recording.thread.trace is None
@@ -65,7 +65,7 @@ def linear(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.addmm(bias, features, weight.T, out=output)
 
 
-def suits_linear_kernel(weight: Tensor, bias: Tensor | None) -> bool:
+def is_cpu_inference(weight: Tensor, bias: Tensor | None) -> bool:
     """Whether these are a linear layer's parameters in float32 inference on the CPU backend."""
     return (
         is_eager(weight, bias)

@@ -212,6 +212,8 @@ def _unfused_use(model: Module, name: str, layer: Module) -> _Use:
     while type(parent).forward is Module.forward and "." in name:  # A list of modules calls none.
         name = name.rpartition(".")[0]
         parent = model.get_submodule(name.rpartition(".")[0])
+    if isinstance(layer, Linear) and own_composite(parent) and not is_call_watched(layer):
+        return _Use(None, "a container fuses it only in float32 inference on a CPU", None)
     if is_call_watched(layer):
         reason, caller = "it has a hook", parent
     elif type(layer) not in DECLARATIONS and not isinstance(layer, Linear):

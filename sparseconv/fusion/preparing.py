@@ -85,7 +85,11 @@ def _private_relu_outputs(steps: list[Step]) -> set[Value]:
 
 
 def _prepare_output(
-    steps: list[Step], fused: list[Any], index: int, conditions: Conditions, follows_relu: bool
+    steps: list[Step],
+    fused: list[Any],
+    index: int,
+    conditions: Conditions,
+    masks_input_gradient: bool,
 ) -> None:
     """Chooses one step's side output for its readers, and updates both sides in `fused`."""
     own, (readers, is_private) = fused[index], _convolutions_reading(steps, index)
@@ -106,7 +110,7 @@ def _prepare_output(
     keeps_floats |= any(fused[each].convolution.needs_floats for each in quantized)
     if isinstance(own, FusedConvolution):
         own = _with_kernel(own, conditions, format, keeps_floats)
-        fused[index] = _with_training(own, conditions, is_recomputed, follows_relu)
+        fused[index] = _with_training(own, conditions, is_recomputed, masks_input_gradient)
     elif first is not None and not keeps_floats:
         fused[index] = FusedConcatenation(format, first.inputs, first.device)
     for each in quantized:
@@ -187,7 +191,7 @@ def _with_kernel(
 
 
 def _with_training(
-    step: FusedConvolution, conditions: Conditions, is_recomputed: bool, follows_relu: bool
+    step: FusedConvolution, conditions: Conditions, is_recomputed: bool, masks_input_gradient: bool
 ) -> FusedConvolution:
     if not (conditions.fuses_backward and step.needs_no_copy):
         return step
@@ -197,7 +201,7 @@ def _with_training(
         norm = None  # It runs after the node, on operators.
     options = step.activation == RELU, is_recomputed and step.activation in (None, RELU)
     backend = _backend(step, conditions)
-    training = training_step(backend, step.convolution, norm, *options, follows_relu)
+    training = training_step(backend, step.convolution, norm, *options, masks_input_gradient)
     return step._replace(training=training)
 
 

@@ -66,6 +66,7 @@ class Declaration(NamedTuple):
     describe: Callable[[Any], Role | None]
     takes: tuple[type, ...] | None  # the types of input that the role holds for; None if any sparse
     forward: Callable[..., Any]  # the class's own, in case something replaces it
+    only_if: Callable[[Any], bool] | None  # Any other layer of the class counts as undeclared.
 
 
 class SameForward(functools.partial[Any]):
@@ -88,10 +89,11 @@ def declare(
     kinds: Iterable[type[Module]],
     describe: Callable[[Any], Role | None],
     takes: tuple[type, ...] | None = None,
+    only_if: Callable[[Any], bool] | None = None,
 ) -> None:
     """Gives these classes a role. A subclass may compute something else, so it inherits none."""
     for kind in kinds:
-        DECLARATIONS[kind] = Declaration(describe, takes, kind.forward)
+        DECLARATIONS[kind] = Declaration(describe, takes, kind.forward, only_if)
 
 
 def is_declared(layer: Any) -> bool:
@@ -103,7 +105,10 @@ def is_declared(layer: Any) -> bool:
     if kind not in DECLARATIONS or kind.forward is not DECLARATIONS[kind].forward:
         return False
     has_other_forward = "forward" in layer.__dict__ and not isinstance(layer.forward, SameForward)
-    return not (has_other_forward or is_call_watched(layer))
+    if has_other_forward or is_call_watched(layer):
+        return False
+    only_if = DECLARATIONS[kind].only_if
+    return only_if is None or only_if(layer)
 
 
 def own_composite(module: Module) -> Composite | None:

@@ -62,6 +62,8 @@ class FusedConvolution(NamedTuple):
             isinstance(features, Tensor)
             and features.shape[1:] == (self.inputs,)
             and features.device == self.device
+            # On no sites, spconv's containers pass over a plain module, which keeps the width.
+            and not (self.convolution.is_linear and features.shape[0] == 0)
             and (features.dtype is self.dtype or autocast_type(features) is self.dtype)
         )
 

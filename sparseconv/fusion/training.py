@@ -34,7 +34,7 @@ class TrainingStep(NamedTuple):
     norm: Norm | None
     relu: bool
     is_recomputed: bool  # whether the next step may recompute this one's output, and not keep it
-    follows_relu: bool  # whether only ReLUs' backward passes will see the input's gradient
+    masks_input_gradient: bool  # whether that gradient matters only where the input is not zero
     convolution_passes: ConvolutionPasses
     norm_passes: NormPasses | None
 
@@ -65,7 +65,7 @@ def training_step(
     norm: Norm | None,
     relu: bool,
     is_recomputed: bool,
-    follows_relu: bool,
+    masks_input_gradient: bool,
 ) -> TrainingStep:
     """For a contiguous weight, of which the filters are then a view."""
     weight, bias = convolution.weight, convolution.bias
@@ -79,7 +79,9 @@ def training_step(
     if not is_profiling():  # The profiler is told only of the primitives.
         passes = backend.specialize_convolution(passes)
         norm_passes = norm_passes and backend.specialize_norm(norm_passes)
-    return TrainingStep(weight, bias, norm, relu, is_recomputed, follows_relu, passes, norm_passes)
+    return TrainingStep(
+        weight, bias, norm, relu, is_recomputed, masks_input_gradient, passes, norm_passes
+    )
 
 
 class FusedStep(torch.autograd.Function):
@@ -159,7 +161,7 @@ class FusedStep(torch.autograd.Function):
             features = Recomputation(*of_input, *settings) if settings else of_input[0]
         operands = step.convolution_passes, grad.contiguous(), features, ready, rulebook, needs
         if is_direct:
-            grad_features, grad_weight = _direct_gradients(*operands, step.follows_relu)
+            grad_features, grad_weight = _direct_gradients(*operands, step.masks_input_gradient)
         else:
             grad_features, grad_weight = _gradients_by_operators(weight, *operands)
         grad_bias = grad.sum(0, dtype=step.bias.dtype).view(step.bias.shape) if needs[2] else None
@@ -178,7 +180,7 @@ def _direct_gradients(
     ready: Tensor | None,
     rulebook: Rulebook,
     needs: tuple[bool, ...],
-    follows_relu: bool,
+    masks_input_gradient: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
     """Those of the convolution's input and its weight, each if `needs` says so."""
     grad_weight = None
@@ -186,7 +188,7 @@ def _direct_gradients(
         is_recomputed = type(features) is Recomputation
         features = features.output() if is_recomputed else features
         grad_weight = passes.weight_gradient(features, grad, rulebook)
-        if needs[0] and follows_relu:
+        if needs[0] and masks_input_gradient:
             masked = passes.masked_input_gradient(grad, rulebook, features, is_recomputed)
             if masked is not None:
                 return masked, grad_weight

@@ -111,16 +111,16 @@ class _Block(nn.SparseModule):
         self.drop_path, hidden = drop_path, channels * checks.integer("mlp_ratio", mlp_ratio)
         self.position = nn.Sequential(
             nn.SubmanifoldConv3d(channels, channels, 3),
-            nn.Linear(channels, channels),
+            torch.nn.Linear(channels, channels),
             nn.LayerNorm(channels),
         )
         self.norm = nn.LayerNorm(channels)
         self.attention = nn.SerializedAttention(channels, channels // head_channels, patch_size)
         self.mlp = nn.Sequential(
             nn.LayerNorm(channels),
-            nn.Linear(channels, hidden),
+            torch.nn.Linear(channels, hidden),
             nn.GELU(),
-            nn.Linear(hidden, channels),
+            torch.nn.Linear(hidden, channels),
         )
 
     def forward(self, x: SparseTensor, curve: str, axes: Sequence[int]) -> SparseTensor:
@@ -141,15 +141,15 @@ class _Unpool(nn.SparseModule):
 
     def __init__(self, in_channels: int, skip_channels: int, out_channels: int) -> None:
         super().__init__()
-        self.coarse = _activated(nn.Linear(in_channels, out_channels), out_channels)
-        self.skip = _activated(nn.Linear(skip_channels, out_channels), out_channels)
+        self.coarse = _activated(torch.nn.Linear(in_channels, out_channels), out_channels)
+        self.skip = _activated(torch.nn.Linear(skip_channels, out_channels), out_channels)
 
     def forward(self, x: SparseTensor, skip: SparseTensor) -> SparseTensor:
         return self.skip(skip) + functional.unpool(self.coarse(x), 2, target=skip)
 
 
 def _pool(in_channels: int, out_channels: int) -> nn.Sequential:
-    linear = nn.Linear(in_channels, out_channels)
+    linear = torch.nn.Linear(in_channels, out_channels)
     return nn.Sequential(linear, nn.MaxPool3d(2), _batch_norm(out_channels), nn.GELU())
 
 

@@ -10,10 +10,10 @@ from .. import checks
 from ..backends.interface import GELUS, RELU, SILU, leaky_relu
 from ..functional.product import (
     check_channels,
+    is_cpu_inference,
     linear,
     linear_operands,
     parameter,
-    suits_linear_kernel,
 )
 from ..fusion import graph
 from ..fusion.roles import LIBRARIES, Role, Wrapper, declare
@@ -146,26 +146,28 @@ def call_linear(layer: torch.nn.Module, x: SparseTensor) -> SparseTensor:
 _ANY = SparseTensor, Tensor
 
 
-def _declare_with_twin(kind: type[OnFeatures], describe: Callable[[Any], Role | None]) -> None:
+def _declare_with_twin(
+    kind: type[OnFeatures],
+    describe: Callable[[Any], Role | None],
+    only_if: Callable[[Any], bool] | None = None,
+) -> None:
     """Declares one of these layers, and the torch layer that it wraps."""
-    declare([kind], describe, takes=_ANY)
-    declare([kind.__bases__[1]], describe, takes=(Tensor,))
+    declare([kind], describe, _ANY, only_if)
+    declare([kind.__bases__[1]], describe, (Tensor,), only_if)
 
 
-def _linear_role(layer: torch.nn.Linear) -> Role | None:
-    """A convolution in which each row reads itself, wherever our kernel is as fast as torch's."""
-    weight, bias = layer.weight, layer.bias
-    if not suits_linear_kernel(weight, bias):
-        return None
-    return graph.Convolution(weight, bias, linear_operands, route=_own_rows, is_linear=True)
+def _linear_role(layer: torch.nn.Linear) -> Role:
+    """A convolution in which each row reads itself."""
+    operands = layer.weight, layer.bias, linear_operands
+    return graph.Convolution(*operands, route=_pointwise_route, is_linear=True)
 
 
-def _own_rows(x: Any, target: None) -> tuple[None, Any]:
+def _pointwise_route(x: Any, target: None) -> tuple[None, Any]:
     library = LIBRARIES[type(x)]
     return None, library.with_features(x, getattr(x, library.features_name))
 
 
-_declare_with_twin(Linear, _linear_role)
+_declare_with_twin(Linear, _linear_role, lambda layer: is_cpu_inference(layer.weight, layer.bias))
 _declare_with_twin(ReLU, lambda _: RELU)
 _declare_with_twin(LeakyReLU, lambda layer: leaky_relu(layer.negative_slope))
 _declare_with_twin(SiLU, lambda _: SILU)

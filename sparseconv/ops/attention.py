@@ -27,7 +27,7 @@ def attention(qkv: Tensor, groups: Tensor, heads: int, cache: Cache | None) -> T
         return grouped_attention(qkv, groups, heads)
     if _has_kernel(qkv) and is_eager():
         if needs_derivative(qkv):
-            return _NativeAttention.apply(qkv, groups, heads)
+            return _NativeAttention.apply(cpu_groups.private_copy(qkv), groups, heads)
         return _native_attention(qkv, groups, heads)[0]
     with torch.inference_mode(False):  # The layout may later serve training.
         layout = cache.get("layout", layout_of, groups)
@@ -47,9 +47,7 @@ class _NativeAttention(torch.autograd.Function):
         output, softmax = _native_attention(qkv, groups, heads)
         ctx.heads = heads
         ctx.save_for_backward(qkv, groups, output, softmax)
-        return backends.cpu.empty(output, *output.shape).copy_(
-            output
-        )  # The caller may change its result in place.
+        return cpu_groups.private_copy(output)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

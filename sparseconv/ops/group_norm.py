@@ -9,20 +9,24 @@ from .. import backends
 from ..backends import cpu_groups
 from ..backends.cpu_groups import GroupNorm as GroupNorm
 from ..cache import Cache
-from .registry import is_eager, profiled
+from ..torch_private import has_saved_tensor_hooks
+from .registry import is_eager, needs_derivative, profiled
 from .rows import mean_rows, take_rows
 
 
 def group_norm(features: Tensor, norm: GroupNorm, cache: Cache | None) -> Tensor:
     """Normalises [N, C] features. `cache` is that of the samples."""
     samples, batch_size, groups, weight, bias, eps = norm
-    if not (
+    # A checkpoint must save the same tensors in both passes, and a tracer may watch only one.
+    if has_saved_tensor_hooks() or not (
         is_eager(features, samples, weight, bias)
         and backends.is_cpu(features.device)
         and features.dtype in cpu_groups.NORM_TYPES
         and features.shape[1]
     ):
         return _by_operators(features, norm, cache)
+    if needs_derivative(features, weight, bias):
+        features = cpu_groups.private_copy(features)
     tensors = samples.contiguous(), weight.contiguous(), bias.contiguous()
     return _NativeGroupNorm.apply(features, *tensors, (batch_size, groups, eps))
 
@@ -65,9 +69,18 @@ class _NativeGroupNorm(torch.autograd.Function):
         if is_eager(grad) and not torch.is_grad_enabled():
             grads = cpu_groups.group_norm_gradients(features, norm, statistics, grad)
         else:  # A second derivative or a transform must see each operator.
-
-            def forward(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-                return _by_operators(features, norm._replace(weight=weight, bias=bias), None)
-
-            grads = torch.func.vjp(forward, features, weight, bias)[1](grad)
+            grads = _gradients_by_operators(features, norm, grad)
         return grads[0], None, grads[1], grads[2], None
+
+
+def _gradients_by_operators(features: Tensor, norm: GroupNorm, grad: Tensor) -> Any:
+    keeps_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # A view of each keeps the derivatives apart, even if one operand was made from another.
+        operands = [
+            each.view_as(each) if each.requires_grad else each.detach().requires_grad_()
+            for each in (features, norm.weight, norm.bias)
+        ]
+        own = norm._replace(weight=operands[1], bias=operands[2])
+        output = _by_operators(operands[0], own, None)
+    return torch.autograd.grad(output, operands, grad, create_graph=keeps_graph)

@@ -6,7 +6,7 @@ Their results are cached and may later serve training, so none is an inference-m
 import functools
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -201,7 +201,11 @@ def reach(
 
 
 def reach_with_table(
-    coords: Tensor, stride: list[int], offsets: list[int], transposed: bool, shape: list[int] | None
+    coords: Tensor,
+    stride: Sequence[int],
+    offsets: list[int],
+    transposed: bool,
+    shape: Sequence[int] | None,
 ) -> tuple[Tensor, Tensor | None]:
     """`reach` and, if the backend finds it on the way, the site that each row is linked to.
 
@@ -209,13 +213,13 @@ def reach_with_table(
     """
     arguments = coords, stride, offsets, transposed, shape
     if is_ordinary_call(coords) and backends.is_cpu(coords.device):
-        return _reach_on_cpu(*arguments)
+        return _reach(*arguments)
     return reach(*arguments), None
 
 
 @profiled
 @_cacheable
-def _reach_on_cpu(*arguments: Any) -> tuple[Tensor, Tensor]:
+def _reach(*arguments: Any) -> tuple[Tensor, Tensor]:
     _check_links(*arguments)
     return backends.cpu.reach_with_table(*arguments)
 

@@ -3,6 +3,8 @@
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import sparseconv as sc
 from sparseconv import functional, ops
@@ -149,3 +151,38 @@ def test_convolution_in_groups_that_share_a_vector(level, groups, size, dtype):
     ]:
         found, expected = (getattr(each, name)(*operands) for each in (cpu, reference))
         assert_close(found, expected, equal_nan=True, rtol=1e-5, atol=1e-4)
+
+
+def test_a_long_sum_in_narrow_groups_stays_accurate(threads):
+    threads(1)
+    rows = torch.full((400_000, 8), 0.1)
+    found = cpu.weight_gradient(rows, rows, torch.arange(len(rows)).int()[None], 2)
+    assert_close(found, torch.full_like(found, 4000), rtol=5e-5, atol=0)
+
+
+def test_a_lone_site_has_no_gradient_through_its_instance_norm(level):
+    features, weight = torch.randn(3, 20, requires_grad=True), torch.randn(20)
+    output = normed(torch.arange(3), 20)(features, weight, None, 1e-12)
+    assert torch.autograd.grad(output, features, torch.randn(3, 20))[0].eq(0).all()
+
+
+@pytest.mark.parametrize(
+    "layer", [sc.nn.GroupNorm(2, 6), lambda x: functional.window_attention(x, 1, 4)]
+)
+def test_an_input_may_be_edited_before_the_backward_pass(layer):
+    features, grads = torch.randn(9, 6, requires_grad=True), []
+    for factor in 1, 5:
+        x = sc.SparseTensor(
+            features.clone(), torch.stack([torch.zeros(9), torch.arange(9)], 1).int()
+        )
+        loss = layer(x).features.pow(3).sum()
+        x.features.mul_(factor)
+        grads.append(torch.autograd.grad(loss, features)[0])
+    assert torch.equal(*grads)
+
+
+def test_group_norm_in_a_checkpoint_of_which_a_tracer_sees_one_pass():
+    features, norm = torch.randn(9, 4, requires_grad=True), normed(index_of([5, 4]), 2)
+    with FlopCounterMode(display=False):
+        output = checkpoint(norm, features, use_reentrant=False)
+    assert_close(*(torch.autograd.grad(y.pow(3).sum(), features) for y in (output, norm(features))))

@@ -163,7 +163,15 @@ def work(monkeypatch):
     def counted(kernel):
         return lambda *arguments: counts.update([kernel.__name__]) or kernel(*arguments)
 
-    for name in ("hash_grid", "distinct", "reach", "pyramid", "neighbours", "reverse", "sum_rows"):
+    for name in (
+        "hash_grid",
+        "distinct",
+        "reach_with_table",
+        "pyramid",
+        "neighbours",
+        "reverse",
+        "sum_rows",
+    ):
         monkeypatch.setattr(cpu, name, counted(getattr(cpu, name)))
     return counts
 
@@ -194,7 +202,9 @@ def test_a_rebuilt_tensor_needs_only_the_indice_dict(work):
         x = rebuilt(spconv.SparseSequential(layer)(x))
     assert_close(x.features, expected.features)
     assert work == needed
-    assert work == {"hash_grid": 1, "reach": 1, "pyramid": 1, "neighbours": 2, "reverse": 1}
+    assert work == dict.fromkeys(
+        ["hash_grid", "reach_with_table", "pyramid", "neighbours", "reverse"], 1
+    )
 
 
 def test_the_benchmark_network_does_the_native_work(work, monkeypatch, request):

@@ -56,3 +56,9 @@ def test_a_large_result_in_pooled_memory_is_torchs(bias):
         found = layer(features)
         assert not found.untyped_storage().resizable()
         assert torch.equal(found, torch.nn.functional.linear(features, layer.weight, layer.bias))
+
+
+@torch.no_grad()
+def test_spconvs_container_passes_over_them_on_no_sites():
+    model, x = theirs(torch.zeros(0, 16), torch.zeros(0, 4).int(), *layers())
+    assert model.eval()(x).features.shape == (0, 16)

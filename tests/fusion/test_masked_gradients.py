@@ -81,3 +81,62 @@ def test_a_traced_graph_masks_only_after_a_norm_by_the_batch(masked, training):
     ]
     assert masked == [WIDTH] * training
     assert_close(*grads)
+
+
+def convolution(inputs=WIDTH):
+    return sc.nn.SubmanifoldConv3d(inputs, WIDTH, 3)
+
+
+def zeroed():
+    """Layers whose output is zero with no ReLU, as a residual branch's often is at first."""
+    norm = sc.nn.BatchNorm(WIDTH)
+    torch.nn.init.zeros_(norm.weight)
+    return sc.nn.Sequential(convolution(), norm)
+
+
+def rectified():
+    return with_few_active(sc.nn.Sequential(convolution(), sc.nn.BatchNorm(WIDTH), sc.nn.ReLU()))
+
+
+class Joined(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.last = rectified(), zeroed(), convolution(2 * WIDTH)
+
+    def forward(self, x):
+        first, second = self.first[0](x).features, self.second[0](x).features
+        parts = self.first[1](first).relu(), self.second[1](second)
+        joined = x.with_features(torch.cat(parts, 1))
+        del first, second, parts
+        output = self.last(joined)
+        del joined
+        return output
+
+
+def hooked():
+    model = sc.nn.Sequential(rectified(), convolution())
+    model[0].register_forward_hook(lambda _, __, y: y.features.retain_grad())
+    return model
+
+
+def also_called():
+    """Dropout in training is called, and may overwrite the ReLU's output."""
+    table = sc.nn.ConcatTable(convolution(), sc.nn.Dropout(0.0, inplace=True))
+    return sc.nn.Sequential(rectified(), table, sc.nn.CAddTable())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: sc.nn.Sequential(zeroed(), convolution()),
+        lambda: sc.compile(Joined()),
+        hooked,
+        also_called,
+    ],
+)
+def test_zeros_that_may_have_a_gradient_are_not_masked(masked, make):
+    model = make()
+    model(input_of(WIDTH)).features.sum().backward()
+    assert not masked
+    norms = [each for each in model.modules() if isinstance(each, sc.nn.BatchNorm)]
+    assert all(each.bias.grad.ne(0).all() for each in norms)

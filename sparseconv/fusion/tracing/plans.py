@@ -18,7 +18,7 @@ from ...ops.registry import autocast_type
 from ...torch_private import no_torch_functions
 from ..caching import PlanCache
 from ..executor import Plan
-from ..graph import Call, Concatenation, Convolution, Elementwise, Graph, Node, Sum, Value
+from ..graph import Concatenation, Convolution, Elementwise, Graph, Node, Sum, Value
 from ..modules import CompositePlan, plan_composite
 from ..packing import Packing
 from ..planner import make_plan
@@ -160,7 +160,6 @@ class TracedPlans(PlanCache):
         """Its plan with this model's packed weights, if it is one cached plan.
 
         It is also None unless the plan ends in an activation, after which nothing more can fuse.
-        Nor will a plan do that calls a layer, if that might be a linear layer to round.
         """
         key = role.build, inputs, conditions, *map(id, role.layers)
         planned = self.entries.get(key) or self._from_older(key)
@@ -168,10 +167,8 @@ class TracedPlans(PlanCache):
             rewrite = functools.partial(self._with_packings, model)
             planned = plan_composite(role, inputs, conditions, rewrite)
             self.keep(key, planned, planned.plan)
-        steps = planned.plan.steps if planned.plan.guard else ()
-        if not steps or (self.rounds and any(type(s.nodes[0].operation) is Call for s in steps)):
-            return None
-        return planned if getattr(steps[-1].fused, "activation", None) else None
+        last = planned.plan.steps[-1] if planned.plan.steps and planned.plan.guard else None
+        return planned if getattr(last and last.fused, "activation", None) else None
 
     def _with_packings(self, model: Module, graph: Graph) -> Graph:
         """Gives each convolution the packing that this model keeps for it."""
