@@ -15,7 +15,7 @@ def for_device(device: torch.device) -> TrainingBackend:
     return _for_type(device.type)
 
 
-def is_cpu(device: torch.device) -> bool:
+def uses_cpu_backend(device: torch.device) -> bool:
     """Whether the CPU backend serves this device, so that the kernels of `cpu_groups` may too."""
     return device.type == "cpu" and for_device(device) is cpu
 

@@ -69,7 +69,7 @@ def is_cpu_inference(weight: Tensor, bias: Tensor | None) -> bool:
     """Whether these are a linear layer's parameters in float32 inference on the CPU backend."""
     return (
         is_eager(weight, bias)
-        and backends.is_cpu(weight.device)
+        and backends.uses_cpu_backend(weight.device)
         and weight.dtype is autocast_type(weight) is torch.float32
         and weight.ndim == 2
         and weight.numel() > 0

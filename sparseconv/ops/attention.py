@@ -35,7 +35,7 @@ def attention(qkv: Tensor, groups: Tensor, heads: int, cache: Cache | None) -> T
 
 
 def _has_kernel(qkv: Tensor) -> bool:
-    return qkv.dtype in cpu_groups.ATTENTION_TYPES and backends.is_cpu(qkv.device)
+    return qkv.dtype in cpu_groups.ATTENTION_TYPES and backends.uses_cpu_backend(qkv.device)
 
 
 _native_attention = profiled(cpu_groups.attention)

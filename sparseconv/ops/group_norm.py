@@ -20,7 +20,7 @@ def group_norm(features: Tensor, norm: GroupNorm, cache: Cache | None) -> Tensor
     # A checkpoint must save the same tensors in both passes, and a tracer may watch only one.
     if has_saved_tensor_hooks() or not (
         is_eager(features, samples, weight, bias)
-        and backends.is_cpu(features.device)
+        and backends.uses_cpu_backend(features.device)
         and features.dtype in cpu_groups.NORM_TYPES
         and features.shape[1]
     ):

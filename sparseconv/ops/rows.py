@@ -94,7 +94,7 @@ def _mean_rows(
 @differentiable(lambda rows, at: rows.new_empty(at.shape[0], rows.shape[1]), _save, _take_backward)
 def take_rows(features: Tensor, index: Tensor, *, cache: Cache | None = None) -> Tensor:
     """`features[index]`, with a derivative that needs no floating-point atomics."""
-    if not backends.is_cpu(_matrix(features).device):
+    if not backends.uses_cpu_backend(_matrix(features).device):
         return features.index_select(0, index)
     if len(features) < index.numel():  # Each strided row would be read several times.
         features = features.contiguous()

@@ -212,7 +212,7 @@ def reach_with_table(
     That is int32 [taps, len(coords)], with -1 where a tap has no link.
     """
     arguments = coords, stride, offsets, transposed, shape
-    if is_ordinary_call(coords) and backends.is_cpu(coords.device):
+    if is_ordinary_call(coords) and backends.uses_cpu_backend(coords.device):
         return _reach(*arguments)
     return reach(*arguments), None
 
