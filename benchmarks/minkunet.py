@@ -60,7 +60,7 @@ class Case:
         torch.nn.functional.cross_entropy(scores, self.labels).backward()
         return scores.detach()
 
-    def check(self) -> None:
+    def check(self, gradients: bool = True) -> None:
         """Both sides must agree in float64, and each must be near that in float32."""
         exact = copy.copy(self)
         exact.features = self.features.double()
@@ -74,7 +74,10 @@ class Case:
             ("spconv's float32", on_threads(1, partial(self.results, self.theirs)), in_float32),
         ]:
             for (what, values), tolerance in zip(results.items(), tolerances, strict=True):
-                require_close(f"{side} {what} and our float64", values, expected[what], tolerance)
+                if gradients or what != "gradients":
+                    require_close(
+                        f"{side} {what} and our float64", values, expected[what], tolerance
+                    )
         fused = self.infer(sc.fuse(self.ours))
         require_close("fused outputs", fused, expected["inference outputs"], 1e-4)
 
@@ -130,7 +133,7 @@ def memory_rows(name: str, _: int) -> Iterator[Row]:
 
 def narrow_rows(name: str, repeats: int) -> Iterator[Row]:
     case = Case(cloud(name), 4)
-    case.check()
+    case.check(gradients=False)  # Only inference is timed.
     runs = [partial(case.infer, model) for model in (sc.fuse(case.ours), case.theirs)]
     yield "Inference at a quarter of the width, fused", versus(*median_seconds(runs, repeats))
 

@@ -55,7 +55,7 @@ void bind_sites(nb::module_& module) {
            {
              const Unlocked unlocked;
              reach(sites, stride.data(), taps, transposed, shape.empty() ? nullptr : shape.data(),
-                   links, {check, allocate_sites}, threads);
+                   links, {check, allocate_sites}, simd_levels().back().float32.compact, threads);
            }
            return result;
          });

@@ -73,7 +73,7 @@ class Reaching {
   }
 
   // Numbers the sites of all the ranges together, writes them, and puts those numbers in `table`.
-  void merge(Matrix<i32> table, const std::function<i32*(i64)>& allocate) {
+  void merge(Matrix<i32> table, Compact* compact, const std::function<i32*(i64)>& allocate) {
     // For a range's number, these are the earliest range's number for that site, and the final one.
     const Buffer<i32> earliest_memory(starts_.back()), renumbered_memory(starts_.back());
     i32 *const earliest = earliest_memory.data(), *const renumbered = renumbered_memory.data();
@@ -94,15 +94,15 @@ class Reaching {
     });
 
     const i64 left = first_row(1);  // The first range's numbers are final already.
-    parallel_for(table.rows ? table.columns - left : 0, kClearedRows, threads_,
-                 [=](i64 begin, i64 end, int) {
-                   for (i64 tap = 0; tap < table.rows; ++tap) {
-                     for (i32 *entry = table[tap] + left + begin, *last = entry + (end - begin);
-                          entry < last; ++entry) {
-                       if (*entry != kNoRow) *entry = renumbered[earliest[*entry]];
-                     }
-                   }
-                 });
+    parallel_for(ranges_ > 1 ? table.rows : 0, 1, threads_, [=](i64 tap, i64, int) {
+      i32 numbers[kClearedRows + kCompactSlack], columns[kClearedRows + kCompactSlack];
+      for (i64 begin = left; begin < table.columns; begin += kClearedRows) {
+        const i64 end = std::min(begin + kClearedRows, table.columns);
+        const i64 count = compact(table[tap], begin, end, kMaxRows, numbers, columns);
+        for (i64 at = 0; at < count; ++at)
+          table[tap][columns[at]] = renumbered[earliest[numbers[at]]];
+      }
+    });
   }
 
  private:
@@ -153,7 +153,8 @@ class Reaching {
 }  // namespace
 
 void reach(Coords coords, const i32* stride, Matrix<const i32> offsets, bool transposed,
-           const i32* shape, Matrix<i32> table, const ReachMemory& memory, int threads) {
+           const i32* shape, Matrix<i32> table, const ReachMemory& memory, Compact* compact,
+           int threads) {
   with_dimensions(coords, [&](auto dimensions) {
     constexpr int D = dimensions();
     const Links<D> links(stride, offsets, transposed, shape, coords.rows);
@@ -167,7 +168,7 @@ void reach(Coords coords, const i32* stride, Matrix<const i32> offsets, bool tra
     // Each link may be a new site, which has its coordinates twice and two numbers.
     memory.check(total, total * sizeof(i32) * (2 * D + 4) + blocks * SiteNumbers<D>::kBlockBytes);
     reaching.follow_links(table);
-    reaching.merge(table, memory.allocate_sites);
+    reaching.merge(table, compact, memory.allocate_sites);
   });
 }
 

@@ -42,14 +42,6 @@ constexpr double kExpSeries[] = {1. / 6227020800,
                                  1,
                                  1};
 
-// Horner's rule, on the last `Terms` of the coefficients.
-template <int Terms, class T, class Floats, class C, int Count>
-SC_INLINE Floats polynomial(const C (&coefficients)[Count], Floats x) {
-  Floats sum = Floats{} + T(coefficients[Count - Terms]);
-  SC_UNROLL for (int at = Count - Terms + 1; at < Count; ++at) sum = sum * x + T(coefficients[at]);
-  return sum;
-}
-
 template <class T, int Lanes>
 class SmoothActivations {
   using Floats = Vector<T, Lanes>;
@@ -100,7 +92,7 @@ class SmoothActivations {
   static SC_INLINE Floats normal_tail(Floats x) {
     const Floats t = 4 / (4 + x), u = 2 * t - 1;
     const Floats fit =
-        kIsDouble ? polynomial<24, T>(kNormalTail64, u) : polynomial<10, T>(kNormalTail32, u);
+        kIsDouble ? polynomial<24>(kNormalTail64, u) : polynomial<10>(kNormalTail32, u);
     return exp_of_negative(x * x * T(-0.5)) * (t * fit);
   }
 
@@ -117,7 +109,16 @@ class SmoothActivations {
     const Floats biased = bounded * T(1.4426950408889634) + kRounder, n = biased - kRounder;
     const Floats rest = bounded - n * kLn2High - n * kLn2Low;
     const Floats power = Floats(Bits(biased) << kMantissaBits);
-    return x < kLeast ? Floats{} : polynomial<kTerms, T>(kExpSeries, rest) * power;
+    return x < kLeast ? Floats{} : polynomial<kTerms>(kExpSeries, rest) * power;
+  }
+
+  // Horner's rule, on the last `Terms` of the coefficients.
+  template <int Terms, class C, int Count>
+  static SC_INLINE Floats polynomial(const C (&coefficients)[Count], Floats x) {
+    Floats sum = Floats{} + T(coefficients[Count - Terms]);
+    SC_UNROLL for (int at = Count - Terms + 1; at < Count; ++at) sum =
+        sum * x + T(coefficients[at]);
+    return sum;
   }
 };
 

@@ -5,7 +5,6 @@
 // needs no mask: lanes past its end are computed and thrown away.
 #pragma once
 
-#include "simd_activations.h"
 #include "simd_multiply.h"
 
 namespace sparseconv {
@@ -106,13 +105,8 @@ class AttentionLoops {
           totals[v] *= factors;
           scale_columns(own.sums + v * Lanes, head.depth, factors);
         }
-        Floats total = {};
-        for (float* at = own.scores + v * Lanes; at < own.scores + keys * kStrip; at += kStrip) {
-          const Floats weights = exponential(load<Lanes>(at) - raised[v]);
-          store<Lanes>(at, weights);
-          total += weights;
-        }
-        peaks[v] = raised[v], totals[v] += total;
+        peaks[v] = raised[v];
+        totals[v] += exponentiate(own.scores + v * Lanes, keys, raised[v]);
       }
       multiply<Vectors>(by_columns(head, own.values, first, keys), own.scores, kStrip, own.sums,
                         first > 0);
@@ -189,15 +183,46 @@ class AttentionLoops {
 
   // 2^x for x <= 0, which takes half the steps of `exp_of_negative`. Under 2^-80 it is zero, so
   // that a weight's products are not subnormal, and slow.
-  static SC_INLINE Floats exponential(Floats x) {
+  //
+  // Its steps wait for each other, so it takes each step for several vectors before the next.
+  template <int Count>
+  static SC_INLINE void exponentials(Floats (&x)[Count]) {
     // From the highest power down: the minimax fit of 2^x on [-1/2, 1/2], to 7.5e-8 of its value.
     constexpr float kFit[] = {1.32764713e-3f, 9.67554096e-3f, 5.55071309e-2f,
                               0.240221202f,   0.693146944f,   1.00000012f};
     constexpr float kRounder = 0x1.8p23f + 127;  // It leaves a biased exponent in the low bits.
     using Bits = Vector<u32, Lanes>;
-    const Floats biased = x + kRounder, power = Floats(Bits(biased) << 23);
-    return Floats(Bits(polynomial<6, float>(kFit, x - (biased - kRounder)) * power) &
-                  ~Bits(x < -80));
+    Floats rest[Count], fit[Count];
+    SC_UNROLL for (int at = 0; at < Count; ++at) {
+      const Floats kept = Floats(Bits(x[at]) & ~Bits(x[at] < -80)), biased = kept + kRounder;
+      rest[at] = kept - (biased - kRounder), fit[at] = Floats{} + kFit[0];
+      x[at] = Floats(Bits(biased) << 23 & ~Bits(x[at] < -80));
+    }
+    SC_UNROLL for (int term = 1; term < 6; ++term) {
+      SC_UNROLL for (int at = 0; at < Count; ++at) fit[at] =
+          in_order(fit[at] * rest[at] + kFit[term]);
+    }
+    SC_UNROLL for (int at = 0; at < Count; ++at) x[at] *= fit[at];
+  }
+
+  static SC_INLINE Floats exponential(Floats x) {
+    Floats one[] = {x};
+    return exponentials(one), one[0];
+  }
+
+  // Replaces one vector in each of so many rows of a strip by 2^(x - peak), and returns their sum.
+  template <int Count = 4>
+  static SC_INLINE Floats exponentiate(float* strip, i64 rows, Floats peak) {
+    Floats total = {};
+    for (; rows >= Count; rows -= Count, strip += Count * kStrip) {
+      Floats x[Count];
+      SC_UNROLL for (int r = 0; r < Count; ++r) x[r] = load<Lanes>(strip + r * kStrip) - peak;
+      exponentials(x);
+      SC_UNROLL for (int r = 0; r < Count; ++r) store<Lanes>(strip + r * kStrip, x[r]),
+          total += x[r];
+    }
+    if constexpr (Count > 1) total += exponentiate<1>(strip, rows, peak);
+    return total;
   }
 
   // Some of the keys or values, and the transpose of that.

@@ -13,6 +13,15 @@
 namespace sparseconv {
 namespace {
 
+// Keeps a step where it is written. GCC would reorder an unrolled loop, and run out of registers.
+template <class V>
+SC_INLINE V in_order(V value) {
+#if defined(__x86_64__) && defined(__OPTIMIZE__) && !defined(__clang__)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 struct MultiplyAdd {
   static constexpr const char* kName = "float32";
   static constexpr Format kFormat = Format::kExact;
@@ -20,11 +29,7 @@ struct MultiplyAdd {
 
   template <class V, class T>
   static SC_INLINE V add(V sums, V weights, const T* word) {
-    sums += weights * *word;
-#if defined(__x86_64__) && defined(__OPTIMIZE__) && !defined(__clang__)
-    asm("" : "+v"(sums));  // Or GCC reorders the unrolled loop, and runs out of registers.
-#endif
-    return sums;
+    return in_order(sums + weights * *word);
   }
 };
 

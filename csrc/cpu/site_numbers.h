@@ -87,7 +87,7 @@ class alignas(kCacheLine) SiteNumbers {
   i64 block_count() const { return count_; }
 
  private:
-  static constexpr i64 kChunkBlocks = 1 << 15;
+  static constexpr i64 kChunkBlocks = 1 << 12;
 
   // The base-2 logarithm of a block's edge along an axis.
   static constexpr int bits(int axis) { return kCellBits / D + (axis >= D - kCellBits % D); }

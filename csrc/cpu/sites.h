@@ -43,7 +43,8 @@ struct ReachMemory {
 // a `shape`, those outside it are left out. `table` has no rows, or one for each tap. It then gets
 // the site that each row is linked to through that tap, or kNoRow.
 void reach(Coords coords, const i32* stride, Matrix<const i32> offsets, bool transposed,
-           const i32* shape, Matrix<i32> table, const ReachMemory& memory, int threads);
+           const i32* shape, Matrix<i32> table, const ReachMemory& memory, Compact* compact,
+           int threads);
 
 // The memory for some number of parents: [count, 1 + D] and, if it is wanted, [taps, count].
 struct ParentMemory {

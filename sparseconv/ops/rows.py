@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import backends, checks
 from ..cache import Cache
 from ..checks import widened
-from .registry import differentiable, operator
+from .registry import differentiable, is_eager, needs_derivative, operator
 
 
 @operator(lambda features, _, count: features.new_empty(count, features.shape[1], dtype=torch.long))
@@ -22,6 +22,9 @@ def argmax_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
 def max_rows(features: Tensor, index: Tensor, count: int) -> Tensor:
     """[count, C]: the maximum of the rows that have each index, or zero."""
     winners = argmax_rows(features.detach(), index, count)
+    # `gather` keeps its input for a derivative, so only without one can this do without the copy.
+    if is_eager(features) and not needs_derivative(features) and len(features):
+        return features.gather(0, winners.clamp(min=0)).masked_fill_(winners < 0, 0)
     return torch.nn.functional.pad(features, (0, 0, 1, 0)).gather(0, winners + 1)
 
 

@@ -68,15 +68,17 @@ def test_files_whose_bounds_overlap_give_buffers_if_their_points_do_not(
     trained, survey, tmp_path, cut
 ):
     whole, parcels = sc.io.read(tmp_path / "one/whole.laz"), tmp_path / "parcels"
+    if cut == "far noise":  # It changes the tiles, so the whole is labelled again with it.
+        whole = rows_of(whole, np.r_[np.arange(len(whole.points)), 0])
+        whole.points[-1] += 300
+        whole.attributes["classification"][-1] = 7
+        sc.io.write(noisy := tmp_path / "noisy.laz", whole)
+        assert run("predict", trained, noisy, "--out", tmp_path / "again", "--confidence") == 0
+        whole = sc.io.read(tmp_path / "again/noisy.laz")
     x, y, _ = whole.points.T
-    is_first = x < (y if cut == "diagonal" else np.median(x))
-    first = rows_of(whole, is_first)
-    if cut == "far noise":
-        first = rows_of(first, np.r_[np.arange(len(first.points)), 0])
-        first.points[-1] += 300
-        first.attributes["classification"][-1], first.attributes["confidence"][-1] = 7, 0
+    is_first = x < y if cut == "diagonal" else (x < np.median(x)) | (x == x.max())
     parcels.mkdir()
-    sc.io.write(parcels / "a.laz", first)
+    sc.io.write(parcels / "a.laz", rows_of(whole, is_first))
     sc.io.write(parcels / "b.laz", rows_of(whole, ~is_first))
     assert run("predict", trained, parcels, "--out", tmp_path / "out", "--confidence") == 0
     assert agreement(parcels, tmp_path / "out") > 0.999

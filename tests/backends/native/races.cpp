@@ -46,7 +46,7 @@ bool check(i32 side, int threads) {
   std::vector<i32> reached;
   const auto allocate = [&](i64 size) { return reached.resize(size * (1 + D)), reached.data(); };
   reach(sites, stride.data(), {offset.data(), 1, D}, false, nullptr, {table.data(), 1, kRows},
-        {[](i64, i64) {}, allocate}, threads);
+        {[](i64, i64) {}, allocate}, compact_one_by_one, threads);
   right &= std::equal(table.begin(), table.end(), inverse.begin());
   if (!right) std::printf("wrong: %d dimensions, side %d, %d threads\n", D, side, threads);
   return right;
