@@ -92,6 +92,7 @@ bench: .venv/dev .venv/bench
 	$(BIN)/python benchmarks/layers.py
 	$(BIN)/python benchmarks/beside_torch.py
 	$(BIN)/python benchmarks/attention.py
+	$(BIN)/python benchmarks/linear.py
 	$(BIN)/python benchmarks/drop_ins.py
 	$(BIN)/python benchmarks/python_calls.py
 	$(BIN)/python benchmarks/onnx_runtime.py

@@ -39,13 +39,17 @@ CHARTED = "Inference, fused", "Training step"
 
 
 class Case:
-    """One cloud, and the networks with equal weights."""
+    """One cloud, and the networks with equal weights.
 
-    def __init__(self, coords: Tensor, narrowing: int = 1) -> None:
+    Setting the norms' statistics takes a pass, whose memory a later one would reuse unseen. So a
+    case that is `for_memory` leaves them as they start.
+    """
+
+    def __init__(self, coords: Tensor, narrowing: int = 1, for_memory: bool = False) -> None:
         torch.manual_seed(0)
         self.ours = Ours(sc.nn.BatchNorm, narrowing)
         self.coords, self.features = coords, torch.randn(len(coords), 4)
-        self.density = calibrate(self.ours, self.features, coords)
+        self.density = None if for_memory else calibrate(self.ours, self.features, coords)
         self.theirs = SpconvUNet(self.ours.unet, spconv)
         self.labels = torch.randint(CLASSES, (len(coords),))
 
@@ -103,7 +107,7 @@ def in_new_processes(function: Callable[..., float], *arguments: object, count: 
 
 
 def training_memory(name: str, side: str) -> float:
-    case = Case(cloud(name))
+    case = Case(cloud(name), for_memory=True)
     return peak_mebibytes(lambda: [case.train(getattr(case, side)) for _ in range(2)])
 
 
@@ -190,15 +194,15 @@ def voxelize_rows(repeats: int) -> Iterator[Row]:
     yield "`voxelize` against NumPy", versus(*median_seconds(runs, 3 * repeats))
 
 
-def tiled(copies: int) -> tuple[Case, torch.nn.Module]:
+def tiled(copies: int, for_memory: bool = False) -> tuple[Case, torch.nn.Module]:
     one = cloud("dense")
     step = one.new_tensor([0, (int(one[:, 1].max()) // 16 + 2) * 16, 0, 0])
-    case = Case(torch.cat([one + place * step for place in range(copies)]), 4)
+    case = Case(torch.cat([one + place * step for place in range(copies)]), 4, for_memory)
     return case, sc.fuse(case.ours)
 
 
 def tiled_memory(copies: int) -> float:
-    case, fused = tiled(copies)
+    case, fused = tiled(copies, for_memory=True)
     return peak_mebibytes(partial(case.infer, fused))
 
 

@@ -26,7 +26,7 @@ def mixed_step(case: Case) -> Tensor:
 
 
 def training_memory(name: str, is_mixed: bool) -> float:
-    case = Case(cloud(name))
+    case = Case(cloud(name), for_memory=True)
     step = partial(mixed_step, case) if is_mixed else partial(case.train, case.ours)
     return peak_mebibytes(lambda: [step() for _ in range(2)])
 

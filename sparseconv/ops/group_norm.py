@@ -17,12 +17,13 @@ from .rows import mean_rows, take_rows
 def group_norm(features: Tensor, norm: GroupNorm, cache: Cache | None) -> Tensor:
     """Normalises [N, C] features. `cache` is that of the samples."""
     samples, batch_size, groups, weight, bias, eps = norm
-    # A checkpoint must save the same tensors in both passes, and a tracer may watch only one.
-    if has_saved_tensor_hooks() or not (
+    if not (
         is_eager(features, samples, weight, bias)
         and backends.uses_cpu_backend(features.device)
         and features.dtype in cpu_groups.NORM_TYPES
         and features.shape[1]
+        # A checkpoint must save the same tensors in both passes, and a tracer may watch only one.
+        and not has_saved_tensor_hooks()
     ):
         return _by_operators(features, norm, cache)
     if needs_derivative(features, weight, bias):
