@@ -115,6 +115,11 @@ def test_a_random_chain(seed, threads, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(backends, "for_device", lambda device: backends.reference)
             fresh = sc.SparseTensor(x.features.contiguous(), x.coords, batch_size=SAMPLES)
+            if has_target:  # The reference would cache a hash grid of its own kind on these sites.
+                target = options["target"]
+                options["target"] = sc.SparseTensor(
+                    target.features, target.coords, batch_size=SAMPLES
+                )
             twin, _, expected = outputs_and_gradients(layer, fresh, upstream, **options)
         assert sites is None or torch.equal(sites, twin.coords)
         for pair in zip(results, expected, strict=True):
