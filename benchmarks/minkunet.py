@@ -42,14 +42,14 @@ class Case:
     """One cloud, and the networks with equal weights.
 
     Setting the norms' statistics takes a pass, whose memory a later one would reuse unseen. So a
-    case that is `for_memory` leaves them as they start.
+    case for measuring memory is not `calibrated`.
     """
 
-    def __init__(self, coords: Tensor, narrowing: int = 1, for_memory: bool = False) -> None:
+    def __init__(self, coords: Tensor, narrowing: int = 1, calibrated: bool = True) -> None:
         torch.manual_seed(0)
         self.ours = Ours(sc.nn.BatchNorm, narrowing)
         self.coords, self.features = coords, torch.randn(len(coords), 4)
-        self.density = None if for_memory else calibrate(self.ours, self.features, coords)
+        self.density = calibrate(self.ours, self.features, coords) if calibrated else None
         self.theirs = SpconvUNet(self.ours.unet, spconv)
         self.labels = torch.randint(CLASSES, (len(coords),))
 
@@ -107,7 +107,7 @@ def in_new_processes(function: Callable[..., float], *arguments: object, count: 
 
 
 def training_memory(name: str, side: str) -> float:
-    case = Case(cloud(name), for_memory=True)
+    case = Case(cloud(name), calibrated=False)
     return peak_mebibytes(lambda: [case.train(getattr(case, side)) for _ in range(2)])
 
 
@@ -194,15 +194,15 @@ def voxelize_rows(repeats: int) -> Iterator[Row]:
     yield "`voxelize` against NumPy", versus(*median_seconds(runs, 3 * repeats))
 
 
-def tiled(copies: int, for_memory: bool = False) -> tuple[Case, torch.nn.Module]:
+def tiled(copies: int, calibrated: bool = True) -> tuple[Case, torch.nn.Module]:
     one = cloud("dense")
     step = one.new_tensor([0, (int(one[:, 1].max()) // 16 + 2) * 16, 0, 0])
-    case = Case(torch.cat([one + place * step for place in range(copies)]), 4, for_memory)
+    case = Case(torch.cat([one + place * step for place in range(copies)]), 4, calibrated)
     return case, sc.fuse(case.ours)
 
 
 def tiled_memory(copies: int) -> float:
-    case, fused = tiled(copies, for_memory=True)
+    case, fused = tiled(copies, calibrated=False)
     return peak_mebibytes(partial(case.infer, fused))
 
 

@@ -26,7 +26,7 @@ def mixed_step(case: Case) -> Tensor:
 
 
 def training_memory(name: str, is_mixed: bool) -> float:
-    case = Case(cloud(name), for_memory=True)
+    case = Case(cloud(name), calibrated=False)
     step = partial(mixed_step, case) if is_mixed else partial(case.train, case.ours)
     return peak_mebibytes(lambda: [step() for _ in range(2)])
 
@@ -40,7 +40,7 @@ def speeds(rounded: list[Run], exact: Run, theirs: Run, repeats: int) -> list[st
 
 
 def rows(name: str, repeats: int) -> Iterator[Row]:
-    case = Case(cloud(name))
+    case = Case(cloud(name), calibrated=False)  # The tolerances are for norms as they start.
     models = [sc.fuse(case.ours, precision=each) for each in (*TOLERANCES, "float32")]
     runs = [partial(case.infer, model) for model in (*models, case.theirs)]
     expected = runs[2]()
