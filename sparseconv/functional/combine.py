@@ -33,9 +33,8 @@ def add(x: SparseTensor, y: SparseTensor, *, union: bool = False) -> SparseTenso
     checks.floating("for a union, features", own)
     own = ops.sum_rows(own, inverse[:rows], first.shape[0])
     other = ops.sum_rows(y.features.to(dtype), inverse[rows:], first.shape[0])
-    features = (
-        own.add_(other) if is_eager(own, other) else own + other
-    )  # `vmap` may batch one only.
+    # Under `vmap` only the second may be batched, and a sum in place could not hold that.
+    features = own.add_(other) if is_eager(own, other) else own + other
     batch_size = torch.sym_max(x.batch_size, y.batch_size)
     metadata = trusted_metadata(sites, batch_size, _common_shape(tensors), transform_of(x.metadata))
     return SparseTensor(features, metadata)

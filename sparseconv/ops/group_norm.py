@@ -46,6 +46,9 @@ def _by_operators(features: Tensor, norm: GroupNorm, cache: Cache | None) -> Ten
     return torch.addcmul(bias, centred, take_rows(scale, samples, cache=cache)).to(features.dtype)
 
 
+_native_group_norm = profiled(cpu_groups.group_norm)
+
+
 class _NativeGroupNorm(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -58,7 +61,7 @@ class _NativeGroupNorm(torch.autograd.Function):
     ) -> Tensor:
         batch_size, groups, eps = ctx.settings = settings
         norm = GroupNorm(samples, batch_size, groups, weight, bias, eps)
-        output, statistics = profiled(cpu_groups.group_norm)(features, norm)
+        output, statistics = _native_group_norm(features, norm)
         ctx.save_for_backward(features, samples, weight, bias, statistics)
         return output
 
