@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import distributed
 
+from ..io.errors import UnwritableFieldError
 from ..io.files import exists, identity, real
 from ..io.formats import is_cloud, is_label_file
 from ..io.search import find_clouds
@@ -95,8 +96,10 @@ class Batch:
                 results[source] = work(source, self.targets[source])
             except FILE_ERRORS as error:
                 reason = str(error) or type(error).__name__  # A full disk or memory names no file.
-                is_named = str(source) in reason
-                console.complain(error if is_named else ValueError(f"{source}: {reason}"))
+                if isinstance(error, UnwritableFieldError):
+                    reason += f", or convert it with --drop {error.field}"
+                named = reason if str(source) in reason else f"{source}: {reason}"
+                console.complain(ValueError(named))
                 self._failures += 1
         return results
 

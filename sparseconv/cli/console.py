@@ -78,7 +78,7 @@ def complain(error: BaseException) -> None:
 
 def _with_flags(text: str) -> str:
     """Replaces each keyword argument, which a message writes as `name=`, by its flag."""
-    return re.sub(r"`([a-z_]+)=`", lambda match: f"--{match[1].replace('_', '-')}", text)
+    return re.sub(r"`([a-z][a-z0-9_]*)=`", lambda match: f"--{match[1].replace('_', '-')}", text)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..io import convert as conversion
 from ..io.crs import named
 from ..io.files import exists, identity
-from ..io.formats import WRITTEN_SUFFIXES, label_paths, suffix_of, writer_of
+from ..io.formats import WRITTEN_SUFFIXES, check_las14, label_paths, suffix_of, writer_of
 from ..io.source import open_cloud
 from . import console, flags
 from .batch import Batch, ending_together
@@ -22,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--crs", metavar="NAME", help=summary)
     summary = "fields to leave out"
     parser.add_argument("--drop", type=flags.names, default=[], metavar="NAME,NAME", help=summary)
+    summary = "write LAS 1.4 of point format 6 or later, with overlap flagged and noise withheld"
+    parser.add_argument("--las14", action="store_true", help=summary)
     flags.add_recursive(parser)
     flags.add_overwrite(parser, "files")
 
@@ -34,6 +36,7 @@ def convert(
     columns: list[str] | None,
     crs: str | None,
     drop: list[str],
+    las14: bool,
     recursive: bool,
     overwrite: bool,
 ) -> int:
@@ -56,6 +59,8 @@ def convert(
         if suffix not in ("", suffix_of(out)):
             raise ValueError(f"--to {to} and --out {out} name different formats")
     sources = list(batch.targets)
+    if las14:
+        check_las14(batch.targets[sources[0]])
     labels = (file for source in sources for file in label_paths(source) if exists(file))
     batch.originals.update(map(identity, labels))  # A KITTI scan's labels are an input too.
 
@@ -74,7 +79,7 @@ def convert(
         for notice in file.notices:
             console.notify(notice)
         target.parent.mkdir(parents=True, exist_ok=True)
-        for notice in conversion.convert(file, target, system, drop, brightest):
+        for notice in conversion.convert(file, target, system, drop, brightest, las14):
             console.notify(notice)
         console.say(f"Wrote {target}")
 

@@ -10,7 +10,9 @@ from . import colours, fields
 from .cloud import PointCloud
 from .errors import explained
 from .formats import Format, format_of
+from .las.editor import LasChanges
 from .las.header import ADJUSTED_TIME_OFFSET
+from .las.las14 import conformed
 from .source import Source, open_cloud
 from .writing import write_in_job
 
@@ -24,6 +26,7 @@ def convert(
     crs: "CRS | None",
     drop: Sequence[str],
     brightest: Callable[[], float],
+    las14: bool = False,
 ) -> list[str]:
     """Writes or replaces `target`, and returns the notices.
 
@@ -31,6 +34,7 @@ def convert(
         crs: the coordinate system, if the source records none.
         drop: the fields to leave out.
         brightest: finds `brightest_colour` of all the files of the job, if that is needed.
+        las14: whether the target, which must be LAS, is to be a LAS 1.4 delivery.
     """
     with explained(str(source.path)):
         found = {name: fields.find(source.fields, name) for name in drop}
@@ -41,14 +45,16 @@ def convert(
     if own and crs and not own.equals(crs, ignore_axis_order=True):
         notices.append(f"{source.path}: it records the system {own.name}, which was kept")
     if source.format.is_las and format.is_las:
-        source.rewrite(target, {}, None if own else crs, dropped)
+        source.rewrite(target, {}, LasChanges(las14, None if own else crs, dropped))
         return notices
     whole = source.cloud()
     kept = {name: values for name, values in whole.attributes.items() if name not in dropped}
     if format.colour_type and colours.lacks_depth_type(kept):
         kept = colours.with_depth(kept, brightest(), format.colour_type)
     cloud = replace(whole, attributes=kept, crs=own or crs)
-    write_in_job(target, cloud, True, brightest)
+    write_in_job(target, conformed(cloud, cloud) if las14 else cloud, True, brightest)
+    if las14:
+        source.notice_shortcomings(target)
     losses = _losses(cloud, format, source.has_waveforms)
     return [*notices, *(f"{target}: {loss}" for loss in losses)]
 

@@ -10,6 +10,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
+class UnwritableFieldError(ValueError):
+    """A format cannot hold one field, so the file could be written without it."""
+
+    def __init__(self, message: str, field: str = "") -> None:
+        super().__init__(message)
+        self.field = field
+
+
 @contextmanager
 def explained(context: str, kinds: type[Exception] = Exception) -> Iterator[None]:
     """Turns the many kinds of error that libraries raise into one line after `context`."""
@@ -22,6 +30,8 @@ def explained(context: str, kinds: type[Exception] = Exception) -> Iterator[None
         # An OSError stays one, except EINVAL, which comes from an impossible offset in the file.
         if isinstance(error, OSError) and error.errno and error.errno != errno.EINVAL:
             raise OSError(error.errno, error.strerror, error.filename or context) from error
+        if isinstance(error, UnwritableFieldError):
+            raise UnwritableFieldError(f"{context}: {error}", error.field) from error
         reason = " ".join(str(error).split()) or type(error).__name__
         if isinstance(error, RecursionError):
             reason = "it is nested too deeply"

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from .errors import UnwritableFieldError
+
 Columns = Mapping[str, NDArray[Any]]  # each with a row per point
 
 AXES = ("x", "y", "z")
@@ -92,10 +94,7 @@ def fitted(name: str, values: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
 def numeric(name: str, values: NDArray[Any]) -> NDArray[Any]:
     """Casts the values to a dtype that binary formats have, or raises if they are not numbers."""
     if values.dtype.kind not in "biuf":
-        raise ValueError(
-            f"field {name!r} is not numbers; leave it out (convert's `drop=`), "
-            "or write .csv or .npz"
-        )
+        raise UnwritableFieldError(f"field {name!r} is not numbers; write .csv or .npz", name)
     widened = {"bool": "uint8", "float16": "float32"}
     return values.astype(widened.get(values.dtype.name, values.dtype.name), copy=False)
 

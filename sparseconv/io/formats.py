@@ -179,6 +179,17 @@ def format_of(path: Path) -> Format:
     return FORMATS[suffix_of(path)]
 
 
+def las_namesakes(path: Path) -> list[Path]:
+    """The names that a LAS file with its stem can have."""
+    suffixes = [suffix for suffix in SUFFIXES if FORMATS[suffix].is_las]
+    return [path.with_suffix(case(suffix)) for suffix in suffixes for case in (str, str.upper)]
+
+
+def check_las14(target: Path) -> None:
+    if not (is_cloud(target) and format_of(target).is_las):
+        raise ValueError(f"`las14=` writes .las, .laz or .copc.laz, and {target} is none of those")
+
+
 def writer_of(path: Path) -> Writer:
     if (writer := format_of(path).writer) is None:
         raise ValueError(f"cannot write {path}: {path.suffix} files are only read; write .laz")

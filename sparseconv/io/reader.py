@@ -45,14 +45,11 @@ class Editor(ABC):
     """Writes a copy of a file with some columns changed, and keeps all else that the file holds."""
 
     empty: PointCloud  # the fields of the original
+    packets: Path | None = None  # a file of waveforms, which must also lie beside the copy
 
     @abstractmethod
     def rewrite(self, stream: BinaryIO, columns: fields.Columns) -> None:
         """Writes the copy. Each column replaces the field of its name, or else is appended."""
-
-    def sidecars(self, target: Path) -> dict[Path, Path]:
-        """The files that must be written beside the copy, each with its original."""
-        return {}
 
     def check_column(self, name: str, values: NDArray[Any]) -> None:
         """Raises if `rewrite` could not store such values."""

@@ -3,29 +3,28 @@
 import io
 import os
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from .. import system
 from ..notices import notice
-from . import fields, kitti
+from . import fields, formats, kitti
 from .cloud import PointCloud, concatenated
 from .errors import explained
 from .files import writing_all
 from .formats import FORMATS, Format, format_of, is_cloud, is_label_file, suffix_of, writer_of
-from .las.editor import LasEditor
+from .las import las14, waveforms
+from .las.editor import LasChanges, LasEditor
 from .las.output import Container
 from .las.reader import LasReader
 from .reader import Editor, Reader, rows_of
 from .writing import encode, write
 
-if TYPE_CHECKING:
-    from pyproj import CRS
+_UNCHANGED = LasChanges()
 
 
 def read(path: str | os.PathLike[str], *, columns: Sequence[str] | None = None) -> PointCloud:
@@ -51,9 +50,11 @@ def open_cloud(path: Path, columns: Sequence[str] | None = None) -> "Source":
         return Source(format, format.reader(path, *([columns] if format.takes_columns else [])))
 
 
-def output_name(path: Path) -> str:
+def output_name(path: Path, las14: bool = False) -> str:
     """The name of a file's labelled copy."""
-    suffix = format_of(path).copy_suffix if is_cloud(path) else None
+    if not is_cloud(path):
+        return path.name
+    suffix = ".laz" if las14 and not format_of(path).is_las else format_of(path).copy_suffix
     return path.stem + suffix if suffix else path.name
 
 
@@ -103,13 +104,17 @@ class Source:
                 raise ValueError(f"the label field could be any of {found}; name it")
             return found[0]
 
-    def check_output(self, target: Path, extremes: fields.Columns) -> None:
+    def check_output(
+        self, target: Path, extremes: fields.Columns, changes: LasChanges = _UNCHANGED
+    ) -> None:
         """Raises if `rewrite` could not write columns with these extreme values, one in each."""
+        if changes.las14:
+            formats.check_las14(target)
         if not is_label_file(target):
             writer_of(target)
         context = f"cannot write {target} from {self.path}"
         with explained(context):
-            editor = self._editor(target)
+            editor = self._editor(target, changes)
         first = None
         if not editor:  # The output will be made from the whole cloud.
             self._check_memory(self._reader.count or 0)
@@ -118,49 +123,49 @@ class Source:
             extremes = self._renamed(extremes)
             FORMATS[suffix_of(target)].check_new_columns(extremes)
             if editor:
-                editor.sidecars(target)
+                _sidecars(editor, target)
                 for name, value in extremes.items():
                     editor.check_column(name, value)
             if first:  # Try the writer on a few points.
                 rows = slice(1000)
                 few = PointCloud(first.points[rows], rows_of(first.attributes, rows), first.crs)
                 columns = {name: v.repeat(len(few.points)) for name, v in extremes.items()}
-                encode(io.BytesIO(), target, _updated(few, columns))
+                encode(io.BytesIO(), target, _updated(few, columns, changes))
 
     def rewrite(
-        self,
-        target: Path,
-        columns: fields.Columns,
-        crs: "CRS | None" = None,
-        dropped: Collection[str] = (),
+        self, target: Path, columns: fields.Columns, changes: LasChanges = _UNCHANGED
     ) -> None:
-        """Writes the file again as `target`, with `columns` replaced or added.
-
-        A copy from LAS to LAS can also be given a new `crs`, and lack the `dropped` fields.
-        """
+        """Writes the file again as `target`, with `columns` replaced or added."""
         with explained(f"cannot write {target} from {self.path}"):
             columns = self._renamed(columns)
             counts = {len(values) for values in columns.values()}
             if len(counts) > 1 or (counts and self._reader.count not in (None, *counts)):
                 raise ValueError(f"the columns have {sorted(counts)} rows, not one for each point")
-            if editor := self._editor(target, crs, dropped):
+            if editor := self._editor(target, changes):
                 for name, values in columns.items():
                     editor.check_column(name, values[:0])
-                sidecars = editor.sidecars(target)
+                sidecars = _sidecars(editor, target)
                 with writing_all([target, *sidecars]) as (stream, *others):
                     editor.rewrite(stream, columns)
                     for other, original in zip(others, sidecars.values(), strict=True):
                         with original.open("rb") as packets:
                             shutil.copyfileobj(packets, other)
-                return
-            cloud = _updated(self.cloud(), columns)
-        write(target, cloud, overwrite=True)
-        if self.has_waveforms:
+            else:
+                cloud = _updated(self.cloud(), columns, changes)
+        if not editor:
+            write(target, cloud, overwrite=True)
+        if not editor and self.has_waveforms:
             notice(f"{target}: its format cannot hold the waveforms of {self.path}")
+        if changes.las14:
+            self.notice_shortcomings(target)
 
-    def _editor(
-        self, target: Path, crs: "CRS | None" = None, dropped: Collection[str] = ()
-    ) -> Editor | None:
+    def notice_shortcomings(self, target: Path) -> None:
+        """Says what its LAS 1.4 copy lacks, that a delivery should have."""
+        had_times = bool(fields.find(self.fields, "gps_time"))
+        for remark in las14.shortcomings(open_cloud(target).empty, had_times):
+            notice(f"{target}: {remark}")
+
+    def _editor(self, target: Path, changes: LasChanges) -> Editor | None:
         """What writes `target` a chunk at a time, or None if the whole cloud must be converted."""
         reader, format = self._reader, FORMATS.get(suffix_of(target))
         if isinstance(reader, LasReader) and format and format.container:
@@ -168,8 +173,8 @@ class Source:
             is_unmarked = reader.tree and self.format.container is not Container.COPC
             stays_copc = is_unmarked and format.container is Container.LAZ
             container = Container.COPC if stays_copc else format.container
-            return LasEditor(reader, container, crs, dropped)
-        assert crs is None and not dropped
+            return LasEditor(reader, container, changes)
+        assert not changes.dropped
         if is_label_file(target):
             return kitti.LabelEditor()
         return reader if format is self.format and isinstance(reader, Editor) else None
@@ -183,5 +188,15 @@ class Source:
         return dict(zip(names, columns.values(), strict=True))
 
 
-def _updated(cloud: PointCloud, columns: fields.Columns) -> PointCloud:
-    return replace(cloud, attributes=cloud.attributes | rows_of(columns, slice(None)))
+def _sidecars(editor: Editor, target: Path) -> dict[Path, Path]:
+    """The files that must be written beside the copy, each with its original."""
+    if not editor.packets:
+        return {}
+    copy = waveforms.needed_copy(editor.packets, target, formats.las_namesakes(target))
+    return {copy: editor.packets} if copy else {}
+
+
+def _updated(cloud: PointCloud, columns: fields.Columns, changes: LasChanges) -> PointCloud:
+    attributes = cloud.attributes | rows_of(columns, slice(None))
+    new = replace(cloud, attributes=attributes, crs=changes.crs or cloud.crs)
+    return las14.conformed(new, cloud) if changes.las14 else new

@@ -12,11 +12,23 @@ from . import colours, fields, kitti
 from .cloud import PointCloud, checked
 from .errors import explained
 from .files import writing_all
-from .formats import format_of, label_paths, writer_of
+from .formats import check_las14, format_of, label_paths, writer_of
+from .las.las14 import conformed
 
 
-def write(path: str | os.PathLike[str], cloud: PointCloud, *, overwrite: bool = False) -> None:
-    """Saves the cloud in the format that the suffix names. The file appears only when whole."""
+def write(
+    path: str | os.PathLike[str], cloud: PointCloud, *, overwrite: bool = False, las14: bool = False
+) -> None:
+    """Saves the cloud in the format that the suffix names. The file appears only when whole.
+
+    Args:
+        las14: whether to write a LAS 1.4 delivery, in which class 12 becomes the overlap flag and
+            noise is withheld.
+    """
+    if las14:
+        check_las14(Path(path))
+        with explained(f"cannot write {path}", ValueError):
+            cloud = conformed(whole := checked(cloud), whole)
     write_in_job(Path(path), cloud, overwrite, lambda: 0)
 
 

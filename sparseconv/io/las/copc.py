@@ -10,7 +10,8 @@ import numpy as np
 from ... import system
 from ..records import Records
 from . import laz, laz_writer, octree
-from .header import ADJUSTED_TIME_OFFSET, EVLR_HEAD, HEADER_SIZES, OFFSET_TIME, Header, Vlr
+from .dimensions import later
+from .header import EVLR_HEAD, HEADER_SIZES, Header, Vlr
 from .octree import Cube, Key
 from .statistics import Statistics
 
@@ -63,11 +64,8 @@ def write(
     stream: BinaryIO, header: Header, cube: Cube, keys: list[Key], nodes: Iterable[Records]
 ) -> None:
     """Writes a node of point format 6, 7 or 8 for each key, with one in memory at a time."""
-    # COPC is LAS 1.4, which has no GPS time offset but that of adjusted standard time.
-    if (offset := header.time_offset()) is not None and offset != ADJUSTED_TIME_OFFSET:
-        nodes = (_later(records, offset - ADJUSTED_TIME_OFFSET) for records in nodes)
-    header.set("encoding", header.get("encoding") & ~OFFSET_TIME)
-    header.set_version(4)
+    if seconds := header.limit_to_1_4():
+        nodes = (later(records, seconds) for records in nodes)
     del header.block[HEADER_SIZES[4] :]  # Readers look for the first record just there.
     header.remove((*RECORDS, laz.RECORD))
     header.vlrs.insert(0, Vlr(*_INFO, bytes(_INFO_LAYOUT.size), b"COPC info"))
@@ -80,11 +78,6 @@ def write(
     header.vlrs[0] = header.vlrs[0]._replace(data=info)
     header.evlrs.insert(0, Vlr(*_INDEX, index, b"COPC hierarchy"))
     header.finish(stream)
-
-
-def _later(records: Records, seconds: int) -> Records:
-    records["gps_time"] += seconds
-    return records
 
 
 def _index(keys: list[Key], chunks: list[laz.Chunk]) -> bytes:

@@ -48,6 +48,12 @@ def scan_angles(degrees: NDArray[Any]) -> NDArray[np.int16]:
     return np.rint(degrees / _SCAN_ANGLE_STEP).astype(np.int16)
 
 
+def later(records: NDArray[Any], seconds: int) -> NDArray[Any]:
+    """Adds the seconds to the records' GPS times, in place."""
+    records["gps_time"] += seconds
+    return records
+
+
 def bytes_of(points: Any) -> NDArray[np.uint8]:
     """A view [N, size of a point]."""
     return points.array.view(np.uint8).reshape(len(points), points.array.itemsize)

@@ -2,17 +2,17 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from itertools import accumulate
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import fields
+from ..errors import UnwritableFieldError
 from ..reader import Editor, chunk_slices, rows_of
 from ..records import Records
-from . import copc, extra_bytes, output, projection, waveforms
-from .dimensions import OVERLAP, assign, bytes_of, holds, new_points, scan_angles
+from . import copc, extra_bytes, las14, output, projection
+from .dimensions import OVERLAP, assign, bytes_of, holds, later, new_points, scan_angles
 from .header import EXTERNAL_WAVEFORMS, INTERNAL_WAVEFORMS, Header
 from .output import Container
 from .parser import read_contents
@@ -26,72 +26,81 @@ _LEGACY_FORMATS, _NEW_FORMATS = range(6), range(6, 11)
 _RETURNS = ("return_number", "number_of_returns")
 
 
+class LasChanges(NamedTuple):
+    """How a LAS output differs from its original, apart from new columns."""
+
+    las14: bool = False  # It is LAS 1.4, with the flags that `las14.py` sets.
+    crs: "CRS | None" = None  # a coordinate system to record in place of the file's own
+    dropped: Collection[str] = ()  # the fields to leave out
+
+
 class LasEditor(Editor):
-    """Making one raises if the container cannot hold the file's points.
+    """Making one raises if the container cannot hold the file's points."""
 
-    Args:
-        crs: a coordinate system to record in place of the file's own.
-        dropped: the fields to leave out.
-    """
-
-    def __init__(
-        self, reader: LasReader, container: Container, crs: "CRS | None", dropped: Collection[str]
-    ) -> None:
-        self._reader, self._container, self._crs = reader, container, crs
-        self.empty, self._dropped = reader.empty, _with_wave_packet(dropped)
+    def __init__(self, reader: LasReader, container: Container, changes: LasChanges) -> None:
+        self._reader, self._container, self._changes = reader, container, changes
+        self.empty, self._dropped = reader.empty, _with_wave_packet(changes.dropped)
+        self._upgrades = container is Container.COPC or changes.las14 or changes.crs is not None
+        self.packets = None if _WAVE_PACKET in self._dropped else reader.packets
         if container is Container.COPC:
-            if reader.point_format.has_waveform_packet and _WAVE_PACKET not in dropped:
-                raise ValueError(
-                    "its points refer to waveforms, which COPC cannot; write .laz, "
-                    f"or convert it with `drop=` {_WAVE_PACKET}"
+            if reader.point_format.has_waveform_packet and _WAVE_PACKET not in self._dropped:
+                raise UnwritableFieldError(
+                    "its points refer to waveforms, which COPC cannot; write .laz", _WAVE_PACKET
                 )
             if not reader.tree:
                 copc.check_memory(reader.count, reader.point_format.size)
 
     def check_column(self, name: str, values: NDArray[Any]) -> None:
+        import laspy
+
         if name not in self.empty.attributes:
             extra_bytes.extra_field(name, values)
-        elif not holds(dimension := self._reader.point_format.dimension_by_name(name), values):
+            return
+        is_widened = self._upgrades and name == "classification"  # It grows from 5 bits to 8.
+        point_format = laspy.PointFormat(6) if is_widened else self._reader.point_format
+        if not holds(dimension := point_format.dimension_by_name(name), values):
             raise ValueError(
                 f"field {name!r} of its point format holds codes up to {np.max(dimension.max):g}, "
                 f"not {values.max()}"
             )
 
-    def sidecars(self, target: Path) -> dict[Path, Path]:
-        packets = self._reader.packets
-        if not packets or _WAVE_PACKET in self._dropped:
-            return {}
-        copy = waveforms.needed_copy(packets, target)
-        return {copy: packets} if copy else {}
-
     def rewrite(self, stream: BinaryIO, columns: fields.Columns) -> None:
         header, tree = read_contents(self._reader.path).header, self._reader.tree
-        is_copc, has_new_crs = self._container is Container.COPC, self._crs is not None
-        _change_layout(header, self._dropped, upgrades=is_copc or has_new_crs)
-        if is_copc or has_new_crs:
-            projection.store_as_wkt(header, self._crs or self.empty.crs, is_new=has_new_crs)
+        is_las14, crs, _ = self._changes
+        _change_layout(header, self._dropped, self._upgrades)
+        if self._upgrades:
+            is_new = crs is not None or (is_las14 and not projection.has_only_wkt1(header))
+            projection.store_as_wkt(header, crs or self.empty.crs, is_new)
+        seconds = header.limit_to_1_4() if is_las14 else 0
+        if is_las14:  # Older versions and some writers leave these set.
+            header.set("legacy_counts", *[0] * 6)
+            header.vlrs[:] = [record._replace(reserved=0) for record in header.vlrs]
         added = {n: v for n, v in columns.items() if n not in self.empty.attributes}
         extra_bytes.add(header, added)
-        if is_copc and tree:
+        if self._container is Container.COPC and tree:
             edges = [0, *accumulate(tree.counts)]
-            nodes = self._edited(header, columns, map(slice, edges, edges[1:]))
+            nodes = self._edited(header, columns, seconds, map(slice, edges, edges[1:]))
             copc.write(stream, header, tree.cube, tree.keys, nodes)
         else:
-            batches = self._edited(header, columns, chunk_slices(self._reader.count))
+            batches = self._edited(header, columns, seconds, chunk_slices(self._reader.count))
             output.write(stream, self._container, header, batches)
 
     def _edited(
-        self, header: Header, columns: fields.Columns, slices: Iterable[slice]
+        self, header: Header, columns: fields.Columns, seconds: int, slices: Iterable[slice]
     ) -> Iterator[Records]:
-        """Yields the points in the header's point format, with `columns` set."""
+        """Yields the points in the header's point format, with `columns` set and later times."""
         point_format = extra_bytes.point_format_of(header)
         for rows, old in self._reader.point_records(slices):
             points = _converted(old, point_format, header, self._dropped)
+            old_codes = np.array(points["classification"])
             for name, values in rows_of(columns, rows).items():
                 if name in self.empty.attributes:
                     self.check_column(name, values)
                 assign(points, name, values)
-            yield points.array
+            if self._changes.las14:
+                for name, values in las14.flagged(points, old_codes).items():
+                    assign(points, name, values)
+            yield later(points.array, seconds) if seconds else points.array
 
 
 def _with_wave_packet(dropped: Collection[str]) -> set[str]:

@@ -93,6 +93,18 @@ class Header:
         self.block[:old] = self.block[: min(old, new)].ljust(new, b"\0")
         self.set("minor_version", minor)
 
+    def limit_to_1_4(self) -> int:
+        """Makes the version 1.4, and returns the seconds that GPS times then need adding.
+
+        That version has no GPS time offset but that of adjusted standard time.
+        """
+        offset = self.time_offset()
+        self.set(
+            "encoding", self.get("encoding") & ~OFFSET_TIME | STANDARD_TIME * (offset is not None)
+        )
+        self.set_version(4)
+        return 0 if offset is None else offset - ADJUSTED_TIME_OFFSET
+
     def set_counts(self, counts: Sequence[int]) -> None:
         """Sets the number of points, and then the number with each of the 15 return numbers."""
         self.set("counts", *counts)

@@ -20,6 +20,12 @@ def read(header: Header) -> crs.Found:
     return crs.from_wkt_and_keys(text, keys, numbers, bool(header.get("encoding") & HAS_WKT))
 
 
+def has_only_wkt1(header: Header) -> bool:
+    """Whether one record gives its system, in the WKT of 2001 that LAS 1.4 specifies."""
+    kinds = [r.kind for r in header.vlrs + header.evlrs if r.kind in (_WKT, _KEYS)]
+    return kinds == [_WKT] and (header.find(_WKT) or b"").split(b"[")[0].endswith(b"CS")
+
+
 def store_as_wkt(header: Header, system: "CRS | None", is_new: bool) -> None:
     """Records the system as point formats 6 to 10 require. Unless it is new, its WKT is kept."""
     if system and (is_new or not (header.get("encoding") & HAS_WKT and header.find(_WKT))):

@@ -1,6 +1,7 @@
 """The file of waveform packets that may lie beside a LAS file, under the same stem."""
 
 import filecmp
+from collections.abc import Iterable
 from pathlib import Path
 
 _SUFFIXES = (".wdp", ".WDP", ".wdz", ".WDZ")  # The last two are compressed by LAStools.
@@ -12,17 +13,19 @@ def file_beside(path: Path) -> Path | None:
     return next(filter(Path.is_file, places), None)
 
 
-def needed_copy(packets: Path, target: Path) -> Path | None:
+def needed_copy(packets: Path, target: Path, owners: Iterable[Path]) -> Path | None:
     """Where the packets must be copied for the LAS file `target`, unless they are there already.
 
     Other packets are replaced only together with the one file that they belong to.
+
+    Args:
+        owners: the names that a LAS file of the target's stem can have.
     """
     copy = target.with_suffix(packets.suffix)
     if not copy.exists():
         return copy
     if copy.samefile(packets) or filecmp.cmp(copy, packets, shallow=False):
         return None
-    owners = (target.with_suffix(suffix) for suffix in (".las", ".laz", ".LAS", ".LAZ"))
     if not target.exists() or any(o.exists() and not o.samefile(target) for o in owners):
         raise ValueError(f"{copy} holds another file's waveforms; give the output another name")
     return copy

@@ -7,15 +7,9 @@ from numpy.typing import NDArray
 
 from .. import colours, fields
 from ..cloud import PointCloud
-from . import copc, extra_bytes, output, projection
+from . import copc, extra_bytes, las14, output, projection
 from .dimensions import OVERLAP, assign, holds, new_points, scan_angles
-from .header import (
-    ADJUSTED_TIME_OFFSET,
-    OFFSET_TIME,
-    STANDARD_TIME,
-    Header,
-    new_header,
-)
+from .header import ADJUSTED_TIME_OFFSET, OFFSET_TIME, STANDARD_TIME, Header, new_header
 
 _WEEK = 7 * 24 * 3600  # seconds
 
@@ -67,15 +61,13 @@ def _describe_times(header: Header, times: NDArray[Any], offset: int | None) -> 
 def _conventional(columns: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
     """Fills the standard colour, class and scan angle fields, where other tools look for them."""
     columns = colours.in_sixteen_bits(columns)
-    labels = [columns[name] for name in fields.label_fields(columns) if columns[name].ndim == 1]
-    if labels and not fields.find(columns, "classification") and fields.holds("u1", labels[0]):
-        columns["classification"] = labels[0]  # Viewers look only there.
+    if (codes := las14.codes_of(columns)) is not None:  # Viewers look only in this field.
+        columns[fields.find(columns, "classification") or "classification"] = codes
     rank = fields.find(columns, "scan_angle_rank")
     if rank and not fields.find(columns, "scan_angle") and (np.abs(columns[rank]) <= 180).all():
         columns["scan_angle"] = scan_angles(columns.pop(rank))
-        codes = fields.find(columns, "classification")  # These are of an old point format too.
-        if codes and not fields.find(columns, "overlap"):
-            columns["overlap"] = (columns[codes] == OVERLAP).astype(np.uint8)
+        if codes is not None and not fields.find(columns, "overlap"):  # They are legacy codes too.
+            columns["overlap"] = (codes == OVERLAP).astype(np.uint8)
     return columns
 
 

@@ -1,0 +1,67 @@
+"""What a LAS 1.4 delivery has beyond its point format: flags for overlap and noise, and WKT.
+
+The sources are the ASPRS LAS 1.4 specification, in which point formats 6 to 10 reserve class 12,
+and the USGS Lidar Base Specification.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import fields
+from ..cloud import PointCloud
+from .dimensions import OVERLAP
+from .header import ADJUSTED_TIME_OFFSET
+
+_UNCLASSIFIED, _NOISE = 1, (7, 18)
+FIELDS = ("classification", "overlap", "withheld")
+
+
+def flagged(columns: fields.Columns, old_codes: NDArray[Any]) -> dict[str, NDArray[Any]]:
+    """New values for `FIELDS`, given the present ones and the codes that the input had."""
+    codes, overlap, withheld = (np.asarray(columns[name]) for name in FIELDS)
+    return {
+        "classification": np.where(codes == OVERLAP, _UNCLASSIFIED, codes),
+        "overlap": np.where((old_codes == OVERLAP) | (codes == OVERLAP), 1, overlap),
+        "withheld": np.where(np.isin(codes, _NOISE), 1, withheld),
+    }
+
+
+def conformed(cloud: PointCloud, original: PointCloud) -> PointCloud:
+    """The cloud with those flags, and with GPS times that need no offset of LAS 1.5.
+
+    Args:
+        original: the same points, before they were labelled.
+    """
+    columns, offset = dict(cloud.attributes), cloud.gps_time_offset
+    if (codes := codes_of(columns)) is not None:
+        names = {name: fields.find(columns, name) or name for name in FIELDS}
+        unset, old_codes = np.zeros(len(codes), np.uint8), codes_of(original.attributes)
+        present = {name: columns.get(own, unset) for name, own in names.items()}
+        new = flagged(
+            present | {"classification": codes}, codes if old_codes is None else old_codes
+        )
+        columns |= {names[name]: values for name, values in new.items()}
+    if offset not in (None, ADJUSTED_TIME_OFFSET) and (times := fields.find(columns, "gps_time")):
+        columns[times] = columns[times] + float(offset - ADJUSTED_TIME_OFFSET)
+        offset = ADJUSTED_TIME_OFFSET
+    return replace(cloud, attributes=columns, gps_time_offset=offset)
+
+
+def codes_of(columns: fields.Columns) -> NDArray[Any] | None:
+    """The values for LAS's `classification`: that field's, or else those of a label that fits."""
+    if name := fields.find(columns, "classification"):
+        return columns[name]
+    labels = [columns[name] for name in fields.label_fields(columns) if columns[name].ndim == 1]
+    return labels[0] if labels and fields.holds("u1", labels[0]) else None
+
+
+def shortcomings(written: PointCloud, had_times: bool) -> Iterator[str]:
+    """What a delivery should have, and only the user can supply."""
+    if written.crs is None:
+        yield "it records no coordinate system, which LAS 1.4 requires"
+    if had_times and written.gps_time_offset is None:
+        yield "its GPS times are seconds of the week, where USGS requires adjusted standard time"
