@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,9 +54,8 @@ def predict(
     """Returns how many files failed. One that fails does not stop the others."""
     segmenter = load(model).to(console.chosen_device(device))
     mapping = CodeMapping(segmenter, options := PredictOptions(**given))
-    batch = Batch(
-        inputs, out, output_name, recursive, overwrite, options.columns, writes_labels=True
-    )
+    name = partial(output_name, las14=options.las14)
+    batch = Batch(inputs, out, name, recursive, overwrite, options.columns, writes_labels=True)
     if out.suffix and not (
         len(inputs) > 1 or inputs[0].is_dir() or batch.is_one_file or out.is_dir()
     ):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...io.las.dimensions import OVERLAP
 from ...notices import notice
 from ..classes import Class, written_codes
 from ..data.clouds import Records, among
@@ -28,6 +29,9 @@ class CodeMapping:
         check_output_fields(model.attributes, options.label_field, options.probability_field)
         self.codes = written_codes(classes)
         self._replaceable = [*UNCLASSIFIED, *(options.only or ()), *self.codes.tolist()]
+        if options.las14 and OVERLAP in self.codes and not options.label_field:
+            raise ValueError(f"the model writes the code {OVERLAP}, which LAS 1.4 reserves")
+        self._replaceable += [OVERLAP] * options.las14  # The overlap flag takes its place.
         for known in classes:  # The heights of vegetation are one class, whichever is written.
             if known.codes[0] in VEGETATION:
                 self._replaceable += {*known.codes} & {*VEGETATION}

@@ -15,11 +15,13 @@ from ...io import PointCloud, fields
 from ...io.errors import explained
 from ...io.files import destination, identity, real
 from ...io.formats import is_label_file, label_paths
+from ...io.las.editor import LasChanges
 from ...io.source import open_cloud
 from ...notices import notice, notice_once_each
 from ..classes import NOISE, UNLABELLED
 from ..data.clouds import Cloud, CloudReader, Records
 from ..data.scratch import ScratchFile, zeros_on_disk
+from ..data.units import parse_crs
 from ..model.network import Segmenter, tiling_of
 from ..tiling.neighbours import Neighbours
 from .code_mapping import CodeMapping
@@ -131,6 +133,8 @@ class Job:
         assert self.reader.source is not None
         self.file, self.target, self._options = self.reader.source, target, options
         self.field = self.file.label_field(options.label_field)
+        crs = parse_crs(options.crs) if options.las14 and options.crs is not None else None
+        self._changes = LasChanges(options.las14, crs)
         self.height = HEIGHT if options.height_above_ground else None
         self.marked = dict.fromkeys(NOISE, 0)  # the points found to be noise, by its code
         self.probability = options.probability_field or (CONFIDENCE if options.confidence else None)
@@ -155,7 +159,7 @@ class Job:
         with self.file.decoding_once(self.target.parent):
             results = self._results(predictor, buffer, report)
             report("writing", 0, None)
-            self.file.rewrite(self.target, results)
+            self.file.rewrite(self.target, results, self._changes)
         return self.reader.rows
 
     def _results(
@@ -198,11 +202,13 @@ class Job:
         highest = self._mapping.codes.max(keepdims=True).clip(max(NOISE) * self._options.mark_noise)
         samples = {self.field: highest}
         samples |= {self.probability: np.array([0.5], np.float32)} if self.probability else {}
-        self.file.check_output(self.target, samples)
+        self.file.check_output(self.target, samples, self._changes)
         if self.height:
             try:
                 no_height = np.array([np.nan], np.float32)
-                self.file.check_output(self.target, samples | {self.height: no_height})
+                self.file.check_output(
+                    self.target, samples | {self.height: no_height}, self._changes
+                )
             except ValueError as error:
                 raise ValueError(
                     f"{error}; heights need a field of floats, or a new one"

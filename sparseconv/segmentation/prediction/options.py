@@ -57,6 +57,11 @@ class PredictOptions:
     vegetation_heights: Sequence[float] | None = option(
         None, float, "the metres at which codes 4 and 5 begin (aerial's default: 0.5,2)", many=True
     )
+    las14: bool = option(
+        False,
+        bool,
+        "write LAS 1.4 of point format 6 or later, with overlap flagged and noise withheld",
+    )
 
     def __post_init__(self) -> None:
         if both := {*self.keep, *self.exclude}.intersection(self.only or ()):
