@@ -14,6 +14,6 @@ panels = {
     "As it comes": np.full(len(cloud.points), -1),
     "sparseconv predict aerial": segmentation.predict(model, cloud),
 }
-path, names = Path(__file__).with_name("survey.png"), [known.name for known in model.classes]
+path = Path(__file__).with_name("survey.png")
 turned = cloud.points[:, [1, 0, 2]] * [1, -1, 1]  # so that its long side lies across
-save_comparison(path, "Delft, which the model never saw", turned, panels, names)
+save_comparison(path, "Delft, which the model never saw", turned, panels, model.classes)

@@ -308,7 +308,7 @@ def test_a_laz_file_damaged_in_the_middle(trained, tmp_path, capsys):
 def test_view(trained, tmp_path, capsys):
     source, picture = write_survey(tmp_path / "$x^$.laz", 1, side=20), tmp_path / "a.png"
     assert run("view", source, "--out", picture) == 0
-    assert {"#c9b892", "#2a8c5a"} <= colours_in(picture)  # ground and vegetation
+    assert {"#b98b56", "#1f8a3b"} <= colours_in(picture)  # ground and vegetation
     refuses(capsys, "already exists", "view", source, "--out", picture)
     assert run("view", source, "--model", trained, "--out", picture, "--overwrite") == 0
     (bare := tmp_path / "bare.xyz").write_text("1 2 3\n")

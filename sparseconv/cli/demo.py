@@ -37,5 +37,5 @@ def demo(out: Path, **duration: Any) -> None:
     scores.add(*panels.values())
     console.show(scores)
     title = "A synthetic survey that the model has not seen"
-    save_comparison(out, title, unseen.points, panels, [known.name for known in classes])
+    save_comparison(out, title, unseen.points, panels, classes)
     say(f"Saved a picture of truth beside prediction in {out}")

@@ -1,7 +1,6 @@
 """`sparseconv view`."""
 
 import argparse
-from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from ..io import fields
 from ..io.open3d import import_open3d
 from ..io.source import open_cloud
 from ..notices import notice_once_each, printable
-from ..segmentation.classes import MAX_CLASSES, MAX_CODE, Class, classes_found, to_labels
+from ..segmentation.classes import MAX_CLASSES, MAX_CODE
 from ..segmentation.data.clouds import CloudReader, ReadOptions
 from ..segmentation.evaluation.comparison import Pair
 from ..segmentation.plot.sampling import PlotSample
@@ -31,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--reference", type=Path, metavar="FILE", help=summary)
     flags.add_truth(parser)
     parser.add_argument("--model", type=Path, metavar="MODEL", help="use this model's classes")
-    summary = "the ends of the cross-section (default: along x, through the most errors)"
+    summary = "the ends of the cross-section (default: along x, through the most errors or spikes)"
     parser.add_argument("--section", type=flags.line, metavar="X,Y,X,Y", help=summary)
     flags.add_options(parser, ["label_field", "units", "crs", "columns"])
     flags.add_overwrite(parser, "a picture")
@@ -54,6 +53,7 @@ def view(
     overwrite: bool,
 ) -> None:
     from ..segmentation.plot import plots
+    from ..segmentation.plot.legend import Legend
 
     out, title = out or Path(f"{file.stem}.png"), printable(file.name)
     reference = reference or (file if reference_field else None)
@@ -81,26 +81,33 @@ def view(
     notice_once_each(cloud.guesses())
 
     with closing(sample):
-        known = known or _classes_of(file, sample.codes, cloud.is_las)
-        names = [each.name for each in known] if reference or sample.codes != {0} else []
-        points, labels = sample.shown["points"], to_labels(known, sample.shown["codes"])
+        field = reference_field if reference else label_field
+        names = [field] if field else fields.label_fields(cloud.fields)
+        is_classification = all(fields.plain(name) == "classification" for name in names)
+        is_asprs = cloud.is_las or is_classification
+        # ASPRS's codes 0 and 1 both mean unclassified, unless the user's classes tell them apart.
+        is_raw = is_classification and sample.codes <= ({1} if known else {0, 1})
+        if not reference and (is_raw or sample.codes == {0}):
+            legend = Legend([])
+        elif known:
+            legend = Legend(known, is_asprs)
+        else:
+            legend = Legend.of_codes(_legend_codes(file, sample.codes), is_asprs)
         if window:
-            paint = plots.palette(names)[labels[:, 1]] if names else plots.by_height(points)
+            points, codes = sample.shown["points"], sample.shown["codes"][:, 1]
+            paint = plots.point_colours(sample, legend, codes, points[:, 2])
             return _open_window(open3d, title, points, paint)
-        is_wrong = (labels[:, 0] != labels[:, 1]) & (labels[:, 0] >= 0)
-        line, cut = sample.section(section, is_wrong)
-    slab = plots.Section(line, cut["points"], to_labels(known, cut["codes"]))
-    draw = plots.save_errors if reference else plots.save_views
-    draw(out, title, points, labels, slab, names)
-    what = "truth, prediction and errors" if reference else "top and side views"
-    say(f"Saved {what} of {len(points):,} of {cloud.rows:,} points, and a section, in {out}")
+        draw = plots.save_errors if reference else plots.save_views
+        draw(out, title, sample, legend, section)
+    what = "truth, prediction and errors" if reference else "a plan, a hillshade and two profiles"
+    say(f"Saved {what} of {sample.count:,} points in {out}")
 
 
-def _classes_of(file: Path, codes: set[int], is_las: bool) -> Sequence[Class]:
-    classes = classes_found((code for code in codes if 0 <= code <= MAX_CODE), is_las)
-    if len(classes) > MAX_CLASSES:
-        raise ValueError(f"{file} has {len(classes)} codes, and a legend holds {MAX_CLASSES}")
-    return classes
+def _legend_codes(file: Path, found: set[int]) -> list[int]:
+    codes = [code for code in found if 0 <= code <= MAX_CODE]
+    if len(codes) > MAX_CLASSES:
+        raise ValueError(f"{file} has {len(codes)} codes, and a legend holds {MAX_CLASSES}")
+    return codes
 
 
 def _open_window(open3d: Any, title: str, points: NDArray[Any], paint: NDArray[Any]) -> None:

@@ -11,7 +11,7 @@ MAX_CODE = 2**16 - 1
 MAX_CLASSES = 256
 NOISE = LOW_NOISE, HIGH_NOISE = 7, 18  # in a LAS file
 
-_ASPRS_NAMES = {
+ASPRS_NAMES = {
     0: "never classified",
     1: "unclassified",
     2: "ground",
@@ -69,7 +69,7 @@ def check_classes(classes: Sequence[Class]) -> None:
 
 def classes_found(codes: Iterable[int], asprs: bool) -> list[Class]:
     """A class for each code. Only in a LAS file does a code have a known meaning."""
-    names = _ASPRS_NAMES if asprs else {}
+    names = ASPRS_NAMES if asprs else {}
     return [Class(names.get(code, f"code {code}"), (code,)) for code in sorted(codes)]
 
 

@@ -142,6 +142,6 @@ def test_a_section_holds_the_points_near_its_line():
     points = np.array([[3, 4, 7], [6.04, 7.97, 8], [3, 5, 9], [-3, -4, 1], [30, 40, 2]], float)
     cloud = CloudReader(sc.io.PointCloud(points, {}), ())
     sample = PlotSample(cloud, ((records, records["code"]) for records in cloud.chunks()))
-    _, cut = sample.section([0, 0, 12, 16], np.zeros(5, bool))
+    _, cut = sample.section([0, 0, 12, 16], np.empty((0, 3)))
     sample.close()
     assert np.allclose(cut["points"], [[5, 0, 7], [10, -0.05, 8]])

@@ -1,124 +1,136 @@
 """Plots of labelled points, and of a run's progress."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from matplotlib import colormaps, colors, rc_context
+from matplotlib import colors, rc_context
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
 from ...io.files import making, replacing
+from ..classes import Class, to_labels
+from ..data.clouds import Records
 from ..training.loop import Step, Validation
+from .legend import Legend
+from .rasters import Floats, Ground, Surface, ground_surface, top_surface
+from .sampling import PlotSample, Section
 
 _LITERAL: Any = {"text.parse_math": False, "text.usetex": False}  # Names are users' text.
-_BY_NAME = {
-    "ground": "#c9b892",
-    "vegetation": "#2a8c5a",
-    "low vegetation": "#a5cf7a",
-    "medium vegetation": "#62b068",
-    "high vegetation": "#2a8c5a",
-    "building": "#c8452d",
-    "water": "#58b4e0",
-}
-_OTHERS = ["#2456c4", "#e08a1e", "#8e4bb0", "#17a8a8", "#e377c2", "#7a5230", "#b5b522", "#444444"]
 _WRONG, _RIGHT = "#d0008f", "#dddddd"
-_SECTION_AXES = "distance", "z"
+_SUN = colors.LightSource(azdeg=315, altdeg=45)
+_EXAGGERATION = 1.5  # of heights, in a hillshade
+_TRUE, _GIVEN = 0, 1  # the columns of a sample's codes
 
 
-class Section(NamedTuple):
-    """A thin slab. Here and beside it, `labels` has a column of true and one of given classes."""
-
-    line: NDArray[np.float64]  # x and y of each end
-    points: NDArray[np.float64]  # along the line, across it, and up
-    labels: NDArray[np.int64]
-
-
-def palette(names: Sequence[str]) -> NDArray[np.float64]:
-    """An RGB row for each class, and a last, grey one for points in no class."""
-    spare = [*_OTHERS, *colormaps["turbo"](np.arange(len(names)) * 0.618 % 1)][::-1]
-    chosen = [_BY_NAME.get(name) or spare.pop() for name in names]
-    return np.array([colors.to_rgb(colour) for colour in [*chosen, "#bbbbbb"]])
-
-
-def by_height(
-    points: NDArray[np.float64], scale: NDArray[np.float64] | None = None
-) -> NDArray[np.float64]:
-    """The colours span the heights in `scale`, or else those of the points."""
-    scale = points[:, 2] if scale is None else scale
-    return colormaps["viridis"](colors.Normalize(scale.min(), scale.max())(points[:, 2]))[:, :3]
+def point_colours(sample: PlotSample, legend: Legend, codes: NDArray[Any], z: Floats) -> Floats:
+    """The RGB colours of points by class or, if the legend has no classes, by height."""
+    if legend.classes:
+        return legend.colours[to_labels(legend.classes, codes)]
+    return np.asarray(_height_scale(sample).to_rgba(z))[..., :3]
 
 
 @rc_context(_LITERAL)
 def save_comparison(
     path: Path,
     title: str,
-    points: NDArray[np.float64],
+    points: Floats,
     panels: Mapping[str, NDArray[np.int64]],
-    names: Sequence[str],
+    classes: Sequence[Class],
 ) -> None:
     """The same oblique view, once for each set of labels."""
-    x, y, z = (points - points.mean(0)).T
+    (x, y, z), legend = (points - points.mean(0)).T, Legend(classes)
     across, away = 0.94 * x - 0.34 * y, 0.34 * x + 0.94 * y
     figure = Figure(figsize=(6 * len(panels), 4), dpi=110, layout="constrained")
     for position, (name, labels) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(1, len(panels), position, aspect="equal", title=name)
-        _draw(axes, across, 0.5 * away + 0.87 * z, 0.5 * z - 0.87 * away, palette(names)[labels])
+        _scatter(axes, across, 0.5 * away + 0.87 * z, 0.5 * z - 0.87 * away, legend.colours[labels])
         axes.set_axis_off()
-    _finish(figure, path, title, names)
+    _add_legend(figure, legend, [])
+    _save(figure, path, title)
 
 
 @rc_context(_LITERAL)
 def save_views(
-    path: Path,
-    title: str,
-    points: NDArray[np.float64],
-    labels: NDArray[np.int64],
-    section: Section,
-    names: Sequence[str],
+    path: Path, title: str, sample: PlotSample, legend: Legend, ends: Sequence[float] | None
 ) -> None:
-    """From above, from the side and in section. Without classes, colour is height."""
-    (x, y, z), (along, across, up) = points.T, section.points.T
-    paint, cut = by_height(points), by_height(section.points, z)
-    if names:
-        paint, cut = (palette(names)[each[:, 1]] for each in (labels, section.labels))
-    heights = [_shape(x, y), _shape(x, z), _shape(along, up)]
-    figure = Figure(figsize=(9, 8 * sum(heights) + 3), dpi=110, layout="constrained")
-    top, side, slab = figure.subplots(3, height_ratios=heights)
-    dots = _chart(top, "Top", ("x", "y"), x, y, z, paint)
-    _chart(side, "Side", ("x", "z"), x, z, -y, paint)
-    _chart(slab, "Section, on the dashed line", _SECTION_AXES, along, up, -across, cut)
-    top.plot(*section.line.T, "k--", linewidth=0.8)
-    if not names:
-        dots.set_clim(z.min(), z.max())
-        figure.colorbar(dots, ax=[top, side, slab], label="z", shrink=0.6)
-    _finish(figure, path, title, names, bool(names and (labels[:, 1] < 0).any()))
+    """A shaded plan and a hillshade, over a side view and a cross-section between the `ends`."""
+    top, top_codes = top_surface(sample)
+    ground = ground_surface(sample, top, legend.ground_codes, _GIVEN)
+    spikes = ground.spikes if ground else np.empty((0, 3))
+    section = sample.section(ends, spikes)
+    (x, y, z), (along, across, up) = sample.shown["points"].T, section.shown["points"].T
+
+    def paint(shown: Records) -> Floats:
+        return point_colours(sample, legend, shown["codes"][:, _GIVEN], shown["points"][:, 2])
+
+    plan, profile = _aspect(x, y), max(_aspect(x, z), _aspect(along, up))
+    width = min(16, 3 + 19 / plan)
+    plans = _rows("plan", "hillshade", plan < 0.45)
+    profiles = _rows("side", "section", profile < 0.5)
+    heights = [plan * len(plans) / 2] * len(plans) + [profile * len(profiles) / 2] * len(profiles)
+    size = width, (width - 2) * sum(heights) + 0.7 * len(heights) + 1
+    figure = Figure(figsize=size, dpi=110, layout="constrained")
+    panels = figure.subplot_mosaic(plans + profiles, height_ratios=heights)
+    top_colours = point_colours(sample, legend, top_codes[..., _GIVEN], top.heights)
+    _plan(panels["plan"], "Top", top, top_colours, section)
+    if ground:
+        _hillshade(panels["hillshade"], "Hillshade of the ground", ground)
+    else:
+        _hillshade(panels["hillshade"], "Hillshade of the top surface", Ground(top, spikes))
+    _scatter(_labelled(panels["side"], "Side", "x", "z"), x, z, -y, paint(sample.shown))
+    _circle(panels["side"], spikes[:, 0], spikes[:, 2])
+    _section(panels["section"], "Section", section, -across, paint(section.shown))
+    if legend.classes:
+        _add_legend(figure, legend, [*sample.codes])
+    else:
+        figure.colorbar(_height_scale(sample), ax=panels["plan"], label="z", shrink=0.8)
+    _save(figure, path, title)
 
 
 @rc_context(_LITERAL)
 def save_errors(
-    path: Path,
-    title: str,
-    points: NDArray[np.float64],
-    labels: NDArray[np.int64],
-    section: Section,
-    names: Sequence[str],
+    path: Path, title: str, sample: PlotSample, legend: Legend, ends: Sequence[float] | None
 ) -> None:
-    """Truth, prediction and errors: side by side from above, then each in section."""
-    (x, y, z), (along, across, up) = points.T, section.points.T
-    heights = [_shape(x, y), *[3 * min(_shape(along, up), 0.3)] * 3]
-    figure = Figure(figsize=(15, 4.6 * sum(heights) + 4), dpi=110, layout="constrained")
-    cells = figure.add_gridspec(4, 3, height_ratios=heights)
-    panels = zip(_panels(labels, names), _panels(section.labels, names), strict=True)
-    for at, ((name, paint, in_front), (cut_name, cut, cut_in_front)) in enumerate(panels):
-        top, slab = figure.add_subplot(cells[0, at]), figure.add_subplot(cells[at + 1, :])
-        _chart(top, name, ("x", "y"), x, y, z + in_front * (np.ptp(z) + 1), paint)
-        top.plot(*section.line.T, "k--", linewidth=0.8)
-        nearness = cut_in_front * (np.ptp(across) + 1) - across
-        _chart(slab, f"{cut_name}, on the dashed line", _SECTION_AXES, along, up, nearness, cut)
-    _finish(figure, path, title, names, bool((labels < 0).any()))
+    """Truth, prediction and errors: in plan, as hillshades of the ground, and in section."""
+    top, top_codes = top_surface(sample)
+    grounds = [ground_surface(sample, top, legend.ground_codes, at) for at in (_TRUE, _GIVEN)]
+    (x, y, _), (is_wrong, paint, summary) = sample.shown["points"].T, _errors(legend, sample.shown)
+    section = sample.section(ends, sample.shown["points"][is_wrong])
+    along, across, up = section.shown["points"].T
+    heights = [min(_aspect(x, y), 1.5)] * (1 + any(grounds)) + [
+        3 * min(_aspect(along, up), 0.2)
+    ] * 3
+    figure = Figure(figsize=(18, 5.3 * sum(heights) + 4.5), dpi=110, layout="constrained")
+    cells = figure.add_gridspec(len(heights), 3, height_ratios=heights)
+
+    for at, name in (_TRUE, "Truth"), (_GIVEN, "Prediction"):
+        top_colours = point_colours(sample, legend, top_codes[..., at], top.heights)
+        _plan(figure.add_subplot(cells[0, at]), name, top, top_colours, section)
+        if ground := grounds[at]:
+            _hillshade(figure.add_subplot(cells[1, at]), f"{name}: ground", ground)
+        cut_colours = point_colours(sample, legend, section.shown["codes"][:, at], up)
+        _section(figure.add_subplot(cells[at - 3, :]), name, section, -across, cut_colours)
+
+    axes = _labelled(figure.add_subplot(cells[0, 2]), summary, "x", "y")
+    axes.axis(top.grid.extent)
+    _scatter(axes, x, y, is_wrong, paint)
+    axes.plot(*section.line.T, "k--", linewidth=0.8)
+    if all(grounds):
+        true, given = (ground.surface for ground in grounds if ground)
+        axes = _labelled(figure.add_subplot(cells[1, 2]), "Predicted less true ground", "x", "y")
+        error = np.where(true.is_covered, given.heights - true.heights, np.nan)
+        scale = colors.CenteredNorm(halfrange=sample.metre)
+        image = axes.imshow(error, "coolwarm", scale, extent=true.grid.extent)
+        figure.colorbar(image, axes.inset_axes((1.02, 0, 0.03, 1)), label="z", extend="both")
+    is_wrong, paint, summary = _errors(legend, section.shown)
+    _section(figure.add_subplot(cells[-1, :]), summary, section, is_wrong, paint)
+    _add_legend(figure, legend, [*sample.codes])
+    _save(figure, path, title)
 
 
 def save_curves(path: Path, history: Sequence[Step], validations: Sequence[Validation]) -> None:
@@ -134,52 +146,106 @@ def save_curves(path: Path, history: Sequence[Step], validations: Sequence[Valid
     names = [name for name in titles if name in means | scores]
     figure = Figure(figsize=(4 * len(names), 3.2), dpi=100, layout="constrained")
     for axes, name in zip(figure.subplots(1, len(names)), names, strict=True):
-        for table, colour, label in (means, "C0", "training crops"), (scores, "C1", "--val files"):
+        for table, colour, label in (
+            (means, "C0", "training crops"),
+            (scores, "C1", "validation files"),
+        ):
             if name in table:
                 axes.plot(table["step"], table[name], ".-", color=colour, markersize=3, label=label)
         axes.set(title=titles[name], xlabel="step")
         if name in scores:
             axes.legend()
-    _finish(figure, path, "Training" if validations else "On the training crops", [])
+    _save(figure, path, "Training" if validations else "On the training crops")
 
 
-def _panels(labels: NDArray[np.int64], names: Sequence[str]) -> Iterator[tuple[str, Any, Any]]:
-    """Each one's title, its colours, and the points to draw over the others."""
-    truth, given = labels.T
-    yield "Truth", palette(names)[truth], False
-    yield "Prediction", palette(names)[given], False
+def _errors(legend: Legend, shown: Records) -> tuple[NDArray[np.bool_], Floats, str]:
+    """Which points are wrong, the colours that show it, and a title with their share."""
+    truth, given = to_labels(legend.classes, shown["codes"]).T
     is_wrong = (truth != given) & (truth >= 0)
     paint = np.where(is_wrong[:, None], colors.to_rgb(_WRONG), colors.to_rgb(_RIGHT))
-    yield f"Errors: {is_wrong.sum() / max((truth >= 0).sum(), 1):.1%}", paint, is_wrong
+    return is_wrong, paint, f"Errors: {is_wrong.sum() / max((truth >= 0).sum(), 1):.1%}"
 
 
-def _shape(across: NDArray[np.float64], up: NDArray[np.float64]) -> float:
+def _height_scale(sample: PlotSample) -> ScalarMappable:
+    """It leaves out the extremes, so that a few outliers do not take up most of the colours."""
+    low, high = np.percentile(sample.shown["points"][:, 2], [0.5, 99.5])
+    return ScalarMappable(colors.Normalize(low, max(high, low + 1e-3 * sample.metre)), "viridis")
+
+
+def _aspect(across: Floats, up: Floats) -> float:
     """A panel's height over its width."""
-    return float(np.clip(np.ptp(up) / (np.ptp(across) or 1), 0.15, 1.1))
+    return float(np.clip(np.ptp(up) / (np.ptp(across) or 1), 0.05, 2.5))
 
 
-def _chart(axes: Any, title: str, names: tuple[str, str], *dots: Any) -> Any:
-    axes.set(aspect="equal", title=title, xlabel=names[0], ylabel=names[1])
+def _rows(first: str, second: str, is_wide: bool) -> list[Any]:
+    """A mosaic of two panels: one over the other if they are wide, or else side by side."""
+    return [[first, first], [second, second]] if is_wide else [[first, second]]
+
+
+def _labelled(axes: Axes, title: str, across: str, up: str) -> Axes:
+    axes.set(aspect="equal", title=title, xlabel=across, ylabel=up)
     axes.ticklabel_format(useOffset=False, style="plain")
     axes.locator_params("x", nbins=4)  # Map coordinates have six or seven digits.
-    return _draw(axes, *dots)
+    return axes
 
 
-def _draw(axes: Any, across: Any, up: Any, nearness: Any, paint: NDArray[np.float64]) -> Any:
-    order, size = np.argsort(nearness), float(np.clip(3e5 / len(paint), 1, 20))
-    return axes.scatter(across[order], up[order], size, paint[order], linewidths=0)
+def _shaded(axes: Axes, title: str, surface: Surface, paint: Any, darkest: float) -> None:
+    """Draws colours lit from the north-west. A slope in full shadow keeps the `darkest` share."""
+    light = _SUN.hillshade(surface.heights, _EXAGGERATION, surface.grid.cell, surface.grid.cell)
+    lit = (darkest + (1 - darkest) * light[..., None]) * paint
+    image = np.dstack([lit.clip(0, 1), surface.is_covered])
+    _labelled(axes, title, "x", "y").imshow(image, extent=surface.grid.extent)
 
 
-def _finish(
-    figure: Figure, path: Path, title: str, names: Sequence[str], unlabelled: bool = False
+def _plan(axes: Axes, title: str, top: Surface, paint: Floats, section: Section) -> None:
+    _shaded(axes, title, top, 1.1 * paint, 0.3)
+    axes.plot(*section.line.T, "k--", linewidth=0.8)
+
+
+def _hillshade(axes: Axes, title: str, ground: Ground) -> None:
+    if count := len(ground.spikes):
+        title += f"\nSpikes and pits, circled: {count:,}"
+    _shaded(axes, title, ground.surface, np.full(3, 0.95), 0)
+    _circle(axes, ground.spikes[:, 0], ground.spikes[:, 1])
+
+
+def _circle(axes: Axes, across: Floats, up: Floats) -> None:
+    axes.scatter(
+        across, up, 150, facecolors="none", edgecolors="red", linewidths=1.2, clip_on=False
+    )
+
+
+def _section(axes: Axes, title: str, section: Section, nearness: Any, paint: Floats) -> None:
+    along, _, up = section.shown["points"].T
+    _labelled(axes, f"{title}, on the dashed line", "distance", "z")
+    _scatter(axes, along, up, nearness, paint, largest=8)
+
+
+def _scatter(
+    axes: Axes, across: Floats, up: Floats, nearness: Any, paint: Floats, largest: float = 20
 ) -> None:
-    if entries := [*names, *["no class"] * unlabelled]:
-        key = [Patch(color=colour) for colour in palette(names)[: len(entries)]]
-        legend = figure.legend(
-            key, ["-"] * len(key), loc="outside lower center", ncols=min(len(key), 5), frameon=False
-        )
-        for text, name in zip(legend.get_texts(), entries, strict=True):
-            text.set_text(name)  # Given to `legend`, a name that starts with _ might be dropped.
+    order, size = np.argsort(nearness), float(np.clip(3e5 / len(paint), 1, largest))
+    axes.scatter(across[order], up[order], size, paint[order], linewidths=0)
+
+
+def _add_legend(figure: Figure, legend: Legend, codes: Sequence[int]) -> None:
+    """It has an entry for points in no class, if any of the `codes` is in none."""
+    has_unlabelled = bool((to_labels(legend.classes, np.array(codes)) < 0).any())
+    entries = [*legend.names, *["no class"] * has_unlabelled]
+    key = [Patch(color=colour) for colour in legend.colours[: len(entries)]]
+    columns = int(figure.get_figwidth() / 2)
+    drawn = figure.legend(
+        key,
+        ["-"] * len(key),
+        loc="outside lower center",
+        ncols=min(len(key), columns),
+        frameon=False,
+    )
+    for text, name in zip(drawn.get_texts(), entries, strict=True):
+        text.set_text(name)  # Given to `legend`, a name that starts with _ might be dropped.
+
+
+def _save(figure: Figure, path: Path, title: str) -> None:
     figure.suptitle(title)
     with making(path.parent), replacing(path) as partial:
         figure.savefig(partial, format="png")
