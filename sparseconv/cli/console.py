@@ -145,10 +145,11 @@ def reporting(title: str) -> Iterator[Report]:
 
 
 def clouds_in(
-    paths: list[Path], recursive: bool = False, out: Path | None = None
+    paths: list[Path], recursive: bool = False, out: Path | None = None, takes_labels: bool = False
 ) -> dict[Path, Path]:
     """`find_clouds`, in which only the first process says what was passed over."""
-    return find_clouds(paths, recursive, out, notify if place()[0] == 0 else lambda line: None)
+    tell = notify if place()[0] == 0 else lambda line: None
+    return find_clouds(paths, recursive, out, tell, takes_labels)
 
 
 def check_writable(folder: Path) -> None:

@@ -16,7 +16,7 @@ AXES = ("x", "y", "z")
 COLOURS = ("red", "green", "blue")
 NORMALS = ("nx", "ny", "nz")
 PCL_NORMALS = ("normal_x", "normal_y", "normal_z")
-LABELS = ("classification", "label", "labels", "class")
+LABELS = ("classification", "label", "labels", "class", "segment20", "segment200")
 
 
 def plain(name: str) -> str:

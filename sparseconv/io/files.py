@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -72,7 +73,44 @@ def locked(path: Path, refusal: str) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A temporary name to write to, which becomes `path` if the block finishes.
+    """A temporary name to write to, which becomes `path` if the block finishes."""
+    with _claimed(path) as partial:
+        try:
+            partial.write_bytes(b"")
+            yield partial
+            _flush(partial)
+            system.replace(partial, path)
+        except BaseException:
+            with suppress(OSError):  # The first error is the one to report.
+                partial.unlink()
+            raise
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """An empty folder to write files in, which becomes `path` if the block finishes."""
+    with _claimed(path) as partial:
+        shutil.rmtree(partial, ignore_errors=True)
+        try:
+            (new := partial / "new").mkdir(parents=True)
+            yield new
+            for file in new.iterdir():
+                _flush(file)
+            if os.path.lexists(path):  # A folder cannot be renamed over another.
+                system.replace(path, partial / "old")
+            system.replace(new, path)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def _flush(file: Path) -> None:
+    with file.open("r+b") as written:
+        os.fsync(written.fileno())
+
+
+@contextmanager
+def _claimed(path: Path) -> Iterator[Path]:
+    """Locks a target, and yields its temporary name.
 
     A target has one such name, so what a killed run leaves is taken over by the next.
     """
@@ -84,16 +122,7 @@ def replacing(path: Path) -> Iterator[Path]:
     partial, lock = (path.with_name(f".{stem}.{kind}") for kind in ("partial", "lock"))
     refusal = f"cannot write {path}: another process is writing it"
     with _errors_naming(path, partial, lock), locked(lock, refusal):
-        try:
-            partial.write_bytes(b"")
-            yield partial
-            with partial.open("r+b") as written:
-                os.fsync(written.fileno())
-            system.replace(partial, path)
-        except BaseException:
-            with suppress(OSError):  # The first error is the one to report.
-                partial.unlink()
-            raise
+        yield partial
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The file formats, with one record for each. Other code asks the record, and tests no suffix."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from . import e57, fields, kitti, numpy, pcd, ply
+from . import e57, fields, kitti, numpy, pcd, ply, scene
 from .cloud import PointCloud
 from .las import writer as las
 from .las.output import Container
@@ -41,6 +42,7 @@ class Format:
     # Labelled copies
     copy_suffix: str | None = None  # The copy has this format, and not the original's.
     label_field: str | None = None  # Classes go in this field, whatever others the file has.
+    copy_path: Callable[[Path], Path | None] = lambda path: None  # if a benchmark prescribes one
     check_new_columns: Callable[[fields.Columns], None] = lambda columns: None
 
     # Searching a folder
@@ -104,11 +106,24 @@ _KITTI = Format(
     takes_columns=True,
     label_paths=kitti.label_paths,
     copy_suffix=".label",
+    copy_path=kitti.prediction_path,
     check_new_columns=kitti.check_new_columns,
     hides_notes=True,
     may_be_derived=True,
 )
+_NUSCENES = replace(
+    _KITTI, suffix=".pcd.bin", reader=partial(kitti.KittiReader, usual=kitti.NUSCENES), writer=None
+)
 _LABELS = Format(".label", "a label file", None, None, check_new_columns=kitti.check_new_columns)
+# This format is a folder, which is known by what it holds and not by its name.
+SCENE = Format(
+    "",
+    "a whole scene folder",
+    scene.SceneReader,
+    None,
+    label_paths=scene.label_paths,
+    hides_notes=True,
+)
 
 
 def _array(suffix: str, reader: Callable[..., Reader], writer: Writer) -> Format:
@@ -138,6 +153,7 @@ FORMATS = {
         _PCD,
         _E57,
         _KITTI,
+        _NUSCENES,
         _LABELS,
         _array(".npy", numpy.NpyReader, numpy.write_npy),
         _array(".npz", numpy.NpzReader, numpy.write_npz),
@@ -149,18 +165,32 @@ FORMATS = {
 }
 # These are the values of `Path.suffix` that a point-cloud file can have.
 SUFFIXES = tuple(s for s, each in FORMATS.items() if each.reader and s.count(".") == 1)
+LAS_SUFFIXES = tuple(suffix for suffix in SUFFIXES if FORMATS[suffix].is_las)
 WRITTEN_SUFFIXES = tuple(suffix for suffix, each in FORMATS.items() if each.writer)
 
 
 def suffix_of(path: Path) -> str:
-    """The suffix in lower case, with both of its parts if it is .copc.laz."""
+    """The suffix in lower case, with both of its parts if it is one like .copc.laz."""
     double = "".join(path.suffixes[-2:]).lower()
     return double if double in FORMATS else path.suffix.lower()
 
 
+def stem_of(path: Path) -> str:
+    """The part of its name that its copies in other formats share."""
+    if scene.is_scene(path):
+        return Path(os.path.abspath(path)).name  # noqa: PTH100 (It may be given as ".".)
+    format = FORMATS.get(suffix_of(path))
+    return path.name[: -len(format.suffix)] if format and format.is_las else path.stem
+
+
 def is_cloud(path: Path) -> bool:
-    """Whether its suffix is that of a point-cloud format."""
-    return path.suffix.lower() in SUFFIXES
+    """Whether its suffix is that of a point-cloud format, or it is a scene folder."""
+    return path.suffix.lower() in SUFFIXES or scene.is_scene(path)
+
+
+def is_folder_of_clouds(path: Path) -> bool:
+    """Whether it is a folder, and not itself a cloud. It is False if the path cannot be reached."""
+    return os.path.isdir(path) and not scene.is_scene(path)  # noqa: PTH112
 
 
 def is_label_file(path: Path) -> bool:
@@ -176,13 +206,7 @@ def label_paths(path: Path) -> Sequence[Path]:
 def format_of(path: Path) -> Format:
     if not is_cloud(path):
         raise ValueError(f"{path} is not a point-cloud file: those end in {', '.join(SUFFIXES)}")
-    return FORMATS[suffix_of(path)]
-
-
-def las_namesakes(path: Path) -> list[Path]:
-    """The names that a LAS file with its stem can have."""
-    suffixes = [suffix for suffix in SUFFIXES if FORMATS[suffix].is_las]
-    return [path.with_suffix(case(suffix)) for suffix in suffixes for case in (str, str.upper)]
+    return SCENE if scene.is_scene(path) else FORMATS[suffix_of(path)]
 
 
 def check_las14(target: Path) -> None:
@@ -191,6 +215,7 @@ def check_las14(target: Path) -> None:
 
 
 def writer_of(path: Path) -> Writer:
-    if (writer := format_of(path).writer) is None:
-        raise ValueError(f"cannot write {path}: {path.suffix} files are only read; write .laz")
-    return writer
+    if (format := format_of(path)).writer is None:
+        kind = "scene folders" if format is SCENE else f"{format.suffix} files"
+        raise ValueError(f"cannot write {path}: {kind} are only read; write .laz")
+    return format.writer

@@ -1,5 +1,6 @@
 """KITTI scans: a .bin of float32 x, y, z and intensity, and a .label of one uint32 a point."""
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -10,11 +11,12 @@ from numpy.typing import NDArray
 from . import column_names, fields
 from .cloud import PointCloud, from_columns
 from .crs.degrees import look_like_degrees
-from .reader import Editor, Reader, chunk_slices
+from .reader import FileEditor, Reader, chunk_slices
 from .records import read_records, unpacked
 
 _KITTI = [*fields.AXES, "intensity"]
-_NUSCENES = [*_KITTI, "ring"]  # in files named *.pcd.bin
+NUSCENES = [*_KITTI, "ring"]
+SCANS, PREDICTIONS, VOXELS = "velodyne", "predictions", "voxels"  # the folders of a sequence
 _WIDTHS = range(3, 12)  # how many numbers a point has in other data sets
 _LABEL = np.dtype([("label", "<u2"), ("instance", "<u2")])  # the low 16 bits, then the high
 
@@ -25,16 +27,38 @@ def label_paths(scan: Path) -> tuple[Path, Path]:
     return beside, scan.absolute().parent / ".." / "labels" / beside.name
 
 
+def prediction_path(file: Path) -> Path | None:
+    """Where the benchmark expects a scan's labels, if the scan or those are in its layout."""
+    folder = Path(os.path.abspath(file)).parent  # noqa: PTH100 (A link keeps its own place.)
+    if folder.name not in (SCANS, PREDICTIONS) or folder.parent.parent.name != "sequences":
+        return None
+    return Path("sequences", folder.parent.name, PREDICTIONS, f"{file.stem}.label")
+
+
 class KittiReader(Reader):
+    """Reads a scan.
+
+    Args:
+        usual: the names of the columns, unless `columns` gives others.
+        label_file: a file to read in place of the scan's own labels.
+    """
+
     count: int
 
-    def __init__(self, path: Path, columns: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        columns: Sequence[str] | None = None,
+        usual: list[str] = _KITTI,
+        label_file: Path | None = None,
+    ) -> None:
         super().__init__(path)
-        usual = _NUSCENES if path.name.lower().endswith(".pcd.bin") else _KITTI
+        # A sweep is in the frame of its sensor. Other .bin files may be tiles of one cloud.
+        self.has_own_frame = usual is NUSCENES or path.absolute().parent.name == SCANS
         self._names = column_names.checked(columns) or usual
         width = len(self._names)
         self.count, spare = divmod(self.size, 4 * width)
-        self._labels = next(filter(Path.exists, label_paths(path)), None)
+        self._labels = label_file or next(filter(Path.exists, label_paths(path)), None)
         labels = self._labels.stat().st_size / _LABEL.itemsize if self._labels else None
 
         seen = width if labels == self.count else _apparent_width(path, width)
@@ -48,7 +72,7 @@ class KittiReader(Reader):
                 f"it was read as {width} numbers a point, but may have {seen}; "
                 "`columns=` names them"
             ]
-        elif columns is None and (seen is None or usual is _NUSCENES):
+        elif columns is None and (seen is None or usual is NUSCENES):
             self.notices = column_names.notices(usual)
         if spare:
             raise ValueError(
@@ -80,7 +104,7 @@ class KittiReader(Reader):
         return from_columns(columns)
 
 
-class LabelEditor(Editor):
+class LabelEditor(FileEditor):
     """Writes the class codes for a file of any format as a .label file, without its points."""
 
     def check_column(self, name: str, values: NDArray[Any]) -> None:

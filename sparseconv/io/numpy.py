@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from .. import system
 from . import column_names, fields
 from .cloud import PointCloud, from_columns, to_columns
-from .reader import Editor, Reader, chunk_slices, rows_of, truncated
+from .reader import FileEditor, Reader, chunk_slices, rows_of, truncated
 from .records import PADDING, RecordReader, Records, packed, record_type, unpacked
 
 _POINTS = ("points", "xyz", "coords", "coord", "positions", "pos")
@@ -25,20 +25,16 @@ _DEFLATE_RATIO = 1032  # the highest compression ratio that DEFLATE reaches
 class NpyReader(RecordReader):
     def __init__(self, path: Path, columns: Sequence[str] | None = None) -> None:
         super().__init__(path)
-        with path.open("rb") as stream:
-            _check_header(stream, self.size)
-        array = npy.open_memmap(path, "r")
+        array = mapped(path)
         self._is_table = array.dtype.names is None
         self._names, self.notices = _names(array, columns)
         dtype = record_type(_columns(array, self._names))
         self.locate(dtype, len(array), array.offset, is_text=False)
 
     def records(self) -> Iterator[tuple[slice, Records]]:
-        for rows in chunk_slices(
-            self.count
-        ):  # Mapped anew each time, so that pages read do not add up.
-            array = npy.open_memmap(self.path, "r")[rows]
-            yield rows, packed(_columns(array, self._names), self.dtype)
+        # The file is mapped anew for each chunk, so that the pages read do not add up.
+        for rows in chunk_slices(self.count):
+            yield rows, packed(_columns(mapped(self.path)[rows], self._names), self.dtype)
 
     def rewrite(self, stream: BinaryIO, columns: fields.Columns) -> None:
         old, added = unpacked(np.empty(0, self.dtype)), self.added(columns)
@@ -54,7 +50,7 @@ class NpyReader(RecordReader):
         self.write_body(stream, columns, dtype)
 
 
-class NpzReader(Reader, Editor):
+class NpzReader(Reader, FileEditor):
     count: int
 
     def __init__(self, path: Path, columns: Sequence[str] | None = None) -> None:
@@ -120,11 +116,20 @@ class NpzReader(Reader, Editor):
         _write_archive(stream, arrays, others)
 
 
+def mapped(path: Path) -> np.memmap[Any, Any]:
+    with path.open("rb") as stream:
+        _check_header(stream, path.stat().st_size)
+    return npy.open_memmap(path, "r")
+
+
+def write_array(stream: IO[bytes], array: NDArray[Any]) -> None:
+    """Given a real file, NumPy would write round the stream, and miss a disk that fills last."""
+    npy.write_array(SimpleNamespace(write=stream.write), np.asarray(array), allow_pickle=False)
+
+
 def write_npy(stream: BinaryIO, cloud: PointCloud) -> None:
     columns = to_columns(cloud)
-    array = packed(columns, record_type(columns)) if cloud.attributes else cloud.points
-    # Given a real file, NumPy writes round the stream, and misses a disk that fills at the end.
-    npy.write_array(SimpleNamespace(write=stream.write), array, allow_pickle=False)
+    write_array(stream, packed(columns, record_type(columns)) if cloud.attributes else cloud.points)
 
 
 def write_npz(stream: BinaryIO, cloud: PointCloud) -> None:
@@ -137,7 +142,7 @@ def _write_archive(stream: BinaryIO, arrays: fields.Columns, others: dict[str, b
     with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for name, values in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                npy.write_array(member, np.asarray(values), allow_pickle=False)
+                write_array(member, values)
         for name, content in others.items():
             archive.writestr(name, content)
 

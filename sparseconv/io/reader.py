@@ -1,5 +1,6 @@
 """The interfaces that each format implements, and the chunks that its points are read in."""
 
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from . import fields
 from .cloud import PointCloud
+from .files import writing_all
 
 CHUNK_POINTS = 500_000
 
@@ -26,6 +28,7 @@ class Reader(ABC):
     notices: Sequence[str] = ()  # what had to be guessed, each as "its columns were taken as ..."
     count: int | None = None  # the number of points, if it is known without reading them
     has_waveforms = False  # whether it has waveform packets, which a PointCloud cannot hold
+    has_own_frame = False  # whether its coordinates are known to be unrelated to other files'
 
     def __init__(self, path: Path) -> None:
         self.path, self.size = path, path.stat().st_size
@@ -45,16 +48,41 @@ class Editor(ABC):
     """Writes a copy of a file with some columns changed, and keeps all else that the file holds."""
 
     empty: PointCloud  # the fields of the original
-    packets: Path | None = None  # a file of waveforms, which must also lie beside the copy
 
     @abstractmethod
-    def rewrite(self, stream: BinaryIO, columns: fields.Columns) -> None:
-        """Writes the copy. Each column replaces the field of its name, or else is appended."""
+    def write_copy(self, target: Path, columns: fields.Columns) -> None:
+        """Each column replaces the field of its name, or else is appended."""
+
+    @abstractmethod
+    def check_target(self, target: Path) -> None:
+        """Raises if the copy would replace something other than an earlier copy."""
 
     def check_column(self, name: str, values: NDArray[Any]) -> None:
-        """Raises if `rewrite` could not store such values."""
+        """Raises if `write_copy` could not store such values."""
         if name in self.empty.attributes:
             fields.fitted(name, values, self.empty.attributes[name].dtype)
+
+
+class FileEditor(Editor):
+    """The editor of a format that is one file, perhaps with sidecar files."""
+
+    @abstractmethod
+    def rewrite(self, stream: BinaryIO, columns: fields.Columns) -> None: ...
+
+    def sidecars(self, target: Path) -> dict[Path, Path]:
+        """The files that must be written beside the copy, each with its original."""
+        return {}
+
+    def check_target(self, target: Path) -> None:
+        self.sidecars(target)
+
+    def write_copy(self, target: Path, columns: fields.Columns) -> None:
+        sidecars = self.sidecars(target)
+        with writing_all([target, *sidecars]) as (stream, *others):
+            self.rewrite(stream, columns)
+            for other, original in zip(others, sidecars.values(), strict=True):
+                with original.open("rb") as content:
+                    shutil.copyfileobj(content, other)
 
 
 def chunk_slices(count: int) -> Iterator[slice]:

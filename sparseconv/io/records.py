@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from . import crs, fields
 from .cloud import PointCloud, from_columns
-from .reader import Editor, Reader, chunk_slices, rows_of, truncated
+from .reader import FileEditor, Reader, chunk_slices, rows_of, truncated
 
 Records = NDArray[np.void]  # a structured array [N]
 PADDING = " "  # starts the name of a field that holds nothing
 _FILLER = b" \t\r\n\0\x1a"  # what may follow the last point
 
 
-class RecordReader(Reader, Editor):
+class RecordReader(Reader, FileEditor):
     count: int
 
     def locate(self, dtype: np.dtype[np.void], count: int, start: int, is_text: bool) -> None:

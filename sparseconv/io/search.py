@@ -1,15 +1,16 @@
 """Finding the point-cloud files among the paths that a user gave."""
 
 # The tests of `os.path` return False where those of `Path` raise, as in an unreadable folder.
-# ruff: noqa: PTH110, PTH112
+# ruff: noqa: PTH100, PTH110, PTH112
 
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ..notices import notice
+from . import kitti
 from .files import real
-from .formats import SUFFIXES, format_of, is_cloud
+from .formats import SUFFIXES, format_of, is_cloud, is_folder_of_clouds, is_label_file
 
 
 def find_clouds(
@@ -17,8 +18,9 @@ def find_clouds(
     recursive: bool = False,
     out: Path | None = None,
     tell: Callable[[str], None] = notice,
+    takes_labels: bool = False,
 ) -> dict[Path, Path]:
-    """The files named and those in the folders named, each with its name under that folder.
+    """The clouds named and those in the folders named, each with its name under that folder.
 
     A broken link and a folder that cannot be listed are among them. Opening one fails as a damaged
     file does, so each command reports it and goes on with the rest.
@@ -26,18 +28,22 @@ def find_clouds(
     Args:
         out: the folder of outputs, which is not searched unless it is named.
         tell: is called with a line about each path that is skipped.
+        takes_labels: whether to find KITTI's files of predicted labels too.
     """
     paths, names, others = list(paths), dict[Path, Path](), set[Path]()
     for path in paths:
         if not os.path.lexists(path):
             raise FileNotFoundError(f"{path} does not exist")
-        if not os.path.isdir(path):
-            names |= {} if _is_special(path, tell) else {path: Path(path.name)}
+        if not is_folder_of_clouds(path):
+            name = Path(Path(os.path.abspath(path)).name)  # A scene folder may be given as ".".
+            names |= {} if _is_special(path, tell) else {path: name}
             continue
-        found, rest = _search(path, recursive, out, tell)
+        found, rest = _search(path, recursive, out, tell, takes_labels)
         if not found:
             where = "under it" if recursive else "directly inside it; `recursive=` looks deeper"
-            raise FileNotFoundError(f"{path} has no {', '.join(SUFFIXES)} file {where}")
+            raise FileNotFoundError(
+                f"{path} has no scene folder and no {', '.join(SUFFIXES)} file {where}"
+            )
         names |= found
         others.update(rest)
     if paths and not names:
@@ -56,7 +62,7 @@ def find_clouds(
 
 
 def _search(
-    top: Path, recursive: bool, out: Path | None, tell: Callable[[str], None]
+    top: Path, recursive: bool, out: Path | None, tell: Callable[[str], None], takes_labels: bool
 ) -> tuple[dict[Path, Path], list[Path]]:
     """A folder's clouds with their names, and the other files that have a cloud's suffix.
 
@@ -79,12 +85,19 @@ def _search(
             files += inside
             pending += reversed(folders) if recursive else ()
 
-    only_notes = all(format_of(file).may_be_notes for file in files)
-    if not recursive and only_notes and os.path.isdir(top / "velodyne"):
-        scans, others = _search(top / "velodyne", False, out, tell)  # This is a KITTI sequence.
-        return scans, files + others
+    labels = [file for file in files if takes_labels and not is_cloud(file)]
+    files = [file for file in files if is_cloud(file)]
+    if not recursive and all(format_of(file).may_be_notes for file in files):
+        is_predicted = takes_labels and any(map(is_label_file, top.glob(f"{kitti.PREDICTIONS}/*")))
+        if os.path.isdir(inner := top / (kitti.PREDICTIONS if is_predicted else kitti.SCANS)):
+            scans, others = _search(inner, False, out, tell, takes_labels)  # It is a sequence.
+            return scans, files + others
+    # Other files of labels may be the true ones, of the scans that were found.
+    predicted = [file for file in labels if file.parent.name == kitti.PREDICTIONS]
+    if labels := predicted or ([] if files else labels):
+        files = []
     # A delivery keeps its reports in folders of their own, so those are judged with the rest.
-    clouds = [*_clouds_among(files), *unlisted]
+    clouds = [*labels, *_clouds_among(files), *unlisted]
     names = {
         file: Path(real(top).name) if file == top else file.relative_to(top) for file in clouds
     }
@@ -94,14 +107,16 @@ def _search(
 def _listing(
     folder: Path, recursive: bool, tell: Callable[[str], None]
 ) -> tuple[list[Path], list[Path]]:
-    """The files in it that have a cloud's suffix, and its folders."""
+    """What in it may be a cloud or a file of labels, and its other folders."""
     files, folders = [], []
     for path in sorted(folder.iterdir()):
         if path.name.startswith("."):  # macOS leaves a "._" twin beside each file on a shared disk.
             continue
-        if os.path.isdir(path):
+        if path.name == kitti.VOXELS and os.path.isdir(folder / kitti.SCANS):
+            continue  # SemanticKITTI's occupancy grids have the suffix of its scans.
+        if is_folder_of_clouds(path):
             folders.append(path)
-        elif is_cloud(path):
+        elif is_cloud(path) or is_label_file(path):
             files += [] if _is_special(path, tell) else [path]
         elif recursive and not os.path.exists(path):
             tell(f"Passing over {path}: it cannot be reached, and may be a folder")
@@ -110,7 +125,7 @@ def _listing(
 
 def _is_special(path: Path, tell: Callable[[str], None]) -> bool:
     """Whether it is a pipe, a socket or a device. Opening one could wait for ever."""
-    is_special = os.path.exists(path) and not path.is_file()
+    is_special = os.path.exists(path) and not (path.is_file() or path.is_dir())
     if is_special:
         tell(f"Passing over {path}: it is not a regular file")
     return is_special

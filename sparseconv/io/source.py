@@ -2,7 +2,6 @@
 
 import io
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -12,12 +11,11 @@ import numpy as np
 
 from .. import system
 from ..notices import notice
-from . import fields, formats, kitti
+from . import fields, formats, kitti, scene
 from .cloud import PointCloud, concatenated
 from .errors import explained
-from .files import writing_all
 from .formats import FORMATS, Format, format_of, is_cloud, is_label_file, suffix_of, writer_of
-from .las import las14, waveforms
+from .las import las14
 from .las.editor import LasChanges, LasEditor
 from .las.output import Container
 from .las.reader import LasReader
@@ -41,7 +39,8 @@ def read(path: str | os.PathLike[str], *, columns: Sequence[str] | None = None) 
 
 def open_cloud(path: Path, columns: Sequence[str] | None = None) -> "Source":
     """Checks as much of the file as can be checked without reading it all."""
-    path.open("rb").close()  # A missing file is reported as that, whatever its suffix.
+    if not scene.is_scene(path):
+        path.open("rb").close()  # A missing file is reported as that, whatever its suffix.
     format = format_of(path)
     if columns is not None and not format.takes_columns:
         raise ValueError(f"{path} names its own fields, so it takes no names for columns")
@@ -50,12 +49,39 @@ def open_cloud(path: Path, columns: Sequence[str] | None = None) -> "Source":
         return Source(format, format.reader(path, *([columns] if format.takes_columns else [])))
 
 
-def output_name(path: Path, las14: bool = False) -> str:
+def open_labels(path: Path, scan: Path, columns: Sequence[str] | None = None) -> "Source":
+    """A file of labels, with the points of the scan that it is for."""
+    format = format_of(scan)
+    if not is_label_file(Path(output_name(scan))):
+        raise ValueError(f"{path} holds no points, so its reference must be a scan, not {scan}")
+    assert format.reader is not None
+    with explained(f"{path} is not the labels of {scan}"):
+        return Source(format, format.reader(scan, columns, label_file=path))
+
+
+def output_name(path: Path) -> str:
     """The name of a file's labelled copy."""
-    if not is_cloud(path):
-        return path.name
-    suffix = ".laz" if las14 and not format_of(path).is_las else format_of(path).copy_suffix
+    suffix = format_of(path).copy_suffix if is_cloud(path) else None
     return path.stem + suffix if suffix else path.name
+
+
+def output_path(source: Path, name: Path, folder: Path, las14: bool = False) -> Path:
+    """Where a file's labelled copy goes in a folder of outputs.
+
+    Args:
+        name: the file's path under the folder that it was found in.
+    """
+    if not is_cloud(source):
+        return folder / name
+    format = format_of(source)
+    if las14 and not format.is_las:
+        return folder / name.with_name(f"{formats.stem_of(source)}.laz")
+    if prescribed := format.copy_path(source):
+        # The folder may already end with the first parts of that path, as out/sequences does.
+        parts = prescribed.parts
+        shared = next((n for n in range(1, len(parts)) if folder.parts[-n:] == parts[:n]), 0)
+        return folder.joinpath(*parts[shared:])
+    return folder / (name.with_suffix(format.copy_suffix) if format.copy_suffix else name)
 
 
 class Source:
@@ -66,7 +92,7 @@ class Source:
         self.empty, self.bounds = reader.empty, reader.bounds
         self.fields = list(reader.empty.attributes)
         self.notices = [f"{self.path}: {remark}" for remark in reader.notices]
-        self.has_waveforms = reader.has_waveforms
+        self.has_waveforms, self.has_own_frame = reader.has_waveforms, reader.has_own_frame
 
     def chunks(self) -> Iterator[PointCloud]:
         """The points in the file's order, a part at a time. An empty cloud has no chunks."""
@@ -110,27 +136,22 @@ class Source:
         """Raises if `rewrite` could not write columns with these extreme values, one in each."""
         if changes.las14:
             formats.check_las14(target)
-        if not is_label_file(target):
-            writer_of(target)
         context = f"cannot write {target} from {self.path}"
         with explained(context):
-            editor = self._editor(target, changes)
-        first = None
-        if not editor:  # The output will be made from the whole cloud.
-            self._check_memory(self._reader.count or 0)
-            first = next(self.chunks(), self.empty)
-        with explained(context):
-            extremes = self._renamed(extremes)
-            FORMATS[suffix_of(target)].check_new_columns(extremes)
+            editor, extremes = self._editor(target, changes), self._renamed(extremes)
+            self._format_of_copy(target).check_new_columns(extremes)
             if editor:
-                _sidecars(editor, target)
+                editor.check_target(target)
                 for name, value in extremes.items():
                     editor.check_column(name, value)
-            if first:  # Try the writer on a few points.
-                rows = slice(1000)
-                few = PointCloud(first.points[rows], rows_of(first.attributes, rows), first.crs)
-                columns = {name: v.repeat(len(few.points)) for name, v in extremes.items()}
-                encode(io.BytesIO(), target, _updated(few, columns, changes))
+                return
+        writer_of(target)
+        self._check_memory(self._reader.count or 0)  # The output will be made from the whole cloud.
+        first, rows = next(self.chunks(), self.empty), slice(1000)
+        with explained(context):  # Try the writer on a few points.
+            few = PointCloud(first.points[rows], rows_of(first.attributes, rows), first.crs)
+            columns = {name: v.repeat(len(few.points)) for name, v in extremes.items()}
+            encode(io.BytesIO(), target, _updated(few, columns, changes))
 
     def rewrite(
         self, target: Path, columns: fields.Columns, changes: LasChanges = _UNCHANGED
@@ -144,18 +165,13 @@ class Source:
             if editor := self._editor(target, changes):
                 for name, values in columns.items():
                     editor.check_column(name, values[:0])
-                sidecars = _sidecars(editor, target)
-                with writing_all([target, *sidecars]) as (stream, *others):
-                    editor.rewrite(stream, columns)
-                    for other, original in zip(others, sidecars.values(), strict=True):
-                        with original.open("rb") as packets:
-                            shutil.copyfileobj(packets, other)
+                editor.write_copy(target, columns)
             else:
                 cloud = _updated(self.cloud(), columns, changes)
         if not editor:
             write(target, cloud, overwrite=True)
-        if not editor and self.has_waveforms:
-            notice(f"{target}: its format cannot hold the waveforms of {self.path}")
+            if self.has_waveforms:
+                notice(f"{target}: its format cannot hold the waveforms of {self.path}")
         if changes.las14:
             self.notice_shortcomings(target)
 
@@ -165,15 +181,25 @@ class Source:
         for remark in las14.shortcomings(open_cloud(target).empty, had_times):
             notice(f"{target}: {remark}")
 
+    def is_for_scoring(self, target: Path) -> bool:
+        """Whether the copy is a research data set's prediction, which must keep no true label."""
+        return is_label_file(target) or self.format is formats.SCENE
+
+    def _format_of_copy(self, target: Path) -> Format:
+        """A scene's copy is a folder too, unless its name gives another format."""
+        if self.format is formats.SCENE and not (is_cloud(target) or is_label_file(target)):
+            return self.format
+        return FORMATS[suffix_of(target)] if is_label_file(target) else format_of(target)
+
     def _editor(self, target: Path, changes: LasChanges) -> Editor | None:
         """What writes `target` a chunk at a time, or None if the whole cloud must be converted."""
-        reader, format = self._reader, FORMATS.get(suffix_of(target))
-        if isinstance(reader, LasReader) and format and format.container:
+        reader, format = self._reader, self._format_of_copy(target)
+        if isinstance(reader, LasReader) and format.container:
             # Some COPC files are named as plain LAZ, and their copies of that name stay COPC.
             is_unmarked = reader.tree and self.format.container is not Container.COPC
             stays_copc = is_unmarked and format.container is Container.LAZ
             container = Container.COPC if stays_copc else format.container
-            return LasEditor(reader, container, changes)
+            return LasEditor(reader, container, changes, formats.LAS_SUFFIXES)
         assert not changes.dropped
         if is_label_file(target):
             return kitti.LabelEditor()
@@ -186,14 +212,6 @@ class Source:
         for name in set(names) - set(self.fields):
             fields.check_name(name)
         return dict(zip(names, columns.values(), strict=True))
-
-
-def _sidecars(editor: Editor, target: Path) -> dict[Path, Path]:
-    """The files that must be written beside the copy, each with its original."""
-    if not editor.packets:
-        return {}
-    copy = waveforms.needed_copy(editor.packets, target, formats.las_namesakes(target))
-    return {copy: editor.packets} if copy else {}
 
 
 def _updated(cloud: PointCloud, columns: fields.Columns, changes: LasChanges) -> PointCloud:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from itertools import accumulate
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -9,9 +10,9 @@ from numpy.typing import NDArray
 
 from .. import fields
 from ..errors import UnwritableFieldError
-from ..reader import Editor, chunk_slices, rows_of
+from ..reader import FileEditor, chunk_slices, rows_of
 from ..records import Records
-from . import copc, extra_bytes, las14, output, projection
+from . import copc, extra_bytes, las14, output, projection, waveforms
 from .dimensions import OVERLAP, assign, bytes_of, holds, later, new_points, scan_angles
 from .header import EXTERNAL_WAVEFORMS, INTERNAL_WAVEFORMS, Header
 from .output import Container
@@ -34,14 +35,20 @@ class LasChanges(NamedTuple):
     dropped: Collection[str] = ()  # the fields to leave out
 
 
-class LasEditor(Editor):
-    """Making one raises if the container cannot hold the file's points."""
+class LasEditor(FileEditor):
+    """Making one raises if the container cannot hold the file's points.
 
-    def __init__(self, reader: LasReader, container: Container, changes: LasChanges) -> None:
+    Args:
+        suffixes: those that a LAS file can have.
+    """
+
+    def __init__(
+        self, reader: LasReader, container: Container, changes: LasChanges, suffixes: Iterable[str]
+    ) -> None:
         self._reader, self._container, self._changes = reader, container, changes
         self.empty, self._dropped = reader.empty, _with_wave_packet(changes.dropped)
         self._upgrades = container is Container.COPC or changes.las14 or changes.crs is not None
-        self.packets = None if _WAVE_PACKET in self._dropped else reader.packets
+        self._suffixes = suffixes
         if container is Container.COPC:
             if reader.point_format.has_waveform_packet and _WAVE_PACKET not in self._dropped:
                 raise UnwritableFieldError(
@@ -63,6 +70,13 @@ class LasEditor(Editor):
                 f"field {name!r} of its point format holds codes up to {np.max(dimension.max):g}, "
                 f"not {values.max()}"
             )
+
+    def sidecars(self, target: Path) -> dict[Path, Path]:
+        packets = self._reader.packets
+        if not packets or _WAVE_PACKET in self._dropped:
+            return {}
+        copy = waveforms.needed_copy(packets, target, self._suffixes)
+        return {copy: packets} if copy else {}
 
     def rewrite(self, stream: BinaryIO, columns: fields.Columns) -> None:
         header, tree = read_contents(self._reader.path).header, self._reader.tree

@@ -13,19 +13,17 @@ def file_beside(path: Path) -> Path | None:
     return next(filter(Path.is_file, places), None)
 
 
-def needed_copy(packets: Path, target: Path, owners: Iterable[Path]) -> Path | None:
+def needed_copy(packets: Path, target: Path, las_suffixes: Iterable[str]) -> Path | None:
     """Where the packets must be copied for the LAS file `target`, unless they are there already.
 
     Other packets are replaced only together with the one file that they belong to.
-
-    Args:
-        owners: the names that a LAS file of the target's stem can have.
     """
     copy = target.with_suffix(packets.suffix)
     if not copy.exists():
         return copy
     if copy.samefile(packets) or filecmp.cmp(copy, packets, shallow=False):
         return None
+    owners = (target.with_suffix(case(s)) for s in las_suffixes for case in (str, str.upper))
     if not target.exists() or any(o.exists() and not o.samefile(target) for o in owners):
         raise ValueError(f"{copy} holds another file's waveforms; give the output another name")
     return copy

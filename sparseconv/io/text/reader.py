@@ -26,7 +26,7 @@ _IRREGULAR = re.compile(r"\0(?! *[-\w.]+[\t ,;|]+[-\w])")
 Lines = dict[int, str]  # by their numbers from 0
 
 
-class TextReader(reader.Reader, reader.Editor):
+class TextReader(reader.Reader, reader.FileEditor):
     """Opening reads the whole file once, since its last line can change a column's type."""
 
     count: int
