@@ -15,7 +15,8 @@ from torch import distributed
 
 from ..io.errors import UnwritableFieldError
 from ..io.files import exists, identity, real
-from ..io.formats import is_cloud, is_label_file
+from ..io.formats import format_of, is_cloud, is_folder_of_clouds, is_label_file
+from ..io.scene import is_scene
 from ..io.search import find_clouds
 from ..io.source import open_cloud
 from . import console
@@ -48,7 +49,7 @@ class Batch:
     Args:
         inputs: the paths that the user gave. No output replaces them, or a file under them.
         out: a folder or, for one input, a file.
-        target_name: gives the name of a source's target in such a folder.
+        target_of: gives a source's target, from the source, its name under its input, and `out`.
         columns: the names that the user gave for the sources' columns.
         writes_labels: whether `out` may also be a file of labels without points.
     """
@@ -57,15 +58,17 @@ class Batch:
         self,
         inputs: list[Path],
         out: Path,
-        target_name: Callable[[Path], str],
+        target_of: Callable[[Path, Path, Path], Path],
         recursive: bool,
         overwrite: bool,
         columns: Sequence[str] | None,
         writes_labels: bool = False,
     ) -> None:
+        if is_scene(out):
+            raise ValueError(f"--out {out} is a scene; name the folder that the outputs go in")
         names_a_file = is_cloud(out) or (writes_labels and is_label_file(out))
         self.is_one_file = names_a_file and not out.is_dir()
-        if self.is_one_file and (len(inputs) > 1 or inputs[0].is_dir()):
+        if self.is_one_file and (len(inputs) > 1 or is_folder_of_clouds(inputs[0])):
             raise ValueError(f"--out {out} must be a folder, since the input is not one file")
         names = console.clouds_in(inputs, recursive, None if self.is_one_file else out)
         if not names:
@@ -73,7 +76,7 @@ class Batch:
         self.folder = out.parent if self.is_one_file else out
         console.check_writable(self.folder)
         self.targets = {
-            source: out if self.is_one_file else out / name.with_name(target_name(name))
+            source: out if self.is_one_file else target_of(source, name, out)
             for source, name in names.items()
         }
         (rank, processes), count = console.place(), len(names)
@@ -161,9 +164,9 @@ class Batch:
 
 def _have_the_same_points(source: Path, target: Path, columns: Sequence[str] | None) -> bool:
     """Judged by their count and their mean, which a change of order or of format keeps."""
-    # A copy in another format records its own columns.
-    target_columns = columns if target.suffix.lower() == source.suffix.lower() else None
     try:
+        # A copy in another format records its own columns.
+        target_columns = columns if format_of(target) is format_of(source) else None
         count, mean = _count_and_mean(source, columns)
         other_count, other_mean = _count_and_mean(target, target_columns)
     except FILE_ERRORS:

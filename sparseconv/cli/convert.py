@@ -7,7 +7,7 @@ from pathlib import Path
 from ..io import convert as conversion
 from ..io.crs import named
 from ..io.files import exists, identity
-from ..io.formats import WRITTEN_SUFFIXES, check_las14, label_paths, suffix_of, writer_of
+from ..io.formats import WRITTEN_SUFFIXES, check_las14, label_paths, stem_of, suffix_of, writer_of
 from ..io.source import open_cloud
 from . import console, flags
 from .batch import Batch, ending_together
@@ -46,14 +46,14 @@ def convert(
     if suffix and suffix not in WRITTEN_SUFFIXES:
         raise ValueError(f"--to must be one of {', '.join(WRITTEN_SUFFIXES)}, but is {to!r}")
 
-    def target_name(source: Path) -> str:
+    def target_of(source: Path, name: Path, out: Path) -> Path:
         if not suffix:
             raise ValueError(
                 f"--out {out} names no format; name a file such as out.laz, or add --to"
             )
-        return source.name[: len(source.name) - len(suffix_of(source))] + suffix
+        return out / name.with_name(stem_of(source) + suffix)
 
-    batch = Batch(inputs, out, target_name, recursive, overwrite, columns)
+    batch = Batch(inputs, out, target_of, recursive, overwrite, columns)
     if batch.is_one_file:
         writer_of(out)
         if suffix not in ("", suffix_of(out)):

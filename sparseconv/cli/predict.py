@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..io import fields
-from ..io.source import output_name
+from ..io.source import output_path
 from ..notices import notice_once_each
 from ..segmentation.classes import HIGH_NOISE, LOW_NOISE
 from ..segmentation.data.clouds import CloudReader
@@ -54,8 +54,8 @@ def predict(
     """Returns how many files failed. One that fails does not stop the others."""
     segmenter = load(model).to(console.chosen_device(device))
     mapping = CodeMapping(segmenter, options := PredictOptions(**given))
-    name = partial(output_name, las14=options.las14)
-    batch = Batch(inputs, out, name, recursive, overwrite, options.columns, writes_labels=True)
+    target_of = partial(output_path, las14=options.las14)
+    batch = Batch(inputs, out, target_of, recursive, overwrite, options.columns, writes_labels=True)
     if out.suffix and not (
         len(inputs) > 1 or inputs[0].is_dir() or batch.is_one_file or out.is_dir()
     ):
