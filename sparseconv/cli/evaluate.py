@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..io.formats import stem_of
+from ..io.kitti import prediction_path
 from ..segmentation.classes import Class, check_classes
 from ..segmentation.data.failures import OnError, successes
 from ..segmentation.evaluation import scoring
@@ -123,12 +125,14 @@ def _against_references(
     if model and not others:
         raise ValueError(f"{model} is a model; name the labelled files to compare after it")
     known = named_classes(classes, config, model)
-    labelled = console.clouds_in(others if model else [first, *others], recursive)
+    labelled = console.clouds_in(
+        others if model else [first, *others], recursive, takes_labels=True
+    )
     truths = _references_of(labelled, console.clouds_in(references, recursive))
 
     def pair(file: Path) -> Pair:
         if (count := len(truths[file])) != 1:
-            stem = _stem(labelled[file])
+            stem = _keys(file, labelled[file])[0]
             raise ValueError(f"{file} has {count or 'no'} reference files named {stem}")
         return Pair(file, truths[file][0], known, **reading)
 
@@ -143,15 +147,17 @@ def _references_of(
         return {file: list(references) for file in labelled}
     by_stem: dict[Path, list[Path]] = {}
     for file, name in references.items():
-        by_stem.setdefault(_stem(name), []).append(file)
+        for key in _keys(file, name):
+            by_stem.setdefault(key, []).append(file)
     found = {}
     for file, name in labelled.items():
-        alike = by_stem.get(_stem(name), [])
+        alike = by_stem.get(_keys(file, name)[0], [])
         found[file] = [each for each in alike if each.name == file.name] or alike
     for file in sorted(set(references).difference(*found.values())):
         console.notify(f"Passing over {file}: there is no labelled file of its name to score")
     return found
 
 
-def _stem(name: Path) -> Path:
-    return name.with_name(name.stem.removesuffix(".copc"))
+def _keys(file: Path, name: Path) -> list[Path]:
+    """What it is paired by: its place in a KITTI sequence if it has one, and its name."""
+    return list(filter(None, [prediction_path(file), name.with_name(stem_of(file))]))

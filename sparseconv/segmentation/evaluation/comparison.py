@@ -8,8 +8,8 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ...io.formats import format_of
-from ...io.source import open_cloud
+from ...io.formats import format_of, is_cloud, is_label_file
+from ...io.source import open_cloud, open_labels
 from ...notices import notice, notice_once_each
 from ..classes import MAX_CLASSES, MAX_CODE, Class, classes_found, noise_codes, to_labels
 from ..data.clouds import CloudReader, ReadOptions, Records, joined, take
@@ -40,10 +40,14 @@ class Pair:
     ) -> None:
         # `columns` is for whichever of the two can take it. If neither can, opening says so.
         takers = [
-            path for path in (labelled, reference) if columns and format_of(path).takes_columns
+            path
+            for path in (labelled, reference)
+            if is_cloud(path) and format_of(path).takes_columns
         ]
         given, truth = (
-            open_cloud(path, columns if path in takers or not takers else None)
+            open_labels(path, reference, columns)
+            if is_label_file(path)
+            else open_cloud(path, columns if path in takers or not takers else None)
             for path in (labelled, reference)
         )
         # A labelled file is scored on all that its reference shows, even where it says noise.

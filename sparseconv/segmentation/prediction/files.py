@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ...io import PointCloud, fields
 from ...io.errors import explained
 from ...io.files import destination, identity, real
-from ...io.formats import is_label_file, label_paths
+from ...io.formats import label_paths
 from ...io.las.editor import LasChanges
 from ...io.source import open_cloud
 from ...notices import notice, notice_once_each
@@ -146,11 +146,11 @@ class Job:
                 raise
             self.probability = _SECOND_CONFIDENCE
             self._check_output()
-        # Only a label field holds codes, and KITTI's separate file of labels replaces none.
+        # Only a label field holds codes, and a research data set's prediction keeps none.
         present = self.file.empty.attributes.get(self.field)
         has_codes = present is not None and present.dtype.kind in "iuf"
         has_codes &= bool(fields.label_fields([self.field]))
-        is_separate = is_label_file(target)
+        is_separate = self.file.is_for_scoring(target)
         self._keeps_unknown = has_codes and not is_separate and not options.replace_unknown
         self.unknown = Counter[int]()  # the points that keep an unknown code, by that code
 

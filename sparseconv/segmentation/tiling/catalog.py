@@ -217,7 +217,7 @@ class Catalog:
 
     @cached_property
     def _own_boxes(self) -> Box:
-        return np.stack([_box_of(cloud) for cloud in self._clouds])
+        return np.stack([_box_of(cloud, self._one_survey) for cloud in self._clouds])
 
     @cached_property
     def _paths(self) -> list[tuple[str, ...]]:
@@ -232,9 +232,11 @@ def notice_no_buffer(error: Exception) -> None:
     notice(f"A file gives its neighbours no buffer, so label them again once it is fixed: {error}")
 
 
-def _box_of(cloud: CloudReader) -> Box:
+def _box_of(cloud: CloudReader, one_survey: bool) -> Box:
     """In its own frame, from its header or else its points."""
     box = np.full((2, 2), np.nan)
+    if cloud.source and cloud.source.has_own_frame and not one_survey:
+        return box  # A research scene or a sweep is near no other, wherever its points lie.
     try:
         bounds = cloud.source.bounds if cloud.source else None
         # Some sensors store a miss as a point at zero, which a header's bounds would take in.
