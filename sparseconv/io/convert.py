@@ -12,7 +12,6 @@ from .errors import explained
 from .formats import Format, format_of
 from .las.editor import LasChanges
 from .las.header import ADJUSTED_TIME_OFFSET
-from .las.las14 import conformed
 from .source import Source, open_cloud
 from .writing import write_in_job
 
@@ -52,7 +51,7 @@ def convert(
     if format.colour_type and colours.lacks_depth_type(kept):
         kept = colours.with_depth(kept, brightest(), format.colour_type)
     cloud = replace(whole, attributes=kept, crs=own or crs)
-    write_in_job(target, conformed(cloud, cloud) if las14 else cloud, True, brightest)
+    write_in_job(target, cloud, True, brightest, las14)
     if las14:
         source.notice_shortcomings(target)
     losses = _losses(cloud, format, source.has_waveforms)

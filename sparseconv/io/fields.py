@@ -127,11 +127,11 @@ def check_name(name: str) -> None:
         raise ValueError(f"field name {name!r} is a coordinate's")
 
 
-def header_names(names: Collection[str]) -> list[str]:
-    """The names as a PLY or PCD header can hold them."""
-    joined = [name.replace(" ", "_") for name in names]
-    for word in joined:
-        if not re.fullmatch(r"[\w.-]+", word):
-            raise ValueError(f"field name {word!r} may have only letters, digits and _.-")
-    check_distinct(joined)
-    return joined
+def storable(columns: Columns) -> dict[str, NDArray[Any]]:
+    """The columns as numbers, under names that a PLY or PCD header, or a file, can have."""
+    names = [name.replace(" ", "_") for name in columns]
+    for name in names:
+        if not re.fullmatch(r"[\w.-]+", name):
+            raise ValueError(f"field name {name!r} may have only letters, digits and _.-")
+    check_distinct(names)
+    return dict(zip(names, (numeric(*column) for column in columns.items()), strict=True))

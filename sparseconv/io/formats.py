@@ -46,7 +46,7 @@ class Format:
     check_new_columns: Callable[[fields.Columns], None] = lambda columns: None
 
     # Searching a folder
-    hides_notes: bool = False  # Beside such a file, a .txt or .csv is taken for documentation.
+    hides_notes: bool = True  # Beside such a file, a .txt or .csv is taken for documentation.
     may_be_notes: bool = False
     may_be_derived: bool = False  # Beside a LAS file, it is taken for a cache or an index.
 
@@ -65,7 +65,6 @@ def _las(suffix: str, container: Container) -> Format:
         records_crs=True,
         colour_type=np.uint16,
         label_field="classification",
-        hides_notes=True,
     )
 
 
@@ -76,7 +75,6 @@ _PLY = Format(
     ply.write,
     records_crs=True,
     colour_type=np.uint8,
-    hides_notes=True,
 )
 _PCD = Format(
     ".pcd",
@@ -87,7 +85,6 @@ _PCD = Format(
     colour_type=np.uint8,
     keeps_packed_colours=True,
     write_notices=pcd.write_notices,
-    hides_notes=True,
 )
 _E57 = Format(
     ".e57",
@@ -96,7 +93,6 @@ _E57 = Format(
     None,
     copy_suffix=".laz",
     label_field="classification",
-    hides_notes=True,
 )
 _KITTI = Format(
     ".bin",
@@ -108,7 +104,6 @@ _KITTI = Format(
     copy_suffix=".label",
     copy_path=kitti.prediction_path,
     check_new_columns=kitti.check_new_columns,
-    hides_notes=True,
     may_be_derived=True,
 )
 _NUSCENES = replace(
@@ -122,7 +117,6 @@ SCENE = Format(
     scene.SceneReader,
     None,
     label_paths=scene.label_paths,
-    hides_notes=True,
 )
 
 
@@ -134,13 +128,14 @@ def _array(suffix: str, reader: Callable[..., Reader], writer: Writer) -> Format
         writer,
         takes_columns=True,
         keeps_packed_colours=True,
+        hides_notes=False,
         may_be_derived=True,
     )
 
 
 def _text(suffix: str, writer: Writer, **others: Any) -> Format:
     table = Format(suffix, "a whole table of points", TextReader, writer, takes_columns=True)
-    return replace(table, **others)
+    return replace(table, hides_notes=False, **others)
 
 
 FORMATS = {

@@ -37,7 +37,7 @@ class NpyReader(RecordReader):
             yield rows, packed(_columns(mapped(self.path)[rows], self._names), self.dtype)
 
     def rewrite(self, stream: BinaryIO, columns: fields.Columns) -> None:
-        old, added = unpacked(np.empty(0, self.dtype)), self.added(columns)
+        old, added = self.layout, self.added(columns)
         names = [name.removeprefix(PADDING) for name in (*old, *added)]
         fields.check_distinct(names)
         dtype = record_type(dict(zip(names, (old | added).values(), strict=True)))

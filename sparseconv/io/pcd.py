@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator
 from math import prod
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -82,8 +82,8 @@ class PcdReader(RecordReader):
         return records
 
     def rewrite(self, stream: BinaryIO, columns: fields.Columns) -> None:
-        added = _storable(self.added(columns))
-        dtype = record_type(unpacked(np.empty(0, self.dtype)) | added)
+        added = fields.storable(self.added(columns))
+        dtype = record_type(self.layout | added)
         entries = self._entries | {"DATA": "ascii" if self.is_text else "binary"}
         stream.writelines([*self._comments, _header(self._fields + _fields_of(added), entries)])
         self.write_body(stream, columns, dtype)
@@ -102,7 +102,7 @@ def write(stream: BinaryIO, cloud: PointCloud) -> None:
         columns |= {name: columns[name].astype(np.float32) for name in singles}
     elif name := colours.packed_field(columns):  # As a float, a colour may be NaN.
         columns[name] = columns[name].view(np.uint32)
-    columns, count = _storable(columns), len(cloud.points)
+    columns, count = fields.storable(columns), len(cloud.points)
     stream.writelines(b"# %s\n" % comment for comment in crs.to_comments(cloud.crs))
     stream.write(_header(_fields_of(columns), _entries(count, "binary" if is_binary else "ascii")))
     if is_binary:
@@ -163,11 +163,6 @@ def _record_type(layout: list[_Field], is_text: bool) -> np.dtype[np.void]:
             kind, count = ("S1", count) if is_text else ("u1", count * field.size)
         types.append((name, f"<{kind}", (count,) if count != 1 else ()))
     return np.dtype(types)
-
-
-def _storable(columns: fields.Columns) -> dict[str, Any]:
-    pairs = zip(fields.header_names(columns), columns.items(), strict=True)
-    return {word: fields.numeric(name, values) for word, (name, values) in pairs}
 
 
 def _fields_of(columns: fields.Columns) -> list[_Field]:

@@ -119,7 +119,7 @@ class PlyReader(RecordReader):
         added = _storable({name: columns[name] for name in self.added(columns)})
         header, end = self._header, self._vertex.last_line + 1
         stream.writelines([*header[:end], *_property_lines(added), *header[end:]])
-        dtype = record_type(unpacked(np.empty(0, self.dtype)) | added).newbyteorder(self._order)
+        dtype = record_type(self.layout | added).newbyteorder(self._order)
         with self.path.open("rb") as original:
             original.seek(self._body)
             stream.write(original.read(self.start - self._body))
@@ -219,13 +219,13 @@ def write(stream: BinaryIO, cloud: PointCloud) -> None:
 
 
 def _storable(columns: fields.Columns) -> dict[str, NDArray[Any]]:
-    storable = {}
-    for word, (name, values) in zip(fields.header_names(columns), columns.items(), strict=True):
-        values = fields.numeric(name, values)
-        if values.dtype.name not in _NAMES:  # PLY has no 64-bit integers.
-            values = fields.fitted(name, values, "i4" if fields.holds("i4", values) else "f8")
-        storable[word] = values
-    return storable
+    """PLY has no 64-bit integers, so those get whichever of two other types is exact."""
+    return {
+        n: v
+        if v.dtype.name in _NAMES
+        else fields.fitted(n, v, "i4" if fields.holds("i4", v) else "f8")
+        for n, v in fields.storable(columns).items()
+    }
 
 
 def _property_lines(columns: fields.Columns) -> list[bytes]:

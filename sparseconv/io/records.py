@@ -24,7 +24,8 @@ class RecordReader(Reader, FileEditor):
     def locate(self, dtype: np.dtype[np.void], count: int, start: int, is_text: bool) -> None:
         """Notes where the records are, from what the header says."""
         self.dtype, self.count, self.start, self.is_text = dtype, count, start, is_text
-        self.empty = cloud_of(unpacked(np.empty(0, dtype)))
+        self.layout = unpacked(np.empty(0, dtype))  # every field, padding too, without rows
+        self.empty = cloud_of(self.layout)
 
     def read_comments(self, comments: Iterable[bytes]) -> None:
         """Takes the coordinate system from them, once the records are located."""
@@ -32,7 +33,7 @@ class RecordReader(Reader, FileEditor):
         self.empty = PointCloud(self.empty.points, self.empty.attributes, system)
 
     def check_size(self) -> None:
-        values = sum(prod(self.dtype[name].shape) for name in self.dtype.names or ())
+        values = sum(prod(field.shape[1:]) for field in self.layout.values())
         least = 2 * values - 1 if self.is_text else self.dtype.itemsize
         if self.start + self.count * least > self.size:
             raise truncated(self.count)
@@ -58,7 +59,7 @@ class RecordReader(Reader, FileEditor):
     def write_body(self, stream: BinaryIO, columns: fields.Columns, dtype: np.dtype[Any]) -> None:
         """Writes the points as records of `dtype`: the file's fields, then the added ones."""
         added = self.added(columns)
-        names = [*unpacked(np.empty(0, self.dtype)), *added]
+        names = [*self.layout, *added]
         indices = {name: names.index(name) for name in columns}
         if not self.is_text:
             for rows, records in self.records():

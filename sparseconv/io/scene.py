@@ -79,7 +79,7 @@ class SceneReader(Reader, Editor):
         elif stem in _FIELDS.keys() - {_LABELS} or any(f.stem == stem for f in self._files()):
             raise ValueError(f"{stem}.npy cannot be a new field; choose another name")
         else:
-            fields.header_names([stem])  # These are safe as the names of files too.
+            fields.storable({stem: values[:0]})
 
     def _is_field(self, stem: str) -> bool:
         """An array that is not known to be one, such as a pose, never blocks a read."""

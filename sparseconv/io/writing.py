@@ -25,17 +25,15 @@ def write(
         las14: whether to write a LAS 1.4 delivery, in which class 12 becomes the overlap flag and
             noise is withheld.
     """
-    if las14:
-        check_las14(Path(path))
-        with explained(f"cannot write {path}", ValueError):
-            cloud = conformed(whole := checked(cloud), whole)
-    write_in_job(Path(path), cloud, overwrite, lambda: 0)
+    write_in_job(Path(path), cloud, overwrite, lambda: 0, las14)
 
 
 def write_in_job(
-    path: Path, cloud: PointCloud, overwrite: bool, brightest: Callable[[], float]
+    path: Path, cloud: PointCloud, overwrite: bool, brightest: Callable[[], float], las14: bool
 ) -> None:
     """Writes one of several files. `brightest` finds the highest colour value in them all."""
+    if las14:
+        check_las14(path)
     writer_of(path)
     labels = label_paths(path)[:1]
     for target in path, *labels:
@@ -43,6 +41,7 @@ def write_in_job(
             raise FileExistsError(f"{target} already exists; pass overwrite=True to replace it")
     with explained(f"cannot write {path}", ValueError):
         cloud = checked(cloud)
+        cloud = conformed(cloud, cloud) if las14 else cloud
         if format_of(path).colour_type is np.uint8:
             cloud = replace(cloud, attributes=colours.narrowed(cloud.attributes, brightest))
         beside = labels if labels and kitti.has_labels(cloud) else ()

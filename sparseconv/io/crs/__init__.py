@@ -1,7 +1,8 @@
 """Coordinate reference systems (CRS), as WKT, EPSG codes, GeoTIFF keys and header comments.
 
 A system that is read here has two axes, or three if the file says what z is measured in. Parsing
-is cached, since it is slow and a survey's tiles all share one.
+is cached, since it is slow and a survey's tiles all share one. pyproj is slow to import too, so
+it and the modules that use it are imported only once a file has a system.
 """
 
 import re
@@ -9,8 +10,6 @@ from collections.abc import Iterable
 from functools import lru_cache
 from math import isclose
 from typing import TYPE_CHECKING, NamedTuple
-
-from . import geokeys, wkt
 
 if TYPE_CHECKING:
     from pyproj import CRS
@@ -70,6 +69,10 @@ def to_comments(crs: "CRS | None") -> list[bytes]:
 @lru_cache(maxsize=64)
 def from_wkt_and_keys(text: str, keys: bytes, numbers: bytes, prefers_wkt: bool) -> Found:
     """The system of a file that may hold both WKT and GeoTIFF keys, which may disagree."""
+    if not (text or keys):
+        return Found()
+    from . import geokeys
+
     crs, notices = _parsed(text)
     horizontal, vertical, key_notices = geokeys.parsed(keys, numbers)
     if crs is None or len(crs.axis_info) < 2:
@@ -88,6 +91,8 @@ def _parsed(text: str) -> Found:
         return Found()
     import pyproj
 
+    from . import wkt
+
     if not re.fullmatch(r"EPSG:\d+(\+\d+)?|\+proj=.*", text, re.IGNORECASE):
         crs, vertical, notices = wkt.parsed(text)
         return _completed(crs, vertical, notices) if crs else Found(vertical, notices)
@@ -102,6 +107,8 @@ def _completed(crs: "CRS | None", vertical: "CRS | None", notices: tuple[str, ..
     if crs and len(crs.axis_info) < 2:
         crs, vertical = None, crs
     if vertical and not crs:
+        from . import geokeys
+
         unit = vertical.axis_info[0]
         crs = geokeys.local(geokeys.linear_unit(unit.unit_name, unit.unit_conversion_factor))
         notices += (f"it gives a unit for z alone, {unit.unit_name}, which was taken for x and y",)

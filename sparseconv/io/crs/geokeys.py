@@ -4,12 +4,14 @@ laspy reads only an EPSG code from them. But a file may give that system other u
 heights in yet another, or spell out a projection of its own. Systems are edited here as PROJJSON.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from pyproj import CRS
+from laspy.vlrs.known import GeoKeyDirectoryVlr
+from pyproj import CRS
+from pyproj.crs import CoordinateOperation, GeographicCRS, ProjectedCRS, datum
+from pyproj.database import get_units_map
+from pyproj.exceptions import CRSError
 
 Keys = dict[int, float]
 Json = dict[str, Any]
@@ -34,12 +36,10 @@ _PARAMETERS = {
 }
 
 
-def parsed(directory: bytes, numbers: bytes) -> tuple["CRS | None", "CRS | None", tuple[str, ...]]:
+def parsed(directory: bytes, numbers: bytes) -> tuple[CRS | None, CRS | None, tuple[str, ...]]:
     """The horizontal system, the vertical one, and a notice for what cannot be read."""
     if not directory:
         return None, None, ()
-    from pyproj.exceptions import CRSError
-
     errors = (CRSError, ValueError, LookupError)
     try:
         keys = _keys(directory, numbers)
@@ -64,26 +64,20 @@ def linear_unit(name: str, metres: float) -> Json:
     return {"type": "LinearUnit", "name": name, "conversion_factor": metres}
 
 
-def local(unit: Json) -> "CRS":
+def local(unit: Json) -> CRS:
     """A system that has a unit, but no place on the Earth."""
-    from pyproj import CRS
-
     unit_text = f'UNIT["{unit["name"]}",{unit["conversion_factor"]!r}]'
     axes = 'AXIS["Easting",EAST],AXIS["Northing",NORTH]'
     return CRS.from_wkt(f'LOCAL_CS["unknown",LOCAL_DATUM["unknown",32767],{unit_text},{axes}]')
 
 
-def heights(unit: Json) -> "CRS":
+def heights(unit: Json) -> CRS:
     """A vertical system that has a unit, but no datum."""
-    from pyproj import CRS
-
     unknown = 'VERT_CS["unknown",VERT_DATUM["unknown",2005],UNIT["metre",1],AXIS["Up",UP]]'
     return _in_unit(CRS.from_wkt(unknown), unit)
 
 
 def _keys(directory: bytes, numbers: bytes) -> Keys:
-    from laspy.vlrs.known import GeoKeyDirectoryVlr
-
     record, doubles = GeoKeyDirectoryVlr(), np.frombuffer(numbers, "<f8", len(numbers) // 8)
     record.parse_record_data(directory)
     keys: Keys = {}
@@ -102,15 +96,11 @@ def _code(keys: Keys, key: int) -> int | None:
 
 def _units() -> dict[float, Json]:
     """The units of length, by their EPSG codes."""
-    from pyproj.database import get_units_map
-
     units = get_units_map("EPSG", "linear").values()
     return {int(unit.code): linear_unit(unit.name, unit.conv_factor) for unit in units}
 
 
-def _horizontal(keys: Keys) -> "CRS | None":
-    from pyproj import CRS
-
+def _horizontal(keys: Keys) -> CRS | None:
     unit = None
     if _code(keys, _UNIT):
         unit = _units()[keys[_UNIT]]
@@ -128,10 +118,7 @@ def _horizontal(keys: Keys) -> "CRS | None":
     return local(unit) if unit else None
 
 
-def _geographic(keys: Keys) -> "CRS":
-    from pyproj import CRS
-    from pyproj.crs import GeographicCRS, datum
-
+def _geographic(keys: Keys) -> CRS:
     if code := _code(keys, _GEOGRAPHIC):
         return CRS.from_epsg(code)
     if code := _code(keys, _DATUM):
@@ -142,10 +129,7 @@ def _geographic(keys: Keys) -> "CRS":
     return CRS(proj="longlat", a=keys[_SEMI_MAJOR_AXIS], rf=keys[_INVERSE_FLATTENING])
 
 
-def _own_projection(keys: Keys, unit: Json | None) -> "CRS":
-    from pyproj import CRS
-    from pyproj.crs import CoordinateOperation, ProjectedCRS
-
+def _own_projection(keys: Keys, unit: Json | None) -> CRS:
     if unit is None:
         raise ValueError("a projection needs a unit")
     if code := _code(keys, _PROJECTION):
@@ -158,10 +142,7 @@ def _own_projection(keys: Keys, unit: Json | None) -> "CRS":
     return _in_unit(CRS(crs.to_wkt()), unit)
 
 
-def _vertical(keys: Keys) -> "CRS | None":
-    from pyproj import CRS
-    from pyproj.exceptions import CRSError
-
+def _vertical(keys: Keys) -> CRS | None:
     unit = _units()[keys[_VERTICAL_UNIT]] if _VERTICAL_UNIT in keys else None
     try:  # Old files give the code of a datum or an ellipsoid, which says nothing of the unit.
         crs = CRS.from_epsg(code) if (code := _code(keys, _VERTICAL)) else None
@@ -172,10 +153,8 @@ def _vertical(keys: Keys) -> "CRS | None":
     return heights(unit) if unit else None
 
 
-def _in_unit(crs: "CRS", unit: Json | None) -> "CRS":
+def _in_unit(crs: CRS, unit: Json | None) -> CRS:
     """Changes the unit of the axes, and removes the EPSG code, which implies the old unit."""
-    from pyproj import CRS
-
     old = crs.axis_info[0].unit_conversion_factor
     if unit is None or np.isclose(old, unit["conversion_factor"], rtol=1e-9, atol=0):
         return crs

@@ -7,12 +7,10 @@ import re
 from contextlib import suppress
 from itertools import accumulate, pairwise
 from math import inf, isclose
-from typing import TYPE_CHECKING
+
+from pyproj import CRS, exceptions
 
 from . import geokeys
-
-if TYPE_CHECKING:
-    from pyproj import CRS
 
 _HORIZONTAL = re.compile(r"\b(PROJ|GEOG|GEOC|GEOD|LOCAL_|ENG)CR?S\s*\[", re.IGNORECASE)
 _VERTICAL = re.compile(r"\bVERT_?CR?S\s*\[", re.IGNORECASE)
@@ -28,7 +26,7 @@ _FEET = {
 _QUOTED = re.compile(r'"[^"]*"')
 
 
-def parsed(text: str) -> tuple["CRS | None", "CRS | None", tuple[str, ...]]:
+def parsed(text: str) -> tuple[CRS | None, CRS | None, tuple[str, ...]]:
     """The system, a vertical one that it may lack, and a notice for what cannot be read."""
     first, second = _HORIZONTAL.search(text), _VERTICAL.search(text)
     # PROJ passes over whatever follows the bracket that closes the first.
@@ -49,7 +47,7 @@ def parsed(text: str) -> tuple["CRS | None", "CRS | None", tuple[str, ...]]:
     return horizontal, vertical, (f"its WKT is malformed, and was read as being in {unit}",)
 
 
-def _recovered(text: str, is_vertical: bool) -> "CRS | None":
+def _recovered(text: str, is_vertical: bool) -> CRS | None:
     """The system that the text begins with or names, or else one that has only its unit."""
     open_text = text.rstrip("], \t\r\n")
     closed = _from_wkt(open_text + "]" * _depths(open_text)[-1])
@@ -67,10 +65,8 @@ def _recovered(text: str, is_vertical: bool) -> "CRS | None":
     return (geokeys.heights if is_vertical else geokeys.local)(geokeys.linear_unit(name, size))
 
 
-def _by_name(text: str, is_vertical: bool) -> "CRS | None":
+def _by_name(text: str, is_vertical: bool) -> CRS | None:
     """The system in PROJ's database that has exactly the text's first name."""
-    from pyproj import CRS, exceptions
-
     if name := re.match(r'\w+\s*\[\s*"([\w ()/.-]{3,100})"', text):
         with suppress(exceptions.CRSError):
             known = CRS(name[1])
@@ -78,9 +74,7 @@ def _by_name(text: str, is_vertical: bool) -> "CRS | None":
     return None
 
 
-def _from_wkt(text: str) -> "CRS | None":
-    from pyproj import CRS, exceptions
-
+def _from_wkt(text: str) -> CRS | None:
     with suppress(exceptions.CRSError):
         crs = CRS.from_wkt(text)
         return crs if crs.axis_info else None
