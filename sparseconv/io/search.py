@@ -11,6 +11,7 @@ from ..notices import notice
 from . import kitti
 from .files import real
 from .formats import SUFFIXES, format_of, is_cloud, is_folder_of_clouds, is_label_file
+from .scene import is_scene
 
 
 def find_clouds(
@@ -48,6 +49,8 @@ def find_clouds(
         others.update(rest)
     if paths and not names:
         raise ValueError("no input is a regular file")
+    for scene in filter(is_scene, names):  # A stray coord.npy must not hide a survey's tiles.
+        others.update(f for f in scene.glob("*") if is_cloud(f) and format_of(f).hides_notes)
     if others := others - names.keys():
         tell(f"Passing over {min(others)} and its like ({len(others)}); name any that is a cloud")
 

@@ -99,6 +99,9 @@ def test_finding_scenes(tmp_path):
     assert [name.as_posix() for name in found.values()] == ["Area_1/a", "Area_1/b", "Area_2/a"]
     with pytest.raises(FileNotFoundError, match="looks deeper"):
         find_clouds([tmp_path])
+    (tmp_path / "Area_2/a/tile.laz").touch()
+    find_clouds([tmp_path / "Area_2"], tell=(said := []).append)
+    assert "tile.laz and its like (1)" in said[0]
 
 
 def test_s3dis_from_training_to_scores(run):

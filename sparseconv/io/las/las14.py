@@ -41,9 +41,11 @@ def conformed(cloud: PointCloud, original: PointCloud) -> PointCloud:
         names = {name: fields.find(columns, name) or name for name in FIELDS}
         unset, old_codes = np.zeros(len(codes), np.uint8), codes_of(original.attributes)
         present = {name: columns.get(own, unset) for name, own in names.items()}
-        new = flagged(
-            present | {"classification": codes}, codes if old_codes is None else old_codes
-        )
+        present["classification"] = codes
+        for name, values in present.items():
+            if values.ndim != 1 or values.dtype.kind not in "biuf":
+                raise ValueError(f"field {names[name]!r} is not one number a point")
+        new = flagged(present, codes if old_codes is None else old_codes.reshape(len(codes)))
         columns |= {names[name]: values for name, values in new.items()}
     if offset not in (None, ADJUSTED_TIME_OFFSET) and (times := fields.find(columns, "gps_time")):
         columns[times] = columns[times] + float(offset - ADJUSTED_TIME_OFFSET)

@@ -113,6 +113,12 @@ def test_a_target_that_is_not_las_is_refused(convert, tmp_path):
     assert list(tmp_path.iterdir()) == [source]
 
 
+def test_flags_that_are_not_one_number_a_point_are_refused(tmp_path):
+    cloud = sc.io.PointCloud(survey().points, {"classification": CODES, "withheld": CODES[:, None]})
+    with pytest.raises(ValueError, match="'withheld' is not one number a point"):
+        sc.io.write(tmp_path / "a.las", cloud, las14=True)
+
+
 def model(*codes):
     return Segmenter([Class(f"c{code}", (code,)) for code in codes], 1.0, channels=(4, 8))
 
