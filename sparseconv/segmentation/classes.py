@@ -41,8 +41,8 @@ class Class(NamedTuple):
             parsed = cls("", ())
         if not parsed.name or "=" in name:
             raise ValueError(
-                f"--classes {text!r} must be NAME=CODE,CODE, as in vegetation=3,4,5; "
-                "repeat --classes for each class"
+                f"`classes=` {text!r} must be NAME=CODE,CODE, as in vegetation=3,4,5; "
+                "repeat `classes=` for each class"
             )
         return parsed
 
@@ -50,7 +50,7 @@ class Class(NamedTuple):
 def check_classes(classes: Sequence[Class]) -> None:
     if len(classes) < 2:
         raise ValueError(
-            f"a model needs two classes or more, not {len(classes)}; repeat --classes for each"
+            f"a model needs two classes or more, not {len(classes)}; give each in `classes=`"
         )
     if len(classes) > MAX_CLASSES:
         raise ValueError(f"there are {len(classes)} classes, and the limit is {MAX_CLASSES}")

@@ -59,7 +59,7 @@ class Frame:
         if not (abs(longitude[0]) <= 360 and abs(latitude[0]) <= 90):
             raise ValueError(
                 "its x and y cannot be longitude and latitude in degrees; give their unit with "
-                "--units, their system with --crs, or their order with --columns"
+                "`units=`, their system with `crs=`, or their order with `columns=`"
             )
         return replace(self, zone=int((longitude[0] + 180) % 360 // 6) + 1)
 

@@ -103,7 +103,7 @@ class Catalog:
             notice(
                 f"{self._clouds[index].name} is taken for another survey or frame than {others}, "
                 "and such files give each other no buffer; if all are parts of one cloud, "
-                "label them with --one-survey"
+                "label them with `one_survey=`"
             )
         return [at for at in members if at != index]
 

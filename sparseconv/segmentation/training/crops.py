@@ -71,7 +71,7 @@ class Crops:
         self.unused_codes = _unused_codes(statistics, self._labels)
         self.class_counts = _class_counts(statistics, self._labels)
         if not self.class_counts.any():
-            raise ValueError("no training point has a code of these classes; check --classes")
+            raise ValueError("no training point has a code of these classes; check `classes=`")
         usual = np.minimum(statistics.sizes, PART_POINTS).mean()
         per_step = settings.crops * settings.crop_size**2 * _POINTS_PER_COLUMN
         wanted = max(len(clouds), _VARIED_SCENES * is_varied(settings))

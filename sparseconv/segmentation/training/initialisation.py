@@ -26,7 +26,7 @@ def new_model(clouds: Sequence[Cloud], settings: Settings) -> tuple[Segmenter, D
     elif clouds and settings.attributes:
         settings = _with_colours_apart(settings, clouds[0])
     if settings.any_of and settings.classes is None:
-        raise ValueError("any_of names classes, so give them with --classes or --init")
+        raise ValueError("any_of names classes, so give them with `classes=` or `init=`")
     spec = FAR_CONTEXT if settings.far_context else CURRENT
     reading = reading_of(settings, spec if start is None else start.spec)
     statistics = DatasetStatistics(clouds, settings, settings.attributes, reading)
@@ -85,7 +85,7 @@ def _continued(settings: Settings, start: Segmenter) -> Settings:
         if code != written[name]:
             notice(
                 f"Without its code {written[name]}, the class {name} will be written as {code}; "
-                "--classes can name others"
+                "`classes=` can name others"
             )
     return dataclasses.replace(settings, **fixed, classes=settings.classes or inherited)
 

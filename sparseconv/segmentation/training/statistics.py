@@ -84,14 +84,14 @@ class DatasetStatistics:
             self._sample(errors)
         self._skip_or_raise(errors)
         if not self.labelled:
-            wanted = "of these classes; check --classes" if settings.classes else "to learn from"
+            wanted = "of these classes; check `classes=`" if settings.classes else "to learn from"
             raise ValueError(f"no training point has a code {wanted}")
 
     def every_code(self) -> set[int]:
         """The codes of all the clouds. It reads those that are outside the sample."""
         codes, met = set(self.codes), {*self.labelled, *self.unlabelled, *self.skipped}
         if others := [index for index in range(len(self._clouds)) if index not in met]:
-            notice(f"Reading {len(others):,} more file(s) for their codes; --classes saves that")
+            notice(f"Reading {len(others):,} more file(s) for their codes; `classes=` saves that")
         for index in others:
             with caught(partial(self.skip, index)):
                 reader, found = self.reader(index, ()), set[int]()
@@ -123,7 +123,7 @@ class DatasetStatistics:
         if self.skips_unclassified and highest_code <= 1 and is_asprs and not is_meant:
             raise UnclassifiedError(
                 f"{reader.name} has no code above 1, so it looks unlabelled; "
-                "to learn from it, give its code 1 a class with --any-of"
+                "to learn from it, give its code 1 a class with `any_of=`"
             )
 
     @property
@@ -242,7 +242,7 @@ def _common_length(opened: Sequence[CloudReader]) -> float:
     for other in others:
         if not np.isclose(other.frame.length, first.frame.length, 1e-4):
             raise ValueError(
-                f"{first.name} and {other.name} have different units, so --voxel-size could be in "
+                f"{first.name} and {other.name} have different units, so `voxel_size=` could be in "
                 "either; leave it out"
             )
     return first.frame.length

@@ -43,7 +43,7 @@ class HeldOut:
         spread = [self.clouds[at] for at in sorted(range(count), key=lambda at: at % step)]
         successes(self._hold, spread, not_scored)
         if not self._parts:
-            raise ValueError("no point of the --val files has a code of these classes")
+            raise ValueError("no point of the validation files has a code of these classes")
 
     def score(self) -> Scores:
         scores, predictor = Scores(self._model.classes), Predictor(self._model, PredictOptions())
