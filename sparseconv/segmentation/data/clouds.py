@@ -102,7 +102,7 @@ class CloudReader:
                 raise ValueError(f"{self.name} lacks the field {name!r}; it has {self.fields}")
         if labelled and not (label_field or fields.label_fields(self.fields)):
             raise ValueError(
-                f"{self.name} has no label field among {self.fields}; name it with --label-field"
+                f"{self.name} has no label field among {self.fields}; name it with `label_field=`"
             )
         layout = [("points", "f8", 3), ("row", "i8"), ("values", "f4", (len(attributes),))]
         self.dtype = np.dtype([*layout, ("code", "i4")], align=True)
@@ -147,10 +147,10 @@ class CloudReader:
             unit = "geocentric" if stated.kind == "geocentric" else unit
             found.append(
                 f"its coordinates contradict its system, {self._crs.name}, so they are taken as "
-                f"{unit}; --crs gives the true system, and --units the true unit"
+                f"{unit}; `crs=` gives the true system, and `units=` the true unit"
             )
         elif reading.is_metric and self.source and not self._is_stated:
-            found.append("it records no unit, so metres are assumed; --units gives another")
+            found.append("it records no unit, so metres are assumed; `units=` gives another")
         if reading.is_metric and reading.units and stated.crs:
             given = units.parse_units(reading.units)
             if not np.allclose([given.across, given.up], [stated.across, stated.up], 1e-4):
@@ -182,7 +182,7 @@ class CloudReader:
     def _records(self, chunk: PointCloud, watcher: Watcher | None) -> Records:
         is_guess = self._reading.is_metric and not self._is_stated
         if is_guess and self.rows == 0 and look_like_degrees(chunk.points):
-            raise ValueError("its x and y look like degrees; pass --units degrees, or --units m")
+            raise ValueError("its x and y look like degrees; pass `units=` degrees, or `units=` m")
         records = np.zeros(len(chunk.points), self.dtype)
         points = self.frame.to_metres(chunk.points)
         records["points"], records["row"] = points, self.rows + np.arange(len(records))

@@ -187,5 +187,5 @@ def _classes_among(counts: Mapping[str, Counter[tuple[int, int]]], is_las: bool)
     found = {code for pairs in counts.values() for pair in pairs for code in pair}
     classes = classes_found((code for code in found if is_las <= code <= MAX_CODE), is_las)
     if len(classes) > MAX_CLASSES:
-        raise ValueError(f"the files have {len(classes)} codes; name the classes with --classes")
+        raise ValueError(f"the files have {len(classes)} codes; name the classes with `classes=`")
     return classes

@@ -52,7 +52,7 @@ class CodeMapping:
         if hidden := {*options.exclude}.intersection(self._ground_codes):
             notice(
                 f"Heights will be wrong if the excluded code {min(hidden)} is the ground; "
-                "--keep leaves it alone and measures from it"
+                "`keep=` leaves it alone and measures from it"
             )
         if name.casefold() != "ground":
             notice(f"Heights are measured from the class {name}, as its code is {GROUND}")

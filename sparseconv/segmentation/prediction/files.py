@@ -96,7 +96,7 @@ def notice_unknown_codes(points: Counter[int]) -> None:
         codes = ", ".join(map(str, sorted(points)[:10])) + ", ..." * (len(points) > 10)
         notice(
             f"{points.total():,} points keep codes that the model cannot write ({codes}); "
-            "--replace-unknown labels them too"
+            "`replace_unknown=` labels them too"
         )
 
 
