@@ -1,6 +1,7 @@
-"""Made-up aerial surveys: a small scene that is quick to learn, and a lidar simulator."""
+"""Synthetic aerial surveys: a small scene that is quick to learn, and a lidar simulator."""
 
-from .simple import BUILDING, CLASSES, GROUND, VEGETATION, VEHICLE, survey
+from .shapes import BUILDING, GROUND, VEGETATION
+from .simple import CLASSES, VEHICLE, survey
 from .simulation import COVERS, TERRAINS, simulate
 
 __all__ = [

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import shapes
-from .shapes import Floats, Table, turned
-from .terrain import Terrain, spread
-from .world import Plot, World
+from .shapes import Floats, Table, rotated
+from .terrain import Terrain, log_uniform
+from .world import Parcel, World
 
 _PAIRS = 2**15  # of a shape and a ray, taken at a time
 
@@ -19,20 +19,20 @@ class Echoes(NamedTuple):
     ray: NDArray[np.int64]
     z: Floats
     code: NDArray[Any]
-    gaps: Floats  # the chance that the pulse goes on
+    transmission: Floats  # the probability that the pulse goes on
 
 
 class Sensor:
-    """One instrument's habits, which all its strips share."""
+    """The parameters of one instrument, which all its strips share."""
 
     def __init__(self, random: np.random.Generator) -> None:
-        self.aspect = spread(random, 0.4, 2.5)  # the gap between scan lines, over that along one
+        self.aspect = log_uniform(random, 0.4, 2.5)  # scan line spacing over pulse spacing
         self.jitter = random.choice([0.1, 0.4, 1])  # as a share of those gaps
-        self.footprint = spread(random, 0.05, 0.35)  # its radius
-        self.penetration = random.uniform(0.3, 0.85)  # the chance that a pulse goes on from leaves
-        self.dead_zone = spread(random, 0.4, 3)  # An echo this soon after another is missed.
+        self.beam_radius = log_uniform(random, 0.05, 0.35)
+        self.transmission = random.uniform(0.3, 0.85)  # through leaves
+        self.dead_zone = log_uniform(random, 0.4, 3)  # An echo this soon after another is missed.
         self.returns = random.choice([1, 2, 4, 5, 7], p=[0.07, 0.08, 0.3, 0.3, 0.25])
-        self.noise = spread(random, 0.004, 0.06)
+        self.noise = log_uniform(random, 0.004, 0.06)
 
 
 class Strip:
@@ -42,7 +42,7 @@ class Strip:
     shape are a block of them, and no search is needed.
     """
 
-    def __init__(self, world: World, sensor: Sensor, area: Plot, density: float) -> None:
+    def __init__(self, world: World, sensor: Sensor, area: Parcel, density: float) -> None:
         self._world, self._sensor, self._area = world, sensor, area
         random, terrain = world.random, world.terrain
         self._heading = random.uniform(0, 2 * math.pi)
@@ -59,22 +59,22 @@ class Strip:
         cells = np.indices(self._shape, np.float32).reshape(2, -1)
         cells += 0.5 + sensor.jitter * (random.random(cells.shape, np.float32) - 0.5)
         along, slant = cells * self._steps[:, None] + self._first[:, None]
-        lean = np.array(turned(-self._pitch, -slant, self._heading))
-        base = np.array(turned(along, self._track, self._heading)) - lean * self._altitude
+        lean = np.array(rotated(-self._pitch, -slant, self._heading))
+        base = np.array(rotated(along, self._track, self._heading)) - lean * self._altitude
         # Only the rays that land near the square are followed.
         is_near = (abs(base + lean * level) < area.length * 1.06 + 10).all(0)
         self._rays = np.where(is_near, is_near.cumsum() - 1, -1)
         self._lean = lean[:, is_near].astype(np.float32)
         self._base = (base[:, is_near] + [[area.x], [area.y]]).astype(np.float32)
 
-    def record(self, herbs: Floats) -> tuple[Floats, dict[str, NDArray[Any]]]:
+    def record(self, understorey: Floats) -> tuple[Floats, dict[str, NDArray[Any]]]:
         """The points in the square, and their codes and return numbers.
 
         Args:
-            herbs: a raster of the height of grass and ferns.
+            understorey: a raster of the height of grass and ferns.
         """
-        found = [*self._from_ground(herbs), *self._from_solids(), *self._from_clumps()]
-        echoes = self._heard(Echoes(*map(np.concatenate, zip(*found, strict=True))))
+        found = [*self._from_ground(understorey), *self._from_solids(), *self._from_clumps()]
+        echoes = self._detected(Echoes(*map(np.concatenate, zip(*found, strict=True))))
         counts = np.bincount(echoes.ray)
         number = np.arange(len(echoes.ray)) - (counts.cumsum() - counts)[echoes.ray] + 1
         total = counts[echoes.ray]
@@ -89,11 +89,11 @@ class Strip:
         }
         return np.c_[x, y, echoes.z][kept], {n: v[kept].astype(np.uint8) for n, v in fields.items()}
 
-    def _heard(self, echoes: Echoes) -> Echoes:
-        """In order along each ray: those before it is stopped, and not too soon after another."""
+    def _detected(self, echoes: Echoes) -> Echoes:
+        """Sorts echoes along each ray, and drops those that are occluded or in a dead zone."""
         order = np.argsort(echoes.ray * 2e4 - echoes.z)
-        ray, z, gaps = echoes.ray[order], echoes.z[order], echoes.gaps[order]
-        stops = self._world.random.random(len(ray)) >= gaps
+        ray, z = echoes.ray[order], echoes.z[order]
+        stops = self._world.random.random(len(ray)) >= echoes.transmission[order]
         is_first = np.diff(ray, prepend=-1) != 0
         earlier = stops.cumsum() - stops
         is_reached = earlier == np.maximum.accumulate(earlier * is_first)
@@ -101,15 +101,16 @@ class Strip:
         rows = order[is_reached & is_apart & (echoes.code[order] > 0)]
         return Echoes(*(each[rows] for each in echoes))
 
-    def _from_ground(self, herbs: Floats) -> Iterator[Echoes]:
+    def _from_ground(self, understorey: Floats) -> Iterator[Echoes]:
         random, terrain = self._world.random, self._world.terrain
-        z, rays = _landing(terrain, self._base, self._lean), np.arange(self._base.shape[1])
+        z = _ground_intersection(terrain, self._base, self._lean)
+        rays = np.arange(len(z))
         is_wet = z < terrain.water
-        is_lost = random.random(len(z)) > spread(random, 0.01, 1)  # Water often sends none back.
+        is_lost = random.random(len(z)) > log_uniform(random, 0.01, 1)  # Water absorbs pulses.
         codes = np.where(is_wet, shapes.WATER * ~is_lost, shapes.GROUND)
         yield Echoes(rays, z.clip(terrain.water), codes, np.zeros(len(z)))
         x, y = self._base + self._lean * z
-        heights = terrain.at(x, y, herbs) * random.random(len(z))
+        heights = terrain.at(x, y, understorey) * random.random(len(z))
         rays = rays[(heights > 0) & ~is_wet & (random.random(len(z)) < random.uniform(0.1, 0.7))]
         yield self._from_leaves(rays, (z + heights)[rays])
 
@@ -121,33 +122,33 @@ class Strip:
             enters, leaves, inset = shapes.through_solids(
                 solid, self._base[:, rays], self._lean[:, rays]
             )
-            z = enters - solid["softness"] * random.standard_exponential(len(rays))
-            is_split = (inset > 1e-3) & (inset < self._sensor.footprint)  # by a roof's edge
-            gaps = np.maximum(solid["gaps"], 0.7 * (is_split & (enters - leaves < 1)))
-            yield Echoes(*(each[z > leaves] for each in (rays, z, solid["code"], gaps)))
+            z = enters - solid["penetration"] * random.standard_exponential(len(rays))
+            is_split = (inset > 1e-3) & (inset < self._sensor.beam_radius)  # by a roof's edge
+            passes = np.maximum(solid["transmission"], 0.7 * (is_split & (enters - leaves < 1)))
+            yield Echoes(*(each[z > leaves] for each in (rays, z, solid["code"], passes)))
 
     def _from_clumps(self) -> Iterator[Echoes]:
         table, random = np.concatenate(self._world.clumps), self._world.random
         heights = table["z"] - table["half_height"], table["z"] + table["half_height"]
         for clump, rays in self._pairs(table, table["radius"], *heights):
             z, leaves = shapes.through_clumps(clump, self._base[:, rays], self._lean[:, rays])
-            spacing = clump["spacing"]
+            free_path = clump["free_path"]
             for _ in range(3):
-                z = z - spacing * random.standard_exponential(len(z))
-                rays, z, leaves, spacing = (e[z > leaves] for e in (rays, z, leaves, spacing))
+                z = z - free_path * random.standard_exponential(len(z))
+                rays, z, leaves, free_path = (e[z > leaves] for e in (rays, z, leaves, free_path))
                 yield self._from_leaves(rays, z)
                 z = z - self._sensor.dead_zone
 
     def _from_leaves(self, rays: NDArray[np.int64], z: Floats) -> Echoes:
-        return Echoes(
-            rays, z, np.full(len(z), shapes.PLANT), np.full(len(z), self._sensor.penetration)
-        )
+        codes = np.full(len(z), shapes.VEGETATION)
+        return Echoes(rays, z, codes, np.full(len(z), self._sensor.transmission))
 
     def _pairs(
         self, table: Table, radius: Floats, low: Floats, high: Floats
     ) -> Iterator[tuple[Table, NDArray[np.int64]]]:
         """Each shape with each ray that may cross the upright cylinder around it."""
-        along, across = turned(table["x"] - self._area.x, table["y"] - self._area.y, -self._heading)
+        x, y = table["x"] - self._area.x, table["y"] - self._area.y
+        along, across = rotated(x, y, -self._heading)
         corners = [
             [along + side - self._pitch * drop, (across + side - self._track) / drop]
             for side in (-radius, radius)
@@ -168,7 +169,7 @@ class Strip:
             yield table.take(shape[rays >= 0]), rays[rays >= 0]
 
 
-def _landing(terrain: Terrain, base: Floats, lean: Floats) -> Floats:
+def _ground_intersection(terrain: Terrain, base: Floats, lean: Floats) -> Floats:
     """The height at which each ray meets the ground: by bisection, then along a chord."""
 
     def clearance(z: Floats) -> Floats:

@@ -1,6 +1,6 @@
 """The two shapes that simulated things are made of, and where a ray passes through each.
 
-A ray is given by height: at `z` it is over `base + z * lean`. Lengths are in metres.
+A ray's parameter is its height: at `z`, its x and y are `base + z * lean`. Lengths are in metres.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ Floats = NDArray[np.floating[Any]]
 Table = NDArray[np.void]  # a row for each shape
 
 # ASPRS codes. A plant's points get one of three codes once their heights are known.
-OTHER, GROUND, PLANT, BUILDING, WATER, WIRE, BRIDGE = 1, 2, 5, 6, 9, 14, 17
+OTHER, GROUND, VEGETATION, BUILDING, WATER, WIRE, BRIDGE = 1, 2, 5, 6, 9, 14, 17
 UPRIGHT = 1e3  # as a roof's pitch
 
 # A box with a roof on it. Each field is listed with its default.
@@ -28,12 +28,12 @@ _SOLID = {
     "pitch": UPRIGHT,  # the roof's rise over run, from the long sides
     "hip": UPRIGHT,  # and from the ends
     "tilt": 0.0,  # the rise over run of the whole, along its length
-    "softness": 0.0,  # how far a pulse goes in before it echoes, on average
-    "gaps": 0.0,  # the share of pulses that also echo from what is behind
+    "penetration": 0.0,  # the mean distance that a pulse goes in before it returns
+    "transmission": 0.0,  # the probability that a pulse goes on after its return
     "code": BUILDING,
 }
-# An upright spheroid of leaves, with an echo for each `spacing` of a ray's path, on average.
-_CLUMP = {"x": 0.0, "y": 0.0, "z": 0.0, "radius": 0.0, "half_height": 0.0, "spacing": 1.0}
+# An upright spheroid of leaves, in which a pulse has this mean free path.
+_CLUMP = {"x": 0.0, "y": 0.0, "z": 0.0, "radius": 0.0, "half_height": 0.0, "free_path": 1.0}
 
 
 def solids(**fields: ArrayLike) -> Table:
@@ -52,7 +52,7 @@ def _table(defaults: dict[str, float], given: dict[str, ArrayLike]) -> Table:
     return table
 
 
-def turned(x: Any, y: Any, angle: Any) -> tuple[Any, Any]:
+def rotated(x: Any, y: Any, angle: Any) -> tuple[Any, Any]:
     cos, sin = np.cos(angle), np.sin(angle)
     return x * cos - y * sin, x * sin + y * cos
 
@@ -63,8 +63,8 @@ def through_solids(solid: Table, base: Floats, lean: Floats) -> tuple[Floats, Fl
     It misses if the first is not over the second. The third result is how far the entry is
     from the solid's outline in plan.
     """
-    x, y = turned(base[0] - solid["x"], base[1] - solid["y"], -solid["angle"])
-    dx, dy = turned(lean[0], lean[1], -solid["angle"])
+    x, y = rotated(base[0] - solid["x"], base[1] - solid["y"], -solid["angle"])
+    dx, dy = rotated(lean[0], lean[1], -solid["angle"])
     length, width, top, pitch, hip = (solid[n] for n in ("length", "width", "top", "pitch", "hip"))
     rise, drise = -solid["tilt"] * x, 1 - solid["tilt"] * dx  # the height over the tilted base
     # Each face keeps the heights at which `constant + factor * z` is not positive.

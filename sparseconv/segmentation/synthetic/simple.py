@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from ...io import PointCloud
 from ..classes import Class
+from .shapes import BUILDING, GROUND, OTHER, VEGETATION
 
-GROUND, VEGETATION, BUILDING, VEHICLE = 2, 5, 6, 1
+VEHICLE = OTHER
 CLASSES = (
     Class("ground", (GROUND,)),
     Class("vegetation", (VEGETATION,)),
@@ -17,7 +18,7 @@ CLASSES = (
     Class("vehicle", (VEHICLE,)),
 )
 _PULSES_PER_SQUARE_METRE = 10
-_PLOT = 20.0  # Each plot, in metres, has at most one house.
+_PARCEL = 20.0  # the side in metres of a parcel of land, which has at most one house
 
 
 def survey(seed: int, side: float = 80.0) -> PointCloud:
@@ -45,11 +46,11 @@ def survey(seed: int, side: float = 80.0) -> PointCloud:
             wall = inside & (((1 - across) * half).min(1) < 0.3)
             z[wall] = ground[wall] + (z - ground)[wall] * random.uniform(0.1, 1, wall.sum())
 
-    plots = np.arange(_PLOT / 2, side, _PLOT)
-    for plot in np.stack(np.meshgrid(plots, plots), -1).reshape(-1, 2):
+    parcels = np.arange(_PARCEL / 2, side, _PARCEL)
+    for parcel in np.stack(np.meshgrid(parcels, parcels), -1).reshape(-1, 2):
         if random.random() < 0.6:
             half, ridge = random.uniform((4, 3), (8, 5)), random.choice([0, 2, 3])
-            add_box(plot + random.uniform(-2, 2, 2), half, random.uniform(3, 8), ridge, BUILDING)
+            add_box(parcel + random.uniform(-2, 2, 2), half, random.uniform(3, 8), ridge, BUILDING)
     for centre in random.uniform(0, side, (int(side**2 / 200), 2)):
         add_box(centre, np.array([2.2, 0.9]), 1.3, 0.2, VEHICLE)
 

@@ -11,15 +11,15 @@ from . import shapes
 from .landscape import COVERS, landscape
 from .scanner import Sensor, Strip
 from .shapes import Floats
-from .terrain import TERRAINS, spread
-from .world import Plot
+from .terrain import TERRAINS, log_uniform
+from .world import Parcel
 
 __all__ = ["COVERS", "TERRAINS", "simulate"]
 
-_TERRAIN_ODDS = (0.36, 0.2, 0.19, 0.13, 0.07, 0.05)
-# The odds of each cover, where people build and where they seldom do.
-_COVER_ODDS = (0.06, 0.16, 0.04, 0.14, 0.22, 0.16, 0.09, 0.13)
-_WILD_ODDS = (0.2, 0.03, 0.17, 0.48, 0.1, 0.02, 0, 0)
+_TERRAIN_WEIGHTS = (0.36, 0.2, 0.19, 0.13, 0.07, 0.05)
+# These are the probabilities of each land cover, in settled and in wild country.
+_COVER_WEIGHTS = (0.06, 0.16, 0.04, 0.14, 0.22, 0.16, 0.09, 0.13)
+_WILD_WEIGHTS = (0.2, 0.03, 0.17, 0.48, 0.1, 0.02, 0, 0)
 _PULSES = 120_000  # in a square of the default size
 _MOST_PULSES, _SIDES = 20_000_000, (10, 2000)
 _SURROUND_SIDE, _SURROUND_DENSITY = 280, 0.4
@@ -38,50 +38,52 @@ def simulate(
     """A labelled square of aerial lidar about the origin, in metres. What is not given is random.
 
     Its codes are ground (2), vegetation (3, 4, 5), building (6), water (9), wire (14), bridge (17)
-    and the rest (1), which includes false echoes.
+    and the rest (1), which includes outliers.
 
     Args:
         terrain: one of `TERRAINS`.
-        covers: some of `COVERS`. Each plot of land gets one.
+        covers: some of `COVERS`. Each parcel of land gets one.
         density: pulses to a square metre, from 0.5 to 100 if it is random.
         side: by default, that of about 120,000 pulses.
         surround: scan the land around a small square too, thinly, as context for it.
     """
     random = np.random.default_rng(checks.integer("seed", seed, 0, 2**63 - 1))
     if terrain is None:
-        terrain = str(random.choice(TERRAINS, p=_TERRAIN_ODDS))
+        terrain = str(random.choice(TERRAINS, p=_TERRAIN_WEIGHTS))
     if covers is None:
-        odds = _WILD_ODDS if terrain in ("mountains", "cliffs", "quarry") else _COVER_ODDS
-        covers = random.choice(COVERS, random.integers(1, 5), p=odds).tolist()
+        weights = _WILD_WEIGHTS if terrain in ("mountains", "cliffs", "quarry") else _COVER_WEIGHTS
+        covers = random.choice(COVERS, random.integers(1, 5), p=weights).tolist()
     if density is None:
         density = math.exp(random.triangular(*np.log([0.5, 7, 100])))
     _check(terrain, covers, density, side)
     side = side or float(np.clip(math.sqrt(_PULSES / density), *_SIDES))
     whole = max(side, _SURROUND_SIDE * surround)
     world, sensor = landscape(random, 1.1 * whole + 40, terrain, covers), Sensor(random)
-    herbs = (world.terrain.noise(3, 60) + random.uniform(-3.5, 1)) * spread(random, 0.03, 0.5)
+    patches = world.terrain.noise(3, 60) + random.uniform(-3.5, 1)
+    understorey = patches * log_uniform(random, 0.03, 0.5)
 
     # A further strip covers the whole square, or overlaps a part of it.
     passes = int(random.choice([1, 1, 2, 3]))
-    strips = [(Plot(0, 0, 0, side / 2, side / 2), density / passes)] * passes
+    strips = [(Parcel(0, 0, 0, side / 2, side / 2), density / passes)] * passes
     if random.random() < 0.3:
         x, y = random.uniform(-0.2, 0.2, 2) * side
-        strips.append((Plot(x, y, 0, 0.3 * side, 0.3 * side), density / passes))
+        strips.append((Parcel(x, y, 0, 0.3 * side, 0.3 * side), density / passes))
     if whole > side:
-        strips.append((Plot(0, 0, 0, whole / 2, whole / 2), min(density, _SURROUND_DENSITY)))
-    scans = [Strip(world, sensor, *strip).record(herbs) for strip in strips]
+        strips.append((Parcel(0, 0, 0, whole / 2, whole / 2), min(density, _SURROUND_DENSITY)))
+    scans = [Strip(world, sensor, *strip).record(understorey) for strip in strips]
     points = np.concatenate([points for points, _ in scans], dtype=np.float64)
     fields = {name: np.concatenate([each[name] for _, each in scans]) for name in scans[0][1]}
 
     codes = fields["classification"]
-    heights, is_plant = points[:, 2] - world.terrain.at(*points[:, :2].T), codes == shapes.PLANT
+    heights = points[:, 2] - world.terrain.at(*points[:, :2].T)
+    is_plant = codes == shapes.VEGETATION
     codes[is_plant] = shapes.GROUND + np.digitize(heights[is_plant], _PLANT_HEIGHTS)
     codes[(codes == shapes.BRIDGE) & (heights < 0.7)] = shapes.GROUND  # its approaches
-    misalignment = random.normal(0, spread(random, 0.005, 0.06), (len(scans), 3)) * [2, 2, 1]
+    misalignment = random.normal(0, log_uniform(random, 0.005, 0.06), (len(scans), 3)) * [2, 2, 1]
     points += misalignment.repeat([len(points) for points, _ in scans], 0)
     points += random.normal(0, sensor.noise, points.shape)
     if random.random() < 0.35 and len(points):
-        codes[_add_false_echoes(random, points)] = shapes.OTHER
+        codes[_add_outliers(random, points)] = shapes.OTHER
     return PointCloud(points, fields)
 
 
@@ -101,19 +103,17 @@ def _check(terrain: str, covers: Sequence[str], density: float, side: float | No
         )
 
 
-def _add_false_echoes(random: np.random.Generator, points: Floats) -> np.ndarray:
+def _add_outliers(random: np.random.Generator, points: Floats) -> np.ndarray:
     """Moves some points far down or up, alone and in clusters, and returns their rows."""
     shifts = np.zeros(len(points))
-    rows = np.flatnonzero(random.random(len(points)) < spread(random, 3e-5, 6e-3))
-    shifts[rows] = spread(random, 1.5, spread(random, 20, 300), len(rows)) * random.choice(
-        [-1, -1, 1], len(rows)
-    )
-    shifts[(shifts > 0) & (shifts < 30)] = 0  # That could be a twig.
+    rows = np.flatnonzero(random.random(len(points)) < log_uniform(random, 3e-5, 6e-3))
+    shifts[rows] = log_uniform(random, 1.5, log_uniform(random, 20, 300), len(rows))
+    shifts[rows] *= random.choice([-1, -1, 1], len(rows))
+    shifts[(shifts > 0) & (shifts < 30)] = 0  # So low a point could be a twig, and is no outlier.
     for middle in points[random.integers(len(points), size=random.poisson(1.5))]:
-        is_near = np.hypot(*(points - middle)[:, :2].T) < spread(random, 1, 10)
-        rows = np.flatnonzero(is_near & (random.random(len(points)) < spread(random, 0.01, 0.2)))
-        shifts[rows] = -spread(random, 3, 40) * random.normal(
-            1, spread(random, 0.02, 0.3), len(rows)
-        )
+        is_near = np.hypot(*(points - middle)[:, :2].T) < log_uniform(random, 1, 10)
+        is_near &= random.random(len(points)) < log_uniform(random, 0.01, 0.2)
+        depth, deviation = log_uniform(random, 3, 40), log_uniform(random, 0.02, 0.3)
+        shifts[is_near] = -depth * random.normal(1, deviation, is_near.sum())
     points[:, 2] += shifts
     return np.flatnonzero(shifts)

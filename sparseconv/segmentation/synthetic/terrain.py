@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from scipy import fft, ndimage
 
-from .shapes import Floats, turned
+from .shapes import Floats, rotated
 
 TERRAINS = ("plain", "hills", "mountains", "cliffs", "terraces", "quarry")
 _CELLS = 512  # along each side
 
 
-def spread(random: np.random.Generator, low: float, high: float, size: Any = None) -> Any:
-    """Random numbers that are even on a log scale."""
+def log_uniform(random: np.random.Generator, low: float, high: float, size: Any = None) -> Any:
+    """Draws numbers whose logarithms are uniform."""
     return np.exp(random.uniform(math.log(low), math.log(high), size))
 
 
@@ -26,35 +26,35 @@ class Terrain:
         self.heights -= np.median(self.heights)
 
     def at(self, x: Any, y: Any, raster: Floats | None = None) -> Floats:
-        """The ground's heights at these places, or those of another raster."""
-        places = np.stack(np.broadcast_arrays(x, y)) / self._cell + _CELLS / 2
+        """The ground's heights at these positions, or those of another raster."""
+        positions = np.stack(np.broadcast_arrays(x, y)) / self._cell + _CELLS / 2
         raster = self.heights if raster is None else raster
-        found = ndimage.map_coordinates(raster, places.reshape(2, -1), order=1, mode="nearest")
-        return found.reshape(places.shape[1:])
+        found = ndimage.map_coordinates(raster, positions.reshape(2, -1), order=1, mode="nearest")
+        return found.reshape(positions.shape[1:])
 
     def slope_at(self, x: Any, y: Any, run: float = 4) -> Floats:
         across = self.at(x + run, y) - self.at(x - run, y)
         return np.hypot(across, self.at(x, y + run) - self.at(x, y - run)) / (2 * run)
 
     def noise(self, shortest: float, longest: float, power: float = 2) -> Floats:
-        """A raster of waves of these lengths, with a deviation of one. Long ones are higher."""
+        """A Gaussian random field of unit variance, with a power-law spectrum in this band."""
         lines = fft.fftfreq(_CELLS, self._cell), fft.rfftfreq(_CELLS, self._cell)
         squares = np.add.outer(*(line.astype(np.float32) ** 2 for line in lines))
-        strength = (squares + longest**-2) ** (-power / 2)
-        strength *= np.exp(-(squares * max(shortest, self._cell) ** 2).clip(max=30))
-        strength[0, 0] = 0
-        waves = self._random.standard_normal((*strength.shape, 2), np.float32).view(np.complex64)
-        raster = fft.irfft2(waves[..., 0] * (strength / strength.max()))
+        spectrum = (squares + longest**-2) ** (-power / 2)
+        spectrum *= np.exp(-(squares * max(shortest, self._cell) ** 2).clip(max=30))
+        spectrum[0, 0] = 0
+        waves = self._random.standard_normal((*spectrum.shape, 2), np.float32).view(np.complex64)
+        raster = fft.irfft2(waves[..., 0] * (spectrum / spectrum.max()))
         return raster / raster.std()
 
     def level(
         self, x: float, y: float, angle: float, half: tuple[float, float], height: float
     ) -> None:
         """Cuts and fills a rectangle to a height, with banks around it."""
-        bank = float(spread(self._random, 0.5, 4))  # rise over run
+        bank = float(log_uniform(self._random, 0.5, 4))  # rise over run
         reach = math.hypot(*half) + 40
         rows, columns = (slice(*self._axis.searchsorted([c - reach, c + reach])) for c in (x, y))
-        along, across = turned(self._axis[rows, None] - x, self._axis[columns] - y, -angle)
+        along, across = rotated(self._axis[rows, None] - x, self._axis[columns] - y, -angle)
         slack = bank * np.maximum(abs(along) - half[0], abs(across) - half[1]).clip(0)
         part = self.heights[rows, columns]
         change = part.clip(height - slack, height + slack) - part
@@ -62,24 +62,24 @@ class Terrain:
 
     def add_line(self, offset: float, angle: float, half: float, rise: float, bank: float) -> None:
         """An embankment across the scene or, if `rise` is negative, a ditch."""
-        _, across = turned(self._axis[:, None], self._axis, -angle)
+        _, across = rotated(self._axis[:, None], self._axis, -angle)
         share = 1 - (abs(across - offset) - half).clip(0) * bank / abs(rise)
         self.heights += rise * share.clip(0)
 
     def roughen(self, deviation: float) -> None:
         """Adds bumps and boulders, in patches."""
         patches = (self.noise(10, 80) + 0.7).clip(0.1, 1.5)
-        bumps = self.noise(0.7, spread(self._random, 2, 12))
+        bumps = self.noise(0.7, log_uniform(self._random, 2, 12))
         self.heights += deviation * patches * (bumps + 3 * (bumps - 1.8).clip(0))
 
     def _relief(self, kind: str) -> Floats:
         random = self._random
         if kind == "plain":
-            return self._sloped(spread(random, 0.001, 0.06), shortest=spread(random, 6, 80))
+            return self._sloped(log_uniform(random, 0.001, 0.06), log_uniform(random, 6, 80))
         if kind == "hills":
-            return self._sloped(random.uniform(0.06, 0.35), shortest=spread(random, 5, 60))
+            return self._sloped(random.uniform(0.06, 0.35), shortest=log_uniform(random, 5, 60))
         if kind == "mountains":
-            gullies = abs(self.noise(spread(random, 5, 30), 250, 2.4))
+            gullies = abs(self.noise(log_uniform(random, 5, 30), 250, 2.4))
             gullies *= random.choice([-1, 1]) * random.uniform(0.1, 0.45) / self._steepness(gullies)
             return self._sloped(random.uniform(0.35, 0.9)) + gullies
         if kind == "terraces":
@@ -90,23 +90,24 @@ class Terrain:
             rim = np.hypot(self._axis[:, None] - x, self._axis - y) + 10 * self.noise(20, 150)
             depth = (random.uniform(0.15, 0.4) * self.side - rim) * random.uniform(0.4, 1)
             pit = self._stepped(depth.clip(0, random.uniform(15, 70)), random.uniform(4, 14), 0.25)
-            return self._sloped(spread(random, 0.02, 0.25)) + pit * random.choice([-1, -1, 0.5])
-        heights = self._sloped(spread(random, 0.03, 0.6))
+            land = self._sloped(log_uniform(random, 0.02, 0.25))
+            return land + pit * random.choice([-1, -1, 0.5])
+        heights = self._sloped(log_uniform(random, 0.03, 0.6))
         for _ in range(random.integers(1, 4)):  # Each cliff follows a contour of a random field.
-            field = self._sloped(1, shortest=spread(random, 4, 30))
-            drop = spread(random, 4, 90)
-            run = drop / spread(random, 1.2, 10)
-            face = ((field - np.quantile(field[::8, ::8], random.uniform(0.3, 0.7))) / run).clip(
-                0, 1
-            )
+            field = self._sloped(1, shortest=log_uniform(random, 4, 30))
+            drop = log_uniform(random, 4, 90)
+            run = drop / log_uniform(random, 1.2, 10)
+            foot = np.quantile(field[::8, ::8], random.uniform(0.3, 0.7))
+            face = ((field - foot) / run).clip(0, 1)
             ledges = 4 * face * (1 - face) * self.noise(1.5, 20) * min(drop / 8, 3)
             heights += drop * face * (1 + 0.15 * self.noise(30, 200)) + ledges
         return heights
 
     def _sloped(self, steepness: float, shortest: float = 6) -> Floats:
         """Rolling ground on a tilted plane, with this rise over run on average."""
-        waves = self.noise(shortest, spread(self._random, 100, 800), self._random.uniform(2.3, 3))
-        tilt, _ = turned(self._axis[:, None], self._axis, self._random.uniform(0, 2 * math.pi))
+        longest = log_uniform(self._random, 100, 800)
+        waves = self.noise(shortest, longest, self._random.uniform(2.3, 3))
+        tilt, _ = rotated(self._axis[:, None], self._axis, self._random.uniform(0, 2 * math.pi))
         share = self._random.uniform(0, 0.95)
         waves *= math.sqrt(1 - share**2) / self._steepness(waves)
         return (steepness * (waves + share * tilt)).astype(np.float32)
