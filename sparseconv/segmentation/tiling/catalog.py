@@ -146,10 +146,10 @@ class Catalog:
             )
 
         def evidence(pair: Pair) -> tuple[int, ...]:
-            """GPS times count most, then a seam with no step, and then the likeness of paths."""
+            """GPS times count most, then a seam with no step, and then similar paths."""
             in_time = nearness_in_time(*(self._summary(frame, at) for at in pair))
             has_step = pair not in overlaps or self._relation(frame, *pair) is Relation.APART
-            return in_time, not has_step, *_likeness(*(self._paths[at] for at in pair))
+            return in_time, not has_step, *_similarity(*(self._paths[at] for at in pair))
 
         surveys = {at: at for at in clouds}
         # Overlaps go first, since a storey between two others shows that those do not conflict.
@@ -183,7 +183,7 @@ class Catalog:
     def _summary(self, frame: Frame, index: int) -> Footprint:
         """A cloud's footprint without its cells, which go to the disk."""
         if (key := (frame.key, index)) not in self._footprints:
-            found, start = self._traced(frame, index), self._cells.count
+            found, start = self._rasterised(frame, index), self._cells.count
             self._cells.append(found.cells)
             without_cells = found._replace(cells=np.empty(0, footprints.CELL))
             self._footprints[key] = without_cells, start, len(found.cells)
@@ -195,7 +195,7 @@ class Catalog:
         self._cells.read_into(cells := np.empty(count, footprints.CELL), start)
         return found._replace(cells=cells)
 
-    def _traced(self, frame: Frame, index: int) -> Footprint:
+    def _rasterised(self, frame: Frame, index: int) -> Footprint:
         cloud, finest = self._clouds[index], _FINEST_CELL * self._voxel_size
         latest: list[tuple[PointCloud, int]] = []  # the chunk being read, and its first row
 
@@ -205,9 +205,8 @@ class Catalog:
         def parts() -> Iterator[PointCloud]:
             for records in self.chunks(frame, index, note):
                 ((chunk, first),) = latest
-                yield PointCloud(
-                    records["points"], footprints.traits(chunk, records["row"] - first)
-                )
+                fields = footprints.footprint_fields(chunk, records["row"] - first)
+                yield PointCloud(records["points"], fields)
 
         try:
             return footprints.footprint_of(parts(), finest)
@@ -233,7 +232,7 @@ def notice_no_buffer(error: Exception) -> None:
 
 
 def _box_of(cloud: CloudReader, one_survey: bool) -> Box:
-    """In its own frame, from its header or else its points."""
+    """A cloud's bounding box in its own frame, from its header or else from its points."""
     box = np.full((2, 2), np.nan)
     if cloud.source and cloud.source.has_own_frame and not one_survey:
         return box  # A research scene or a sweep is near no other, wherever its points lie.
@@ -247,9 +246,8 @@ def _box_of(cloud: CloudReader, one_survey: bool) -> Box:
             x, y, _ = records["points"].T
             if (is_hit := ((x != 0) | (y != 0)) & (np.maximum(abs(x), abs(y)) < _FARTHEST)).any():
                 x, y = x[is_hit], y[is_hit]
-                box = np.array(
-                    [np.fmin(box[0], [x.min(), y.min()]), np.fmax(box[1], [x.max(), y.max()])]
-                )
+                box[0] = np.fmin(box[0], [x.min(), y.min()])
+                box[1] = np.fmax(box[1], [x.max(), y.max()])
     except (OSError, ValueError) as error:
         notice_no_buffer(error)
         box[:] = np.nan
@@ -267,7 +265,7 @@ def _is_stacked(box: Box, boxes: Box) -> bool:
     return int((_overlap(boxes, np.array([middle, middle])) >= 0).sum()) > _MOST_LAYERS
 
 
-def _likeness(one: tuple[str, ...], other: tuple[str, ...]) -> tuple[int, int]:
+def _similarity(one: tuple[str, ...], other: tuple[str, ...]) -> tuple[int, int]:
     """How many parts two paths begin with in common, and how many they have in common in all."""
     leading = itertools.takewhile(bool, map(operator.eq, one, other))
     return sum(leading), (Counter(one) & Counter(other)).total()

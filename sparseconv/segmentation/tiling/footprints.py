@@ -14,36 +14,25 @@ from ...io import PointCloud, fields
 from ..data.clouds import RETURNS, Records, joined, take
 from ..data.grid import ORIGIN
 
-# Times are NaN if there are none. `echo` is the least hash of a point's measurements, followed by
-# the bits of that point's z. `position` is the least hash of a point's x, y and z. Both are
-# MinHashes: two files have the same one in a cell as often as they share its points.
-CELL = np.dtype(
-    [
-        ("key", "i8"),
-        ("count", "i8"),
-        ("low", "f4"),
-        ("high", "f4"),
-        ("first", "f8"),
-        ("last", "f8"),
-        ("echo", "u8"),
-        ("position", "u8"),
-    ]
-)
+# The fields of a cell, each with its type and the function that merges two cells' values.
+_FIELDS: dict[str, tuple[str, np.ufunc]] = {
+    "key": ("i8", np.minimum),
+    "count": ("i8", np.add),
+    "low": ("f4", np.minimum),  # z
+    "high": ("f4", np.maximum),
+    "first": ("f8", np.fmin),  # GPS time, or NaN
+    "last": ("f8", np.fmax),
+    # These are MinHashes: two files agree on one as often as they share the cell's points.
+    "echo": ("u8", np.minimum),  # 32 bits from a point's measurements, then the bits of its z
+    "position": ("u8", np.minimum),  # from a point's x, y and z
+}
+CELL = np.dtype([(name, kind) for name, (kind, _) in _FIELDS.items()])
 
 _MOST_CELLS = 2**17
 _ROW = 2**32  # A cell's key is its x times this, plus its y.
-_AROUND = np.array([x * _ROW + y for x in (-1, 0, 1) for y in (-1, 0, 1) if x or y])
+_NEIGHBOURS = np.array([x * _ROW + y for x in (-1, 0, 1) for y in (-1, 0, 1) if x or y])
 _MEASUREMENTS = ("gps_time", "intensity", *RETURNS)
 _MIXER = np.uint64(0x9E3779B97F4A7C15)  # the multiplier of Fibonacci hashing
-_COMBINED: dict[str, np.ufunc] = {
-    "count": np.add,
-    "low": np.minimum,
-    "high": np.maximum,
-    "first": np.fmin,
-    "last": np.fmax,
-    "echo": np.minimum,
-    "position": np.minimum,
-}
 
 
 class Footprint(NamedTuple):
@@ -54,7 +43,7 @@ class Footprint(NamedTuple):
     times: tuple[float, float] = (np.nan, np.nan)  # the first and the last GPS time
 
     def coarsened(self, side: float) -> "Footprint":
-        """With cells of that side, which is its own times a power of two."""
+        """Downsamples it to cells of this side, which is its own times a power of two."""
         factor, cells = round(side / self.side), self.cells.copy()
         x, y = np.divmod(cells["key"] + _ROW // 2, _ROW)
         cells["key"] = x // factor * _ROW + (y - _ROW // 2) // factor
@@ -66,12 +55,12 @@ class Footprint(NamedTuple):
         at = own.searchsorted(keys).clip(max=len(own) - 1)
         return np.where(own[at] == keys, at, -1)
 
-    def around(self, cells: Records) -> NDArray[np.int64]:
+    def neighbours(self, cells: Records) -> NDArray[np.int64]:
         """[8, cells]: the positions of its own cells that are next to each of those, or -1."""
-        return self.find(_AROUND[:, None] + cells["key"])
+        return self.find(_NEIGHBOURS[:, None] + cells["key"])
 
 
-def traits(chunk: PointCloud, rows: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
+def footprint_fields(chunk: PointCloud, rows: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
     """The fields that `footprint_of` uses, for these rows."""
     names = {name: fields.find(chunk.attributes, name) for name in _MEASUREMENTS}
     usual = fields.find(chunk.attributes, "classification")
@@ -81,7 +70,7 @@ def traits(chunk: PointCloud, rows: NDArray[np.int64]) -> dict[str, NDArray[Any]
 
 
 def footprint_of(chunks: Iterable[PointCloud], finest: float) -> Footprint:
-    """Of points in any order, with cells of the side `finest` times a power of two."""
+    """Rasterises points in any order. The cell size is `finest` times a power of two."""
     found, codes, returns = Footprint(finest, np.empty(0, CELL)), set[int](), set[int]()
     for chunk in chunks:
         points, given = chunk.points, chunk.attributes
@@ -91,8 +80,8 @@ def footprint_of(chunks: Iterable[PointCloud], finest: float) -> Footprint:
             kinds = 2 * number + (number == given.get(RETURNS[1], 0))
             returns.update(np.unique(kinds[number > 0]).tolist())
         # The grid repeats after two billion cells, so that no coordinate is too large for a key.
-        places = (np.floor((points[:, :2] - ORIGIN) / finest) + _ROW // 4) % (_ROW // 2)
-        x, y = ((places.astype(np.int64) - _ROW // 4) // round(found.side / finest)).T
+        indices = (np.floor((points[:, :2] - ORIGIN) / finest) + _ROW // 4) % (_ROW // 2)
+        x, y = ((indices.astype(np.int64) - _ROW // 4) // round(found.side / finest)).T
         cells = np.ones(len(points), CELL)
         cells["key"], cells["low"], cells["high"] = x * _ROW + y, points[:, 2], points[:, 2]
         cells["first"] = cells["last"] = given.get("gps_time", np.nan)
@@ -104,14 +93,14 @@ def footprint_of(chunks: Iterable[PointCloud], finest: float) -> Footprint:
             found = found.coarsened(2 * found.side)
     first, last = found.cells["first"], found.cells["last"]
     times = np.fmin.reduce(first, initial=np.nan), np.fmax.reduce(last, initial=np.nan)
-    if times[0] == times[1]:  # One time for all points is a filler.
+    if times[0] == times[1]:  # A constant GPS time is only a placeholder.
         first[:], last[:], times = np.nan, np.nan, (np.nan, np.nan)
     levels = [found._replace(codes=frozenset(codes), returns=frozenset(returns), times=times)]
     while len(levels[-1].cells) > 4:
         levels.append(levels[-1].coarsened(2 * levels[-1].side))
-    # The finest level is taken whose cells have nearly as many neighbours as at the fullest.
-    fullness = [(each.around(each.cells) >= 0).sum() / max(len(each.cells), 1) for each in levels]
-    return levels[int(np.argmax(np.array(fullness) >= 7 / 8 * max(fullness)))]
+    # Take the finest level with few gaps: its cells have nearly the highest mean neighbour count.
+    degrees = [(at.neighbours(at.cells) >= 0).sum() / max(len(at.cells), 1) for at in levels]
+    return levels[int(np.argmax(np.array(degrees) >= 7 / 8 * max(degrees)))]
 
 
 def _hashes(columns: Iterable[NDArray[Any]], rows: int) -> NDArray[np.uint64]:
@@ -123,12 +112,12 @@ def _hashes(columns: Iterable[NDArray[Any]], rows: int) -> NDArray[np.uint64]:
 
 
 def _merged(cells: Records) -> Records:
-    """One cell for each key, in order."""
+    """Merges the cells that have the same key, and sorts them by key."""
     if len(cells) == 0:
         return cells
     cells = take(cells, cells["key"].argsort())
     starts = np.r_[0, np.flatnonzero(np.diff(cells["key"])) + 1]
     result = take(cells, starts)
-    for name, combine in _COMBINED.items():
+    for name, (_, combine) in _FIELDS.items():
         result[name] = combine.reduceat(cells[name], starts)
     return result

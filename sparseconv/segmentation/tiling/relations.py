@@ -1,4 +1,7 @@
-"""What two footprints tell of whether their clouds are parts of one survey."""
+"""Deciding from two clouds' footprints whether they are parts of one survey.
+
+Where a function takes `ours` and `theirs`, they are the two footprints' cells in common.
+"""
 
 import enum
 
@@ -14,7 +17,7 @@ _FLIGHT_GAP = 3600  # in seconds, between flight lines that overlap
 _SEASON = 60 * 86_400  # in seconds, between the flights of one survey
 _SAME_GROUND = 0.25  # in metres, between two measurements of one surface
 _VEHICLE = 3  # in metres: a change no wider than this may be traffic
-_FEWEST_CELLS = 9  # in common. The heights of fewer may match by chance.
+_FEWEST_CELLS = 9  # With fewer cells in common, heights may match by chance.
 _SLAB = 0.5  # in metres, between the ceiling of one storey and the floor of the next
 _CLEARANCE = 3  # in metres: something that stands on the ground comes at least this near to it
 
@@ -32,34 +35,32 @@ def relation(one: Footprint, other: Footprint) -> Relation:
         return Relation.APART
     side = max(one.side, other.side)
     one, other = one.coarsened(side), other.coarsened(side)
-    ours, do_overlap = _in_common(one, other)
+    ours, theirs, do_overlap = _in_common(one, other)
     if not do_overlap and 2 * len(ours) > min(len(one.cells), len(other.cells)):
         # The gaps between sparse points can hide an overlap, and larger cells close them.
         larger = one.coarsened(2 * side), other.coarsened(2 * side)
-        if (found := _in_common(*larger))[1]:
-            (one, other), (ours, do_overlap) = larger, found
-    theirs = take(other.cells, other.find(ours["key"]))
+        if (found := _in_common(*larger))[2]:
+            (one, other), (ours, theirs, do_overlap) = larger, found
     if do_overlap and (shown := _by_shared_points(one, other, ours, theirs)):
         return shown
     if len(ours) and not _is_moved_copy(one, other, len(ours)):
-        # It is NaN if either has no times, and then every comparison with it is false.
-        pause = np.median(
-            np.maximum(ours["first"] - theirs["last"], theirs["first"] - ours["last"])
-        )
-        is_level = _are_level(ours, theirs)
-        are_sorted = (one.codes or other.codes) and not one.codes & other.codes  # by class
-        if pause <= _SWEEP and (is_level or are_sorted or not _are_parallel(ours, theirs)):
+        # The gap is NaN if either has no GPS times, and every comparison with it is then false.
+        gaps = np.maximum(ours["first"] - theirs["last"], theirs["first"] - ours["last"])
+        time_gap, heights_agree = np.median(gaps), _heights_agree(ours, theirs)
+        split_by_class = (one.codes or other.codes) and not one.codes & other.codes
+        is_consistent = heights_agree or split_by_class or not _are_parallel(ours, theirs)
+        if time_gap <= _SWEEP and is_consistent:
             return Relation.OVERLAPPING
-        are_flight_lines = pause < _FLIGHT_GAP and is_level and do_overlap
+        are_flight_lines = time_gap < _FLIGHT_GAP and heights_agree and do_overlap
         if are_flight_lines and not _has_changed(one, other):
             return Relation.OVERLAPPING
-        if not pause >= _FLIGHT_GAP:
+        if not time_gap >= _FLIGHT_GAP:
             if len(ours) >= _FEWEST_CELLS and _are_storeys(one, other, ours, theirs):
                 return Relation.OVERLAPPING
-            if _divide_points(one, other, ours, theirs):
+            if _are_split_by_attribute(one, other, ours, theirs):
                 return Relation.FITTING
     if do_overlap:
-        return Relation.ABOVE if _layers(one, other)[0] >= -_ROUNDING else Relation.RESURVEYED
+        return Relation.ABOVE if _vertical_gap(one, other)[0] >= -_ROUNDING else Relation.RESURVEYED
     return Relation.FITTING if _have_a_seam(one, other) else Relation.APART
 
 
@@ -69,14 +70,16 @@ def nearness_in_time(one: Footprint, other: Footprint) -> int:
     return 2 if gap < _FLIGHT_GAP else 0 if gap > _SEASON else 1
 
 
-def _in_common(one: Footprint, other: Footprint) -> tuple[Records, bool]:
-    """The first one's cells in their overlap or else along their seam, and whether they overlap.
+def _in_common(one: Footprint, other: Footprint) -> tuple[Records, Records, bool]:
+    """Each one's cells in their overlap, or else along their seam, and whether they overlap.
 
-    They overlap in the cells that both surround, of which a ragged seam has only a few.
+    The overlap is the cells that are interior to both. A ragged seam has only a few of those.
     """
     shared = one.cells[other.find(one.cells["key"]) >= 0]
-    inside = shared[((one.around(shared) >= 0) & (other.around(shared) >= 0)).all(0)]
-    return (inside, True) if len(inside) > len(shared) / 20 else (shared, False)
+    inside = shared[((one.neighbours(shared) >= 0) & (other.neighbours(shared) >= 0)).all(0)]
+    do_overlap = len(inside) > len(shared) / 20
+    ours = inside if do_overlap else shared
+    return ours, take(other.cells, other.find(ours["key"])), do_overlap
 
 
 def _by_shared_points(
@@ -98,7 +101,7 @@ def _by_shared_points(
     return Relation.RESURVEYED if is_copy else Relation.OVERLAPPING
 
 
-def _are_level(ours: Records, theirs: Records) -> bool:
+def _heights_agree(ours: Records, theirs: Records) -> bool:
     """Whether the ground or the canopy agrees in a quarter of the cells, as it does in a forest."""
     low, high = (abs(ours[name] - theirs[name]) for name in ("low", "high"))
     return bool((np.minimum(low, high) <= _SAME_GROUND).mean() >= 0.25)
@@ -108,8 +111,7 @@ def _has_changed(one: Footprint, other: Footprint) -> bool:
     """Whether the surface is higher or lower in one, widely or in a patch wider than a vehicle."""
     while 3 * one.side <= _VEHICLE:
         one, other = one.coarsened(2 * one.side), other.coarsened(2 * one.side)
-    ours = _in_common(one, other)[0]
-    theirs = take(other.cells, other.find(ours["key"]))
+    ours, theirs, _ = _in_common(one, other)
     low, high = (ours[name] - theirs[name] for name in ("low", "high"))
     # In vegetation, the lowest and the highest points differ by chance, but seldom alike.
     least = _SAME_GROUND + abs(low - high) / 2
@@ -119,11 +121,11 @@ def _has_changed(one: Footprint, other: Footprint) -> bool:
 
 def _has_patch(side: float, cells: Records) -> bool:
     """Whether some of the cells fill a square of three by three."""
-    return len(cells) > 0 and bool((Footprint(side, cells).around(cells) >= 0).all(0).any())
+    return len(cells) > 0 and bool((Footprint(side, cells).neighbours(cells) >= 0).all(0).any())
 
 
 def _is_moved_copy(one: Footprint, other: Footprint, cells_in_common: int) -> bool:
-    """Whether they have the same echoes in other places, as a flight that was processed twice."""
+    """Whether the same returns have other positions, as when a flight is processed twice."""
     hashes = (each.cells["echo"] >> 32 for each in (one, other))
     _, here, there = np.intersect1d(*hashes, return_indices=True)
     ours, theirs = take(one.cells, here), take(other.cells, there)
@@ -138,7 +140,7 @@ def _are_parallel(ours: Records, theirs: Records) -> bool:
     return bool(np.median(abs(rises - np.median(rises))) <= _SAME_GROUND)
 
 
-def _layers(one: Footprint, other: Footprint) -> tuple[float, float]:
+def _vertical_gap(one: Footprint, other: Footprint) -> tuple[float, float]:
     """The gap between their ranges of height, and the size of the smaller range."""
     (bottom, top), (next_bottom, next_top) = sorted(
         (each.cells["low"].min(), each.cells["high"].max()) for each in (one, other)
@@ -147,29 +149,25 @@ def _layers(one: Footprint, other: Footprint) -> tuple[float, float]:
 
 
 def _are_storeys(one: Footprint, other: Footprint, ours: Records, theirs: Records) -> bool:
-    """Whether one's heights begin where the other's end, and not by the chance of another datum."""
-    gap, thinner = _layers(one, other)
+    """Whether one begins at the height where the other ends, and no datum shift explains it."""
+    gap, thinner = _vertical_gap(one, other)
     slab = min(_SLAB, thinner / 6)
     usual_gap = np.median(np.maximum(ours["low"] - theirs["high"], theirs["low"] - ours["high"]))
     return -_ROUNDING <= gap <= slab and (usual_gap <= slab or not _are_parallel(ours, theirs))
 
 
-def _divide_points(one: Footprint, other: Footprint, ours: Records, theirs: Records) -> bool:
-    """Whether each has its own returns or its own classes.
-
-    Args:
-        ours, theirs: their cells in common.
-    """
+def _are_split_by_attribute(
+    one: Footprint, other: Footprint, ours: Records, theirs: Records
+) -> bool:
+    """Whether they are one cloud that was split by return number or by class."""
     if one.returns and other.returns and not one.returns & other.returns:
         return True
     if one.codes and other.codes:
         return not one.codes & other.codes
     # With no codes to go by, one must stand on the other, as plants do on the ground.
     lower, upper = sorted([ours, theirs], key=lambda cells: np.median(cells["high"]))
-    gaps, is_surface = (
-        upper["low"] - lower["high"],
-        np.median(lower["high"] - lower["low"]) <= one.side / 2,
-    )
+    gaps = upper["low"] - lower["high"]
+    is_surface = np.median(lower["high"] - lower["low"]) <= one.side / 2
     stands = (gaps > 0).mean() >= 0.9 and gaps.min() <= _CLEARANCE
     return bool(stands and is_surface and not _are_parallel(ours, theirs))
 
@@ -179,7 +177,7 @@ def _have_a_seam(one: Footprint, other: Footprint) -> bool:
     # Larger cells have enough points for their lowest and highest to be steady.
     one, other = one.coarsened(2 * one.side), other.coarsened(2 * other.side)
     ours, theirs = (
-        a.cells[(b.around(a.cells) >= 0).any(0)] for a, b in ((one, other), (other, one))
+        a.cells[(b.neighbours(a.cells) >= 0).any(0)] for a, b in ((one, other), (other, one))
     )
     if max(len(ours), len(theirs)) < min(4, len(one.cells), len(other.cells)):
         return False
@@ -195,6 +193,6 @@ def _have_a_seam(one: Footprint, other: Footprint) -> bool:
 
 
 def _steps(cells: Records, footprint: Footprint, name: str) -> NDArray[np.float32]:
-    """[8, cells]: the change of height to each cell around. It is infinite where there is none."""
-    around = footprint.around(cells)
-    return np.where(around >= 0, abs(footprint.cells[name][around] - cells[name]), np.inf)
+    """[8, cells]: the height difference to each neighbour, or infinity where there is none."""
+    neighbours = footprint.neighbours(cells)
+    return np.where(neighbours >= 0, abs(footprint.cells[name][neighbours] - cells[name]), np.inf)
