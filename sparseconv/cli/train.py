@@ -7,11 +7,10 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import distributed
 
 from ..io.files import locked, making, real, replacing
@@ -75,7 +74,11 @@ def train(
         return say(f"The run in {out} has already finished; to train it further, use --init")
     console.check_writable(out)
 
-    with _alone_in(out) if rank == 0 else nullcontext():
+    with ExitStack() as stack:
+        if rank == 0:  # A run that writes nothing leaves no folder behind.
+            refusal = f"another run is training into {out}; stop it, or use another --out"
+            stack.enter_context(making(out))
+            stack.enter_context(locked(out / _LOCK, refusal))
         checkpoint = out / CHECKPOINT if resume and (out / CHECKPOINT).exists() else None
         if checkpoint:
             saved = Checkpoint(checkpoint)
@@ -91,27 +94,24 @@ def train(
         files = {"inputs": inputs, "val": val}
         notes = {key: [str(path.absolute()) for path in paths] for key, paths in files.items()}
 
-        def keep() -> None:
+        def save_progress() -> None:
             if rank == 0:
                 run.save_checkpoint(out / CHECKPOINT, **notes)
-                with _unless_held("The log"):
+                with _unless_locked("The log"):
                     _write_log(out / LOG, run)
 
-        with _process_group(console.chosen_device(device)) as chosen:
+        chosen = console.chosen_device(device)
+        with ExitStack() as group:
+            if processes > 1:
+                has_nccl = chosen.type == "cuda" and distributed.is_nccl_available()
+                distributed.init_process_group("nccl" if has_nccl else "gloo")
+                group.callback(distributed.destroy_process_group)
             run = Training(inputs, settings, device=chosen, checkpoint=checkpoint, held_out=val)
             if rank == 0:
                 introduce(run, len(inputs) - len(run.statistics.skipped))
-            fit(run, keep, checkpoint_seconds)
+            fit(run, save_progress, checkpoint_seconds)
         if rank == 0:
             _finish(run, out)
-
-
-@contextmanager
-def _alone_in(out: Path) -> Iterator[None]:
-    """Makes the folder, and keeps other runs out. A run that writes nothing leaves nothing."""
-    refusal = f"another run is training into {out}; stop it, or use another --out"
-    with making(out), locked(out / _LOCK, refusal):
-        yield
 
 
 def _check_unused(out: Path) -> None:
@@ -140,19 +140,6 @@ def _training_and_held_out(
     return inputs, val
 
 
-@contextmanager
-def _process_group(device: torch.device) -> Iterator[torch.device]:
-    if console.place()[1] == 1:
-        yield device
-        return
-    has_nccl = device.type == "cuda" and distributed.is_nccl_available()
-    distributed.init_process_group("nccl" if has_nccl else "gloo")
-    try:
-        yield device
-    finally:
-        distributed.destroy_process_group()
-
-
 def introduce(run: Training, count: int) -> None:
     model, total, raw = run.model, sum(run.statistics.sizes), len(run.statistics.unlabelled)
     read = len(run.statistics.labelled) + raw
@@ -176,9 +163,9 @@ def introduce(run: Training, count: int) -> None:
         say(f"Resuming after step {len(run.history)}")
 
 
-def fit(run: Training, keep: Callable[[], None], seconds: float) -> None:
-    keep()
-    kept_at = time.monotonic()
+def fit(run: Training, save_progress: Callable[[], None], seconds: float) -> None:
+    save_progress()
+    saved_at = time.monotonic()
     with console.progress_bar() as bar, _deferred_interrupt() as interrupted:
         task = bar.add_task("", total=1)
         for step in run:
@@ -187,12 +174,12 @@ def fit(run: Training, keep: Callable[[], None], seconds: float) -> None:
             if run.validations:
                 status += f", --val mIoU {run.validations[-1].mean_iou:.3f}"
             bar.update(task, completed=run.progress, description=status)
-            if interrupted or time.monotonic() > kept_at + seconds:
-                keep()
-                kept_at = time.monotonic()
+            if interrupted or time.monotonic() > saved_at + seconds:
+                save_progress()
+                saved_at = time.monotonic()
             if interrupted:
                 raise KeyboardInterrupt
-    keep()
+    save_progress()
 
 
 @contextmanager
@@ -215,8 +202,8 @@ def _deferred_interrupt() -> Iterator[list[int]]:
 
 
 @contextmanager
-def _unless_held(what: str) -> Iterator[None]:
-    """For writing a file that is only to look at. A program that shows it must not end a run."""
+def _unless_locked(what: str) -> Iterator[None]:
+    """On Windows a viewer may lock the log or the plot, and that must not end a run."""
     try:
         yield
     except PermissionError as error:
@@ -240,7 +227,7 @@ def _finish(run: Training, out: Path) -> None:
 
     (out / SCORES).unlink(missing_ok=True)  # First, so that they never stand beside a new model.
     save(run.model, out, overwrite=True)
-    with _unless_held("The picture"):
+    with _unless_locked("The picture"):
         save_curves(out / CURVES, run.history, run.validations)
     say(f"Saved the model in {out}, after {len(run.history):,} steps")
     with caught(not_scored):

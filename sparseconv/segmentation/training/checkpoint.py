@@ -28,7 +28,7 @@ def write_checkpoint(path: Path, record: Mapping[str, Any], tensors: dict[str, T
 
 
 class Checkpoint:
-    """Making one reads the file, and raises if it is damaged."""
+    """Reads a checkpoint file, and raises if it is damaged."""
 
     def __init__(self, path: Path, on_cpu: bool = True) -> None:
         self._path = path
@@ -47,14 +47,14 @@ class Checkpoint:
             set_weights(self.model, self._under("model/"), "its model", "its record")
 
     def agreed(self, given: dict[str, Any], processes: int) -> Settings:
-        """The run's settings. With others, it would not end as it would have."""
+        """Returns the run's settings, and raises if any that was given differs from them."""
         ours = vars(self.settings) | {"the number of processes": self.record["processes"]}
         for name, value in (given | {"the number of processes": processes}).items():
             if value != ours[name]:
                 raise ValueError(f"{self._path} was made with {name} {ours[name]}, not {value}")
         return self.settings
 
-    def moments(self, kind: str) -> dict[int, dict[str, Tensor]]:
+    def optimizer_state(self, kind: str) -> dict[int, dict[str, Tensor]]:
         state: dict[int, dict[str, Tensor]] = {}
         for key, value in self._under(f"{kind}/").items():
             index, name = key.split("/")

@@ -13,18 +13,18 @@ from ...notices import notice
 from .. import augment
 from ..data.clouds import RETURNS, Cloud
 from ..data.failures import caught
-from ..evaluation.labels import Labels, PartialLabel
+from ..evaluation.labels import Labels
 from ..model.network import Segmenter
 from .scenes import Part, Scene, is_varied
-from .settings import Settings
-from .statistics import PART_POINTS, DatasetStatistics
+from .settings import Settings, partial_labels
+from .statistics import PART_POINTS, DatasetStatistics, reading_of
 
 HELD_POINTS = 4_000_000  # about how many are in memory at once
 _MOST_SCENES = 64  # at once, so that a batch costs the same however many files there are
 _VARIED_SCENES = 8  # at once, even from one file, so that a batch has several densities
 _POINTS_PER_COLUMN = 5  # of a crop, roughly, at the default voxel size
-_USES = 3  # how often a point is trained on before its file makes way, to repay reading it
-_GAIN = 0.25
+_USES = 3  # how often a point is trained on before its file is dropped from memory
+_GAIN = 0.25  # the largest relative change of a crop's intensity and colours
 _NO_RETURNS = 0.3  # the share of crops without return numbers, for a model that can do without
 
 
@@ -59,36 +59,34 @@ class Crops:
         rank: int = 0,
         census: DatasetStatistics | None = None,
     ) -> None:
-        self._model, self._clouds, self._settings = model, clouds, settings or Settings()
-        settings = self._settings
-        how = settings.units, settings.columns, settings.exclude, settings.crs
-        reading = model.spec.reading(model.classes, *how)
+        settings = settings or Settings()
+        self._model, self._clouds, self._settings = model, clouds, settings
+        reading = reading_of(settings, model.spec, model.classes)
         statistics = census or DatasetStatistics(clouds, settings, model.attributes, reading)
         self._statistics = statistics
         self._drops_returns = RETURNS[0] in reading.optional and RETURNS[0] in model.attributes
         self._labels = Labels(model.classes, settings.any_of)
         self.allowed = torch.from_numpy(self._labels.allowed)  # [labels, classes]
-        self.unused_codes = _unused_codes(statistics, self._labels)
-        self.class_counts = _class_counts(statistics, self._labels)
+        self.class_counts, self.unused_codes = _class_counts(statistics, self._labels)
         if not self.class_counts.any():
             raise ValueError("no training point has a code of these classes; check `classes=`")
         usual = np.minimum(statistics.sizes, PART_POINTS).mean()
         per_step = settings.crops * settings.crop_size**2 * _POINTS_PER_COLUMN
         wanted = max(len(clouds), _VARIED_SCENES * is_varied(settings))
-        self._width = int(min(wanted, _MOST_SCENES, max(2, HELD_POINTS // usual)))
-        self._limit = min(PART_POINTS, 4 * HELD_POINTS // self._width)
-        self._stay = int(max(_USES * usual, np.mean(statistics.sizes) / 2) // per_step) + 1
-        # The window moves on by this many files after each stay: several, if they are tiny.
+        self._window = int(min(wanted, _MOST_SCENES, max(2, HELD_POINTS // usual)))
+        self._limit = min(PART_POINTS, 4 * HELD_POINTS // self._window)
+        self._period = int(max(_USES * usual, np.mean(statistics.sizes) / 2) // per_step) + 1
+        # The window of files in memory slides by this many each period: several, if tiny.
         tiny = int(per_step // (_USES * usual)) * (len(clouds) > _MOST_SCENES)
-        self._pace = min(max(tiny, 1), settings.crops)
+        self._stride = min(max(tiny, 1), settings.crops)
         self._seed = [settings.seed, rank]
         self._held: dict[tuple[int, int | None], Scene] = {}
         # A code that is met later, and is in no class, gets a notice unless it is one of these.
-        meant = (PartialLabel.parse(text).code for text in settings.any_of)
+        meant = (label.code for label in partial_labels(settings))
         self._expected_codes = {0, *statistics.codes, *settings.ignore, *meant}
 
     def __getitem__(self, step: int) -> Batch:
-        scenes = self._scenes(step // self._stay * self._pace)
+        scenes = self._scenes(step // self._period * self._stride)
         counts = np.array([[len(rows) for rows in scene.rows] for scene in scenes])
         random = np.random.default_rng([*self._seed, 0, step])
         crops = [self._crop(scenes, counts, random) for _ in range(self._settings.crops)]
@@ -102,14 +100,14 @@ class Crops:
         return self.allowed[counts[1:] > 0].any(0)
 
     def _scenes(self, first: int) -> list[Scene]:
-        """The window from `first` on an endless list of visits, which passes each file in turn."""
+        """The scenes of the window that starts at `first`, in an endless sequence of epochs."""
         held: dict[tuple[int, int | None], Scene] = {}
         count, visit = len(self._clouds), first
         # Files with no labelled point take no place in it.
-        while len(held) < self._width and visit < first + 2 * max(count, self._width):
-            lap, place = divmod(visit, count)
-            order = _shuffled(count, *self._seed, 1, lap * (count > self._width))
-            index, visit = int(order[place]), visit + 1
+        while len(held) < self._window and visit < first + 2 * max(count, self._window):
+            epoch, position = divmod(visit, count)
+            order = _shuffled(count, *self._seed, 1, epoch * (count > self._window))
+            index, visit = int(order[position]), visit + 1
             if index in self._statistics.skipped:
                 continue
             scene = self._held.get((index, None)) or self._held.get((index, visit))
@@ -118,8 +116,8 @@ class Crops:
                 scene = scene or self._visit(index, visit)
             if scene is None:
                 continue
-            is_alike = scene.part.is_whole and not (is_varied(self._settings) and scene.is_labelled)
-            key = index, None if is_alike else visit
+            is_fixed = scene.part.is_whole and not (is_varied(self._settings) and scene.is_labelled)
+            key = index, None if is_fixed else visit
             self._held[key] = scene
             if scene.is_labelled:
                 held[key] = scene
@@ -154,9 +152,9 @@ class Crops:
         settings, side = self._settings, self._settings.crop_size
 
         def pick(power: float) -> tuple[Scene, int]:
-            """A scene, and a class in proportion to this power of its size."""
-            odds = (counts * counts.sum(0).clip(1) ** (power - 1.0)).ravel()
-            index, label = divmod(random.choice(len(odds), p=odds / odds.sum()), counts.shape[1])
+            """Samples a scene and a class, in proportion to this power of the class's size."""
+            p = (counts * counts.sum(0).clip(1) ** (power - 1.0)).ravel()
+            index, label = divmod(random.choice(len(p), p=p / p.sum()), counts.shape[1])
             return scenes[index], label
 
         scene, label = pick(0.5)
@@ -191,21 +189,18 @@ class Crops:
         return points + torch.from_numpy(random.uniform(0, 64, 3)), features, labels
 
 
-def _class_counts(statistics: DatasetStatistics, labels: Labels) -> NDArray[np.int64]:
-    """Points that may be any of several classes are shared among them."""
-    counts = np.zeros(len(labels.allowed) + 1)  # The last is of those with no label.
-    for name, found in statistics.files:
-        np.add.at(counts, labels.of(name, np.array(list(found))), list(found.values()))
-    return np.ceil((counts[:-1] / labels.allowed.sum(1)) @ labels.allowed).astype(np.int64)
+def _class_counts(stats: DatasetStatistics, labels: Labels) -> tuple[NDArray[np.int64], list[int]]:
+    """The points of each class in the sampled files, and the codes that are in no class.
 
-
-def _unused_codes(statistics: DatasetStatistics, labels: Labels) -> list[int]:
-    """The codes of the sampled files that teach nothing."""
-    unused: set[int] = set()
-    for name, found in statistics.files:
+    The points of a partial label are shared equally among its classes.
+    """
+    counts, unused = np.zeros(len(labels.allowed) + 1), set[int]()  # The last is for no label.
+    for name, found in stats.files:
         codes = np.array(list(found))
-        unused.update(codes[labels.of(name, codes) < 0].tolist())
-    return sorted(unused)
+        np.add.at(counts, own := labels.of(name, codes), list(found.values()))
+        unused.update(codes[own < 0].tolist())
+    shared = (counts[:-1] / labels.allowed.sum(1)) @ labels.allowed
+    return np.ceil(shared).astype(np.int64), sorted(unused)
 
 
 def _rows(rows: Tensor, *tensors: Tensor) -> list[Tensor]:

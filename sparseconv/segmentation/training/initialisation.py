@@ -22,13 +22,13 @@ def new_model(clouds: Sequence[Cloud], settings: Settings) -> tuple[Segmenter, D
     """A seeded model for these clouds, with the weights of `settings.init` if there is one."""
     start = None if settings.init is None else load(settings.init)
     if start is not None:
-        settings = _continued(settings, start)
+        settings = _fine_tuning_settings(settings, start)
     elif clouds and settings.attributes:
-        settings = _with_colours_apart(settings, clouds[0])
+        settings = _with_colours_unpacked(settings, clouds[0])
     if settings.any_of and settings.classes is None:
         raise ValueError("any_of names classes, so give them with `classes=` or `init=`")
     spec = FAR_CONTEXT if settings.far_context else CURRENT
-    reading = reading_of(settings, spec if start is None else start.spec)
+    reading = reading_of(settings, spec if start is None else start.spec, settings.classes)
     statistics = DatasetStatistics(clouds, settings, settings.attributes, reading)
     # A code that is rare enough to be missing from the sample gets its class too.
     every = statistics.every_code() if settings.classes is None else statistics.codes
@@ -56,7 +56,7 @@ def new_model(clouds: Sequence[Cloud], settings: Settings) -> tuple[Segmenter, D
         return Segmenter(*shape, ranges=ranges, density=density, format_version=version), statistics
 
 
-def _with_colours_apart(settings: Settings, cloud: Cloud) -> Settings:
+def _with_colours_unpacked(settings: Settings, cloud: Cloud) -> Settings:
     """A field that packs three colours into one number is three attributes."""
     packed = CloudReader(cloud, (), reading=ReadOptions(columns=settings.columns)).packed
     attributes: list[str] = []
@@ -65,8 +65,8 @@ def _with_colours_apart(settings: Settings, cloud: Cloud) -> Settings:
     return dataclasses.replace(settings, attributes=attributes)
 
 
-def _continued(settings: Settings, start: Segmenter) -> Settings:
-    """With what fine-tuning keeps of a model."""
+def _fine_tuning_settings(settings: Settings, start: Segmenter) -> Settings:
+    """The settings, completed with those that fine-tuning inherits from the model."""
     fixed = {name: getattr(start, name) for name in ("channels", "attributes")}
     fixed["far_context"] = start.spec.far_context
     for name, value in fixed.items():
@@ -94,7 +94,7 @@ def _continued(settings: Settings, start: Segmenter) -> Settings:
 def _inheriting(
     start: Segmenter, classes: Sequence[Class], statistics: DatasetStatistics
 ) -> Segmenter:
-    """With every weight, but in the last layer only those of the classes with the same names."""
+    """A copy of the model with these classes. Its last layer keeps those with the same names."""
     shape = classes, start.voxel_size, start.channels, start.attributes
     density, version = statistics.density if start.spec.is_metric else None, start.format_version
     model = Segmenter(*shape, ranges=start.ranges, density=density, format_version=version)

@@ -28,7 +28,7 @@ from .statistics import DatasetStatistics, reading_of
 from .validation import HeldOut
 
 _VALIDATIONS = 10  # in a run
-_RATES = {"adam": 1, "muon": 4}  # times the learning rate
+_RATE_FACTORS = {"adam": 1, "muon": 4}  # each optimiser's multiple of the learning rate
 
 
 class Step(NamedTuple):
@@ -71,9 +71,9 @@ class Training:
         self.settings, self._device = settings or Settings(), torch.device(device)
         self.history: list[Step] = []
         self.validations: list[Validation] = []
-        self._together = distributed.is_available() and distributed.is_initialized()
-        self._processes = distributed.get_world_size() if self._together else 1
-        self._rank = distributed.get_rank() if self._together else 0
+        self._is_distributed = distributed.is_available() and distributed.is_initialized()
+        self._processes = distributed.get_world_size() if self._is_distributed else 1
+        self._rank = distributed.get_rank() if self._is_distributed else 0
         self._is_mixed = placement.gains_by_bfloat16(self._device)
         if checkpoint is None:
             self.model, self.statistics = new_model(clouds, self.settings)
@@ -85,10 +85,10 @@ class Training:
             self.model, self._unseen = saved.model, record["unseen"]
             self.history = [Step(int(step), *rest) for step, *rest in saved.history()]
             self.validations = [Validation(*each) for each in record["validations"]]
-            self._is_mixed &= record["is_mixed"]  # A run in float32 goes on so.
+            self._is_mixed &= record["is_mixed"]  # A run in float32 resumes in float32.
             classes = self.model.classes if self.settings.init else self.settings.classes
             counted = dataclasses.replace(self.settings, classes=classes)
-            reading = reading_of(counted, self.model.spec)
+            reading = reading_of(counted, self.model.spec, classes)
             if not record["hides_points"]:
                 reading = dataclasses.replace(reading, noise=(), hides_withheld=False)
             self.statistics = DatasetStatistics(
@@ -118,9 +118,10 @@ class Training:
                 [w for w in weights if w.ndim <= 2], weight_decay=decay, fused=True
             ),
         }
-        for name, optimizer in self._optimizers.items():
-            if checkpoint is not None:
-                optimizer.load_state_dict(optimizer.state_dict() | {"state": saved.moments(name)})
+        if checkpoint is not None:
+            for name, optimizer in self._optimizers.items():
+                state = saved.optimizer_state(name)
+                optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
     @property
     def progress(self) -> float:
@@ -132,21 +133,21 @@ class Training:
     def __iter__(self) -> Iterator[Step]:
         settings, device = self.settings, self._device
         network: torch.nn.Module = self.model
-        if self._together:
+        if self._is_distributed:
             network = torch.nn.parallel.DistributedDataParallel(network)
         share = torch.from_numpy(self.crops.class_counts / self.crops.class_counts.sum())
         weights = (share + 0.02).pow(-settings.class_weighting).to(device, torch.float32)
         allowed = self.crops.allowed.to(device)
 
         start = time.monotonic() - (self.history[-1].seconds if self.history else 0)
-        batches = self._batches(ahead=not placement.on_host(weights))
+        batches = self._batches(prefetch=not placement.on_host(weights))
         while self.progress < 1:
-            warmth = min(1, 0.1 + self.progress / settings.warm_up) if settings.warm_up else 1
-            rate = settings.learning_rate * warmth * (1 - self.progress)
+            ramp = min(1, 0.1 + self.progress / settings.warm_up) if settings.warm_up else 1
+            rate = settings.learning_rate * ramp * (1 - self.progress)
             batch = next(batches)
             *inputs, labels = (part.to(device) for part in batch)
-            # A few crops' statistics differ from the running ones that prediction uses, so the
-            # run ends on the running ones.
+            # The batch statistics of a few crops differ from the running statistics that
+            # prediction uses, so batch norm is frozen for the end of the run.
             network.train(self.progress < 1 - settings.frozen_norms)
             with torch.autocast(device.type, torch.bfloat16, enabled=self._is_mixed):
                 scores = network(*inputs)
@@ -161,7 +162,7 @@ class Training:
             if not math.isfinite(value):
                 raise ValueError(f"the loss became {value}; use a lower learning rate")
             for name, optimizer in self._optimizers.items():
-                optimizer.param_groups[0]["lr"] = rate * _RATES[name]
+                optimizer.param_groups[0]["lr"] = rate * _RATE_FACTORS[name]
                 optimizer.step()
             self._unseen = [label for label in self._unseen if not seen[label]]
             stage = int(self.progress * _VALIDATIONS)
@@ -180,10 +181,10 @@ class Training:
             names = ", ".join(self.model.classes[label].name for label in self._unseen)
             notice(f"This run taught nothing of these classes, as no crop held them: {names}")
 
-    def _batches(self, ahead: bool) -> Generator[Batch, None, None]:
-        """Each step's batch. If `ahead`, a thread cuts the next while a GPU trains on this one."""
+    def _batches(self, prefetch: bool) -> Generator[Batch, None, None]:
+        """Yields each step's batch. With `prefetch`, a thread prepares the next meanwhile."""
         steps = itertools.count(len(self.history))
-        if not ahead:
+        if not prefetch:
             yield from map(self.crops.__getitem__, steps)
             return
         with ThreadPoolExecutor(1) as pool:
@@ -195,8 +196,8 @@ class Training:
         """Writes the state after the last step, whole or not at all. `notes` are kept as JSON."""
         tensors = {f"model/{name}": value for name, value in self.model.state_dict().items()}
         for kind, optimizer in self._optimizers.items():
-            for index, moments in optimizer.state_dict()["state"].items():
-                tensors |= {f"{kind}/{index}/{name}": value for name, value in moments.items()}
+            for index, state in optimizer.state_dict()["state"].items():
+                tensors |= {f"{kind}/{index}/{name}": value for name, value in state.items()}
         tensors["history"] = torch.tensor(self.history, dtype=torch.float64)
         record = {
             "model": config_of(self.model),
@@ -213,9 +214,9 @@ class Training:
         write_checkpoint(Path(path), record, tensors)
 
     def _averaged(self, values: list[torch.Tensor], on_host: Sequence[float]) -> list[float]:
-        """Over the processes, so that all follow one clock and stop together."""
+        """Averages values over the processes, so that all share one clock and stop together."""
         joined = torch.cat([torch.stack(values), values[0].new_tensor(on_host)]).detach()
-        if self._together:
+        if self._is_distributed:
             distributed.all_reduce(joined)
         return (joined / self._processes).tolist()
 

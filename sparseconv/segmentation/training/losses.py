@@ -22,7 +22,7 @@ def lovasz_loss(scores: Tensor, labels: Tensor) -> Tensor:
 
 
 def _lovasz(scores: Tensor, members: Tensor, is_known: Tensor) -> Tensor:
-    """From masks [classes, N] of the points that are in each class, and that are in or out."""
+    """The masks [classes, N] say which points are in each class, and for which that is known."""
     errors = (members.float() - scores.float().softmax(1).T).abs() * is_known
     errors, order = errors.sort(dim=1, descending=True, stable=True)
     members = members.gather(1, order)

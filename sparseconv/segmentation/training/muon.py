@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 _MOMENTUM = 0.9
-_QUINTIC = 3.4445, -4.775, 2.0315  # Five rounds of it bring singular values to about one.
+_QUINTIC = 3.4445, -4.775, 2.0315  # Five iterations bring singular values near one.
 
 
 class Muon(torch.optim.Optimizer):
@@ -23,7 +23,7 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         (group,) = self.param_groups
-        by_height: dict[int, list[Any]] = defaultdict(list)
+        by_row_count: dict[int, list[Any]] = defaultdict(list)
         for weight in group["params"]:
             if weight.grad is None:  # It is frozen.
                 continue
@@ -34,15 +34,15 @@ class Muon(torch.optim.Optimizer):
             matrices = weight.grad.lerp(momentum, _MOMENTUM).flatten(1), weight.flatten(1)
             is_tall = len(weight) > weight[0].numel()
             direction, target = (matrix.T if is_tall else matrix for matrix in matrices)
-            by_height[len(direction)].append((direction, target))
+            by_row_count[len(direction)].append((direction, target))
         decay = 1 - group["lr"] * group["weight_decay"]
-        for pairs in by_height.values():
-            mixers = whiteners(torch.stack([direction @ direction.T for direction, _ in pairs]))
-            for mixer, (direction, target) in zip(mixers, pairs, strict=True):
-                target.addmm_(mixer, direction, beta=decay, alpha=-group["lr"])
+        for pairs in by_row_count.values():
+            grams = torch.stack([direction @ direction.T for direction, _ in pairs])
+            for factor, (direction, target) in zip(orthogonalisers(grams), pairs, strict=True):
+                target.addmm_(factor, direction, beta=decay, alpha=-group["lr"])
 
 
-def whiteners(grams: Tensor) -> Tensor:
+def orthogonalisers(grams: Tensor) -> Tensor:
     """For each `m @ m.T`, the matrix that makes the rows of `m` nearly orthonormal.
 
     It is Newton-Schulz iteration, carried on the small square matrices alone.

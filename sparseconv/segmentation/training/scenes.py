@@ -20,7 +20,7 @@ _AREA_VOXELS = 128  # the side of an area of one density, and of one slope
 _AREAS = 16  # along each axis, before their pattern repeats
 _UNTHINNED, _UNTILTED = 0.6, 0.6  # the shares of areas that are left as they are
 
-Cut = tuple[Tensor, Tensor, Tensor]  # points, from the one that was picked; features; labels
+Cut = tuple[Tensor, Tensor, Tensor]  # points relative to the anchor point, features and labels
 
 
 class Part:
@@ -32,8 +32,8 @@ class Part:
         records = random_part(reader, limit, BLOCK_VOXELS * model.voxel_size, seed)
         self.is_whole = len(records) < limit
         if (tiling := tiling_of(model)).on_world_grid and len(records):  # Tiles are thinned too.
-            places = tiling.in_voxels(reader, records) / grid.GRAIN
-            records = take(records, grid.thinned(places)[0])
+            positions = tiling.in_voxels(reader, records) / grid.GRAIN
+            records = take(records, grid.thinned(positions)[0])
         self.reader = reader
         self.records = take(records, records["points"][:, 0].argsort(kind="stable"))
         self.labels = labels.of(reader.name, self.records["code"])
@@ -47,23 +47,23 @@ class Scene:
         self.part, self.is_labelled = part, bool((part.labels >= 0).any())
         if not self.is_labelled:
             return
-        records, labels, shares = part.records, part.labels, np.ones(len(part.labels))
+        records, labels, keep_rates = part.records, part.labels, np.ones(len(part.labels))
         if is_varied(settings):
             random, side = np.random.default_rng(seed), _AREA_VOXELS * model.voxel_size
-            shares = _shares(records["points"] / side, settings.sparsest, random)
-            is_kept = random.random(len(shares)) < shares
+            keep_rates = _keep_rates(records["points"] / side, settings.sparsest, random)
+            is_kept = random.random(len(keep_rates)) < keep_rates
             is_kept[random.choice(np.flatnonzero(labels >= 0))] = True
             kept = np.flatnonzero(is_kept)
-            records, labels, shares = take(records, kept), labels[kept], shares[kept]
+            records, labels, keep_rates = take(records, kept), labels[kept], keep_rates[kept]
             points = records["points"]
-            points[:, 2] += side * _ridges(points / side, settings.slope, random)
-            points += random.uniform(0, side, 3)  # They meet the features' grid elsewhere.
-        self.labels, self._shares = torch.from_numpy(labels), shares
+            points[:, 2] += side * _added_relief(points / side, settings.slope, random)
+            points += random.uniform(0, side, 3)  # This shifts them on the features' grid.
+        self.labels, self._keep_rates = torch.from_numpy(labels), keep_rates
         self.points, self.features = model.describe(part.reader, records)
         self._x, self._y = self.points[:, :2].T.contiguous().numpy()
         self._distinct = [np.flatnonzero(labels == label) for label in range(part.label_count)]
         # A row is listed once for each point it stands for, so thin areas are cropped as often.
-        repeats = np.rint(1 / shares).astype(np.int64)
+        repeats = np.rint(1 / keep_rates).astype(np.int64)
         self.rows = [rows.repeat(repeats[rows]) for rows in self._distinct]
 
     def crop(
@@ -78,7 +78,7 @@ class Scene:
         if len(rows) < least:
             side *= min(math.sqrt(least / max(len(rows), 1)), _WIDEST)
             rows = self._square(anchor, side, 0.25, random)
-        return self._cut(anchor, rows), self._shares[anchor]
+        return self._cut(anchor, rows), self._keep_rates[anchor]
 
     def patch(self, label: int, side: float, share: float, random: np.random.Generator) -> Cut:
         """A square around a random point of a class, to paste in a crop that has that `share`.
@@ -87,15 +87,15 @@ class Scene:
         """
         anchor = random.choice(self._distinct[label])
         rows = self._square(anchor, side, 0, random)
-        if share < (own := self._shares[anchor]):
+        if share < (own := self._keep_rates[anchor]):
             rows = rows[(random.random(len(rows)) < share / own) | (rows == anchor)]
         return self._cut(anchor, rows)
 
     def _square(
         self, anchor: int, side: float, slack: float, random: np.random.Generator
     ) -> NDArray[np.int64]:
-        """Its rows. In a thinned area it is larger, to make up for some of the lost points."""
-        side /= self._shares[anchor] ** 0.25
+        """The rows of a square near a point. It is larger where the points were thinned."""
+        side /= self._keep_rates[anchor] ** 0.25
         x, y = self.points[anchor, :2].numpy() - random.uniform(0.5 - slack, 0.5 + slack, 2) * side
         first, last = self._x.searchsorted([x, x + side])
         rows = first + np.flatnonzero((self._y[first:last] >= y) & (self._y[first:last] < y + side))
@@ -114,23 +114,23 @@ def is_varied(settings: Settings) -> bool:
     return settings.sparsest < 1 or settings.slope > 0
 
 
-def _shares(
-    places: NDArray[np.float64], least: float, random: np.random.Generator
+def _keep_rates(
+    positions: NDArray[np.float64], least: float, random: np.random.Generator
 ) -> NDArray[np.float64]:
-    """For each point, the share to keep of those in its unit square."""
+    """Each point's probability of being kept, which is the same throughout a unit square."""
     table = least ** random.random((_AREAS, _AREAS))
     table[random.random(table.shape) < _UNTHINNED] = 1
-    x, y = ((places[:, axis] + random.random()) % _AREAS for axis in range(2))
+    x, y = ((positions[:, axis] + random.random()) % _AREAS for axis in range(2))
     return table[x.astype(np.int64) % _AREAS, y.astype(np.int64) % _AREAS]
 
 
-def _ridges(
-    places: NDArray[np.float64], steepest: float, random: np.random.Generator
+def _added_relief(
+    positions: NDArray[np.float64], steepest: float, random: np.random.Generator
 ) -> NDArray[np.float64]:
     """Each point's height on a terrain of parallel strips, each a unit wide and evenly sloped."""
     slopes = random.uniform(-steepest, steepest, _AREAS // 2)
     slopes[random.random(len(slopes)) < _UNTILTED] = 0
     heights = np.r_[0, slopes, -slopes].cumsum()  # It ends at zero, so that it can repeat.
     angle = random.uniform(0, 2 * math.pi)
-    along = places[:, 0] * math.cos(angle) + places[:, 1] * math.sin(angle) + random.random()
+    along = positions[:, 0] * math.cos(angle) + positions[:, 1] * math.sin(angle) + random.random()
     return np.interp(along % _AREAS, np.arange(_AREAS + 1), heights)

@@ -54,7 +54,7 @@ class Settings:
     weight_decay: float = option(0.05, float, "per unit of learning rate")
     class_weighting: float = option(0.25, float, "from 0 for none to 1 for inverse size", 0, 1)
     lovasz: float = option(1.0, float, "the weight of the Lovász loss beside cross-entropy")
-    mixed_precision: bool | None = option(None, bool, "bfloat16 (default: where it is quicker)")
+    mixed_precision: bool | None = option(None, bool, "bfloat16 (default: where it is faster)")
 
     crop_size: int = option(40, int, "the side of a crop, in voxels", 4, 2**20)
     crops: int = option(4, int, "per step, in each process", 1, 4096)
@@ -86,23 +86,19 @@ class Settings:
             value = getattr(self, spec.name)
             if value is None and spec.default is None:
                 continue
-            if not spec.metadata["many"]:
-                _check(spec, value)
-                continue
-            if not isinstance(value, (list, tuple)):
-                raise ValueError(f"{spec.name} must be a list, but is {value!r}")
-            object.__setattr__(self, spec.name, tuple(value))
-            for item in value:
+            if spec.metadata["many"]:
+                if not isinstance(value, (list, tuple)):
+                    raise ValueError(f"{spec.name} must be a list, but is {value!r}")
+                object.__setattr__(self, spec.name, tuple(value))
+            for item in value if spec.metadata["many"] else [value]:
                 _check(spec, item)
         if self.units is not None:
             parse_units(self.units)
         if self.crs is not None:
             parse_crs(self.crs)
-        for partial_label in map(PartialLabel.parse, self.any_of):
-            if partial_label.code in (*self.ignore, *self.exclude):
-                raise ValueError(
-                    f"code {partial_label.code} is both in any_of and ignored or excluded"
-                )
+        for label in partial_labels(self):
+            if label.code in (*self.ignore, *self.exclude):
+                raise ValueError(f"code {label.code} is both in any_of and ignored or excluded")
         if self.classes is not None:
             check_classes(self.classes)
             taken = {code for known in self.classes for code in known.codes}
@@ -119,6 +115,10 @@ class Settings:
         """With the keys and types of a TOML file. `from_plain` undoes it."""
         values = {name: value for name, value in vars(self).items() if value is not None}
         return values | ({"classes": dict(self.classes)} if self.classes else {})
+
+
+def partial_labels(settings: Settings) -> list[PartialLabel]:
+    return [PartialLabel.parse(text) for text in settings.any_of]
 
 
 def merged(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

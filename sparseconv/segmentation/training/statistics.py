@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import compress
 
 import numpy as np
 import torch
@@ -10,15 +11,14 @@ from numpy.typing import NDArray
 
 from ...io import fields
 from ...notices import notice
-from ..classes import MAX_CODE
+from ..classes import MAX_CODE, Class
 from ..data import grid
 from ..data.clouds import RETURNS, Cloud, CloudReader, ReadOptions, Records, random_part
 from ..data.failures import caught
-from ..evaluation.labels import PartialLabel
 from ..model.network import ATTRIBUTES
 from ..model.spec import CURRENT, ModelSpec
 from ..tiling.colour_depth import share_colour_depth_in_training
-from .settings import Settings
+from .settings import Settings, partial_labels
 
 PART_POINTS = 2_000_000  # the most that training holds of one file at a time
 BLOCK_VOXELS = 256  # the side of the blocks that make up such a part
@@ -52,11 +52,11 @@ class DatasetStatistics:
         if not clouds:
             raise ValueError("there is nothing to train on")
         self._clouds, self._settings = clouds, settings
-        self.reading = reading or reading_of(settings, CURRENT)
+        self.reading = reading or reading_of(settings, CURRENT, settings.classes)
         self.skips_unclassified = skips_unclassified
         self.skipped: set[int] = set()
         errors: dict[int, Exception] = {}
-        self._whites: dict[int, int] = {}  # each cloud's `survey_white`
+        self._whites: dict[int, int] = {}  # the colour value that is white in each cloud
         opened = self._open_all(attributes or (), errors)
         share_colour_depth_in_training(opened)
         usable = (index for index in range(len(clouds)) if index not in errors)
@@ -75,7 +75,7 @@ class DatasetStatistics:
         self.hidden = 0  # points of the sampled files
         self.sizes: list[int] = []  # each sampled file's points
         self.labelled: list[int] = []  # the sampled clouds
-        self.unlabelled: list[int] = []  # others that were met on the way
+        self.unlabelled: list[int] = []  # clouds that were read, and had no labels
         self._sample(errors)
         unclassified = [at for at, error in errors.items() if isinstance(error, UnclassifiedError)]
         if unclassified and not self.labelled:  # Then 0 and 1 are the codes to be learnt.
@@ -118,9 +118,8 @@ class DatasetStatistics:
         """Only in the field `classification` do 0 and 1 have a known meaning."""
         field = self._settings.label_field or "classification"
         is_asprs = fields.plain(field) == "classification" and fields.find(reader.fields, field)
-        partial_labels = map(PartialLabel.parse, self._settings.any_of)
-        is_meant = any(each.code == 1 and each.covers(reader.name) for each in partial_labels)
-        if self.skips_unclassified and highest_code <= 1 and is_asprs and not is_meant:
+        meant = [each.code for each in partial_labels(self._settings) if each.covers(reader.name)]
+        if self.skips_unclassified and highest_code <= 1 and is_asprs and 1 not in meant:
             raise UnclassifiedError(
                 f"{reader.name} has no code above 1, so it looks unlabelled; "
                 "to learn from it, give its code 1 a class with `any_of=`"
@@ -128,16 +127,14 @@ class DatasetStatistics:
 
     @property
     def attributes(self) -> list[str]:
-        """The usual inputs that every file has, and that are not the same for all points."""
-        kept = [
-            name for name, varies in zip(self._candidates, self._varying, strict=True) if varies
-        ]
+        """The default input attributes that every file has, and that are not constant."""
+        kept = list(compress(self._candidates, self._varying))
         has_returns = RETURNS[1] in kept and RETURNS[0] in self._candidates
         return [name for name in kept if name not in RETURNS] + list(RETURNS) * has_returns
 
     @property
     def ranges(self) -> dict[str, tuple[float, float]]:
-        """The low and high values of each attribute, but for returns and a true brightness."""
+        """The range of each attribute, except return numbers and a non-negative intensity."""
         lows, highs = np.min(self._extremes, 0)[0].tolist(), np.max(self._extremes, 0)[1].tolist()
         return {
             name: (low, high)
@@ -155,20 +152,20 @@ class DatasetStatistics:
 
     @property
     def density(self) -> list[float]:
-        """The least and the most points to a unit of area, among the files."""
+        """The lowest and the highest point density among the files."""
         return [float(f"{pick(self._densities):.3g}") for pick in (min, max)]
 
     def _open_all(
         self, attributes: Sequence[str], errors: dict[int, Exception]
     ) -> list[CloudReader]:
-        """Those that can be opened. The errors of the others are added to `errors`."""
+        """Opens every cloud that it can, and adds the errors of the others to `errors`."""
         opened = []
         for index in range(len(self._clouds)):
             with caught(partial(errors.__setitem__, index)):
                 opened.append(self.reader(index, attributes))
         if not opened:
             self._skip_or_raise(errors)
-        for partial_label in map(PartialLabel.parse, self._settings.any_of):
+        for partial_label in partial_labels(self._settings):
             if not any(partial_label.covers(each.name) for each in opened):
                 raise ValueError(
                     f"any_of is for {partial_label.pattern}, and no training file is so named; "
@@ -194,7 +191,7 @@ class DatasetStatistics:
             raise last
 
     def _count(self, reader: CloudReader) -> bool:
-        """False, and nothing is counted, if no point has a code that could be learnt."""
+        """Adds a cloud to the statistics, or returns False if it has no code to learn from."""
         first, found = None, Counter[int]()
         varying = np.zeros_like(self._varying)
         for records in reader.chunks():
@@ -213,7 +210,7 @@ class DatasetStatistics:
         self._extremes.append(_extremes(reader.sample["values"]))
         if len(self._voxel_sizes) < _SIZED_FILES:
             size = self._given_size or _suitable_size(_distinct(first))
-            if len(first) < found.total():  # A file's first points may be a thin cover of it all.
+            if len(first) < found.total():  # The first chunk may be sparser than the whole file.
                 first = random_part(reader, max(len(first), _SIZED_POINTS), size * 64, [0])
                 size = self._given_size or _suitable_size(_distinct(first))
             self._voxel_sizes.append((size, len(first)))
@@ -222,16 +219,15 @@ class DatasetStatistics:
         return True
 
 
-def reading_of(settings: Settings, spec: ModelSpec) -> ReadOptions:
-    given = settings.units, settings.columns, settings.exclude, settings.crs
-    return spec.reading(settings.classes, *given)
+def reading_of(settings: Settings, spec: ModelSpec, classes: Sequence[Class] | None) -> ReadOptions:
+    return spec.reading(classes, settings.units, settings.columns, settings.exclude, settings.crs)
 
 
 def learnable(codes: Iterable[int], settings: Settings, is_las: bool) -> list[int]:
-    """Those that are, or would become, a class's. In a LAS file, 0 means never classified."""
+    """The codes that have a class, or would get one. A LAS file's 0 means never classified."""
     if settings.classes:
         taken = {code for known in settings.classes for code in known.codes}
-        taken |= {each.code for each in map(PartialLabel.parse, settings.any_of) if each.names}
+        taken |= {each.code for each in partial_labels(settings) if each.names}
         return [code for code in codes if code in taken]
     return [code for code in codes if is_las <= code <= MAX_CODE and code not in settings.ignore]
 
@@ -249,7 +245,7 @@ def _common_length(opened: Sequence[CloudReader]) -> float:
 
 
 def _extremes(values: NDArray[np.float32]) -> NDArray[np.float64]:
-    """[2, attributes]: the values that all but a few lie between."""
+    """[2, attributes]: the 0.5th and the 99.5th percentile of each attribute."""
     result = np.zeros((2, values.shape[1]))
     for at, column in enumerate(values[:: len(values) // 2**16 + 1].T):
         if len(finite := column[np.isfinite(column)]):
@@ -259,7 +255,7 @@ def _extremes(values: NDArray[np.float32]) -> NDArray[np.float64]:
 
 
 def _distinct(records: Records) -> torch.Tensor:
-    """The first points, about their middle, without those that repeat another."""
+    """The first points, centred on their median and without duplicates."""
     points = records["points"][: 4 * _SIZED_POINTS]
     points = points - np.median(points, 0)
     _, rows = np.unique(points @ np.sqrt([1, 2, 3]), return_index=True)
