@@ -54,6 +54,12 @@ def test_one_spike_and_one_pit_survive_the_sampling(monkeypatch, units, scale):
     assert ground.surface.heights.min() < -200 * up
 
 
+def test_a_shallow_pit_is_found_in_a_wide_tile():
+    points = hillside(40_000) * [4, 4, 0]
+    points[1, 2] = -2
+    assert np.array_equal(surfaces(points)[1].spikes, points[[1]])
+
+
 def test_a_thin_survey_has_its_true_slope_and_no_holes_but_its_lake():
     points = hillside(3000)
     top, (ground, spikes) = surfaces(points[np.hypot(*(points[:, :2] - 50).T) > 25])

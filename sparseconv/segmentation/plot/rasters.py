@@ -86,7 +86,8 @@ def ground_surface(
 
     if not sample.codes.intersection(codes):
         return None
-    vertices = _thinned(Grid.over(sample.bounds, 2 * _pixel(sample)), pieces, sample.metre)
+    coarse = Grid.over(sample.bounds, 2 * _pixel(sample))
+    vertices = _thinned(coarse, pieces, sample.metre)
     if len(vertices) == 0:
         return None
     grid = Grid.over(sample.bounds, _pixel(sample))
@@ -100,7 +101,8 @@ def ground_surface(
         raster = tin(*centres)
     cells = centres * grid.cell / top.grid.cell - 0.5
     is_covered = ndimage.map_coordinates(top.is_covered, cells, order=0, mode="nearest")
-    return Ground(Surface(grid, raster, is_covered), _spikes(vertices, tin.tri, sample.metre))
+    spikes = _spikes(vertices, tin.tri, coarse.cell, sample.metre)
+    return Ground(Surface(grid, raster, is_covered), spikes)
 
 
 def _pixel(sample: PlotSample) -> float:
@@ -147,13 +149,15 @@ def _thinned(grid: Grid, pieces: Callable[[], Iterator[Floats]], metre: float) -
     return np.where(stands_out[:, None], high, low)
 
 
-def _spikes(vertices: Floats, triangulation: Any, metre: float) -> Floats:
+def _spikes(vertices: Floats, triangulation: Any, cell: float, metre: float) -> Floats:
     starts, ends = triangulation.vertex_neighbor_vertices
     starts = np.arange(len(starts) - 1).repeat(np.diff(starts))
     is_real = np.maximum(starts, ends) < len(vertices)  # The distant corners come last.
     starts, ends = starts[is_real], ends[is_real]
     dx, dy, rise = (vertices[starts] - vertices[ends]).T
-    is_steep = abs(rise) > _SPIKE_HEIGHT * metre + _SPIKE_SLOPE * np.hypot(dx, dy)
+    # Thinning alone puts neighbours up to about two cells apart, so only the rest is a real gap.
+    gaps = (np.hypot(dx, dy) - 2 * cell).clip(0)
+    is_steep = abs(rise) > _SPIKE_HEIGHT * metre + _SPIKE_SLOPE * gaps
     edges = np.bincount(starts, minlength=len(vertices))
     steep_edges = np.bincount(starts, is_steep * np.sign(rise), len(vertices))
     return vertices[(abs(steep_edges) == edges) & (edges > 2)]
