@@ -154,7 +154,7 @@ setup(
     ext_modules=[
         Extension(
             "sparseconv.backends._native",
-            sources=sorted(path.as_posix() for path in SOURCES.glob("cpu/*.cpp")),
+            sources=sorted(path.as_posix() for path in SOURCES.glob("*/*.cpp")),
             depends=sorted(path.as_posix() for path in SOURCES.rglob("*.h")),
             include_dirs=[nanobind.include_dir(), str(NANOBIND / "ext" / "robin_map" / "include")],
             define_macros=[

@@ -9,6 +9,7 @@ namespace sparseconv {
 void bind_sites(nb::module_& module);
 void bind_products(nb::module_& module);
 void bind_groups(nb::module_& module);
+void bind_survey(nb::module_& module);
 
 namespace {
 
@@ -176,6 +177,7 @@ NB_MODULE(_native, module) {
   sparseconv::bind_sites(module);
   sparseconv::bind_products(module);
   sparseconv::bind_groups(module);
+  sparseconv::bind_survey(module);
   sparseconv::bind_norm(module);
   sparseconv::bind_reductions(module);
 }

@@ -106,10 +106,11 @@ class Batch:
                 self._failures += 1
         return results
 
-    def pending(self) -> Iterator[Path]:
-        """This process's sources that are not done. It says which it skips."""
+    def pending(self, unfinished: Iterable[Path] = ()) -> Iterator[Path]:
+        """This process's sources that are not done, or are `unfinished`. It says which it skips."""
+        unfinished = set(unfinished)
         for source in self.share:
-            if self.is_done(source):
+            if self.is_done(source) and source not in unfinished:
                 target = self.targets[source]
                 advice = "" if self.is_protected(target) else ", and --overwrite was not given"
                 console.say(f"Skipping {source}: {target} already exists{advice}")
@@ -160,6 +161,12 @@ class Batch:
         """The input folder that it is under, if any."""
         parent = real(file.parent)
         return next((each for each in self._folders if parent.is_relative_to(real(each))), None)
+
+
+def check_distinct(outputs: Iterable[Path]) -> None:
+    for name, count in Counter(map(_folded, outputs)).items():
+        if count > 1:
+            raise ValueError(f"{count} inputs would be written as {name}; give them separately")
 
 
 def _have_the_same_points(source: Path, target: Path, columns: Sequence[str] | None) -> bool:

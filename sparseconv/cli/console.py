@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 from rich.console import Console
 from rich.progress import Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
 
 from ..io.files import is_disk_full
 from ..io.search import find_clouds
@@ -98,8 +99,10 @@ def naming_flags() -> Iterator[None]:
 
 
 def show(scores: Scores) -> None:
-    _show_table(scores)
+    show_table(scores.table())
     say(scores.summary())
+    if scores.dtm:
+        say(scores.dtm.summary())
 
 
 def show_files(scores: Scores) -> None:
@@ -108,13 +111,14 @@ def show_files(scores: Scores) -> None:
         if not file.points.any():
             say(f"{name}: no point has a code of these classes")
             continue
-        say(f"{name}: mean IoU {file.mean_iou:.3f}, accuracy {file.accuracy:.3f}")
-        _show_table(file)
+        dtm = f", DTM RMSE {file.dtm.rmse:.3f} m" if file.dtm.cells else ""
+        say(f"{name}: mean IoU {file.mean_iou:.3f}, accuracy {file.accuracy:.3f}{dtm}")
+        show_table(file.table())
 
 
-def _show_table(scores: Scores) -> None:
+def show_table(table: Table) -> None:
     with _to_stdout():
-        Console().print(scores.table())
+        Console().print(table)
 
 
 def progress_bar() -> Progress:

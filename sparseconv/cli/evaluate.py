@@ -21,7 +21,7 @@ from .console import say
 
 # The options that only one of the two uses has, each with its value when it is not given.
 _FOR_MODELS: dict[str, Any] = {
-    **{name: FIELDS[name].default for name in ("votes", "precision", "units", "one_survey")},
+    **{name: FIELDS[name].default for name in ("votes", "precision", "raw_ground", "one_survey")},
     "device": None,
     "neighbours": True,
     "any_of": [],

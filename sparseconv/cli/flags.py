@@ -83,6 +83,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "precision": {"choices": PRECISIONS},
     "units": {"type": _checked_by(parse_units), "metavar": "NAME"},
     "crs": {"type": _checked_by(parse_crs), "metavar": "NAME"},
+    "dtm": {"type": Path, "metavar": "FOLDER"},
+    "dtm_cell": {"type": positive, "metavar": "X"},
     "vegetation_heights": {"type": _heights, "metavar": "X,X"},
 }
 _SETTINGS: dict[str, dict[str, Any]] = {

@@ -3,7 +3,6 @@
 import argparse
 import itertools
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
@@ -11,25 +10,22 @@ from pathlib import Path
 from typing import Any
 
 from ..io import fields
+from ..io.files import exists
 from ..io.source import output_path
 from ..notices import notice_once_each
 from ..segmentation.classes import HIGH_NOISE, LOW_NOISE
 from ..segmentation.data.clouds import CloudReader
-from ..segmentation.model.network import Segmenter, tiling_of
+from ..segmentation.model.network import Segmenter
 from ..segmentation.model.store import load
 from ..segmentation.prediction.code_mapping import CodeMapping
-from ..segmentation.prediction.files import (
-    CONFIDENCE,
-    Job,
-    notice_unknown_codes,
-    open_for,
-    predictor_for,
-)
+from ..segmentation.prediction.inference import Predictor
+from ..segmentation.prediction.job import CONFIDENCE, Job, open_for, raster_path
 from ..segmentation.prediction.options import FIELDS, PredictOptions
+from ..segmentation.prediction.summary import Summary
 from ..segmentation.tiling.catalog import notice_no_buffer
 from ..segmentation.tiling.neighbours import Neighbours
 from . import console, flags
-from .batch import FILE_ERRORS, Batch, ending_together
+from .batch import FILE_ERRORS, Batch, check_distinct, ending_together
 from .console import say
 
 
@@ -60,20 +56,35 @@ def predict(
         len(inputs) > 1 or inputs[0].is_dir() or batch.is_one_file or out.is_dir()
     ):
         raise ValueError(f"--out {out} must be a point-cloud file, as out.laz is, or a folder")
+    rasters = _rasters(batch, options)
     for source in batch.targets:
         batch.check_unique(source)
 
     def prepare(source: Path, target: Path) -> Job:
-        job = Job(segmenter, source, target, mapping)
-        batch.check_replaceable(target, source)
+        job = Job(segmenter, source, target, mapping, rasters.get(source))
+        for output in filter(
+            None, (None if batch.is_done(source) else target, rasters.get(source))
+        ):
+            batch.check_replaceable(output, source)
         _announce_fields(job, options)
         return job
 
     # Every file is checked before the first is labelled.
-    if jobs := batch.run(prepare, batch.pending()):
+    lacking = [source for source, raster in rasters.items() if not exists(raster)]
+    if jobs := batch.run(prepare, batch.pending(lacking)):
         notice_once_each(remark for job in jobs.values() for remark in job.reader.remarks())
         _label(segmenter, mapping, batch, jobs, neighbours)
     return batch.finish("labelled")
+
+
+def _rasters(batch: Batch, options: PredictOptions) -> dict[Path, Path]:
+    """Where each source's DTM goes, if any are wanted."""
+    names = {source: target.relative_to(batch.folder) for source, target in batch.targets.items()}
+    rasters = {source: path for source in names if (path := raster_path(options, names[source]))}
+    check_distinct(rasters.values())
+    if options.dtm:
+        console.check_writable(Path(options.dtm))
+    return rasters
 
 
 def _label(
@@ -86,27 +97,43 @@ def _label(
     sources, positions = [*clouds], {source: at for at, source in enumerate(clouds)}
     waiting = [positions[source] for source in jobs if neighbours]
     batch.folder.mkdir(parents=True, exist_ok=True)
-    predictor, numbers = predictor_for(model, mapping, batch.folder), itertools.count(1)
+    predictor, numbers = Predictor(model, options, batch.folder), itertools.count(1)
 
-    def label(source: Path, target: Path) -> Counter[int]:
+    def label(source: Path, target: Path) -> Summary:
         job, title = jobs[source], f"{next(numbers)}/{len(jobs)} {source.name}"
-        around = [sources[at] for at in survey.around(positions[source])] if neighbours else []
-        _check_up_to_date(batch, source, [each for each in around if each not in jobs])
-        buffer = survey.buffer_of(positions[source]) if neighbours else ()
+        copies = not batch.is_done(source)  # Otherwise only its DTM is missing.
+        if neighbours and copies:
+            around = [sources[at] for at in survey.around(positions[source])]
+            _check_up_to_date(batch, source, [each for each in around if each not in labelled])
+        buffer = survey.buffer_of(positions[source], job.reach) if neighbours else None
         with console.reporting(title) as report:
-            count = job.run(predictor, buffer, report)
-        say(f"Wrote {count:,} labelled points to {target}")
+            summary = job.run(predictor, buffer, report, copies)
+        if copies:
+            say(f"Wrote {job.reader.rows:,} labelled points to {target}")
+        if job.raster and exists(job.raster):
+            say(f"Wrote its DTM to {job.raster}")
         if options.mark_noise:
-            low, high = job.marked[LOW_NOISE], job.marked[HIGH_NOISE]
+            low, high = (summary.written()[code] for code in (LOW_NOISE, HIGH_NOISE))
             say(f"Found {low:,} points of low noise and {high:,} of high noise in it")
-        return job.unknown
+        return summary
 
+    labelled = {source for source in jobs if not batch.is_done(source)}
     survey = Neighbours(
-        tiling_of(model), [*clouds.values()], waiting, batch.folder, options.one_survey
+        predictor.tiling, [*clouds.values()], waiting, batch.folder, options.one_survey
     )
     with closing(survey):
-        unknown = batch.run(label, jobs)
-    notice_unknown_codes(sum(unknown.values(), Counter[int]()))
+        _conclude(model, batch.run(label, jobs))
+
+
+def _conclude(model: Segmenter, summaries: dict[Path, Summary]) -> None:
+    total = Summary(model.classes)
+    for summary in summaries.values():
+        total.include(summary)
+    if total.labelled or total.kept:
+        console.show_table(total.table())
+    total.notice_unknown_codes()
+    doubts = ((str(source), summary.doubt()) for source, summary in summaries.items())
+    notice_once_each((name, doubt) for name, doubt in doubts if doubt)
 
 
 def _check_up_to_date(batch: Batch, source: Path, neighbours: list[Path]) -> None:

@@ -10,6 +10,7 @@ UNLABELLED = -1
 MAX_CODE = 2**16 - 1
 MAX_CLASSES = 256
 NOISE = LOW_NOISE, HIGH_NOISE = 7, 18  # in a LAS file
+UNCLASSIFIED, GROUND, WATER, BRIDGE = 1, 2, 9, 17
 
 ASPRS_NAMES = {
     0: "never classified",
@@ -71,6 +72,11 @@ def classes_found(codes: Iterable[int], asprs: bool) -> list[Class]:
     """A class for each code. Only in a LAS file does a code have a known meaning."""
     names = ASPRS_NAMES if asprs else {}
     return [Class(names.get(code, f"code {code}"), (code,)) for code in sorted(codes)]
+
+
+def ground_class(classes: Sequence[Class]) -> int | None:
+    """The position of the class that is named ground, if there is one."""
+    return next((at for at, each in enumerate(classes) if each.name.casefold() == "ground"), None)
 
 
 def noise_codes(classes: Sequence[Class] | None) -> list[int]:

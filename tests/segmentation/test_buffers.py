@@ -291,8 +291,8 @@ def test_dark_tiles_have_the_colour_depth_of_their_survey_and_of_no_other():
     with closing(
         Neighbours(Tiling(voxel_size=0.5, buffer=12), clouds, range(len(clouds)))
     ) as survey:
-        buffers = [list(survey.buffer_of(at)) for at in range(len(clouds))]
+        buffers = [list(survey.buffer_of(at) or ()) for at in range(len(clouds))]
     for opened in clouds, in_training:
         found = [next(cloud.chunks())["values"][0, 0] for cloud in opened]
         assert found == pytest.approx([red / 65535 for red in reds] + [200 / 255] * 2)
-    assert buffers[0][0]["values"] == pytest.approx(200 / 65535)
+    assert np.concatenate([part for part, _ in buffers[0]])["values"] == pytest.approx(200 / 65535)

@@ -27,7 +27,7 @@ def tiles_of(points, voxel_size, buffer, thins):
             store.add(part)
         found = []
         for tile in store:
-            pairs = [(own, tile.records[tile.wanted[index]]) for own, index in tile.members]
+            pairs = [(own, tile.records[index]) for own, index in tile.members]
             found.append((tile.records, *map(np.concatenate, zip(*pairs, strict=True))))
     assert sorted(np.concatenate([own["row"] for _, own, _ in found])) == list(range(len(points)))
     return found

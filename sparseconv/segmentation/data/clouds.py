@@ -91,6 +91,7 @@ class CloudReader:
         self._crs = whole.crs if given is None else units.parse_crs(given)
         self._recorded = units.frame_of(self._crs, self._reading.units)
         self.stated, self.frame = self._frames()
+        self.crs = self._crs if self.stated is self._recorded else None  # unless contradicted
         self._is_stated = bool(self.stated.crs or self._reading.units)
 
         labelled = labelled or bool(self._reading.exclude)

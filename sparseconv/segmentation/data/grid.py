@@ -19,9 +19,9 @@ MAX_EXTENT = checks.MAX_COORDINATE / 4  # of the points that a network takes at 
 _SPAN = checks.MAX_COORDINATE - 2**16
 
 
-def cells_of(places: Tensor) -> tuple[int, Tensor]:
-    """The number of unit cells that hold points, and each point's cell in the order first met."""
-    cells, index = _voxelized(places)
+def cells_of(places: Tensor, side: float = 1) -> tuple[int, Tensor]:
+    """The number of cells that hold points, and each point's cell in the order first met."""
+    cells, index = _voxelized(places, side)
     return len(cells), index
 
 
@@ -41,9 +41,9 @@ def thinned(places: Tensor) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     return ops.argmax_rows(nearness, index, count)[:, 0].numpy(), index.numpy()
 
 
-def lowest(points: Tensor) -> tuple[NDArray[np.int64], Tensor]:
+def lowest(points: Tensor, side: float = RASTER_CELL) -> tuple[NDArray[np.int64], Tensor]:
     """The minimum-z raster: the row of each cell's lowest point, and each point's cell."""
-    count, index = cells_of(points[:, :2] / RASTER_CELL)
+    count, index = cells_of(points[:, :2], side)
     return ops.argmax_rows(-points[:, 2:], index, count)[:, 0].numpy(), index
 
 
@@ -53,9 +53,10 @@ def density(counts: NDArray[Any], side: float) -> float:
     return float(counts[counts.cumsum().searchsorted(counts.sum() / 2)] / side**2)
 
 
-def _voxelized(places: Tensor) -> tuple[Tensor, Tensor]:
+def _voxelized(places: Tensor, side: float = 1) -> tuple[Tensor, Tensor]:
     """The grid repeats after a billion cells, so that no coordinate is too large for it."""
-    if len(places) and max(map(abs, places.aminmax())) >= _SPAN:
-        places = places.remainder(_SPAN)
-    cells, index = voxelize(places, places.new_empty(len(places), 1), 1, reduce="first")
+    places = places.contiguous()
+    if len(places) and max(map(abs, places.aminmax())) >= _SPAN * side:
+        places = places.remainder(_SPAN * side)
+    cells, index = voxelize(places, places.new_empty(len(places), 1), side, reduce="first")
     return cells.coords, index

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,9 +13,10 @@ from ...io.formats import format_of, is_cloud, is_label_file
 from ...io.source import open_cloud, open_labels
 from ...notices import notice, notice_once_each
 from ..classes import MAX_CLASSES, MAX_CODE, Class, classes_found, noise_codes, to_labels
-from ..data.clouds import CloudReader, ReadOptions, Records, joined, take
+from ..data.clouds import CloudReader, ReadOptions, Records, among, joined, take
 from ..data.failures import OnError, successes
-from .metrics import Scores
+from .dtm_error import GroundPair, terrain_codes
+from .metrics import DtmError, Scores
 
 _TOLERANCE = 0.011  # Another tool may round a point to the centimetre.
 _DEGREE = 1e5  # metres, roughly
@@ -157,30 +159,46 @@ def compare(
     """Without `classes`, each code that is found is one, but for a LAS file's 0."""
     opened = [each for pair in pairs for each in (pair.labelled, pair.reference)]
     notice_once_each(remark for each in opened for remark in each.guesses())
-    counts = dict(
-        successes(lambda pair: (pair.labelled.name, pair.gathered(_counted)), pairs, on_error)
+    found = dict(
+        successes(lambda pair: (pair.labelled.name, _measured(pair, classes)), pairs, on_error)
     )
+    counts = {name: each for name, (each, _) in found.items()}
     classes = classes or _classes_among(counts, all(pair.reference.is_las for pair in pairs))
     scores = Scores(classes)
-    for name, found in counts.items():
+    for name, (pairs_of_codes, dtm) in found.items():
         own = Scores(classes)
-        truth, predicted = to_labels(classes, np.array(list(found), np.int64).reshape(-1, 2)).T
-        own.add(truth, predicted, np.array(list(found.values()), np.int64))
+        own.dtm = dtm
+        truth, predicted = to_labels(
+            classes, np.array([*pairs_of_codes], np.int64).reshape(-1, 2)
+        ).T
+        own.add(truth, predicted, np.array([*pairs_of_codes.values()], np.int64))
         scores.include(name, own)
     if not scores.points.any():
         raise ValueError("no point of the reference files has a code of these classes")
     return scores
 
 
-def _counted(parts: Matches) -> Counter[tuple[int, int]]:
-    """The points of each true code and given code."""
-    found = Counter[tuple[int, int]]()
-    for truth, codes in parts:
-        both = np.stack([truth["code"], codes], 1).view(np.int64)
-        keys, counts = np.unique(both, return_counts=True)
-        pairs = ((true, given) for true, given in keys.view(np.int32).reshape(-1, 2).tolist())
-        found.update(dict(zip(pairs, counts.tolist(), strict=True)))
-    return found
+def _measured(
+    pair: Pair, classes: Sequence[Class] | None
+) -> tuple[Counter[tuple[int, int]], DtmError]:
+    """The points of each true code and given code, and the error of the DTM."""
+    terrain = terrain_codes(classes, pair.reference.is_las)
+
+    def gather(parts: Matches) -> tuple[Counter[tuple[int, int]], DtmError]:
+        found, frame = Counter[tuple[int, int]](), pair.reference.stated
+        with closing(GroundPair()) as grounds:
+            for truth, codes in parts:
+                both = np.stack([truth["code"], codes], 1).view(np.int64)
+                keys, counts = np.unique(both, return_counts=True)
+                pairs = ((a, b) for a, b in keys.view(np.int32).reshape(-1, 2).tolist())
+                found.update(dict(zip(pairs, counts.tolist(), strict=True)))
+                if terrain:
+                    frame = frame if frame.zone else frame.near(truth["points"])
+                    points = frame.to_metres(truth["points"])
+                    grounds.add(points, among(truth["code"], terrain), among(codes, terrain))
+            return found, grounds.error()
+
+    return pair.gathered(gather)
 
 
 def _classes_among(counts: Mapping[str, Counter[tuple[int, int]]], is_las: bool) -> list[Class]:

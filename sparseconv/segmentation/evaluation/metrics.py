@@ -1,5 +1,6 @@
 """Scores over labelled points."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,51 @@ from rich.text import Text
 from ..classes import UNLABELLED, Class
 
 
+class DtmError:
+    """The predicted ground's level minus the true ground's, in metres, over some raster cells."""
+
+    def __init__(self) -> None:
+        self.cells, self.gaps = 0, 0  # A gap is a cell with no predicted ground in reach.
+        self.lowest, self.highest = math.inf, -math.inf
+        self._sums = np.zeros(2)  # of the errors, and of their squares
+
+    def add(self, errors: NDArray[np.float64]) -> None:
+        known = errors[~np.isnan(errors)]
+        self.cells, self.gaps = self.cells + len(known), self.gaps + len(errors) - len(known)
+        self.lowest, self.highest = known.min(initial=self.lowest), known.max(initial=self.highest)
+        self._sums += known.sum(), np.square(known).sum()
+
+    def include(self, other: "DtmError") -> None:
+        self.cells, self.gaps = self.cells + other.cells, self.gaps + other.gaps
+        self.lowest, self.highest = min(self.lowest, other.lowest), max(self.highest, other.highest)
+        self._sums += other._sums
+
+    @property
+    def rmse(self) -> float:
+        return math.sqrt(self._sums[1] / self.cells) if self.cells else math.nan
+
+    @property
+    def bias(self) -> float:
+        return float(self._sums[0] / self.cells) if self.cells else math.nan
+
+    def summary(self) -> str:
+        errors = (
+            f"RMSE {self.rmse:.3f} m, bias {self.bias:+.3f} m, "
+            f"from {self.lowest:+.2f} to {self.highest:+.2f} m, over {self.cells:,} cells"
+        )
+        gaps = f"{self.gaps:,} cells have no predicted ground near"
+        return "1 m DTM: " + "; ".join([errors] * bool(self.cells) + [gaps] * bool(self.gaps))
+
+    def as_dict(self) -> dict[str, Any]:
+        errors = {
+            name: _plain(getattr(self, name)) for name in ("rmse", "bias", "lowest", "highest")
+        }
+        return errors | {"cells": self.cells, "gaps": self.gaps}
+
+    def __bool__(self) -> bool:
+        return bool(self.cells or self.gaps)
+
+
 class Scores:
     """A confusion matrix, truth by prediction. Points with no true class are left out."""
 
@@ -20,6 +66,7 @@ class Scores:
         self.missed = np.zeros(len(classes), np.int64)  # of each true class, given no class
         # Points whose true class is only known to be in a set, by their predicted class.
         self._within, self._outside = np.zeros((2, len(classes)), np.int64)
+        self.dtm = DtmError()  # It is empty, and false, if there is no true ground.
         self.files: dict[str, Scores] = {}
 
     def add(
@@ -49,6 +96,7 @@ class Scores:
     def include(self, name: str, file: "Scores") -> None:
         """Adds a file's points, and keeps its own scores in `files`."""
         self.files[name] = file
+        self.dtm.include(file.dtm)
         self.missed += file.missed
         self.confusion += file.confusion
         self._within += file._within
@@ -109,6 +157,7 @@ class Scores:
             },
             "confusion": self.confusion.tolist(),
             "missed": self.missed.tolist(),
+            "dtm": self.dtm.as_dict() if self.dtm else None,
         } | (
             {"files": {name: file.as_dict() for name, file in self.files.items()}}
             if self.files
@@ -149,4 +198,4 @@ class Scores:
 
 
 def _plain(share: float) -> float | None:
-    return None if np.isnan(share) else float(share)
+    return float(share) if np.isfinite(share) else None

@@ -5,12 +5,14 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 
 from ...notices import notice_once_each
-from ..data.clouds import Cloud, CloudReader, ReadOptions
+from ..classes import written_codes
+from ..data.clouds import Cloud, CloudReader, ReadOptions, among
 from ..data.failures import OnError, successes
 from ..model.network import Segmenter, tiling_of
 from ..prediction.inference import Predictor, Report, no_report
 from ..prediction.options import FOR_SCORING, PredictOptions, with_keywords
 from ..tiling.neighbours import Neighbours
+from .dtm_error import GroundPair, terrain_codes
 from .labels import Labels
 from .metrics import Scores
 
@@ -64,8 +66,16 @@ def scored(
 
     def include(at: int) -> None:
         cloud, own = opened[at], Scores(model.classes)
-        for part in predictor.label(cloud, survey.buffer_of(at) if neighbours else (), report):
-            labels.score(own, cloud.name, part.records["code"], part.labels)
+        buffer = survey.buffer_of(at) if neighbours else None
+        terrain = terrain_codes(model.classes, cloud.is_las) if model.spec.is_metric else []
+        with closing(GroundPair()) as grounds:
+            for part in predictor.label(cloud, buffer or (), report):
+                codes = part.records["code"]
+                labels.score(own, cloud.name, codes, part.labels)
+                if terrain:
+                    is_ground = among(written_codes(model.classes)[part.labels], terrain)
+                    grounds.add(part.records["points"], among(codes, terrain), is_ground)
+            own.dtm = grounds.error()
         scores.include(cloud.name if cloud.source else f"cloud {at + 1}", own)
 
     survey = Neighbours(tiling_of(model), opened, range(len(opened)), None, options.one_survey)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ... import checks, nn, ops
-from ...backends import placement
+from ...backends import native, placement
 from ...functional import voxelize
 from ...io.fields import plain
 from ...models import UNet
@@ -18,13 +18,13 @@ from ..classes import Class, check_classes
 from ..data.clouds import RETURNS, CloudReader, Records
 from ..data.grid import MAX_EXTENT
 from ..tiling.engine import Tiling
-from . import terrain
-from .features import BLOCK, HEIGHTS, Surroundings, large_empty
+from .features import TERRAIN_FEATURES, TERRAIN_REACH, relative_brightness, write_geometry
 from .spec import CURRENT, spec_of
 
 CHANNELS = (24, 32, 48, 64)
 ATTRIBUTES = ("intensity", *RETURNS)
 _MAX_LEVELS, _HIDDEN = 16, 32
+_BLOCK = 2**14  # The head takes this many points at a time, so that its rows stay in cache.
 
 
 class Segmenter(torch.nn.Module):
@@ -67,8 +67,8 @@ class Segmenter(torch.nn.Module):
         self._has_returns = RETURNS[0] in self.attributes
         self.scaled = len(self.attributes) - 2 * self._has_returns  # The first features are these.
 
-        inputs = self.scaled + 3 * self._has_returns + terrain.FEATURES * spec.far_context
-        inputs += HEIGHTS + spec.scales.surfaces + 1  # The last is the height within the voxel.
+        inputs = self.scaled + 3 * self._has_returns + TERRAIN_FEATURES * spec.far_context
+        inputs += spec.scales.features + 1  # The last is the height within the voxel.
         self.unet = UNet(
             inputs, _HIDDEN, stem_channels=channels[0], down_channels=self.channels[1:]
         )
@@ -104,26 +104,20 @@ class Segmenter(torch.nn.Module):
         """
         in_voxels = tiling_of(self).in_voxels
         points = in_voxels(columns, records)
-        if (extent := float(np.ptp(points.numpy().T.copy(), axis=1).max())) >= MAX_EXTENT:
-            raise ValueError(
-                f"{columns.name} is {extent:.3g} voxels of {self.voxel_size:g} "
-                "across, and the limit is 2^28; remove outliers, or use larger voxels"
-            )
-        values, near = torch.from_numpy(records["values"]), Surroundings(points, self.spec.scales)
-        parts = [self._scaled(at, values[:, at], columns, near) for at in range(self.scaled)]
-        if self._has_returns:
-            number, total = values[:, -2:].T
-            parts += [flag.float() for flag in (total > 1, number < total, number > 1)]
+        if float(points.max() - points.min()) >= MAX_EXTENT:  # This bounds every axis, quickly.
+            self._check_extent(columns, points)
+        result = native.empty(points, len(points), self.detail.in_features - 1, dtype=torch.float32)
+        minimum_z = None
         if self.spec.far_context:
-            parts += terrain.terrain_features(
-                points, None if floor is None else in_voxels(columns, floor)
-            )
-        columns_first = torch.stack(parts) if parts else values.T
-        del parts  # A tile's memory is at its peak here.
-        result = large_empty(len(points), self.detail.in_features - 1, np.float32)
-        blocks = (result.split(BLOCK), columns_first.T.split(BLOCK), self._geometry(near))
-        for rows, given, geometry in zip(*blocks, strict=True):
-            torch.cat([given, geometry], 1, out=rows)
+            minimum_z = in_voxels(columns, records[:0] if floor is None else floor)
+        write_geometry(result, points, self.spec.scales, minimum_z, self.spec.centred_inputs)
+        values = torch.from_numpy(records["values"])
+        parts = [self._scaled(at, values[:, at], columns, points) for at in range(self.scaled)]
+        if self._has_returns:
+            number, total = values[:, -2:].T.contiguous()
+            parts += [total > 1, number < total, number > 1]
+        if parts:
+            result[:, : len(parts)] = torch.stack(parts, 1)
         return points, result
 
     def brighten(self, features: Tensor, gains: Tensor) -> None:
@@ -131,7 +125,7 @@ class Segmenter(torch.nn.Module):
         black = -2 if self.spec.centred_inputs else 0
         features[:, : self.scaled].sub_(black).mul_(gains).add_(black)
 
-    def _scaled(self, at: int, values: Tensor, reader: CloudReader, near: Surroundings) -> Tensor:
+    def _scaled(self, at: int, values: Tensor, reader: CloudReader, points: Tensor) -> Tensor:
         """One attribute as a feature. If centred, it is -2 at its low values and 1 at high ones."""
         name, sample = self.attributes[at], reader.sample["values"][:, at]
         if not self.spec.centred_inputs:
@@ -142,24 +136,21 @@ class Segmenter(torch.nn.Module):
             low, high = self.ranges[name]
             ratio = (values - low) / (high - low or 1)
         else:
-            ratio = near.relative(values).mul_(2 / 3)
+            ratio = relative_brightness(points, values).mul_(2 / 3)
         return ratio.nan_to_num_(0.5).clamp_(-0.5, 2).mul_(3).sub_(2)
 
-    def _geometry(self, near: Surroundings) -> Iterator[Tensor]:
-        """Blocks of the heights, on a logarithmic scale, and of the surface features."""
-        if self.spec.centred_inputs:
-            heights = (h.clamp_(min=0).mul_(4).log1p_().div_(2).sub_(0.7) for h in near.heights())
-        else:
-            heights = ((2 * h).log1p() / 2 for h in near.heights())
-        if not self.spec.scales.surfaces:
-            return heights
-        return (torch.cat(pair, 1) for pair in zip(heights, near.surfaces(), strict=True))
+    def _check_extent(self, reader: CloudReader, points: Tensor) -> None:
+        if (extent := float(np.ptp(points.numpy(), axis=0).max())) >= MAX_EXTENT:
+            raise ValueError(
+                f"{reader.name} is {extent:.3g} voxels of {self.voxel_size:g} "
+                "across, and the limit is 2^28; remove outliers, or use larger voxels"
+            )
 
 
 def tiling_of(model: Segmenter) -> Tiling:
     """A tile's buffer is three of the U-Net's coarsest voxels wide."""
     buffer = 3 * max(8, 2 ** (len(model.channels) - 1)) * model.voxel_size
-    far_buffer = terrain.REACH * model.voxel_size * model.spec.far_context
+    far_buffer = TERRAIN_REACH * model.voxel_size * model.spec.far_context
     return Tiling(model.voxel_size, buffer, far_buffer, model.spec.is_metric)
 
 
@@ -201,10 +192,12 @@ def _voxelized(
     return heights, voxels.with_features(means), index
 
 
-def scores_at(model: Segmenter, points: Tensor, features: Tensor, rows: Tensor) -> Iterator[Tensor]:
-    """Blocks of `model(points, features)[rows]`."""
+def scores_in_blocks(model: Segmenter, points: Tensor, features: Tensor) -> Iterator[Tensor]:
+    """The rows of `model(points, features)`, a few at a time."""
     heights, voxels, index = _voxelized(points, features, None)
     context = voxels.features, model.unet(voxels).features
-    for block in rows.split(BLOCK if placement.on_host(rows) else 64 * BLOCK):
-        inputs = ops.join(features.index_select(0, block), heights.index_select(0, block))
-        yield model._score(inputs, *context, index.index_select(0, block))
+    size = _BLOCK if placement.on_host(points) else 64 * _BLOCK
+    for *inputs, rows in zip(
+        *(each.split(size) for each in (features, heights, index)), strict=True
+    ):
+        yield model._score(ops.join(*inputs), *context, rows)

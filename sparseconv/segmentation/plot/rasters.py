@@ -5,15 +5,14 @@ Rows run from north to south, as an image's do.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
-from scipy.interpolate import LinearNDInterpolator
-from threadpoolctl import threadpool_limits
 
 from ..data.clouds import among
+from ..ground import surface
 from .sampling import PlotSample
 
 _PIXELS = 800  # along each side of a square plan
@@ -91,17 +90,14 @@ def ground_surface(
     if len(vertices) == 0:
         return None
     grid = Grid.over(sample.bounds, _pixel(sample))
-    # Four distant corners extend the surface past its hull, and let even one point be triangulated.
-    corners = 100 * max(grid.shape) * np.array([[-1, -1], [-1, 1], [1, -1], [1, 1]])
-    heights = np.r_[vertices[:, 2], np.full(4, np.median(vertices[:, 2]))]
-    tin = LinearNDInterpolator(np.r_[grid.position(vertices), corners], heights)
+    scale = surface.CELL / 2  # The vertices are two cells apart.
+    tin = surface.Surface(np.c_[grid.position(vertices) * scale, vertices[:, 2]])
     centres = np.indices(grid.shape) + 0.5
-    # SciPy calls LAPACK for each triangle, and on a busy machine its threads wait for one another.
-    with threadpool_limits(1, "blas"):
-        raster = tin(*centres)
+    levels = tin.at(centres.reshape(2, -1).T * scale).z.reshape(grid.shape)
+    raster = np.nan_to_num(levels, nan=np.median(vertices[:, 2]))
     cells = centres * grid.cell / top.grid.cell - 0.5
     is_covered = ndimage.map_coordinates(top.is_covered, cells, order=0, mode="nearest")
-    spikes = _spikes(vertices, tin.tri, coarse.cell, sample.metre)
+    spikes = _spikes(vertices, tin.triangles(), coarse.cell, sample.metre)
     return Ground(Surface(grid, raster, is_covered), spikes)
 
 
@@ -149,10 +145,9 @@ def _thinned(grid: Grid, pieces: Callable[[], Iterator[Floats]], metre: float) -
     return np.where(stands_out[:, None], high, low)
 
 
-def _spikes(vertices: Floats, triangulation: Any, cell: float, metre: float) -> Floats:
-    starts, ends = triangulation.vertex_neighbor_vertices
-    starts = np.arange(len(starts) - 1).repeat(np.diff(starts))
-    is_real = np.maximum(starts, ends) < len(vertices)  # The distant corners come last.
+def _spikes(vertices: Floats, triangles: NDArray[np.int32], cell: float, metre: float) -> Floats:
+    starts, ends = triangles.ravel(), np.roll(triangles, -1, 1).ravel()
+    is_real = np.maximum(starts, ends) < len(vertices)
     starts, ends = starts[is_real], ends[is_real]
     dx, dy, rise = (vertices[starts] - vertices[ends]).T
     # Thinning alone puts neighbours up to about two cells apart, so only the rest is a real gap.

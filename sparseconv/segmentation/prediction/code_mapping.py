@@ -8,15 +8,13 @@ from numpy.typing import NDArray
 
 from ...io.las.dimensions import OVERLAP
 from ...notices import notice
-from ..classes import Class, written_codes
+from ..classes import BRIDGE, GROUND, UNCLASSIFIED, Class, ground_class, written_codes
 from ..data.clouds import Records, among
 from ..model.network import Segmenter
 from .inference import Prediction
 from .options import PredictOptions
 from .output_fields import check_output_fields
 
-UNCLASSIFIED = (0, 1)
-GROUND = 2
 VEGETATION = (3, 4, 5)  # low, medium and high
 VEGETATION_HEIGHTS = (0.5, 2.0)  # in metres, where medium and high begin
 
@@ -28,7 +26,7 @@ class CodeMapping:
         self.options, classes = options, model.classes
         check_output_fields(model.attributes, options.label_field, options.probability_field)
         self.codes = written_codes(classes)
-        self._replaceable = [*UNCLASSIFIED, *(options.only or ()), *self.codes.tolist()]
+        self._replaceable = [0, UNCLASSIFIED, *(options.only or ()), *self.codes.tolist()]
         if options.las14 and OVERLAP in self.codes and not options.label_field:
             raise ValueError(f"the model writes the code {OVERLAP}, which LAS 1.4 reserves")
         self._replaceable += [OVERLAP] * options.las14  # The overlap flag takes its place.
@@ -36,14 +34,14 @@ class CodeMapping:
             if known.codes[0] in VEGETATION:
                 self._replaceable += {*known.codes} & {*VEGETATION}
         self._ground, self._vegetation = _ground_class(classes), _vegetation_class(classes)
-        self._splits = options.vegetation_heights
+        self._splits = None if options.vegetation_heights is None else [*options.vegetation_heights]
         if self._splits is not None and self._vegetation is None:
             raise ValueError("to be split by height, one class must have the codes 3, 4 and 5")
         can_split = None not in (self._ground, self._vegetation)
         if self._splits is None and can_split and model.spec.far_context:
-            self._splits = VEGETATION_HEIGHTS
-        self.needs_heights = options.height_above_ground or self._splits is not None
-        if not self.needs_heights:
+            self._splits = [*VEGETATION_HEIGHTS]
+        self.needs_ground = bool(options.height_above_ground or self._splits or options.dtm)
+        if not self.needs_ground:
             return
         if self._ground is None:
             names = ", ".join(known.name for known in classes)
@@ -62,29 +60,36 @@ class CodeMapping:
         return (codes >= 0) & ~among(codes, self._replaceable)
 
     def is_ground(self, records: Records, labels: NDArray[np.int64]) -> NDArray[np.bool_]:
-        """By a point's present code if the user keeps that, or else by its label."""
+        """By a point's present code if the user keeps that, or else by its label.
+
+        A point that keeps the code of a bridge is not ground, whatever its label.
+        """
         result, codes = labels == self._ground, records["code"]
+        if BRIDGE not in self._replaceable and not self.options.replace_unknown:
+            result &= codes != BRIDGE
         if self.options.keeps_some:
             return np.where(self.options.stay(codes), among(codes, self._ground_codes), result)
         return result
 
     def codes_of(self, part: Prediction) -> NDArray[Any]:
-        codes = np.where(part.noise, part.noise, self.codes[part.labels])
-        if self._splits is not None and part.heights is not None:
-            rows = np.flatnonzero(part.labels == self._vegetation)
-            # With no ground to measure from, the height is NaN, and that sorts as high.
-            codes[rows] = VEGETATION[0] + np.searchsorted(self._splits, part.heights[rows], "right")
-        return codes
+        """Vegetation that is split by height is high, until it has been measured."""
+        codes = np.where(self.is_split(np.arange(len(self.codes))), VEGETATION[-1], self.codes)
+        return np.where(part.noise, part.noise, codes.take(part.labels))
 
-    def heights_of(self, part: Prediction) -> NDArray[np.float64]:
-        assert part.heights is not None
-        return np.where(self.is_ground(part.records, part.labels), 0, part.heights)
+    def is_split(self, labels: NDArray[np.int64]) -> NDArray[np.bool_]:
+        return labels == self._vegetation if self._splits else np.zeros(len(labels), bool)
+
+    def split(self, codes: NDArray[Any], heights: NDArray[np.float64]) -> NDArray[Any]:
+        """What `codes_of` gave, once the heights are known."""
+        if not self._splits:
+            return codes
+        lower = (heights < self._splits[0]).astype(codes.dtype) + (heights < self._splits[1])
+        return codes - lower * (codes == VEGETATION[-1])
 
 
 def _ground_class(classes: Sequence[Class]) -> int | None:
-    named = (at for at, known in enumerate(classes) if known.name.casefold() == "ground")
     coded = (at for at, known in enumerate(classes) if known.codes[0] == GROUND)
-    return next(named, next(coded, None))
+    return next(coded, None) if (named := ground_class(classes)) is None else named
 
 
 def _vegetation_class(classes: Sequence[Class]) -> int | None:

@@ -14,11 +14,11 @@ from ... import checks
 from ...fusion.fusing import fuse
 from ...notices import notice
 from ..augment import rotation
-from ..classes import UNLABELLED
+from ..classes import LOW_NOISE, UNCLASSIFIED, UNLABELLED, ground_class
 from ..data.clouds import CloudReader, Records, Watcher, take
-from ..model.network import Segmenter, scores_at, tiling_of
-from ..tiling.tiles import Tile, Tiles
-from .ground import heights_over_ground
+from ..ground.cleanup import outliers
+from ..model.network import Segmenter, scores_in_blocks, tiling_of
+from ..tiling.tiles import Part, Tile, Tiles
 from .noise import noise_among
 from .options import MAX_VOTES, PredictOptions
 
@@ -26,7 +26,7 @@ _FAMILIAR = 6  # A density within this factor of the training files' needs no no
 _PERIOD = 2**16  # in voxels. A shift by this meets every level's grid in the same way.
 
 Report = Callable[[str, int, int | None], None]  # a stage, its points so far, and their total
-IsGround = Callable[[Records, NDArray[np.int64]], NDArray[np.bool_]]  # of records with these labels
+_Results = tuple[NDArray[np.int64], NDArray[np.float32], NDArray[np.uint8]]  # as in `Prediction`
 
 
 def no_report(stage: str, done: int, total: int | None) -> None:
@@ -40,7 +40,6 @@ class Prediction(NamedTuple):
     labels: NDArray[np.int64]
     probabilities: NDArray[np.float32]
     noise: NDArray[np.uint8]  # its code, or zero
-    heights: NDArray[np.float64] | None  # over the ground, in the records' unit
 
 
 class Predictor:
@@ -48,15 +47,10 @@ class Predictor:
 
     Args:
         folder: whose disk holds a cloud while it is labelled.
-        is_ground: if heights are wanted, says which points they are measured from.
     """
 
     def __init__(
-        self,
-        model: Segmenter,
-        options: PredictOptions,
-        folder: Path | None = None,
-        is_ground: IsGround | None = None,
+        self, model: Segmenter, options: PredictOptions, folder: Path | None = None
     ) -> None:
         self._votes = checks.integer("votes", options.votes, 1, MAX_VOTES)
         with warnings.catch_warnings(record=True) as skipped:
@@ -64,24 +58,25 @@ class Predictor:
             self._model = fuse(model, precision=options.precision)
         for warning in skipped:
             notice(str(warning.message))
-        self._tiling = tiling_of(model)
-        self._mark_noise, self._folder, self._is_ground = options.mark_noise, folder, is_ground
+        self.tiling, self._mark_noise, self._folder = tiling_of(model), options.mark_noise, folder
+        is_cleaned = model.spec.is_metric and not options.raw_ground
+        self._ground = ground_class(model.classes) if is_cleaned else None
 
     def label(
         self,
         reader: CloudReader,
-        buffer: Iterable[Records] = (),
+        buffer: Iterable[Part] = (),
         report: Report = no_report,
         watcher: Watcher | None = None,
     ) -> Iterator[Prediction]:
-        """Reads a cloud, and labels each of its records once, with `buffer` as more context."""
-        with self._tiling.tiles(reader, self._folder) as tiles:
+        """Reads a cloud, and labels each of its records once, and any that `buffer` asks for."""
+        with self.tiling.tiles(reader, self._folder) as tiles:
             done = 0
             for records in reader.chunks(watcher):
                 tiles.add(records)
                 report("reading", reader.rows, None)
-            for records in buffer if tiles.count else ():
-                tiles.add(records, own=False)
+            for part in buffer if tiles.count else ():
+                tiles.add(*part)
             if self._model.spec.is_metric and tiles.count:
                 _notice_domain_shift(self._model, reader, tiles.density())
             for labelled in self._labelled(reader, tiles):
@@ -90,74 +85,77 @@ class Predictor:
                 report("labelling", done, tiles.count)
         reader.drop_sample()
 
-    def label_part(self, reader: CloudReader, records: Records) -> Iterator[Prediction]:
+    def label_parts(self, reader: CloudReader, parts: Iterable[Part]) -> Iterator[Prediction]:
         """For records that were read before."""
-        with self._tiling.tiles(reader, self._folder) as tiles:
-            tiles.add(records)
+        with self.tiling.tiles(reader, self._folder) as tiles:
+            for part in parts:
+                tiles.add(*part)
             yield from self._labelled(reader, tiles)
 
     def _labelled(self, reader: CloudReader, tiles: Tiles) -> Iterator[Prediction]:
         for tile in tiles:
-            # The buffer's ground counts for heights, so then that is labelled too.
-            rows = np.arange(len(tile.records)) if self._is_ground else tile.wanted
-            labels, probabilities, noise = self._results(reader, tile, rows)
-            levels = self._ground_levels(reader, tile.records, labels)
-            for records, index in tile.members:
-                index = tile.wanted[index] if self._is_ground else index
-                heights = None if levels is None else records["points"][:, 2] - levels[index]
-                yield Prediction(
-                    records, labels[index], probabilities[index], noise[index], heights
-                )
+            labels, probabilities, noise = self._results(reader, tile)
+            for records, rows in tile.members:
+                yield Prediction(records, labels[rows], probabilities[rows], noise[rows])
 
-    def _ground_levels(
-        self, reader: CloudReader, records: Records, labels: NDArray[np.int64]
-    ) -> NDArray[np.float64] | None:
-        if self._is_ground is None:
-            return None
-        is_ground = torch.from_numpy(self._is_ground(records, labels))
-        heights = heights_over_ground(self._tiling.in_voxels(reader, records), is_ground)
-        return records["points"][:, 2] - heights * self._model.voxel_size
-
-    def _results(
-        self, reader: CloudReader, tile: Tile, rows: NDArray[np.int64]
-    ) -> tuple[NDArray[np.int64], NDArray[np.float32], NDArray[np.uint8]]:
-        """The label, the probability and the noise code of these rows of its records."""
-        records = tile.records
-        noise = np.zeros(len(rows), np.uint8)
-        if self._mark_noise:  # The model does not see what is marked.
-            marks = noise_among(self._tiling.in_voxels(reader, records))
-            noise, is_clean = marks[rows], marks == 0
-            records = take(records, np.flatnonzero(is_clean))
-            rows = (is_clean.cumsum() - 1)[rows[noise == 0]]
+    def _results(self, reader: CloudReader, tile: Tile) -> _Results:
+        """Of all its records. The model does not see those that are marked as noise."""
+        if not self._mark_noise:
+            return self._classified(reader, tile.records, tile.minimum_z)
+        noise = noise_among(self.tiling.in_voxels(reader, tile.records))
         labels, probabilities = np.full(len(noise), UNLABELLED), np.zeros(len(noise), np.float32)
-        if len(rows):
-            best = self._probabilities(reader, records, tile.minimum_z, rows).max(0)
-            labels[noise == 0] = best.indices.cpu().numpy()
-            probabilities[noise == 0] = best.values.cpu().numpy()
+        if len(rows := np.flatnonzero(noise == 0)):
+            found = self._classified(reader, take(tile.records, rows), tile.minimum_z)
+            labels[rows], probabilities[rows], noise[rows] = found
         return labels, probabilities, noise
 
     @torch.inference_mode()
+    def _classified(
+        self, reader: CloudReader, records: Records, minimum_z: Records | None
+    ) -> _Results:
+        points, features = self._model.describe(reader, records, minimum_z)
+        table = self._probabilities(reader, points, features).cpu()
+        del features
+        probabilities, labels = (each.numpy() for each in table.max(0))
+        results = labels, probabilities, np.zeros(len(labels), np.uint8)
+        if self._ground is not None:
+            self._clean_up(points.numpy(), table.numpy(), results)
+        return results
+
+    def _clean_up(
+        self, points: NDArray[np.float64], table: NDArray[np.float32], results: _Results
+    ) -> None:
+        """Gives the ground's outliers the next likeliest class. Low ones are false echoes."""
+        labels, probabilities, noise = results
+        ground = np.flatnonzero(labels == self._ground)
+        sides = outliers(points.take(ground, 0), self.tiling)
+        rows, low = ground[sides != 0], ground[sides < 0]
+        table[self._ground, rows] = -1
+        labels[rows] = table[:, rows].argmax(0)
+        for label, known in enumerate(self._model.classes):
+            if known.codes[0] == UNCLASSIFIED and label != self._ground:
+                labels[low] = label
+        probabilities[rows] = table[labels[rows], rows]
+        if self._mark_noise:
+            labels[low], probabilities[low], noise[low] = UNLABELLED, 0, LOW_NOISE
+
     def _probabilities(
-        self,
-        reader: CloudReader,
-        records: Records,
-        minimum_z: Records | None,
-        rows: NDArray[np.int64],
+        self, reader: CloudReader, points: torch.Tensor, features: torch.Tensor
     ) -> torch.Tensor:
-        """[classes, rows], averaged over rotations of the cloud as test-time augmentation."""
+        """[classes, points], averaged over rotations of the cloud as test-time augmentation."""
         model, votes = self._model, self._votes
         device = next(model.parameters()).device
-        points, features = (part.to(device) for part in model.describe(reader, records, minimum_z))
-        wanted, total = torch.from_numpy(rows).to(device), torch.zeros((), device=device)
+        points, features = points.to(device), features.to(device)
+        total = torch.zeros(len(model.classes), len(points), device=device)
         for vote in range(votes):
             turned = points
             if vote:  # Each rotation is also shifted in z against the voxel grid.
                 turned = points @ rotation(2 * math.pi * vote / votes).to(device)
                 turned += 16 * vote / (votes + 0.5)
             turned = turned - turned[0].div(_PERIOD).round() * _PERIOD  # so that sites fit int32
-            blocks = scores_at(model, turned, features, wanted)
-            total = total + torch.cat([_softmax(scores, reader) for scores in blocks], 1)
-        return total / votes
+            blocks = scores_in_blocks(model, turned, features)
+            total += torch.cat([_softmax(scores, reader) for scores in blocks], 1)
+        return total.div_(votes)
 
 
 def _softmax(scores: torch.Tensor, reader: CloudReader) -> torch.Tensor:

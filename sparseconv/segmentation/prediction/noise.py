@@ -8,21 +8,18 @@ from torch import Tensor
 
 from ..classes import HIGH_NOISE, LOW_NOISE
 from ..data import grid
-from ..model.features import Scales, Surroundings
+from ..model.features import isolation
 
-_CELL, _MIN_NEIGHBOURS = (
-    (8, 8, 3),
-    3,
-)  # A voxel is isolated if fewer lie in its cell and those around it.
+# A voxel is isolated if fewer than this many lie in its cell and those around it.
+_CELL, _MIN_NEIGHBOURS = (8, 8, 3), 3
 _CLEARANCE = 8  # voxels over the highest surface near. Less may be a treetop or a mast.
 _LEAST_DENSITY, _AREA = 0.25, 32  # points to a column of voxels, counted in squares of this side
 
 
 def noise_among(points: Tensor) -> NDArray[np.uint8]:
     """For points in voxels, the code of low noise, that of high noise, or zero."""
-    near = Surroundings(points / _coarsening(points), Scales(ignores_outliers=True))
-    is_isolated = near.per_point(near.neighbour_count(_CELL))[:, 0] < _MIN_NEIGHBOURS
-    over, under = near.beyond().T
+    neighbours, over, under = isolation(points / _coarsening(points), _CELL).T
+    is_isolated = neighbours < _MIN_NEIGHBOURS
     is_low, is_high = is_isolated & (under > 0), is_isolated & (over > _CLEARANCE)
     return (LOW_NOISE * is_low + HIGH_NOISE * is_high).byte().numpy()
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -28,6 +29,9 @@ class PredictOptions:
     votes: int = option(1, int, "rotations to average over: slower, and a little better")
     precision: str = option(
         "float32", str, "the network's arithmetic: bfloat16 or int8 may be faster, and less exact"
+    )
+    raw_ground: bool = option(
+        False, bool, "skip the clean-up of ground points that stand metres above or below the rest"
     )
     exclude: Sequence[int] = option(
         (), int, "codes of points to hide from the model, and to leave as they are", many=True
@@ -57,6 +61,12 @@ class PredictOptions:
     vegetation_heights: Sequence[float] | None = option(
         None, float, "the metres at which codes 4 and 5 begin (aerial's default: 0.5,2)", many=True
     )
+    dtm: str | os.PathLike[str] | None = option(  # noqa: RUF009
+        None, str, "write a GeoTIFF of each file's ground in this folder"
+    )
+    dtm_cell: float | None = option(
+        None, float, "the side of its cells, in the unit of x and y (default: about a metre)"
+    )
     las14: bool = option(
         False,
         bool,
@@ -66,6 +76,8 @@ class PredictOptions:
     def __post_init__(self) -> None:
         if both := {*self.keep, *self.exclude}.intersection(self.only or ()):
             raise ValueError(f"code {min(both)} is both to be relabelled and to be left alone")
+        if self.dtm_cell is not None and not (self.dtm and 0 < self.dtm_cell < math.inf):
+            raise ValueError("`dtm_cell=` must be a positive length, and goes with `dtm=`")
         given = self.vegetation_heights
         if given is not None and not (len(given) == 2 and 0 <= given[0] <= given[1] < math.inf):
             raise ValueError(
@@ -86,7 +98,7 @@ class PredictOptions:
 
 
 FIELDS = {each.name: each for each in dataclasses.fields(PredictOptions)}
-FOR_A_CLOUD = ("votes", "precision", "exclude", "units", "crs", "columns")
+FOR_A_CLOUD = ("votes", "precision", "raw_ground", "exclude", "units", "crs", "columns")
 FOR_SCORING = (*FOR_A_CLOUD, "label_field", "one_survey")
 
 

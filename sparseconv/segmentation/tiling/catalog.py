@@ -28,10 +28,10 @@ from ..data.grid import MAX_EXTENT
 from ..data.scratch import ScratchFile
 from ..data.units import Frame
 from . import footprints
+from .cells import Box
 from .footprints import Footprint
 from .relations import Relation, nearness_in_time, relation
 
-Box = NDArray[np.float64]  # [..., 2, 2]: the low and the high corner, in x and y
 Pair = tuple[int, int]
 
 _LOCAL = 10_000  # Within this many metres of zero, coordinates may be a scan's own.

@@ -16,18 +16,21 @@ from ..data import grid
 from ..data.clouds import CloudReader, Records, joined, take
 from ..data.scratch import ScratchFile
 from ..data.units import Frame
-from .catalog import Box, Catalog, notice_no_buffer
+from .catalog import Catalog, notice_no_buffer
+from .cells import Box, CellStore, within
 from .colour_depth import share_colour_depth
 from .engine import Tiling
+from .tiles import Part
 
 _WIDTH = 1.5  # times the tiling's buffer. A tile's is whole cells, so it is about this wide.
 _MOST_EXTRACTS = 200  # files that are open at once
+FOREIGN = -1  # the row of a record that is another cloud's
 
 
 class _Extract(NamedTuple):
-    """The points of one cloud that are in the buffers of some others."""
+    """The points of one cloud that are in the buffers of some others, or all its points."""
 
-    points: ScratchFile
+    points: CellStore
     clouds: set[int]
 
 
@@ -56,76 +59,99 @@ class Neighbours:
         self._catalog = Catalog(clouds, tiling.voxel_size, folder, one_survey)
         self._width = _WIDTH * tiling.buffer
         self._far = max(self._width, tiling.far_buffer)
-        self._extracts: dict[tuple[Hashable, int], _Extract] = {}  # by frame and neighbour
-        self._surveys: dict[int, list[int]] = {}
+        self._extracts: dict[tuple[Hashable, int, bool], _Extract] = {}
+        self._surveys: dict[tuple[int, float], list[int]] = {}
         self._has_colour_depth = False
 
-    def around(self, index: int) -> list[int]:
-        """The clouds that give this one its buffer."""
+    def around(self, index: int, gap: float = 0) -> list[int]:
+        """The clouds that give this one its buffer, and any more of its survey within `gap`."""
         if len(self._clouds) < 2 or not self._tiling.on_world_grid:
             return []
-        if index not in self._surveys:
-            self._surveys[index] = self._catalog.survey(index, self._far)
-        return self._surveys[index]
+        if (key := (index, max(gap, self._far))) not in self._surveys:
+            self._surveys[key] = self._catalog.survey(*key)
+        return self._surveys[key]
 
-    def buffer_of(self, index: int) -> Iterator[Records]:
-        """Call it before reading the cloud: it may read that too, and settles its colour depth."""
+    def buffer_of(self, index: int, reach: float = 0) -> "Buffer | None":
+        """Call it before reading the cloud: it may read that too, and settles its colour depth.
+
+        Args:
+            reach: how far beyond the cloud results may be needed too.
+        """
         for key, extract in list(self._extracts.items()):
             if not extract.clouds & self._waiting:
-                self._extracts.pop(key).points.close()
+                self._extracts.pop(key).points.scratch.close()
         self._waiting.discard(index)
-        if not (neighbours := self.around(index)):
-            return iter(())
+        if not (self.around(index) or self.around(index, reach)):
+            return None
         if not self._has_colour_depth:
             share_colour_depth(self._clouds, self.around)
             self._has_colour_depth = True
-        return self._buffer(index, neighbours)
+        boxes = self._catalog.boxes(self._clouds[index].frame)
+        return Buffer(self, index, boxes, self._tiling.buffer, reach)
 
     def close(self) -> None:
         self._catalog.close()
         while self._extracts:
-            self._extracts.popitem()[1].points.close()
+            self._extracts.popitem()[1].points.scratch.close()
 
-    def _buffer(self, index: int, neighbours: list[int]) -> Iterator[Records]:
+    def near_points(self, index: int, box: Box) -> Iterator[Records]:
         """The points near its box and, with a far buffer, the minimum-z raster beyond those."""
-        cloud = self._clouds[index]
-        box, lowest = self._catalog.boxes(cloud.frame)[[index]], np.empty(0, cloud.dtype)
-        for neighbour in neighbours:
-            for piece in self._extract_for(index, neighbour).points.pieces():
-                if len(rows := np.flatnonzero(_are_within(self._width, box, piece))):
-                    yield take(piece, rows)
+        lowest = np.empty(0, self._clouds[index].dtype)
+        for neighbour in self.around(index):
+            store = self._extract_for(index, neighbour, is_whole=False)
+            for piece in store.pieces(store.runs[store.touching(box, self._far)]):
+                yield take(piece, np.flatnonzero(_are_within(self._width, box, piece)))
                 rows = np.flatnonzero(_are_within(self._far, box, piece))
                 lowest = joined(lowest, take(piece, rows))
                 lowest = take(lowest, self._lowest(lowest))
-        if len(rows := np.flatnonzero(~_are_within(self._width, box, lowest))):
-            yield take(lowest, rows)
+        yield take(lowest, np.flatnonzero(~_are_within(self._width, box, lowest)))
 
-    def _extract_for(self, index: int, neighbour: int) -> _Extract:
+    def points_around(self, index: int, others: list[int], boxes: Box) -> Iterator[Part]:
+        """The points in some boxes anywhere, and their buffer, and whether each is another's."""
+        everywhere = self._catalog.boxes(self._clouds[index].frame)
+        for cloud in (index, *others):
+            if not _meet(boxes, everywhere[[cloud]], self._far).any():
+                continue
+            store = self._extract_for(index, cloud, is_whole=True)
+            is_near = store.touching(boxes, self._tiling.buffer)
+            for piece in store.pieces(store.runs[is_near]):
+                yield piece, cloud != index
+            for piece in store.pieces(store.runs[store.touching(boxes, self._far) & ~is_near]):
+                yield take(piece, self._lowest(piece)), False
+
+    def _extract_for(self, index: int, neighbour: int, is_whole: bool) -> CellStore:
         frame = self._clouds[index].frame
-        if (key := (frame.key, neighbour)) not in self._extracts:
+        if (key := (frame.key, neighbour, is_whole)) not in self._extracts:
             if len(self._extracts) >= _MOST_EXTRACTS:  # The oldest is made again if need be.
-                self._extracts.pop(next(iter(self._extracts))).points.close()
+                self._extracts.pop(next(iter(self._extracts))).points.scratch.close()
             near = self._waiting.intersection(self._catalog.near(frame, neighbour, self._far))
             clouds = {index, *(at for at in near if self._clouds[at].frame.key == frame.key)}
-            self._extracts[key] = self._extract(frame, neighbour, clouds)
-        return self._extracts[key]
+            boxes = None if is_whole else self._catalog.boxes(frame)[list(clouds)]
+            self._extracts[key] = _Extract(self._extract(frame, neighbour, boxes), clouds)
+        return self._extracts[key].points
 
-    def _extract(self, frame: Frame, neighbour: int, clouds: set[int]) -> _Extract:
-        """It is whole, or empty if the neighbour is damaged. Any other error leaves none."""
-        boxes = self._catalog.boxes(frame)[list(clouds)]
-        points = ScratchFile(self._clouds[neighbour].dtype, self._folder)
+    def _extract(self, frame: Frame, neighbour: int, boxes: Box | None) -> CellStore:
+        """It is complete, or empty if the neighbour is damaged. Any other error leaves none."""
+        scratch = ScratchFile(self._clouds[neighbour].dtype, self._folder)
+        points = CellStore(scratch, self._tiling.buffer)
         try:
             for records in self._catalog.chunks(frame, neighbour):
-                is_wanted, rows = _are_within(self._width, boxes, records), self._lowest(records)
-                is_wanted[rows] |= _are_within(self._far, boxes, take(records, rows))
-                points.append(take(records, np.flatnonzero(is_wanted)))
+                if boxes is not None:
+                    is_wanted, rows = (
+                        _are_within(self._width, boxes, records),
+                        self._lowest(records),
+                    )
+                    is_wanted[rows] |= _are_within(self._far, boxes, take(records, rows))
+                    records = take(records, np.flatnonzero(is_wanted))
+                records["row"] = FOREIGN
+                points.add(records)
         except ValueError as error:
             notice_no_buffer(error)
-            points.count = 0
+            return CellStore(scratch, self._tiling.buffer)
         except BaseException:
-            points.close()
+            scratch.close()
             raise
-        return _Extract(points, clouds)
+        return points
 
     def _lowest(self, records: Records) -> NDArray[np.int64]:
         """The rows of the minimum-z raster, if there is a far buffer."""
@@ -134,9 +160,63 @@ class Neighbours:
         return grid.lowest(self._tiling.in_voxels(self._clouds[0], records))[0]
 
 
+class Buffer:
+    """The points of its neighbours around one cloud, as parts for `Tiles`. Their row is FOREIGN.
+
+    With a reach, results are asked for those within a margin. They have a buffer of their own.
+    """
+
+    def __init__(
+        self, survey: Neighbours, index: int, boxes: Box, width: float, reach: float
+    ) -> None:
+        self._survey, self._index, self._boxes, self._reach = survey, index, boxes, reach
+        self._side = _WIDTH * width / 2  # of the margin, and of the cells that it is extended by
+        self._margin = boxes[index] + [[-self._side], [self._side]]
+        self._extended = np.empty(0, np.complex128)  # those cells, as x + iy
+
+    def __iter__(self) -> Iterator[Part]:
+        for records in self._survey.near_points(self._index, self._boxes[self._index]):
+            yield from _split(records, within(records["points"], self._margin) & bool(self._reach))
+
+    def extension(self, boxes: Box) -> Iterator[Part]:
+        """Asks for the results in these boxes that have not been asked for yet."""
+        (left, bottom), (right, top) = boxes.transpose(1, 2, 0)
+        low, high = self._margin
+        boxes = boxes[(left < low[0]) | (bottom < low[1]) | (right > high[0]) | (top > high[1])]
+        others = self._survey.around(self._index, self._reach) if len(boxes) else []
+        cells = [
+            np.add.outer(
+                np.arange(low[0], high[0] + 1), 1j * np.arange(low[1], high[1] + 1)
+            ).ravel()
+            for low, high in np.unique(np.floor(boxes / self._side), axis=0)
+        ]
+        new = np.setdiff1d(np.concatenate([self._extended, *cells]), self._extended)
+        corners = np.c_[new.real, new.imag]
+        squares = np.stack([corners, corners + 1], 1) * self._side
+        is_covered = ((squares[:, 0] >= low) & (squares[:, 1] <= high)).all(1)
+        is_wanted = _meet(squares, self._boxes[others]) & ~is_covered
+        new, self._extended = new[is_wanted], np.r_[self._extended, new]
+        for records, is_other in self._survey.points_around(
+            self._index, others, squares[is_wanted]
+        ):
+            x, y = np.floor(records["points"][:, :2] / self._side).T
+            is_new = np.isin(x + 1j * y, new) & ~within(records["points"], self._margin)
+            yield from _split(records, is_new & is_other)
+
+
+def _split(records: Records, is_wanted: NDArray[np.bool_]) -> Iterator[Part]:
+    for wanted in (True, False):
+        yield take(records, np.flatnonzero(is_wanted == wanted)), wanted
+
+
+def _meet(boxes: Box, others: Box, gap: float = 0) -> NDArray[np.bool_]:
+    """Which boxes come within `gap` of any of the others."""
+    low, high = boxes[:, None, 0] - gap, boxes[:, None, 1] + gap
+    return np.any(np.all((low <= others[:, 1]) & (high >= others[:, 0]), 2), 1)
+
+
 def _are_within(gap: float, boxes: Box, records: Records) -> NDArray[np.bool_]:
-    (x, y, _), result = records["points"].T, np.zeros(len(records), bool)
-    for low, high in boxes:
-        (left, bottom), (right, top) = low - gap, high + gap
-        result |= (x >= left) & (x <= right) & (y >= bottom) & (y <= top)
+    result = np.zeros(len(records), bool)
+    for box in boxes.reshape(-1, 2, 2):
+        result |= within(records["points"], box + np.array([[-gap], [gap]]))
     return result

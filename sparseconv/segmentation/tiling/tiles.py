@@ -1,11 +1,10 @@
 """A cloud of any size, sorted into square cells on disk and handed back in overlapping tiles.
 
-A run is some records of one cell that lie together on disk. A tile is a set of runs: its own, and
-those of the cells around them, which are its buffer. The points of the minimum-z raster are kept
-in runs of their own, so that a tile can take those from much farther around.
+A tile is a set of runs of a `CellStore`: its own, and those of the cells around them, which are its
+buffer. The points of the minimum-z raster have a store of their own, so that a tile can take those
+from much farther around.
 """
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -17,24 +16,21 @@ from torch import Tensor
 from ..data import grid
 from ..data.clouds import Records, joined, take
 from ..data.scratch import ScratchFile
+from .cells import CellStore, Runs
 
 TILE_POINTS = 1_500_000  # with its buffer, at a usual density
 _FAR_SHARE = 0.8  # of that, for a tile with a minimum-z raster, which adds features to each point
 # Memory follows a tile's load, which counts its points, its voxels, and its voxels two levels up.
 _VOXEL_LOAD, _COARSE_LOAD, _MOST_LOAD = 1.5, 6, 2  # in points; the last is in TILE_POINTS
 _THINNED_CELLS = 100  # Once thinned, about this many of the densest cells make a tile.
-_LEAST_RUN = 16  # on average. In a sparser cloud the cells grow, or the runs would fill memory.
 
 Rows = NDArray[np.int64]
-_RUN = np.dtype(
-    [("cell", "i8", 2), ("start", "i8"), ("count", "i8"), ("weight", "f4"), ("own", "?")]
-)
+Part = tuple[Records, bool]  # some records, and whether they need results or are only a buffer
 
 
 class Tile(NamedTuple):
     records: Records  # with the buffer, and with crowded points thinned
-    wanted: Rows  # those of the records whose results are needed
-    members: Iterable[tuple[Records, Rows]]  # its own points, with their positions in `wanted`
+    members: Iterable[tuple[Records, Rows]]  # its own points, and the records that stand for them
     minimum_z: Records | None = None  # the lowest point of each raster cell far around
 
 
@@ -57,46 +53,27 @@ class Tiles:
         thins: bool,
         far: float = 0,
     ) -> None:
-        self._scratch, self._side, self._in_voxels, self._thins = scratch, buffer, in_voxels, thins
-        self._runs, self._raster_runs = [np.empty(0, _RUN)], [np.empty(0, _RUN)]
-        self._far = far
+        self._store, self._raster = CellStore(scratch, buffer), CellStore(scratch, buffer)
+        self._dtype, self._in_voxels, self._thins, self._far = scratch.dtype, in_voxels, thins, far
         self.count = 0  # of the records that are the cloud's own
 
     def add(self, records: Records, own: bool = True) -> None:
         """Records that are not the cloud's own serve only as buffer."""
-        self._runs.append(self._stored(records, own))
+        self._store.add(records, own)
         self.count += own * len(records)
-        if self._far:
-            self._raster_runs.append(self._stored(self._lowest(records), own))
-
-    def _stored(self, records: Records, own: bool) -> Records:
-        """Puts them on disk, and returns their runs."""
-        while True:
-            cells = np.floor(records["points"][:, :2] / self._side).clip(-(2**52), 2**52)
-            order, starts = _grouped(cells.astype(np.int64))
-            if len(starts) <= max(len(records) / _LEAST_RUN, 2**13):
-                break
-            self._side *= 2
-            for runs in (*self._runs, *self._raster_runs):
-                runs["cell"] //= 2
-        runs = np.zeros(len(starts), _RUN)
-        runs["cell"], runs["own"] = cells[order[starts]], own
-        runs["start"], runs["count"] = (
-            self._scratch.count + starts,
-            np.diff(starts, append=len(order)),
-        )
-        self._scratch.append(take(records, order))
-        return runs
+        if self._far and len(records):
+            self._raster.add(self._lowest(records))
 
     def density(self) -> float | None:
         """Points to a unit of area, unless there are too few to tell."""
-        totals, _ = _cell_totals(np.concatenate(self._runs))
-        return grid.density(totals, self._side) if self.count >= 100 and len(totals) >= 9 else None
+        totals, _ = _cell_totals(self._store.runs)
+        is_enough = self.count >= 100 and len(totals) >= 9
+        return grid.density(totals, self._store.side) if is_enough else None
 
     def __iter__(self) -> Iterator[Tile]:
         if self.count == 0:
             return
-        runs = np.concatenate(self._runs)
+        runs = self._store.runs.copy()
         runs["weight"] = runs["count"]  # an estimate of the points left after thinning
         if self._thins:
             totals, cell = _cell_totals(runs)
@@ -123,13 +100,13 @@ class Tiles:
                 (half, limit) for half in _halves(runs, int(extent.argmax()), weight / limit)
             ]
 
-    def _read(self, runs: Records, grain: float) -> tuple[Tile | None, float]:
+    def _read(self, runs: Runs, grain: float) -> tuple[Tile | None, float]:
         """The tile if it fits, and its load as a share of the most.
 
         Args:
             grain: the size of the cells to keep one point of, in `grid.GRAIN`s. Zero keeps all.
         """
-        kept, total, done = np.empty(0, self._scratch.dtype), runs["count"].sum(), 0
+        kept, total, done = np.empty(0, self._dtype), runs["count"].sum(), 0
         for piece in self._pieces(runs):
             kept, index = joined(kept, piece) if done else piece, np.arange(len(piece))
             if grain:
@@ -140,20 +117,15 @@ class Tiles:
                 return None, excess * total / done if not grain else excess * (1 + (done < total))
         if len(piece) < total:
             members = self._matched(runs[runs["own"]], kept, grain)
-            return Tile(kept, np.arange(len(kept)), members), excess
-        own = runs["own"].repeat(runs["count"])
-        index, is_wanted = index[own], np.zeros(len(kept), bool)
-        is_wanted[index] = True
-        member = take(piece, np.flatnonzero(own)), (is_wanted.cumsum() - 1)[index]
-        return Tile(kept, np.flatnonzero(is_wanted), [member]), excess
+            return Tile(kept, members), excess
+        own = np.flatnonzero(runs["own"].repeat(runs["count"]))
+        return Tile(kept, [(take(piece, own), index.take(own))]), excess
 
-    def _minimum_z(self, runs: Records) -> Records:
+    def _minimum_z(self, runs: Runs) -> Records:
         """The points of the minimum-z raster within the far buffer of these runs."""
-        minimum_z, kept = np.concatenate(self._raster_runs), np.empty(0, self._scratch.dtype)
-        reach = math.ceil(self._far / self._side)
-        low, high = runs["cell"].min(0) - reach, runs["cell"].max(0) + reach
-        for piece in self._pieces(
-            minimum_z[((minimum_z["cell"] >= low) & (minimum_z["cell"] <= high)).all(1)]
+        raster, kept = self._raster, np.empty(0, self._dtype)
+        for piece in raster.pieces(
+            raster.runs[raster.touching(self._store.box_of(runs), self._far)]
         ):
             kept = self._lowest(joined(kept, piece))
         return kept
@@ -161,26 +133,15 @@ class Tiles:
     def _lowest(self, records: Records) -> Records:
         return take(records, grid.lowest(self._in_voxels(records))[0])
 
-    def _matched(
-        self, runs: Records, kept: Records, grain: float
-    ) -> Iterator[tuple[Records, Rows]]:
+    def _matched(self, runs: Runs, kept: Records, grain: float) -> Iterator[tuple[Records, Rows]]:
         """The records of these runs, each with the position of the kept one that stands for it."""
         for piece in self._pieces(runs):
             # The kept records come first, each in a cell of its own, so cells number as they do.
             _, cells = grid.cells_of(self._in_grains(joined(kept, piece), grain))
             yield piece, cells[len(kept) :].numpy()
 
-    def _pieces(self, runs: Records) -> Iterator[Records]:
-        """The records of these runs, a bounded number at a time."""
-        ends = runs["count"].cumsum()
-        begins, size = ends - runs["count"], int(_MOST_LOAD * TILE_POINTS)
-        for low in range(0, ends[-1], size):
-            piece = np.empty(min(size, ends[-1] - low), self._scratch.dtype)
-            firsts, lasts = ((each - low).clip(0, len(piece)) for each in (begins, ends))
-            spans = np.c_[firsts, lasts, runs["start"] + firsts + low - begins][firsts < lasts]
-            for first, last, start in spans.tolist():
-                self._scratch.read_into(piece[first:last], start)
-            yield piece
+    def _pieces(self, runs: Runs) -> Iterator[Records]:
+        return self._store.pieces(runs, int(_MOST_LOAD * TILE_POINTS))
 
     def _in_grains(self, records: Records, grain: float) -> Tensor:
         return self._in_voxels(records).div_(grain * grid.GRAIN)
@@ -194,22 +155,13 @@ class Tiles:
         return len(records) + _VOXEL_LOAD * len(voxels) + _COARSE_LOAD * len(coarse)
 
 
-def _grouped(cells: NDArray[np.int64]) -> tuple[Rows, Rows]:
-    """An order that brings equal cells together, and where each group starts in it."""
-    # Equal cells have equal keys. Others that do merely make more groups.
-    order = (cells[:, 0] * 2**32 + cells[:, 1]).argsort(kind="stable")
-    cells = cells.take(order, 0)
-    changes = (cells[1:, 0] != cells[:-1, 0]) | (cells[1:, 1] != cells[:-1, 1])
-    return order, np.r_[0, np.flatnonzero(changes) + 1]
-
-
-def _cell_totals(runs: Records) -> tuple[NDArray[np.float64], Rows]:
+def _cell_totals(runs: Runs) -> tuple[NDArray[np.float64], Rows]:
     """The records in each cell, and each run's cell."""
     cell = grid.cells_of(torch.from_numpy(runs["cell"].astype(np.float64)))[1].numpy()
     return np.bincount(cell, runs["count"]).astype(np.float64), cell
 
 
-def _with_buffer(runs: Records, own: NDArray[np.bool_]) -> Records:
+def _with_buffer(runs: Runs, own: NDArray[np.bool_]) -> Runs:
     """The tile whose own runs are these."""
     low, high = runs["cell"][own].min(0) - 1, runs["cell"][own].max(0) + 1
     near = ((runs["cell"] >= low) & (runs["cell"] <= high)).all(1)
@@ -218,7 +170,7 @@ def _with_buffer(runs: Records, own: NDArray[np.bool_]) -> Records:
     return tile
 
 
-def _halves(runs: Records, axis: int, excess: float) -> list[Records]:
+def _halves(runs: Runs, axis: int, excess: float) -> list[Runs]:
     """Cuts a tile across an axis, in shares that will end as tiles of nearly the full size."""
     own, tiles = runs["own"], max(2, int(np.ceil(1.25 * excess)))
     places, weights = runs["cell"][own, axis], runs["weight"][own].astype(float)

@@ -50,7 +50,7 @@ class HeldOut:
         for cloud, records in self._parts:
             with caught(not_scored):
                 own = Scores(self._model.classes)
-                for part in predictor.label_part(cloud, records):
+                for part in predictor.label_parts(cloud, [(records, True)]):
                     self._labels.score(own, cloud.name, part.records["code"], part.labels)
                 scores.include(cloud.name, own)
         return scores

@@ -1,0 +1,200 @@
+// A segmentation-based filter, in the manner of Sithole and Vosselman (2005).
+//
+// Vertices of the TIN that smooth edges join are a segment. A wide segment is terrain, which keeps
+// dykes, ridges and both sides of a cliff. A narrow one is removed if nearly all its edges lead
+// steeply down, which on the face of a cliff only half do, or if it is a pit in terrain. That may
+// lay bare another, so the narrow segments are then triangulated and tested again.
+#include "ground_filter.h"
+
+#include <array>
+#include <cmath>
+#include <optional>
+
+#include "sorting.h"
+#include "triangulation.h"
+
+namespace sparseconv {
+namespace {
+
+// A change of height that grows with an edge's length, up to a limit. Lengths are in metres.
+struct Threshold {
+  double least, slope, most;
+
+  double at(double length) const { return std::min(least + slope * length, most); }
+};
+
+constexpr Threshold kSmooth{0.3, 0.2, 1}, kRaised{1, 0.3, 3}, kSunken{1, 1, INFINITY};
+constexpr double kRaisedShare = 0.85, kSunkenShare = 0.6;  // of a segment's outer edges
+constexpr double kTolerance = 1.5;  // in metres, of the other points in a cell
+constexpr int kRounds = 8;
+
+struct Edge {
+  i32 from, to;        // rows of the lowest points
+  float length, drop;  // in metres
+  float local_drop;    // the drop with the trend of the land taken out
+
+  // The part of the drop that is there both with and without the trend.
+  double step() const {
+    return drop * local_drop > 0
+               ? std::copysign(std::min(std::abs(drop), std::abs(local_drop)), drop)
+               : 0;
+  }
+};
+
+// The triangulation of some of the lowest points.
+class Mesh {
+ public:
+  Mesh(Matrix<const double> lowest, const std::vector<i32>& rows, GroundFilter filter, int threads)
+      : lowest_(lowest),
+        rows_(rows),
+        filter_(filter),
+        vertices_(3 * rows.size()),
+        edges_(half_edges_for(rows.size())),
+        tin{{vertices_.data(), i64(rows.size()), 3}, edges_.data(), 0, 1.5 * filter.widest} {
+    for (std::size_t at = 0; at < rows.size(); ++at)
+      std::copy_n(lowest[rows[at]], 3, &vertices_[3 * at]);
+    tin.edge_count = triangulate(tin.vertices, tin.reach, edges_.data(), threads);
+  }
+
+  // Calls `body` once for each edge that is not too long to tell anything.
+  template <class Body>
+  void each_edge(Body body) const {
+    const double scale = 1 / filter_.metre, longest = tin.reach * scale;
+    for (i32 at = 0; at < tin.edge_count; ++at) {
+      if (edges_[at].twin < at) continue;
+      const i32 from = edges_[at].origin, to = edges_[edges_[at].twin].origin;
+      if (std::max(from, to) >= tin.vertices.rows) continue;
+      const double *const a = lowest_[rows_[from]], *const b = lowest_[rows_[to]];
+      const auto change = [&](int axis) { return float((a[axis] - b[axis]) * scale); };
+      const float length = std::sqrt(change(0) * change(0) + change(1) * change(1));
+      if (length <= longest) body(Edge{rows_[from], rows_[to], length, change(2), change(3)});
+    }
+  }
+
+ private:
+  Matrix<const double> lowest_;
+  std::vector<i32> rows_;
+  GroundFilter filter_;
+  Buffer<double> vertices_;
+  Buffer<HalfEdge> edges_;
+
+ public:
+  Tin tin;
+};
+
+constexpr i32 kTerrain = -1;
+
+// Each point's number among the narrow segments, or kTerrain; and how many those are.
+std::pair<std::vector<i32>, i32> segments_of(const Mesh& mesh, double widest) {
+  const auto vertices = mesh.tin.vertices;
+  std::vector<i32> parents(vertices.rows);  // of a disjoint-set forest
+  std::iota(parents.begin(), parents.end(), 0);
+  const auto root_of = [&](i32 row) {
+    while (parents[row] != row) row = parents[row] = parents[parents[row]];
+    return row;
+  };
+  mesh.each_edge([&](Edge edge) {
+    if (std::min(std::abs(edge.drop), std::abs(edge.local_drop)) > kSmooth.at(edge.length)) return;
+    const i32 one = root_of(edge.from), other = root_of(edge.to);
+    parents[std::max(one, other)] = std::min(one, other);
+  });
+
+  std::vector<i32> segments(vertices.rows);
+  std::vector<std::array<double, 4>> boxes;  // the greatest x, y, -x and -y of each
+  for (i32 row = 0; row < vertices.rows; ++row) {
+    const double x = vertices[row][0], y = vertices[row][1];
+    const i32 root = root_of(row);
+    segments[row] = root == row ? boxes.size() : segments[root];
+    auto& box = root == row ? boxes.emplace_back(std::array{x, y, -x, -y}) : boxes[segments[row]];
+    box = {std::max(box[0], x), std::max(box[1], y), std::max(box[2], -x), std::max(box[3], -y)};
+  }
+  for (i32& segment : segments) {
+    const auto& box = boxes[segment];
+    if (std::max(box[0] + box[2], box[1] + box[3]) > widest) segment = kTerrain;
+  }
+  return {segments, boxes.size()};
+}
+
+// The edges that leave one narrow segment.
+struct Border {
+  int edges = 0, falling = 0, rising_to_terrain = 0;
+  double height = 0, depth = 0;  // These are sums, in units of each edge's threshold.
+
+  void add(double length, double drop, double step, bool leads_to_terrain) {
+    ++edges, falling += step > 0, height += step / kRaised.at(length);
+    if (leads_to_terrain && step < 0) ++rising_to_terrain, depth -= drop / kSunken.at(length);
+  }
+
+  bool is_false() const {
+    const bool is_raised = falling >= kRaisedShare * edges && height > edges;
+    const bool is_pit = rising_to_terrain >= kSunkenShare * edges && depth > edges;
+    return edges >= 2 && (is_raised || is_pit);
+  }
+};
+
+}  // namespace
+
+void ground_bounds(Matrix<const double> lowest, GroundFilter filter, Matrix<double> bounds,
+                   int threads) {
+  std::vector<i32> rows(lowest.rows);
+  std::iota(rows.begin(), rows.end(), 0);
+  const Mesh whole(lowest, rows, filter, threads);
+  const auto found = segments_of(whole, filter.widest);
+  const std::vector<i32>& segments = found.first;
+
+  // Only narrow segments and their neighbours need to be triangulated again.
+  std::vector<char> is_near_narrow(lowest.rows), is_removed(lowest.rows);
+  std::optional<Mesh> rest;
+  for (int round = 0; round < kRounds; ++round) {
+    std::vector<Border> borders(found.second);
+    (rest ? *rest : whole).each_edge([&](Edge edge) {
+      const i32 from = segments[edge.from], to = segments[edge.to];
+      if (from == to) return;
+      is_near_narrow[edge.from] = is_near_narrow[edge.to] = true;
+      if (from != kTerrain) borders[from].add(edge.length, edge.drop, edge.step(), to == kTerrain);
+      if (to != kTerrain) borders[to].add(edge.length, -edge.drop, -edge.step(), from == kTerrain);
+    });
+    bool has_changed = false;
+    std::vector<i32> left;
+    for (const i32 row : rows) {
+      const bool is_narrow = segments[row] != kTerrain;
+      has_changed |= is_removed[row] = is_narrow && borders[segments[row]].is_false();
+      if (!is_removed[row] && (is_narrow || is_near_narrow[row])) left.push_back(row);
+    }
+    if (!has_changed) break;
+    rest.emplace(lowest, rows = left, filter, threads);
+  }
+
+  // Where the lowest point stays, ground may be as high as the highest neighbour, and on a slope
+  // higher again by the drop to the lowest neighbour.
+  const double tolerance = kTolerance * filter.metre;
+  for (i64 row = 0; row < lowest.rows; ++row) bounds[row][0] = bounds[row][1] = lowest[row][2];
+  whole.each_edge([&](Edge edge) {
+    for (const auto& [own, other] : {std::pair{edge.from, edge.to}, {edge.to, edge.from}}) {
+      if (is_removed[other]) continue;
+      bounds[own][0] = std::min(bounds[own][0], lowest[other][2]);
+      bounds[own][1] = std::max(bounds[own][1], lowest[other][2]);
+    }
+  });
+  std::vector<i32> removed;
+  std::vector<double> places;
+  for (i32 row = 0; row < lowest.rows; ++row) {
+    bounds[row][1] += lowest[row][2] - bounds[row][0] + tolerance, bounds[row][0] = -INFINITY;
+    if (!is_removed[row]) continue;
+    removed.push_back(row);
+    places.insert(places.end(), lowest[row], lowest[row] + 2);
+  }
+  if (removed.empty()) return;
+
+  // Elsewhere it must be near the surface that is left.
+  const i64 count = removed.size();
+  const Buffer<double> levels(kInterpolated * count);
+  interpolate(rest->tin, {places.data(), count, 2}, filter.metre,
+              {levels.data(), count, kInterpolated}, nullptr, threads);
+  for (i64 at = 0; at < count; ++at) {
+    const double level = levels[kInterpolated * at], slack = kRaised.least * filter.metre;
+    bounds[removed[at]][0] = level - slack, bounds[removed[at]][1] = level + slack;
+  }
+}
+
+}  // namespace sparseconv

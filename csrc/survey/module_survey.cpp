@@ -1,0 +1,90 @@
+// The Python module's functions for the survey tool: see ../cpu/module.cpp.
+#include <nanobind/stl/array.h>
+
+#include "../cpu/arguments.h"
+#include "features.h"
+#include "ground_filter.h"
+#include "triangulation.h"
+
+namespace sparseconv {
+namespace {
+
+constexpr i64 kMaxPoints = 1 << 28;
+
+Matrix<const double> points_view(const char* name, const Array& array, i64 columns = 3) {
+  const auto points = matrix<const double>(name, array, kAny, columns);
+  require(points.rows <= kMaxPoints, name, "has over 2^28 rows");
+  return points;
+}
+
+std::vector<u32> cell_sides(const char* name, const Integers& sides) {
+  require(sides.size() <= kMaxScales, name, "has over four sides");
+  i32 finer = 1;
+  for (const i32 side : sides) {
+    require(side > 0 && kCommonMultiple % side == 0 && side % std::exchange(finer, side) == 0, name,
+            "must each divide the next, and 96");
+  }
+  return {sides.begin(), sides.end()};
+}
+
+double length(const char* name, double value) {
+  require(value > 0 && value <= 0x1p20, name, "is not above 0 and up to 2^20");
+  return value;
+}
+
+}  // namespace
+
+void bind_survey(nb::module_& module) {
+  define(module, "point_features",
+         [](Array points, const Point& origin, Optional minimum_z, const Integers& shapes,
+            const Integers& planes, bool ignores_outliers, float height_gain, float height_shift,
+            Result features, int threads) {
+           const Unlocked unlocked;
+           FeatureSpec spec{cell_sides("shapes", shapes), cell_sides("planes", planes),
+                            ignores_outliers, height_gain, height_shift};
+           if (minimum_z) spec.minimum_z = Points{points_view("minimum_z", *minimum_z), origin};
+           const Points cloud{points_view("points", points), origin};
+           const auto result = matrix<float>("features", features, cloud.size());
+           require(result.columns >= spec.columns(), "features", "has too few columns");
+           point_features(cloud, spec, result, threads);
+         });
+
+  define(module, "isolation",
+         [](Array points, const Point& origin, const Cell<3>& size, Result result, int threads) {
+           const Unlocked unlocked;
+           for (const u32 side : size) cell_sides("size", {i32(side)});
+           const Points cloud{points_view("points", points), origin};
+           isolation(cloud, size, matrix<double>("result", result, cloud.size(), 3), threads);
+         });
+
+  define(module, "ground_bounds",
+         [](Array lowest, double metre, double widest, Result bounds, int threads) {
+           const Unlocked unlocked;
+           const auto given = points_view("lowest", lowest, 4);
+           ground_bounds(given, {length("metre", metre), length("widest", widest)},
+                         matrix<double>("bounds", bounds, given.rows, 2), threads);
+         });
+
+  define(module, "triangulate", [](Array vertices, double reach, Result edges, int threads) {
+    const Unlocked unlocked;
+    const auto given = points_view("vertices", vertices);
+    i32* const result = elements<i32>("edges", edges, {half_edges_for(given.rows), 2});
+    return triangulate(given, length("reach", reach), reinterpret_cast<HalfEdge*>(result), threads);
+  });
+
+  define(module, "interpolate",
+         [](Array vertices, double reach, Array edges, Array places, double run, Result result,
+            OptionalResult supports, int threads) {
+           const Unlocked unlocked;
+           const auto table = matrix<const i32>("edges", edges, kAny, 2);
+           const Tin tin{points_view("vertices", vertices),
+                         reinterpret_cast<const HalfEdge*>(table.data), table.rows,
+                         length("reach", reach)};
+           const auto given = points_view("places", places, 2);
+           interpolate(tin, given, length("run", run),
+                       matrix<double>("result", result, given.rows, kInterpolated),
+                       optional<double>("supports", supports, {given.rows, 4}), threads);
+         });
+}
+
+}  // namespace sparseconv

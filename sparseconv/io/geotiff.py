@@ -1,0 +1,46 @@
+"""Writing a raster of heights as a GeoTIFF, through rasterio."""
+
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .files import replacing
+
+if TYPE_CHECKING:
+    from pyproj import CRS
+
+NO_DATA = -999_999.0  # No ground is this low, in any unit.
+_TILE = 256
+
+
+def library() -> ModuleType:
+    try:
+        import rasterio
+    except ImportError as error:
+        raise ImportError("a DTM needs rasterio: pip install 'sparseconv[dtm]'") from error
+    return rasterio
+
+
+def write(
+    path: Path,
+    heights: NDArray[np.float32],
+    corner: tuple[float, float],
+    cell: float,
+    crs: "CRS | None",
+) -> None:
+    """The first row is the northernmost, `corner` is at its left and top, and NaN is no data."""
+    rasterio, (rows, columns) = library(), heights.shape
+    profile = {"driver": "GTiff", "width": columns, "height": rows, "count": 1, "dtype": "float32"}
+    profile |= {"tiled": True, "compress": "deflate", "predictor": 3, "nodata": NO_DATA}
+    profile |= {"transform": rasterio.Affine(cell, 0, corner[0], 0, -cell, corner[1])}
+    # GDAL works in memory, and only Python writes to the disk, so a full one is an OSError.
+    with rasterio.MemoryFile() as memory:
+        with memory.open(**profile, crs=crs and crs.to_wkt()) as raster:
+            for row in range(0, rows, _TILE):
+                band = np.nan_to_num(heights[row : row + _TILE], nan=NO_DATA)
+                raster.write(band, 1, window=((row, row + len(band)), (0, columns)))
+        with replacing(path) as partial:
+            partial.write_bytes(memory.getbuffer())

@@ -1,0 +1,1 @@
+"""The ground surface, and what is made of it: the clean-up of ground labels, heights, and DTMs."""

@@ -1,0 +1,87 @@
+"""A digital terrain model (DTM): the ground surface at the centres of a raster's cells."""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...io import geotiff
+from ..data.clouds import CloudReader
+from ..data.scratch import zeros_on_disk
+from ..data.units import Frame
+from ..tiling.cells import Box, within
+from .store import Ground
+from .surface import Floats
+
+_MAX_CELLS = 2**28
+_FRINGE = 1 / 32  # of the surface's reach. Farther beyond its triangles, a cell has no data.
+_WINDOW = 1024  # The cells are worked out in squares of this side.
+_METRE = 1e-5  # in degrees, roughly
+
+
+class Dtm:
+    """A raster over a cloud's box, in that cloud's own coordinates and units.
+
+    Its grid has a corner at zero, so adjoining rasters line up.
+
+    Args:
+        cell: by default, a round number that is about a metre.
+        folder: whose disk holds the raster until it is written.
+    """
+
+    def __init__(self, reader: CloudReader, box: Box, cell: float | None, folder: Path) -> None:
+        self._frame, self._crs = reader.frame, reader.crs
+        self._cell, self._low, size = raster_grid(reader.frame, box, cell)
+        cells = zeros_on_disk(int(size.prod()), np.dtype("f4"), folder)
+        cells[:] = np.nan
+        self._values = cells.reshape(size[::-1].astype(int))  # The first row is the southernmost.
+        self._windows = [
+            (window, self._centres(*(each[[0, -1]] for each in window)))
+            for window in itertools.product(*map(_parts, self._values.shape))
+        ]
+
+    def fill(self, ground: Ground, block: Box) -> None:
+        """Works out the cells that are in one of the ground's blocks."""
+        for (rows, columns), corners in self._windows:
+            slack = 0.01 * np.ptp(corners, axis=0).max()  # A projection may bend its sides.
+            if (corners.max(0) + slack < block[0]).any() or (
+                corners.min(0) - slack > block[1]
+            ).any():
+                continue
+            centres = self._centres(rows, columns)
+            cells = np.flatnonzero(within(centres, block))
+            found = ground.levels(block, centres.take(cells, 0))
+            is_known = found.is_inside | (found.distance <= _FRINGE * ground.reach)
+            window = self._values[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+            window.flat[cells[is_known]] = found.z[is_known] / self._frame.up
+
+    def write(self, path: Path) -> None:
+        left, top = (self._low + np.array([0, len(self._values)])) * self._cell
+        geotiff.write(path, self._values[::-1], (left, top), self._cell, self._crs)
+
+    def _centres(self, rows: NDArray[np.int64], columns: NDArray[np.int64]) -> Floats:
+        """[rows * columns, 2], in metres."""
+        x, y = np.meshgrid(columns + self._low[0] + 0.5, rows + self._low[1] + 0.5)
+        points = np.stack([x, y, np.zeros_like(x)], -1).reshape(-1, 3) * self._cell
+        return self._frame.to_metres(points)[:, :2]
+
+
+def raster_grid(frame: Frame, box: Box, cell: float | None) -> tuple[float, Floats, Floats]:
+    """The side of a cell, the numbers of the first column and row, and the count of each."""
+    if frame.kind == "geocentric":
+        raise ValueError("its coordinates are geocentric, so it has no DTM; reproject it first")
+    cell = cell or (_METRE if frame.kind == "angles" else max(round(1 / frame.across), 1))
+    # A point that is on a cell's border, but for rounding, brings in no cell beyond that border.
+    low, high = np.floor(box[0] / cell + 1e-6), np.ceil(box[1] / cell - 1e-6)
+    size = np.maximum(high - low, 1)
+    if not size.prod() <= _MAX_CELLS:
+        raise ValueError(
+            f"its DTM would be {size[0]:,.0f} by {size[1]:,.0f} cells, and the limit is 2^28 in "
+            "all; remove outliers, or give a larger `dtm_cell=`"
+        )
+    return cell, low, size
+
+
+def _parts(count: int) -> list[NDArray[np.int64]]:
+    return np.split(np.arange(count), range(_WINDOW, count, _WINDOW))

@@ -1,0 +1,85 @@
+"""The ground of a cloud of any size, kept on disk and triangulated a block at a time."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ..data.clouds import joined
+from ..data.grid import MAX_EXTENT, ORIGIN
+from ..data.scratch import ScratchFile
+from ..tiling.cells import Box, CellStore
+from .surface import CELL, REACH, Floats, Levels, Surface, cell_means
+
+_VERTEX = np.dtype([("points", "f8", 3), ("count", "f8")])
+BLOCK_VERTICES = 2_000_000  # with those in reach around it
+
+# Given boxes in which all ground must be known, it yields the points that were not yet known.
+Supplier = Callable[[Box], Iterator[Floats]]
+
+
+class Ground:
+    """Add its points, and then ask for levels. Lengths are in the unit of the records.
+
+    Args:
+        voxel_size: sets the spacing of the surface's vertices, and its reach.
+        folder: whose disk to use.
+        supplier: of the ground beyond the cloud, where a wide gap makes that matter.
+    """
+
+    def __init__(
+        self, voxel_size: float, folder: Path | None, supplier: Supplier | None = None
+    ) -> None:
+        self._size, self._supplier, self.reach = voxel_size, supplier, REACH * voxel_size
+        self._store = CellStore(ScratchFile(_VERTEX, folder), self.reach / 4)
+        self._built: tuple[Box, Surface] | None = None
+
+    def close(self) -> None:
+        self._store.scratch.close()
+
+    def add(self, points: Floats) -> None:
+        if len(points):
+            table = cell_means(np.c_[points - ORIGIN, np.ones(len(points))], CELL * self._size)
+            self._store.add(table.view(_VERTEX)[:, 0])
+            self._built = None
+
+    def blocks(self, widest: float = np.inf) -> Iterator[Box]:
+        """Boxes that do not overlap, and that cover every place which has ground in reach."""
+        store, margin = self._store, np.array([[-self.reach], [self.reach]])
+        pending = [np.array([[-np.inf] * 2, [np.inf] * 2])]
+        widest = min(widest, MAX_EXTENT / 4 * self._size)
+        while pending:
+            box = pending.pop()
+            if len(near := store.runs[store.touching(box, self.reach)]) == 0:
+                continue
+            box = box.clip(*(store.box_of(near) + margin))
+            sides = box[1] - box[0]
+            is_large = near["count"].sum() > BLOCK_VERTICES or sides.max() > widest
+            if is_large and sides.max() > self.reach:
+                halves, axis = np.stack([box, box]), sides.argmax()
+                halves[0, 1, axis] = halves[1, 0, axis] = box[:, axis].mean()
+                pending += list(halves)
+            elif sides.min() > 0:
+                yield box
+
+    def levels(self, block: Box, places: Floats) -> Levels:
+        """The surface at some places in one of the blocks."""
+        scaled = (places[:, :2] - ORIGIN) / self._size
+        while True:
+            found = self._surface(block).at(scaled, with_supports=self._supplier is not None)
+            if self._supplier and found.supports is not None:
+                for points in self._supplier(found.supports * self._size + ORIGIN):
+                    self.add(points)
+            if self._built:
+                return Levels(
+                    found.z * self._size + ORIGIN, found.distance * self._size, found.is_inside
+                )
+
+    def _surface(self, block: Box) -> Surface:
+        if self._built is None or not np.array_equal(self._built[0], block):
+            self._built = None  # Its memory is needed for the next.
+            store = self._store
+            pieces = store.pieces(store.runs[store.touching(block, self.reach)])
+            table = joined(np.empty(0, _VERTEX), *pieces).view(np.float64).reshape(-1, 4)
+            self._built = block, Surface(cell_means(table, CELL * self._size)[:, :3] / self._size)
+        return self._built[1]

@@ -1,0 +1,71 @@
+"""The ground surface: a triangulated irregular network (TIN) through the ground points.
+
+Lengths are in voxels. Each vertex is the mean of the ground in one cell. The surface at a place
+depends only on the ground within `REACH` of it, and not on the order of that, so any part of a
+survey can be worked out alone.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ... import ops
+from ...backends import native
+from ..data import grid
+
+CELL = 1.5  # The ground in a square of this side is one vertex.
+REACH = 512.0
+_RUN = 2 * CELL  # Beyond the triangles, a slope goes on this far.
+
+Floats = NDArray[np.float64]
+
+
+class Levels(NamedTuple):
+    """The surface at some places. A level and its distance are NaN with no ground in reach."""
+
+    z: Floats
+    distance: Floats  # to the nearest of the vertices that give the level
+    is_inside: NDArray[np.bool_]  # whether it is interpolated in a triangle, and not extrapolated
+    supports: Floats | None = None  # [N, 2, 2]: a box for each, outside which no ground affects it
+
+
+def cell_means(table: Floats, side: float) -> Floats:
+    """From rows of x, y, z and a weight: the mean and the total weight in each square cell."""
+    rows = torch.from_numpy(table)
+    count, index = grid.cells_of(rows[:, :2], side)
+    weighted = rows * rows[:, 3:]
+    weighted[:, 3] = rows[:, 3]
+    sums = ops.sum_rows(weighted, index, count).numpy()
+    sums[:, :3] /= sums[:, 3:]
+    return sums
+
+
+class Surface:
+    """The Delaunay triangulation of some vertices, which are under 2^28 voxels across.
+
+    Within a triangle it is linear. Beyond the hull, in the slivers along that, and across gaps
+    wider than `REACH`, it follows the slope at the nearest vertex a little way, and is then flat.
+    """
+
+    def __init__(self, vertices: Floats) -> None:
+        self._origin = np.r_[np.floor(vertices[0, :2]), 0] if len(vertices) else np.zeros(3)
+        self._vertices = torch.from_numpy(np.ascontiguousarray(vertices - self._origin))
+        edges = native.empty(self._vertices, 6 * len(vertices) + 3, 2, dtype=torch.int32)
+        self._edges = edges[: native.call(native.module.triangulate, self._vertices, REACH, edges)]
+
+    def triangles(self) -> NDArray[np.int32]:
+        """[T, 3] of vertices, anticlockwise. A number past the last vertex is beyond the hull."""
+        return self._edges[:, 0].view(-1, 3).numpy()
+
+    def at(self, places: Floats, with_supports: bool = False) -> Levels:
+        """The surface at the x and y of each row."""
+        shifted = torch.from_numpy(np.ascontiguousarray(places[:, :2] - self._origin[:2]))
+        result = native.empty(shifted, len(places), 3)
+        boxes = native.empty(shifted, len(places), 4) if with_supports else None
+        tin = self._vertices, REACH, self._edges
+        native.call(native.module.interpolate, *tin, shifted, _RUN, result, boxes)
+        supports = None if boxes is None else boxes.view(-1, 2, 2).numpy() + self._origin[:2]
+        z, distance, is_inside = result.numpy().T
+        return Levels(z, distance, is_inside > 0, supports)
