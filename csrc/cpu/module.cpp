@@ -150,6 +150,19 @@ void bind_reductions(nb::module_& module) {
            });
          });
 
+  define(module, "join", [](Array first, Array second, Result output, int threads) {
+    const Unlocked unlocked;
+    with_stored(first, [&](auto zero) {
+      using S = decltype(zero);
+      const auto left = matrix<const S>("first", first);
+      const auto right = matrix<const S>("second", second, left.rows);
+      const auto joined = matrix<S>("output", output, left.rows, left.columns + right.columns);
+      parallel_each(joined.columns ? joined.rows : 0, threads, [=](i64 row) {
+        std::copy_n(right[row], right.columns, std::copy_n(left[row], left.columns, joined[row]));
+      });
+    });
+  });
+
   define(module, "argmax_rows", [](Array features, Array index, Result winners, int threads) {
     const Unlocked unlocked;
     with_float(features, [&](auto zero) {

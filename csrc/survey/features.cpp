@@ -337,11 +337,15 @@ void point_features(Points points, const FeatureSpec& spec, Matrix<float> result
         }
 
         float* out = result[row] + first_column;
-        if (land) out = std::copy_n(land->steps, 2, std::copy_n(lanes, kWindows, out));
-        out = std::copy_n(lanes + kWindows, kHeights, out);
-        for (int at = 0; at < shape_count; ++at)
-          out = std::copy_n(shape[at]->features, kShapeFeatures, out);
-        std::copy(lanes + kOverPlanes, over, out);
+        const auto write = [&](const float* values, int count) {
+          std::memcpy(out, values, count * sizeof(float)), out += count;
+        };
+        if (land) write(lanes, kWindows), write(land->steps, 2);
+        write(lanes + kWindows, kHeights);
+        for (int at = 0; at < shape_count; ++at) write(shape[at]->features, kShapeFeatures);
+        for (int at = 0; at < 2 * kMaxScales; ++at) {  // This bound avoids a call of memcpy.
+          if (at < shape_count + plane_count) out[at] = lanes[kOverPlanes + at];
+        }
       }
     }
   });

@@ -4,6 +4,7 @@
 #include "../cpu/arguments.h"
 #include "features.h"
 #include "ground_filter.h"
+#include "thinning.h"
 #include "triangulation.h"
 
 namespace sparseconv {
@@ -55,6 +56,20 @@ void bind_survey(nb::module_& module) {
            for (const u32 side : size) cell_sides("size", {i32(side)});
            const Points cloud{points_view("points", points), origin};
            isolation(cloud, size, matrix<double>("result", result, cloud.size(), 3), threads);
+         });
+
+  define(module, "thin",
+         [](Array points, const Point& origin, const Point& sides, bool takes_lowest, Result rows,
+            Result index, int threads) {
+           const Unlocked unlocked;
+           // The rows may lie apart, as those of one field of some records do.
+           const double* const data = elements<const double>("points", points, {kAny, 3}, false);
+           const i64 count = points.shape(0);
+           require(count <= kMaxPoints, "points", "has over 2^28 rows");
+           require(count == 0 || points.stride(1) == 1, "points", "has columns that lie apart");
+           return thin({data, count, points.stride(0)}, {origin, sides, takes_lowest},
+                       elements<i64>("rows", rows, {count}), elements<i64>("index", index, {count}),
+                       threads);
          });
 
   define(module, "ground_bounds",

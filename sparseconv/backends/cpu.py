@@ -72,7 +72,10 @@ def ready_weight(weight: Tensor, features: Tensor) -> Tensor:
 
 def join(first: Tensor, second: Tensor) -> Tensor:
     output = empty(first, first.shape[0], first.shape[1] + second.shape[1])
-    return torch.cat([first, second], 1, out=output)
+    if first.dtype not in STORED or second.dtype != first.dtype:
+        return torch.cat([first, second], 1, out=output)
+    call(module.join, first.contiguous(), second.contiguous(), output)
+    return output
 
 
 def gather_multiply(

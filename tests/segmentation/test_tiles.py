@@ -4,7 +4,6 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-import torch
 from scipy.spatial import KDTree
 from surveys import rows_of
 
@@ -12,6 +11,7 @@ import sparseconv as sc
 from sparseconv import segmentation
 from sparseconv.segmentation import synthetic
 from sparseconv.segmentation.data.clouds import CloudReader
+from sparseconv.segmentation.data.grid import Grid
 from sparseconv.segmentation.data.scratch import ScratchFile
 from sparseconv.segmentation.tiling import tiles
 
@@ -20,9 +20,7 @@ def tiles_of(points, voxel_size, buffer, thins):
     """Each tile's records, with those of its own points and of the points that stand for them."""
     (records,) = CloudReader(sc.io.PointCloud(points, {}), ()).chunks()
     with closing(ScratchFile(records.dtype, None)) as scratch:
-        store = tiles.Tiles(
-            scratch, buffer, lambda r: torch.tensor(r["points"] / voxel_size), thins
-        )
+        store = tiles.Tiles(scratch, buffer, lambda: Grid(0, voxel_size), thins)
         for part in np.array_split(records, 13):
             store.add(part)
         found = []

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
+from ...backends import native
 from ...io import PointCloud, colours, fields
 from ...io.cloud import checked, label_field_of
 from ...io.crs.degrees import look_like_degrees
@@ -259,9 +261,22 @@ def random_part(reader: CloudReader, limit: int, block: float, seed: Sequence[in
     return kept
 
 
+def empty_records(count: int, dtype: np.dtype[np.void]) -> Records:
+    """In the kernels' memory pool, whose pages are reused. A record's size is a multiple of 8."""
+    words = native.empty(torch.empty(0, dtype=torch.int64), int(count) * dtype.itemsize // 8)
+    return words.numpy().view(dtype)
+
+
 def take(records: Records, index: NDArray[Any]) -> Records:
     """`records[index]`, several times faster: NumPy would copy them field by field."""
-    return _opaque(records).take(index).view(records.dtype)
+    result = empty_records(len(index), records.dtype)
+    torch.index_select(_words(records), 0, torch.from_numpy(index), out=_words(result))
+    return result
+
+
+def _words(records: Records) -> torch.Tensor:
+    words = np.ascontiguousarray(_opaque(records)).view(np.int64)
+    return torch.from_numpy(words.reshape(len(records), records.itemsize // 8))
 
 
 def joined(*parts: Records) -> Records:

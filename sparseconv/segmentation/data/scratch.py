@@ -1,6 +1,7 @@
 """Scratch files of records. They have no name, and so are never left behind."""
 
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ class ScratchFile:
     def __init__(self, dtype: np.dtype[Any], folder: Path | None) -> None:
         self.dtype, self.count = dtype, 0
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._position = threading.Lock()
 
     def append(self, records: NDArray[Any]) -> None:
         """If this fails, the list is as it was."""
@@ -31,8 +33,10 @@ class ScratchFile:
         self.count += len(records)
 
     def read_into(self, records: NDArray[Any], start: int) -> None:
-        self._file.seek(start * self.dtype.itemsize)
-        self._file.readinto(records.view(np.uint8).data)
+        """Two threads may read at once."""
+        with self._position:
+            self._file.seek(start * self.dtype.itemsize)
+            self._file.readinto(records.view(np.uint8).data)
 
     def pieces(self) -> Iterator[NDArray[Any]]:
         for start in range(0, self.count, _PIECE):

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from ...backends import native
-from ..data import grid
+from ..data.grid import Grid
 from ..tiling.engine import Tiling
 from .surface import Floats, Surface
 
@@ -24,19 +24,19 @@ def outliers(ground: Floats, tiling: Tiling) -> NDArray[np.int8]:
     if len(ground) == 0:
         return np.zeros(0, np.int8)
     widest = min(_WIDEST, tiling.buffer) / tiling.voxel_size
-    rows, cells = grid.lowest(torch.from_numpy(ground), _CELL)
+    rows, cells = Grid().lowest(ground, _CELL)
     lowest = ground.take(rows, 0)
     table = np.c_[lowest, lowest[:, 2] - _trend(lowest, _TREND_CELL * widest)]
     table[:, :2] -= np.floor(table[0, :2])
     bounds = torch.empty(len(table), 2, dtype=torch.float64)
     metre = 1 / tiling.voxel_size
     native.call(native.module.ground_bounds, torch.from_numpy(table), metre, widest, bounds)
-    low, high = bounds.index_select(0, cells).numpy().T
+    low, high = bounds.numpy().take(cells, 0).T
     return (ground[:, 2] > high).astype(np.int8) - (ground[:, 2] < low)
 
 
 def _trend(points: Floats, side: float) -> Floats:
     """At each point, the level of a surface through the lowest in each square of this side."""
     scaled = points * [_CELL / side, _CELL / side, 1]  # A surface expects cells of about this size.
-    rows, _ = grid.lowest(torch.from_numpy(scaled), _CELL)
+    rows, _ = Grid().lowest(scaled, _CELL)
     return Surface(scaled.take(rows, 0)).at(scaled).z

@@ -2,7 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,10 +17,11 @@ from ...fusion.fusing import fuse
 from ...notices import notice
 from ..augment import rotation
 from ..classes import LOW_NOISE, UNCLASSIFIED, UNLABELLED, ground_class
+from ..data.background import prefetched
 from ..data.clouds import CloudReader, Records, Watcher, take
 from ..ground.cleanup import outliers
 from ..model.network import Segmenter, scores_in_blocks, tiling_of
-from ..tiling.tiles import Part, Tile, Tiles
+from ..tiling.tiles import Part, Rows, Tile, Tiles
 from .noise import noise_among
 from .options import MAX_VOTES, PredictOptions
 
@@ -26,7 +29,6 @@ _FAMILIAR = 6  # A density within this factor of the training files' needs no no
 _PERIOD = 2**16  # in voxels. A shift by this meets every level's grid in the same way.
 
 Report = Callable[[str, int, int | None], None]  # a stage, its points so far, and their total
-_Results = tuple[NDArray[np.int64], NDArray[np.float32], NDArray[np.uint8]]  # as in `Prediction`
 
 
 def no_report(stage: str, done: int, total: int | None) -> None:
@@ -40,6 +42,15 @@ class Prediction(NamedTuple):
     labels: NDArray[np.int64]
     probabilities: NDArray[np.float32]
     noise: NDArray[np.uint8]  # its code, or zero
+
+
+class _Classified(NamedTuple):
+    """A tile that the network has been run on."""
+
+    members: Iterable[tuple[Records, Rows]]
+    points: NDArray[np.float64]  # those that are not noise, in voxels
+    table: NDArray[np.float32]  # [classes, points] of probabilities
+    noise: NDArray[np.uint8]  # of all its records
 
 
 class Predictor:
@@ -68,21 +79,23 @@ class Predictor:
         buffer: Iterable[Part] = (),
         report: Report = no_report,
         watcher: Watcher | None = None,
-    ) -> Iterator[Prediction]:
+    ) -> Generator[Prediction, None, None]:
         """Reads a cloud, and labels each of its records once, and any that `buffer` asks for."""
         with self.tiling.tiles(reader, self._folder) as tiles:
             done = 0
-            for records in reader.chunks(watcher):
-                tiles.add(records)
-                report("reading", reader.rows, None)
+            with closing(prefetched(reader.chunks(watcher))) as chunks:
+                for records in chunks:
+                    tiles.add(records)
+                    report("reading", reader.rows, None)
             for part in buffer if tiles.count else ():
                 tiles.add(*part)
             if self._model.spec.is_metric and tiles.count:
                 _notice_domain_shift(self._model, reader, tiles.density())
-            for labelled in self._labelled(reader, tiles):
-                yield labelled
-                done += len(labelled.records)
-                report("labelling", done, tiles.count)
+            with closing(self._labelled(reader, tiles)) as parts:
+                for part in parts:
+                    yield part
+                    done += len(part.records)
+                    report("labelling", done, tiles.count)
         reader.drop_sample()
 
     def label_parts(self, reader: CloudReader, parts: Iterable[Part]) -> Iterator[Prediction]:
@@ -92,52 +105,54 @@ class Predictor:
                 tiles.add(*part)
             yield from self._labelled(reader, tiles)
 
-    def _labelled(self, reader: CloudReader, tiles: Tiles) -> Iterator[Prediction]:
-        for tile in tiles:
-            labels, probabilities, noise = self._results(reader, tile)
-            for records, rows in tile.members:
-                yield Prediction(records, labels[rows], probabilities[rows], noise[rows])
-
-    def _results(self, reader: CloudReader, tile: Tile) -> _Results:
-        """Of all its records. The model does not see those that are marked as noise."""
-        if not self._mark_noise:
-            return self._classified(reader, tile.records, tile.minimum_z)
-        noise = noise_among(self.tiling.in_voxels(reader, tile.records))
-        labels, probabilities = np.full(len(noise), UNLABELLED), np.zeros(len(noise), np.float32)
-        if len(rows := np.flatnonzero(noise == 0)):
-            found = self._classified(reader, take(tile.records, rows), tile.minimum_z)
-            labels[rows], probabilities[rows], noise[rows] = found
-        return labels, probabilities, noise
+    def _labelled(self, reader: CloudReader, tiles: Tiles) -> Generator[Prediction, None, None]:
+        """The network runs on the next tile while one is cleaned up and used."""
+        with closing(prefetched(map(partial(self._classified, reader), tiles))) as classified:
+            for members, points, table, noise in classified:
+                labels, probabilities = self._decided(points, table, noise)
+                del points, table
+                for records, rows in members:
+                    yield Prediction(records, labels[rows], probabilities[rows], noise[rows])
 
     @torch.inference_mode()
-    def _classified(
-        self, reader: CloudReader, records: Records, minimum_z: Records | None
-    ) -> _Results:
-        points, features = self._model.describe(reader, records, minimum_z)
-        table = self._probabilities(reader, points, features).cpu()
-        del features
-        probabilities, labels = (each.numpy() for each in table.max(0))
-        results = labels, probabilities, np.zeros(len(labels), np.uint8)
-        if self._ground is not None:
-            self._clean_up(points.numpy(), table.numpy(), results)
-        return results
-
-    def _clean_up(
-        self, points: NDArray[np.float64], table: NDArray[np.float32], results: _Results
-    ) -> None:
-        """Gives the ground's outliers the next likeliest class. Low ones are false echoes."""
-        labels, probabilities, noise = results
-        ground = np.flatnonzero(labels == self._ground)
-        sides = outliers(points.take(ground, 0), self.tiling)
-        rows, low = ground[sides != 0], ground[sides < 0]
-        table[self._ground, rows] = -1
-        labels[rows] = table[:, rows].argmax(0)
-        for label, known in enumerate(self._model.classes):
-            if known.codes[0] == UNCLASSIFIED and label != self._ground:
-                labels[low] = label
-        probabilities[rows] = table[labels[rows], rows]
+    def _classified(self, reader: CloudReader, tile: Tile) -> _Classified:
+        """The model does not see the points that are marked as noise."""
+        records, noise = tile.records, np.zeros(len(tile.records), np.uint8)
         if self._mark_noise:
-            labels[low], probabilities[low], noise[low] = UNLABELLED, 0, LOW_NOISE
+            noise = noise_among(self.tiling.in_voxels(reader, records))
+            records = take(records, np.flatnonzero(noise == 0))
+        points, table = torch.empty(0, 3).double(), torch.empty(len(self._model.classes), 0)
+        if len(records):
+            points, features = self._model.describe(reader, records, tile.minimum_z)
+            table = self._probabilities(reader, points, features).cpu()
+        return _Classified(tile.members, points.numpy(), table.numpy(), noise)
+
+    def _decided(
+        self, points: NDArray[np.float64], table: NDArray[np.float32], noise: NDArray[np.uint8]
+    ) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """Labels and their probabilities. It adds the ground's low outliers to `noise`, if asked.
+
+        An outlier of the ground gets the next likeliest class or, if it is low, the unclassified.
+        """
+        probabilities, labels = (each.numpy() for each in torch.from_numpy(table).max(0))
+        low = np.empty(0, np.int64)
+        if self._ground is not None:
+            ground = np.flatnonzero(labels == self._ground)
+            sides = outliers(points.take(ground, 0), self.tiling)
+            rows, low = ground[sides != 0], ground[sides < 0]
+            table[self._ground, rows] = -1
+            labels[rows] = table[:, rows].argmax(0)
+            for label, known in enumerate(self._model.classes):
+                if known.codes[0] == UNCLASSIFIED and label != self._ground:
+                    labels[low] = label
+            probabilities[rows] = table[labels[rows], rows]
+        if not self._mark_noise:
+            return labels, probabilities
+        seen = np.flatnonzero(noise == 0)
+        noise[seen[low]], labels[low], probabilities[low] = LOW_NOISE, UNLABELLED, 0
+        results = np.full(len(noise), UNLABELLED), np.zeros(len(noise), np.float32)
+        results[0][seen], results[1][seen] = labels, probabilities
+        return results
 
     def _probabilities(
         self, reader: CloudReader, points: torch.Tensor, features: torch.Tensor

@@ -115,7 +115,8 @@ class Job:
         with self.file.decoding_once(folder), closing(ScratchFile(_PRESENT, folder)) as present:
             parts = predictor.label(self.reader, buffer or (), report, partial(self._note, present))
             with closing(Heights(predictor, self._mapping, self.reader, buffer, folder)) as heights:
-                results = self._labelled(parts, heights)
+                with closing(parts):
+                    results = self._labelled(parts, heights)
                 report("measuring", 0, None)
                 dtm = self._measure(results, heights)
             self._restore_codes(results, present)

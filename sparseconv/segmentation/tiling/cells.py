@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.clouds import Records, take
+from ..data.clouds import Records, empty_records, take
 from ..data.scratch import ScratchFile
 
 Box = NDArray[np.float64]  # [..., 2, 2]: the low and the high corner, in x and y
@@ -67,7 +67,7 @@ class CellStore:
         ends = runs["count"].cumsum()
         begins = ends - runs["count"]
         for low in range(0, int(runs["count"].sum()), size):
-            piece = np.empty(min(size, ends[-1] - low), self.scratch.dtype)
+            piece = empty_records(min(size, ends[-1] - low), self.scratch.dtype)
             firsts, lasts = ((each - low).clip(0, len(piece)) for each in (begins, ends))
             spans = np.c_[firsts, runs["start"] + firsts + low - begins][firsts < lasts]
             # Runs that follow each other on disk are read at once.

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from ..data.clouds import CloudReader, Records
-from ..data.grid import ORIGIN
+from ..data.grid import ORIGIN, Grid
 from ..data.scratch import ScratchFile
 from .tiles import Tiles
 
@@ -31,14 +30,17 @@ class Tiling:
     far_buffer: float = 0
     on_world_grid: bool = True
 
+    def grid(self, reader: CloudReader) -> Grid:
+        """Unless it is the world's, it is known only once the cloud has been read."""
+        return Grid(ORIGIN if self.on_world_grid else reader.corner, self.voxel_size)
+
     def in_voxels(self, reader: CloudReader, records: Records) -> Tensor:
         """Some of a cloud's points, on its grid."""
-        origin = ORIGIN if self.on_world_grid else torch.from_numpy(reader.corner)
-        return (torch.from_numpy(records["points"]).contiguous() - origin).div_(self.voxel_size)
+        return self.grid(reader).in_voxels(records["points"])
 
     @contextmanager
     def tiles(self, reader: CloudReader, folder: Path | None) -> Iterator[Tiles]:
         """Empty tiles for a cloud's records, which are kept on the disk of `folder`."""
         with closing(ScratchFile(reader.dtype, folder)) as scratch:
-            in_voxels = partial(self.in_voxels, reader)
-            yield Tiles(scratch, self.buffer, in_voxels, self.on_world_grid, self.far_buffer)
+            grid = partial(self.grid, reader)
+            yield Tiles(scratch, self.buffer, grid, self.on_world_grid, self.far_buffer)

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data import grid
 from ..data.clouds import CloudReader, Records, joined, take
 from ..data.scratch import ScratchFile
 from ..data.units import Frame
@@ -157,7 +156,7 @@ class Neighbours:
         """The rows of the minimum-z raster, if there is a far buffer."""
         if self._far == self._width or len(records) == 0:
             return np.empty(0, np.int64)
-        return grid.lowest(self._tiling.in_voxels(self._clouds[0], records))[0]
+        return self._tiling.grid(self._clouds[0]).lowest(records["points"])[0]
 
 
 class Buffer:

@@ -11,10 +11,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from ..data import grid
 from ..data.clouds import Records, joined, take
+from ..data.grid import Grid, cells_of, density
 from ..data.scratch import ScratchFile
 from .cells import CellStore, Runs
 
@@ -22,6 +21,8 @@ TILE_POINTS = 1_500_000  # with its buffer, at a usual density
 _FAR_SHARE = 0.8  # of that, for a tile with a minimum-z raster, which adds features to each point
 # Memory follows a tile's load, which counts its points, its voxels, and its voxels two levels up.
 _VOXEL_LOAD, _COARSE_LOAD, _MOST_LOAD = 1.5, 6, 2  # in points; the last is in TILE_POINTS
+_MOST_INDEXED = 6  # in TILE_POINTS. A tile that had more before thinning finds their cells again.
+_SAMPLE_RUN, _SAMPLE_STEP = 2**13, 8  # Its voxels are counted in one of every eight runs of rows.
 _THINNED_CELLS = 100  # Once thinned, about this many of the densest cells make a tile.
 
 Rows = NDArray[np.int64]
@@ -40,7 +41,7 @@ class Tiles:
     Args:
         scratch: an empty one, to keep the records in.
         buffer: how far a tile's context reaches.
-        in_voxels: gives records' points on the voxel grid.
+        grid: gives the voxel grid.
         thins: whether to thin crowded points in every tile, or only in one that would not fit.
         far: how far a tile's minimum-z raster reaches, if it is to have one.
     """
@@ -49,12 +50,12 @@ class Tiles:
         self,
         scratch: ScratchFile,
         buffer: float,
-        in_voxels: Callable[[Records], Tensor],
+        grid: Callable[[], Grid],
         thins: bool,
         far: float = 0,
     ) -> None:
         self._store, self._raster = CellStore(scratch, buffer), CellStore(scratch, buffer)
-        self._dtype, self._in_voxels, self._thins, self._far = scratch.dtype, in_voxels, thins, far
+        self._dtype, self._grid, self._thins, self._far = scratch.dtype, grid, thins, far
         self.count = 0  # of the records that are the cloud's own
 
     def add(self, records: Records, own: bool = True) -> None:
@@ -68,7 +69,7 @@ class Tiles:
         """Points to a unit of area, unless there are too few to tell."""
         totals, _ = _cell_totals(self._store.runs)
         is_enough = self.count >= 100 and len(totals) >= 9
-        return grid.density(totals, self._store.side) if is_enough else None
+        return density(totals, self._store.side) if is_enough else None
 
     def __iter__(self) -> Iterator[Tile]:
         if self.count == 0:
@@ -104,22 +105,31 @@ class Tiles:
         """The tile if it fits, and its load as a share of the most.
 
         Args:
-            grain: the size of the cells to keep one point of, in `grid.GRAIN`s. Zero keeps all.
+            grain: as `Grid.thinned` takes it. Zero keeps all.
         """
         kept, total, done = np.empty(0, self._dtype), runs["count"].sum(), 0
+        index = np.empty(0, np.int64)  # the kept record that stands for each, unless they are many
         for piece in self._pieces(runs):
-            kept, index = joined(kept, piece) if done else piece, np.arange(len(piece))
-            if grain:
-                rows, index = grid.thinned(self._in_grains(kept, grain))
-                kept = take(kept, rows)
+            before, kept = len(kept), joined(kept, piece) if done else piece
             done += len(piece)
+            del piece
+            if grain:
+                rows, cells = self._grid().thinned(kept["points"], grain)
+                kept = take(kept, rows)
+                if total <= _MOST_INDEXED * TILE_POINTS:
+                    index = np.r_[cells[index], cells[before:]] if before else cells
             if (excess := self._load(kept) / (_MOST_LOAD * TILE_POINTS)) > 1:
                 return None, excess * total / done if not grain else excess * (1 + (done < total))
-        if len(piece) < total:
-            members = self._matched(runs[runs["own"]], kept, grain)
-            return Tile(kept, members), excess
-        own = np.flatnonzero(runs["own"].repeat(runs["count"]))
-        return Tile(kept, [(take(piece, own), index.take(own))]), excess
+        own = runs[runs["own"]]
+        if grain and len(index) < total:
+            return Tile(kept, self._matched(own, kept, grain)), excess
+        index = (index if grain else np.arange(total))[runs["own"].repeat(runs["count"])]
+        return Tile(kept, self._indexed(own, index)), excess
+
+    def _indexed(self, runs: Runs, index: Rows) -> Iterator[tuple[Records, Rows]]:
+        for piece in self._store.pieces(runs):
+            yield piece, index[: len(piece)]
+            index = index[len(piece) :]
 
     def _minimum_z(self, runs: Runs) -> Records:
         """The points of the minimum-z raster within the far buffer of these runs."""
@@ -131,33 +141,31 @@ class Tiles:
         return kept
 
     def _lowest(self, records: Records) -> Records:
-        return take(records, grid.lowest(self._in_voxels(records))[0])
+        return take(records, self._grid().lowest(records["points"])[0])
 
     def _matched(self, runs: Runs, kept: Records, grain: float) -> Iterator[tuple[Records, Rows]]:
         """The records of these runs, each with the position of the kept one that stands for it."""
         for piece in self._pieces(runs):
-            # The kept records come first, each in a cell of its own, so cells number as they do.
-            _, cells = grid.cells_of(self._in_grains(joined(kept, piece), grain))
-            yield piece, cells[len(kept) :].numpy()
+            # The kept records have a cell each, in order, so the cells are numbered as they are.
+            _, cells = self._grid().thinned(joined(kept, piece)["points"], grain)
+            yield piece, cells[len(kept) :]
 
     def _pieces(self, runs: Runs) -> Iterator[Records]:
         return self._store.pieces(runs, int(_MOST_LOAD * TILE_POINTS))
-
-    def _in_grains(self, records: Records, grain: float) -> Tensor:
-        return self._in_voxels(records).div_(grain * grid.GRAIN)
 
     def _load(self, records: Records) -> float:
         worst = len(records) * (1 + _VOXEL_LOAD + _COARSE_LOAD)
         if worst <= _MOST_LOAD * TILE_POINTS:
             return worst
-        voxels = grid.occupied(self._in_voxels(records))
-        coarse = grid.occupied(voxels / 4)
-        return len(records) + _VOXEL_LOAD * len(voxels) + _COARSE_LOAD * len(coarse)
+        parts = np.split(records["points"], range(_SAMPLE_RUN, len(records), _SAMPLE_RUN))
+        sample = np.concatenate(parts[::_SAMPLE_STEP])
+        voxels, coarse = (self._grid().count(sample, side) / len(sample) for side in (1, 4))
+        return len(records) * (1 + _VOXEL_LOAD * voxels + _COARSE_LOAD * coarse)
 
 
 def _cell_totals(runs: Runs) -> tuple[NDArray[np.float64], Rows]:
     """The records in each cell, and each run's cell."""
-    cell = grid.cells_of(torch.from_numpy(runs["cell"].astype(np.float64)))[1].numpy()
+    cell = cells_of(torch.from_numpy(runs["cell"].astype(np.float64)))[1].numpy()
     return np.bincount(cell, runs["count"]).astype(np.float64), cell
 
 

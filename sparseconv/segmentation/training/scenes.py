@@ -7,7 +7,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..data import grid
 from ..data.clouds import CloudReader, random_part, take
 from ..evaluation.labels import Labels
 from ..model.network import Segmenter, tiling_of
@@ -32,8 +31,7 @@ class Part:
         records = random_part(reader, limit, BLOCK_VOXELS * model.voxel_size, seed)
         self.is_whole = len(records) < limit
         if (tiling := tiling_of(model)).on_world_grid and len(records):  # Tiles are thinned too.
-            positions = tiling.in_voxels(reader, records) / grid.GRAIN
-            records = take(records, grid.thinned(positions)[0])
+            records = take(records, tiling.grid(reader).thinned(records["points"])[0])
         self.reader = reader
         self.records = take(records, records["points"][:, 0].argsort(kind="stable"))
         self.labels = labels.of(reader.name, self.records["code"])
