@@ -130,13 +130,33 @@ struct Lowest {
 
 // A grid in a sequence of ever coarser ones, with a value for each cell.
 template <int D, class Value>
-struct Level {
-  template <int Finer>
-  Level(const Cells<Finer>& finer, Cell<D> size, int threads)
-      : cells(finer, size, threads), values(cells.size()) {}
+class Level {
+  std::optional<Cells<D>> coarser_;  // There is none if the step is one.
 
-  Cells<D> cells;
+ public:
+  // Its cells are `step` of the finer ones wide.
+  Level(const Cells<D>& finer, u32 step, int threads)
+      : cells(step == 1 ? finer : coarser_.emplace(finer, cube(step), threads)),
+        values(cells.size()) {}
+
+  i32 of(i32 finer_cell) const { return coarser_ ? cells.of(finer_cell) : finer_cell; }
+
+  // Calls `body(cell, finer cells in it)` for each cell, on any thread.
+  template <class Body>
+  void each(Body body) const {
+    cells.each(
+        [&](i32 cell, Rows parts) { body(cell, coarser_ ? parts : Rows{&cell, &cell + 1}); });
+  }
+
+  const Cells<D>& cells;
   Buffer<Value> values;
+
+ private:
+  static Cell<D> cube(u32 side) {
+    Cell<D> size;
+    size.fill(side);
+    return size;
+  }
 };
 
 // The points in their voxels, the voxels in their columns, and what all features need of those.
@@ -203,9 +223,9 @@ std::deque<Level<2, Range>> height_ranges(const Voxels& cloud) {
   u32 finer_side = 1;
   for (const u32 side : kHeightCells) {
     const u32 step = side / std::exchange(finer_side, side);
-    const auto& level = levels.emplace_back(*finer, Cell<2>{step, step}, cloud.threads);
+    const auto& level = levels.emplace_back(*finer, step, cloud.threads);
     Range* const ranges = own.emplace_back(level.cells.size()).data();
-    level.cells.each([&](i64 cell, Rows parts) {
+    level.each([&](i64 cell, Rows parts) {
       ranges[cell] = widest(parts, [&](i32 part) { return finer_ranges[part]; });
     });
     level.cells.each_neighbourhood([&](i64 cell, Rows near) {
@@ -224,10 +244,10 @@ std::deque<Level<3, Shape>> shapes_of(const Voxels& cloud, const std::vector<u32
   u32 finer_side = 1;
   for (const u32 side : sides) {
     const u32 step = side / std::exchange(finer_side, side);
-    const auto& level = levels.emplace_back(*finer, Cell<3>{step, step, step}, cloud.threads);
+    const auto& level = levels.emplace_back(*finer, step, cloud.threads);
     const Moments* const finer_moments = own.empty() ? nullptr : own.back().data();
     Moments* const moments = own.emplace_back(level.cells.size()).data();
-    level.cells.each([&](i64 cell, Rows parts) {
+    level.each([&](i64 cell, Rows parts) {
       moments[cell] = Moments::total(parts, [&](i32 part) {
         const auto of_point = [&](i32 row) { return Moments::of(cloud.points[row]); };
         return finer_moments ? finer_moments[part] : Moments::total(finer->rows(part), of_point);
@@ -255,10 +275,10 @@ std::deque<Level<2, Plane>> ground_planes(const Voxels& cloud, const std::vector
   u32 finer_side = 1;
   for (const u32 side : sides) {
     const u32 step = side / std::exchange(finer_side, side);
-    const auto& level = levels.emplace_back(*finer, Cell<2>{step, step}, cloud.threads);
+    const auto& level = levels.emplace_back(*finer, step, cloud.threads);
     Lowest* const lowest = own.emplace_back(level.cells.size()).data();
     const Buffer<Moments> moments(level.cells.size());
-    level.cells.each([&](i64 cell, Rows parts) {
+    level.each([&](i64 cell, Rows parts) {
       Lowest& found = lowest[cell] = Lowest::among(parts, [&](i32 at) { return finer_lowest[at]; });
       found.rank = found.first_row;
       moments[cell] = Moments::of(cloud.points[found.row], found.z == kFar ? 1 / kFar : 1);
@@ -276,7 +296,7 @@ std::deque<Level<2, Plane>> ground_planes(const Voxels& cloud, const std::vector
 // Writes the value at each level for a cell of the grid that they were made from.
 template <int D, class Value>
 void look_up(const std::deque<Level<D, Value>>& levels, i64 cell, Value const** values) {
-  for (const auto& level : levels) *values++ = &level.values[cell = level.cells.of(cell)];
+  for (const auto& level : levels) *values++ = &level.values[cell = level.of(cell)];
 }
 
 }  // namespace
@@ -285,9 +305,9 @@ void point_features(Points points, const FeatureSpec& spec, Matrix<float> result
   const Voxels cloud(points, spec.ignores_outliers, threads);
   std::optional<Level<2, Terrain>> terrain;
   if (spec.minimum_z) {
-    terrain.emplace(cloud.columns, Cell<2>{kRasterCell, kRasterCell}, threads);
+    terrain.emplace(cloud.columns, kRasterCell, threads);
     const Buffer<double> lowest(terrain->cells.size());
-    terrain->cells.each([&](i64 cell, Rows columns) {
+    terrain->each([&](i64 cell, Rows columns) {
       lowest[cell] = kFar;
       for (const i32 column : columns) {
         for (const i32 row : cloud.voxels.rows(*cloud.columns.rows(column).begin()))
@@ -312,7 +332,7 @@ void point_features(Points points, const FeatureSpec& spec, Matrix<float> result
   const i64 first_column = result.columns - spec.columns();
 
   cloud.columns.each([&](i64 column, Rows voxels) {
-    const Terrain* const land = terrain ? &terrain->values[terrain->cells.of(column)] : nullptr;
+    const Terrain* const land = terrain ? &terrain->values[terrain->of(column)] : nullptr;
     const Range* range[kHeights - 1];
     const Plane* plane[kMaxScales];
     const Shape* shape[kMaxScales];

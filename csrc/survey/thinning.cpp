@@ -44,8 +44,8 @@ i64 thin_by(Matrix<const double> points, Thinning grid, std::array<double, 3> sc
   parallel_each(count, threads, [=](i64 row) {
     const auto [cell, distance] = placed(points[row], grid, scales.data());
     const u64 x = cell[0] - low[0], y = cell[1] - low[1], z = cell[2] - low[2];
-    const Key band = Key(x >> kBandBits) << widths[1] | y;
-    entries[row] = {(band << kBandBits | x % (1 << kBandBits)) << widths[2] | z,
+    const Key band = Key(y >> kBandBits) << widths[0] | x;
+    entries[row] = {(band << kBandBits | y % (1 << kBandBits)) << widths[2] | z,
                     grid.takes_lowest ? points[row][2] : distance};
   });
   const Buffer<i32> sorted(count);
@@ -95,10 +95,10 @@ i64 thin(Matrix<const double> points, const Thinning& grid, i64* rows, i64* inde
     for (int axis = 0; axis < 3; ++axis)
       low[axis] = std::min(low[axis], first[axis]), high[axis] = std::max(high[axis], last[axis]);
   });
-  low[0] &= -(1 << kBandBits);  // The bands are fixed to the grid.
+  low[1] &= -(1 << kBandBits);  // The bands are fixed to the grid.
   std::array<int, 3> widths;
   for (int axis = 0; axis < 3; ++axis) widths[axis] = bit_width(high[axis] - low[axis]);
-  widths[0] = std::max(widths[0], kBandBits);
+  widths[1] = std::max(widths[1], kBandBits);
   const auto by = widths[0] + widths[1] + widths[2] <= 64 ? thin_by<u64> : thin_by<u128>;
   return by(points, grid, scales, low, widths, rows, index, threads);
 }

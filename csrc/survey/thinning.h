@@ -15,7 +15,7 @@ struct Thinning {
 // `points` are the first three columns. This writes the chosen rows and each point's position among
 // those, and returns their count.
 //
-// The rows are in narrow bands along y, so that near points stay near. Neither that order nor the
+// The rows are in narrow bands along x, so that near points stay near. Neither that order nor the
 // choice depends on the order of the points, unless some coincide.
 i64 thin(Matrix<const double> points, const Thinning& grid, i64* rows, i64* index, int threads);
 

@@ -2,7 +2,7 @@
 
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -37,6 +37,10 @@ class Reader(ABC):
 
     @abstractmethod
     def chunks(self) -> Iterator[PointCloud]: ...
+
+    def chunks_with(self, names: Collection[str]) -> Iterator[PointCloud]:
+        """`chunks`, which may lack all fields but these if that is quicker."""
+        return self.chunks()
 
     @contextmanager
     def decoding_once(self, folder: Path) -> Iterator[None]:

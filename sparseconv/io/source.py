@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -94,10 +94,14 @@ class Source:
         self.notices = [f"{self.path}: {remark}" for remark in reader.notices]
         self.has_waveforms, self.has_own_frame = reader.has_waveforms, reader.has_own_frame
 
-    def chunks(self) -> Iterator[PointCloud]:
-        """The points in the file's order, a part at a time. An empty cloud has no chunks."""
+    def chunks(self, names: Collection[str] | None = None) -> Iterator[PointCloud]:
+        """The points in the file's order, a part at a time. An empty cloud has no chunks.
+
+        Args:
+            names: the only fields that are needed, as the file spells them.
+        """
         with explained(f"{self.path} is not {self.format.description}"):
-            for chunk in self._reader.chunks():
+            for chunk in self._reader.chunks_with(self.fields if names is None else names):
                 yield replace(self.empty, points=chunk.points, attributes=chunk.attributes)
 
     def decoding_once(self, folder: Path) -> AbstractContextManager[None]:

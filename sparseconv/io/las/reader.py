@@ -3,7 +3,7 @@
 import os
 import struct
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -35,7 +35,9 @@ class LasReader(Reader):
         system, remarks = projection.read(header)
         self._header = replace(header, evlrs=[], waveforms=None)  # They hold the file open.
         self.bounds = self._true_bounds()
-        empty = _cloud(new_points(0, self.point_format, header))
+        empty = _cloud(
+            new_points(0, self.point_format, header), [*self.point_format.dimension_names]
+        )
         self.empty = PointCloud(empty.points, empty.attributes, system, header.time_offset())
 
         has_packets = self.point_format.has_waveform_packet and not header.waveforms
@@ -69,10 +71,13 @@ class LasReader(Reader):
         return bounds if is_right else None
 
     def chunks(self) -> Iterator[PointCloud]:
+        return self.chunks_with(self.empty.attributes)
+
+    def chunks_with(self, names: Collection[str]) -> Iterator[PointCloud]:
         # Corrupt LAZ decodes as far-off points. So do wrong bounds, so verify the chunks to tell.
         is_trusted = not self._chunks
         for _, points in self.point_records(chunk_slices(self.count)):
-            cloud = _cloud(points)
+            cloud = _cloud(points, names)
             if not is_trusted and not is_near(cloud.points, self._header):
                 self._check_chunks()
                 is_trusted = True
@@ -126,7 +131,8 @@ class LasReader(Reader):
                 yield rows, as_points(records, self.point_format, self._header)
 
 
-def _cloud(points: Any) -> PointCloud:
-    names = [name for name in points.point_format.dimension_names if name not in ("X", "Y", "Z")]
+def _cloud(points: Any, names: Collection[str]) -> PointCloud:
     xyz = np.stack([np.asarray(points[axis]) for axis in fields.AXES], axis=1)
-    return PointCloud(xyz, {name: np.array(points[name]) for name in names})
+    return PointCloud(
+        xyz, {name: np.array(points[name]) for name in names if name not in ("X", "Y", "Z")}
+    )

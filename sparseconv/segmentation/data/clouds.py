@@ -74,9 +74,10 @@ class CloudReader:
     ) -> None:
         self._reading = reading or ReadOptions()
         self.source: Source | None = None
+        self._chunks: Callable[..., Iterator[PointCloud]]
         if isinstance(cloud, PointCloud):
             whole = checked(cloud)
-            self.name, self._chunks = "the cloud", lambda: iter([whole])
+            self.name, self._chunks = "the cloud", lambda names=None: iter([whole])
         else:
             source = self.source = (
                 cloud
@@ -162,11 +163,18 @@ class CloudReader:
                 )
         return self.guesses() + [(self.name, remark) for remark in found]
 
-    def chunks(self, watcher: Watcher | None = None) -> Iterator[Records]:
-        """Also leaves the number of rows, the lowest corner, and an even sample of the records."""
+    def chunks(self, watcher: Watcher | None = None, also: Sequence[str] = ()) -> Iterator[Records]:
+        """Also leaves the number of rows, the lowest corner, and an even sample of the records.
+
+        Args:
+            also: the fields that the watcher needs, besides the model's and those of codes.
+        """
+        codes = *fields.label_fields(self.fields), self._label_field, "classification", "withheld"
+        needed = filter(None, (*self._attributes, *codes, self.packed, *also))
+        names = {found for name in needed if (found := fields.find(self.fields, name))}
         self.rows, self.hidden, self.sample = 0, 0, self.sample[:0]
         parts, step = [self.sample], 1
-        for chunk in self._chunks():
+        for chunk in self._chunks(names):
             with explained(self.name):
                 records = self._records(chunk, watcher)
             self.rows += len(chunk.points)
@@ -186,17 +194,18 @@ class CloudReader:
         is_guess = self._reading.is_metric and not self._is_stated
         if is_guess and self.rows == 0 and look_like_degrees(chunk.points):
             raise ValueError("its x and y look like degrees; pass `units=` degrees, or `units=` m")
-        records = np.zeros(len(chunk.points), self.dtype)
+        records = empty_records(len(chunk.points), self.dtype)
         points = self.frame.to_metres(chunk.points)
-        records["points"], records["row"] = points, self.rows + np.arange(len(records))
-        records["values"] = self._values(chunk)
+        _assign(records["points"], points)
+        _assign(records["row"], np.arange(self.rows, self.rows + len(records)))
+        _assign(records["values"], self._values(chunk))
         if self.colour_type is not None:
             records["values"][:, self._bands] /= self.survey_white or self.own_white
         codes = np.zeros(len(records), np.int64)
         if self._labelled:  # Every chunk must use the field that the first did.
             self._label_field = self._label_field or label_field_of(chunk)
             codes = chunk.labels(self._label_field)
-            records["code"] = codes.clip(-1, 2**31 - 1)
+        _assign(records["code"], codes.clip(-1, 2**31 - 1))
         hidden = self._hidden(chunk, codes)
         self.hidden += int(hidden.sum())
         if watcher:
@@ -272,6 +281,11 @@ def take(records: Records, index: NDArray[Any]) -> Records:
     result = empty_records(len(index), records.dtype)
     torch.index_select(_words(records), 0, torch.from_numpy(index), out=_words(result))
     return result
+
+
+def _assign(field: NDArray[Any], values: NDArray[Any]) -> None:
+    """Unlike NumPy, torch fills a field of some records on every thread."""
+    torch.from_numpy(field).copy_(torch.from_numpy(np.require(values, requirements="CW")))
 
 
 def _words(records: Records) -> torch.Tensor:

@@ -111,7 +111,7 @@ class Catalog:
         """A cloud's records, in that frame, without those that no tile could hold."""
         cloud, is_moved = self._clouds[index], self._is_moved(frame, index)
         limits = _FARTHEST, _FARTHEST, MAX_EXTENT / 4 * self._voxel_size
-        for records in cloud.chunks(watcher):
+        for records in cloud.chunks(watcher, cloud.fields if watcher else ()):
             points = records["points"]
             if is_moved:
                 points[:, :2] = reprojection.moved(points[:, :2], cloud.frame, frame)
