@@ -100,9 +100,9 @@ def naming_flags() -> Iterator[None]:
 
 def show(scores: Scores) -> None:
     show_table(scores.table())
-    say(scores.summary())
     if scores.dtm:
         say(scores.dtm.summary())
+    say(scores.summary())
 
 
 def show_files(scores: Scores) -> None:

@@ -66,10 +66,14 @@ FUNCTIONS = {
     "distinct": "coords index index threads",
     "encoded_width": "inputs arithmetic simd threads",
     "gather_max": "features table pooled pooled_winners simd threads",
+    "ground_bounds": "lowest metre reach bounds threads",
     "group_norm": f"{GROUP_NORM} like statistics simd threads",
     "group_norm_gradient": f"{GROUP_NORM} statistics like like vector vector simd threads",
     "hash_grid": "coords grid threads",
     "instruction": "arithmetic simd threads",
+    "interpolate": "vertices reach mesh places metre levels maybe_supports threads",
+    "isolation": "vertices origin cell_size isolated threads",
+    "join": "first_part second_part like threads",
     "join_quantized": "first_part second_part maybe_vector joined arithmetic simd threads",
     "local_gradient": "features grad table output_positions filters simd threads",
     "local_multiply": "features filters table flag input_positions output_positions flag grad "
@@ -85,16 +89,20 @@ FUNCTIONS = {
     "pack": "weight packed arithmetic simd threads",
     "packed_size": "weight arithmetic simd threads",
     "parents": "coords tiling shape links parent_allocator threads",
+    "point_features": "vertices origin maybe_vertices sides sides flag metre slope "
+    "described threads",
     "quantize": "points lengths lengths coords threads",
     "reach": "coords stride offsets flag shape maybe_reverse link_check allocator threads",
     "reverse": "table reverse threads",
     "sum_rows": "features index sums maybe_sizes threads",
+    "thin": "vertices origin cell_size flag index index threads",
+    "triangulate": "vertices reach half_edges threads",
     "weight_gradient": "features grad table maybe_order weight simd threads",
     "weighted_gather": "gathered table shares adjoint gather_output simd threads",
 }
 # The native functions that take rows of bfloat16, and those that take an arithmetic.
 STORING = {"moments", "normalize", "normalize_gradient", "weight_gradient"}
-STORING |= {"group_norm", "group_norm_gradient"}
+STORING |= {"join", "group_norm", "group_norm_gradient"}
 ONLY_FLOAT32 = {"attention", "attention_gradient", "masked_multiply"}
 MULTIPLYING = {name for name, given in FUNCTIONS.items() if "arithmetic" in given}
 CALLS = [*((name, False) for name in OPERATORS), *((name, True) for name in FUNCTIONS)]
@@ -227,10 +235,35 @@ class Scene:
         width = _native.encoded_width(channels, self.arithmetic, self.simd, 1)
         return torch.rand(rows, width).view(torch.int32)
 
+    def scattered(self, rows, columns):
+        """Some lie on a grid, and so in lines and on circles."""
+        values = torch.rand(rows, columns, dtype=torch.float64) * self.side
+        return values.floor() if self.has_tables else values
+
+    @cached_property
+    def vertices(self):
+        return self.scattered(self.rows, 3)
+
+    def mesh(self):
+        edges = self.half_edges()
+        return edges[: _native.triangulate(self.vertices, self.reach, edges, 1)]
+
     def vector(self):
         return torch.rand(self.channels, dtype=torch.promote_types(self.dtype, torch.float32))
 
     eps, slope, text, batch_size = 0.1, 0.5, "", 2
+    metre, reach = 1.5, 40.0
+    origin = lambda s: [0.0] * 3
+    cell_size = lambda s: [8, 8, 3]
+    sides = lambda s: [1, 2, 6][: s.random.randint(0, 3)]
+    lowest = lambda s: s.scattered(s.rows, 4)
+    bounds = lambda s: s.scattered(s.rows, 2)
+    isolated = lambda s: s.scattered(s.rows, 3)
+    described = lambda s: torch.rand(s.rows, 30)
+    half_edges = lambda s: s.entries(1, 6 * s.rows + 3, 2)
+    places = lambda s: s.scattered(s.columns, 2)
+    levels = lambda s: s.scattered(s.columns, 3)
+    supports = lambda s: s.scattered(s.columns, 4)
     link_check = lambda s: max
     samples = lambda s: s.index() % 2
     statistics = lambda s: s.numbers(2, s.groups, 2)

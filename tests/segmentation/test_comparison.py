@@ -88,28 +88,17 @@ def test_points_at_one_place_pair_off(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["accuracy"] == pytest.approx(1 - 100 / (3 * count))
 
 
-@pytest.mark.parametrize(
-    "command",
-    [
-        "evaluate given.las --reference truth.las",
-        "predict aerial truth.las --out out.las --height-above-ground --mark-noise",
-    ],
-)
-def test_no_search_structure_holds_a_point_twice(tmp_path, monkeypatch, command):
+def test_no_search_structure_holds_a_point_twice(tmp_path, monkeypatch):
     """Equal points share a leaf, so that the time of a search would grow with their square."""
     monkeypatch.chdir(tmp_path)
-    spies = [mock.Mock(wraps=getattr(spatial, name)) for name in ("KDTree", "Delaunay")]
-    (
-        monkeypatch.setattr(spatial, "KDTree", spies[0]),
-        monkeypatch.setattr(spatial, "Delaunay", spies[1]),
-    )
+    monkeypatch.setattr(spatial, "KDTree", spy := mock.Mock(wraps=spatial.KDTree))
     cloud = synthetic.survey(1, 20)
     piles = [np.flatnonzero(cloud.labels() == code)[:1].repeat(500) for code in (2, 5)]
     rows = np.concatenate([np.arange(len(cloud.points)), *piles])
     sc.io.write("truth.las", rows_of(cloud, rows))
     sc.io.write("given.las", rows_of(cloud, rows[::-1]))
-    assert run(*command.split()) == 0
-    held = [call.args[0] for spy in spies for call in spy.call_args_list]
+    assert run("evaluate", "given.las", "--reference", "truth.las") == 0
+    held = [call.args[0] for call in spy.call_args_list]
     assert held and all(len(np.unique(points, axis=0)) == len(points) for points in held)
 
 

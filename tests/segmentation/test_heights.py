@@ -1,19 +1,29 @@
 """Heights above the ground, and the vegetation codes that they decide."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
-import torch
 from scipy.interpolate import LinearNDInterpolator
 from surveys import changed, refuses, rows_of, run, write_survey
 
 import sparseconv as sc
 from sparseconv import segmentation
 from sparseconv.segmentation import Class, Segmenter
-from sparseconv.segmentation.prediction.ground import heights_over_ground
+from sparseconv.segmentation.ground import store
+from sparseconv.segmentation.tiling import tiles
+from sparseconv.segmentation.tiling.cells import within
 
 
 def heights(points, is_ground):
-    return heights_over_ground(torch.from_numpy(points), torch.from_numpy(is_ground))
+    """With voxels of one unit."""
+    result = np.full(len(points), np.nan)
+    with closing(store.Ground(1, None)) as ground:
+        ground.add(points[is_ground])
+        for block in ground.blocks():
+            rows = within(points, block)
+            result[rows] = points[rows, 2] - ground.levels(block, points[rows]).z
+    return np.where(is_ground, 0, result)
 
 
 @pytest.mark.parametrize("slope", [0, 0.2, 1.5])
@@ -21,8 +31,7 @@ def test_a_slope_goes_on_under_a_large_roof(slope):
     places = np.random.default_rng(0).uniform(0, 200, (40_000, 2))
     raised = 7.0 * (abs(places - 100).max(1) < 40)
     points = np.c_[places + 8e6, 3000 + slope * places[:, 0] + raised]
-    errors = abs(heights(points, raised == 0) - raised)
-    assert np.quantile(errors, 0.99) < 1e-3 and errors.max() <= 2 * slope + 1e-3
+    assert abs(heights(points, raised == 0) - raised).max() < 0.02
 
 
 def test_a_lake_lies_at_the_level_of_its_shore():
@@ -54,7 +63,48 @@ def test_real_heights_are_those_over_a_triangulation(data, name):
     others = points[~is_ground]
     ours = heights(points / 0.75, is_ground)[~is_ground] * 0.75
     errors = abs(ours - (others[:, 2] - surface(others[:, :2])))
-    assert np.nanmedian(errors) < 0.15 and np.nanquantile(errors, 0.9) < 0.75  # a voxel
+    assert np.nanmedian(errors) < 0.1 and np.nanquantile(errors, 0.9) < 0.5
+
+
+def test_blocks_leave_no_seam(monkeypatch):
+    """The points are on a grid, so that most triangles could be flipped."""
+    x, y = np.mgrid[0:2000:12, 0:900:12].reshape(2, -1)
+    points = np.c_[x, y, np.random.default_rng(0).normal(0, 3, len(x))]
+    is_ground = ((x + 3 * y) % 84 > 0) & (np.hypot(x - 1000, y - 450) > 200)
+    whole = heights(points + [0.5, 0.5, 0] * ~is_ground[:, None], is_ground)
+    monkeypatch.setattr(store, "BLOCK_VERTICES", 100)
+    found = heights((points + [0.5, 0.5, 0] * ~is_ground[:, None])[::-1], is_ground[::-1])[::-1]
+    assert np.allclose(found, whole, atol=1e-9)
+
+
+def hall_on_a_slope():
+    """Its roof is several buffers wide. Its codes are to be kept, so no model's error shows."""
+    x, y = np.random.default_rng(0).uniform(0, [[160], [110]], (2, 14_000))
+    is_roof = (abs(x - 80) < 50) & (abs(y - 55) < 40)
+    points = np.c_[x + 7e5, y + 6.6e6, 0.2 * x + np.sin(x / 9 + y / 7) + 8 * is_roof].round(3)
+    codes = np.where(is_roof, 6, 2).astype(np.uint8)
+    return sc.io.PointCloud(points, {"classification": codes}, "EPSG:2154")
+
+
+def test_heights_do_not_depend_on_where_tiles_or_files_end(tmp_path, monkeypatch):
+    model = Segmenter([Class("ground", (2,)), Class("roof", (6,))], 0.5, [4, 4], [])
+    segmentation.save(model, tmp_path / "model")
+    cloud, flags = hall_on_a_slope(), ("--keep", "2,6")
+    sc.io.write(tmp_path / "whole.laz", cloud)
+    whole = with_heights(tmp_path / "model", tmp_path / "whole.laz", *flags)
+    expected = whole.field("HeightAboveGround")
+    assert np.median(expected[whole.labels() == 6]) == pytest.approx(8, abs=0.5)
+
+    monkeypatch.setattr(tiles, "TILE_POINTS", 5000)
+    part = ((cloud.points[:, :2] - cloud.points[:, :2].min(0)) // [55, 60] @ [2, 1]).astype(int)
+    paths = [tmp_path / f"{at}.laz" for at in range(6)]
+    for at, path in enumerate(paths):
+        sc.io.write(path, rows_of(cloud, part == at))
+    flags += "--height-above-ground", "--out", tmp_path / "parts"
+    assert run("predict", tmp_path / "model", *paths, *flags) == 0
+    for at, path in enumerate(paths):
+        found = sc.io.read(tmp_path / "parts" / path.name).field("HeightAboveGround")
+        assert np.allclose(found, expected[part == at], atol=1e-4)
 
 
 def with_heights(model, source, *flags):

@@ -161,7 +161,7 @@ def test_a_full_disk_under_a_command_is_one_line_and_a_run_can_resume(tmp_path, 
 @posix
 @pytest.mark.parametrize("flags", [[], ["--json"]])
 def test_a_report_that_finds_no_room_is_one_line(tmp_path, capsys, monkeypatch, flags):
-    sc.io.write(source := tmp_path / "a.las", synthetic.survey(1, 5))
+    sc.io.write(source := tmp_path / "a.ply", synthetic.survey(1, 5))  # with no DTM to put on disk
     with Path(tmp_path, "report").open("w") as report, room_for(10), monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", report)
         refuses(capsys, "standard output", "evaluate", source, "--reference", source, *flags)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from sparseconv.segmentation.data import grid
-from sparseconv.segmentation.model import terrain
+from sparseconv.segmentation.data.grid import Grid
+from sparseconv.segmentation.model.features import TERRAIN_REACH, Scales, write_geometry
 
 
 def land(side=400, gap=2):
@@ -15,8 +15,9 @@ def land(side=400, gap=2):
 
 def described(points, floor=None):
     """Heights over each window's terrain, in voxels, and the shares of steps down and up."""
-    floor = None if floor is None else torch.from_numpy(floor)
-    features = torch.stack(terrain.terrain_features(torch.from_numpy(points), floor), 1).numpy()
+    result, raster = torch.empty(len(points), 9), points[:0] if floor is None else floor
+    write_geometry(result, torch.from_numpy(points), Scales((), ()), torch.from_numpy(raster))
+    features = result[:, :5].numpy()
     heights = np.sign(features[:, :3]) * np.expm1(abs(features[:, :3]) / 0.7)
     return np.c_[heights, features[:, 3:] / 2]
 
@@ -56,16 +57,19 @@ def test_a_part_with_the_floor_in_reach_has_the_features_of_the_whole():
     points = rough()
     gaps = (abs(points[:, :2] - 440) - 40).max(1)
     part, whole = points[gaps < 0], described(points)[gaps < 0]
-    near = points[gaps < terrain.REACH]
-    floor = near[grid.lowest(torch.from_numpy(near))[0]]
+    near = points[gaps < TERRAIN_REACH]
+    floor = near[Grid().lowest(near)[0]]
     assert np.allclose(described(part, floor), whole, atol=1e-2)
     assert not np.allclose(described(part), whole, atol=1)
 
 
-def test_blocks_of_the_raster_leave_no_seam(monkeypatch):
-    whole = described(rough())
-    monkeypatch.setattr(terrain, "_BLOCK", 70)
-    assert np.allclose(described(rough()), whole, atol=1e-2)
+def test_blocks_of_the_raster_leave_no_seam():
+    """The blocks' grid lies about the middle of the points, so more points move it."""
+    points = rough()
+    others = [rough() + np.array([shift, shift, 0]) for shift in (1500, 3100)]
+    together = described(np.concatenate([points, *others]))
+    assert np.allclose(together[: len(points)], described(points), atol=1e-2)
+    assert np.allclose(together[-len(points) :], described(others[1]), atol=1e-2)
 
 
 def test_lone_points_far_apart_cost_no_large_raster():

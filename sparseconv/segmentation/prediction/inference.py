@@ -16,7 +16,7 @@ from ... import checks
 from ...fusion.fusing import fuse
 from ...notices import notice
 from ..augment import rotation
-from ..classes import LOW_NOISE, UNCLASSIFIED, UNLABELLED, ground_class
+from ..classes import UNCLASSIFIED, UNLABELLED, ground_class
 from ..data.background import prefetched
 from ..data.clouds import CloudReader, Records, Watcher, take
 from ..ground.cleanup import outliers
@@ -130,17 +130,19 @@ class Predictor:
     def _decided(
         self, points: NDArray[np.float64], table: NDArray[np.float32], noise: NDArray[np.uint8]
     ) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-        """Labels and their probabilities. It adds the ground's low outliers to `noise`, if asked.
+        """Labels and their probabilities, for all of a tile's records.
 
         An outlier of the ground gets the next likeliest class or, if it is low, the unclassified.
+        Its probability is then that of the class, given that it is not ground.
         """
         probabilities, labels = (each.numpy() for each in torch.from_numpy(table).max(0))
-        low = np.empty(0, np.int64)
         if self._ground is not None:
             ground = np.flatnonzero(labels == self._ground)
             sides = outliers(points.take(ground, 0), self.tiling)
             rows, low = ground[sides != 0], ground[sides < 0]
-            table[self._ground, rows] = -1
+            others = table[:, rows].clip(np.finfo(np.float32).tiny)
+            others[self._ground] = 0
+            table[:, rows] = others / others.sum(0)
             labels[rows] = table[:, rows].argmax(0)
             for label, known in enumerate(self._model.classes):
                 if known.codes[0] == UNCLASSIFIED and label != self._ground:
@@ -149,7 +151,6 @@ class Predictor:
         if not self._mark_noise:
             return labels, probabilities
         seen = np.flatnonzero(noise == 0)
-        noise[seen[low]], labels[low], probabilities[low] = LOW_NOISE, UNLABELLED, 0
         results = np.full(len(noise), UNLABELLED), np.zeros(len(noise), np.float32)
         results[0][seen], results[1][seen] = labels, probabilities
         return results

@@ -1,0 +1,87 @@
+"""The clean-up of ground points that stand far above or below the rest."""
+
+import numpy as np
+import pytest
+import torch
+from surveys import run
+
+import sparseconv as sc
+from sparseconv import segmentation
+from sparseconv.segmentation import Class, Segmenter
+from sparseconv.segmentation.ground.cleanup import outliers
+from sparseconv.segmentation.tiling.engine import Tiling
+
+LANDS = {
+    "a plain": lambda x, y: 0 * x,
+    "a steep slope": lambda x, y: 1.2 * x + 0.3 * y,
+    "a cliff": lambda x, y: 30 * ((x + 4 * np.sin(y / 7) - 40) / 3).clip(0, 1),
+    "a quay": lambda x, y: 5.0 * (x + 0.4 * y > 55),
+    "a dyke": lambda x, y: (5 - (abs(x + 0.4 * y - 55) - 1).clip(0) / 1.5).clip(0),
+    "a ridge": lambda x, y: -abs(x - 0.5 * y - 20),
+    "a ditch": lambda x, y: -(3 - abs(x + 0.4 * y - 55)).clip(0),
+    "a mound": lambda x, y: (6 - np.hypot(x - 40, y - 40) / 1.5).clip(0),
+}
+
+
+def land(name, density, seed=0):
+    random = np.random.default_rng(seed)
+    x, y = random.uniform(0, 80, (2, int(6400 * density)))
+    return np.c_[x, y, LANDS[name](x, y) + random.normal(0, 0.05, len(x))]
+
+
+def sides(points):
+    return outliers(points / 0.75 + [1e6, 8e6, 0], Tiling(0.75, 36))
+
+
+@pytest.mark.parametrize("density", [0.5, 8])
+@pytest.mark.parametrize("name", LANDS)
+def test_real_relief_stays(name, density):
+    assert all(abs(sides(land(name, density, seed))).mean() < 0.002 for seed in range(3))
+
+
+@pytest.mark.parametrize("density", [0.5, 8])
+@pytest.mark.parametrize(("name", "size"), [("a plain", 5), ("a dyke", 5), ("a steep slope", 12)])
+def test_spikes_pits_and_a_patch_of_roof_go(name, size, density):
+    points = land(name, density)
+    expected = np.zeros(len(points), int)
+    for place, side in [((12, 15), 1), ((70, 60), 1), ((20, 40), -1), ((68, 30), -1)]:
+        expected[np.hypot(*(points[:, :2] - place).T).argmin()] = side
+    expected[np.hypot(*(points[:, :2] - (12, 65)).T) < 4] = 1
+    points[:, 2] += size * expected
+    found = sides(points)
+    assert (found == expected)[expected != 0].all() and (found != expected).mean() < 0.002
+
+
+def all_ground(name="ground"):
+    """A model that calls every point ground, and takes a tree for the next likeliest."""
+    model = Segmenter([Class(name, (2,)), Class("tree", (5,)), Class("rest", (1,))], 1, [4, 4], [])
+    with torch.no_grad():
+        model.head[-1].weight.zero_()
+        model.head[-1].bias.copy_(torch.tensor([0.7, 0.2, 0.1]).log())
+    return model.eval()
+
+
+@pytest.mark.parametrize(
+    ("flags", "codes", "confidence"),
+    [
+        ([], [5, 1], [2 / 3, 1 / 3]),
+        (["--raw-ground"], [2, 2], [0.7, 0.7]),
+    ],
+)
+def test_predict_cleans_up_by_default(tmp_path, flags, codes, confidence):
+    points = land("a plain", 1)
+    points[:2] = [[30, 30, 6], [50, 50, -4]]
+    segmentation.save(all_ground(), tmp_path / "model")
+    sc.io.write(tmp_path / "a.laz", sc.io.PointCloud(points, {}))
+    paths = tmp_path / "model", tmp_path / "a.laz", "--out", tmp_path / "b.laz"
+    assert run("predict", *paths, "--confidence", *flags) == 0
+    found = sc.io.read(tmp_path / "b.laz")
+    assert found.labels()[:2].tolist() == codes and (found.labels()[2:] == 2).all()
+    assert found.field("confidence")[:2] == pytest.approx(confidence)
+
+
+@pytest.mark.parametrize(("name", "label"), [("Ground", 1), ("wall", 0)])
+def test_only_a_class_named_ground_is_cleaned_up(name, label):
+    points = land("a plain", 1)
+    points[0] = 30, 30, 6
+    assert segmentation.predict(all_ground(name), sc.io.PointCloud(points, {}))[0] == label
