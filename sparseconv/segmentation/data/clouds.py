@@ -285,7 +285,7 @@ def take(records: Records, index: NDArray[Any]) -> Records:
 
 def _assign(field: NDArray[Any], values: NDArray[Any]) -> None:
     """Unlike NumPy, torch fills a field of some records on every thread."""
-    torch.from_numpy(field).copy_(torch.from_numpy(np.require(values, requirements="CW")))
+    torch.from_numpy(field).copy_(torch.from_numpy(np.require(values, requirements=("C", "W"))))
 
 
 def _words(records: Records) -> torch.Tensor:

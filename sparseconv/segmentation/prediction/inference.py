@@ -87,8 +87,8 @@ class Predictor:
                 for records in chunks:
                     tiles.add(records)
                     report("reading", reader.rows, None)
-            for part in buffer if tiles.count else ():
-                tiles.add(*part)
+            for records, is_wanted in buffer if tiles.count else ():
+                tiles.add(records, is_wanted)
             if self._model.spec.is_metric and tiles.count:
                 _notice_domain_shift(self._model, reader, tiles.density())
             with closing(self._labelled(reader, tiles)) as parts:
