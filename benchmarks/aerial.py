@@ -1,4 +1,4 @@
-"""The aerial model's figures: scores on sites left out, beside PDAL; fine-tuning; and speed."""
+"""The aerial model's figures: scores on sites left out, beside PDAL; fine-tuning; DTMs; speed."""
 
 import argparse
 import json
@@ -17,7 +17,7 @@ from measure import data, machine
 from numpy.typing import NDArray
 from surveys import CLASSES, command, show, speed
 
-from sparseconv import io
+from sparseconv import io, segmentation
 from sparseconv.segmentation.data.clouds import CloudReader, ReadOptions
 
 SITES = runpy.run_path(str(Path(__file__).parents[1] / "recipes/aerial/sites.py"))["SITES"]
@@ -138,13 +138,34 @@ def fine_tuning(work: Path, name: str, folder: Path) -> None:
         show(title, *cells([np.nanmean(own), *own, mean_iou]))
 
 
+def dtm_errors() -> None:
+    """The RMSE of each labelled file's DTM, without the clean-up and with it."""
+    model = segmentation.load("aerial")
+    show("Folder", "Files", "Mean, raw", "Cleaned up", "Median, raw", "Cleaned up", "Made worse")
+    for folder in "lidar/train", "lidar/test", "sites/train", "sites/check", "sites/isprs":
+        errors = np.array(
+            [
+                [
+                    segmentation.evaluate(model, [path], raw_ground=raw).dtm.rmse
+                    for raw in (True, False)
+                ]
+                for path in sorted(data(folder).glob("*.la[sz]"))
+            ]
+        )
+        worse = int((errors[:, 1] > 1.05 * errors[:, 0]).sum())
+        show(folder, len(errors), *cells([*errors.mean(0), *np.median(errors, 0)]), worse)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = ["scores", "fine-tuning", "speed"]
+    parts = ["scores", "fine-tuning", "dtm", "speed"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--work", type=Path, help="the recipe's, which holds the folds' models")
     parser.add_argument("--site", default="ign_urban", help="of several tiles, to fine-tune on")
-    parser.add_argument("--town", type=float, nargs="*", default=[15], help="millions of points")
+    parser.add_argument("--town", type=float, nargs="*", default=[5], help="millions of points")
+    summary = "the town's points to a square metre"
+    parser.add_argument("--density", type=float, nargs="+", default=[4, 60], help=summary)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--country", type=float, nargs="*", default=[1])
     summary = "another build's Python and a model of it, to time beside this one"
     parser.add_argument("--against", type=Path, nargs=2, metavar="PATH", help=summary)
@@ -156,11 +177,14 @@ def main() -> None:
             scores(options.work, Path(scratch))
         if "fine-tuning" in options.parts and options.work:
             fine_tuning(options.work, options.site, Path(scratch))
-        labellers = {"aerial": (PYTHON, Path("aerial"))}
+        if "dtm" in options.parts:
+            dtm_errors()
+        labellers = {"this": (PYTHON, Path("aerial"))}
         labellers |= {"other": options.against} if options.against else {}
-        for kind in ("town", "country") if "speed" in options.parts else ():
-            for millions in getattr(options, kind):
-                speed(labellers, Path(scratch), kind, int(millions * 1e6))
+        clouds = [("town", int(n * 1e6), each) for n in options.town for each in options.density]
+        clouds += [("country", int(millions * 1e6)) for millions in options.country]
+        for cloud in clouds if "speed" in options.parts else ():
+            speed(labellers, Path(scratch), *cloud, repeats=options.repeats)
 
 
 if __name__ == "__main__":

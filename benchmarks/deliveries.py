@@ -1,5 +1,6 @@
 """Survey tiles as they are really delivered, and large clouds of several kinds, made with laspy."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -102,17 +103,26 @@ def quarters(tile: laspy.LasData) -> Iterator[NDArray[np.int64]]:
     return (np.flatnonzero(x + 2 * y == quarter) for quarter in range(4))
 
 
-def write_town(path: Path, count: int) -> None:
-    """Shifted copies of the four urban training tiles, which adjoin, in a square."""
+def write_town(path: Path, count: int, density: float | None = None) -> None:
+    """Shifted copies of the four urban training tiles, which adjoin and cover a hectare.
+
+    Args:
+        density: points to a square metre, by default their own 26. For fewer, points are dropped
+            at random. For more, the tiles are added again with their points moved a little.
+    """
     parts = [laspy.read(tile) for tile in sorted(data("lidar/train").glob("test_data*"))]
-    side = int(np.ceil(np.sqrt(copies := round(count / sum(map(len, parts))))))
+    random, own = np.random.default_rng(0), sum(map(len, parts))
+    share = density * 1e4 / own if density else 1
+    copies, passes = round(count / own / share), int(np.ceil(share))
+    side = int(np.ceil(np.sqrt(copies)))
     with laspy.open(path, "w", header=parts[0].header) as writer:
-        for copy in range(copies):
-            for part in parts:
-                points = laspy.ScaleAwarePointRecord.zeros(len(part), header=writer.header)
-                points.array[:] = part.points.array
-                points.x, points.y = part.x + 100 * (copy % side), part.y + 100 * (copy // side)
-                writer.write_points(points)
+        for copy, part, again in itertools.product(range(copies), parts, range(passes)):
+            kept = part.points[random.random(len(part)) < share / passes]
+            points = laspy.ScaleAwarePointRecord.zeros(len(kept), header=writer.header)
+            points.array[:] = kept.array
+            x, y = random.normal(0, 0.1 * bool(again), (2, len(kept)))
+            points.x, points.y = x + kept.x + 100 * (copy % side), y + kept.y + 100 * (copy // side)
+            writer.write_points(points)
 
 
 def write_country(path: Path, count: int) -> None:

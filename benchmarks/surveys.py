@@ -22,6 +22,7 @@ from sparseconv import segmentation
 from sparseconv.segmentation.tiling import tiles
 
 CLASSES = Path(__file__).parents[1] / "data" / "ign.toml"
+_QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 DRAWS = 3  # of each change that is random
 
 
@@ -80,23 +81,41 @@ def seams(model: Path, sources: list[Path], folder: Path) -> None:
     show("Cut into four files", f"{np.concatenate(same).mean():.3%} of labels agree")
 
 
-def speed(labellers: Mapping[str, Sequence[Path]], folder: Path, kind: str, count: int) -> None:
-    """Each labeller is a build's Python and a model."""
-    source, target = folder / f"{kind}.laz", folder / "labelled.laz"
+def speed(
+    labellers: Mapping[str, Sequence[Path]],
+    folder: Path,
+    kind: str,
+    *size: float,
+    repeats: int = 1,
+) -> None:
+    """Each labeller is a build's Python and a model. They take turns, and the median is shown."""
+    source, runs = folder / f"{kind}.laz", {build: [] for build in labellers}
     # Written by another process, as a child's peak memory starts from its parent's.
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        pool.apply(deliveries.LARGE[kind], (source, count))
-    count = laspy.open(source).header.point_count
-    for build, (python, model) in labellers.items():
-        labelling = command(python, "predict", model, source, "--out", target)
+        pool.apply(deliveries.LARGE[kind], (source, *size))
+    for build, (python, model) in [*labellers.items()] * repeats:
+        flags = "--out", folder / f"{build}.laz", "--overwrite"
         start = time.perf_counter()
-        _, status, usage = os.wait4(subprocess.Popen(labelling, stdout=subprocess.DEVNULL).pid, 0)
-        seconds = time.perf_counter() - start
-        if status or laspy.open(target).header.point_count != count:
-            raise SystemExit("predict failed")
-        target.unlink()
-        rate, memory = f"{count / seconds:,.0f} a second", f"{usage.ru_maxrss / 2**20:.2f} GiB"
-        show(build, kind, f"{count:,} points", f"{seconds:.1f} s", rate, memory)
+        process = subprocess.Popen(command(python, "predict", model, source, *flags), **_QUIET)
+        _, status, usage = os.wait4(process.pid, 0)
+        runs[build].append((time.perf_counter() - start, usage.ru_maxrss / 2**20))
+        if status:
+            raise SystemExit(f"this failed: {process.args}")
+    count = laspy.open(source).header.point_count
+    for build, (seconds, memory) in ((b, np.array(each).T) for b, each in runs.items()):
+        median, same = (
+            np.median(seconds),
+            _same_codes(*(folder / f"{b}.laz" for b in (build, "this"))),
+        )
+        times = f"{median:.1f} s ({seconds.min():.1f} to {seconds.max():.1f})"
+        figures = times, f"{count / median:,.0f} a second", f"{memory.max():.2f} GiB"
+        show(build, kind, *size[1:], f"{count:,} points", *figures, f"{same / count:.2%} the same")
+
+
+def _same_codes(*paths: Path) -> int:
+    chunks = (laspy.open(path).chunk_iterator(10**6) for path in paths)
+    pairs = zip(*chunks, strict=True)
+    return sum(int((np.asarray(a.classification) == b.classification).sum()) for a, b in pairs)
 
 
 def agreement(model: segmentation.Segmenter, folder: Path) -> None:
