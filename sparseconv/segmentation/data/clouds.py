@@ -118,6 +118,7 @@ class CloudReader:
         self.survey_white = 0  # The other files of its survey may show that white is this.
         # These are known once the chunks have been read.
         self.rows, self.hidden = 0, 0
+        self.box: NDArray[np.float64] | None = None  # of the records' x and y, in the file's units
         self.corner, self.sample = np.full(3, np.inf), np.empty(0, self.dtype)
 
     def _frames(self) -> tuple[units.Frame, units.Frame]:
@@ -212,7 +213,16 @@ class CloudReader:
             watcher(chunk, hidden)
         x, y, z = np.isfinite(points).T
         shown = x & y & z & ~hidden
-        return records if shown.all() else take(records, np.flatnonzero(shown))
+        if not shown.all():
+            records, chunk = (
+                take(records, np.flatnonzero(shown)),
+                PointCloud(chunk.points[shown], {}),
+            )
+        if len(records):
+            ends = np.array([(axis.min(), axis.max()) for axis in chunk.points.T[:2]]).T
+            ends = ends if self.box is None else np.r_[ends, self.box]
+            self.box = np.array([ends.min(0), ends.max(0)])
+        return records
 
     def _values(self, chunk: PointCloud) -> NDArray[np.float32]:
         if self.packed:

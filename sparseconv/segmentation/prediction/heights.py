@@ -12,7 +12,7 @@ from ..ground.dtm import Dtm
 from ..ground.store import Ground
 from ..ground.surface import Floats
 from ..tiling.cells import Box, CellStore, within
-from ..tiling.neighbours import Buffer
+from ..tiling.neighbours import FOREIGN, Buffer
 from .code_mapping import CodeMapping
 from .inference import Prediction, Predictor
 
@@ -38,18 +38,24 @@ class Heights:
         supplier = None if buffer is None else lambda boxes: self._ground_beyond(buffer, boxes)
         self._ground = Ground(predictor.tiling.voxel_size, folder, supplier)
         self._waiting = CellStore(ScratchFile(_WAITING, folder), self._ground.reach)
+        self.unmeasured = 0  # the points that need a height and have not been given one
 
     def close(self) -> None:
         self._ground.close()
         self._waiting.scratch.close()
 
-    def add(self, part: Prediction, is_ground: NDArray[np.bool_], waits: NDArray[np.bool_]) -> None:
-        """`waits` says which of its points are to be measured."""
+    def add(self, part: Prediction) -> NDArray[np.bool_]:
+        """Keeps its ground, and the points that need a height. Returns which are ground."""
+        mapping = self._mapping
+        is_ground = mapping.is_ground(part.records, part.labels)
+        needs = ~is_ground if mapping.options.height_above_ground else mapping.is_split(part.labels)
         self._ground.add(take(part.records, np.flatnonzero(is_ground))["points"])
-        records = take(part.records, np.flatnonzero(waits))
+        records = take(part.records, np.flatnonzero(needs & (part.records["row"] != FOREIGN)))
         waiting = np.empty(len(records), _WAITING)
         waiting["points"], waiting["row"] = records["points"], records["row"]
         self._waiting.add(waiting)
+        self.unmeasured += len(waiting)
+        return is_ground
 
     def measured(self, dtm: Dtm | None) -> Iterator[tuple[NDArray[np.int64], Floats]]:
         """Rows and their heights in metres, but for those with no ground in reach. Fills `dtm`."""
@@ -59,6 +65,7 @@ class Heights:
                 piece = take(piece, np.flatnonzero(within(piece["points"], block)))
                 heights = piece["points"][:, 2] - self._ground.levels(block, piece["points"]).z
                 is_known = ~np.isnan(heights)
+                self.unmeasured -= int(is_known.sum())
                 yield piece["row"][is_known], heights[is_known]
             if dtm:
                 dtm.fill(self._ground, block)

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterable
 from contextlib import closing
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ...io import PointCloud, fields, geotiff
-from ...io.errors import explained
+from ...io import fields, geotiff
 from ...io.files import destination, identity, real
 from ...io.formats import label_paths, stem_of
 from ...io.las.editor import LasChanges
@@ -17,7 +15,7 @@ from ...io.source import open_cloud
 from ...notices import notice
 from ..classes import NOISE
 from ..data.clouds import CloudReader
-from ..data.scratch import ScratchFile, zeros_on_disk
+from ..data.scratch import zeros_on_disk
 from ..data.units import parse_crs
 from ..ground.dtm import Dtm, raster_grid
 from ..ground.surface import REACH
@@ -26,13 +24,13 @@ from ..tiling.neighbours import FOREIGN, Buffer
 from .code_mapping import CodeMapping
 from .heights import Heights
 from .inference import Prediction, Predictor, Report
+from .input_codes import InputCodes
 from .options import PredictOptions
-from .summary import NO_CODE, Summary, counted
+from .summary import Summary
 
 CONFIDENCE = "confidence"
 _SECOND_CONFIDENCE = "class_confidence"  # for a file whose own field holds whole numbers
 HEIGHT = "HeightAboveGround"  # as PDAL names it
-_PRESENT = np.dtype([("code", "i8"), ("stays", "?")])  # of each of the file's points
 
 
 def open_for(model: Segmenter, path: Path, options: PredictOptions) -> CloudReader:
@@ -45,9 +43,9 @@ def open_for(model: Segmenter, path: Path, options: PredictOptions) -> CloudRead
 
 def raster_path(options: PredictOptions, name: Path) -> Path | None:
     """Where the DTM goes, if one is wanted, of the copy that has this path in its folder."""
-    return (
-        destination(options.dtm) / name.with_name(f"{stem_of(name)}.tif") if options.dtm else None
-    )
+    if not options.dtm:
+        return None
+    return destination(options.dtm) / name.with_name(f"{stem_of(name)}.tif")
 
 
 def _field_of_codes(names: list[str], written: str) -> str | None:
@@ -68,9 +66,8 @@ class Job:
         raster: Path | None,
     ) -> None:
         self._mapping, self._classes, options = mapping, model.classes, mapping.options
-        self.reach = (
-            REACH * model.voxel_size * mapping.needs_ground
-        )  # It needs ground this far out.
+        # This is how far beyond the file the ground may matter.
+        self.reach = REACH * model.voxel_size if mapping.needs_ground else 0
         if identity(target) == identity(source):
             raise ValueError(f"{target} is the input itself; give the output another name")
         if real(target) in map(real, label_paths(source)):
@@ -108,75 +105,61 @@ class Job:
         self, predictor: Predictor, buffer: Buffer | None, report: Report, copies: bool = True
     ) -> Summary:
         """Writes the DTM if there is to be one, and the copy unless `copies` is false."""
-        folder = self.target.parent
+        folder, summary = self.target.parent, Summary(self._classes)
         folder.mkdir(parents=True, exist_ok=True)
-        self._summary, self._dtype = Summary(self._classes), self._mapping.codes.dtype
-        self._box = np.array([[np.inf] * 2, [-np.inf] * 2])  # of the points that the model sees
-        with self.file.decoding_once(folder), closing(ScratchFile(_PRESENT, folder)) as present:
-            parts = predictor.label(self.reader, buffer or (), report, partial(self._note, present))
-            with closing(Heights(predictor, self._mapping, self.reader, buffer, folder)) as heights:
-                with closing(parts):
-                    results = self._labelled(parts, heights)
-                report("measuring", 0, None)
-                dtm = self._measure(results, heights)
-            self._restore_codes(results, present)
+        field = _field_of_codes(self.file.fields, self.field)
+        with (
+            self.file.decoding_once(folder),
+            closing(InputCodes(self._mapping, field, self._has_codes, summary, folder)) as inputs,
+            closing(Heights(predictor, self._mapping, self.reader, buffer, folder)) as heights,
+        ):
+            with closing(predictor.label(self.reader, buffer or (), report, inputs.add)) as parts:
+                results = self._labelled(parts, inputs, heights)
+            report("measuring", 0, None)
+            dtm = self._measure(results, heights)
+            inputs.restore(results[self.field], results.get(self.probability or ""))
             report("writing", 0, None)
             if copies:
                 self.file.rewrite(self.target, results, self._changes)
         if self.raster and dtm:
             self.raster.parent.mkdir(parents=True, exist_ok=True)
             dtm.write(self.raster)
-        return self._summary
+        return summary
 
-    def _labelled(self, parts: Iterable[Prediction], heights: Heights) -> fields.Columns:
+    def _labelled(
+        self, parts: Iterable[Prediction], inputs: InputCodes, heights: Heights
+    ) -> fields.Columns:
         """The columns to write, by their fields, but for what depends on heights."""
         results: fields.Columns = {}
-        mapping, self._unmeasured = self._mapping, 0
-        for part in parts:
-            results = results or self._blank_results()
+        for part in parts:  # The whole file has been read by the first.
+            results = results or self._blank_results(inputs.dtype)
             is_own = part.records["row"] != FOREIGN
             own = slice(None) if is_own.all() else is_own
             rows = part.records["row"][own]
-            results[self.field][rows] = mapping.codes_of(part)[own]
+            results[self.field][rows] = self._mapping.codes_of(part)[own]
             if self.probability:
                 results[self.probability][rows] = part.probabilities[own]
-            if mapping.needs_ground:
-                is_ground = mapping.is_ground(part.records, part.labels)
-                waits = is_own & (~is_ground if self.height else mapping.is_split(part.labels))
-                heights.add(part, is_ground, waits)
-                self._unmeasured += int(waits.sum())
+            if self._mapping.needs_ground:
+                is_ground = heights.add(part)
                 if self.height:
                     results[self.height][rows[is_ground[own]]] = 0
-        return results or self._blank_results()
+        return results or self._blank_results(inputs.dtype)
 
     def _measure(self, results: fields.Columns, heights: Heights) -> Dtm | None:
         """Fills in what depends on heights, and returns the DTM if there is to be one."""
         dtm, codes = None, results[self.field]
-        if self.raster and np.isfinite(self._box).all():
-            dtm = Dtm(self.reader, self._box, self._options.dtm_cell, self.target.parent)
+        if self.raster and self.reader.box is not None:
+            dtm = Dtm(self.reader, self.reader.box, self._options.dtm_cell, self.target.parent)
         elif self.raster:
             notice(f"{self.file.path} has no points to label, and so no DTM")
         for rows, found in heights.measured(dtm):
             codes[rows] = self._mapping.split(codes[rows], found)
-            self._unmeasured -= len(rows)
             if self.height:
                 results[self.height][rows] = found / self.reader.frame.up
-        if self._unmeasured and self.height:
-            count = f"{self._unmeasured:,} points"
+        if heights.unmeasured and self.height:
+            count = f"{heights.unmeasured:,} points"
             notice(f"{self.file.path}: {count} have no ground near, and no height")
         return dtm
-
-    def _restore_codes(self, results: fields.Columns, present: ScratchFile) -> None:
-        """Puts back the codes that are to stay, and counts them all."""
-        start = 0
-        for piece in present.pieces():
-            rows, start = slice(start, start + len(piece)), start + len(piece)
-            codes, before, stays = results[self.field][rows], piece["code"], piece["stays"]
-            codes[stays] = before[stays]
-            if self.probability:
-                results[self.probability][rows][stays] = 0
-            self._summary.add(before[~stays], codes[~stays])
-            self._summary.kept.update(counted(before[stays]))
 
     def _check_output(self) -> None:
         if self.probability and fields.find([self.field], self.probability):
@@ -200,30 +183,8 @@ class Job:
                     f"{error}; heights need a field of floats, or a new one"
                 ) from error
 
-    def _note(self, present: ScratchFile, chunk: PointCloud, hidden: NDArray[np.bool_]) -> None:
-        """Adds a chunk's codes, and whether each is to stay."""
-        entries = np.zeros(len(hidden), _PRESENT)
-        entries["code"], field = NO_CODE, _field_of_codes(self.file.fields, self.field)
-        if field and (self._has_codes or self._options.keeps_some or hidden.any()):
-            with explained(str(self.file.path)):
-                codes = chunk.labels(field)
-            stays = hidden | self._options.stay(codes)
-            if self._has_codes and not self._options.replace_unknown:
-                is_unknown = self._mapping.are_unknown(codes) & ~stays
-                self._summary.unknown.update(counted(codes[is_unknown]))
-                stays |= is_unknown
-            entries["code"] = codes if self._has_codes else np.where(stays, codes, NO_CODE)
-            entries["stays"] = stays
-            if not fields.holds(self._dtype, codes[stays]):
-                self._dtype = np.dtype(np.int64)
-        present.append(entries)
-        if self.raster:
-            places = chunk.points[np.isfinite(chunk.points).all(1) & ~hidden, :2]
-            corners = np.concatenate([places, self._box[np.isfinite(self._box[:, 0])]])
-            self._box = np.array([corners.min(0, initial=np.inf), corners.max(0, initial=-np.inf)])
-
-    def _blank_results(self) -> fields.Columns:
-        types = {self.field: self._dtype}
+    def _blank_results(self, code_type: np.dtype[Any]) -> fields.Columns:
+        types = {self.field: code_type}
         types |= {name: np.dtype("f4") for name in (self.probability, self.height) if name}
         rows, folder = self.reader.rows, self.target.parent
         results = {name: zeros_on_disk(rows, dtype, folder) for name, dtype in types.items()}
