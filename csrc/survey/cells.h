@@ -54,14 +54,14 @@ class Cells {
     std::array<int, D> widths;
     int bits = 0;
     for (int axis = 0; axis < D; ++axis) bits += widths[axis] = bit_width(high[axis] - low[axis]);
-    const auto shortest_key = [=](i64 row) {
+    const auto packed_key = [=](i64 row) {
       Key key = 0;
       for (int axis = 0; axis < D; ++axis)
         key = key << widths[axis] | (cells[row][axis] - low[axis]);
       return key;
     };
     i32 *const order = order_.data(), *const starts = starts_.data(), *const index = index_.data();
-    sort_rows(rows, bits, threads, shortest_key, order);
+    sort_rows(rows, bits, threads, packed_key, order);
 
     const auto key_at = [=](i64 at) { return key_of(cells[order[at]]); };
     const auto is_first = [=](i64 at) { return at == 0 || key_at(at) != key_at(at - 1); };

@@ -25,7 +25,7 @@ struct Range {
   }
 };
 
-// The lowest point of a cell. Among equally low ones, that of the part first met is chosen.
+// The lowest point of a cell. A tie goes to the voxel, or finer cell, whose points come first.
 struct Lowest {
   double z;  // kFar for an outlier, which counts only where there is nothing else
   i32 row;

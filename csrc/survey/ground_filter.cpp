@@ -84,8 +84,28 @@ class Mesh {
 
 constexpr i32 kTerrain = -1;
 
-// Each point's number among the narrow segments, or kTerrain; and how many those are.
-std::pair<std::vector<i32>, i32> segments_of(const Mesh& mesh, double widest) {
+// The bounding box of some points.
+struct Box {
+  std::array<double, 4> sides;  // the greatest x, y, -x and -y
+
+  explicit Box(const double* point) : sides{point[0], point[1], -point[0], -point[1]} {}
+
+  void widen(const Box& other) {
+    for (int at = 0; at < 4; ++at) sides[at] = std::max(sides[at], other.sides[at]);
+  }
+
+  double width() const { return std::max(sides[0] + sides[2], sides[1] + sides[3]); }
+
+  // A bit for each side that the point lies beyond.
+  int sides_passed_by(const double* point) const {
+    int bits = 0;
+    for (int at = 0; at < 4; ++at) bits |= (Box(point).sides[at] > sides[at]) << at;
+    return bits;
+  }
+};
+
+// Each point's number among the segments, or kTerrain if its segment is wide; and their boxes.
+std::pair<std::vector<i32>, std::vector<Box>> segments_of(const Mesh& mesh, double widest) {
   const auto vertices = mesh.tin.vertices;
   std::vector<i32> parents(vertices.rows);  // of a disjoint-set forest
   std::iota(parents.begin(), parents.end(), 0);
@@ -100,35 +120,38 @@ std::pair<std::vector<i32>, i32> segments_of(const Mesh& mesh, double widest) {
   });
 
   std::vector<i32> segments(vertices.rows);
-  std::vector<std::array<double, 4>> boxes;  // the greatest x, y, -x and -y of each
+  std::vector<Box> boxes;
   for (i32 row = 0; row < vertices.rows; ++row) {
-    const double x = vertices[row][0], y = vertices[row][1];
     const i32 root = root_of(row);
     segments[row] = root == row ? boxes.size() : segments[root];
-    auto& box = root == row ? boxes.emplace_back(std::array{x, y, -x, -y}) : boxes[segments[row]];
-    box = {std::max(box[0], x), std::max(box[1], y), std::max(box[2], -x), std::max(box[3], -y)};
+    if (root == row) boxes.emplace_back(vertices[row]);
+    boxes[segments[row]].widen(Box(vertices[row]));
   }
   for (i32& segment : segments) {
-    const auto& box = boxes[segment];
-    if (std::max(box[0] + box[2], box[1] + box[3]) > widest) segment = kTerrain;
+    if (boxes[segment].width() > widest) segment = kTerrain;
   }
-  return {segments, boxes.size()};
+  return {segments, boxes};
 }
 
 // The edges that leave one narrow segment.
 struct Border {
   int edges = 0, falling = 0, rising_to_terrain = 0;
+  int falling_sides = 0;         // a bit for each side of its box beyond which the ground is lower
   double height = 0, depth = 0;  // These are sums, in units of each edge's threshold.
 
-  void add(double length, double drop, double step, bool leads_to_terrain) {
-    ++edges, falling += step > 0, height += step / kRaised.at(length);
-    if (leads_to_terrain && step < 0) ++rising_to_terrain, depth -= drop / kSunken.at(length);
+  void add(Edge edge, int sides, bool leads_to_terrain) {
+    const double step = edge.step();
+    ++edges, height += step / kRaised.at(edge.length);
+    if (step > 0) ++falling, falling_sides |= sides;
+    if (step < 0 && leads_to_terrain)
+      ++rising_to_terrain, depth -= edge.drop / kSunken.at(edge.length);
   }
 
-  bool is_false() const {
-    const bool is_raised = falling >= kRaisedShare * edges && height > edges;
-    const bool is_pit = rising_to_terrain >= kSunkenShare * edges && depth > edges;
-    return edges >= 2 && (is_raised || is_pit);
+  bool is_outlier() const {
+    // The only edges of a small island may lead into a pit within it, which does not raise it.
+    const bool is_surrounded = count_bits(falling_sides) >= 3;
+    const bool is_raised = is_surrounded && falling >= kRaisedShare * edges && height > edges;
+    return is_raised || (edges >= 2 && rising_to_terrain >= kSunkenShare * edges && depth > edges);
   }
 };
 
@@ -141,24 +164,31 @@ void ground_bounds(Matrix<const double> lowest, GroundFilter filter, Matrix<doub
   const Mesh whole(lowest, rows, filter, threads);
   const auto found = segments_of(whole, filter.widest);
   const std::vector<i32>& segments = found.first;
+  const std::vector<Box>& boxes = found.second;
 
   // Only narrow segments and their neighbours need to be triangulated again.
   std::vector<char> is_near_narrow(lowest.rows), is_removed(lowest.rows);
   std::optional<Mesh> rest;
   for (int round = 0; round < kRounds; ++round) {
-    std::vector<Border> borders(found.second);
-    (rest ? *rest : whole).each_edge([&](Edge edge) {
+    std::vector<Border> borders(boxes.size());
+    const auto add = [&](Edge edge) {
       const i32 from = segments[edge.from], to = segments[edge.to];
-      if (from == to) return;
+      if (from == kTerrain) return;
+      // To a pit, a fairly wide segment around it is as good as terrain.
+      const bool is_terrain = to == kTerrain || (boxes[to].width() > filter.widest / 4 &&
+                                                 !boxes[to].sides_passed_by(lowest[edge.from]));
+      borders[from].add(edge, boxes[from].sides_passed_by(lowest[edge.to]), is_terrain);
+    };
+    (rest ? *rest : whole).each_edge([&](Edge edge) {
+      if (segments[edge.from] == segments[edge.to]) return;
       is_near_narrow[edge.from] = is_near_narrow[edge.to] = true;
-      if (from != kTerrain) borders[from].add(edge.length, edge.drop, edge.step(), to == kTerrain);
-      if (to != kTerrain) borders[to].add(edge.length, -edge.drop, -edge.step(), from == kTerrain);
+      add(edge), add({edge.to, edge.from, edge.length, -edge.drop, -edge.local_drop});
     });
     bool has_changed = false;
     std::vector<i32> left;
     for (const i32 row : rows) {
       const bool is_narrow = segments[row] != kTerrain;
-      has_changed |= is_removed[row] = is_narrow && borders[segments[row]].is_false();
+      has_changed |= is_removed[row] = is_narrow && borders[segments[row]].is_outlier();
       if (!is_removed[row] && (is_narrow || is_near_narrow[row])) left.push_back(row);
     }
     if (!has_changed) break;

@@ -77,22 +77,23 @@ class Interpolator {
     return last < tin_.vertices.rows;
   }
 
-  // One that has a corner of the frame gives only its circle.
+  // If a corner is of the super-triangle, only the circumcircle has a meaning.
   Facet facet_at(i32 first) const {
-    double frame[3][3];
+    double outer[3][3];
     const double* corners[3];
     for (int at = 0; at < 3; ++at) {
       const i32 vertex = vertex_at(first + at);
       const Position position = positions_[vertex];
-      frame[at][0] = position.x / kScale, frame[at][1] = position.y / kScale, frame[at][2] = 0;
-      corners[at] = vertex < tin_.vertices.rows ? tin_.vertices[vertex] : frame[at];
+      outer[at][0] = position.x / kScale, outer[at][1] = position.y / kScale, outer[at][2] = 0;
+      corners[at] = vertex < tin_.vertices.rows ? tin_.vertices[vertex] : outer[at];
     }
     return Facet(corners[0], corners[1], corners[2]);
   }
 
-  // Calls `body` with each half-edge that starts where this one does, which is not on the frame.
+  // Calls `body` with each half-edge that starts where this one does, which is not of the
+  // super-triangle.
   template <class Body>
-  void each_spoke(i32 start, Body body) const {
+  void each_edge_around(i32 start, Body body) const {
     i32 edge = start;
     i64 left = tin_.edge_count;
     do {
@@ -115,7 +116,7 @@ class Interpolator {
     if (nearest_ != kNoRow) nearest = std::min(nearest, nearest_, is_nearer);
     for (i32 from = kNoRow; from != nearest;) {
       from = nearest;
-      each_spoke(from, [&](i32 edge) { nearest = std::min(nearest, next(edge), is_nearer); });
+      each_edge_around(from, [&](i32 edge) { nearest = std::min(nearest, next(edge), is_nearer); });
     }
     nearest_ = nearest;
 
@@ -123,7 +124,7 @@ class Interpolator {
     const double distance = std::hypot(place[0] - vertex[0], place[1] - vertex[1]);
     if (distance > tin_.reach) return tin_.reach;
     double area = 1e-12, slope[2] = {};
-    each_spoke(nearest, [&](i32 edge) {
+    each_edge_around(nearest, [&](i32 edge) {
       const Facet facet = facet_at(edge / 3 * 3);
       if (!is_real(edge / 3 * 3) || facet.is_sliver || facet.radius > kSlopeRadius) return;
       area += facet.area;
@@ -137,8 +138,8 @@ class Interpolator {
   const Tin& tin_;
   const Positions& positions_;
   double run_;
-  i32 first_ = kNoRow,
-      nearest_ = kNoRow;  // These are of the last place, and start the next search.
+  // These were found for the last place, and start the search for the next.
+  i32 first_ = kNoRow, nearest_ = kNoRow;
   Facet facet_;
 };
 

@@ -32,7 +32,7 @@ inline bool is_left(Position a, Position b, Position p) {
 inline i32 next(i32 edge) { return edge % 3 == 2 ? edge - 2 : edge + 1; }
 inline i32 previous(i32 edge) { return edge % 3 == 0 ? edge + 2 : edge - 1; }
 
-// The positions of the vertices, and then those of the frame.
+// The positions of the vertices, and then those of the super-triangle.
 class Positions {
  public:
   Positions(Matrix<const double> vertices, double reach) : positions_(vertices.rows + 3) {
@@ -50,7 +50,7 @@ class Positions {
     low_ = low_ - Position{margin, margin}, high_ = high_ - Position{-margin, -margin};
     const i64 side = std::max(high_.x - low_.x, high_.y - low_.y);
     cell_bits_ = bit_width(side >> kFractionBits);
-    // Every place in the box is nearer to any vertex than to the frame.
+    // Every place in the box is nearer to any vertex than to the super-triangle.
     const Position corner = low_ - Position{side, side};
     positions_[vertices.rows] = corner;
     positions_[vertices.rows + 1] = {corner.x + 5 * side, corner.y};

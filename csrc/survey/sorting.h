@@ -37,10 +37,10 @@ void sort_rows(i64 count, int bits, int threads, KeyOf key_of, i32* order) {
     const int word = std::min(32, bits - done), width = even_part(word, kDigitBits);
     for (int shift = 32; shift < 32 + word; shift += width) {
       const u32 digits = 1 << width;
-      std::vector<u32> places(divide_up(count, part) * digits);  // [part, digit]
+      std::vector<u32> offsets(divide_up(count, part) * digits);  // [part, digit]
       const auto each_item = [&](auto body) {
         parallel_for(count, part, threads, [&](i64 begin, i64 end, int) {
-          u32* const own = &places[begin / part * digits];
+          u32* const own = &offsets[begin / part * digits];
           const u32 mask = digits - 1, by = shift;
           std::for_each(items + begin, items + end,
                         [=](u64 item) { body(item, own[item >> by & mask]++); });
@@ -48,10 +48,10 @@ void sort_rows(i64 count, int bits, int threads, KeyOf key_of, i32* order) {
       };
       each_item([](u64, u32) {});
       for (u32 digit = 0, total = 0; digit < digits; ++digit) {
-        for (std::size_t at = digit; at < places.size(); at += digits)
-          total += std::exchange(places[at], total);
+        for (std::size_t at = digit; at < offsets.size(); at += digits)
+          total += std::exchange(offsets[at], total);
       }
-      each_item([=](u64 item, u32 place) { sorted[place] = item; });
+      each_item([=](u64 item, u32 offset) { sorted[offset] = item; });
       std::swap(items, sorted);
     }
   }

@@ -15,7 +15,7 @@ constexpr int kWindowSides[kWindows] = {7, 21, 55};  // in cells
 // A cell counts if two others within kPitRadius cells are within kPitDepth voxels of its height.
 constexpr int kPitRadius = 2;
 constexpr float kPitDepth = 1.5f;
-// A step is a change of over kStepHeight voxels, within kStepGap cells. A cell is told of the
+// A step is a change of over kStepHeight voxels, within kStepGap cells. A cell's features count the
 // steps within kStepRange cells.
 constexpr float kStepHeight = 3.3f;
 constexpr int kStepGap = 4, kStepRange = 40;
@@ -42,16 +42,16 @@ Raster without_pits(const Raster& raster) {
   Raster result = raster;
   for (int row = 0; row < raster.rows; ++row) {
     const float* const own = &raster.values[raster.at(row, 0)];
-    std::vector<i32> level(raster.columns);
+    std::vector<i32> alike(raster.columns);
     for (int down = -kPitRadius; down <= kPitRadius; ++down) {
       for (int across = -kPitRadius; across <= kPitRadius; ++across) {
         const float* const other = own + down * raster.stride + across;
         for (int at = 0, end = raster.columns; at < end; ++at)
-          level[at] += std::abs(other[at] - own[at]) < kPitDepth;
+          alike[at] += std::abs(other[at] - own[at]) < kPitDepth;
       }
     }
     for (int at = 0; at < raster.columns; ++at) {
-      if (level[at] < 3) result.values[raster.at(row, at)] = kEmpty;  // It counts itself.
+      if (alike[at] < 3) result.values[raster.at(row, at)] = kEmpty;  // It counts itself.
     }
   }
   return result;

@@ -9,7 +9,7 @@
 namespace sparseconv {
 namespace {
 
-constexpr double kFarthest = 0x1p40;  // All cells beyond this one are taken for it.
+constexpr double kFarthest = 0x1p40;  // Cell numbers are clamped to this, so that keys fit.
 constexpr int kBandBits = 6;
 constexpr double kAxisWeights[] = {1, 1.01, 1.03};  // They differ so that mirror images do not tie.
 

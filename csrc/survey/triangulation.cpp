@@ -49,7 +49,7 @@ i64 triangulate(Matrix<const double> vertices, double reach, HalfEdge* edges, in
   const auto position_at = [&](i32 edge) { return positions[edges[edge].origin]; };
   for (int at = 0; at < 3; ++at) set(at, {i32(count + at), kNoRow});
   i32 size = 3, first = 0;
-  std::vector<i32> suspects;  // triangles that have the new vertex as their last corner
+  std::vector<i32> to_check;  // triangles that have the new vertex as their last corner
 
   // An even sample goes first, and then ever denser ones, so that few edges are ever flipped.
   constexpr i64 kDenser = 8;
@@ -71,13 +71,13 @@ i64 triangulate(Matrix<const double> vertices, double reach, HalfEdge* edges, in
         set(parts[part], sides[part]);
         edges[parts[part] + 1] = {sides[(part + 1) % 3].origin, parts[(part + 1) % 3] + 2};
         edges[parts[part] + 2] = {vertex, parts[(part + 2) % 3] + 1};
-        suspects.push_back(parts[part]);
+        to_check.push_back(parts[part]);
       }
-      while (!suspects.empty()) {
-        const i32 own = suspects.back(), twin = edges[own].twin;
+      while (!to_check.empty()) {
+        const i32 own = to_check.back(), twin = edges[own].twin;
         if (twin == kNoRow || !is_in_circle(position_at(twin), position_at(next(twin)),
                                             position_at(previous(twin)), position)) {
-          suspects.pop_back();
+          to_check.pop_back();
           continue;
         }
         const HalfEdge left = edges[next(twin)], right = edges[previous(twin)],
@@ -85,7 +85,7 @@ i64 triangulate(Matrix<const double> vertices, double reach, HalfEdge* edges, in
         const i32 other = twin / 3 * 3;
         set(own, left), set(other, right), set(other + 1, side);
         edges[own + 1] = {right.origin, other + 2}, edges[other + 2] = {vertex, own + 1};
-        suspects.push_back(other);
+        to_check.push_back(other);
       }
     }
   }

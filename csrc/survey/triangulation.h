@@ -11,10 +11,10 @@ namespace sparseconv {
 constexpr double kMaxSurfaceCoordinate = 0x1p28;
 
 // Triangle t has the half-edges 3t to 3t + 2, anticlockwise. Three vertices more than were given
-// form a frame, far around the others.
+// form a super-triangle, far around the others.
 struct HalfEdge {
   i32 origin;  // the vertex that it starts at
-  i32 twin;    // the same edge in the next triangle, or kNoRow on the frame
+  i32 twin;    // the same edge in the next triangle, or kNoRow on the super-triangle
 };
 
 constexpr i64 half_edges_for(i64 vertices) { return 3 * (2 * vertices + 1); }

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -134,8 +134,7 @@ class Batch:
         return self._folder_over(file) is not None or identity(file) in self.originals
 
     def check_unique(self, source: Path) -> None:
-        if (count := self._claims[_folded(target := self.targets[source])]) > 1:
-            raise ValueError(f"{count} inputs would be written as {target}; give them separately")
+        _check_claims(self.targets[source], self._claims)
 
     def check_replaceable(self, file: Path, source: Path) -> None:
         """Raises if the file exists, and the work on this source may not replace it."""
@@ -163,10 +162,18 @@ class Batch:
         return next((each for each in self._folders if parent.is_relative_to(real(each))), None)
 
 
-def check_distinct(outputs: Iterable[Path]) -> None:
-    for name, count in Counter(map(_folded, outputs)).items():
-        if count > 1:
-            raise ValueError(f"{count} inputs would be written as {name}; give them separately")
+def check_distinct(outputs: Collection[Path]) -> None:
+    claims = Counter(map(_folded, outputs))
+    for output in outputs:
+        _check_claims(output, claims)
+
+
+def _check_claims(output: Path, claims: Counter[str]) -> None:
+    if (count := claims[_folded(output)]) > 1:
+        raise ValueError(
+            f"{count} inputs would be written as {output}; give them separately, each with its "
+            "own --out, or give the folder over them with --recursive"
+        )
 
 
 def _have_the_same_points(source: Path, target: Path, columns: Sequence[str] | None) -> bool:

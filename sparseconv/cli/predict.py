@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..io import fields
+from ..io import fields, geotiff
 from ..io.files import exists
 from ..io.source import output_path
 from ..notices import notice_once_each
@@ -57,15 +57,20 @@ def predict(
     ):
         raise ValueError(f"--out {out} must be a point-cloud file, as out.laz is, or a folder")
     rasters = _rasters(batch, options)
-    for source in batch.targets:
-        batch.check_unique(source)
+    check_distinct(batch.targets.values())
+    check_distinct(rasters.values())
 
     def prepare(source: Path, target: Path) -> Job:
+        if batch.is_done(source):
+            raise ValueError(
+                f"{source} is labelled already, and has no DTM in {options.dtm}; "
+                f"to make both again, remove {target} or give --overwrite"
+            )
         job = Job(segmenter, source, target, mapping, rasters.get(source))
-        for output in filter(
-            None, (None if batch.is_done(source) else target, rasters.get(source))
-        ):
-            batch.check_replaceable(output, source)
+        batch.check_replaceable(target, source)
+        # A DTM goes with its labels, so ours is replaced whenever those are written.
+        if job.raster and exists(job.raster) and not geotiff.is_ours(job.raster):
+            batch.check_replaceable(job.raster, source)
         _announce_fields(job, options)
         return job
 
@@ -81,7 +86,6 @@ def _rasters(batch: Batch, options: PredictOptions) -> dict[Path, Path]:
     """Where each source's DTM goes, if any are wanted."""
     names = {source: target.relative_to(batch.folder) for source, target in batch.targets.items()}
     rasters = {source: path for source in names if (path := raster_path(options, names[source]))}
-    check_distinct(rasters.values())
     if options.dtm:
         console.check_writable(Path(options.dtm))
     return rasters
@@ -101,15 +105,12 @@ def _label(
 
     def label(source: Path, target: Path) -> Summary:
         job, title = jobs[source], f"{next(numbers)}/{len(jobs)} {source.name}"
-        copies = not batch.is_done(source)  # Otherwise only its DTM is missing.
-        if neighbours and copies:
-            around = [sources[at] for at in survey.around(positions[source])]
-            _check_up_to_date(batch, source, [each for each in around if each not in labelled])
+        around = [sources[at] for at in survey.around(positions[source])] if neighbours else []
+        _check_up_to_date(batch, source, [each for each in around if each not in jobs])
         buffer = survey.buffer_of(positions[source], job.reach) if neighbours else None
         with console.reporting(title) as report:
-            summary = job.run(predictor, buffer, report, copies)
-        if copies:
-            say(f"Wrote {job.reader.rows:,} labelled points to {target}")
+            summary = job.run(predictor, buffer, report)
+        say(f"Wrote {job.reader.rows:,} labelled points to {target}")
         if job.raster and exists(job.raster):
             say(f"Wrote its DTM to {job.raster}")
         if options.mark_noise:
@@ -117,7 +118,6 @@ def _label(
             say(f"Found {low:,} points of low noise and {high:,} of high noise in it")
         return summary
 
-    labelled = {source for source in jobs if not batch.is_done(source)}
     survey = Neighbours(
         predictor.tiling, [*clouds.values()], waiting, batch.folder, options.one_survey
     )
@@ -132,8 +132,8 @@ def _conclude(model: Segmenter, summaries: dict[Path, Summary]) -> None:
     if total.labelled or total.kept:
         console.show_table(total.table())
     total.notice_unknown_codes()
-    doubts = ((str(source), summary.doubt()) for source, summary in summaries.items())
-    notice_once_each((name, doubt) for name, doubt in doubts if doubt)
+    warnings = ((str(source), summary.implausibility()) for source, summary in summaries.items())
+    notice_once_each((name, warning) for name, warning in warnings if warning)
 
 
 def _check_up_to_date(batch: Batch, source: Path, neighbours: list[Path]) -> None:

@@ -1,5 +1,7 @@
 """Writing a raster of heights as a GeoTIFF, through rasterio."""
 
+import warnings
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -14,14 +16,25 @@ if TYPE_CHECKING:
 
 NO_DATA = -999_999.0  # No ground is this low, in any unit.
 _TILE = 256
+_SOFTWARE = {"TIFFTAG_SOFTWARE": "sparseconv"}
 
 
-def library() -> ModuleType:
+def import_rasterio() -> ModuleType:
     try:
         import rasterio
     except ImportError as error:
         raise ImportError("a DTM needs rasterio: pip install 'sparseconv[dtm]'") from error
     return rasterio
+
+
+def is_ours(path: Path) -> bool:
+    """Whether it is a raster that `write` made."""
+    rasterio = import_rasterio()
+    with suppress(rasterio.RasterioIOError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # A plain TIFF gets one for having no position.
+        with rasterio.open(path.absolute(), driver="GTiff") as raster:
+            return _SOFTWARE.items() <= raster.tags().items()
+    return False
 
 
 def write(
@@ -32,13 +45,14 @@ def write(
     crs: "CRS | None",
 ) -> None:
     """The first row is the northernmost, `corner` is at its left and top, and NaN is no data."""
-    rasterio, (rows, columns) = library(), heights.shape
+    rasterio, (rows, columns) = import_rasterio(), heights.shape
     profile = {"driver": "GTiff", "width": columns, "height": rows, "count": 1, "dtype": "float32"}
     profile |= {"tiled": True, "compress": "deflate", "predictor": 3, "nodata": NO_DATA}
     profile |= {"transform": rasterio.Affine(cell, 0, corner[0], 0, -cell, corner[1])}
     # GDAL works in memory, and only Python writes to the disk, so a full one is an OSError.
     with rasterio.MemoryFile() as memory:
         with memory.open(**profile, crs=crs and crs.to_wkt()) as raster:
+            raster.update_tags(**_SOFTWARE)
             for row in range(0, rows, _TILE):
                 band = np.nan_to_num(heights[row : row + _TILE], nan=NO_DATA)
                 raster.write(band, 1, window=((row, row + len(band)), (0, columns)))

@@ -10,7 +10,7 @@ UNLABELLED = -1
 MAX_CODE = 2**16 - 1
 MAX_CLASSES = 256
 NOISE = LOW_NOISE, HIGH_NOISE = 7, 18  # in a LAS file
-UNCLASSIFIED, GROUND, WATER, BRIDGE = 1, 2, 9, 17
+UNCLASSIFIED, GROUND, WATER = 1, 2, 9
 
 ASPRS_NAMES = {
     0: "never classified",
@@ -77,6 +77,11 @@ def classes_found(codes: Iterable[int], asprs: bool) -> list[Class]:
 def ground_class(classes: Sequence[Class]) -> int | None:
     """The position of the class that is named ground, if there is one."""
     return next((at for at, each in enumerate(classes) if each.name.casefold() == "ground"), None)
+
+
+def terrain_codes(ground: Class, is_asprs: bool) -> list[int]:
+    """The codes that a terrain model is made of: the ground's and, among ASPRS codes, water's."""
+    return [*ground.codes, WATER] if is_asprs else [*ground.codes]
 
 
 def noise_codes(classes: Sequence[Class] | None) -> list[int]:

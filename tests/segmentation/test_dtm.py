@@ -43,7 +43,12 @@ def read(path):
     """The heights, the x and y of their cells' centres, and the coordinate system."""
     with rasterio.open(path) as raster:
         x, y = np.reshape(raster.xy(*np.indices(raster.shape).reshape(2, -1)), (2, *raster.shape))
-        return raster.read(1, masked=True).filled(np.nan), x, y, pyproj.CRS(raster.crs.to_wkt())
+        return (
+            raster.read(1, masked=True).filled(np.nan),
+            x,
+            y,
+            raster.crs and pyproj.CRS(raster.crs.to_wkt()),
+        )
 
 
 def test_adjoining_rasters_are_the_parts_of_the_whole(model, tmp_path):
@@ -102,14 +107,57 @@ def test_another_gdal_opens_it_and_finds_no_data_far_from_ground(model, tmp_path
     assert 45 < float(report["bands"][0]["metadata"][""]["STATISTICS_VALID_PERCENT"]) < 75
 
 
-def test_a_rerun_adds_a_missing_raster_and_replaces_nothing(model, tmp_path, capsys):
+def test_a_river_between_two_files_and_a_file_of_roof_alone_are_covered(model, tmp_path):
+    x, y = np.random.default_rng(0).uniform(0, 150, (2, 12_000)).round(2)
+    is_roof = (abs(x - 45) < 40) & (abs(y - 75) < 40)
+    points = np.c_[x, y, level(x, y) + 9 * is_roof].round(3) + CORNER
+    cloud = sc.io.PointCloud(
+        points, {"classification": (2 + 4 * is_roof).astype("u1")}, "EPSG:2154"
+    )
+    part = np.select([(abs(x - 45) < 10) & (abs(y - 75) < 10), x < 100, x > 130], [0, 1, 2], -1)
+    (tmp_path / "parts").mkdir()
+    sc.io.write(tmp_path / "whole.laz", rows_of(cloud, part >= 0))
+    for at in range(3):
+        sc.io.write(tmp_path / f"parts/{at}.laz", rows_of(cloud, part == at))
+    for source in "whole.laz", "parts":
+        flags = "--out", tmp_path / "out", "--dtm", tmp_path, "--one-survey", *KEEP
+        assert run("predict", model, tmp_path / source, *flags) == 0
+    whole, left, top, _ = read(tmp_path / "whole.tif")
+    is_covered = np.zeros(whole.shape, bool)
+    for at in range(3):
+        found, x, y, _ = read(tmp_path / f"{at}.tif")
+        cells = (top[0, 0] - y).astype(int), (x - left[0, 0]).astype(int)
+        assert np.allclose(found, whole[cells], atol=1e-4, equal_nan=True)
+        is_covered[cells] = True
+    assert is_covered.all()
+
+
+@pytest.mark.parametrize("suffix", [".laz", ".ply"])
+def test_the_surface_is_made_of_the_codes_that_are_delivered(tmp_path, suffix):
+    """The model calls everything ground. Artefacts, a bridge and water keep their codes."""
+    x, y = np.mgrid[0:40, 0:20].reshape(2, -1) + 0.5
+    codes = np.select([x < 4, x < 12, x < 16, x < 20, x < 24, x > 30], [0, 65, 0, 17, 0, 9])
+    z = np.select([codes == 65, codes == 17, codes == 9], [-50, 5, -1])
+    cloud = sc.io.PointCloud(np.c_[x, y, z], {"classification": codes.astype("u1")})
+    sc.io.write(source := tmp_path / f"a{suffix}", cloud)
+    model = Segmenter([Class("ground", (2,)), Class("roof", (6,))], 0.5, [4, 4], []).eval()
+    model.head[-1].bias.data[0] = 1e3
+    segmentation.predict_file(model, source, tmp_path / f"b{suffix}", dtm=tmp_path, raw_ground=True)
+    assert np.allclose(read(tmp_path / "b.tif")[0], -1.0 * (np.arange(40) >= 30), atol=1e-4)
+
+
+def test_a_dtm_goes_with_its_labels_and_replaces_no_other_raster(model, tmp_path, capsys):
     sc.io.write(tmp_path / "a.laz", shore())
     command = "predict", model, tmp_path / "a.laz", "--out", tmp_path / "out", *KEEP
     assert run(*command) == 0
-    written = (tmp_path / "out/a.laz").stat().st_mtime_ns
-    assert run(*command, "--dtm", tmp_path) == 0 and (tmp_path / "a.tif").exists()
-    assert (tmp_path / "out/a.laz").stat().st_mtime_ns == written
+    refuses(capsys, "is labelled already, and has no DTM", *command, "--dtm", tmp_path)
+    for cell in 1, 2:
+        (tmp_path / "out/a.laz").unlink()
+        assert run(*command, "--dtm", tmp_path, "--dtm-cell", cell) == 0
+        assert read(tmp_path / "a.tif")[0].shape[1] == 120 / cell
     (tmp_path / "out/a.laz").unlink()
+    with rasterio.open(tmp_path / "a.tif", "r+") as raster:
+        raster.update_tags(TIFFTAG_SOFTWARE="another tool")
     refuses(capsys, "a.tif already exists", *command, "--dtm", tmp_path)
     refuses(capsys, r"the limit is 2\^28", *command, "--dtm", tmp_path, "--dtm-cell", 0.001)
     refuses(capsys, "goes with --dtm", *command, "--dtm-cell", 1)
@@ -146,8 +194,8 @@ def test_predict_ends_with_a_table_of_codes(trained, tmp_path, capsys):
     rows = {row[1].strip(): row[2:] for row in (line.split("│") for line in lines) if row[1:]}
     for code in np.unique(after):
         assert rows[str(code)][1].strip() == f"{(after == code).sum():,}"
-    replaced = (f"{old}: {((after == 2) & (before == old)).sum():,}" for old in (0, 6))
-    assert rows["2"][3].strip() == "; ".join(replaced) and "water (kept)" in rows["9"][0]
+    replaced = (f"{old} ({((after == 2) & (before == old)).sum():,})" for old in (0, 6))
+    assert rows["2"][3].strip() == ", ".join(replaced) and "water (kept)" in rows["9"][0]
 
 
 @pytest.mark.parametrize(("scale", "is_doubted"), [(1, False), (0.002, True)])
@@ -155,4 +203,4 @@ def test_predict_says_when_nearly_everything_is_ground(tmp_path, caplog, scale, 
     cloud = synthetic.survey(5, 30)
     sc.io.write(tmp_path / "a.laz", sc.io.PointCloud(cloud.points[::4] * [1, 1, scale], {}))
     assert run("predict", "aerial", tmp_path / "a.laz", "--out", tmp_path / "b.laz") == 0
-    assert ("nearly everything is ground" in caplog.text) == is_doubted
+    assert ("nearly everything labelled is ground" in caplog.text) == is_doubted

@@ -52,6 +52,20 @@ def test_spikes_pits_and_a_patch_of_roof_go(name, size, density):
     assert (found == expected)[expected != 0].all() and (found != expected).mean() < 0.002
 
 
+def test_a_small_island_loses_its_pit_and_nothing_else():
+    points = land("a plain", 4)
+    points = points[(points[:, :2] < 18).all(1)]
+    points[np.hypot(*(points[:, :2] - 9).T).argsort()[:5], 2] -= 6
+    assert (sides(points) == np.where(points[:, 2] < -3, -1, 0)).all()
+
+
+def test_a_cloud_of_false_echoes_goes_and_the_ground_over_it_stays():
+    points, random = land("a plain", 8), np.random.default_rng(1)
+    is_echo = (np.hypot(*(points[:, :2] - 40).T) < 20) & (random.random(len(points)) < 0.05)
+    points[is_echo, 2] -= random.uniform(4, 60, is_echo.sum())
+    assert (sides(points) == np.where(is_echo, -1, 0)).all()
+
+
 def all_ground(name="ground"):
     """A model that calls every point ground, and takes a tree for the next likeliest."""
     model = Segmenter([Class(name, (2,)), Class("tree", (5,)), Class("rest", (1,))], 1, [4, 4], [])

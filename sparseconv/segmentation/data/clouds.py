@@ -282,7 +282,9 @@ def random_part(reader: CloudReader, limit: int, block: float, seed: Sequence[in
 
 def empty_records(count: int, dtype: np.dtype[np.void]) -> Records:
     """In the kernels' memory pool, whose pages are reused. A record's size is a multiple of 8."""
-    words = native.empty(torch.empty(0, dtype=torch.int64), int(count) * dtype.itemsize // 8)
+    words = native.empty(
+        torch.empty(0, dtype=torch.int64, device="cpu"), int(count) * dtype.itemsize // 8
+    )
     return words.numpy().view(dtype)
 
 

@@ -21,9 +21,8 @@ MAX_EXTENT = checks.MAX_COORDINATE / 4  # of the points that a network takes at 
 _SPAN = checks.MAX_COORDINATE - 2**16
 
 Points = NDArray[np.float64]  # [N, 3]
-Choice = tuple[
-    NDArray[np.int64], NDArray[np.int64]
-]  # some rows, and each point's position in those
+# The chosen rows, and for each point the position of its cell's row among those.
+Choice = tuple[NDArray[np.int64], NDArray[np.int64]]
 
 
 class Grid(NamedTuple):

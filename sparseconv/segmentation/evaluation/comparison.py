@@ -15,7 +15,7 @@ from ...notices import notice, notice_once_each
 from ..classes import MAX_CLASSES, MAX_CODE, Class, classes_found, noise_codes, to_labels
 from ..data.clouds import CloudReader, ReadOptions, Records, among, joined, take
 from ..data.failures import OnError, successes
-from .dtm_error import GroundPair, terrain_codes
+from .dtm_error import GroundPair, scored_codes
 from .metrics import DtmError, Scores
 
 _TOLERANCE = 0.011  # Another tool may round a point to the centimetre.
@@ -182,7 +182,7 @@ def _measured(
     pair: Pair, classes: Sequence[Class] | None
 ) -> tuple[Counter[tuple[int, int]], DtmError]:
     """The points of each true code and given code, and the error of the DTM."""
-    terrain = terrain_codes(classes, pair.reference.is_las)
+    terrain = scored_codes(classes, pair.reference.is_las)
 
     def gather(parts: Matches) -> tuple[Counter[tuple[int, int]], DtmError]:
         found, frame = Counter[tuple[int, int]](), pair.reference.stated

@@ -1,18 +1,21 @@
 """How far the DTM of the predicted ground is from that of the true ground."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..classes import GROUND, WATER, Class, ground_class
+from ..classes import GROUND, Class, classes_found, ground_class, terrain_codes
+from ..data.grid import Grid
 from ..ground.store import Ground
 from ..ground.surface import Floats
+from ..tiling.cells import within
 from .metrics import DtmError
 
 _VOXEL = 0.25  # in metres. It is small, so that the surfaces keep nearly every point.
 _NEAR = 3.0  # in metres. Farther from true ground, as under a roof, both DTMs are guesses.
-_WIDEST_BLOCK = 1024.0  # in metres
+_SQUARE = 8  # Cells are listed in squares of this side, which is twice `_NEAR` and a metre.
+_SQUARES = 2**14  # at a time
 
 
 class GroundPair:
@@ -34,18 +37,28 @@ class GroundPair:
     def error(self) -> DtmError:
         """At the centres of 1 m cells that are among true ground."""
         result = DtmError()
-        for block in self._true.blocks(_WIDEST_BLOCK):
-            axes = (np.arange(*ends) + 0.5 for ends in np.ceil(block.T - 0.5))
-            centres = np.stack(np.meshgrid(*axes), -1).reshape(-1, 2)
-            true = self._true.levels(block, centres)
-            is_scored = true.is_inside & (true.distance <= _NEAR)
-            result.add(self._predicted.levels(block, centres[is_scored]).z - true.z[is_scored])
+        for block in self._true.blocks():
+            for centres in _cells_near(self._true.vertices(block)):
+                centres = centres[within(centres, block)]
+                true = self._true.levels(block, centres)
+                is_scored = true.is_inside & (true.distance <= _NEAR)
+                result.add(self._predicted.levels(block, centres[is_scored]).z - true.z[is_scored])
         return result
 
 
-def terrain_codes(classes: Sequence[Class] | None, is_las: bool) -> list[int]:
-    """The codes that a DTM is made of: the ground's and, in a LAS file, water's."""
-    if classes is None:
-        return [GROUND, WATER] * is_las
+def _cells_near(points: Floats) -> Iterator[Floats]:
+    """Centres that include all those within `_NEAR` of a point. Their count follows the points'."""
+    points = points[Grid().lowest(points, 1)[0]]  # One stands for the others within a metre.
+    shifts = np.array([[x, y, 0] for x in (-1, 1) for y in (-1, 1)]) * (_NEAR + 1)
+    around = (points + shifts[:, None]).reshape(-1, 3)
+    corners = np.floor(around[Grid().lowest(around, _SQUARE)[0], :2] / _SQUARE + 1e-6) * _SQUARE
+    offsets = np.indices((_SQUARE, _SQUARE)).reshape(2, -1).T + 0.5
+    for start in range(0, len(corners), _SQUARES):
+        yield (corners[start : start + _SQUARES, None] + offsets).reshape(-1, 2)
+
+
+def scored_codes(classes: Sequence[Class] | None, is_las: bool) -> list[int]:
+    """The codes of the terrain, or none if no class is ground. By default, classes are by code."""
+    classes = classes or classes_found([GROUND], is_las)
     ground = ground_class(classes)
-    return [] if ground is None else [*classes[ground].codes, *[WATER] * is_las]
+    return [] if ground is None else terrain_codes(classes[ground], is_las)

@@ -12,7 +12,7 @@ from ..model.network import Segmenter, tiling_of
 from ..prediction.inference import Predictor, Report, no_report
 from ..prediction.options import FOR_SCORING, PredictOptions, with_keywords
 from ..tiling.neighbours import Neighbours
-from .dtm_error import GroundPair, terrain_codes
+from .dtm_error import GroundPair, scored_codes
 from .labels import Labels
 from .metrics import Scores
 
@@ -67,7 +67,7 @@ def scored(
     def include(at: int) -> None:
         cloud, own = opened[at], Scores(model.classes)
         buffer = survey.buffer_of(at) if neighbours else None
-        terrain = terrain_codes(model.classes, cloud.is_las) if model.spec.is_metric else []
+        terrain = scored_codes(model.classes, cloud.is_las) if model.spec.is_metric else []
         with closing(GroundPair()) as grounds:
             for part in predictor.label(cloud, buffer or (), report):
                 codes = part.records["code"]

@@ -7,17 +7,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...io import geotiff
+from ...notices import notice
 from ..data.clouds import CloudReader
 from ..data.scratch import zeros_on_disk
 from ..data.units import Frame
-from ..tiling.cells import Box, within
+from ..tiling.cells import Box, meet, within
 from .store import Ground
 from .surface import Floats
 
 _MAX_CELLS = 2**28
-_FRINGE = 1 / 32  # of the surface's reach. Farther beyond its triangles, a cell has no data.
+_EXTRAPOLATED = 1 / 32  # of the surface's reach. Farther beyond its triangles, a cell has no data.
 _WINDOW = 1024  # The cells are worked out in squares of this side.
-_METRE = 1e-5  # in degrees, roughly
+_DEGREES = 1e-5  # This is about a metre.
 
 
 class Dtm:
@@ -26,13 +27,21 @@ class Dtm:
     Its grid has a corner at zero, so adjoining rasters line up.
 
     Args:
+        gaps: the metres from each side of the box to the next cloud. The raster covers half.
         cell: by default, a round number that is about a metre.
         folder: whose disk holds the raster until it is written.
     """
 
-    def __init__(self, reader: CloudReader, box: Box, cell: float | None, folder: Path) -> None:
+    def __init__(
+        self, reader: CloudReader, box: Box, gaps: Box, cell: float | None, folder: Path
+    ) -> None:
         self._frame, self._crs = reader.frame, reader.crs
-        self._cell, self._low, size = raster_grid(reader.frame, box, cell)
+        self._cell, _, _ = raster_grid(reader.frame, box, cell)
+        corners = np.c_[box[0] + np.array([[0, 0], [1, 0], [0, 1]]) * self._cell, np.zeros(3)]
+        first, *others = reader.frame.to_metres(corners)
+        gaps = gaps / np.linalg.norm(others - first, axis=1)  # in cells
+        box = box + np.where(gaps > 1, gaps / 2, 0) * np.array([[-1], [1]]) * self._cell
+        _, self._low, size = raster_grid(reader.frame, box, cell)
         cells = zeros_on_disk(int(size.prod()), np.dtype("f4"), folder)
         cells[:] = np.nan
         self._values = cells.reshape(size[::-1].astype(int))  # The first row is the southernmost.
@@ -41,22 +50,27 @@ class Dtm:
             for window in itertools.product(*map(_parts, self._values.shape))
         ]
 
+    def boxes(self) -> Box:
+        """Boxes in metres that cover its cells."""
+        ends = np.array([(corners.min(0), corners.max(0)) for _, corners in self._windows])
+        # A projection may bend a window's sides.
+        return ends + (0.01 * np.ptp(ends, axis=1).max() + 0.01) * np.array([[-1], [1]])
+
     def fill(self, ground: Ground, block: Box) -> None:
         """Works out the cells that are in one of the ground's blocks."""
-        for (rows, columns), corners in self._windows:
-            slack = 0.01 * np.ptp(corners, axis=0).max()  # A projection may bend its sides.
-            if (corners.max(0) + slack < block[0]).any() or (
-                corners.min(0) - slack > block[1]
-            ).any():
-                continue
+        for (rows, columns), _ in itertools.compress(self._windows, meet(self.boxes(), block)):
             centres = self._centres(rows, columns)
             cells = np.flatnonzero(within(centres, block))
             found = ground.levels(block, centres.take(cells, 0))
-            is_known = found.is_inside | (found.distance <= _FRINGE * ground.reach)
+            is_known = found.is_inside | (found.distance <= _EXTRAPOLATED * ground.reach)
             window = self._values[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
             window.flat[cells[is_known]] = found.z[is_known] / self._frame.up
 
     def write(self, path: Path) -> None:
+        if self._crs is None:
+            notice(f"{path} has no coordinate system; `crs=` gives one")
+        if np.isnan(np.fmax.reduce(self._values, None)):
+            notice(f"{path} has no data, since none of its cells is near any ground")
         left, top = (self._low + np.array([0, len(self._values)])) * self._cell
         geotiff.write(path, self._values[::-1], (left, top), self._cell, self._crs)
 
@@ -71,7 +85,7 @@ def raster_grid(frame: Frame, box: Box, cell: float | None) -> tuple[float, Floa
     """The side of a cell, the numbers of the first column and row, and the count of each."""
     if frame.kind == "geocentric":
         raise ValueError("its coordinates are geocentric, so it has no DTM; reproject it first")
-    cell = cell or (_METRE if frame.kind == "angles" else max(round(1 / frame.across), 1))
+    cell = cell or (_DEGREES if frame.kind == "angles" else max(round(1 / frame.across), 1))
     # A point that is on a cell's border, but for rounding, brings in no cell beyond that border.
     low, high = np.floor(box[0] / cell + 1e-6), np.ceil(box[1] / cell - 1e-6)
     size = np.maximum(high - low, 1)

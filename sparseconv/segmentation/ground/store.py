@@ -8,14 +8,14 @@ import numpy as np
 from ..data.clouds import joined
 from ..data.grid import MAX_EXTENT, ORIGIN
 from ..data.scratch import ScratchFile
-from ..tiling.cells import Box, CellStore
+from ..tiling.cells import Box, CellStore, meet
 from .surface import CELL, REACH, Floats, Levels, Surface, cell_means
 
 _VERTEX = np.dtype([("points", "f8", 3), ("count", "f8")])
 BLOCK_VERTICES = 2_000_000  # with those in reach around it
 
 # Given boxes in which all ground must be known, it yields the points that were not yet known.
-Supplier = Callable[[Box], Iterator[Floats]]
+MoreGround = Callable[[Box], Iterator[Floats]]
 
 
 class Ground:
@@ -24,13 +24,13 @@ class Ground:
     Args:
         voxel_size: sets the spacing of the surface's vertices, and its reach.
         folder: whose disk to use.
-        supplier: of the ground beyond the cloud, where a wide gap makes that matter.
+        more_ground: gives the ground beyond the cloud, where a wide gap makes that matter.
     """
 
     def __init__(
-        self, voxel_size: float, folder: Path | None, supplier: Supplier | None = None
+        self, voxel_size: float, folder: Path | None, more_ground: MoreGround | None = None
     ) -> None:
-        self._size, self._supplier, self.reach = voxel_size, supplier, REACH * voxel_size
+        self._size, self._more_ground, self.reach = voxel_size, more_ground, REACH * voxel_size
         self._store = CellStore(ScratchFile(_VERTEX, folder), self.reach / 4)
         self._built: tuple[Box, Surface] | None = None
 
@@ -43,16 +43,23 @@ class Ground:
             self._store.add(table.view(_VERTEX)[:, 0])
             self._built = None
 
-    def blocks(self, widest: float = np.inf) -> Iterator[Box]:
-        """Boxes that do not overlap, and that cover every place which has ground in reach."""
-        store, margin = self._store, np.array([[-self.reach], [self.reach]])
+    def blocks(self, wanted: Box | None = None) -> Iterator[Box]:
+        """Boxes that do not overlap, and that cover every place which has ground in reach.
+
+        Args:
+            wanted: boxes to cover too, since ground may yet be found beyond the cloud.
+        """
+        store, reach = self._store, np.array([[-self.reach], [self.reach]])
+        wanted = np.empty((0, 2, 2)) if wanted is None else wanted
         pending = [np.array([[-np.inf] * 2, [np.inf] * 2])]
-        widest = min(widest, MAX_EXTENT / 4 * self._size)
+        widest = MAX_EXTENT / 4 * self._size
         while pending:
             box = pending.pop()
-            if len(near := store.runs[store.touching(box, self.reach)]) == 0:
+            near, covered = store.runs[store.touching(box, self.reach)], wanted[meet(wanted, box)]
+            covered = np.r_[covered, [store.box_of(near) + reach]] if len(near) else covered
+            if len(covered) == 0:
                 continue
-            box = box.clip(*(store.box_of(near) + margin))
+            box = box.clip(covered[:, 0].min(0), covered[:, 1].max(0))
             sides = box[1] - box[0]
             is_large = near["count"].sum() > BLOCK_VERTICES or sides.max() > widest
             if is_large and sides.max() > self.reach:
@@ -66,14 +73,18 @@ class Ground:
         """The surface at some places in one of the blocks."""
         scaled = (places[:, :2] - ORIGIN) / self._size
         while True:
-            found = self._surface(block).at(scaled, with_supports=self._supplier is not None)
-            if self._supplier and found.supports is not None:
-                for points in self._supplier(found.supports * self._size + ORIGIN):
+            found = self._surface(block).at(scaled, with_supports=self._more_ground is not None)
+            if self._more_ground and found.supports is not None:
+                for points in self._more_ground(found.supports * self._size + ORIGIN):
                     self.add(points)
             if self._built:
                 return Levels(
                     found.z * self._size + ORIGIN, found.distance * self._size, found.is_inside
                 )
+
+    def vertices(self, block: Box) -> Floats:
+        """Those that the surface in a block is made of."""
+        return self._surface(block).vertices() * self._size + ORIGIN
 
     def _surface(self, block: Box) -> Surface:
         if self._built is None or not np.array_equal(self._built[0], block):

@@ -17,7 +17,7 @@ from ..data import grid
 
 CELL = 1.5  # The ground in a square of this side is one vertex.
 REACH = 512.0
-_RUN = 2 * CELL  # Beyond the triangles, a slope goes on this far.
+_EXTRAPOLATION = 2 * CELL  # Beyond the triangles, a slope goes on this far.
 
 Floats = NDArray[np.float64]
 
@@ -55,6 +55,9 @@ class Surface:
         edges = native.empty(self._vertices, 6 * len(vertices) + 3, 2, dtype=torch.int32)
         self._edges = edges[: native.call(native.module.triangulate, self._vertices, REACH, edges)]
 
+    def vertices(self) -> Floats:
+        return self._vertices.numpy() + self._origin
+
     def triangles(self) -> NDArray[np.int32]:
         """[T, 3] of vertices, anticlockwise. A number past the last vertex is beyond the hull."""
         return self._edges[:, 0].view(-1, 3).numpy()
@@ -65,7 +68,7 @@ class Surface:
         result = native.empty(shifted, len(places), 3)
         boxes = native.empty(shifted, len(places), 4) if with_supports else None
         tin = self._vertices, REACH, self._edges
-        native.call(native.module.interpolate, *tin, shifted, _RUN, result, boxes)
+        native.call(native.module.interpolate, *tin, shifted, _EXTRAPOLATION, result, boxes)
         supports = None if boxes is None else boxes.view(-1, 2, 2).numpy() + self._origin[:2]
         z, distance, is_inside = result.numpy().T
         return Levels(z, distance, is_inside > 0, supports)

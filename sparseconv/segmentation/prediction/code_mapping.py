@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ...io.las.dimensions import OVERLAP
 from ...notices import notice
-from ..classes import BRIDGE, GROUND, UNCLASSIFIED, Class, ground_class, written_codes
+from ..classes import GROUND, UNCLASSIFIED, Class, ground_class, terrain_codes, written_codes
 from ..data.clouds import Records, among
 from ..model.network import Segmenter
 from .inference import Prediction
@@ -46,8 +46,9 @@ class CodeMapping:
         if self._ground is None:
             names = ", ".join(known.name for known in classes)
             raise ValueError(f"heights need a class named ground or of code 2; there are {names}")
-        name, self._ground_codes = classes[self._ground]
-        if hidden := {*options.exclude}.intersection(self._ground_codes):
+        name, codes = classes[self._ground]
+        self._terrain = terrain_codes(classes[self._ground], is_asprs=codes[0] == GROUND)
+        if hidden := {*options.exclude}.intersection(codes):
             notice(
                 f"Heights will be wrong if the excluded code {min(hidden)} is the ground; "
                 "`keep=` leaves it alone and measures from it"
@@ -55,20 +56,26 @@ class CodeMapping:
         if name.casefold() != "ground":
             notice(f"Heights are measured from the class {name}, as its code is {GROUND}")
 
-    def are_unknown(self, codes: NDArray[np.int64]) -> NDArray[np.bool_]:
-        """Which codes the model cannot write. A negative one, like 0 and 1, says nothing."""
-        return (codes >= 0) & ~among(codes, self._replaceable)
+    def stay(self, codes: NDArray[Any], are_replaced: bool) -> NDArray[np.bool_]:
+        """Which of a file's codes stay: those that the user keeps, and unknown ones.
 
-    def is_ground(self, records: Records, labels: NDArray[np.int64]) -> NDArray[np.bool_]:
-        """By a point's present code if the user keeps that, or else by its label.
-
-        A point that keeps the code of a bridge is not ground, whatever its label.
+        Args:
+            are_replaced: whether the labels are written over these codes.
         """
-        result, codes = labels == self._ground, records["code"]
-        if BRIDGE not in self._replaceable and not self.options.replace_unknown:
-            result &= codes != BRIDGE
-        if self.options.keeps_some:
-            return np.where(self.options.stay(codes), among(codes, self._ground_codes), result)
+        stays = self.options.stay(codes)
+        if are_replaced and not self.options.replace_unknown:  # A negative code, like 0, is none.
+            stays |= (codes >= 0) & ~among(codes, self._replaceable)
+        return stays
+
+    def is_ground(
+        self, records: Records, labels: NDArray[np.int64], are_replaced: bool
+    ) -> NDArray[np.bool_]:
+        """Which points the surface is made of, by the code that each is delivered with."""
+        result, rows = (
+            labels == self._ground,
+            np.flatnonzero(self.stay(records["code"], are_replaced)),
+        )
+        result[rows] = among(records["code"][rows], self._terrain)
         return result
 
     def codes_of(self, part: Prediction) -> NDArray[Any]:

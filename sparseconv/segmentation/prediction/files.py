@@ -74,6 +74,6 @@ def predict_file(
     with closing(survey):
         summary = job.run(predictor, survey.buffer_of(0, job.reach), report)
     summary.notice_unknown_codes()
-    if doubt := summary.doubt():
-        notice(f"{source}: {doubt}")
+    if warning := summary.implausibility():
+        notice(f"{source}: {warning}")
     return job.reader.rows

@@ -1,6 +1,7 @@
 """The second pass over a labelled cloud, which measures its points from the finished ground."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +17,17 @@ from ..tiling.neighbours import FOREIGN, Buffer
 from .code_mapping import CodeMapping
 from .inference import Prediction, Predictor
 
-_WAITING = np.dtype([("points", "f8", 3), ("row", "i8")])
+_POINT = np.dtype([("points", "f8", 3), ("row", "i8")])
 
 
 class Heights:
     """Add each part of a cloud's prediction, and then call `measured`.
 
-    A cloud's neighbours are labelled for `buffer.margin` around it, and their ground counts too.
-    Where a triangle spans a gap that reaches farther, they are labelled as far as that.
+    The ground of its neighbours counts too. They are labelled for half a buffer around it and,
+    where a triangle spans a gap that is wider, as far as that triangle's circumcircle.
+
+    Args:
+        are_replaced: whether the labels are written over the codes that the records have.
     """
 
     def __init__(
@@ -32,35 +36,38 @@ class Heights:
         mapping: CodeMapping,
         reader: CloudReader,
         buffer: Buffer | None,
+        are_replaced: bool,
         folder: Path,
     ) -> None:
         self._predictor, self._mapping, self._reader = predictor, mapping, reader
-        supplier = None if buffer is None else lambda boxes: self._ground_beyond(buffer, boxes)
-        self._ground = Ground(predictor.tiling.voxel_size, folder, supplier)
-        self._waiting = CellStore(ScratchFile(_WAITING, folder), self._ground.reach)
+        self._has_neighbours, self._are_replaced = buffer is not None, are_replaced
+        more_ground = None if buffer is None else partial(self._ground_beyond, buffer)
+        self._ground = Ground(predictor.tiling.voxel_size, folder, more_ground)
+        self._unmeasured = CellStore(ScratchFile(_POINT, folder), self._ground.reach)
         self.unmeasured = 0  # the points that need a height and have not been given one
 
     def close(self) -> None:
         self._ground.close()
-        self._waiting.scratch.close()
+        self._unmeasured.scratch.close()
 
     def add(self, part: Prediction) -> NDArray[np.bool_]:
         """Keeps its ground, and the points that need a height. Returns which are ground."""
         mapping = self._mapping
-        is_ground = mapping.is_ground(part.records, part.labels)
+        is_ground = mapping.is_ground(part.records, part.labels, self._are_replaced)
         needs = ~is_ground if mapping.options.height_above_ground else mapping.is_split(part.labels)
         self._ground.add(take(part.records, np.flatnonzero(is_ground))["points"])
         records = take(part.records, np.flatnonzero(needs & (part.records["row"] != FOREIGN)))
-        waiting = np.empty(len(records), _WAITING)
-        waiting["points"], waiting["row"] = records["points"], records["row"]
-        self._waiting.add(waiting)
-        self.unmeasured += len(waiting)
+        points = np.empty(len(records), _POINT)
+        points["points"], points["row"] = records["points"], records["row"]
+        self._unmeasured.add(points)
+        self.unmeasured += len(points)
         return is_ground
 
     def measured(self, dtm: Dtm | None) -> Iterator[tuple[NDArray[np.int64], Floats]]:
         """Rows and their heights in metres, but for those with no ground in reach. Fills `dtm`."""
-        store = self._waiting
-        for block in self._ground.blocks():
+        store = self._unmeasured
+        wanted = np.concatenate([store.boxes(), dtm.boxes() if dtm else np.empty((0, 2, 2))])
+        for block in self._ground.blocks(wanted if self._has_neighbours else None):
             for piece in store.pieces(store.runs[store.touching(block)]):
                 piece = take(piece, np.flatnonzero(within(piece["points"], block)))
                 heights = piece["points"][:, 2] - self._ground.levels(block, piece["points"]).z
@@ -71,6 +78,6 @@ class Heights:
                 dtm.fill(self._ground, block)
 
     def _ground_beyond(self, buffer: Buffer, boxes: Box) -> Iterator[Floats]:
-        for part in self._predictor.label_parts(self._reader, buffer.extension(boxes)):
-            is_ground = self._mapping.is_ground(part.records, part.labels)
+        for part in self._predictor.label_parts(self._reader, buffer.beyond(boxes)):
+            is_ground = self._mapping.is_ground(part.records, part.labels, self._are_replaced)
             yield part.records["points"][is_ground]

@@ -1,6 +1,7 @@
 """Running a model over a cloud of any size, a tile at a time."""
 
 import math
+import threading
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
@@ -107,15 +108,17 @@ class Predictor:
 
     def _labelled(self, reader: CloudReader, tiles: Tiles) -> Generator[Prediction, None, None]:
         """The network runs on the next tile while one is cleaned up and used."""
-        with closing(prefetched(map(partial(self._classified, reader), tiles))) as classified:
+        stop = threading.Event()  # An error or Ctrl-C then waits for one rotation at most.
+        classified = prefetched(map(partial(self._classified, reader, stop), tiles), stop)
+        with closing(classified):
             for members, points, table, noise in classified:
-                labels, probabilities = self._decided(points, table, noise)
+                labels, probabilities = self._labels_of(points, table, noise)
                 del points, table
                 for records, rows in members:
                     yield Prediction(records, labels[rows], probabilities[rows], noise[rows])
 
     @torch.inference_mode()
-    def _classified(self, reader: CloudReader, tile: Tile) -> _Classified:
+    def _classified(self, reader: CloudReader, stop: threading.Event, tile: Tile) -> _Classified:
         """The model does not see the points that are marked as noise."""
         records, noise = tile.records, np.zeros(len(tile.records), np.uint8)
         if self._mark_noise:
@@ -124,10 +127,10 @@ class Predictor:
         points, table = torch.empty(0, 3).double(), torch.empty(len(self._model.classes), 0)
         if len(records):
             points, features = self._model.describe(reader, records, tile.minimum_z)
-            table = self._probabilities(reader, points, features).cpu()
+            table = self._probabilities(reader, points, features, stop).cpu()
         return _Classified(tile.members, points.numpy(), table.numpy(), noise)
 
-    def _decided(
+    def _labels_of(
         self, points: NDArray[np.float64], table: NDArray[np.float32], noise: NDArray[np.uint8]
     ) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         """Labels and their probabilities, for all of a tile's records.
@@ -138,8 +141,8 @@ class Predictor:
         probabilities, labels = (each.numpy() for each in torch.from_numpy(table).max(0))
         if self._ground is not None:
             ground = np.flatnonzero(labels == self._ground)
-            sides = outliers(points.take(ground, 0), self.tiling)
-            rows, low = ground[sides != 0], ground[sides < 0]
+            signs = outliers(points.take(ground, 0), self.tiling)
+            rows, low = ground[signs != 0], ground[signs < 0]
             others = table[:, rows].clip(np.finfo(np.float32).tiny)
             others[self._ground] = 0
             table[:, rows] = others / others.sum(0)
@@ -156,7 +159,11 @@ class Predictor:
         return results
 
     def _probabilities(
-        self, reader: CloudReader, points: torch.Tensor, features: torch.Tensor
+        self,
+        reader: CloudReader,
+        points: torch.Tensor,
+        features: torch.Tensor,
+        stop: threading.Event,
     ) -> torch.Tensor:
         """[classes, points], averaged over rotations of the cloud as test-time augmentation."""
         model, votes = self._model, self._votes
@@ -164,6 +171,8 @@ class Predictor:
         points, features = points.to(device), features.to(device)
         total = torch.zeros(len(model.classes), len(points), device=device)
         for vote in range(votes):
+            if stop.is_set():
+                break
             turned = points
             if vote:  # Each rotation is also shifted in z against the voxel grid.
                 turned = points @ rotation(2 * math.pi * vote / votes).to(device)

@@ -45,11 +45,8 @@ class InputCodes:
         entries["code"] = NO_CODE
         if self._field and (self._are_replaced or options.keeps_some or hidden.any()):
             codes = chunk.labels(self._field)
-            stays = hidden | options.stay(codes)
-            if self._are_replaced and not options.replace_unknown:
-                is_unknown = self._mapping.are_unknown(codes) & ~stays
-                self._summary.unknown.update(counted(codes[is_unknown]))
-                stays |= is_unknown
+            stays = hidden | self._mapping.stay(codes, self._are_replaced)
+            self._summary.unknown.update(counted(codes[stays & ~hidden & ~options.stay(codes)]))
             entries["code"] = codes if self._are_replaced else np.where(stays, codes, NO_CODE)
             entries["stays"] = stays
             if not fields.holds(self.dtype, codes[stays]):

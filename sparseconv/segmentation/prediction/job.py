@@ -11,7 +11,7 @@ from ...io import fields, geotiff
 from ...io.files import destination, identity, real
 from ...io.formats import label_paths, stem_of
 from ...io.las.editor import LasChanges
-from ...io.source import open_cloud
+from ...io.source import Source, open_cloud
 from ...notices import notice
 from ..classes import NOISE
 from ..data.clouds import CloudReader
@@ -36,8 +36,11 @@ HEIGHT = "HeightAboveGround"  # as PDAL names it
 def open_for(model: Segmenter, path: Path, options: PredictOptions) -> CloudReader:
     """A file that is to be labelled, or to give a buffer."""
     source = open_cloud(path, options.columns)
-    field = _field_of_codes(source.fields, source.label_field(options.label_field))
-    needs_codes = options.keeps_some or (source.format.is_las and not options.label_field)
+    written = source.label_field(options.label_field)
+    needs_codes = options.keeps_some or (
+        _holds_codes(source, written) and not options.replace_unknown
+    )
+    field = _field_of_codes(source.fields, written)
     return CloudReader(source, model.attributes, needs_codes, field, options.reading(model))
 
 
@@ -46,6 +49,13 @@ def raster_path(options: PredictOptions, name: Path) -> Path | None:
     if not options.dtm:
         return None
     return destination(options.dtm) / name.with_name(f"{stem_of(name)}.tif")
+
+
+def _holds_codes(source: Source, field: str) -> bool:
+    present = source.empty.attributes.get(field)
+    return (
+        present is not None and present.dtype.kind in "iuf" and bool(fields.label_fields([field]))
+    )
 
 
 def _field_of_codes(names: list[str], written: str) -> str | None:
@@ -90,40 +100,35 @@ class Job:
                 raise
             self.probability = _SECOND_CONFIDENCE
             self._check_output()
-        # Only a label field holds codes, and a research data set's prediction keeps none.
-        present = self.file.empty.attributes.get(self.field)
-        has_codes = present is not None and present.dtype.kind in "iuf"
-        has_codes &= bool(fields.label_fields([self.field]))
-        self._has_codes = has_codes and not self.file.is_for_scoring(target)
+        # A research data set's prediction keeps none of the true codes.
+        self._has_codes = _holds_codes(self.file, self.field) and not self.file.is_for_scoring(
+            target
+        )
         self.raster = raster
         if raster:
-            geotiff.library()
+            geotiff.import_rasterio()
             box = np.zeros((2, 2)) if self.file.bounds is None else self.file.bounds[:, :2]
             raster_grid(self.reader.frame, box, options.dtm_cell)
 
-    def run(
-        self, predictor: Predictor, buffer: Buffer | None, report: Report, copies: bool = True
-    ) -> Summary:
-        """Writes the DTM if there is to be one, and the copy unless `copies` is false."""
+    def run(self, predictor: Predictor, buffer: Buffer | None, report: Report) -> Summary:
+        """The copy is written last, so a file that has one has its DTM too."""
         folder, summary = self.target.parent, Summary(self._classes)
         folder.mkdir(parents=True, exist_ok=True)
-        field = _field_of_codes(self.file.fields, self.field)
+        field, mapping = _field_of_codes(self.file.fields, self.field), self._mapping
         with (
             self.file.decoding_once(folder),
-            closing(InputCodes(self._mapping, field, self._has_codes, summary, folder)) as inputs,
-            closing(Heights(predictor, self._mapping, self.reader, buffer, folder)) as heights,
+            closing(InputCodes(mapping, field, self._has_codes, summary, folder)) as inputs,
+            closing(
+                Heights(predictor, mapping, self.reader, buffer, self._has_codes, folder)
+            ) as heights,
         ):
             with closing(predictor.label(self.reader, buffer or (), report, inputs.add)) as parts:
                 results = self._labelled(parts, inputs, heights)
             report("measuring", 0, None)
-            dtm = self._measure(results, heights)
+            self._measure(results, heights, buffer)
             inputs.restore(results[self.field], results.get(self.probability or ""))
             report("writing", 0, None)
-            if copies:
-                self.file.rewrite(self.target, results, self._changes)
-        if self.raster and dtm:
-            self.raster.parent.mkdir(parents=True, exist_ok=True)
-            dtm.write(self.raster)
+            self.file.rewrite(self.target, results, self._changes)
         return summary
 
     def _labelled(
@@ -145,13 +150,16 @@ class Job:
                     results[self.height][rows[is_ground[own]]] = 0
         return results or self._blank_results(inputs.dtype)
 
-    def _measure(self, results: fields.Columns, heights: Heights) -> Dtm | None:
-        """Fills in what depends on heights, and returns the DTM if there is to be one."""
-        dtm, codes = None, results[self.field]
-        if self.raster and self.reader.box is not None:
-            dtm = Dtm(self.reader, self.reader.box, self._options.dtm_cell, self.target.parent)
+    def _measure(self, results: fields.Columns, heights: Heights, buffer: Buffer | None) -> None:
+        """Fills in what depends on heights, and writes the DTM if there is to be one."""
+        dtm, codes, box = None, results[self.field], self.reader.box
+        if box is None and self.file.bounds is not None:  # All its points are hidden.
+            box = self.file.bounds[:, :2]
+        if self.raster and box is not None:
+            gaps = buffer.gaps() if buffer else np.zeros((2, 2))
+            dtm = Dtm(self.reader, box, gaps, self._options.dtm_cell, self.target.parent)
         elif self.raster:
-            notice(f"{self.file.path} has no points to label, and so no DTM")
+            notice(f"{self.file.path} has no points, and so no DTM")
         for rows, found in heights.measured(dtm):
             codes[rows] = self._mapping.split(codes[rows], found)
             if self.height:
@@ -159,7 +167,9 @@ class Job:
         if heights.unmeasured and self.height:
             count = f"{heights.unmeasured:,} points"
             notice(f"{self.file.path}: {count} have no ground near, and no height")
-        return dtm
+        if self.raster and dtm:
+            self.raster.parent.mkdir(parents=True, exist_ok=True)
+            dtm.write(self.raster)
 
     def _check_output(self) -> None:
         if self.probability and fields.find([self.field], self.probability):

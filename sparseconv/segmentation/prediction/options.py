@@ -45,7 +45,7 @@ class PredictOptions:
         False, bool, "take the files for parts of one cloud, even if they look like other surveys"
     )
 
-    confidence: bool = option(False, bool, "add each class's probability")
+    confidence: bool = option(False, bool, "add the chosen class's probability")
     probability_field: str | None = option(
         None, str, "write that probability in this field (default: confidence)"
     )

@@ -1,4 +1,4 @@
-"""What `predict` wrote: the points of each code, the codes they had before, and doubts about it."""
+"""What `predict` wrote: the points of each code, the codes they had before, and warnings."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from ..classes import ASPRS_NAMES, GROUND, NOISE, Class, ground_class
 
 NO_CODE = -1  # of a point in a file that had none
 _FEWEST = 1000  # In a smaller file, any shares are plausible.
-_NEARLY_ALL, _NEXT_TO_NONE = 0.97, 0.005
+_MOST_GROUND, _LEAST_GROUND = 0.97, 0.005
 _MOST_LISTED = 6
 
 
@@ -47,27 +47,29 @@ class Summary:
             replaced = Counter(
                 {old: n for (new, old), n in self.labelled.items() if new == code != old >= 0}
             )
-            listed = [f"{old}: {n:,}" for old, n in replaced.most_common(_MOST_LISTED)]
-            remark = "; ".join(listed) + "; ..." * (len(replaced) > _MOST_LISTED)
-            name = Text(self._name(code) + " (kept)" * (code not in written))
+            listed = [f"{old} ({n:,})" for old, n in replaced.most_common(_MOST_LISTED)]
+            remark = ", ".join(listed) + ", ..." * (len(replaced) > _MOST_LISTED)
+            name = Text(
+                self._name(code) if code in written else f"{self._name(code)} (kept)".strip()
+            )
             table.add_row(str(code), name, f"{count:,}", f"{count / totals.total():.1%}", remark)
         return table
 
-    def doubt(self) -> str | None:
+    def implausibility(self) -> str | None:
         """What makes these labels implausible for a survey of land, if anything does."""
         written, ground = self.written(), ground_class(self._classes)
         if ground is None or written.total() < _FEWEST or self.kept.total() > written.total():
             return None
         shares = [sum(written[c] for c in each.codes) / written.total() for each in self._classes]
-        if shares[ground] > _NEARLY_ALL:
+        if shares[ground] > _MOST_GROUND:
             return (
-                "nearly everything is ground, which is right only for bare land or water; check "
-                "the unit of z, and that this is lidar and not a smooth photogrammetric surface"
+                "nearly everything labelled is ground, which is right only for bare land or "
+                "water; check the unit of z, and that this is lidar and not photogrammetry"
             )
-        if shares[ground] < _NEXT_TO_NONE and not any(
+        if shares[ground] < _LEAST_GROUND and not any(
             map(self.kept.get, self._classes[ground].codes)
         ):
-            return "next to nothing is ground; check the units, and that z points up"
+            return "next to nothing labelled is ground; check the units, and that z points up"
         return None
 
     def notice_unknown_codes(self) -> None:

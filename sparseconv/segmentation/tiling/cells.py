@@ -62,6 +62,11 @@ class CellStore:
     def box_of(self, runs: Runs) -> Box:
         return np.array([runs["cell"].min(0), runs["cell"].max(0) + 1]) * self.side
 
+    def boxes(self) -> Box:
+        """Those of the cells that hold records."""
+        cells = np.unique(self.runs["cell"], axis=0)
+        return np.stack([cells, cells + 1], 1) * self.side
+
     def pieces(self, runs: Runs, size: int = _PIECE) -> Iterator[Records]:
         """The records of these runs, at most `size` at a time."""
         ends = runs["count"].cumsum()
@@ -85,6 +90,12 @@ def within(points: NDArray[np.float64], box: Box) -> NDArray[np.bool_]:
     """Which points are in a box, or on its left or its lower side."""
     (left, bottom), (right, top), x, y = *box, points[:, 0], points[:, 1]
     return (x >= left) & (x < right) & (y >= bottom) & (y < top)
+
+
+def meet(boxes: Box, others: Box, gap: float = 0) -> NDArray[np.bool_]:
+    """Which of `boxes` come within `gap` of any of the others."""
+    low, high, others = boxes[:, None, 0] - gap, boxes[:, None, 1] + gap, others.reshape(-1, 2, 2)
+    return np.any(np.all((low <= others[:, 1]) & (high >= others[:, 0]), 2), 1)
 
 
 def _grouped(

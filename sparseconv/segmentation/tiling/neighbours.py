@@ -5,6 +5,7 @@ survey if they share a frame and, wherever their footprints overlap, hold the sa
 one flight over unchanged ground, or divide the points by height, class or return.
 """
 
+import itertools
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from ..data.clouds import CloudReader, Records, joined, take
 from ..data.scratch import ScratchFile
 from ..data.units import Frame
 from .catalog import Catalog, notice_no_buffer
-from .cells import Box, CellStore, within
+from .cells import Box, CellStore, meet, within
 from .colour_depth import share_colour_depth
 from .engine import Tiling
 from .tiles import Part
@@ -71,7 +72,7 @@ class Neighbours:
         return self._surveys[key]
 
     def buffer_of(self, index: int, reach: float = 0) -> "Buffer | None":
-        """Call it before reading the cloud: it may read that too, and settles its colour depth.
+        """None if it has no neighbours. Call it first, as it decides how the colours are read.
 
         Args:
             reach: how far beyond the cloud results may be needed too.
@@ -86,7 +87,7 @@ class Neighbours:
             share_colour_depth(self._clouds, self.around)
             self._has_colour_depth = True
         boxes = self._catalog.boxes(self._clouds[index].frame)
-        return Buffer(self, index, boxes, self._tiling.buffer, reach)
+        return Buffer(self, index, boxes, self._width, reach)
 
     def close(self) -> None:
         self._catalog.close()
@@ -109,7 +110,7 @@ class Neighbours:
         """The points in some boxes anywhere, and their buffer, and whether each is another's."""
         everywhere = self._catalog.boxes(self._clouds[index].frame)
         for cloud in (index, *others):
-            if not _meet(boxes, everywhere[[cloud]], self._far).any():
+            if not meet(boxes, everywhere[[cloud]], self._far).any():
                 continue
             store = self._extract_for(index, cloud, is_whole=True)
             is_near = store.touching(boxes, self._tiling.buffer)
@@ -162,56 +163,65 @@ class Neighbours:
 class Buffer:
     """The points of its neighbours around one cloud, as parts for `Tiles`. Their row is FOREIGN.
 
-    With a reach, results are asked for those within a margin. They have a buffer of their own.
+    Heights need the neighbours' ground, and so their labels. So if `reach` is not zero, the inner
+    half of the buffer is marked to be labelled, and `beyond` gives more of it, square by square.
     """
 
     def __init__(
         self, survey: Neighbours, index: int, boxes: Box, width: float, reach: float
     ) -> None:
         self._survey, self._index, self._boxes, self._reach = survey, index, boxes, reach
-        self._side = _WIDTH * width / 2  # of the margin, and of the cells that it is extended by
-        self._margin = boxes[index] + [[-self._side], [self._side]]
-        self._extended = np.empty(0, np.complex128)  # those cells, as x + iy
+        self._side = width / 2  # of those squares
+        self._inner = boxes[index] + [[-self._side], [self._side]]
+        self._given: set[tuple[int, int]] = set()  # the squares that `beyond` has dealt with
 
     def __iter__(self) -> Iterator[Part]:
         for records in self._survey.near_points(self._index, self._boxes[self._index]):
-            yield from _split(records, within(records["points"], self._margin) & bool(self._reach))
+            yield from _split(records, within(records["points"], self._inner) & bool(self._reach))
 
-    def extension(self, boxes: Box) -> Iterator[Part]:
-        """Asks for the results in these boxes that have not been asked for yet."""
-        (left, bottom), (right, top) = boxes.transpose(1, 2, 0)
-        low, high = self._margin
-        boxes = boxes[(left < low[0]) | (bottom < low[1]) | (right > high[0]) | (top > high[1])]
-        others = self._survey.around(self._index, self._reach) if len(boxes) else []
-        cells = [
-            np.add.outer(
-                np.arange(low[0], high[0] + 1), 1j * np.arange(low[1], high[1] + 1)
-            ).ravel()
-            for low, high in np.unique(np.floor(boxes / self._side), axis=0)
-        ]
-        new = np.setdiff1d(np.concatenate([self._extended, *cells]), self._extended)
-        corners = np.c_[new.real, new.imag]
+    def beyond(self, boxes: Box) -> Iterator[Part]:
+        """The points in these boxes that have not yet been marked to be labelled, with a buffer."""
+        ranges = np.unique(np.floor(boxes[~self._are_inner(boxes)] / self._side), axis=0)
+        new = {
+            square
+            for (left, bottom), (right, top) in ranges.astype(int).tolist()
+            for square in itertools.product(range(left, right + 1), range(bottom, top + 1))
+        } - self._given
+        if not new:
+            return
+        self._given |= new
+        corners, others = np.array([*new]), self._survey.around(self._index, self._reach)
         squares = np.stack([corners, corners + 1], 1) * self._side
-        is_covered = ((squares[:, 0] >= low) & (squares[:, 1] <= high)).all(1)
-        is_wanted = _meet(squares, self._boxes[others]) & ~is_covered
-        new, self._extended = new[is_wanted], np.r_[self._extended, new]
-        for records, is_other in self._survey.points_around(
-            self._index, others, squares[is_wanted]
-        ):
-            x, y = np.floor(records["points"][:, :2] / self._side).T
-            is_new = np.isin(x + 1j * y, new) & ~within(records["points"], self._margin)
-            yield from _split(records, is_new & is_other)
+        is_wanted = meet(squares, self._boxes[others]) & ~self._are_inner(squares)
+        keys = corners[is_wanted] @ [1, 1j]  # As complex numbers, pairs can be looked up.
+        parts = self._survey.points_around(self._index, others, squares[is_wanted])
+        for records, is_foreign in parts:
+            is_new = np.isin(np.floor(records["points"][:, :2] / self._side) @ [1, 1j], keys)
+            yield from _split(
+                records, is_new & is_foreign & ~within(records["points"], self._inner)
+            )
+
+    def gaps(self) -> Box:
+        """From each side of the cloud's box to the nearest neighbour that faces it, or zero."""
+        (low, high), result = self._boxes[self._index], np.zeros((2, 2))
+        others = self._boxes[self._survey.around(self._index, self._reach)]
+        overlaps = (others[:, 0] < high) & (others[:, 1] > low)
+        for axis in 0, 1:
+            facing = others[overlaps[:, 1 - axis], :, axis]
+            before, after = facing[facing[:, 0] < low[axis]], facing[facing[:, 1] > high[axis]]
+            for side, gaps in enumerate([low[axis] - before[:, 1], after[:, 0] - high[axis]]):
+                result[side, axis] = max(gaps.min(), 0) if len(gaps) else 0
+        return result
+
+    def _are_inner(self, boxes: Box) -> NDArray[np.bool_]:
+        (left, bottom), (right, top) = boxes.transpose(1, 2, 0)
+        low, high = self._inner
+        return (left >= low[0]) & (bottom >= low[1]) & (right <= high[0]) & (top <= high[1])
 
 
 def _split(records: Records, is_wanted: NDArray[np.bool_]) -> Iterator[Part]:
     for wanted in (True, False):
         yield take(records, np.flatnonzero(is_wanted == wanted)), wanted
-
-
-def _meet(boxes: Box, others: Box, gap: float = 0) -> NDArray[np.bool_]:
-    """Which boxes come within `gap` of any of the others."""
-    low, high = boxes[:, None, 0] - gap, boxes[:, None, 1] + gap
-    return np.any(np.all((low <= others[:, 1]) & (high >= others[:, 0]), 2), 1)
 
 
 def _are_within(gap: float, boxes: Box, records: Records) -> NDArray[np.bool_]:
