@@ -306,7 +306,9 @@ def _words(records: Records) -> torch.Tensor:
 
 
 def joined(*parts: Records) -> Records:
-    return np.concatenate([_opaque(part) for part in parts]).view(parts[0].dtype)
+    result = empty_records(sum(map(len, parts)), parts[0].dtype)
+    np.concatenate([_opaque(part) for part in parts], out=_opaque(result))
+    return result
 
 
 def _opaque(records: Records) -> NDArray[np.void]:

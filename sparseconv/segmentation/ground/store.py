@@ -92,5 +92,7 @@ class Ground:
             store = self._store
             pieces = store.pieces(store.runs[store.touching(block, self.reach)])
             table = joined(np.empty(0, _VERTEX), *pieces).view(np.float64).reshape(-1, 4)
-            self._built = block, Surface(cell_means(table, CELL * self._size)[:, :3] / self._size)
+            table = cell_means(table, CELL * self._size)
+            table /= self._size
+            self._built = block, Surface(table[:, :3])
         return self._built[1]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ... import ops
 from ...backends import native
-from ..data import grid
+from ..data.grid import Grid, cells_of
 
 CELL = 1.5  # The ground in a square of this side is one vertex.
 REACH = 512.0
@@ -34,8 +34,8 @@ class Levels(NamedTuple):
 def cell_means(table: Floats, side: float) -> Floats:
     """From rows of x, y, z and a weight: the mean and the total weight in each square cell."""
     rows = torch.from_numpy(table)
-    count, index = grid.cells_of(rows[:, :2], side)
-    weighted = rows * rows[:, 3:]
+    count, index = cells_of(rows[:, :2], side)
+    weighted = torch.mul(rows, rows[:, 3:], out=native.empty(rows, *rows.shape))
     weighted[:, 3] = rows[:, 3]
     sums = ops.sum_rows(weighted, index, count).numpy()
     sums[:, :3] /= sums[:, 3:]
@@ -51,7 +51,7 @@ class Surface:
 
     def __init__(self, vertices: Floats) -> None:
         self._origin = np.r_[np.floor(vertices[0, :2]), 0] if len(vertices) else np.zeros(3)
-        self._vertices = torch.from_numpy(np.ascontiguousarray(vertices - self._origin))
+        self._vertices = Grid(self._origin).in_voxels(vertices)
         edges = native.empty(self._vertices, 6 * len(vertices) + 3, 2, dtype=torch.int32)
         self._edges = edges[: native.call(native.module.triangulate, self._vertices, REACH, edges)]
 

@@ -18,7 +18,7 @@ from ..data.scratch import ScratchFile
 from .cells import CellStore, Runs
 
 TILE_POINTS = 1_500_000  # with its buffer, at a usual density
-_FAR_SHARE = 0.8  # of that, for a tile with a minimum-z raster, which adds features to each point
+_FAR_SHARE = 0.72  # of that, for a tile with a minimum-z raster, which adds features to each point
 # Memory follows a tile's load, which counts its points, its voxels, and its voxels two levels up.
 _VOXEL_LOAD, _COARSE_LOAD, _MOST_LOAD = 1.5, 6, 2  # in points; the last is in TILE_POINTS
 _MOST_INDEXED = 6  # in TILE_POINTS. A tile that had more before thinning finds their cells again.
