@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..classes import WATER
 from ..data.clouds import CloudReader, random_part, take
 from ..evaluation.labels import Labels
 from ..model.network import Segmenter, tiling_of
@@ -31,7 +32,9 @@ class Part:
         records = random_part(reader, limit, BLOCK_VOXELS * model.voxel_size, seed)
         self.is_whole = len(records) < limit
         if (tiling := tiling_of(model)).on_world_grid and len(records):  # Tiles are thinned too.
-            records = take(records, tiling.grid(reader).thinned(records["points"])[0])
+            rows, cells = tiling.grid(reader).thinned(records["points"])
+            # The cells keep the file's order, on which the crops of a resumed run depend.
+            records = take(records, rows[np.unique(cells, return_index=True)[1].argsort()])
         self.reader = reader
         self.records = take(records, records["points"][:, 0].argsort(kind="stable"))
         self.labels = labels.of(reader.name, self.records["code"])
@@ -54,7 +57,9 @@ class Scene:
             kept = np.flatnonzero(is_kept)
             records, labels, keep_rates = take(records, kept), labels[kept], keep_rates[kept]
             points = records["points"]
-            points[:, 2] += side * _added_relief(points / side, settings.slope, random)
+            # The coarse branch knows water by its being level, so a scene with any is not tilted.
+            if not (model.spec.coarse_branch and (records["code"] == WATER).any()):
+                points[:, 2] += side * _added_relief(points / side, settings.slope, random)
             points += random.uniform(0, side, 3)  # This shifts them on the features' grid.
         self.labels, self._keep_rates = torch.from_numpy(labels), keep_rates
         self.points, self.features = model.describe(part.reader, records)
