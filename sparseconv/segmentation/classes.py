@@ -1,6 +1,6 @@
 """Classes, and the codes that stand for them in files."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,8 @@ ASPRS_NAMES = {
     9: "water",
     10: "rail",
     11: "road surface",
+    14: "wire",
+    15: "transmission tower",
     17: "bridge deck",
     18: "high noise",
 }
@@ -46,6 +48,22 @@ class Class(NamedTuple):
                 "repeat `classes=` for each class"
             )
         return parsed
+
+
+class ExtraClass(NamedTuple):
+    """How to treat a class that a model knows, but that need not be written."""
+
+    fallback: str  # the class that its points get otherwise
+    by_default: bool  # whether it is written unless the user chooses the extra classes
+
+
+def check_extra_classes(extras: Mapping[str, ExtraClass], classes: Sequence[Class]) -> None:
+    names = [known.name for known in classes]
+    for name, (fallback, by_default) in extras.items():
+        if name not in names or fallback not in names or fallback in extras:
+            raise ValueError(f"the extra class {name!r} and its fallback must be among {names}")
+        if not isinstance(by_default, bool):
+            raise ValueError(f"by_default must be true or false, but is {by_default!r}")
 
 
 def check_classes(classes: Sequence[Class]) -> None:
@@ -82,6 +100,12 @@ def ground_class(classes: Sequence[Class]) -> int | None:
 def terrain_codes(ground: Class, is_asprs: bool) -> list[int]:
     """The codes that a terrain model is made of: the ground's and, among ASPRS codes, water's."""
     return [*ground.codes, WATER] if is_asprs else [*ground.codes]
+
+
+def terrain_classes(classes: Sequence[Class], ground: int) -> list[int]:
+    """The positions of the classes that a terrain model is made of, given the ground's."""
+    codes = terrain_codes(classes[ground], is_asprs=classes[ground].codes[0] == GROUND)
+    return [at for at, known in enumerate(classes) if known.codes[0] in codes]
 
 
 def noise_codes(classes: Sequence[Class] | None) -> list[int]:

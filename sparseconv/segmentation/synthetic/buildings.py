@@ -1,4 +1,4 @@
-"""Simulated buildings: houses, old towns, towers and halls."""
+"""Simulated buildings: houses, old towns, churches, towers, halls and glasshouses."""
 
 import math
 from typing import Any
@@ -53,7 +53,56 @@ def old_town(world: World, parcel: Parcel) -> None:
     sides = np.where(is_rotated, depth, front) / 2, np.where(is_rotated, front, depth) / 2
     angle = parcel.angle + is_rotated * math.pi / 2 + random.normal(0, 0.02, count)
     place = parcel.to_world(along[is_built], across[is_built])
+    if random.random() < 0.4:
+        world.terrain.level(*parcel[:3], parcel[3:], float(world.terrain.at(parcel.x, parcel.y)))
+    if random.random() < 0.15:
+        return church(world, block)
     _add(world, *place, angle, *sides, walls, random.choice([0.05, 0.3, 0.9]))
+
+
+def church(world: World, parcel: Parcel) -> None:
+    """A nave with aisles, buttresses and pinnacles, a tower with a spire, and perhaps a dome."""
+    random = world.random
+    length, width = max(0.85 * parcel.length, 10), float(np.clip(0.4 * parcel.width, 4, 12))
+    if not _is_free(world, *parcel[:3], length, width):
+        return
+    ground, walls = float(world.terrain.at(parcel.x, parcel.y)), width * random.uniform(1.5, 3.5)
+
+    def add(along: Any, across: Any, length: Any, width: Any, top: Any, **roof: Any) -> None:
+        x, y = parcel.to_world(along, across)
+        size = {"length": length, "width": width, "bottom": ground - 10, "top": ground + top}
+        world.add_solids(x=x, y=y, angle=parcel.angle, penetration=0.05, **size, **roof)
+
+    add(0, 0, length, width, walls, pitch=log_uniform(random, 0.2, 1.6), ridge=20)
+    add(0, 0, 0.9 * length, 1.9 * width, 0.45 * walls, pitch=0.3, ridge=10)
+    add(0.3 * length, 0, 0.8 * width, 2.3 * width, 0.9 * walls, hip=1, ridge=20)
+    along, across = np.meshgrid(np.arange(-length, length, 6), np.array([-2, -1, 1, 2]) * width)
+    tops = walls * np.where(abs(across) > width, 0.6, 1.05)
+    add(along, across, 0.5, 0.9, tops, pitch=5, hip=5, ridge=random.choice([0, 4]))
+    spire, half = log_uniform(random, 0.7, 7), width * random.uniform(0.5, 0.8)
+    add(-length, 0, half, half, walls * random.uniform(1.3, 2.4), pitch=spire, hip=spire, ridge=50)
+    if random.random() < 0.4:
+        angles = np.linspace(0, 1.4, 10)
+        for turn in (0, math.pi / 4):  # A dome is a stack of squares, every other one turned.
+            x, y = parcel.to_world(0.3 * length, 0)
+            radii, tops = width * np.cos(angles), ground + 1.4 * walls + width * np.sin(angles)
+            tier = {"length": radii, "width": radii, "top": tops, "pitch": 1, "hip": 1, "ridge": 1}
+            world.add_solids(x=x, y=y, angle=parcel.angle + turn, bottom=ground, **tier)
+
+
+def glasshouse(world: World, parcel: Parcel) -> None:
+    """Rows of narrow glass roofs, through which many pulses reach the floor."""
+    random = world.random
+    length, width = (half * random.uniform(0.4, 0.92) for half in (parcel.length, parcel.width))
+    if not _is_free(world, *parcel[:3], length, width):
+        return
+    ground, bay = float(world.terrain.at(parcel.x, parcel.y)), random.uniform(1.6, 4.5)
+    world.terrain.level(*parcel[:3], (length + 3, width + 3), ground)
+    x, y = parcel.to_world(0, np.arange(-width, width, 2 * bay + random.choice([0, 0, 1.5])))
+    top = ground + random.uniform(2, 6)
+    roof = {"top": top, "bottom": top - 0.1, "pitch": random.uniform(0.35, 0.6), "ridge": 3}
+    glass = {"reflectance": random.uniform(0.25, 1), "transmission": random.uniform(0.2, 0.95)}
+    world.add_solids(x=x, y=y, angle=parcel.angle, length=length, width=bay, **roof, **glass)
 
 
 def towers(world: World, parcel: Parcel) -> None:
@@ -62,6 +111,9 @@ def towers(world: World, parcel: Parcel) -> None:
     x, y = parcel.to_world(*_lots(parcel, random.uniform(40, 80), random.uniform(30, 60)))
     count = len(x)
     length, width = random.uniform(9, 30, count), random.uniform(5, 14, count)
+    is_free = _is_free(world, x, y, parcel.angle, length, width)
+    is_free &= world.terrain.slope_at(x, y) < 0.8
+    x, y, length, width, count = *(each[is_free] for each in (x, y, length, width)), is_free.sum()
     walls = log_uniform(random, 9, 70) * log_uniform(random, 0.6, 1.6, count)
     _add(world, x, y, parcel.angle, length, width, walls, 0.85)
     if random.random() < 0.5:
@@ -69,7 +121,9 @@ def towers(world: World, parcel: Parcel) -> None:
         _add(world, x + 3, y, parcel.angle, length + 5, width * 1.7, podium, 1)
     for side in (-1, 1):  # balconies
         dx, dy = rotated(0, side * (width + 0.6), parcel.angle)
-        floors = world.terrain.at(x, y) + (walls * random.uniform(0.1, 0.9, (3, count))).round()
+        floors = (
+            world.terrain.at(x, y) + 3 * (walls * random.uniform(0.04, 0.3, (6, count))).round()
+        )
         slab = {"length": 0.8 * length, "width": 0.7, "bottom": floors, "top": floors + 0.9}
         world.add_solids(x=x + dx, y=y + dy, angle=parcel.angle, **slab)
 
@@ -78,8 +132,12 @@ def hall(world: World, parcel: Parcel) -> None:
     """One very large roof on level ground: flat, nearly so, or in bays."""
     random = world.random
     length, width = (half * random.uniform(0.55, 0.92) for half in (parcel.length, parcel.width))
+    if not _is_free(world, *parcel[:3], length, width):
+        return
     ground = float(world.terrain.at(parcel.x, parcel.y))
     world.terrain.level(parcel.x, parcel.y, parcel.angle, (length + 6, width + 6), ground)
+    along, across = world.terrain.axes(*parcel[:3])
+    world.terrain.is_reserved |= (abs(along) < length + 3) & (abs(across) < width + 3)
     top = ground + log_uniform(random, 3.5, 18)
     bays = random.choice([1, 1, 2, max(1, int(width / random.uniform(3, 10)))])
     x, y = parcel.to_world(0, (np.arange(bays) + 0.5) * 2 * width / bays - width)
@@ -92,6 +150,14 @@ def hall(world: World, parcel: Parcel) -> None:
     sides = dict(zip(("length", "width"), log_uniform(random, 0.4, 3, (2, len(x))), strict=True))
     tops = tops.max() + roof["ridge"] / 2 + log_uniform(random, 0.3, 3, len(x))
     world.add_solids(x=x, y=y, angle=parcel.angle, bottom=top - 1, top=tops, **sides)
+
+
+def _is_free(world: World, x: Any, y: Any, angle: Any, length: Any, width: Any) -> Any:
+    """Whether each rectangle is clear of reserved land, at a grid of points on it."""
+    x, y, angle, length, width = (np.asarray(a)[..., None] for a in (x, y, angle, length, width))
+    along, across = np.mgrid[-1:1:7j, -1:1:7j].reshape(2, -1)
+    dx, dy = rotated(along * length, across * width, angle)
+    return ~world.terrain.is_reserved_at(x + dx, y + dy).any(-1)
 
 
 def _lots(parcel: Parcel, front: float, depth: float) -> tuple[Any, Any]:
@@ -109,7 +175,7 @@ def _add(
 ) -> None:
     """Adds walls, overhanging roofs and roof fixtures. `flat` is the share of flat roofs."""
     random, terrain = world.random, world.terrain
-    is_sound = (terrain.slope_at(x, y) < 0.65) & (terrain.at(x, y) > terrain.water)
+    is_sound = (terrain.slope_at(x, y) < 0.8) & _is_free(world, x, y, angle, length, width)
     columns = np.broadcast_arrays(x, y, angle, length, width, walls)
     x, y, angle, length, width, walls = (column[is_sound] for column in columns)
     count, ground = len(x), terrain.at(x, y)
@@ -120,7 +186,8 @@ def _add(
     ridge = np.minimum(pitch * width * random.choice([1, 1, 1, 0.6], count), 7)
     eaves = np.where(is_flat, 0.02, random.uniform(0.1, 0.8, count))
     place = {"x": x, "y": y, "angle": angle}
-    world.add_solids(**place, length=length, width=width, bottom=ground - 12, top=top - 0.1)
+    facades = {"bottom": ground - 12, "top": top - 0.1, "penetration": log_uniform(random, 0.01, 1)}
+    world.add_solids(**place, length=length, width=width, **facades)  # Windows let pulses in.
     world.add_solids(
         **place,
         length=length + eaves,
@@ -132,6 +199,7 @@ def _add(
         hip=np.where(random.random(count) < 0.35, pitch, UPRIGHT),
         penetration=log_uniform(random, 0.002, 0.1, count),
         transmission=np.where(random.random(count) < 0.04, 0.6, 0),  # glass
+        reflectance=np.where(random.random(count) < 0.06, random.uniform(0.2, 0.8), 1),  # slate
     )
     for size in (0.35, 0.5, 1.2):  # chimneys, dormers and machines
         along, across = random.uniform(-0.75, 0.75, (2, count))

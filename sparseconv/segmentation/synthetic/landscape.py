@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from . import buildings, fixtures
+from . import bridges, buildings, fixtures, power_lines, waters
 from .plants import Vegetation
 from .terrain import Terrain, log_uniform
 from .world import Parcel, World
@@ -15,21 +15,29 @@ _BUILDERS = {
     "old town": buildings.old_town,
     "towers": buildings.towers,
     "halls": buildings.hall,
+    "glasshouses": buildings.glasshouse,
 }
 _PLANTERS = {"fields": Vegetation.field, "scrub": Vegetation.scrub, "forest": Vegetation.forest}
 COVERS = ("bare", *_PLANTERS, *_BUILDERS)
 _LARGEST = {"old town": 70, "houses": 110, "towers": 120, "halls": 260}  # parcel sides, in metres
 
 
-def landscape(random: np.random.Generator, side: float, kind: str, covers: Sequence[str]) -> World:
-    world = World(random, terrain := Terrain(random, side, kind))
+def landscape(
+    random: np.random.Generator, side: float, focus: float, kind: str, covers: Sequence[str]
+) -> World:
+    world = World(random, terrain := Terrain(random, side, kind), focus)
     is_rocky = kind in ("mountains", "cliffs")
     # Much real ground is as smooth as a roof, so a model must not learn to go by roughness.
-    terrain.roughen(log_uniform(random, *((0.03, 0.35) if is_rocky else (0.0005, 0.07))))
-    for _ in range(random.poisson(0.4 if is_rocky else 1.2)):
-        fixtures.earthwork(world)
-    if random.random() < 0.15:
-        terrain.water = float(np.quantile(terrain.heights[::4, ::4], random.uniform(0.03, 0.3)))
+    terrain.roughen(log_uniform(random, *((0.02, 0.35) if is_rocky else (0.0005, 0.07))))
+    if "halls" in covers and side > 330 and kind == "plain" and random.random() < 0.6:
+        halves = random.uniform(0.25, 0.5) * side, random.uniform(0.2, 0.45) * side
+        buildings.hall(world, Parcel(*world.line()[:3], *halves))
+    else:
+        _add_water_and_roads(world, kind)
+    if random.random() < (0.5 if is_rocky or kind == "coast" else 0.03):
+        terrain.add_crags()
+    if random.random() < 0.2:
+        power_lines.transmission_line(world)
 
     whole = Parcel(0, 0, random.uniform(0, math.pi), side / math.sqrt(2), side / math.sqrt(2))
     parcels = list(_divided(random, whole, covers, side))
@@ -44,9 +52,31 @@ def landscape(random: np.random.Generator, side: float, kind: str, covers: Seque
             _PLANTERS[cover](vegetation, parcel)
         if cover == "fields":
             _border(world, vegetation, parcel)
-    if random.random() < 0.2:
-        fixtures.power_line(world)
+    wired = random.choice([0, 0, 0.15, 0.7])  # the share of parcels with a line along one side
+    for parcel, cover in parcels:
+        if cover in ("fields", "houses", "old town") and random.random() < wired:
+            route = Parcel(*parcel.to_world(0, parcel.width), *parcel[2:])
+            power_lines.distribution_line(world, route)
     return world
+
+
+def _add_water_and_roads(world: World, kind: str) -> None:
+    random, is_gentle = world.random, kind in ("plain", "hills")
+    if kind == "coast":
+        return waters.sea(world, cliff=log_uniform(random, 6, 110))
+    chosen = random.random() * (1 if is_gentle else 2.5)
+    if chosen < 0.3:
+        waters.river(world)
+    elif chosen < 0.45:
+        waters.lake(world)
+    elif chosen < 0.5:
+        waters.sea(world)
+    elif chosen < 0.58 and kind == "plain":
+        waters.ditches(world)
+    elif chosen > 0.88 and is_gentle:
+        bridges.overpass(world)
+    for _ in range(random.poisson(1 if is_gentle else 0.6)):
+        bridges.earthwork(world)
 
 
 def _divided(

@@ -21,9 +21,9 @@ class Vegetation:
         self._conifers = random.choice([0, 0.1, 0.5, 1])  # their share of the trees
         is_leaf_off = random.random() < 0.35
         # These are a pulse's mean free paths in broadleaf and in conifer crowns, in metres.
-        self._leaves = log_uniform(random, 2, 9) if is_leaf_off else log_uniform(random, 0.25, 2.5)
+        self._leaves = log_uniform(random, 2, 9) if is_leaf_off else log_uniform(random, 0.15, 2.5)
         self._needles = log_uniform(random, 0.4, 2.5)
-        self._height = log_uniform(random, 7, 32)
+        self._height = log_uniform(random, 6, 40)
         self._clearings = world.terrain.noise(8, log_uniform(random, 40, 300))
         self._clearings += random.uniform(0, 2.5)
 
@@ -31,7 +31,7 @@ class Vegetation:
         random, terrain = self._random, self._world.terrain
         height = self._height * random.uniform(0.6, 1.2)
         x, y = parcel.scatter(random, (1.5 + height / 4) ** 2 * log_uniform(random, 0.5, 2.5))
-        grows = (terrain.at(x, y, self._clearings) > 0) & (terrain.slope_at(x, y) < 1.6)
+        grows = (terrain.at(x, y, self._clearings) > 0) & (terrain.slope_at(x, y) < 2)
         self.trees(x[grows], y[grows], height)
         if random.random() < 0.65:
             x, y = parcel.scatter(random, log_uniform(random, 8, 120))
@@ -54,7 +54,7 @@ class Vegetation:
             np.arange(-parcel.length + 5, parcel.length - 4, max(min(gap, 1e3), 5)),
             np.arange(-parcel.width + 5, parcel.width - 4, min(gap, 1e3)),
         )
-        x, y = parcel.to_world(along.ravel(), across.ravel())
+        x, y = self._world.vacant(*parcel.to_world(along.ravel(), across.ravel()))
         if use == "orchard":
             self.trees(x, y, random.uniform(3, 8))
         elif use != "bare":
@@ -66,9 +66,11 @@ class Vegetation:
     def hedge(self, x: Any, y: Any, angle: float, length: float) -> None:
         """Adds a hedge made of segments of this half length, at these positions."""
         random = self._random
-        tops = log_uniform(random, 0.9, 3.5) * random.uniform(0.9, 1.1, len(x))
-        shape = {"width": random.uniform(0.35, 1.1), "ridge": 0.3, "pitch": 1}
-        depth, transmission = log_uniform(random, 0.08, 0.6), random.uniform(0.05, 0.5)
+        tops = log_uniform(random, 0.9, 4.5) * random.normal(
+            1, log_uniform(random, 0.01, 0.1), len(x)
+        )
+        shape = {"width": log_uniform(random, 0.35, 1.6), "ridge": 0.3, "pitch": 1}
+        depth, transmission = log_uniform(random, 0.05, 0.6), random.uniform(0, 0.5)
         leaves = {"penetration": depth, "transmission": transmission}
         self._world.add_draped(x, y, angle, length, 0, tops, code=VEGETATION, **shape, **leaves)
 

@@ -1,11 +1,14 @@
 """A simulated lidar: pulses from a flight line, and the echoes that each one records."""
 
+import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.spatial import KDTree
 
 from . import shapes
 from .shapes import Floats, Table, rotated
@@ -13,6 +16,9 @@ from .terrain import Terrain, log_uniform
 from .world import Parcel, World
 
 _PAIRS = 2**15  # of a shape and a ray, taken at a time
+
+Pairs = Iterator[tuple[Table, NDArray[np.int64]]]
+Scan = tuple[Floats, dict[str, NDArray[Any]]]  # points, and their codes and return numbers
 
 
 class Echoes(NamedTuple):
@@ -33,9 +39,104 @@ class Sensor:
         self.dead_zone = log_uniform(random, 0.4, 3)  # An echo this soon after another is missed.
         self.returns = random.choice([1, 2, 4, 5, 7], p=[0.07, 0.08, 0.3, 0.3, 0.25])
         self.noise = log_uniform(random, 0.004, 0.06)
+        self.water = log_uniform(random, 0.02, 3)  # about the share of pulses that water returns
 
 
-class Strip:
+class _Pulses(ABC):
+    """Rays, whose x and y at a height z are `_base + z * _lean`, and what they meet in a world."""
+
+    _world: World
+    _sensor: Sensor
+    _base: Floats
+    _lean: Floats
+
+    @abstractmethod
+    def _pairs(self, table: Table, radius: Floats, low: Floats, high: Floats) -> Pairs:
+        """Each shape with each ray that may cross the upright cylinder around it."""
+
+    def _detected(self, echoes: Echoes) -> Echoes:
+        """Sorts echoes along each ray, and drops those that are occluded or in a dead zone."""
+        order = np.argsort(echoes.ray * 2e4 - echoes.z)
+        ray, z = echoes.ray[order], echoes.z[order]
+        stops = self._world.random.random(len(ray)) >= echoes.transmission[order]
+        is_first = np.diff(ray, prepend=-1) != 0
+        earlier = stops.cumsum() - stops
+        is_reached = earlier == np.maximum.accumulate(earlier * is_first)
+        is_apart = is_first | (-np.diff(z, prepend=0) > self._sensor.dead_zone)
+        rows = order[is_reached & is_apart & (echoes.code[order] > 0)]
+        return Echoes(*(each[rows] for each in echoes))
+
+    def _from_solids(self) -> Iterator[Echoes]:
+        table, random = np.concatenate(self._world.solids), self._world.random
+        slack = abs(table["tilt"]) * table["length"]
+        extent = np.hypot(table["length"], table["width"]), table["bottom"] - slack
+        for solid, rays in self._pairs(table, *extent, table["top"] + table["ridge"] + slack):
+            enters, leaves, inset = shapes.through_solids(
+                solid, self._base[:, rays], self._lean[:, rays]
+            )
+            z = enters - solid["penetration"] * random.standard_exponential(len(rays))
+            is_split = (inset > 1e-3) & (inset < self._sensor.beam_radius)  # by a roof's edge
+            passes = np.maximum(solid["transmission"], 0.7 * (is_split & (enters - leaves < 1)))
+            codes = solid["code"] * (random.random(len(rays)) < solid["reflectance"])
+            yield Echoes(*(each[z > leaves] for each in (rays, z, codes, passes)))
+
+    def _from_surface(self, z: Floats, codes: Any) -> Echoes:
+        """The echoes of rays that end at these heights, unless they meet water first."""
+        random, terrain = self._world.random, self._world.terrain
+        x, y = self._base + self._lean * z
+        levels = terrain.water_at(x, y)
+        wet = np.flatnonzero(z < levels)
+        z, codes = z.copy(), np.broadcast_to(codes, len(z)).copy()
+        if len(wet):
+            # Water absorbs most pulses or mirrors them away, but for patches that ripple or glint.
+            patches = terrain.at(x[wet], y[wet], terrain.noise(4, log_uniform(random, 20, 300)))
+            share = self._sensor.water * np.exp(random.uniform(0, 2) * patches)
+            swell = terrain.noise(1 + 10 * self._world.waves, 5 + 60 * self._world.waves)
+            z[wet] = levels[wet] + self._world.waves * terrain.at(x[wet], y[wet], swell)
+            z[wet] += random.normal(0, log_uniform(random, 0.003, 0.04), len(wet))
+            codes[wet] = shapes.WATER * (random.random(len(wet)) < share)
+        return Echoes(np.arange(len(z)), z, codes, np.zeros(len(z)))
+
+
+class RecordedPulses(_Pulses):
+    """The points of a real survey, each at the end of a vertical ray."""
+
+    def __init__(
+        self, world: World, sensor: Sensor, points: Floats, codes: Any, number: Any, total: Any
+    ) -> None:
+        self._world, self._sensor, self._tree = world, sensor, KDTree(points[:, :2])
+        self._base = points[:, :2].T.astype(np.float32)
+        self._lean = np.zeros_like(self._base)
+        self._points, self._codes, self._number, self._total = points, codes, number, total
+
+    def record(self) -> Scan:
+        """The points that the world's shapes do not hide, and the echoes of those shapes."""
+        found = [self._from_surface(self._points[:, 2], self._codes), *self._from_solids()]
+        echoes = self._detected(Echoes(*map(np.concatenate, zip(*found, strict=True))))
+        # Only a pulse's last point stands for the whole pulse, and so only its ray adds echoes.
+        is_last = (self._number >= self._total)[echoes.ray]
+        is_own = echoes.z == self._points[echoes.ray, 2]
+        echoes = Echoes(*(each[is_last | is_own] for each in echoes))
+        number, total = _numbered(echoes.ray)
+        fields = {
+            "classification": echoes.code,
+            "return_number": (number + self._number[echoes.ray] - 1).clip(max=7),
+            "number_of_returns": (total + self._total[echoes.ray] - 1).clip(max=7),
+        }
+        points = np.c_[self._points[echoes.ray, :2], echoes.z]
+        is_new = echoes.z != self._points[echoes.ray, 2]
+        points[is_new, 2] += self._world.random.normal(0, self._sensor.noise, is_new.sum())
+        return points, {name: values.astype(np.uint8) for name, values in fields.items()}
+
+    def _pairs(self, table: Table, radius: Floats, low: Floats, high: Floats) -> Pairs:
+        near = self._tree.query_ball_point(np.c_[table["x"], table["y"]], radius)
+        shape = np.arange(len(table)).repeat([len(rays) for rays in near])
+        rays = np.fromiter(itertools.chain.from_iterable(near), np.int64)
+        for start in range(0, len(rays), _PAIRS):
+            yield table.take(shape[start : start + _PAIRS]), rays[start : start + _PAIRS]
+
+
+class Strip(_Pulses):
     """The pulses that one pass of the aircraft sends at a square, as rays in rows and columns.
 
     A row is a scan line, and a column an angle from the vertical. So the rays that may meet a
@@ -48,7 +149,7 @@ class Strip:
         self._heading = random.uniform(0, 2 * math.pi)
         level = float(terrain.at(area.x, area.y))
         self._altitude = float(terrain.heights.max()) + max(random.uniform(500, 2000), terrain.side)
-        self._pitch = random.choice([0, 0.25]) * random.uniform(-1, 1)  # forward, run over drop
+        self._pitch = random.choice([0, 0.4]) * random.uniform(-1, 1)  # forward, run over drop
         drop, reach = self._altitude - level, 1.5 * area.length + 15
         self._track = random.uniform(-0.42, 0.42) * drop  # the flight line's offset across
 
@@ -67,17 +168,15 @@ class Strip:
         self._lean = lean[:, is_near].astype(np.float32)
         self._base = (base[:, is_near] + [[area.x], [area.y]]).astype(np.float32)
 
-    def record(self, understorey: Floats) -> tuple[Floats, dict[str, NDArray[Any]]]:
-        """The points in the square, and their codes and return numbers.
+    def record(self, understorey: Floats) -> Scan:
+        """The points in the square.
 
         Args:
             understorey: a raster of the height of grass and ferns.
         """
         found = [*self._from_ground(understorey), *self._from_solids(), *self._from_clumps()]
         echoes = self._detected(Echoes(*map(np.concatenate, zip(*found, strict=True))))
-        counts = np.bincount(echoes.ray)
-        number = np.arange(len(echoes.ray)) - (counts.cumsum() - counts)[echoes.ray] + 1
-        total = counts[echoes.ray]
+        number, total = _numbered(echoes.ray)
         most = self._sensor.returns  # A sensor that has too few keeps the first ones and the last.
         x, y = self._base[:, echoes.ray] + self._lean[:, echoes.ray] * echoes.z
         is_inside = np.maximum(abs(x - self._area.x), abs(y - self._area.y)) < self._area.length
@@ -89,43 +188,15 @@ class Strip:
         }
         return np.c_[x, y, echoes.z][kept], {n: v[kept].astype(np.uint8) for n, v in fields.items()}
 
-    def _detected(self, echoes: Echoes) -> Echoes:
-        """Sorts echoes along each ray, and drops those that are occluded or in a dead zone."""
-        order = np.argsort(echoes.ray * 2e4 - echoes.z)
-        ray, z = echoes.ray[order], echoes.z[order]
-        stops = self._world.random.random(len(ray)) >= echoes.transmission[order]
-        is_first = np.diff(ray, prepend=-1) != 0
-        earlier = stops.cumsum() - stops
-        is_reached = earlier == np.maximum.accumulate(earlier * is_first)
-        is_apart = is_first | (-np.diff(z, prepend=0) > self._sensor.dead_zone)
-        rows = order[is_reached & is_apart & (echoes.code[order] > 0)]
-        return Echoes(*(each[rows] for each in echoes))
-
     def _from_ground(self, understorey: Floats) -> Iterator[Echoes]:
         random, terrain = self._world.random, self._world.terrain
         z = _ground_intersection(terrain, self._base, self._lean)
-        rays = np.arange(len(z))
-        is_wet = z < terrain.water
-        is_lost = random.random(len(z)) > log_uniform(random, 0.01, 1)  # Water absorbs pulses.
-        codes = np.where(is_wet, shapes.WATER * ~is_lost, shapes.GROUND)
-        yield Echoes(rays, z.clip(terrain.water), codes, np.zeros(len(z)))
+        yield (surface := self._from_surface(z, shapes.GROUND))
+        rays, is_wet = surface.ray, surface.code != shapes.GROUND
         x, y = self._base + self._lean * z
         heights = terrain.at(x, y, understorey) * random.random(len(z))
         rays = rays[(heights > 0) & ~is_wet & (random.random(len(z)) < random.uniform(0.1, 0.7))]
         yield self._from_leaves(rays, (z + heights)[rays])
-
-    def _from_solids(self) -> Iterator[Echoes]:
-        table, random = np.concatenate(self._world.solids), self._world.random
-        slack = abs(table["tilt"]) * table["length"]
-        extent = np.hypot(table["length"], table["width"]), table["bottom"] - slack
-        for solid, rays in self._pairs(table, *extent, table["top"] + table["ridge"] + slack):
-            enters, leaves, inset = shapes.through_solids(
-                solid, self._base[:, rays], self._lean[:, rays]
-            )
-            z = enters - solid["penetration"] * random.standard_exponential(len(rays))
-            is_split = (inset > 1e-3) & (inset < self._sensor.beam_radius)  # by a roof's edge
-            passes = np.maximum(solid["transmission"], 0.7 * (is_split & (enters - leaves < 1)))
-            yield Echoes(*(each[z > leaves] for each in (rays, z, solid["code"], passes)))
 
     def _from_clumps(self) -> Iterator[Echoes]:
         table, random = np.concatenate(self._world.clumps), self._world.random
@@ -143,10 +214,7 @@ class Strip:
         codes = np.full(len(z), shapes.VEGETATION)
         return Echoes(rays, z, codes, np.full(len(z), self._sensor.transmission))
 
-    def _pairs(
-        self, table: Table, radius: Floats, low: Floats, high: Floats
-    ) -> Iterator[tuple[Table, NDArray[np.int64]]]:
-        """Each shape with each ray that may cross the upright cylinder around it."""
+    def _pairs(self, table: Table, radius: Floats, low: Floats, high: Floats) -> Pairs:
         x, y = table["x"] - self._area.x, table["y"] - self._area.y
         along, across = rotated(x, y, -self._heading)
         corners = [
@@ -167,6 +235,12 @@ class Strip:
             row, column = np.divmod(pairs - (ends - sizes)[shape], (last - first)[1, shape])
             rays = self._rays[(first[0, shape] + row) * self._shape[1] + first[1, shape] + column]
             yield table.take(shape[rays >= 0]), rays[rays >= 0]
+
+
+def _numbered(rays: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The return number and the number of returns of echoes that are sorted along their rays."""
+    counts = np.bincount(rays)
+    return np.arange(len(rays)) - (counts.cumsum() - counts)[rays] + 1, counts[rays]
 
 
 def _ground_intersection(terrain: Terrain, base: Floats, lean: Floats) -> Floats:

@@ -12,7 +12,7 @@ Floats = NDArray[np.floating[Any]]
 Table = NDArray[np.void]  # a row for each shape
 
 # ASPRS codes. A plant's points get one of three codes once their heights are known.
-OTHER, GROUND, VEGETATION, BUILDING, WATER, WIRE, BRIDGE = 1, 2, 5, 6, 9, 14, 17
+OTHER, GROUND, VEGETATION, BUILDING, WATER, WIRE, PYLON, BRIDGE = 1, 2, 5, 6, 9, 14, 15, 17
 UPRIGHT = 1e3  # as a roof's pitch
 
 # A box with a roof on it. Each field is listed with its default.
@@ -30,6 +30,7 @@ _SOLID = {
     "tilt": 0.0,  # the rise over run of the whole, along its length
     "penetration": 0.0,  # the mean distance that a pulse goes in before it returns
     "transmission": 0.0,  # the probability that a pulse goes on after its return
+    "reflectance": 1.0,  # the probability that its return is strong enough to be recorded
     "code": BUILDING,
 }
 # An upright spheroid of leaves, in which a pulse has this mean free path.

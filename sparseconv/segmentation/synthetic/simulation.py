@@ -7,20 +7,28 @@ import numpy as np
 
 from ... import checks
 from ...io import PointCloud
+from ..classes import ASPRS_NAMES, NOISE, Class
+from ..data.clouds import RETURNS
 from . import shapes
+from .false_echoes import add_false_echoes
 from .landscape import COVERS, landscape
 from .scanner import Sensor, Strip
-from .shapes import Floats
 from .terrain import TERRAINS, log_uniform
 from .world import Parcel
 
-__all__ = ["COVERS", "TERRAINS", "simulate"]
+__all__ = ["COVERS", "SIMULATED_CLASSES", "TERRAINS", "simulate"]
 
-_TERRAIN_WEIGHTS = (0.36, 0.2, 0.19, 0.13, 0.07, 0.05)
+SIMULATED_CLASSES = [
+    Class(ASPRS_NAMES[codes[0]], codes)
+    for codes in [(2,), (5, 3, 4), (6,), (1,), (9,), (14,), (15,), (17,), NOISE]
+]
+
+_TERRAIN_WEIGHTS = (0.33, 0.21, 0.13, 0.1, 0.08, 0.07, 0.08)
 # These are the probabilities of each land cover, in settled and in wild country.
-_COVER_WEIGHTS = (0.06, 0.16, 0.04, 0.14, 0.22, 0.16, 0.09, 0.13)
-_WILD_WEIGHTS = (0.2, 0.03, 0.17, 0.48, 0.1, 0.02, 0, 0)
-_PULSES = 120_000  # in a square of the default size
+_COVER_WEIGHTS = (0.06, 0.15, 0.04, 0.13, 0.22, 0.16, 0.09, 0.12, 0.03)
+_WILD_WEIGHTS = (0.24, 0.03, 0.18, 0.39, 0.13, 0.03, 0, 0, 0)
+_ROCKY = "mountains", "cliffs", "quarry", "coast"
+_PULSES, _WIDEST = 100_000, 600  # in a square of the default size; its largest side
 _MOST_PULSES, _SIDES = 20_000_000, (10, 2000)
 _SURROUND_SIDE, _SURROUND_DENSITY = 280, 0.4
 _PLANT_HEIGHTS = (0.15, 0.5, 2)  # Lower echoes count as ground; then come codes 3, 4 and 5.
@@ -37,28 +45,28 @@ def simulate(
 ) -> PointCloud:
     """A labelled square of aerial lidar about the origin, in metres. What is not given is random.
 
-    Its codes are ground (2), vegetation (3, 4, 5), building (6), water (9), wire (14), bridge (17)
-    and the rest (1), which includes outliers.
+    Its codes are ground (2), vegetation (3, 4, 5), building (6), water (9), wire (14), pylon (15),
+    bridge deck (17), low and high noise (7, 18) and the rest (1).
 
     Args:
         terrain: one of `TERRAINS`.
         covers: some of `COVERS`. Each parcel of land gets one.
-        density: pulses to a square metre, from 0.5 to 100 if it is random.
-        side: by default, that of about 120,000 pulses.
+        density: pulses to a square metre, from 0.1 to 100 if it is random.
+        side: by default, that of about 100,000 pulses, up to 600 m.
         surround: scan the land around a small square too, thinly, as context for it.
     """
     random = np.random.default_rng(checks.integer("seed", seed, 0, 2**63 - 1))
     if terrain is None:
         terrain = str(random.choice(TERRAINS, p=_TERRAIN_WEIGHTS))
     if covers is None:
-        weights = _WILD_WEIGHTS if terrain in ("mountains", "cliffs", "quarry") else _COVER_WEIGHTS
+        weights = _WILD_WEIGHTS if terrain in _ROCKY else _COVER_WEIGHTS
         covers = random.choice(COVERS, random.integers(1, 5), p=weights).tolist()
     if density is None:
-        density = math.exp(random.triangular(*np.log([0.5, 7, 100])))
+        density = math.exp(random.triangular(*np.log([0.1, 7, 100])))
     _check(terrain, covers, density, side)
-    side = side or float(np.clip(math.sqrt(_PULSES / density), *_SIDES))
+    side = side or float(np.clip(math.sqrt(_PULSES / density), _SIDES[0], _WIDEST))
     whole = max(side, _SURROUND_SIDE * surround)
-    world, sensor = landscape(random, 1.1 * whole + 40, terrain, covers), Sensor(random)
+    world, sensor = landscape(random, 1.1 * whole + 40, side, terrain, covers), Sensor(random)
     patches = world.terrain.noise(3, 60) + random.uniform(-3.5, 1)
     understorey = patches * log_uniform(random, 0.03, 0.5)
 
@@ -71,6 +79,13 @@ def simulate(
     if whole > side:
         strips.append((Parcel(0, 0, 0, whole / 2, whole / 2), min(density, _SURROUND_DENSITY)))
     scans = [Strip(world, sensor, *strip).record(understorey) for strip in strips]
+    if is_seen_from_the_side := terrain in _ROCKY and random.random() < 0.4:
+        faces = world.terrain.faces(density * random.uniform(0.2, 1) * min(1, 200 / side))
+        faces = faces[abs(faces[:, :2]).max(1) < side / 2][: 2 * _PULSES]
+        ones = np.ones(len(faces), np.uint8)
+        scans.append(
+            (faces, dict.fromkeys(RETURNS, ones) | {"classification": shapes.GROUND * ones})
+        )
     points = np.concatenate([points for points, _ in scans], dtype=np.float64)
     fields = {name: np.concatenate([each[name] for _, each in scans]) for name in scans[0][1]}
 
@@ -78,12 +93,13 @@ def simulate(
     heights = points[:, 2] - world.terrain.at(*points[:, :2].T)
     is_plant = codes == shapes.VEGETATION
     codes[is_plant] = shapes.GROUND + np.digitize(heights[is_plant], _PLANT_HEIGHTS)
-    codes[(codes == shapes.BRIDGE) & (heights < 0.7)] = shapes.GROUND  # its approaches
+    if random.random() < 0.35 and len(points):
+        add_false_echoes(random, world.terrain, points, codes)
+    if is_seen_from_the_side:
+        points[:] = world.terrain.overhung(points)
     misalignment = random.normal(0, log_uniform(random, 0.005, 0.06), (len(scans), 3)) * [2, 2, 1]
     points += misalignment.repeat([len(points) for points, _ in scans], 0)
-    points += random.normal(0, sensor.noise, points.shape)
-    if random.random() < 0.35 and len(points):
-        codes[_add_outliers(random, points)] = shapes.OTHER
+    points += random.normal(0, sensor.noise * (2 if density < 1 else 1), points.shape)
     return PointCloud(points, fields)
 
 
@@ -101,19 +117,3 @@ def _check(terrain: str, covers: Sequence[str], density: float, side: float | No
             f"side must be from {_SIDES[0]} to {_SIDES[1]}, and give at most {_MOST_PULSES:,} "
             f"pulses, but is {side!r}"
         )
-
-
-def _add_outliers(random: np.random.Generator, points: Floats) -> np.ndarray:
-    """Moves some points far down or up, alone and in clusters, and returns their rows."""
-    shifts = np.zeros(len(points))
-    rows = np.flatnonzero(random.random(len(points)) < log_uniform(random, 3e-5, 6e-3))
-    shifts[rows] = log_uniform(random, 1.5, log_uniform(random, 20, 300), len(rows))
-    shifts[rows] *= random.choice([-1, -1, 1], len(rows))
-    shifts[(shifts > 0) & (shifts < 30)] = 0  # So low a point could be a twig, and is no outlier.
-    for middle in points[random.integers(len(points), size=random.poisson(1.5))]:
-        is_near = np.hypot(*(points - middle)[:, :2].T) < log_uniform(random, 1, 10)
-        is_near &= random.random(len(points)) < log_uniform(random, 0.01, 0.2)
-        depth, deviation = log_uniform(random, 3, 40), log_uniform(random, 0.02, 0.3)
-        shifts[is_near] = -depth * random.normal(1, deviation, is_near.sum())
-    points[:, 2] += shifts
-    return np.flatnonzero(shifts)
