@@ -52,6 +52,22 @@ def test_spikes_pits_and_a_patch_of_roof_go(name, size, density):
     assert (found == expected)[expected != 0].all() and (found != expected).mean() < 0.002
 
 
+@pytest.mark.parametrize("shape", ["overhang", "sea stack"])
+def test_a_rock_face_stays_and_a_roof_beside_it_goes(shape):
+    points, (along, up) = land("a plain", 8), np.random.default_rng(1).random((2, 20_000))
+    x, y = points[:, :2].T
+    if shape == "overhang":
+        face = np.c_[50 - 12 * up, 80 * along, 25 * up]
+        points = np.r_[points[x < 50], points[x > 38] + [0, 0, 25], face]
+    else:
+        points[np.hypot(x - 50, y - 40) < 6, 2] += 25
+        angles = 2 * np.pi * along
+        points = np.r_[points, np.c_[50 + 6 * np.cos(angles), 40 + 6 * np.sin(angles), 25 * up]]
+    is_roof = abs(points[:, :2] - (15, 40)).max(1) < 6
+    points[is_roof, 2] += 6
+    assert (sides(points) == is_roof).mean() > 0.998 and sides(points)[is_roof].all()
+
+
 def test_a_small_island_loses_its_pit_and_nothing_else():
     points = land("a plain", 4)
     points = points[(points[:, :2] < 18).all(1)]

@@ -18,13 +18,50 @@ _WIDEST = 24.0
 _TREND_CELL = 0.75  # of that width
 # In metres: how far under level ground a false echo is, and the relief that level ground may have.
 _ECHO_DEPTH, _LEVEL = 2.0, 1.5
+_FACE_VOXELS = 100  # A rock face has at least this many.
 
 
 def outliers(ground: Floats, tiling: Tiling) -> NDArray[np.int8]:
     """For ground points in voxels: 1 for each that is too high, -1 if too low, and else zero."""
-    result, metre = np.zeros(len(ground), np.int8), 1 / tiling.voxel_size
     if len(ground) == 0:
-        return result
+        return np.zeros(0, np.int8)
+    result = _off_the_surface(ground, tiling)
+    result[_rock_faces(ground, result != 0)] = 0
+    return result
+
+
+def _rock_faces(ground: Floats, is_off: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """The rows of those points off the surface that form a large sheet, joined to the other ground.
+
+    An overhang or a sea stack is such a sheet. A roof, a crown or a false echo has air around it.
+    """
+    rows = np.flatnonzero(is_off)
+    voxels, index = np.unique(np.floor(ground[rows]), axis=0, return_inverse=True)
+    if (
+        len(voxels) < _FACE_VOXELS
+        or np.unique(voxels // 32, axis=0, return_counts=True)[1].max() < _FACE_VOXELS / 8
+    ):
+        return rows[:0]
+    # Most tiles have no need of these slow imports.
+    from scipy import sparse, spatial
+    from scipy.sparse import csgraph
+
+    tree = spatial.KDTree(voxels)
+    pairs = tree.query_pairs(1, p=np.inf, output_type="ndarray").T
+    graph = sparse.coo_array((np.ones(pairs.shape[1]), pairs), (len(voxels), len(voxels)))
+    sheets = csgraph.connected_components(graph, directed=False)[1]
+    is_large = np.bincount(sheets) >= _FACE_VOXELS
+    if not is_large.any():
+        return rows[:0]
+    large = np.flatnonzero(is_large[sheets])
+    others = ground[~is_off]
+    others = spatial.KDTree(np.floor(others[Grid().thinned(others, 3)[0]]), balanced_tree=False)
+    gaps, _ = others.query(voxels[large], p=np.inf, distance_upper_bound=1.5)
+    return rows[np.isin(sheets, sheets[large[np.isfinite(gaps)]])[index.ravel()]]
+
+
+def _off_the_surface(ground: Floats, tiling: Tiling) -> NDArray[np.int8]:
+    result, metre = np.zeros(len(ground), np.int8), 1 / tiling.voxel_size
     rows, cells = Grid().lowest(ground, _CELL)
     is_echo = _are_false_echoes(ground[:, 2], ground.take(rows, 0), cells, metre)
     kept: slice | NDArray[np.bool_] = slice(None)
