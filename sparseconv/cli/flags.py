@@ -79,6 +79,7 @@ _NAMES = {"type": names, "metavar": "NAME,NAME"}
 _OPTIONS: dict[str, dict[str, Any]] = {
     **dict.fromkeys(["exclude", "keep", "only"], _CODES),
     "columns": _NAMES,
+    "extra_classes": _NAMES | {"type": lambda text: [] if text == "none" else names(text)},
     "votes": {"type": _votes, "metavar": "N"},
     "precision": {"choices": PRECISIONS},
     "units": {"type": _checked_by(parse_units), "metavar": "NAME"},

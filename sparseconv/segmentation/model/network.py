@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 
 import numpy as np
 import torch
@@ -14,10 +15,11 @@ from ...functional import voxelize
 from ...io.fields import plain
 from ...models import UNet
 from ...tensor import SparseTensor
-from ..classes import Class, check_classes
+from ..classes import Class, ExtraClass, check_classes, check_extra_classes
 from ..data.clouds import RETURNS, CloudReader, Records
 from ..data.grid import MAX_EXTENT
 from ..tiling.engine import Tiling
+from . import coarse
 from .features import TERRAIN_FEATURES, TERRAIN_REACH, relative_brightness, write_geometry
 from .spec import CURRENT, spec_of
 
@@ -38,8 +40,12 @@ class Segmenter(torch.nn.Module):
         ranges: the low and high values of attributes. An attribute with no range is taken as a
             brightness, and compared with that of the points around it.
         density: the least and the most points to a square metre in the training files.
-        format_version: 4 adds terrain features. 1 and 2 are those of earlier releases.
+        format_version: 4 adds terrain features, and 5 a coarse branch, which is frozen. 1 and 2
+            are those of earlier releases.
+        extra_classes: by their names, the classes that prediction can be told to leave out.
     """
+
+    extra_classes: Mapping[str, ExtraClass] = MappingProxyType({})
 
     def __init__(
         self,
@@ -51,6 +57,7 @@ class Segmenter(torch.nn.Module):
         ranges: Mapping[str, Sequence[float]] | None = None,
         density: Sequence[float] | None = None,
         format_version: int = CURRENT.format_version,
+        extra_classes: Mapping[str, ExtraClass] | None = None,
     ) -> None:
         super().__init__()
         check_classes(classes)
@@ -60,6 +67,11 @@ class Segmenter(torch.nn.Module):
         spec = self.spec = spec_of(format_version)
         if not spec.is_metric and (ranges or density):
             raise ValueError(f"a model of format version {format_version} has no ranges or density")
+        if extra_classes:
+            if not spec.coarse_branch:
+                raise ValueError(f"a model of format version {format_version} has no extra classes")
+            check_extra_classes(extra_classes, classes)
+            self.extra_classes = dict(extra_classes)
         self.classes, self.voxel_size, self.channels = list(classes), voxel_size, list(channels)
         self.attributes = ordered(attributes)
         self.ranges = {k: _interval(f"{k}'s range", ends) for k, ends in (ranges or {}).items()}
@@ -68,6 +80,7 @@ class Segmenter(torch.nn.Module):
         self.scaled = len(self.attributes) - 2 * self._has_returns  # The first features are these.
 
         inputs = self.scaled + 3 * self._has_returns + TERRAIN_FEATURES * spec.far_context
+        inputs += coarse.FEATURES * spec.coarse_branch
         inputs += spec.scales.features + 1  # The last is the height within the voxel.
         self.unet = UNet(
             inputs, _HIDDEN, stem_channels=channels[0], down_channels=self.channels[1:]
@@ -75,14 +88,28 @@ class Segmenter(torch.nn.Module):
         self.detail = torch.nn.Linear(inputs, _HIDDEN, bias=spec.deep_head)
         hidden = (nn.ReLU(inplace=True), nn.Linear(_HIDDEN, _HIDDEN)) if spec.deep_head else ()
         self.head = nn.Sequential(*hidden, nn.ReLU(inplace=True), nn.Linear(_HIDDEN, len(classes)))
+        if spec.coarse_branch:
+            self.coarse = coarse.CoarseBranch()
 
     @property
     def format_version(self) -> int:
         return self.spec.format_version
 
-    def forward(self, points: Tensor, features: Tensor, batch: Tensor | None = None) -> Tensor:
-        """Class scores [N, classes], from what `describe` or `Crops` gives."""
+    def forward(
+        self,
+        points: Tensor,
+        features: Tensor,
+        batch: Tensor | None = None,
+        rows: Tensor | None = None,
+    ) -> Tensor:
+        """Class scores [N, classes], from what `describe` or `Crops` gives.
+
+        Args:
+            rows: the points to score, if not all. The others are still seen.
+        """
         heights, voxels, index = _voxelized(points, features, batch)
+        if rows is not None:
+            features, heights, index = (t.index_select(0, rows) for t in (features, heights, index))
         inputs, context = ops.join(features, heights), self.unet(voxels).features
         # On a CPU, torch's linear layers are slower in bfloat16 when the count of rows varies.
         with torch.autocast("cpu", enabled=False):
@@ -111,6 +138,11 @@ class Segmenter(torch.nn.Module):
         if self.spec.far_context:
             minimum_z = in_voxels(columns, records[:0] if floor is None else floor)
         write_geometry(result, points, self.spec.scales, minimum_z, self.spec.centred_inputs)
+        if self.spec.coarse_branch and minimum_z is not None:
+            first = self.scaled + 3 * self._has_returns
+            self.coarse.write_features(
+                result[:, first : first + coarse.FEATURES], points, minimum_z
+            )
         values = torch.from_numpy(records["values"])
         parts = [self._scaled(at, values[:, at], columns, points) for at in range(self.scaled)]
         if self._has_returns:
@@ -147,9 +179,15 @@ class Segmenter(torch.nn.Module):
             )
 
 
+def usual_classes(model: Segmenter) -> list[Class]:
+    """Those that are always written."""
+    return [known for known in model.classes if known.name not in model.extra_classes]
+
+
 def tiling_of(model: Segmenter) -> Tiling:
-    """A tile's buffer is three of the U-Net's coarsest voxels wide."""
-    buffer = 3 * max(8, 2 ** (len(model.channels) - 1)) * model.voxel_size
+    """A buffer is three of the U-Net's coarsest voxels wide, or two beside a coarse branch."""
+    coarsest = max(8, 2 ** (len(model.channels) - 1)) * model.voxel_size
+    buffer = (2 if model.spec.coarse_branch else 3) * coarsest
     far_buffer = TERRAIN_REACH * model.voxel_size * model.spec.far_context
     return Tiling(model.voxel_size, buffer, far_buffer, model.spec.is_metric)
 

@@ -24,6 +24,8 @@ class ModelSpec:
             survey was cut into files. Otherwise each file has its own grid and attribute ranges.
         far_context: whether it takes terrain features from far beyond a tile. Such a model is for
             aerial lidar, and also learns to do without return numbers.
+        coarse_branch: whether it has a second network, on the minimum-z raster. Such a model is
+            the aerial model or was fine-tuned from it, and may have extra classes.
         centred_inputs: whether attributes and heights are shifted to lie around zero.
         deep_head: whether the per-point head has a hidden layer. The shallow head takes each
             point's difference from the mean of its voxel.
@@ -33,6 +35,7 @@ class ModelSpec:
     scales: Scales
     is_metric: bool = True
     far_context: bool = False
+    coarse_branch: bool = False
     centred_inputs: bool = True
     deep_head: bool = True
 
@@ -61,6 +64,7 @@ _SPECS = {
     2: ModelSpec(2, Scales((1, 2), (2, 6)), is_metric=False),
     3: ModelSpec(3, Scales((1, 2), (2, 6, 12), ignores_outliers=True)),
     4: ModelSpec(4, Scales((1, 2, 4), (2, 6, 12), ignores_outliers=True), far_context=True),
+    5: ModelSpec(5, Scales((1, 2, 4), (2, 6, 12), True), far_context=True, coarse_branch=True),
 }
 CURRENT, FAR_CONTEXT = _SPECS[3], _SPECS[4]  # New models have one of these.
 

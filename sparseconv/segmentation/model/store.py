@@ -16,9 +16,9 @@ from ... import checks
 from ...io.errors import explained
 from ...io.files import destination, making, replacing
 from ...migrations.surveys import upgraded_config
-from ..classes import Class
+from ..classes import Class, ExtraClass
 from .network import Segmenter
-from .spec import spec_of
+from .spec import ModelSpec, spec_of
 
 SETTINGS, WEIGHTS, CHECKPOINT = "settings.json", "weights.safetensors", "checkpoint.safetensors"
 READY = {"aerial": Path(__file__).with_name("ready") / "aerial"}  # the models that come with it
@@ -67,10 +67,7 @@ def load(folder: str | os.PathLike[str]) -> Segmenter:
     Args:
         folder: or "aerial" for the ready model, unless a folder of that name holds one.
     """
-    folder = READY[os.fspath(folder)] if is_ready(folder) else Path(folder)
-    for name in (SETTINGS, WEIGHTS):
-        if not (folder / name).is_file():
-            raise FileNotFoundError(f"{folder} is not a model folder: it has no {name}")
+    folder = _model_folder(folder)
     with explained(f"cannot use {folder / SETTINGS}"):
         config = json.loads((folder / SETTINGS).read_bytes())
         model = from_config(config)
@@ -89,6 +86,21 @@ def load(folder: str | os.PathLike[str]) -> Segmenter:
             f"if you edited it, remove its {_SETTINGS_SUM}"
         )
     return model.eval()
+
+
+def spec_in(folder: str | os.PathLike[str]) -> ModelSpec:
+    """That of a stored model, whose weights are not read."""
+    path = _model_folder(folder) / SETTINGS
+    with explained(f"cannot use {path}"):
+        return spec_of(_entry(json.loads(path.read_bytes()), "format_version"))
+
+
+def _model_folder(model: str | os.PathLike[str]) -> Path:
+    folder = READY[os.fspath(model)] if is_ready(model) else Path(model)
+    for name in (SETTINGS, WEIGHTS):
+        if not (folder / name).is_file():
+            raise FileNotFoundError(f"{folder} is not a model folder: it has no {name}")
+    return folder
 
 
 def set_weights(model: Segmenter, weights: dict[str, Tensor], name: str, config: str) -> None:
@@ -120,6 +132,8 @@ def config_of(model: Segmenter) -> dict[str, Any]:
     }
     if model.spec.is_metric:
         config |= {"unit": _UNIT, "ranges": model.ranges, "density": model.density}
+    if model.extra_classes:
+        config["extra_classes"] = {name: e._asdict() for name, e in model.extra_classes.items()}
     return config
 
 
@@ -141,9 +155,17 @@ def from_config(config: Mapping[str, Any]) -> Segmenter:
         ranges, density = _entry(config, "ranges"), _entry(config, "density")
         if _entry(config, "unit") != _UNIT or not isinstance(ranges, Mapping):
             raise ValueError(f"its unit must be {_UNIT!r}, and its ranges a table")
+    if not isinstance(table := config.get("extra_classes", {}), Mapping):
+        raise ValueError(f"extra_classes must be a table, but is {table!r}")
+    extras = {
+        name: ExtraClass(*(_entry(entry, key) for key in ExtraClass._fields))
+        for name, entry in table.items()
+    }
     shape, version = (classes, size, channels, attributes), spec.format_version
     with torch.device("meta"):
-        return Segmenter(*shape, ranges=ranges, density=density, format_version=version)
+        return Segmenter(
+            *shape, ranges=ranges, density=density, format_version=version, extra_classes=extras
+        )
 
 
 def _entry(table: Any, key: str) -> Any:

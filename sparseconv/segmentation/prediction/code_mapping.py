@@ -10,7 +10,7 @@ from ...io.las.dimensions import OVERLAP
 from ...notices import notice
 from ..classes import GROUND, UNCLASSIFIED, Class, ground_class, terrain_codes, written_codes
 from ..data.clouds import Records, among
-from ..model.network import Segmenter
+from ..model.network import Segmenter, usual_classes
 from .inference import Prediction
 from .options import PredictOptions
 from .output_fields import check_output_fields
@@ -25,8 +25,10 @@ class CodeMapping:
     def __init__(self, model: Segmenter, options: PredictOptions) -> None:
         self.options, classes = options, model.classes
         check_output_fields(model.attributes, options.label_field, options.probability_field)
-        self.codes = written_codes(classes)
-        self._replaceable = [0, UNCLASSIFIED, *(options.only or ()), *self.codes.tolist()]
+        self.codes = written_codes(classes)[options.written_as(model)]
+        # A file's own water, wires or bridges are better evidence than a model's extra classes.
+        usual = [known.codes[0] for known in usual_classes(model)]
+        self._replaceable = [0, UNCLASSIFIED, *(options.only or ()), *usual]
         if options.las14 and OVERLAP in self.codes and not options.label_field:
             raise ValueError(f"the model writes the code {OVERLAP}, which LAS 1.4 reserves")
         self._replaceable += [OVERLAP] * options.las14  # The overlap flag takes its place.
@@ -71,10 +73,8 @@ class CodeMapping:
         self, records: Records, labels: NDArray[np.int64], are_replaced: bool
     ) -> NDArray[np.bool_]:
         """Which points the surface is made of, by the code that each is delivered with."""
-        result, rows = (
-            labels == self._ground,
-            np.flatnonzero(self.stay(records["code"], are_replaced)),
-        )
+        result = np.append(among(self.codes, self._terrain), False).take(labels)
+        rows = np.flatnonzero(self.stay(records["code"], are_replaced))
         result[rows] = among(records["code"][rows], self._terrain)
         return result
 

@@ -17,7 +17,7 @@ from ... import checks
 from ...fusion.fusing import fuse
 from ...notices import notice
 from ..augment import rotation
-from ..classes import UNCLASSIFIED, UNLABELLED, ground_class
+from ..classes import LOW_NOISE, UNCLASSIFIED, UNLABELLED, ground_class, terrain_classes
 from ..data.background import prefetched
 from ..data.clouds import CloudReader, Records, Watcher, take
 from ..ground.cleanup import outliers
@@ -72,7 +72,13 @@ class Predictor:
             notice(str(warning.message))
         self.tiling, self._mark_noise, self._folder = tiling_of(model), options.mark_noise, folder
         is_cleaned = model.spec.is_metric and not options.raw_ground
-        self._ground = ground_class(model.classes) if is_cleaned else None
+        ground = ground_class(model.classes) if is_cleaned else None
+        self._terrain = [] if ground is None else terrain_classes(model.classes, ground)
+        if len(self._terrain) == len(model.classes):  # An outlier needs another class to go to.
+            self._terrain = [at for at in self._terrain if at == ground]
+        self._written_as = options.written_as(model)
+        labels = {model.classes[at].codes[0]: at for at in self._written_as if at != ground}
+        self._low_outlier = labels.get(LOW_NOISE, labels.get(UNCLASSIFIED))
 
     def label(
         self,
@@ -135,21 +141,22 @@ class Predictor:
     ) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         """Labels and their probabilities, for all of a tile's records.
 
-        An outlier of the ground gets the next likeliest class or, if it is low, the unclassified.
-        Its probability is then that of the class, given that it is not ground.
+        An outlier of the ground or the water gets the next likeliest class. If it is low, it is
+        noise or else unclassified, where the model has such a class. Its probability is then that
+        of the class, given that it is not terrain.
         """
         probabilities, labels = (each.numpy() for each in torch.from_numpy(table).max(0))
-        if self._ground is not None:
-            ground = np.flatnonzero(labels == self._ground)
-            signs = outliers(points.take(ground, 0), self.tiling)
-            rows, low = ground[signs != 0], ground[signs < 0]
+        if self._terrain:
+            terrain = np.flatnonzero(np.isin(np.arange(len(table)), self._terrain).take(labels))
+            signs = outliers(points.take(terrain, 0), self.tiling)
+            rows, low = terrain[signs != 0], terrain[signs < 0]
             others = table[:, rows].clip(np.finfo(np.float32).tiny)
-            others[self._ground] = 0
+            others[self._terrain] = 0
+            others[self._written_as != np.arange(len(table))] = 0
             table[:, rows] = others / others.sum(0)
             labels[rows] = table[:, rows].argmax(0)
-            for label, known in enumerate(self._model.classes):
-                if known.codes[0] == UNCLASSIFIED and label != self._ground:
-                    labels[low] = label
+            if self._low_outlier is not None:
+                labels[low] = self._low_outlier
             probabilities[rows] = table[labels[rows], rows]
         if not self._mark_noise:
             return labels, probabilities
@@ -180,6 +187,10 @@ class Predictor:
             turned = turned - turned[0].div(_PERIOD).round() * _PERIOD  # so that sites fit int32
             blocks = scores_in_blocks(model, turned, features)
             total += torch.cat([_softmax(scores, reader) for scores in blocks], 1)
+        for label, fallback in enumerate(self._written_as.tolist()):
+            if fallback != label:
+                total[fallback] += total[label]
+                total[label] = 0
         return total.div_(votes)
 
 

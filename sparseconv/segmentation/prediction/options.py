@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ..classes import NOISE
 from ..data.clouds import ReadOptions, among
-from ..model.network import Segmenter
+from ..model.network import Segmenter, usual_classes
 from ..options import COLUMNS, CRS_HELP, UNITS, option
 
 if TYPE_CHECKING:
@@ -32,6 +33,12 @@ class PredictOptions:
     )
     raw_ground: bool = option(
         False, bool, "skip the clean-up of ground points that stand metres above or below the rest"
+    )
+    extra_classes: Sequence[str] | None = option(
+        None,
+        str,
+        "the extra classes to give, which may be none (aerial's default: water,wire,bridge)",
+        many=True,
     )
     exclude: Sequence[int] = option(
         (), int, "codes of points to hide from the model, and to leave as they are", many=True
@@ -55,7 +62,7 @@ class PredictOptions:
         False, bool, "also replace codes that the model cannot write, as 0 and 1 always are"
     )
     mark_noise: bool = option(
-        False, bool, "give isolated low points the code 7, and isolated high ones 18"
+        False, bool, "give false echoes the code 7 if they are low, and 18 if they are high"
     )
     height_above_ground: bool = option(False, bool, "add the field HeightAboveGround, in z's unit")
     vegetation_heights: Sequence[float] | None = option(
@@ -85,7 +92,21 @@ class PredictOptions:
             )
 
     def reading(self, model: Segmenter) -> ReadOptions:
-        return model.spec.reading(model.classes, self.units, self.columns, self.exclude, self.crs)
+        classes = usual_classes(model)
+        return model.spec.reading(classes, self.units, self.columns, self.exclude, self.crs)
+
+    def written_as(self, model: Segmenter) -> NDArray[np.int64]:
+        """For each of the model's classes, its position, or its fallback's if it is left out."""
+        extras, names = model.extra_classes, [known.name for known in model.classes]
+        noise = [name for name, codes in model.classes if name in extras and codes[0] in NOISE]
+        chosen = self.extra_classes
+        if chosen is None:
+            chosen = [name for name, extra in extras.items() if extra.by_default]
+        elif isinstance(chosen, str) or not {*chosen} <= extras.keys() - noise:
+            offered = [name for name in extras if name not in noise]
+            raise ValueError(f"`extra_classes=` must list some of {offered}, but is {chosen!r}")
+        left_out = extras.keys() - {*chosen, *noise * self.mark_noise}
+        return np.array([names.index(extras[n].fallback if n in left_out else n) for n in names])
 
     @property
     def keeps_some(self) -> bool:
@@ -98,7 +119,16 @@ class PredictOptions:
 
 
 FIELDS = {each.name: each for each in dataclasses.fields(PredictOptions)}
-FOR_A_CLOUD = ("votes", "precision", "raw_ground", "exclude", "units", "crs", "columns")
+FOR_A_CLOUD = (
+    "votes",
+    "precision",
+    "raw_ground",
+    "extra_classes",
+    "exclude",
+    "units",
+    "crs",
+    "columns",
+)
 FOR_SCORING = (*FOR_A_CLOUD, "label_field", "one_survey")
 
 

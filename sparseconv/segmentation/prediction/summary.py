@@ -64,7 +64,7 @@ class Summary:
         if shares[ground] > _MOST_GROUND:
             return (
                 "nearly everything labelled is ground, which is right only for bare land or "
-                "water; check the unit of z, and that this is lidar and not photogrammetry"
+                "water; check the unit of z"
             )
         if shares[ground] < _LEAST_GROUND and not any(
             map(self.kept.get, self._classes[ground].codes)
@@ -76,7 +76,7 @@ class Summary:
         if points := self.unknown:
             codes = ", ".join(map(str, sorted(points)[:10])) + ", ..." * (len(points) > 10)
             notice(
-                f"{points.total():,} points keep codes that the model cannot write ({codes}); "
+                f"{points.total():,} points keep codes that the model does not replace ({codes}); "
                 "`replace_unknown=` labels them too"
             )
 
