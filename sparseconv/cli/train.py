@@ -16,11 +16,13 @@ from torch import distributed
 from ..io.files import locked, making, real, replacing
 from ..segmentation.classes import Class
 from ..segmentation.data.failures import caught, successes
+from ..segmentation.evaluation.metrics import recall_table
 from ..segmentation.evaluation.scoring import scored
-from ..segmentation.model.store import CHECKPOINT, holds_model, load, save
+from ..segmentation.model.store import CHECKPOINT, holds_model, save
 from ..segmentation.prediction.options import PredictOptions
 from ..segmentation.training.checkpoint import Checkpoint
 from ..segmentation.training.loop import Step, Training
+from ..segmentation.training.rehearsal import simulated_scores
 from ..segmentation.training.settings import Settings, merged, read_values
 from ..segmentation.training.validation import not_scored
 from . import console, flags
@@ -28,8 +30,6 @@ from .console import say
 
 LOG, CURVES, SCORES = "metrics.csv", "curves.png", "scores.json"
 _LOCK = ".lock"
-# The defaults for fine-tuning the aerial model. At the usual ones, one tile wipes out what it knew.
-_FINE_TUNING: dict[str, Any] = {"learning_rate": 0.001, "frozen_norms": 0.9}
 _SCORED_POINTS = 5_000_000  # of the training files, when there are no others to score
 
 
@@ -88,8 +88,6 @@ def train(
             val = val or [Path(name) for name in notes.get("val", [])]
         elif not overwrite:
             _check_unused(out)
-        if not checkpoint and settings.init and load(settings.init).spec.far_context:
-            settings = Settings(**_FINE_TUNING | given)
         inputs, val = _training_and_held_out(inputs, val, out, recursive)
         files = {"inputs": inputs, "val": val}
         notes = {key: [str(path.absolute()) for path in paths] for key, paths in files.items()}
@@ -254,3 +252,10 @@ def _score(run: Training, out: Path) -> None:
     if run.held_out:
         with replacing(out / SCORES) as partial:
             partial.write_bytes(json.dumps(scores.as_dict(), indent=2).encode() + b"\n")
+    if run.teacher:
+        with console.reporting("Scoring") as report:
+            pairs = {"Simulated scenes": simulated_scores(run.teacher, model)}
+            with caught(not_scored):
+                before = scored(run.teacher, clouds, PredictOptions(), report, on_error=not_scored)
+                pairs["Those files"] = [before, scores]
+        console.show_table(recall_table(pairs))

@@ -6,7 +6,7 @@ Weights cannot be converted, so each format version keeps a row in `segmentation
 from collections.abc import Callable, Mapping
 from typing import Any
 
-CHECKPOINT_VERSION = 3
+CHECKPOINT_VERSION = 4
 
 # Checkpoints of version 1 lack these settings. Each has the value that such runs had in effect.
 _SETTINGS_OF_VERSION_1 = {"sparsest": 1, "slope": 0, "frozen_norms": 0, "crop_points": 0}
@@ -47,4 +47,6 @@ def upgraded_record(record: Mapping[str, Any], on_cpu: bool) -> dict[str, Any]:
         upgraded["hides_points"] = version == 2
         upgraded["skips_unclassified"] = False
         upgraded["unseen"] = []
+    if version < 4:
+        upgraded["settings"] = {"rehearsal": 0} | upgraded["settings"]
     return upgraded

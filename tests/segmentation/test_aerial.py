@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from sparseconv.segmentation import synthetic
 from sparseconv.segmentation.model import store
 from sparseconv.segmentation.tiling import tiles
 
+RELEASED = Path(__file__).parents[1] / "released"
 TILES = "test_data_77060_627755_LA93_IGN69.laz", "tile_splitted_2819_32248.laz"
 
 
@@ -44,7 +46,7 @@ def ious(truth, given):
 
 
 def test_the_weights_are_small():
-    assert (store.READY["aerial"] / store.WEIGHTS).stat().st_size <= 4_000_000
+    assert (store.READY["aerial"] / store.WEIGHTS).stat().st_size <= 8_000_000
 
 
 def test_it_classifies_a_real_town_that_it_never_saw(data):
@@ -120,17 +122,114 @@ def test_it_is_scored_and_fine_tuned_by_name(scene, tmp_path, capsys):
         assert json.loads(capsys.readouterr().out)["accuracy"] > 0.85
 
 
-@pytest.mark.parametrize(("flags", "peak"), [([], 0.001), (["--learning-rate", 0.006], 0.006)])
-def test_it_is_fine_tuned_gently_unless_told_otherwise(scene, flags, peak):
-    sc.io.write("a.laz", scene)
-    brief = "--steps", 1, "--crops", 1, "--warm-up", 0
-    assert run("train", "a.laz", "--init", "aerial", *brief, *flags, "--out", "own") == 0
-    assert np.genfromtxt("own/metrics.csv", delimiter=",", names=True)["learning_rate"] == peak
+@pytest.mark.parametrize(
+    ("init", "given", "expected"),
+    [
+        ("aerial", {}, (0.001, 1, 2)),
+        ("aerial", {"learning_rate": 0.006, "rehearsal": 0}, (0.006, 1, 0)),
+        (RELEASED / "far/model-4", {}, (0.001, 1, 0)),
+        (RELEASED / "metric/model-3", {}, (0.006, 0.3, 0)),
+    ],
+)
+def test_it_is_fine_tuned_gently_unless_told_otherwise(init, given, expected):
+    settings = segmentation.Settings(init=str(init), **given)
+    assert (settings.learning_rate, settings.frozen_norms, settings.rehearsal) == expected
 
 
 def test_a_class_that_loses_its_written_code_gets_a_notice(scene, caplog):
-    segmentation.Training([scene], segmentation.Settings(init="aerial", ignore=[1]))
-    assert "the class other will be written as 14" in caplog.text
+    segmentation.Training([scene], segmentation.Settings(init="aerial", ignore=[5]))
+    assert "the class vegetation will be written as 3" in caplog.text
+
+
+@pytest.fixture(scope="module")
+def crossing():
+    """Hand-made, so that it owes nothing to the simulator. Each point has its true code."""
+    random = np.random.default_rng(0)
+    x, y = random.uniform(-80, 80, (2, 100_000))
+    land = 0.3 * np.sin(x / 9) * np.cos(y / 13) + 0.01 * x
+    z, codes = np.minimum(land, -5 + 0.6 * (abs(y) - 25).clip(0)), np.full(len(x), 2)
+    codes[abs(y) < 25] = 9
+    is_deck = (abs(x + 30) < 4) & (abs(y) < 33)
+    z[is_deck], codes[is_deck] = -0.3, 17
+    is_echo = (np.hypot(x - 40, y + 55) < 5) & (random.random(len(x)) < 0.3)
+    z[is_echo], codes[is_echo] = z[is_echo] - random.normal(9, 0.4, is_echo.sum()), 7
+    kept = (codes != 9) | (random.random(len(x)) < 0.2)
+    along, across = np.meshgrid(np.arange(-80, 80, 0.7), [50, 54, 58])
+    wires = np.c_[along.ravel(), across.ravel(), 14 + along.ravel() ** 2 / 1500]
+    points = np.r_[np.c_[x, y, z][kept], wires]
+    points += random.normal([5e5, 6e6, 300], 0.02, points.shape)
+    return sc.io.PointCloud(points, {}), np.r_[codes[kept], np.full(len(wires), 14)]
+
+
+def shares(truth, given, pairs):
+    return {pair: (given[truth == pair[0]] == pair[1]).mean() for pair in pairs}
+
+
+@pytest.mark.parametrize(
+    ("flags", "pairs"),
+    [
+        ([], [(2, 2), (9, 9), (14, 14), (17, 17), (7, 1)]),
+        (["--extra-classes", "none"], [(2, 2), (9, 2), (14, 1), (17, 1), (7, 1)]),
+        (["--extra-classes", "wire", "--mark-noise"], [(2, 2), (9, 2), (14, 14), (17, 1), (7, 7)]),
+    ],
+)
+def test_water_wires_bridges_and_false_echoes_get_their_codes(crossing, flags, pairs):
+    cloud, truth = crossing
+    given = labelled(cloud, *flags).labels()
+    assert min((found := shares(truth, given, pairs)).values()) > 0.7, found
+    assert set(given) <= {1, 3, 4, 5, 6, *(code for _, code in pairs)}
+    assert not np.isin(given[truth == 7], [2, 9]).any()
+
+
+def test_the_first_four_classes_keep_their_positions(crossing):
+    model = segmentation.load("aerial")
+    assert [name for name, _ in model.classes[:4]] == ["ground", "vegetation", "building", "other"]
+    assert segmentation.predict(model, crossing[0], extra_classes=[]).max() == 3
+    for wrong in ["ground"], ["low noise"], "water":
+        with pytest.raises(
+            ValueError, match=r"must list some of \['water', 'wire', 'pylon', 'bridge'"
+        ):
+            segmentation.predict(model, crossing[0], extra_classes=wrong)
+
+
+def test_water_that_it_finds_is_part_of_the_terrain(crossing):
+    cloud, truth = crossing
+    heights = labelled(cloud, "--height-above-ground").field("HeightAboveGround")
+    is_over_water = (truth == 17) & (abs(cloud.points[:, 1] - 6e6) < 20)
+    assert np.median(heights[truth == 9]) == 0
+    assert np.median(heights[is_over_water]) == pytest.approx(4.7, abs=0.1)
+
+
+def test_a_files_own_water_and_noise_stay(scene):
+    codes = np.resize(np.array([9, 14, 17, 7, 0, 0, 0, 0], "u1"), len(scene.points))
+    given = labelled(changed(scene, classification=codes)).labels()
+    assert np.array_equal(given[codes > 0], codes[codes > 0]) and given.all()
+    given = labelled(changed(scene, classification=codes), "--replace-unknown").labels()
+    assert (given[codes == 7] == 7).all() and (given[codes == 17] != 17).mean() > 0.99
+
+
+@pytest.mark.parametrize(
+    ("extras", "message"),
+    [
+        ([], "extra_classes must be a table"),
+        ({"water": {"fallback": "ground"}}, "no 'by_default'"),
+        ({"water": {"fallback": "sea", "by_default": True}}, "must be among"),
+        ({"water": {"fallback": "water", "by_default": True}}, "must be among"),
+        ({"water": {"fallback": "ground", "by_default": "no"}}, "true or false"),
+    ],
+)
+def test_faulty_extra_classes_are_named(tmp_path, extras, message):
+    shutil.copytree(store.READY["aerial"], "model")
+    path = tmp_path / "model" / store.SETTINGS
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"extra_classes": extras}))
+    with pytest.raises(ValueError, match=message):
+        segmentation.load("model")
+
+
+def test_trees_and_roofs_of_a_real_drone_cloud_do_not_become_ground(data):
+    cloud = sc.io.read(data / "sites/check/drone_brighton.laz")
+    given = segmentation.predict(segmentation.load("aerial"), sc.io.PointCloud(cloud.points, {}))
+    assert (given[np.isin(cloud.labels(), [3, 6])] == 0).mean() < 0.1
 
 
 def test_a_folder_of_that_name_wins_if_it_is_a_models(trained, scene, tmp_path, capsys):

@@ -1,7 +1,7 @@
 """Scores over labelled points."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -195,6 +195,24 @@ class Scores:
 
     def _names(self, chosen: NDArray[np.bool_]) -> list[str]:
         return [self.classes[at].name for at in np.flatnonzero(chosen).tolist()]
+
+
+def recall_table(pairs: Mapping[str, Sequence[Scores]]) -> Table:
+    """Each class's recall before and after a change to a model, on each named set of points."""
+    table = Table("Recall")
+    for name in pairs:
+        table.add_column(f"{name}, before", justify="right")
+        table.add_column("after", justify="right")
+    columns = [
+        {known.name: share for known, share in zip(scores.classes, scores.recall, strict=True)}
+        for pair in pairs.values()
+        for scores in pair
+    ]
+    for name in columns[-1]:
+        shares = [column.get(name, np.nan) for column in columns]
+        if not np.isnan(shares).all():
+            table.add_row(Text(name), *("-" if np.isnan(x) else f"{x:.3f}" for x in shares))
+    return table
 
 
 def _plain(share: float) -> float | None:

@@ -45,6 +45,9 @@ class Checkpoint:
             self.settings = Settings(**from_plain(self.record["settings"], from_user=False))
             self.model = from_config(self.record["model"])
             set_weights(self.model, self._under("model/"), "its model", "its record")
+            self.teacher = from_config(self.record["teacher"]) if self.settings.rehearsal else None
+            if self.teacher:
+                set_weights(self.teacher, self._under("teacher/"), "its teacher", "its record")
 
     def agreed(self, given: dict[str, Any], processes: int) -> Settings:
         """Returns the run's settings, and raises if any that was given differs from them."""

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from ...notices import notice
 from .. import augment
+from ..classes import UNLABELLED
 from ..data.clouds import RETURNS, Cloud
 from ..data.failures import caught
 from ..evaluation.labels import Labels
 from ..model.network import Segmenter
-from .scenes import Part, Scene, is_varied
+from .scenes import Cut, Part, Scene, is_varied
 from .settings import Settings, partial_labels
 from .statistics import PART_POINTS, DatasetStatistics, reading_of
 
@@ -64,7 +65,6 @@ class Crops:
         reading = reading_of(settings, model.spec, model.classes)
         statistics = census or DatasetStatistics(clouds, settings, model.attributes, reading)
         self._statistics = statistics
-        self._drops_returns = RETURNS[0] in reading.optional and RETURNS[0] in model.attributes
         self._labels = Labels(model.classes, settings.any_of)
         self.allowed = torch.from_numpy(self._labels.allowed)  # [labels, classes]
         self.class_counts, self.unused_codes = _class_counts(statistics, self._labels)
@@ -89,10 +89,7 @@ class Crops:
         scenes = self._scenes(step // self._period * self._stride)
         counts = np.array([[len(rows) for rows in scene.rows] for scene in scenes])
         random = np.random.default_rng([*self._seed, 0, step])
-        crops = [self._crop(scenes, counts, random) for _ in range(self._settings.crops)]
-        points, features, labels = (torch.cat(parts) for parts in zip(*crops, strict=True))
-        samples = torch.repeat_interleave(torch.tensor([len(crop[0]) for crop in crops]))
-        return Batch(points, features, samples, labels)
+        return batch_of([self._crop(scenes, counts, random) for _ in range(self._settings.crops)])
 
     def classes_in(self, batch: Batch) -> Tensor:
         """[classes]: whether some point of the batch is, or may be, of each."""
@@ -148,7 +145,7 @@ class Crops:
 
     def _crop(
         self, scenes: list[Scene], counts: NDArray[np.int64], random: np.random.Generator
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> Cut:
         settings, side = self._settings, self._settings.crop_size
 
         def pick(power: float) -> tuple[Scene, int]:
@@ -169,24 +166,38 @@ class Crops:
             )
             joined = zip(_rows(kept, points, features, labels), (patch, *rest), strict=True)
             points, features, labels = (torch.cat(pair) for pair in joined)
+        return augmented(self._model, (points, features, labels), settings, random)
 
-        draws = random.random(len(points))
-        kept = torch.from_numpy(
-            np.flatnonzero(draws >= draws.max() * random.uniform(0, settings.thinning))
-        )
-        points, features, labels = _rows(kept, points, features, labels)
-        points = augment.turn(points, random, settings.scale)
-        if settings.elastic and random.random() < 0.5:
-            points = augment.elastic(points, random, settings.elastic, side / 5)
-        points = augment.jitter(points, random, settings.jitter)
-        gains = random.uniform(1 - _GAIN, 1 + _GAIN, self._model.scaled)
-        self._model.brighten(features, torch.from_numpy(gains).float())
-        if self._drops_returns and random.random() < _NO_RETURNS:
-            # The three return flags become those of a file with no returns, or with one value.
-            flags, first = random.integers(0, 2, 3) * (random.random() < 0.2), self._model.scaled
-            features[:, first : first + 3] = torch.from_numpy(flags)
-        features += torch.from_numpy(random.normal(0, settings.drift, features.shape[1])).float()
-        return points + torch.from_numpy(random.uniform(0, 64, 3)), features, labels
+
+def augmented(model: Segmenter, cut: Cut, settings: Settings, random: np.random.Generator) -> Cut:
+    """A crop with random changes to its points and its features."""
+    points, features, labels = cut
+    draws = random.random(len(points))
+    kept = torch.from_numpy(
+        np.flatnonzero(draws >= draws.max() * random.uniform(0, settings.thinning))
+    )
+    points, features, labels = _rows(kept, points, features, labels)
+    points = augment.turn(points, random, settings.scale)
+    if settings.elastic and random.random() < 0.5:
+        points = augment.elastic(points, random, settings.elastic, settings.crop_size / 5)
+    points = augment.jitter(points, random, settings.jitter)
+    gains = random.uniform(1 - _GAIN, 1 + _GAIN, model.scaled)
+    model.brighten(features, torch.from_numpy(gains).float())
+    if model.spec.far_context and RETURNS[0] in model.attributes and random.random() < _NO_RETURNS:
+        # The three return flags become those of a file with no returns, or with one value.
+        flags, first = random.integers(0, 2, 3) * (random.random() < 0.2), model.scaled
+        features[:, first : first + 3] = torch.from_numpy(flags)
+    features += torch.from_numpy(random.normal(0, settings.drift, features.shape[1])).float()
+    if settings.loss_points:
+        share = settings.loss_points / max(int((labels != UNLABELLED).sum()), 1)
+        labels = labels.where(torch.from_numpy(random.random(len(labels)) < share), UNLABELLED)
+    return points + torch.from_numpy(random.uniform(0, 64, 3)), features, labels
+
+
+def batch_of(crops: Sequence[Cut]) -> Batch:
+    points, features, labels = (torch.cat(parts) for parts in zip(*crops, strict=True))
+    samples = torch.repeat_interleave(torch.tensor([len(crop[0]) for crop in crops]))
+    return Batch(points, features, samples, labels)
 
 
 def _class_counts(stats: DatasetStatistics, labels: Labels) -> tuple[NDArray[np.int64], list[int]]:

@@ -9,7 +9,7 @@ import torch
 
 from ...io import fields
 from ...notices import notice
-from ..classes import MAX_CLASSES, Class, classes_found
+from ..classes import MAX_CLASSES, NOISE, Class, ExtraClass, classes_found
 from ..data.clouds import Cloud, CloudReader, ReadOptions
 from ..model.network import CHANNELS, Segmenter, ordered
 from ..model.spec import CURRENT, FAR_CONTEXT
@@ -21,6 +21,9 @@ from .statistics import DatasetStatistics, learnable, reading_of
 def new_model(clouds: Sequence[Cloud], settings: Settings) -> tuple[Segmenter, DatasetStatistics]:
     """A seeded model for these clouds, with the weights of `settings.init` if there is one."""
     start = None if settings.init is None else load(settings.init)
+    if settings.rehearsal and not (start and start.spec.coarse_branch):
+        raise ValueError("`rehearsal=` is for fine-tuning the aerial model, or one made from it")
+    inherits_classes = settings.classes is None
     if start is not None:
         settings = _fine_tuning_settings(settings, start)
     elif clouds and settings.attributes:
@@ -49,7 +52,8 @@ def new_model(clouds: Sequence[Cloud], settings: Settings) -> tuple[Segmenter, D
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(settings.seed)
         if start is not None:
-            return _inheriting(start, classes, statistics), statistics
+            extras = _extra_classes(start, classes, statistics) if inherits_classes else {}
+            return _inheriting(start, classes, extras, statistics), statistics
         attributes = statistics.attributes if settings.attributes is None else settings.attributes
         shape = classes, statistics.voxel_size, settings.channels or CHANNELS, attributes
         ranges, density, version = statistics.ranges, statistics.density, spec.format_version
@@ -90,14 +94,36 @@ def _fine_tuning_settings(settings: Settings, start: Segmenter) -> Settings:
     return dataclasses.replace(settings, **fixed, classes=settings.classes or inherited)
 
 
+def _extra_classes(
+    start: Segmenter, classes: Sequence[Class], statistics: DatasetStatistics
+) -> dict[str, ExtraClass]:
+    """Those that are inherited. One that the training files teach is then given by default."""
+    taught = {
+        name: codes[0] not in NOISE and any(statistics.codes[code] for code in codes)
+        for name, codes in classes
+    }
+    return {
+        name: extra._replace(by_default=extra.by_default or taught[name])
+        for name, extra in start.extra_classes.items()
+        if name in taught and extra.fallback in taught
+    }
+
+
 @torch.no_grad()
 def _inheriting(
-    start: Segmenter, classes: Sequence[Class], statistics: DatasetStatistics
+    start: Segmenter,
+    classes: Sequence[Class],
+    extras: dict[str, ExtraClass],
+    statistics: DatasetStatistics,
 ) -> Segmenter:
     """A copy of the model with these classes. Its last layer keeps those with the same names."""
     shape = classes, start.voxel_size, start.channels, start.attributes
     density, version = statistics.density if start.spec.is_metric else None, start.format_version
-    model = Segmenter(*shape, ranges=start.ranges, density=density, format_version=version)
+    if density and start.density and start.spec.coarse_branch:  # It keeps what it knew of these.
+        density = [min(*density, *start.density), max(*density, *start.density)]
+    model = Segmenter(
+        *shape, ranges=start.ranges, density=density, format_version=version, extra_classes=extras
+    )
     state, last = start.state_dict(), f"head.{len(start.head) - 1}."
     known = {each.name: row for row, each in enumerate(start.classes)}
     for name, value in model.state_dict().items():

@@ -17,12 +17,14 @@ from ...backends import placement
 from ...notices import notice, notice_once_each
 from ..classes import UNLABELLED
 from ..data.clouds import Cloud
-from ..model.store import config_of
+from ..model.network import Segmenter
+from ..model.store import config_of, load
 from .checkpoint import Checkpoint, write_checkpoint
 from .crops import Batch, Crops
 from .initialisation import new_model
 from .losses import training_loss
 from .muon import Muon
+from .rehearsal import Rehearsal
 from .settings import Settings
 from .statistics import DatasetStatistics, reading_of
 from .validation import HeldOut
@@ -77,12 +79,19 @@ class Training:
         self._is_mixed = placement.gains_by_bfloat16(self._device)
         if checkpoint is None:
             self.model, self.statistics = new_model(clouds, self.settings)
-            self._unseen = list(range(len(self.model.classes)))  # No crop has held these classes.
+            teacher = (
+                load(self.settings.init) if self.settings.init and self.settings.rehearsal else None
+            )
+            known = [name for name, _ in teacher.classes] if teacher else []
+            # No crop has held these classes, and they are not rehearsed.
+            self._unseen = [
+                at for at, (name, _) in enumerate(self.model.classes) if name not in known
+            ]
         else:
             saved = Checkpoint(Path(checkpoint), self._device == torch.device("cpu"))
             record = saved.record
             self.settings = saved.agreed(vars(settings) if settings else {}, self._processes)
-            self.model, self._unseen = saved.model, record["unseen"]
+            self.model, teacher, self._unseen = saved.model, saved.teacher, record["unseen"]
             self.history = [Step(int(step), *rest) for step, *rest in saved.history()]
             self.validations = [Validation(*each) for each in record["validations"]]
             self._is_mixed &= record["is_mixed"]  # A run in float32 resumes in float32.
@@ -104,6 +113,10 @@ class Training:
             self.model, clouds, self.settings, rank=self._rank, census=self.statistics
         )
         self.model.to(self._device)
+        self._rehearsal = None
+        if teacher:
+            teacher = teacher.to(self._device).eval()
+            self._rehearsal = Rehearsal(teacher, self.model.classes, self.settings, self._rank)
         how = self.settings.label_field, self.statistics.reading, self.settings.any_of
         self.held_out = HeldOut(self.model, held_out, *how) if held_out else None
         if self._rank == 0:
@@ -122,6 +135,11 @@ class Training:
             for name, optimizer in self._optimizers.items():
                 state = saved.optimizer_state(name)
                 optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+
+    @property
+    def teacher(self) -> Segmenter | None:
+        """The model as it was before fine-tuning, if the run rehearses what that knew."""
+        return self._rehearsal.teacher if self._rehearsal else None
 
     @property
     def progress(self) -> float:
@@ -146,6 +164,8 @@ class Training:
             rate = settings.learning_rate * ramp * (1 - self.progress)
             batch = next(batches)
             *inputs, labels = (part.to(device) for part in batch)
+            if settings.loss_points and len(rows := (labels != UNLABELLED).nonzero()[:, 0]):
+                inputs, labels = [*inputs, rows], labels[rows]
             # The batch statistics of a few crops differ from the running statistics that
             # prediction uses, so batch norm is frozen for the end of the run.
             network.train(self.progress < 1 - settings.frozen_norms)
@@ -154,6 +174,11 @@ class Training:
             loss = training_loss(scores, labels, allowed, weights, settings.lovasz)
             network.zero_grad()
             loss.backward()
+            if self._rehearsal:
+                rehearsed = Batch(*(part.to(device) for part in self._rehearsal[len(self.history)]))
+                with torch.autocast(device.type, torch.bfloat16, enabled=self._is_mixed):
+                    divergence = self._rehearsal.loss(network(*rehearsed[:3]), rehearsed)
+                (settings.rehearsal * divergence).backward()
             is_known = labels != UNLABELLED
             is_right = allowed[labels, scores.argmax(1)] & is_known
             right = is_right.sum() / is_known.sum().clamp(min=1)
@@ -211,6 +236,9 @@ class Training:
             "validations": self.validations,
             "notes": notes,
         }
+        if self.teacher:
+            record["teacher"] = config_of(self.teacher)
+            tensors |= {f"teacher/{name}": each for name, each in self.teacher.state_dict().items()}
         write_checkpoint(Path(path), record, tensors)
 
     def _averaged(self, values: list[torch.Tensor], on_host: Sequence[float]) -> list[float]:

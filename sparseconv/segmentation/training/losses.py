@@ -23,7 +23,7 @@ def lovasz_loss(scores: Tensor, labels: Tensor) -> Tensor:
 
 def _lovasz(scores: Tensor, members: Tensor, is_known: Tensor) -> Tensor:
     """The masks [classes, N] say which points are in each class, and for which that is known."""
-    errors = (members.float() - scores.float().softmax(1).T).abs() * is_known
+    errors = (members.float() - scores.float().T.contiguous().softmax(0)).abs() * is_known
     errors, order = errors.sort(dim=1, descending=True, stable=True)
     members = members.gather(1, order)
     sizes, hits = members.sum(1, keepdim=True), members.cumsum(1)
@@ -42,17 +42,18 @@ def training_loss(
     Args:
         allowed: [labels, classes], with each class alone first.
     """
-    logs = scores.float().log_softmax(1)
-    sets = [logs[:, members].logsumexp(1, keepdim=True) for members in allowed[logs.shape[1] :]]
+    # With a row for each class, torch's loops run along the points and are several times faster.
+    scores = scores.float().T.contiguous()
     weights = (allowed * class_weights).sum(1) / allowed.sum(1)
-    total = torch.nn.functional.nll_loss(
-        torch.cat([logs, *sets], 1), labels, weights, ignore_index=UNLABELLED, reduction="none"
-    ).sum()
-    loss = total / (weights[labels] * (labels != UNLABELLED)).sum().clamp(min=1e-6)
+    forbidden = scores.new_zeros(allowed.T.shape).masked_fill_(~allowed.T, -torch.inf)
+    permitted = scores + forbidden.index_select(1, labels.clamp(min=0))
+    logs = permitted.logsumexp(0) - scores.logsumexp(0)
+    weights = weights[labels] * (labels != UNLABELLED)
+    loss = -(weights * logs).sum() / weights.sum().clamp(min=1e-6)
     if not lovasz:
         return loss
     step = len(labels) // _LOVASZ_POINTS + 1
-    scores, labels = scores[::step], labels[::step]
+    scores, labels = scores[:, ::step].T, labels[::step]
     members = labels == torch.arange(scores.shape[1], device=labels.device)[:, None]
     is_known = (members | ~allowed[labels].T) & (labels != UNLABELLED)
     return loss + lovasz * _lovasz(scores, members, is_known)

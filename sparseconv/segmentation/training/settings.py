@@ -14,7 +14,7 @@ from ...io.errors import explained
 from ..classes import Class, check_classes
 from ..data.units import parse_crs, parse_units
 from ..evaluation.labels import PartialLabel
-from ..model.store import beside
+from ..model.store import beside, spec_in
 from ..options import COLUMNS, CRS_HELP, UNITS, option
 
 if sys.version_info >= (3, 11):
@@ -24,6 +24,9 @@ else:
 
 
 _TINY = sys.float_info.min  # as a least value, for "above zero"
+# These defaults depend on `init`. At the usual ones, one tile wipes out what the aerial model knew.
+_USUAL: dict[str, Any] = {"learning_rate": 6e-3, "frozen_norms": 0.3, "rehearsal": 0}
+_GENTLE = {"learning_rate": 1e-3, "frozen_norms": 1, "rehearsal": 2}
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,9 @@ class Settings:
     minutes: float = option(10, float, "how long to train", _TINY)
     steps: int | None = option(None, int, "or how many steps, repeatably", 1)
     seed: int = option(0, int, "of the weights and the crops", 0, 2**63 - 1)
-    learning_rate: float = option(6e-3, float, "at its peak", _TINY)
+    learning_rate: float = option(
+        None, float, "at its peak (default: 0.006, or 0.001 from aerial)", _TINY
+    )
     warm_up: float = option(0.04, float, "the share of the run in which the rate rises", 0, 1)
     weight_decay: float = option(0.05, float, "per unit of learning rate")
     class_weighting: float = option(0.25, float, "from 0 for none to 1 for inverse size", 0, 1)
@@ -66,7 +71,13 @@ class Settings:
     mix: int = option(2, int, "patches around rare classes to paste into each crop", 0, 100)
     sparsest: float = option(0.04, float, "the least share of points to leave an area", 1e-3, 1)
     slope: float = option(0.45, float, "the steepest rise over run to add to the terrain", 0, 10)
-    frozen_norms: float = option(0.3, float, "the last share of a run, with fixed norms", 0, 0.9)
+    frozen_norms: float = option(
+        None,
+        float,
+        "the last share of a run, with fixed norms (default: 0.3, or 1 from aerial)",
+        0,
+        1,
+    )
 
     exclude: Sequence[int] = option((), int, "codes of points to hide from the model", many=True)
     units: str | None = option(None, str, UNITS)
@@ -80,6 +91,12 @@ class Settings:
     )
     crop_points: int = option(0, int, "widen a crop that has fewer points than this", 0, 200_000)
     crs: str | None = option(None, str, CRS_HELP)
+    loss_points: int | None = option(
+        None, int, "the most points of a crop to learn from, so that thin crops count as much", 1
+    )
+    rehearsal: float = option(
+        None, float, "the weight of keeping what init knew (default: 2 from aerial, or else 0)"
+    )
 
     def __post_init__(self) -> None:
         for spec in dataclasses.fields(self):
@@ -92,6 +109,10 @@ class Settings:
                 object.__setattr__(self, spec.name, tuple(value))
             for item in value if spec.metadata["many"] else [value]:
                 _check(spec, item)
+        if unset := [name for name in _USUAL if getattr(self, name) is None]:
+            defaults = _defaults(self.init)
+            for name in unset:
+                object.__setattr__(self, name, defaults[name])
         if self.units is not None:
             parse_units(self.units)
         if self.crs is not None:
@@ -117,6 +138,12 @@ class Settings:
         return values | ({"classes": dict(self.classes)} if self.classes else {})
 
 
+def _defaults(init: str | None) -> dict[str, float]:
+    if init is None or not (spec := spec_in(init)).far_context:
+        return _USUAL
+    return _GENTLE if spec.coarse_branch else _GENTLE | {"rehearsal": 0}
+
+
 def partial_labels(settings: Settings) -> list[PartialLabel]:
     return [PartialLabel.parse(text) for text in settings.any_of]
 
@@ -138,7 +165,7 @@ def read_values(path: Path) -> dict[str, Any]:
         values = from_plain(tomllib.loads(text))
         if "minutes" in values and "steps" in values:
             raise ValueError("it gives both minutes and steps; keep one")
-        Settings(**values)
+        Settings(**_USUAL | values)  # With these given, no model is opened.
     return values | ({"init": beside(path, values["init"])} if "init" in values else {})
 
 

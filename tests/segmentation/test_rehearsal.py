@@ -1,0 +1,128 @@
+"""Fine-tuning the aerial model without forgetting."""
+
+import numpy as np
+import pytest
+import torch
+from surveys import refuses, run
+
+import sparseconv as sc
+from sparseconv import segmentation
+from sparseconv.segmentation import Class, Settings, Training, synthetic
+from sparseconv.segmentation.training import rehearsal
+
+GROUND, PLANTS, OTHER = Class("ground", (2,)), Class("plants", (5, 3, 4)), Class("other", (1,))
+BUILDING, CAR = Class("building", (6,)), Class("car", (64,))
+
+
+@pytest.fixture(autouse=True)
+def few_scenes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(rehearsal, "_SCORED_SCENES", 1)
+    monkeypatch.setattr(rehearsal, "_PULSES", 8000)
+
+
+@pytest.fixture(scope="module")
+def tile():
+    return synthetic.survey(seed=0, side=30)
+
+
+@pytest.fixture(scope="module")
+def teacher():
+    return segmentation.load("aerial")
+
+
+def divergence(teacher, classes, old, new):
+    """The loss where the teacher is sure of one class, and the model of another."""
+    names = [name for name, _ in teacher.classes], [name for name, _ in classes]
+    sure = [
+        30 * torch.eye(len(each))[[each.index(n)]]
+        for each, n in zip(names, (old, new), strict=True)
+    ]
+    lesson = rehearsal.Rehearsal(teacher, classes, Settings(), 0)
+    lesson.teacher = lambda *inputs: sure[0]
+    return float(lesson.loss(sure[1], [None] * 4))
+
+
+@pytest.mark.parametrize(
+    ("old", "right"),
+    [
+        ("ground", {"ground"}),
+        ("vegetation", {"plants"}),  # by its code
+        ("water", {"ground"}),  # by its fallback
+        ("other", {"other", "car"}),  # A new class may come from the unclassified.
+        ("wire", {"other", "car"}),
+        ("building", {"ground", "plants", "other", "car"}),  # It was dropped, and teaches nothing.
+    ],
+)
+def test_each_old_class_is_rehearsed_as_its_successor(teacher, old, right):
+    classes = [GROUND, PLANTS, OTHER, CAR]
+    losses = {name: divergence(teacher, classes, old, name) for name, _ in classes}
+    assert {name for name, loss in losses.items() if loss < 1e-3} == right
+    assert all(loss > 10 for name, loss in losses.items() if name not in right)
+
+
+def test_the_library_has_the_commands_defaults(tile, capsys):
+    sc.io.write("a.laz", tile)
+    assert (
+        run("train", "a.laz", "--init", "aerial", "--steps", 2, "--crops", 1, "--out", "own") == 0
+    )
+    report = capsys.readouterr().out
+    assert "before" in report and "Simulated scenes" in report
+    training = Training(["a.laz"], Settings(init="aerial", steps=2, crops=1))
+    list(training)
+    torch.testing.assert_close(training.model.state_dict(), segmentation.load("own").state_dict())
+    assert (training.settings.learning_rate, training.settings.frozen_norms) == (0.001, 1)
+    assert training.teacher is not None and Settings().rehearsal == 0
+
+
+def test_a_run_resumes_exactly_with_no_need_of_its_first_model(tile, teacher, tmp_path):
+    segmentation.save(teacher, "first")
+    training = Training([tile], Settings(init="first", steps=4, crops=1))
+    for step in training:
+        if step.step == 2:
+            training.save_checkpoint("checkpoint")
+    (tmp_path / "first").rename("moved")
+    resumed = Training([tile], checkpoint="checkpoint")
+    list(resumed)
+    torch.testing.assert_close(resumed.model.state_dict(), training.model.state_dict())
+
+
+def test_rehearsal_keeps_what_a_tile_lacks(teacher):
+    """The tile is level ground, all of which has the new class's code."""
+    random = np.random.default_rng(0)
+    level = random.random((8000, 3)) * [40, 40, 0.05]
+    tile = sc.io.PointCloud(level, {"classification": np.full(len(level), 64)})
+    town = synthetic.simulate(5002, terrain="plain", covers=["houses"], density=3, side=70)
+    is_ground, recalls = town.labels() == 2, []
+    for given in {}, {"rehearsal": 0}:
+        classes = [*teacher.classes[:4], CAR]
+        training = Training(
+            [tile], Settings(init="aerial", classes=classes, steps=25, crops=2, **given)
+        )
+        list(training)
+        recalls.append((segmentation.predict(training.model, town)[is_ground] == 0).mean())
+    assert recalls[0] > 0.9 and recalls[1] < 0.5
+
+
+def test_extra_classes_are_inherited_unless_classes_are_named(tile, teacher):
+    codes = np.where(tile.labels() == 6, 15, tile.labels())
+    cloud = sc.io.PointCloud(tile.points, {"classification": codes})
+    extras = Training([cloud], Settings(init="aerial")).model.extra_classes
+    assert extras == teacher.extra_classes | {"pylon": ("other", True)}  # The tile teaches it.
+    assert not Training(
+        [cloud], Settings(init="aerial", classes=teacher.classes)
+    ).model.extra_classes
+
+
+def test_only_the_aerial_model_is_rehearsed(tile, capsys):
+    sc.io.write("a.laz", tile)
+    refuses(
+        capsys,
+        "--rehearsal is for fine-tuning the aerial",
+        "train",
+        "a.laz",
+        "--rehearsal",
+        1,
+        "--out",
+        "m",
+    )
