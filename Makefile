@@ -103,12 +103,12 @@ bench-steadiness: .venv/built
 bench-surveys: .venv/built
 	$(BIN)/python benchmarks/surveys.py
 
-# The second scores the models that the first leaves in build/aerial, if they are there.
+# The second also scores a model that the first leaves in build/aerial, if it is there.
 aerial: .venv/built
 	$(BIN)/python recipes/aerial/build.py
 
 bench-aerial: .venv/built
-	$(BIN)/python benchmarks/aerial.py $(if $(wildcard build/aerial/whole),--work build/aerial)
+	$(BIN)/python benchmarks/aerial.py $(if $(wildcard build/aerial/held-out),--held-out build/aerial/held-out)
 
 gpu-counts: .venv/dev
 	PYTHONPATH=tests/backends/cuda $(BIN)/python benchmarks/gpu_counts.py

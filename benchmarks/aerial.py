@@ -1,167 +1,172 @@
-"""The aerial model's figures: scores on sites left out, beside PDAL; fine-tuning; DTMs; speed."""
+"""The aerial model's figures, on sites that it has not seen, and beside PDAL's ground filters."""
 
 import argparse
 import json
 import logging
 import os
-import runpy
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-import laspy
 import numpy as np
 from measure import data, machine
-from numpy.typing import NDArray
-from surveys import CLASSES, command, show, speed
+from surveys import show, speed
 
 from sparseconv import io, segmentation
-from sparseconv.segmentation.data.clouds import CloudReader, ReadOptions
+from sparseconv.io import PointCloud
+from sparseconv.segmentation import Class, Segmenter, synthetic
+from sparseconv.segmentation.data.clouds import RETURNS
 
-SITES = runpy.run_path(str(Path(__file__).parents[1] / "recipes/aerial/sites.py"))["SITES"]
-SCORED = {"Ground": [2], "Vegetation": [4, 5], "Building": [6]}
-NOT_GROUND = {"hexbin", "us_crop", "canada_hills"}  # Their code 1 is whatever is not ground.
-NEVER_SEEN = "delft", "canada_hills"
+sys.path.append(str(Path(__file__).parents[1] / "recipes/aerial"))
+from scoring import EXTRA, SCORED, Codes, dtm_errors, iou, ious, kappa
+from sites import CHECK_SITES, SITES, Site
+
 PYTHON = Path(sys.executable)
+FILTERS = "smrf", "csf"
 
-Codes = NDArray[np.uint8]
-
-
-def ious(truth: Codes, given: Codes) -> list[float]:
-    """Of each scored class, over the points that truly are in one. NaN if the site has none."""
-    is_scored = np.isin(truth, [code for codes in SCORED.values() for code in codes])
-    pairs = [[np.isin(each[is_scored], c) for each in (truth, given)] for c in SCORED.values()]
-    return [(a & b).sum() / (a | b).sum() if a.any() else np.nan for a, b in pairs]
+Unseen = Sequence[tuple[Site, Segmenter]]  # each site, with a model that never saw it
 
 
-def codes_in(paths: Sequence[Path]) -> Codes:
-    return np.concatenate([laspy.read(path).classification for path in paths])
+def labelled(model: Segmenter, cloud: PointCloud, **options: object) -> Codes:
+    """The codes that `predict` writes, from a copy with none, so that marked noise is no help."""
+    fields = {name: cloud.attributes[name] for name in RETURNS if name in cloud.attributes}
+    with tempfile.TemporaryDirectory() as folder:
+        source, target = Path(folder, "raw.npz"), Path(folder, "labelled.npz")
+        io.write(source, PointCloud(cloud.points, fields))
+        segmentation.predict_file(model, source, target, units="m", **options)
+        return io.read(target).labels()
 
 
-def unlabelled(paths: Sequence[Path], folder: Path, xyz_only: bool = False) -> list[Path]:
-    """Copies with no codes, so that the publisher's noise flags are no help."""
-    folder.mkdir(exist_ok=True)
-    for path in paths:
-        tile = laspy.read(path)
-        tile.classification[:] = tile.withheld[:] = 0
-        if xyz_only:
-            tile.return_number[:] = tile.number_of_returns[:] = 0
-        tile.write(folder / path.name)
-    return [folder / path.name for path in paths]
+def filtered(cloud: PointCloud, method: str) -> Codes:
+    """By PDAL's `elm` and then a ground filter, with their default settings."""
+    returns = {name: cloud.field(name).clip(min=1) for name in RETURNS}
+    order = {"gps_time": np.arange(len(cloud.points), dtype=float)}  # The points are reordered.
+    with tempfile.TemporaryDirectory() as folder:
+        source, target = Path(folder, "raw.las"), Path(folder, "filtered.las")
+        io.write(source, PointCloud(cloud.points - cloud.points.min(0), returns | order))
+        ground = {"type": f"filters.{method}", "where": "Classification != 7"}
+        stages = json.dumps([str(source), {"type": "filters.elm"}, ground, str(target)])
+        pdal = [os.environ.get("PDAL", "pdal"), "pipeline", "--stdin"]
+        subprocess.run(pdal, input=stages, text=True, check=True, cwd=folder)
+        result = io.read(target)
+    return result.labels()[np.argsort(result.field("gps_time"))]
 
 
-def labelled(model: object, paths: Sequence[Path], folder: Path, xyz_only: bool = False) -> Codes:
-    raw = unlabelled(paths, folder / "raw", xyz_only)
-    labelling = command(PYTHON, "predict", model, *raw, "--out", folder / "out", "--overwrite")
-    subprocess.run(labelling, check=True, capture_output=True)
-    return codes_in([folder / "out" / path.name for path in paths])
-
-
-def filtered(paths: Sequence[Path], folder: Path) -> Codes:
-    """By PDAL's elm and smrf as they come. They assume metres, so they are given those, merged."""
-    reading = ReadOptions(is_metric=True, noise=(), hides_withheld=False)
-    clouds = [CloudReader(path, (), reading=reading) for path in paths]
-    points = np.concatenate([records["points"] for each in clouds for records in each.chunks()])
-    tiles = [laspy.read(path) for path in paths]
-    returns = {
-        name: np.concatenate([tile[name] for tile in tiles]).clip(min=1)
-        for name in ("return_number", "number_of_returns")
-    }
-    source, target = folder / "metres.las", folder / "filtered.las"
-    order = {"gps_time": np.arange(len(points), dtype=float)}  # smrf reorders the points.
-    io.write(source, io.PointCloud(points, returns | order), overwrite=True)
-    smrf = {"type": "filters.smrf", "where": "Classification != 7"}
-    stages = json.dumps([str(source), {"type": "filters.elm"}, smrf, str(target)])
-    pdal = [os.environ.get("PDAL", "pdal"), "pipeline", "--stdin"]
-    subprocess.run(pdal, input=stages, text=True, check=True)
-    result = laspy.read(target)
-    return np.asarray(result.classification)[np.argsort(result.gps_time)]
-
-
-def unseen(work: Path | None) -> Iterator[tuple[str, object, list[Path]]]:
-    """Each site's name, a model that never saw it, and its files."""
-    if work:
-        yield from ((site.name, work / f"without-{site.fold}", site.paths()) for site in SITES)
-    yield from ((name, "aerial", [data("sites/check") / f"{name}.laz"]) for name in NEVER_SEEN)
-
-
-def scores(work: Path | None, folder: Path) -> None:
-    """Where only ground is labelled its IoU is a recall, so those sites are listed apart."""
-    show("Site", "Score", *SCORED, "PDAL's ground", "Score from x, y and z alone")
-    rows, ground_only = [], []
-    for name, model, paths in unseen(work):
-        truth, ours, pdals = (
-            codes_in(paths),
-            labelled(model, paths, folder),
-            filtered(paths, folder),
-        )
-        own, bare = ious(truth, ours), ious(truth, labelled(model, paths, folder, xyz_only=True))
-        theirs = ious(truth, pdals)[0]
-        if np.isnan(own[1:]).all():
-            strict = [np.nan, np.nan]
-            if name in NOT_GROUND:
-                strict = [ious(np.where(truth == 1, 5, truth), each)[0] for each in (ours, pdals)]
-            ground_only.append([name, *cells([own[0], theirs, bare[0], *strict])])
-            continue
-        rows.append([np.nanmean(own), *own, theirs, np.nanmean(bare)])
-        show(name, *cells(rows[-1]))
-    show("Mean", *cells(np.nanmean(rows, 0)))
-    show("Median", *cells(np.nanmedian(rows, 0)))
-    show("Site", "Ground recall", "PDAL's", "From x, y and z alone", "Ground IoU", "PDAL's")
-    for row in ground_only:
-        show(*row)
+def published(site: Site) -> PointCloud:
+    """With the publisher's codes, but for those that it uses in a way of its own."""
+    (cloud,) = site.published()
+    codes = (given := cloud.labels()).copy()
+    for code, meaning in site.codes:
+        codes[given == code] = meaning if meaning < 100 else code
+    return PointCloud(cloud.points, cloud.attributes | {"classification": codes})
 
 
 def cells(values: Sequence[float]) -> list[str]:
     return ["" if np.isnan(value) else f"{value:.3f}" for value in values]
 
 
-def fine_tuning(work: Path, name: str, folder: Path) -> None:
-    """Trains on a site's first tile and scores its others, from a model that never saw the site."""
-    (site,) = (site for site in SITES if site.name == name)
-    (first, *others), start = site.paths(), work / f"without-{site.fold}"
-    runs = {
-        "Two minutes from the aerial model": ("--minutes", 2, "--init", start),
-        "Ten minutes from nothing": ("--minutes", 10),
-    }
-    show(name, "Score", *SCORED, "mIoU of four classes")
-    for number, (title, options) in enumerate([("No training", None), *runs.items()]):
-        model = folder / f"{name}-{number}" if options else start
-        if options:
-            training = "train", first, "--config", CLASSES, "--out", model, *options
-            subprocess.run(command(PYTHON, *training), check=True, capture_output=True)
-        own = ious(codes_in(others), labelled(model, others, folder))
-        scoring = command(PYTHON, "evaluate", model, *others, "--json")
-        mean_iou = json.loads(subprocess.check_output(scoring))["mean_iou"]
-        show(title, *cells([np.nanmean(own), *own, mean_iou]))
+def scores(unseen: Unseen) -> None:
+    """A site with only one of the scored classes has no score, since that would be a recall."""
+    show("Site", "Score", *SCORED, *EXTRA, "False points of those, in 10,000")
+    rows = []
+    for site, model in unseen:
+        cloud = published(site)
+        extras = [name.lower() for name in EXTRA] if model.extra_classes else None
+        truth, given = cloud.labels(), labelled(model, cloud, extra_classes=extras)
+        own = ious(truth, given)
+        own = [np.nanmean(own), *own] if np.isfinite(own).sum() > 1 else [np.nan] * 4
+        rows.append(own + [iou(truth, given, codes) for codes in EXTRA.values()])
+        is_scored = np.isin(truth, np.concatenate([*SCORED.values()]))
+        false = [1e4 * np.isin(given[is_scored], codes).mean() for codes in EXTRA.values()]
+        show(site.name, *cells(rows[-1]), ", ".join(f"{each:.0f}" for each in false))
+    show("Mean", *cells(np.nanmean(rows, 0)))
 
 
-def dtm_errors() -> None:
-    """The RMSE of each labelled file's DTM, without the clean-up and with it."""
-    model = segmentation.load("aerial")
-    show("Folder", "Files", "Mean, raw", "Cleaned up", "Median, raw", "Cleaned up", "Made worse")
-    for folder in "lidar/train", "lidar/test", "sites/train", "sites/check", "sites/isprs":
-        errors = np.array(
-            [
-                [
-                    segmentation.evaluate(model, [path], raw_ground=raw).dtm.rmse
-                    for raw in (True, False)
-                ]
-                for path in sorted(data(folder).glob("*.la[sz]"))
-            ]
+def terrain_models(unseen: Unseen) -> None:
+    show("RMSE of a 1 m DTM", "Ours", *FILTERS)
+    rows = []
+    for site, model in unseen:
+        if not site.name.startswith(("thin_", "autzen_thin")):  # A cell there has no point.
+            cloud = published(site)
+            results = labelled(model, cloud), *(filtered(cloud, method) for method in FILTERS)
+            rows.append(dtm_errors(cloud.points, cloud.labels(), results))
+            show(site.name, *cells(rows[-1]))
+    show("Mean", *cells(np.mean(rows, 0)))
+
+
+def filter_test(model: Segmenter) -> None:
+    """The ISPRS test's samples, in which code 2 is the bare earth."""
+    show("Sample", "Kappa", "Ground missed", "Objects taken for ground")
+    rows = []
+    for path in sorted(data("sites/isprs").glob("*.laz")):
+        cloud = io.read(path)
+        is_true, is_given = cloud.labels() == 2, labelled(model, cloud) == 2
+        rows.append(
+            [kappa(is_true, is_given), 1 - is_given[is_true].mean(), is_given[~is_true].mean()]
         )
-        worse = int((errors[:, 1] > 1.05 * errors[:, 0]).sum())
-        show(folder, len(errors), *cells([*errors.mean(0), *np.median(errors, 0)]), worse)
+        show(path.stem, *cells(rows[-1]))
+    show("Mean", *cells(np.mean(rows, 0)))
+
+
+def top_surfaces(unseen: Unseen) -> None:
+    """A real drone cloud, and surfaces that are made from lidar."""
+    show("Top surface", "Trees and roofs that become ground")
+    for site, model in unseen:
+        if site.name in ("drone_brighton", "delft", "ign_rural", "es_seville_cathedral"):
+            cloud = published(site)
+            cloud = cloud if site.name == "drone_brighton" else synthetic.photogrammetric(cloud, 0)
+            given = labelled(model, cloud)[np.isin(cloud.labels(), [4, 5, 6])]
+            show(site.name, f"{np.isin(given, [2, 9]).mean():.1%}")
+
+
+def fine_tuning(model: str) -> None:
+    """Teaches a class from one tile, and shows each class's recall on other sites."""
+    start = segmentation.load(model)
+    base = [known for known in start.classes if known.name not in start.extra_classes]
+    tasks = {
+        "Water, from a forest with no building": ("canada_hills", Class("water", (9,))),
+        "Wires, from a town": ("us_williams_wires", Class("wire", (14,))),
+        "Low vegetation, from a forest": ("fr_steep_forest", Class("low vegetation", (3,))),
+    }
+    clouds = {site.name: published(site) for site in CHECK_SITES}
+
+    def recalls(model: Segmenter, but: str) -> np.ndarray:
+        """[sites, scored classes]. Vegetation of any height counts as found."""
+        pairs = [(c.labels(), labelled(model, c)) for name, c in clouds.items() if name != but]
+        return np.array([[recall(*pair, codes) for codes in SCORED.values()] for pair in pairs])
+
+    def recall(truth: Codes, given: Codes, codes: list[int]) -> float:
+        found = np.isin(given[np.isin(truth, codes)], codes + [3] * (5 in codes))
+        return found.mean() if len(found) else np.nan
+
+    show(
+        "Fine-tuning",
+        "Rehearsal",
+        "The new class's IoU",
+        *(f"Worst loss: {name}" for name in SCORED),
+    )
+    for title, (name, new) in tasks.items():
+        tile, before = clouds[name], recalls(start, name)
+        kept = [Class(c.name, tuple(x for x in c.codes if x not in new.codes)) for c in base]
+        for rehearsal in ({}, {"rehearsal": 0}):
+            given = {"classes": [*kept, new], "any_of": ["1=ground,vegetation,other"], **rehearsal}
+            settings = segmentation.Settings(init=model, steps=200, units="m", **given)
+            training = segmentation.Training([tile], settings)
+            list(training)
+            learnt = iou(tile.labels(), labelled(training.model, tile), new.codes)
+            losses = np.nanmax(before - recalls(training.model, name), 0)
+            show(title, settings.rehearsal, *cells([learnt, *losses]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = ["scores", "fine-tuning", "dtm", "speed"]
+    parts = ["scores", "dtm", "isprs", "top-surfaces", "fine-tuning", "speed"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--work", type=Path, help="the recipe's, which holds the folds' models")
-    parser.add_argument("--site", default="ign_urban", help="of several tiles, to fine-tune on")
+    parser.add_argument("--model", default="aerial")
+    summary = "a model that never saw the recipe's held-out sites, to score those too"
+    parser.add_argument("--held-out", type=Path, metavar="MODEL", help=summary)
     parser.add_argument("--town", type=float, nargs="*", default=[5], help="millions of points")
     summary = "the town's points to a square metre"
     parser.add_argument("--density", type=float, nargs="+", default=[4, 60], help=summary)
@@ -172,14 +177,23 @@ def main() -> None:
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     print(machine())
+    model = segmentation.load(options.model)
+    unseen = [(site, model) for site in CHECK_SITES]
+    if options.held_out:
+        unseen += [
+            (site, segmentation.load(options.held_out)) for site in SITES if site.is_held_out
+        ]
+    for part, measure, argument in (
+        ("scores", scores, unseen),
+        ("dtm", terrain_models, unseen),
+        ("isprs", filter_test, model),
+        ("top-surfaces", top_surfaces, unseen),
+        ("fine-tuning", fine_tuning, options.model),
+    ):
+        if part in options.parts:
+            measure(argument)
     with tempfile.TemporaryDirectory() as scratch:
-        if "scores" in options.parts:
-            scores(options.work, Path(scratch))
-        if "fine-tuning" in options.parts and options.work:
-            fine_tuning(options.work, options.site, Path(scratch))
-        if "dtm" in options.parts:
-            dtm_errors()
-        labellers = {"this": (PYTHON, Path("aerial"))}
+        labellers = {"this": (PYTHON, Path(options.model))}
         labellers |= {"other": options.against} if options.against else {}
         clouds = [("town", int(n * 1e6), each) for n in options.town for each in options.density]
         clouds += [("country", int(millions * 1e6)) for millions in options.country]

@@ -1,19 +1,69 @@
 """Draws the README's picture: python docs/draw_survey.py $SPARSECONV_DATA/sites/check/delft.laz"""
 
+import itertools
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
 import sparseconv as sc
 from sparseconv import segmentation
-from sparseconv.segmentation.plot.plots import save_comparison
+from sparseconv.segmentation.classes import Class, to_labels
+from sparseconv.segmentation.data.clouds import RETURNS
+from sparseconv.segmentation.plot.legend import Legend
 
-model, cloud = segmentation.load("aerial"), sc.io.read(sys.argv[1])
-panels = {
-    "As it comes": np.full(len(cloud.points), -1),
-    "sparseconv predict aerial": segmentation.predict(model, cloud),
-}
-path = Path(__file__).with_name("survey.png")
-turned = cloud.points[:, [1, 0, 2]] * [1, -1, 1]  # so that its long side lies across
-save_comparison(path, "Delft, which the model never saw", turned, panels, model.classes)
+AZIMUTH, ELEVATION = np.radians([100, 42])  # of the view
+PIXEL, SPLAT = 0.1, 5  # a pixel's side in metres, and a point's in pixels
+CLASSES = [
+    Class("ground", (2,)),
+    Class("vegetation", (4, 3, 5)),
+    Class("building", (6,)),
+    Class("water", (9,)),
+    Class("bridge deck", (17,)),
+    Class("unclassified", (1,)),
+]
+
+
+def predicted(cloud: sc.io.PointCloud) -> np.ndarray:
+    """The codes that `predict aerial` gives to a copy that has none."""
+    with tempfile.TemporaryDirectory() as folder:
+        raw, labelled = Path(folder, "raw.laz"), Path(folder, "labelled.laz")
+        sc.io.write(raw, sc.io.PointCloud(cloud.points, {n: cloud.field(n) for n in RETURNS}))
+        segmentation.predict_file(segmentation.load("aerial"), raw, labelled, units="m")
+        return sc.io.read(labelled).labels()
+
+
+def rendered(points: np.ndarray, colours: np.ndarray) -> np.ndarray:
+    """An oblique view with eye-dome lighting, which darkens what lies behind its neighbours."""
+    x, y, z = (points - points.mean(0)).T
+    across = np.cos(AZIMUTH) * x - np.sin(AZIMUTH) * y
+    away = np.sin(AZIMUTH) * x + np.cos(AZIMUTH) * y
+    down = -np.sin(ELEVATION) * away - np.cos(ELEVATION) * z
+    depth = np.cos(ELEVATION) * away - np.sin(ELEVATION) * z
+    rows, columns = (((each - each.min()) / PIXEL).astype(int) + SPLAT for each in (down, across))
+    nearest = np.full((rows.max() + 3 * SPLAT, columns.max() + 3 * SPLAT), np.inf)
+    image = np.ones((*nearest.shape, 3))
+    for row, column in itertools.product(range(SPLAT), repeat=2):
+        pixels = rows + row, columns + column
+        np.minimum.at(nearest, pixels, depth)
+        is_seen = nearest[pixels] == depth
+        image[pixels[0][is_seen], pixels[1][is_seen]] = colours[is_seen]
+    is_drawn, behind = np.isfinite(nearest), np.zeros(nearest.shape)
+    for step in itertools.product((-SPLAT, 0, SPLAT), repeat=2):
+        around = np.roll(nearest, step, (0, 1))[is_drawn]
+        behind[is_drawn] += np.log1p((nearest[is_drawn] - around).clip(0))
+    return image * (0.35 + 0.65 * np.exp(-0.2 * behind))[..., None]
+
+
+cloud, legend = sc.io.read(sys.argv[1]), Legend(CLASSES)
+image = rendered(cloud.points, legend.colours[to_labels(CLASSES, predicted(cloud))] ** 0.7)
+figure = Figure((12, 12 * len(image) / image.shape[1] + 0.4), layout="constrained")
+axes = figure.add_subplot()
+axes.imshow(image)
+axes.set_axis_off()
+key = [Patch(color=colour**0.7) for colour in legend.colours[:-1]]
+figure.legend(key, legend.names, loc="outside lower center", ncols=len(key), frameon=False)
+figure.savefig(Path(__file__).with_name("survey.png"), dpi=110)

@@ -1,105 +1,98 @@
 """Rebuilds the aerial model. If it is stopped, run it again: it goes on where it was.
 
-It learns from simulated scenes, and then from those and the real sites together. The second stage
-is also run without each fold of sites, so that `benchmarks/aerial.py` can score them as unseen.
+The coarse branch and then the U-Net learn from simulated scenes and real sites together. Some sites
+are held out until the last stage, so that `compare.py` and `benchmarks/aerial.py` can score them.
 """
 
 import argparse
-import multiprocessing
 import os
-import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-from sites import FOLDS, SITES, Site
+import coarse_branch
+import safetensors.torch
+import scenes
+import torch
+from sites import SITES
 
-import sparseconv as sc
 from sparseconv import segmentation
-from sparseconv.segmentation import synthetic
+from sparseconv.segmentation.classes import ExtraClass
+from sparseconv.segmentation.data.clouds import RETURNS
 from sparseconv.segmentation.model import store
-from sparseconv.segmentation.training import settings
 
 SETTINGS = Path(__file__).with_name("settings.toml")
-SCENES, SCENES_BESIDE_REAL = 900, 170
-FIRST = "--voxel-size", 0.75, "--steps", 6000
-SECOND = "--learning-rate", 0.002, "--frozen-norms", 0.9, "--steps", 1200
+SCENES, SCENES_IN_LAST_STAGE = 1600, 900
+PARTS_PER_WEIGHT = 8  # of a real site
+VOXEL_SIZE, CHANNELS = 1.0, (32, 32, 48, 64, 64)
+COARSE_STEPS = 4500
+MAIN = "--learning-rate", 0.006, "--frozen-norms", 0.3, "--steps", 20000
+LAST = "--learning-rate", 0.0007, "--frozen-norms", 1, "--steps", 2000, "--seed", 1
 PROCESSES = 2  # They share each step, so their number is part of the recipe.
-DENSITY = [0.5, 100.0]  # of the simulated scenes
+DENSITY = [0.1, 100.0]  # of the simulated scenes
+EXTRA_CLASSES = {
+    "water": ExtraClass("ground", by_default=True),
+    "wire": ExtraClass("other", by_default=True),
+    "pylon": ExtraClass("other", by_default=False),
+    "bridge": ExtraClass("other", by_default=True),
+    "low noise": ExtraClass("other", by_default=False),
+    "high noise": ExtraClass("other", by_default=False),
+}
 
 
-def write_scene(seed: int, path: Path) -> None:
-    if path.exists():
-        return
-    if seed % 20 != 1:
-        return sc.io.write(path, synthetic.simulate(seed, surround=seed % 2 == 0))
-    # A rock face as a drone sees it, from the side: a scan from above, tipped over.
-    random = np.random.default_rng(seed)
-    terrain, covers = str(random.choice(["mountains", "cliffs"])), ["bare", "bare", "scrub"]
-    cloud = synthetic.simulate(seed, terrain=terrain, covers=covers)
-    tilt = random.uniform(0.4, 1.3)
-    cos, sin = np.cos(tilt), np.sin(tilt)
-    tipped = cloud.points @ [[cos, 0, sin], [0, 1, 0], [-sin, 0, cos]]
-    sc.io.write(path, sc.io.PointCloud(tipped, cloud.attributes))
+def first_files(work: Path) -> list[Path]:
+    """What the stages before the last learn from."""
+    sites = [site for site in SITES if not site.is_held_out]
+    real = scenes.real(work / "real", sites, PARTS_PER_WEIGHT)
+    return [*scenes.simulated(work / "simulated", SCENES), *real]
 
 
-def simulated(work: Path) -> list[Path]:
-    work.mkdir(parents=True, exist_ok=True)
-    paths = [work / f"{seed:04}.laz" for seed in range(SCENES)]
-    with multiprocessing.get_context("spawn").Pool() as pool:
-        pool.starmap(write_scene, enumerate(paths), chunksize=4)
-    return paths
-
-
-def copies(sites: Sequence[Site], work: Path) -> list[Path]:
-    """Training takes each file once, so a file that is to count for more is copied."""
-    work.mkdir(parents=True, exist_ok=True)
-    return [
-        shutil.copyfile(path, work / f"{site.name}-{copy}-{path.name}")
-        for site in sites
-        for path in site.paths()
-        for copy in range(site.copies)
-    ]
-
-
-def train(out: Path, files: Sequence[Path], *options: object) -> None:
-    launch = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", PROCESSES
-    command = "-m", "sparseconv", "train", *files, "--config", SETTINGS, "--out", out, "--resume"
-    subprocess.run([sys.executable, *map(str, (*launch, *command, *options))], check=True)
-
-
-def adapt(work: Path, name: str, scenes: Sequence[Path], sites: Sequence[Site]) -> None:
-    """The second stage, on these real sites and as many scenes as keep their share."""
-    meanings = [f"{site.name}-*:{meaning}" for site in sites for meaning in site.any_of]
-    any_of = "--any-of", *settings.read_values(SETTINGS)["any_of"], *meanings
-    count = SCENES_BESIDE_REAL * len(sites) // len(SITES)
-    files = [*scenes[:count], *copies(sites, work / "real")]
-    train(work / name, files, "--init", work / "first", *SECOND, *any_of)
-
-
-def ship(trained: Path, out: Path) -> None:
-    model = segmentation.load(trained).half()
-    model.density = DENSITY
+def initialise(
+    work: Path, out: Path, voxel_size: float, channels: Sequence[int], version: int = 5
+) -> None:
+    """Saves a model whose weights are random, but for those of any coarse branch."""
+    settings, weights = segmentation.Settings.read(SETTINGS), work / "coarse.safetensors"
+    torch.manual_seed(0)
+    shape = settings.classes, voxel_size, channels, RETURNS
+    model = segmentation.Segmenter(*shape, format_version=version)
+    if model.spec.coarse_branch:
+        coarse_branch.train(first_files(work), settings, COARSE_STEPS, weights)
+        model.coarse.load_state_dict(safetensors.torch.load_file(weights))
     segmentation.save(model, out, overwrite=True)
+
+
+def train(
+    start: Path, out: Path, files: Sequence[Path], *options: object, processes: int = PROCESSES
+) -> None:
+    launch = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", processes
+    command = "-m", "sparseconv", "train", *files, "--config", SETTINGS, "--init", start
+    arguments = *launch, *command, "--out", out, "--resume", *options
+    environment = os.environ | {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // PROCESSES))}
+    subprocess.run([sys.executable, *map(str, arguments)], check=True, env=environment)
+
+
+def finished(trained: Path) -> segmentation.Segmenter:
+    model = segmentation.load(trained)
+    model.density = DENSITY
+    if model.spec.coarse_branch:
+        model.extra_classes = EXTRA_CLASSES
+    return model
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", type=Path, default=Path("build/aerial"), help="needs 2 GB")
+    parser.add_argument("--work", type=Path, default=Path("build/aerial"), help="needs 3 GB")
     parser.add_argument("--out", type=Path, default=store.READY["aerial"])
     options = parser.parse_args()
-    for site in SITES:  # A missing one is better met now than after the first stage.
-        site.paths()
-    os.environ["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // PROCESSES))
-
-    work, scenes = options.work, simulated(options.work / "simulated")
-    train(work / "first", scenes, *FIRST)
-    for fold in FOLDS:
-        adapt(work, f"without-{fold}", scenes, [site for site in SITES if site.fold != fold])
-    adapt(work, "whole", scenes, SITES)
-    ship(work / "whole", options.out)
+    work = options.work
+    real = scenes.real(work / "real", SITES, PARTS_PER_WEIGHT)
+    initialise(work, work / "initial", VOXEL_SIZE, CHANNELS)
+    train(work / "initial", work / "main", first_files(work), *MAIN)
+    segmentation.save(finished(work / "main"), work / "held-out", overwrite=True)
+    files = [*scenes.simulated(work / "simulated", SCENES_IN_LAST_STAGE), *real]
+    train(work / "main", work / "last", files, *LAST)
+    segmentation.save(finished(work / "last").half(), options.out, overwrite=True)
 
 
 if __name__ == "__main__":

@@ -4,15 +4,39 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
+from sparseconv.io import PointCloud
+from sparseconv.segmentation.data.clouds import RETURNS, CloudReader, ReadOptions
+from sparseconv.segmentation.data.grid import Grid
+from sparseconv.segmentation.ground.surface import Surface
+
+UNKNOWN, OTHER, GROUND, VEGETATION, WATER, WIRE, BRIDGE = 0, 1, 2, 5, 9, 14, 17
+# These codes stand for any of several classes, which `any_of` in settings.toml lists.
+NOT_GROUND, STANDING, LEVEL, LOW, BUILT, MAN_MADE = range(100, 106)
+_USUAL = [GROUND, 3, 4, VEGETATION, 6, WATER, BRIDGE]  # Publishers agree on these codes.
+_AT_GROUND, _CLEAR_OF_GROUND = 0.08, 0.6  # heights in metres
+
 
 class Site(NamedTuple):
-    """Tiles that adjoin are one site."""
+    """The tiles of one place.
+
+    Args:
+        files: a pattern, under SPARSECONV_DATA.
+        weight: how much it counts in training. Plain sites and those of doubtful labels count less.
+        unclassified: what its code 1 means, where that stands clear of the ground.
+        codes: pairs of a code and what it means, where ASPRS's meaning is not that.
+        is_held_out: whether it is kept for choosing the design, until the last stage.
+    """
 
     name: str
-    files: str  # a pattern, under SPARSECONV_DATA
-    fold: int  # The sites of one fold are left out together, to be scored.
-    copies: int = 6  # how much it counts in training. Large and plain sites count less.
-    any_of: tuple[str, ...] = ()  # its codes that differ from those of settings.toml
+    files: str
+    weight: float
+    unclassified: int = MAN_MADE
+    codes: tuple[tuple[int, int], ...] = ()
+    is_held_out: bool = False
+    units: str | None = None
+    tiles_adjoin: bool = True
 
     def paths(self) -> list[Path]:
         paths = sorted(Path(os.environ.get("SPARSECONV_DATA", "")).glob(self.files))
@@ -20,29 +44,97 @@ class Site(NamedTuple):
             raise SystemExit(f"SPARSECONV_DATA must hold {self.files}; see docs/aerial.md")
         return paths
 
+    def published(self) -> list[PointCloud]:
+        """Its tiles in metres, with their publisher's codes. Those that adjoin are merged."""
+        reading = ReadOptions(True, self.units, noise=(), hides_withheld=False, optional=RETURNS)
+        readers = (CloudReader(path, RETURNS, True, reading=reading) for path in self.paths())
+        tiles = [np.concatenate([*reader.chunks()]) for reader in readers]
+        return [
+            PointCloud(
+                np.ascontiguousarray(records["points"]),
+                dict(zip(RETURNS, records["values"].T.astype("u1"), strict=True))
+                | {"classification": records["code"].astype("u1")},
+            )
+            for records in ([np.concatenate(tiles)] if self.tiles_adjoin else tiles)
+        ]
 
-_NOT_GROUND = ("1=vegetation,building,other",)
-_NOT_BUILDING = ("1=ground,vegetation,other",)
+    def clouds(self) -> list[PointCloud]:
+        """The same, with the codes that the model learns from."""
+        return [
+            PointCloud(cloud.points, cloud.attributes | {"classification": self._codes(cloud)})
+            for cloud in self.published()
+        ]
 
-FOLDS = 0, 1
+    def _codes(self, cloud: PointCloud) -> np.ndarray:
+        """Publishers leave much that lies on the ground unclassified, so its height decides."""
+        given, points = cloud.labels(), (cloud.points - cloud.points.min(0)) / 2
+        ground = points[np.isin(given, [GROUND, WATER])]
+        heights = 2 * (points[:, 2] - Surface(ground[Grid().lowest(ground, 0.25)[0]]).at(points).z)
+        table = np.zeros(256, np.uint8)
+        table[_USUAL] = _USUAL
+        table[1] = self.unclassified
+        for code, meaning in self.codes:
+            table[code] = meaning
+        codes = table[given]
+        codes[(given == 1) & ~(heights > _CLEAR_OF_GROUND)] = LOW
+        codes[(given == 1) & (abs(heights) < _AT_GROUND)] = table[GROUND]
+        codes[(given == 1) & ~(heights > -_AT_GROUND)] = UNKNOWN
+        codes[(given == 3) & (heights < 2 * _AT_GROUND)] = LOW
+        is_noise = np.isin(given, [7, 18, 65, 66]) & (codes == UNKNOWN)
+        codes[is_noise & (heights < -1)], codes[is_noise & (heights > 40)] = 7, 18
+        codes[(given == 1) & (heights > 60) & (self.unclassified == MAN_MADE)] = 18
+        return codes
+
+
+def _train(name: str, *more: object, files: str = "", **named: object) -> Site:
+    return Site(name, f"sites/train/{files or name}.la[sz]", *more, **named)
+
+
+_AUTZEN = (15, 15), (64, WIRE), (65, OTHER), (66, OTHER), (73, OTHER), (19, BUILT)
 SITES = [
-    Site("ign_urban", "lidar/train/test_data_*", 0, any_of=("64=building,other",)),
-    Site("ign_rural", "lidar/train/tile_splitted_*", 1),
-    Site("autzen", "sites/train/autzen_feet.laz", 0, 4, ("1=",)),  # Its 1 is anything at all.
-    Site("bridge", "sites/train/bridge.laz", 0, any_of=("65=other",)),
-    Site("copse", "sites/train/copse.laz", 1),
-    Site("denmark", "sites/train/denmark.laz", 1, 4, ("4=",)),  # Its 4 lies on the ground.
-    Site("dutch_water", "sites/train/dutch_water.laz", 1, 2, (*_NOT_GROUND, "26=building,other")),
-    Site("farmland", "sites/train/farmland.laz", 0, 1),
-    Site("hexbin", "sites/train/hexbin.las", 1, 12, _NOT_GROUND),
-    Site("nebraska", "sites/train/nebraska_feet.las", 1, 3),
-    Site("one_roof", "sites/train/one_roof.las", 0, 3),
-    Site("st_barth", "sites/train/st_barth.laz", 1, any_of=_NOT_BUILDING),
-    Site("suburb", "sites/train/suburb_*", 0, any_of=("1=vegetation,other",)),
-    Site("thin_country", "sites/train/thin_country.laz", 0),
-    Site("thin_forest", "sites/train/thin_forest.laz", 0, 3),
-    Site("thin_town", "sites/train/thin_town.laz", 1),
-    Site("us_crop", "sites/train/us_crop_feet.las", 1, any_of=_NOT_GROUND),
-    Site("us_forest", "sites/train/us_forest.laz", 0, 4, _NOT_BUILDING),
-    Site("village", "sites/train/village.laz", 1, any_of=_NOT_BUILDING),
+    Site("ign_urban", "lidar/train/test_data_*", 9, codes=((64, BUILT),)),
+    Site("ign_rural", "lidar/train/tile_splitted_*", 7, is_held_out=True),
+    _train("alps_2000m", 4, is_held_out=True),
+    _train("andrews", 7, VEGETATION, files="andrews_*", tiles_adjoin=False),
+    # Its river has the ground's code, and its footbridge none of its own.
+    _train("autzen", 1.5, NOT_GROUND, ((GROUND, LEVEL),), True, files="autzen_feet"),
+    _train("autzen_thin", 1.5, UNKNOWN, _AUTZEN, True, files="autzen_classified_thin"),
+    _train("bridge", 1.5),
+    _train("copse", 0.7),
+    _train("denmark", 1.5, UNKNOWN, ((4, LOW),)),  # Its 4 lies on the ground.
+    _train("dutch_water", 4, NOT_GROUND, ((26, BRIDGE),)),
+    _train("farmland", 2),
+    _train("fr_small_bridge", 0.5, STANDING),
+    _train("fr_thin_0751", 2),
+    _train("fr_thin_0897", 2),
+    _train("hexbin", 3, NOT_GROUND, is_held_out=True),
+    _train("nebraska", 0.5, files="nebraska_feet"),
+    _train("nl_41cz2", 4, STANDING, is_held_out=True),
+    _train("nl_43fn1", 1.5, STANDING),
+    _train("nz_coromandel", 4),
+    _train("one_roof", 0.7, UNKNOWN, ((3, UNKNOWN), (4, UNKNOWN), (5, UNKNOWN))),
+    _train("st_barth", 6, STANDING),
+    _train("suburb", 4, STANDING, files="suburb_*"),
+    _train("thin_country", 5, is_held_out=True),
+    _train("thin_forest", 1.5),
+    _train("thin_town", 7),
+    _train("us_conifer_slope", 2, VEGETATION),
+    _train("us_crop", 1, NOT_GROUND, files="us_crop_feet"),
+    _train("us_forest", 2, STANDING),
+    _train("us_liblas", 1, NOT_GROUND, files="us_liblas_feet", units="ft"),
+    _train("us_washington_forest", 3, VEGETATION, is_held_out=True),
+    _train("village", 4, STANDING),
+]
+
+# These are only scored. Their licences forbid training a model that ships on them.
+CHECK_SITES = [
+    Site(name, f"sites/check/{name}.laz", 0, codes=codes)
+    for name, codes in {
+        "canada_hills": (),
+        "delft": ((26, BRIDGE),),
+        "drone_brighton": ((3, VEGETATION),),
+        "es_seville_cathedral": (),
+        "fr_steep_forest": (),
+        "us_williams_wires": ((WIRE, WIRE), (15, 15)),
+    }.items()
 ]
