@@ -71,7 +71,7 @@ def paste_objects(cloud: PointCloud, seed: int) -> PointCloud:
     echoes, fields = pulses.record()
     if random.random() < 0.4:
         add_false_echoes(random, terrain, echoes, fields["classification"])
-    return PointCloud(echoes, fields)
+    return PointCloud(echoes.astype(np.float64), fields)
 
 
 def _raster(ground: Floats, side: float) -> Floats:
