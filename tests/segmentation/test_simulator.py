@@ -192,6 +192,14 @@ def test_pasted_objects_are_seen_by_the_surveys_own_pulses(orchard):
     assert found >= {7, 9, 14, 17}
 
 
+@pytest.mark.parametrize("code", [0, 300])
+def test_pasting_keeps_points_of_any_code(orchard, code):
+    codes = np.where(orchard.labels() == 2, 2, code)
+    cloud = PointCloud(orchard.points, orchard.attributes | {"classification": codes})
+    kept = [(synthetic.paste_objects(cloud, seed).labels() == code).sum() for seed in range(3)]
+    assert max(kept) > 0.5 * (codes == code).sum() > 0
+
+
 @pytest.mark.parametrize("change", [synthetic.photogrammetric, synthetic.paste_objects])
 def test_a_cloud_with_no_ground_cannot_be_changed(orchard, change):
     with pytest.raises(ValueError, match="must have ground"):

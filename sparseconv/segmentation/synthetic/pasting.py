@@ -14,6 +14,7 @@ from .shapes import Floats
 from .terrain import CELLS, Terrain, log_uniform
 from .world import Parcel, World
 
+_UNLABELLED = 2**31  # It stands in for the code 0, which to the scanner means no echo.
 _MARGIN = 30  # of terrain around the points
 # Each addition is listed with its probability. They are made in this order.
 _ADDITIONS = (
@@ -39,7 +40,7 @@ def paste_objects(cloud: PointCloud, seed: int) -> PointCloud:
     should be a few hundred metres wide at most.
     """
     random = np.random.default_rng(checks.integer("seed", seed, 0, 2**63 - 1))
-    codes = cloud.labels().astype(np.uint8)
+    codes = cloud.labels().astype(np.int64)
     if not (is_level := np.isin(codes, [GROUND, WATER])).any():
         raise ValueError("the cloud must have ground, with the code 2")
     points = cloud.points - np.median(cloud.points[is_level], 0)
@@ -58,7 +59,8 @@ def paste_objects(cloud: PointCloud, seed: int) -> PointCloud:
     # Points move with the ground. Where it is remade, only the pulses' last echoes remain on it.
     x, y = points[:, :2].T
     after = terrain.at(x, y)
-    number, total = (cloud.attributes.get(name, np.ones_like(codes)).clip(1) for name in RETURNS)
+    ones = np.ones(len(codes), np.uint8)
+    number, total = (cloud.attributes.get(name, ones).clip(1) for name in RETURNS)
     is_cleared = (abs(after - before) > 0.5) & (terrain.is_reserved_at(x, y) | (codes == 6))
     is_cleared |= world.is_built_on(x, y) | (after < terrain.water_at(x, y))
     is_bared = is_cleared & (codes != GROUND)
@@ -67,8 +69,11 @@ def paste_objects(cloud: PointCloud, seed: int) -> PointCloud:
     codes[is_bared] = GROUND
     kept = ~is_cleared | (number >= total)
     number, total = (np.where(is_cleared, 1, each)[kept] for each in (number, total))
+    codes[codes == 0] = _UNLABELLED
     pulses = RecordedPulses(world, Sensor(random), points[kept], codes[kept], number, total)
     echoes, fields = pulses.record()
+    codes = np.where(fields["classification"] == _UNLABELLED, 0, fields["classification"])
+    fields["classification"] = codes.astype(cloud.labels().dtype)
     if random.random() < 0.4:
         add_false_echoes(random, terrain, echoes, fields["classification"])
     return PointCloud(echoes.astype(np.float64), fields)

@@ -119,14 +119,14 @@ class RecordedPulses(_Pulses):
         echoes = Echoes(*(each[is_last | is_own] for each in echoes))
         number, total = _numbered(echoes.ray)
         fields = {
-            "classification": echoes.code,
-            "return_number": (number + self._number[echoes.ray] - 1).clip(max=7),
-            "number_of_returns": (total + self._total[echoes.ray] - 1).clip(max=7),
+            "classification": echoes.code.astype(np.int64),
+            "return_number": (number + self._number[echoes.ray] - 1).clip(max=7).astype("u1"),
+            "number_of_returns": (total + self._total[echoes.ray] - 1).clip(max=7).astype("u1"),
         }
         points = np.c_[self._points[echoes.ray, :2], echoes.z]
         is_new = echoes.z != self._points[echoes.ray, 2]
         points[is_new, 2] += self._world.random.normal(0, self._sensor.noise, is_new.sum())
-        return points, {name: values.astype(np.uint8) for name, values in fields.items()}
+        return points, fields
 
     def _pairs(self, table: Table, radius: Floats, low: Floats, high: Floats) -> Pairs:
         near = self._tree.query_ball_point(np.c_[table["x"], table["y"]], radius)
