@@ -21,7 +21,7 @@ from sparseconv.segmentation.data.clouds import RETURNS
 
 sys.path.append(str(Path(__file__).parents[1] / "recipes/aerial"))
 from scoring import EXTRA, SCORED, Codes, dtm_errors, iou, ious, kappa
-from sites import CHECK_SITES, SITES, Site
+from sites import CHECK_SITES, NOT_GROUND, SITES, Site
 
 PYTHON = Path(sys.executable)
 FILTERS = "smrf", "csf"
@@ -59,7 +59,7 @@ def published(site: Site) -> PointCloud:
     (cloud,) = site.published()
     codes = (given := cloud.labels()).copy()
     for code, meaning in site.codes:
-        codes[given == code] = meaning if meaning < 100 else code
+        codes[given == code] = meaning if meaning < NOT_GROUND else code
     return PointCloud(cloud.points, cloud.attributes | {"classification": codes})
 
 

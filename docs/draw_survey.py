@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from scipy import ndimage
+from scipy.spatial import ConvexHull, Delaunay
 
 import sparseconv as sc
 from sparseconv import segmentation
@@ -17,6 +19,7 @@ from sparseconv.segmentation.plot.legend import Legend
 
 AZIMUTH, ELEVATION = np.radians([100, 42])  # of the view
 PIXEL, SPLAT = 0.1, 5  # a pixel's side in metres, and a point's in pixels
+CELL = 0.4  # the spacing of added points, in metres
 CLASSES = [
     Class("ground", (2,)),
     Class("vegetation", (4, 3, 5)),
@@ -34,6 +37,25 @@ def predicted(cloud: sc.io.PointCloud) -> np.ndarray:
         sc.io.write(raw, sc.io.PointCloud(cloud.points, {n: cloud.field(n) for n in RETURNS}))
         segmentation.predict_file(segmentation.load("aerial"), raw, labelled, units="m")
         return sc.io.read(labelled).labels()
+
+
+def filled(points: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Adds what the laser hardly sees: walls under roofs, and the water between its echoes."""
+    corner, level = points.min(0), np.median(points[codes == 2, 2])
+    cells = tuple(((points - corner)[:, :2] / CELL).astype(int).T)
+    is_land = np.zeros(np.max(cells, 1) + 1, bool)
+    is_land[cells[0][codes != 9], cells[1][codes != 9]] = True
+    centres = (np.moveaxis(np.indices(is_land.shape), 0, -1) + 0.5) * CELL + corner[:2]
+    is_inside = Delaunay(points[ConvexHull(points[:, :2]).vertices, :2]).find_simplex(centres) >= 0
+    gaps, _ = ndimage.label(is_inside & ~ndimage.binary_closing(is_land))
+    echoes = np.bincount(gaps[cells][codes == 9], minlength=gaps.max() + 1)
+    water = centres[(echoes >= 10)[gaps] & (gaps > 0)]
+    water = np.c_[water, np.full(len(water), np.median(points[codes == 9, 2]))]
+    roofs = points[codes == 6]
+    walls = np.concatenate([roofs - [0, 0, drop] for drop in np.arange(CELL, 30, CELL)])
+    walls = walls[walls[:, 2] > level]
+    added = np.repeat([9, 6], [len(water), len(walls)])
+    return np.r_[points, water, walls], np.r_[codes, added]
 
 
 def rendered(points: np.ndarray, colours: np.ndarray) -> np.ndarray:
@@ -59,7 +81,8 @@ def rendered(points: np.ndarray, colours: np.ndarray) -> np.ndarray:
 
 
 cloud, legend = sc.io.read(sys.argv[1]), Legend(CLASSES)
-image = rendered(cloud.points, legend.colours[to_labels(CLASSES, predicted(cloud))] ** 0.7)
+points, codes = filled(cloud.points, predicted(cloud))
+image = rendered(points, legend.colours[to_labels(CLASSES, codes)] ** 0.7)
 figure = Figure((12, 12 * len(image) / image.shape[1] + 0.4), layout="constrained")
 axes = figure.add_subplot()
 axes.imshow(image)

@@ -98,4 +98,4 @@ def _varied(raster: Raster, random: np.random.Generator) -> tuple[sc.SparseTenso
         points[:, 2] += points[:, 0] * random.uniform(0, 0.5)
     points += torch.from_numpy(random.uniform(0, 64, 3))
     rows = torch.from_numpy(Grid().lowest(points.numpy())[0])
-    return coarse.described(points[rows]), torch.from_numpy(labels).long()[rows]
+    return coarse.raster_features(points[rows]), torch.from_numpy(labels).long()[rows]

@@ -10,7 +10,7 @@ from pathlib import Path
 import build
 import numpy as np
 import scoring
-from sites import NOT_GROUND, SITES
+from sites import GROUND_OR_WATER, NOT_GROUND, SITES
 
 from sparseconv import segmentation
 from sparseconv.io import PointCloud
@@ -56,7 +56,7 @@ def scores(model: segmentation.Segmenter) -> list[float]:
         if np.isfinite(ious := scoring.ious(truth, given)).sum() > 1:
             means.append(np.nanmean(ious))
         with closing(GroundPair()) as grounds:
-            terrain = [*scoring.TERRAIN, 102]
+            terrain = [*scoring.TERRAIN, GROUND_OR_WATER]
             grounds.add(cloud.points, np.isin(truth, terrain), np.isin(given, terrain))
             errors.append(grounds.error().rmse)
         if name in ("thin_country", "hexbin"):

@@ -13,7 +13,7 @@ from sparseconv.segmentation.ground.surface import Surface
 
 UNKNOWN, OTHER, GROUND, VEGETATION, WATER, WIRE, BRIDGE = 0, 1, 2, 5, 9, 14, 17
 # These codes stand for any of several classes, which `any_of` in settings.toml lists.
-NOT_GROUND, STANDING, LEVEL, LOW, BUILT, MAN_MADE = range(100, 106)
+NOT_GROUND, NOT_GROUND_OR_BUILDING, GROUND_OR_WATER, NEAR_GROUND, BUILT, MAN_MADE = range(100, 106)
 _USUAL = [GROUND, 3, 4, VEGETATION, 6, WATER, BRIDGE]  # Publishers agree on these codes.
 _AT_GROUND, _CLEAR_OF_GROUND = 0.08, 0.6  # heights in metres
 
@@ -76,10 +76,10 @@ class Site(NamedTuple):
         for code, meaning in self.codes:
             table[code] = meaning
         codes = table[given]
-        codes[(given == 1) & ~(heights > _CLEAR_OF_GROUND)] = LOW
+        codes[(given == 1) & ~(heights > _CLEAR_OF_GROUND)] = NEAR_GROUND
         codes[(given == 1) & (abs(heights) < _AT_GROUND)] = table[GROUND]
         codes[(given == 1) & ~(heights > -_AT_GROUND)] = UNKNOWN
-        codes[(given == 3) & (heights < 2 * _AT_GROUND)] = LOW
+        codes[(given == 3) & (heights < 2 * _AT_GROUND)] = NEAR_GROUND
         is_noise = np.isin(given, [7, 18, 65, 66]) & (codes == UNKNOWN)
         codes[is_noise & (heights < -1)], codes[is_noise & (heights > 40)] = 7, 18
         codes[(given == 1) & (heights > 60) & (self.unclassified == MAN_MADE)] = 18
@@ -97,33 +97,33 @@ SITES = [
     _train("alps_2000m", 4, is_held_out=True),
     _train("andrews", 7, VEGETATION, files="andrews_*", tiles_adjoin=False),
     # Its river has the ground's code, and its footbridge none of its own.
-    _train("autzen", 1.5, NOT_GROUND, ((GROUND, LEVEL),), True, files="autzen_feet"),
+    _train("autzen", 1.5, NOT_GROUND, ((GROUND, GROUND_OR_WATER),), True, files="autzen_feet"),
     _train("autzen_thin", 1.5, UNKNOWN, _AUTZEN, True, files="autzen_classified_thin"),
     _train("bridge", 1.5),
     _train("copse", 0.7),
-    _train("denmark", 1.5, UNKNOWN, ((4, LOW),)),  # Its 4 lies on the ground.
+    _train("denmark", 1.5, UNKNOWN, ((4, NEAR_GROUND),)),  # Its 4 lies on the ground.
     _train("dutch_water", 4, NOT_GROUND, ((26, BRIDGE),)),
     _train("farmland", 2),
-    _train("fr_small_bridge", 0.5, STANDING),
+    _train("fr_small_bridge", 0.5, NOT_GROUND_OR_BUILDING),
     _train("fr_thin_0751", 2),
     _train("fr_thin_0897", 2),
     _train("hexbin", 3, NOT_GROUND, is_held_out=True),
     _train("nebraska", 0.5, files="nebraska_feet"),
-    _train("nl_41cz2", 4, STANDING, is_held_out=True),
-    _train("nl_43fn1", 1.5, STANDING),
+    _train("nl_41cz2", 4, NOT_GROUND_OR_BUILDING, is_held_out=True),
+    _train("nl_43fn1", 1.5, NOT_GROUND_OR_BUILDING),
     _train("nz_coromandel", 4),
     _train("one_roof", 0.7, UNKNOWN, ((3, UNKNOWN), (4, UNKNOWN), (5, UNKNOWN))),
-    _train("st_barth", 6, STANDING),
-    _train("suburb", 4, STANDING, files="suburb_*"),
+    _train("st_barth", 6, NOT_GROUND_OR_BUILDING),
+    _train("suburb", 4, NOT_GROUND_OR_BUILDING, files="suburb_*"),
     _train("thin_country", 5, is_held_out=True),
     _train("thin_forest", 1.5),
     _train("thin_town", 7),
     _train("us_conifer_slope", 2, VEGETATION),
     _train("us_crop", 1, NOT_GROUND, files="us_crop_feet"),
-    _train("us_forest", 2, STANDING),
+    _train("us_forest", 2, NOT_GROUND_OR_BUILDING),
     _train("us_liblas", 1, NOT_GROUND, files="us_liblas_feet", units="ft"),
     _train("us_washington_forest", 3, VEGETATION, is_held_out=True),
-    _train("village", 4, STANDING),
+    _train("village", 4, NOT_GROUND_OR_BUILDING),
 ]
 
 # These are only scored. Their licences forbid training a model that ships on them.

@@ -22,7 +22,7 @@ from ..segmentation.model.store import CHECKPOINT, holds_model, save
 from ..segmentation.prediction.options import PredictOptions
 from ..segmentation.training.checkpoint import Checkpoint
 from ..segmentation.training.loop import Step, Training
-from ..segmentation.training.rehearsal import simulated_scores
+from ..segmentation.training.rehearsal import has_asprs_codes, simulated_recalls
 from ..segmentation.training.settings import Settings, merged, read_values
 from ..segmentation.training.validation import not_scored
 from . import console, flags
@@ -254,8 +254,15 @@ def _score(run: Training, out: Path) -> None:
             partial.write_bytes(json.dumps(scores.as_dict(), indent=2).encode() + b"\n")
     if run.teacher:
         with console.reporting("Scoring") as report:
-            pairs = {"Simulated scenes": simulated_scores(run.teacher, model)}
-            with caught(not_scored):
-                before = scored(run.teacher, clouds, PredictOptions(), report, on_error=not_scored)
-                pairs["Those files"] = [before, scores]
+            pairs = {"Simulated scenes": simulated_recalls(run.teacher, model)}
+            if has_asprs_codes(model.classes):  # Otherwise the old model cannot read their labels.
+                with caught(not_scored):
+                    old = scored(run.teacher, clouds, PredictOptions(), report, on_error=not_scored)
+                    pairs["Validation files" if run.held_out else "Training files"] = [
+                        {
+                            c.name: recall
+                            for c, recall in zip(each.classes, each.recall, strict=True)
+                        }
+                        for each in (old, scores)
+                    ]
         console.show_table(recall_table(pairs))

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from sparseconv import segmentation
 from sparseconv.segmentation import synthetic
 from sparseconv.segmentation.model import store
 from sparseconv.segmentation.tiling import tiles
+from sparseconv.segmentation.training.settings import completed
 
 RELEASED = Path(__file__).parents[1] / "released"
 TILES = "test_data_77060_627755_LA93_IGN69.laz", "tile_splitted_2819_32248.laz"
@@ -132,7 +134,7 @@ def test_it_is_scored_and_fine_tuned_by_name(scene, tmp_path, capsys):
     ],
 )
 def test_it_is_fine_tuned_gently_unless_told_otherwise(init, given, expected):
-    settings = segmentation.Settings(init=str(init), **given)
+    settings = completed(replace(segmentation.Settings(**given), init=str(init)))
     assert (settings.learning_rate, settings.frozen_norms, settings.rehearsal) == expected
 
 

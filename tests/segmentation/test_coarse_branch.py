@@ -24,7 +24,7 @@ def raster():
 
 
 def test_its_inputs_compare_each_cell_with_those_around_it(raster):
-    given = coarse.described(torch.from_numpy(raster))
+    given = coarse.raster_features(torch.from_numpy(raster))
     cells, z = np.floor(raster[:, :2] / 4), raster[:, 2]
     assert np.array_equal(given.coords[:, 1:], cells)
     for row in range(0, len(raster), 37):
@@ -49,7 +49,7 @@ def written(branch, points, far):
 
 def test_points_get_their_cells_probabilities_and_their_height_in_it(raster):
     branch, points = coarse.CoarseBranch(), np.r_[raster + np.array([0, 0, 1.5]), raster]
-    expected = branch.unet(coarse.described(torch.from_numpy(raster))).features.softmax(1)
+    expected = branch.unet(coarse.raster_features(torch.from_numpy(raster))).features.softmax(1)
     features = written(branch, points, raster[:0])
     assert_close(features[:, :-1], 2 * expected[:, :-1].repeat(2, 1))
     assert features[:, -1].tolist() == pytest.approx(np.repeat([compressed(1.5), 0], len(raster)))

@@ -68,6 +68,21 @@ def test_a_rock_face_stays_and_a_roof_beside_it_goes(shape):
     assert (sides(points) == is_roof).mean() > 0.998 and sides(points)[is_roof].all()
 
 
+def test_a_roof_goes_though_a_few_points_of_its_wall_join_it_to_the_ground():
+    points = land("a plain", 8)
+    is_roof = abs(points[:, :2] - 40).max(1) < 7
+    points[is_roof, 2] += 8
+    wall = points[is_roof][points[is_roof, 0].argmax()] - np.outer(np.arange(0, 8, 0.4), [0, 0, 1])
+    assert sides(np.r_[points, wall])[: len(points)][is_roof].all()
+
+
+def test_a_cloud_of_echoes_goes_though_it_touches_the_ground():
+    points, random = land("a plain", 8), np.random.default_rng(2)
+    patch = points[abs(points[:, :2] - 40).max(1) < 5]
+    echoes = patch - np.outer(random.uniform(1, 7, len(patch)), [0, 0, 1])
+    assert (sides(np.r_[points, echoes])[len(points) :] == -1).mean() > 0.7
+
+
 def test_a_small_island_loses_its_pit_and_nothing_else():
     points = land("a plain", 4)
     points = points[(points[:, :2] < 18).all(1)]

@@ -8,7 +8,8 @@ from surveys import changed, refuses, run
 import sparseconv as sc
 from sparseconv import segmentation
 from sparseconv.segmentation import Class, Settings, synthetic
-from sparseconv.segmentation.evaluation.labels import Labels
+from sparseconv.segmentation.evaluation.labels import Labels, Scorer
+from sparseconv.segmentation.prediction.options import PredictOptions
 from sparseconv.segmentation.training.losses import training_loss
 
 CLASSES = [Class("ground", (2,)), Class("tree", (5,)), Class("roof", (6, 1))]
@@ -31,7 +32,8 @@ def test_a_meaning_holds_in_the_files_that_it_names():
 
 def test_a_set_scores_against_the_classes_outside_it_and_for_none():
     scores, predicted = segmentation.Scores(CLASSES), np.array([0, 1, 2, 1, 0, 0, 1])
-    Labels(CLASSES, ["1=tree,roof"]).score(scores, "a", np.array([1, 1, 1, 2, 2, 2, 7]), predicted)
+    scorer = Scorer(segmentation.Segmenter(CLASSES, 1, [2]), PredictOptions(), ["1=tree,roof"])
+    scorer.add(scores, "a", np.array([1, 1, 1, 2, 2, 2, 7]), predicted)
     assert (scores.accuracy, scores.mean_iou, scores.precision[0]) == (4 / 6, 2 / 4, 2 / 3)
     assert "over 6 points; the mean covers 1 of 3 classes" in scores.summary()
 

@@ -61,6 +61,18 @@ def test_each_old_class_is_rehearsed_as_its_successor(teacher, old, right):
     assert all(loss > 10 for name, loss in losses.items() if name not in right)
 
 
+def test_codes_that_are_not_asprs_match_no_class(teacher):
+    classes = [Class("ground", (1,)), Class("vegetation", (2,)), Class("pole", (7,))]
+    assert divergence(teacher, classes, "ground", "pole") > 10
+    assert divergence(teacher, classes, "low noise", "ground") < 1e-3  # It teaches nothing.
+
+
+def test_a_class_may_be_split_by_its_codes(teacher):
+    classes = [GROUND, Class("vegetation", (5, 4)), Class("grass", (3,)), OTHER]
+    assert divergence(teacher, classes, "vegetation", "grass") < 1e-3
+    assert divergence(teacher, classes, "other", "grass") > 10
+
+
 def test_the_library_has_the_commands_defaults(tile, capsys):
     sc.io.write("a.laz", tile)
     assert (
@@ -72,7 +84,7 @@ def test_the_library_has_the_commands_defaults(tile, capsys):
     list(training)
     torch.testing.assert_close(training.model.state_dict(), segmentation.load("own").state_dict())
     assert (training.settings.learning_rate, training.settings.frozen_norms) == (0.001, 1)
-    assert training.teacher is not None and Settings().rehearsal == 0
+    assert training.teacher is not None
 
 
 def test_a_run_resumes_exactly_with_no_need_of_its_first_model(tile, teacher, tmp_path):
@@ -112,6 +124,33 @@ def test_extra_classes_are_inherited_unless_classes_are_named(tile, teacher):
     assert not Training(
         [cloud], Settings(init="aerial", classes=teacher.classes)
     ).model.extra_classes
+
+
+def test_extra_classes_go_with_their_fallback(tile, caplog):
+    model = Training([tile], Settings(init="aerial", ignore=[1])).model
+    assert [name for name, _ in model.classes] == ["ground", "vegetation", "building", "water"]
+    assert [*model.extra_classes] == [
+        "water"
+    ] and "will not have these classes: wire" in caplog.text
+
+
+def test_files_that_leave_water_in_the_ground_do_not_teach_against_it():
+    cloud = synthetic.simulate(5003, terrain="coast", covers=["bare"], density=2, side=150)
+    codes, is_water = cloud.labels(), cloud.labels() == 9
+    assert is_water.sum() > 1000
+    tile = sc.io.PointCloud(cloud.points, {"classification": np.where(is_water, 2, codes)})
+    training = Training([tile], Settings(init="aerial", steps=25, crops=2, rehearsal=0))
+    list(training)
+    assert (segmentation.predict(training.model, tile)[is_water] == 4).mean() > 0.7
+
+
+def test_training_and_evaluate_score_the_same_points(tile):
+    codes = np.resize(np.array([7, 15, 0, 0], "u1"), len(tile.points))
+    cloud = sc.io.PointCloud(tile.points, {"classification": np.where(codes, codes, tile.labels())})
+    training = Training([tile], Settings(init="aerial"), held_out=[cloud])
+    points = segmentation.evaluate(training.model, [cloud]).points
+    assert np.array_equal(points, training.held_out.score().points)
+    assert points[3] >= (codes == 15).sum() and not points[4:].any()  # Pylons count as other.
 
 
 def test_only_the_aerial_model_is_rehearsed(tile, capsys):

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..classes import MAX_CODE, UNLABELLED, Class, to_labels
+from ..model.network import Segmenter
+from ..prediction.options import PredictOptions
 from .metrics import Scores
 
 
@@ -62,11 +64,25 @@ class Labels:
                 labels[codes == partial_label.code] = label
         return labels
 
-    def score(
+
+class Scorer:
+    """Scores a model's labels. A true class that is not written counts as its fallback."""
+
+    def __init__(self, model: Segmenter, options: PredictOptions, any_of: Sequence[str]) -> None:
+        self._labels, self._written = Labels(model.classes, any_of), options.output_labels(model)
+        # A set of classes that has a fallback in it allows that one's extra classes too.
+        fallbacks = PredictOptions(extra_classes=[]).output_labels(model)
+        self._allowed = self._labels.allowed | self._labels.allowed[:, fallbacks]
+
+    def can_score(self, file: str, codes: NDArray[Any]) -> bool:
+        return bool((self._labels.of(file, codes) >= 0).any())
+
+    def add(
         self, scores: Scores, file: str, codes: NDArray[Any], predicted: NDArray[np.int64]
     ) -> None:
         """Adds some of a file's points."""
-        labels = self.of(file, codes)
-        is_set = labels >= len(self._classes)
-        scores.add(np.where(is_set, UNLABELLED, labels), predicted)
-        scores.add_loose(predicted[is_set], self.allowed[labels[is_set], predicted[is_set]])
+        labels = self._labels.of(file, codes)
+        is_set = labels >= len(self._written)
+        truth = np.append(self._written, UNLABELLED)[np.where(is_set, UNLABELLED, labels)]
+        scores.add(truth, predicted)
+        scores.add_loose(predicted[is_set], self._allowed[labels[is_set], predicted[is_set]])

@@ -197,18 +197,14 @@ class Scores:
         return [self.classes[at].name for at in np.flatnonzero(chosen).tolist()]
 
 
-def recall_table(pairs: Mapping[str, Sequence[Scores]]) -> Table:
+def recall_table(pairs: Mapping[str, Sequence[Mapping[str, float]]]) -> Table:
     """Each class's recall before and after a change to a model, on each named set of points."""
     table = Table("Recall")
     for name in pairs:
         table.add_column(f"{name}, before", justify="right")
         table.add_column("after", justify="right")
-    columns = [
-        {known.name: share for known, share in zip(scores.classes, scores.recall, strict=True)}
-        for pair in pairs.values()
-        for scores in pair
-    ]
-    for name in columns[-1]:
+    columns = [recalls for pair in pairs.values() for recalls in pair]
+    for name in dict.fromkeys(name for column in columns for name in column):
         shares = [column.get(name, np.nan) for column in columns]
         if not np.isnan(shares).all():
             table.add_row(Text(name), *("-" if np.isnan(x) else f"{x:.3f}" for x in shares))

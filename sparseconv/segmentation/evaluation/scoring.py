@@ -13,7 +13,7 @@ from ..prediction.inference import Predictor, Report, no_report
 from ..prediction.options import FOR_SCORING, PredictOptions, with_keywords
 from ..tiling.neighbours import Neighbours
 from .dtm_error import GroundPair, scored_codes
-from .labels import Labels
+from .labels import Scorer
 from .metrics import Scores
 
 
@@ -61,7 +61,7 @@ def scored(
     any_of: Sequence[str] = (),
     on_error: OnError | None = None,
 ) -> Scores:
-    labels = Labels(model.classes, any_of)
+    scorer = Scorer(model, options, any_of)
     scores, predictor = Scores(model.classes), Predictor(model, options)
 
     def include(at: int) -> None:
@@ -71,7 +71,7 @@ def scored(
         with closing(GroundPair()) as grounds:
             for part in predictor.label(cloud, buffer or (), report):
                 codes = part.records["code"]
-                labels.score(own, cloud.name, codes, part.labels)
+                scorer.add(own, cloud.name, codes, part.labels)
                 if terrain:
                     is_ground = among(written_codes(model.classes)[part.labels], terrain)
                     grounds.add(part.records["points"], among(codes, terrain), is_ground)

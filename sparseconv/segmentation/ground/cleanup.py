@@ -18,7 +18,8 @@ _WIDEST = 24.0
 _TREND_CELL = 0.75  # of that width
 # In metres: how far under level ground a false echo is, and the relief that level ground may have.
 _ECHO_DEPTH, _LEVEL = 2.0, 1.5
-_FACE_VOXELS = 100  # A rock face has at least this many.
+# A rock face has at least this many voxels in all, and this many in a column on average.
+_FACE_VOXELS, _FACE_HEIGHT = 100, 2
 
 
 def outliers(ground: Floats, tiling: Tiling) -> NDArray[np.int8]:
@@ -26,17 +27,18 @@ def outliers(ground: Floats, tiling: Tiling) -> NDArray[np.int8]:
     if len(ground) == 0:
         return np.zeros(0, np.int8)
     result = _off_the_surface(ground, tiling)
-    result[_rock_faces(ground, result != 0)] = 0
+    result[_rock_faces(ground, result)] = 0
     return result
 
 
-def _rock_faces(ground: Floats, is_off: NDArray[np.bool_]) -> NDArray[np.int64]:
-    """The rows of those points off the surface that form a large sheet, joined to the other ground.
+def _rock_faces(ground: Floats, signs: NDArray[np.int8]) -> NDArray[np.int64]:
+    """The rows of the high outliers that form a large, steep sheet, joined to the other ground.
 
-    An overhang or a sea stack is such a sheet. A roof, a crown or a false echo has air around it.
+    An overhang or a sea stack is such a sheet. A roof or a crown has air under it.
     """
-    rows = np.flatnonzero(is_off)
+    rows = np.flatnonzero(signs > 0)
     voxels, index = np.unique(np.floor(ground[rows]), axis=0, return_inverse=True)
+    # A sheet would put at least an eighth of its least size in some cube of 32 voxels.
     if (
         len(voxels) < _FACE_VOXELS
         or np.unique(voxels // 32, axis=0, return_counts=True)[1].max() < _FACE_VOXELS / 8
@@ -50,11 +52,14 @@ def _rock_faces(ground: Floats, is_off: NDArray[np.bool_]) -> NDArray[np.int64]:
     pairs = tree.query_pairs(1, p=np.inf, output_type="ndarray").T
     graph = sparse.coo_array((np.ones(pairs.shape[1]), pairs), (len(voxels), len(voxels)))
     sheets = csgraph.connected_components(graph, directed=False)[1]
-    is_large = np.bincount(sheets) >= _FACE_VOXELS
+    sizes, columns = np.bincount(sheets), np.unique(np.c_[sheets, voxels[:, :2]], axis=0)
+    is_large = sizes >= np.maximum(
+        _FACE_VOXELS, _FACE_HEIGHT * np.bincount(columns[:, 0].astype(int))
+    )
     if not is_large.any():
         return rows[:0]
     large = np.flatnonzero(is_large[sheets])
-    others = ground[~is_off]
+    others = ground[signs == 0]
     others = spatial.KDTree(np.floor(others[Grid().thinned(others, 3)[0]]), balanced_tree=False)
     gaps, _ = others.query(voxels[large], p=np.inf, distance_upper_bound=1.5)
     return rows[np.isin(sheets, sheets[large[np.isfinite(gaps)]])[index.ravel()]]

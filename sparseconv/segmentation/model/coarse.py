@@ -22,6 +22,8 @@ FEATURES = len(CLASSES)  # Each class's probability but the last, and the height
 _CHANNELS = 24, 32, 48, 64, 64
 _BLOCKS = 4, 16  # the sides of the squares of cells whose minima a cell is compared with
 _SCALES = Scales((), ())
+# Besides the usual geometry, the inputs are x and y within the cell, a rise and a flag for each of
+# the eight neighbours, and three rises and the share of occupied cells for each size of block.
 _INPUTS = TERRAIN_FEATURES + _SCALES.features + 2 + 2 * 8 + 4 * len(_BLOCKS)
 _RESOLUTION = 0.03  # Differences in height are on a linear scale up to this, and then logarithmic.
 _PERIOD = 2**16  # in cells. A shift by this meets every level's grid in the same way.
@@ -48,13 +50,13 @@ class CoarseBranch(torch.nn.Module):
         candidates = torch.cat([points.index_select(0, torch.from_numpy(rows)), minimum_z])
         rows, merged = Grid().lowest(candidates.numpy())
         lowest, index = candidates[torch.from_numpy(rows)], torch.from_numpy(merged.take(cells))
-        scores = self.unet(described(lowest).to(self.unet.head.weight.device)).features.cpu()
+        scores = self.unet(raster_features(lowest).to(self.unet.head.weight.device)).features.cpu()
         probabilities = scores.T.contiguous().softmax(0)[:-1].T.contiguous()
         result[:, :-1] = probabilities.mul_(2).index_select(0, index)
-        result[:, -1] = _compressed(points[:, 2] - lowest[:, 2].index_select(0, index))
+        result[:, -1] = _signed_log(points[:, 2] - lowest[:, 2].index_select(0, index))
 
 
-def described(lowest: Tensor) -> SparseTensor:
+def raster_features(lowest: Tensor) -> SparseTensor:
     """The branch's input, from the lowest point of each cell. It holds no absolute height."""
     geometry = torch.empty(len(lowest), TERRAIN_FEATURES + _SCALES.features)
     write_geometry(geometry, lowest, _SCALES, lowest[:0])
@@ -63,19 +65,19 @@ def described(lowest: Tensor) -> SparseTensor:
     columns = [*(position - cells - 0.5).T]
     cells = (cells - cells[0].div(_PERIOD).round() * _PERIOD).long()
     for rows in _neighbours(_keys(cells)):
-        columns += [_compressed(z.index_select(0, rows) - z), rows == torch.arange(len(z))]
+        columns += [_signed_log(z.index_select(0, rows) - z), rows == torch.arange(len(z))]
     for side in _BLOCKS:
         keys, block, counts = _keys(cells // side).unique(return_inverse=True, return_counts=True)
         minima = z.new_full(keys.shape, torch.inf).scatter_reduce_(0, block, z, "amin")
         around = minima[_neighbours(keys)]
         levels = minima, around.amin(0), around.amax(0)
-        columns += [_compressed(z - level.index_select(0, block)) for level in levels]
+        columns += [_signed_log(z - level.index_select(0, block)) for level in levels]
         columns += [(counts / side**2).index_select(0, block)]
     features = torch.cat([geometry, torch.stack([each.float() for each in columns]).T], 1)
     return SparseTensor(features, torch.nn.functional.pad(cells.int(), (1, 0)))
 
 
-def _compressed(heights: Tensor) -> Tensor:
+def _signed_log(heights: Tensor) -> Tensor:
     heights = heights.float()
     return heights.abs().div_(_RESOLUTION).log1p_().div_(4).copysign_(heights)
 

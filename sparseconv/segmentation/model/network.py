@@ -179,8 +179,8 @@ class Segmenter(torch.nn.Module):
             )
 
 
-def usual_classes(model: Segmenter) -> list[Class]:
-    """Those that are always written."""
+def core_classes(model: Segmenter) -> list[Class]:
+    """The classes that are not extra, and so are always written."""
     return [known for known in model.classes if known.name not in model.extra_classes]
 
 

@@ -88,8 +88,8 @@ def load(folder: str | os.PathLike[str]) -> Segmenter:
     return model.eval()
 
 
-def spec_in(folder: str | os.PathLike[str]) -> ModelSpec:
-    """That of a stored model, whose weights are not read."""
+def read_spec(folder: str | os.PathLike[str]) -> ModelSpec:
+    """A stored model's spec, without loading its weights."""
     path = _model_folder(folder) / SETTINGS
     with explained(f"cannot use {path}"):
         return spec_of(_entry(json.loads(path.read_bytes()), "format_version"))

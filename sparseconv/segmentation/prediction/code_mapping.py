@@ -10,7 +10,7 @@ from ...io.las.dimensions import OVERLAP
 from ...notices import notice
 from ..classes import GROUND, UNCLASSIFIED, Class, ground_class, terrain_codes, written_codes
 from ..data.clouds import Records, among
-from ..model.network import Segmenter, usual_classes
+from ..model.network import Segmenter, core_classes
 from .inference import Prediction
 from .options import PredictOptions
 from .output_fields import check_output_fields
@@ -25,9 +25,9 @@ class CodeMapping:
     def __init__(self, model: Segmenter, options: PredictOptions) -> None:
         self.options, classes = options, model.classes
         check_output_fields(model.attributes, options.label_field, options.probability_field)
-        self.codes = written_codes(classes)[options.written_as(model)]
+        self.codes = written_codes(classes)[options.output_labels(model)]
         # A file's own water, wires or bridges are better evidence than a model's extra classes.
-        usual = [known.codes[0] for known in usual_classes(model)]
+        usual = [known.codes[0] for known in core_classes(model)]
         self._replaceable = [0, UNCLASSIFIED, *(options.only or ()), *usual]
         if options.las14 and OVERLAP in self.codes and not options.label_field:
             raise ValueError(f"the model writes the code {OVERLAP}, which LAS 1.4 reserves")

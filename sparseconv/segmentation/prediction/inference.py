@@ -76,8 +76,8 @@ class Predictor:
         self._terrain = [] if ground is None else terrain_classes(model.classes, ground)
         if len(self._terrain) == len(model.classes):  # An outlier needs another class to go to.
             self._terrain = [at for at in self._terrain if at == ground]
-        self._written_as = options.written_as(model)
-        labels = {model.classes[at].codes[0]: at for at in self._written_as if at != ground}
+        self._output_labels = options.output_labels(model)
+        labels = {model.classes[at].codes[0]: at for at in self._output_labels if at != ground}
         self._low_outlier = labels.get(LOW_NOISE, labels.get(UNCLASSIFIED))
 
     def label(
@@ -152,7 +152,7 @@ class Predictor:
             rows, low = terrain[signs != 0], terrain[signs < 0]
             others = table[:, rows].clip(np.finfo(np.float32).tiny)
             others[self._terrain] = 0
-            others[self._written_as != np.arange(len(table))] = 0
+            others[self._output_labels != np.arange(len(table))] = 0
             table[:, rows] = others / others.sum(0)
             labels[rows] = table[:, rows].argmax(0)
             if self._low_outlier is not None:
@@ -187,7 +187,7 @@ class Predictor:
             turned = turned - turned[0].div(_PERIOD).round() * _PERIOD  # so that sites fit int32
             blocks = scores_in_blocks(model, turned, features)
             total += torch.cat([_softmax(scores, reader) for scores in blocks], 1)
-        for label, fallback in enumerate(self._written_as.tolist()):
+        for label, fallback in enumerate(self._output_labels.tolist()):
             if fallback != label:
                 total[fallback] += total[label]
                 total[label] = 0

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ..classes import NOISE
 from ..data.clouds import ReadOptions, among
-from ..model.network import Segmenter, usual_classes
+from ..model.network import Segmenter, core_classes
 from ..options import COLUMNS, CRS_HELP, UNITS, option
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class PredictOptions:
     extra_classes: Sequence[str] | None = option(
         None,
         str,
-        "the extra classes to give, which may be none (aerial's default: water,wire,bridge)",
+        "the model's optional classes to write, or none (aerial has water,wire,pylon,bridge)",
         many=True,
     )
     exclude: Sequence[int] = option(
@@ -92,10 +92,10 @@ class PredictOptions:
             )
 
     def reading(self, model: Segmenter) -> ReadOptions:
-        classes = usual_classes(model)
+        classes = core_classes(model)
         return model.spec.reading(classes, self.units, self.columns, self.exclude, self.crs)
 
-    def written_as(self, model: Segmenter) -> NDArray[np.int64]:
+    def output_labels(self, model: Segmenter) -> NDArray[np.int64]:
         """For each of the model's classes, its position, or its fallback's if it is left out."""
         extras, names = model.extra_classes, [known.name for known in model.classes]
         noise = [name for name, codes in model.classes if name in extras and codes[0] in NOISE]

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ...notices import notice
-from ..classes import ASPRS_NAMES, GROUND, NOISE, Class, ground_class
+from ..classes import ASPRS_NAMES, GROUND, NOISE, Class, ground_class, terrain_classes
 
 NO_CODE = -1  # of a point in a file that had none
 _FEWEST = 1000  # In a smaller file, any shares are plausible.
@@ -60,15 +60,18 @@ class Summary:
         written, ground = self.written(), ground_class(self._classes)
         if ground is None or written.total() < _FEWEST or self.kept.total() > written.total():
             return None
-        shares = [sum(written[c] for c in each.codes) / written.total() for each in self._classes]
-        if shares[ground] > _MOST_GROUND:
+        codes = [
+            code
+            for at in terrain_classes(self._classes, ground)
+            for code in self._classes[at].codes
+        ]
+        share = sum(written[code] for code in codes) / written.total()
+        if share > _MOST_GROUND:
             return (
                 "nearly everything labelled is ground, which is right only for bare land or "
                 "water; check the unit of z"
             )
-        if shares[ground] < _LEAST_GROUND and not any(
-            map(self.kept.get, self._classes[ground].codes)
-        ):
+        if share < _LEAST_GROUND and not any(map(self.kept.get, codes)):
             return "next to nothing labelled is ground; check the units, and that z points up"
         return None
 

@@ -44,17 +44,17 @@ def photogrammetric(cloud: PointCloud, seed: int) -> PointCloud:
         _highest(points, cells, np.flatnonzero(np.isin(codes, [GROUND, WATER])), shape)[0], 2
     ]
     heights = points[top, 2]
-    skin = ndimage.grey_closing(heights, int(random.choice([1, 2, 3, 5])))
-    skin = ndimage.median_filter(skin, int(random.choice([1, 3, 3, 5])))
-    skin = ndimage.gaussian_filter(skin, random.uniform(0.3, 1.5))
-    ripples = ndimage.gaussian_filter(random.standard_normal(skin.shape), 1.5)
-    skin += ripples * log_uniform(random, 0.02, 0.3) * np.where(codes[top] == WATER, 5, 1)
+    dsm = ndimage.grey_closing(heights, int(random.choice([1, 2, 3, 5])))
+    dsm = ndimage.median_filter(dsm, int(random.choice([1, 3, 3, 5])))
+    dsm = ndimage.gaussian_filter(dsm, random.uniform(0.3, 1.5))
+    ripples = ndimage.gaussian_filter(random.standard_normal(dsm.shape), 1.5)
+    dsm += ripples * log_uniform(random, 0.02, 0.3) * np.where(codes[top] == WATER, 5, 1)
 
-    at = surface_samples(random, skin, cell, density, 1, random.choice([0, 0, 0.3, 1]))
+    at = surface_samples(random, dsm, cell, density, 1, random.choice([0, 0, 0.3, 1]))
     at = at[:, random.permutation(at.shape[1])[: 2 * _MOST_POINTS]]
     at = at[:, gaps[tuple(at.round().astype(int))] < 3]
-    nearest, z = tuple(at.round().astype(int)), ndimage.map_coordinates(skin, at, order=1)
-    # Where the skin is lifted off the ground, it belongs to the nearest thing that stands there.
+    nearest, z = tuple(at.round().astype(int)), ndimage.map_coordinates(dsm, at, order=1)
+    # Where the dsm is lifted off the ground, it belongs to the nearest thing that stands there.
     is_level = np.isin(codes[top], [GROUND, WATER])
     standing = top[_nearest(is_level | (heights < ground + 0.5))]
     is_lifted = is_level[nearest] & (z > heights[nearest] + 0.35)

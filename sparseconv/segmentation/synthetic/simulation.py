@@ -79,7 +79,7 @@ def simulate(
     if whole > side:
         strips.append((Parcel(0, 0, 0, whole / 2, whole / 2), min(density, _SURROUND_DENSITY)))
     scans = [Strip(world, sensor, *strip).record(understorey) for strip in strips]
-    if is_seen_from_the_side := terrain in _ROCKY and random.random() < 0.4:
+    if has_oblique_scan := terrain in _ROCKY and random.random() < 0.4:
         faces = world.terrain.faces(density * random.uniform(0.2, 1) * min(1, 200 / side))
         faces = faces[abs(faces[:, :2]).max(1) < side / 2][: 2 * _PULSES]
         ones = np.ones(len(faces), np.uint8)
@@ -95,7 +95,7 @@ def simulate(
     codes[is_plant] = shapes.GROUND + np.digitize(heights[is_plant], _PLANT_HEIGHTS)
     if random.random() < 0.35 and len(points):
         add_false_echoes(random, world.terrain, points, codes)
-    if is_seen_from_the_side:
+    if has_oblique_scan:
         points[:] = world.terrain.overhung(points)
     misalignment = random.normal(0, log_uniform(random, 0.005, 0.06), (len(scans), 3)) * [2, 2, 1]
     points += misalignment.repeat([len(points) for points, _ in scans], 0)

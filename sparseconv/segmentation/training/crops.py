@@ -15,7 +15,7 @@ from ..classes import UNLABELLED
 from ..data.clouds import RETURNS, Cloud
 from ..data.failures import caught
 from ..evaluation.labels import Labels
-from ..model.network import Segmenter
+from ..model.network import Segmenter, core_classes
 from .scenes import Cut, Part, Scene, is_varied
 from .settings import Settings, partial_labels
 from .statistics import PART_POINTS, DatasetStatistics, reading_of
@@ -62,7 +62,7 @@ class Crops:
     ) -> None:
         settings = settings or Settings()
         self._model, self._clouds, self._settings = model, clouds, settings
-        reading = reading_of(settings, model.spec, model.classes)
+        reading = reading_of(settings, model.spec, core_classes(model))
         statistics = census or DatasetStatistics(clouds, settings, model.attributes, reading)
         self._statistics = statistics
         self._labels = Labels(model.classes, settings.any_of)

@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 
 from ...io import fields
 from ...notices import notice
-from ..classes import MAX_CLASSES, NOISE, Class, ExtraClass, classes_found
+from ..classes import MAX_CLASSES, Class, ExtraClass, classes_found
 from ..data.clouds import Cloud, CloudReader, ReadOptions
 from ..model.network import CHANNELS, Segmenter, ordered
 from ..model.spec import CURRENT, FAR_CONTEXT
@@ -17,21 +17,25 @@ from ..model.store import load
 from .settings import Settings
 from .statistics import DatasetStatistics, learnable, reading_of
 
+_TAUGHT_POINTS = 500
+
 
 def new_model(clouds: Sequence[Cloud], settings: Settings) -> tuple[Segmenter, DatasetStatistics]:
     """A seeded model for these clouds, with the weights of `settings.init` if there is one."""
     start = None if settings.init is None else load(settings.init)
     if settings.rehearsal and not (start and start.spec.coarse_branch):
         raise ValueError("`rehearsal=` is for fine-tuning the aerial model, or one made from it")
-    inherits_classes = settings.classes is None
+    inherited: Mapping[str, ExtraClass] = {}
     if start is not None:
+        inherited = {} if settings.classes else start.extra_classes
         settings = _fine_tuning_settings(settings, start)
     elif clouds and settings.attributes:
         settings = _with_colours_unpacked(settings, clouds[0])
     if settings.any_of and settings.classes is None:
         raise ValueError("any_of names classes, so give them with `classes=` or `init=`")
     spec = FAR_CONTEXT if settings.far_context else CURRENT
-    reading = reading_of(settings, spec if start is None else start.spec, settings.classes)
+    core = settings.classes and [known for known in settings.classes if known.name not in inherited]
+    reading = reading_of(settings, spec if start is None else start.spec, core)
     statistics = DatasetStatistics(clouds, settings, settings.attributes, reading)
     # A code that is rare enough to be missing from the sample gets its class too.
     every = statistics.every_code() if settings.classes is None else statistics.codes
@@ -52,7 +56,7 @@ def new_model(clouds: Sequence[Cloud], settings: Settings) -> tuple[Segmenter, D
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(settings.seed)
         if start is not None:
-            extras = _extra_classes(start, classes, statistics) if inherits_classes else {}
+            extras = _extra_classes(inherited, classes, statistics)
             return _inheriting(start, classes, extras, statistics), statistics
         attributes = statistics.attributes if settings.attributes is None else settings.attributes
         shape = classes, statistics.voxel_size, settings.channels or CHANNELS, attributes
@@ -84,6 +88,14 @@ def _fine_tuning_settings(settings: Settings, start: Segmenter) -> Settings:
         for name, codes in start.classes
         if (kept := tuple(code for code in codes if code not in dropped))
     ]
+    # An extra class goes with its fallback, since it could no longer be left out.
+    gone = {name for name, _ in start.classes} - {name for name, _ in inherited}
+    gone |= {name for name, extra in start.extra_classes.items() if extra.fallback in gone}
+    inherited = [known for known in inherited if known.name not in gone]
+    named = [name for name, _ in settings.classes or inherited]
+    usual = [name for name, extra in start.extra_classes.items() if extra.by_default]
+    if lost := [name for name in usual if name not in named]:
+        notice(f"The new model will not have these classes: {', '.join(lost)}; see `classes=`")
     written = {name: codes[0] for name, codes in start.classes}
     for name, (code, *_) in () if settings.classes else inherited:
         if code != written[name]:
@@ -95,17 +107,15 @@ def _fine_tuning_settings(settings: Settings, start: Segmenter) -> Settings:
 
 
 def _extra_classes(
-    start: Segmenter, classes: Sequence[Class], statistics: DatasetStatistics
+    inherited: Mapping[str, ExtraClass], classes: Sequence[Class], statistics: DatasetStatistics
 ) -> dict[str, ExtraClass]:
-    """Those that are inherited. One that the training files teach is then given by default."""
-    taught = {
-        name: codes[0] not in NOISE and any(statistics.codes[code] for code in codes)
-        for name, codes in classes
-    }
+    """Those that the new model has. One that the files teach is then written by default."""
     return {
-        name: extra._replace(by_default=extra.by_default or taught[name])
-        for name, extra in start.extra_classes.items()
-        if name in taught and extra.fallback in taught
+        name: extra._replace(by_default=True)
+        if sum(statistics.codes[code] for code in codes) >= _TAUGHT_POINTS
+        else extra
+        for name, codes in classes
+        if (extra := inherited.get(name))
     }
 
 
@@ -119,7 +129,8 @@ def _inheriting(
     """A copy of the model with these classes. Its last layer keeps those with the same names."""
     shape = classes, start.voxel_size, start.channels, start.attributes
     density, version = statistics.density if start.spec.is_metric else None, start.format_version
-    if density and start.density and start.spec.coarse_branch:  # It keeps what it knew of these.
+    if density and start.density and start.spec.coarse_branch:
+        # Rehearsal preserves the old range of densities, so the two ranges are joined.
         density = [min(*density, *start.density), max(*density, *start.density)]
     model = Segmenter(
         *shape, ranges=start.ranges, density=density, format_version=version, extra_classes=extras

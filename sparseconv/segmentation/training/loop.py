@@ -17,15 +17,15 @@ from ...backends import placement
 from ...notices import notice, notice_once_each
 from ..classes import UNLABELLED
 from ..data.clouds import Cloud
-from ..model.network import Segmenter
+from ..model.network import Segmenter, core_classes
 from ..model.store import config_of, load
 from .checkpoint import Checkpoint, write_checkpoint
 from .crops import Batch, Crops
 from .initialisation import new_model
-from .losses import training_loss
+from .losses import merged_scores, training_loss
 from .muon import Muon
 from .rehearsal import Rehearsal
-from .settings import Settings
+from .settings import Settings, completed, unset
 from .statistics import DatasetStatistics, reading_of
 from .validation import HeldOut
 
@@ -78,6 +78,7 @@ class Training:
         self._rank = distributed.get_rank() if self._is_distributed else 0
         self._is_mixed = placement.gains_by_bfloat16(self._device)
         if checkpoint is None:
+            self.settings = completed(self.settings)
             self.model, self.statistics = new_model(clouds, self.settings)
             teacher = (
                 load(self.settings.init) if self.settings.init and self.settings.rehearsal else None
@@ -90,14 +91,15 @@ class Training:
         else:
             saved = Checkpoint(Path(checkpoint), self._device == torch.device("cpu"))
             record = saved.record
-            self.settings = saved.agreed(vars(settings) if settings else {}, self._processes)
+            given = {k: v for k, v in vars(self.settings).items() if k not in unset(self.settings)}
+            self.settings = saved.agreed(given if settings else {}, self._processes)
             self.model, teacher, self._unseen = saved.model, saved.teacher, record["unseen"]
             self.history = [Step(int(step), *rest) for step, *rest in saved.history()]
             self.validations = [Validation(*each) for each in record["validations"]]
             self._is_mixed &= record["is_mixed"]  # A run in float32 resumes in float32.
             classes = self.model.classes if self.settings.init else self.settings.classes
             counted = dataclasses.replace(self.settings, classes=classes)
-            reading = reading_of(counted, self.model.spec, classes)
+            reading = reading_of(counted, self.model.spec, classes and core_classes(self.model))
             if not record["hides_points"]:
                 reading = dataclasses.replace(reading, noise=(), hides_withheld=False)
             self.statistics = DatasetStatistics(
@@ -156,6 +158,7 @@ class Training:
         share = torch.from_numpy(self.crops.class_counts / self.crops.class_counts.sum())
         weights = (share + 0.02).pow(-settings.class_weighting).to(device, torch.float32)
         allowed = self.crops.allowed.to(device)
+        untaught = self._untaught()
 
         start = time.monotonic() - (self.history[-1].seconds if self.history else 0)
         batches = self._batches(prefetch=not placement.on_host(weights))
@@ -170,7 +173,7 @@ class Training:
             # prediction uses, so batch norm is frozen for the end of the run.
             network.train(self.progress < 1 - settings.frozen_norms)
             with torch.autocast(device.type, torch.bfloat16, enabled=self._is_mixed):
-                scores = network(*inputs)
+                scores = merged_scores(network(*inputs), untaught)
             loss = training_loss(scores, labels, allowed, weights, settings.lovasz)
             network.zero_grad()
             loss.backward()
@@ -193,10 +196,10 @@ class Training:
             stage = int(self.progress * _VALIDATIONS)
             self.history.append(Step(len(self.history) + 1, seconds, rate, value, accuracy))
             if self.held_out and int(self.progress * _VALIDATIONS) > stage:
-                paused, scores = time.monotonic(), self.held_out.score()
-                if not math.isnan(scores.accuracy):
+                paused, found = time.monotonic(), self.held_out.score()
+                if not math.isnan(found.accuracy):
                     self.validations.append(
-                        Validation(len(self.history), scores.mean_iou, scores.accuracy)
+                        Validation(len(self.history), found.mean_iou, found.accuracy)
                     )
                 start += time.monotonic() - paused
             yield self.history[-1]
@@ -240,6 +243,18 @@ class Training:
             record["teacher"] = config_of(self.teacher)
             tensors |= {f"teacher/{name}": each for name, each in self.teacher.state_dict().items()}
         write_checkpoint(Path(path), record, tensors)
+
+    def _untaught(self) -> dict[int, int]:
+        """Each extra class that the files have no point of, with its fallback, as positions.
+
+        Such files leave the class in its fallback, as many leave bridges unclassified.
+        """
+        names = [name for name, _ in self.model.classes]
+        return {
+            names.index(name): names.index(extra.fallback)
+            for name, extra in self.model.extra_classes.items()
+            if not self.crops.class_counts[names.index(name)]
+        }
 
     def _averaged(self, values: list[torch.Tensor], on_host: Sequence[float]) -> list[float]:
         """Averages values over the processes, so that all share one clock and stop together."""

@@ -1,10 +1,13 @@
 """What training minimises."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
 from ..classes import UNLABELLED
 
+_NEVER = -1e4  # This score is finite, and its probability is zero.
 _LOVASZ_POINTS = 8192  # It sorts its points, so it takes an even sample of them.
 
 
@@ -32,6 +35,17 @@ def _lovasz(scores: Tensor, members: Tensor, is_known: Tensor) -> Tensor:
     jaccard = wrong / (sizes + wrong - hits)
     steps = jaccard.diff(dim=1, prepend=jaccard.new_zeros(len(jaccard), 1))
     return (errors * steps * (sizes > 0)).sum() / (sizes > 0).sum().clamp(min=1)
+
+
+def merged_scores(scores: Tensor, targets: Mapping[int, int]) -> Tensor:
+    """Scores [N, classes] in which each key's probability is moved to the class that it maps to."""
+    if not targets:
+        return scores
+    rows = list(scores.float().T.contiguous())
+    for label, target in targets.items():
+        rows[target] = torch.logaddexp(rows[target], rows[label])
+        rows[label] = torch.full_like(rows[label], _NEVER)
+    return torch.stack(rows).T
 
 
 def training_loss(

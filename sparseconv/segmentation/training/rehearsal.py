@@ -12,14 +12,12 @@ import torch
 from torch import Tensor
 
 from ...io import PointCloud
-from ..classes import UNCLASSIFIED, Class, to_labels
+from ..classes import GROUND, NOISE, UNCLASSIFIED, Class, ground_class, to_labels
 from ..data.clouds import CloudReader, ReadOptions
 from ..evaluation.labels import Labels
-from ..evaluation.metrics import Scores
 from ..model.network import Segmenter
 from ..prediction.inference import Predictor
 from ..prediction.options import PredictOptions
-from ..synthetic.simulation import SIMULATED_CLASSES, simulate
 from .crops import Batch, augmented, batch_of
 from .scenes import Part, Scene
 from .settings import Settings
@@ -33,7 +31,7 @@ _FIRST_SEED = 2**32  # The aerial model learnt from lower ones.
 
 
 class Rehearsal:
-    """`rehearsal[step]` is that step's batch, whose labels are the teacher's.
+    """`rehearsal[step]` is that step's batch. Its labels play no part in the loss.
 
     Args:
         teacher: the model that is being fine-tuned, as it was.
@@ -45,7 +43,7 @@ class Rehearsal:
     ) -> None:
         self.teacher, self._settings, self._seed = teacher, settings, (settings.seed, rank)
         self._scene = lru_cache(_SCENES + 1)(self._new_scene)
-        self._successors = _successors(teacher, classes)
+        self._old_to_new = _old_to_new(teacher, classes)
 
     def __getitem__(self, step: int) -> Batch:
         random, settings = np.random.default_rng([*self._seed, 4, step]), self._settings
@@ -63,13 +61,12 @@ class Rehearsal:
     def loss(self, scores: Tensor, batch: Batch) -> Tensor:
         """The divergence of the model's scores for a batch from the teacher's.
 
-        It is averaged within each class first, so that a rare class is kept as well as the ground.
+        Points are weighted by the inverse square root of their class's share, to keep rare classes.
         """
         with torch.no_grad():
             targets = self.teacher(*batch[:3]).float().softmax(1)
-        successors = self._successors.to(scores.device)
-        # Old classes with one successor count as one, and those with none teach nothing.
-        sets, merged = successors.unique(dim=0, return_inverse=True)
+        # Old classes that map to the same new ones count as one. One with none teaches nothing.
+        sets, merged = self._old_to_new.to(scores.device).unique(dim=0, return_inverse=True)
         targets = targets.new_zeros(len(targets), len(sets)).index_add_(1, merged, targets)
         targets, sets = targets[:, sets.any(1)], sets[sets.any(1)]
         logs = scores.float().log_softmax(1)
@@ -83,41 +80,80 @@ class Rehearsal:
         cloud = _simulated(int(np.random.default_rng(seed).integers(2 * _FIRST_SEED, 2**62)))
         reading = ReadOptions(is_metric=True, units="m", noise=(), optional=self.teacher.attributes)
         reader = CloudReader(cloud, self.teacher.attributes, True, reading=reading)
-        part = Part(self.teacher, reader, Labels(SIMULATED_CLASSES), PART_POINTS, seed)
+        part = Part(self.teacher, reader, Labels(self.teacher.classes), PART_POINTS, seed)
         return Scene(self.teacher, part, self._settings, seed)
 
 
-def simulated_scores(*models: Segmenter) -> list[Scores]:
-    """Each model's, on scenes that no run learns from, which show what it has forgotten."""
+def simulated_recalls(teacher: Segmenter, model: Segmenter) -> list[dict[str, float]]:
+    """Each old class's recall before and after, on scenes that no run learns from."""
     scenes = [_simulated(_FIRST_SEED + number) for number in range(_SCORED_SCENES)]
-    results = [Scores(model.classes) for model in models]
-    for model, scores in zip(models, results, strict=True):
-        options = PredictOptions(units="m")
-        predictor = Predictor(model, options)
+    results = []
+    for each in teacher, model:
+        extras = [
+            n for n, codes in each.classes if n in each.extra_classes and codes[0] not in NOISE
+        ]
+        options = PredictOptions(units="m", extra_classes=extras)
+        predictor, confusion = (
+            Predictor(each, options),
+            np.zeros((len(teacher.classes), len(each.classes))),
+        )
         for scene in scenes:
-            reader = CloudReader(scene, model.attributes, True, reading=options.reading(model))
-            for part in predictor.label(reader):
-                scores.add(to_labels(model.classes, part.records["code"]), part.labels)
+            reading = options.reading(teacher)
+            for part in predictor.label(CloudReader(scene, each.attributes, True, reading=reading)):
+                truth = to_labels(teacher.classes, part.records["code"])
+                np.add.at(confusion, (truth[truth >= 0], part.labels[truth >= 0]), 1)
+        is_found = _heirs(teacher, each.classes).numpy()
+        rows = zip(teacher.classes, confusion, is_found, strict=True)
+        results.append(
+            {
+                c.name: row[found].sum() / row.sum()
+                for c, row, found in rows
+                if row[found].size and row.any()
+            }
+        )
     return results
 
 
 def _simulated(seed: int) -> PointCloud:
+    from ..synthetic import simulate  # It imports SciPy, which `predict` should not wait for.
+
     density = float(np.exp(np.random.default_rng([6, seed]).uniform(*np.log(_DENSITIES))))
     return simulate(seed, density=density, side=(_PULSES / density) ** 0.5)
 
 
-def _successors(teacher: Segmenter, classes: Sequence[Class]) -> Tensor:
+def has_asprs_codes(classes: Sequence[Class]) -> bool:
+    """Whether codes mean what they do to the aerial model, going by that of the ground."""
+    ground = ground_class(classes)
+    return ground is None or classes[ground].codes[0] == GROUND
+
+
+def _heirs(teacher: Segmenter, classes: Sequence[Class]) -> Tensor:
+    """[old classes, new classes]: the class of each old one's name, and new ones with its codes."""
+    old_names, by_code = [name for name, _ in teacher.classes], has_asprs_codes(classes)
+    return torch.tensor(
+        [
+            [
+                new.name == old.name
+                or (by_code and new.name not in old_names and bool({*new.codes} & {*old.codes}))
+                for new in classes
+            ]
+            for old in teacher.classes
+        ]
+    )
+
+
+def _old_to_new(teacher: Segmenter, classes: Sequence[Class]) -> Tensor:
     """[old classes, new classes]: which classes the points of each old one may be given.
 
-    That is the class of its name, or else of its code, or else of its fallback. A class that is new
-    may also be taken from the unclassified, which is where its points were most likely put before.
+    Those are its heirs, or else its fallback's. A class that is no heir may also be taken from the
+    unclassified, which is where its points were most likely put before.
     """
-    names = {known.name: at for at, known in enumerate(classes)}
-    codes = {code: at for at, known in enumerate(classes) for code in known.codes}
-    found = {name: names.get(name, codes.get(own[0])) for name, own in teacher.classes}
+    result, names = _heirs(teacher, classes), [name for name, _ in teacher.classes]
+    is_new = ~result.any(0)
+    for row, (_, codes) in zip(result, teacher.classes, strict=True):
+        if UNCLASSIFIED in codes and row.any():
+            row |= is_new
     for name, extra in teacher.extra_classes.items():
-        found[name] = found[extra.fallback] if found[name] is None else found[name]
-    result = torch.tensor([[at == new for at in range(len(classes))] for new in found.values()])
-    if (unclassified := codes.get(UNCLASSIFIED)) is not None:
-        result[result[:, unclassified].clone()] |= ~result.any(0)
+        if not result[names.index(name)].any():
+            result[names.index(name)] = result[names.index(extra.fallback)]
     return result

@@ -14,7 +14,7 @@ from ...io.errors import explained
 from ..classes import Class, check_classes
 from ..data.units import parse_crs, parse_units
 from ..evaluation.labels import PartialLabel
-from ..model.store import beside, spec_in
+from ..model.store import beside, read_spec
 from ..options import COLUMNS, CRS_HELP, UNITS, option
 
 if sys.version_info >= (3, 11):
@@ -24,9 +24,9 @@ else:
 
 
 _TINY = sys.float_info.min  # as a least value, for "above zero"
-# These defaults depend on `init`. At the usual ones, one tile wipes out what the aerial model knew.
-_USUAL: dict[str, Any] = {"learning_rate": 6e-3, "frozen_norms": 0.3, "rehearsal": 0}
-_GENTLE = {"learning_rate": 1e-3, "frozen_norms": 1, "rehearsal": 2}
+# These defaults depend on `init`. At the first ones, one tile wipes out what the aerial model knew.
+_FROM_SCRATCH: dict[str, Any] = {"learning_rate": 6e-3, "frozen_norms": 0.3, "rehearsal": 0}
+_FINE_TUNING = {"learning_rate": 1e-3, "frozen_norms": 1, "rehearsal": 2}
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Settings:
         None, int, "the most points of a crop to learn from, so that thin crops count as much", 1
     )
     rehearsal: float = option(
-        None, float, "the weight of keeping what init knew (default: 2 from aerial, or else 0)"
+        None, float, "the weight of distillation from the init model (default: 2 from aerial, or 0)"
     )
 
     def __post_init__(self) -> None:
@@ -109,10 +109,6 @@ class Settings:
                 object.__setattr__(self, spec.name, tuple(value))
             for item in value if spec.metadata["many"] else [value]:
                 _check(spec, item)
-        if unset := [name for name in _USUAL if getattr(self, name) is None]:
-            defaults = _defaults(self.init)
-            for name in unset:
-                object.__setattr__(self, name, defaults[name])
         if self.units is not None:
             parse_units(self.units)
         if self.crs is not None:
@@ -138,10 +134,17 @@ class Settings:
         return values | ({"classes": dict(self.classes)} if self.classes else {})
 
 
-def _defaults(init: str | None) -> dict[str, float]:
-    if init is None or not (spec := spec_in(init)).far_context:
-        return _USUAL
-    return _GENTLE if spec.coarse_branch else _GENTLE | {"rehearsal": 0}
+def completed(settings: Settings) -> Settings:
+    """Fills in the defaults that depend on the model which `init` names."""
+    defaults = _FROM_SCRATCH
+    if settings.init is not None and (spec := read_spec(settings.init)).far_context:
+        defaults = _FINE_TUNING if spec.coarse_branch else _FINE_TUNING | {"rehearsal": 0}
+    return dataclasses.replace(settings, **{name: defaults[name] for name in unset(settings)})
+
+
+def unset(settings: Settings) -> list[str]:
+    """The names of the settings that `completed` would fill in."""
+    return [name for name in _FROM_SCRATCH if getattr(settings, name) is None]
 
 
 def partial_labels(settings: Settings) -> list[PartialLabel]:
@@ -165,7 +168,7 @@ def read_values(path: Path) -> dict[str, Any]:
         values = from_plain(tomllib.loads(text))
         if "minutes" in values and "steps" in values:
             raise ValueError("it gives both minutes and steps; keep one")
-        Settings(**_USUAL | values)  # With these given, no model is opened.
+        Settings(**values)
     return values | ({"init": beside(path, values["init"])} if "init" in values else {})
 
 

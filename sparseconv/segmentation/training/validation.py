@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ...notices import notice
 from ..data.clouds import Cloud, CloudReader, ReadOptions, Records, random_part
 from ..data.failures import caught, successes
-from ..evaluation.labels import Labels
+from ..evaluation.labels import Scorer
 from ..evaluation.metrics import Scores
 from ..evaluation.scoring import open_labelled
 from ..model.network import Segmenter
@@ -33,7 +33,7 @@ class HeldOut:
         reading: ReadOptions,
         any_of: Sequence[str],
     ) -> None:
-        self._model, self._labels = model, Labels(model.classes, any_of)
+        self._model, self._scorer = model, Scorer(model, PredictOptions(), any_of)
         self.clouds = open_labelled(model, clouds, label_field, reading, not_scored)
         share_colour_depth_in_training(self.clouds)
         count = len(self.clouds)
@@ -51,7 +51,7 @@ class HeldOut:
             with caught(not_scored):
                 own = Scores(self._model.classes)
                 for part in predictor.label_parts(cloud, [(records, True)]):
-                    self._labels.score(own, cloud.name, part.records["code"], part.labels)
+                    self._scorer.add(own, cloud.name, part.records["code"], part.labels)
                 scores.include(cloud.name, own)
         return scores
 
@@ -59,7 +59,7 @@ class HeldOut:
         """Keeps a part of the cloud, if one more is wanted and it has a point to score."""
         if len(self._parts) < _HELD_OUT_FILES:
             records = random_part(cloud, self._limit, BLOCK_VOXELS * self._model.voxel_size, [0])
-            if (self._labels.of(cloud.name, records["code"]) >= 0).any():
+            if self._scorer.can_score(cloud.name, records["code"]):
                 self._parts.append((cloud, records))
             else:
                 cloud.drop_sample()
