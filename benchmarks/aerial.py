@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 from measure import data, machine
+from scipy.spatial import KDTree
 from surveys import show, speed
 
 from sparseconv import io, segmentation
@@ -68,20 +69,23 @@ def cells(values: Sequence[float]) -> list[str]:
 
 
 def scores(unseen: Unseen) -> None:
-    """A site with only one of the scored classes has no score, since that would be a recall."""
+    """A site with only one of the scored classes has no score, since that would be a recall.
+
+    The score is with the default classes. Each extra class is scored with all of them turned on.
+    """
     show("Site", "Score", *SCORED, *EXTRA, "False points of those, in 10,000")
     rows = []
     for site, model in unseen:
         cloud = published(site)
         extras = [name.lower() for name in EXTRA] if model.extra_classes else None
         truth, given = cloud.labels(), labelled(model, cloud, extra_classes=extras)
-        own = ious(truth, given)
+        own = ious(truth, labelled(model, cloud))
         own = [np.nanmean(own), *own] if np.isfinite(own).sum() > 1 else [np.nan] * 4
         rows.append(own + [iou(truth, given, codes) for codes in EXTRA.values()])
         is_scored = np.isin(truth, np.concatenate([*SCORED.values()]))
         false = [1e4 * np.isin(given[is_scored], codes).mean() for codes in EXTRA.values()]
         show(site.name, *cells(rows[-1]), ", ".join(f"{each:.0f}" for each in false))
-    show("Mean", *cells(np.nanmean(rows, 0)))
+    show("Mean", *cells(np.ma.masked_invalid(rows).mean(0).filled(np.nan)))
 
 
 def terrain_models(unseen: Unseen) -> None:
@@ -111,14 +115,19 @@ def filter_test(model: Segmenter) -> None:
 
 
 def top_surfaces(unseen: Unseen) -> None:
-    """A real drone cloud, and surfaces that are made from lidar."""
+    """A real drone cloud, and surfaces that are made from lidar. Trees and roofs are 2 m high."""
     show("Top surface", "Trees and roofs that become ground")
     for site, model in unseen:
-        if site.name in ("drone_brighton", "delft", "ign_rural", "es_seville_cathedral"):
+        if site.name in ("drone_brighton", "delft", "es_seville_cathedral", "us_williams_wires"):
             cloud = published(site)
-            cloud = cloud if site.name == "drone_brighton" else synthetic.photogrammetric(cloud, 0)
-            given = labelled(model, cloud)[np.isin(cloud.labels(), [4, 5, 6])]
-            show(site.name, f"{np.isin(given, [2, 9]).mean():.1%}")
+            ground = cloud.points[cloud.labels() == 2]
+            is_real = site.name == "drone_brighton"
+            given, surfaces = [], [cloud] if is_real else []
+            for each in surfaces or (synthetic.photogrammetric(cloud, seed) for seed in range(4)):
+                _, nearest = KDTree(ground[:, :2]).query(each.points[:, :2])
+                is_high = each.points[:, 2] - ground[nearest, 2] > 2
+                given.append(labelled(model, each)[is_high & np.isin(each.labels(), [1, 4, 5, 6])])
+            show(site.name, f"{np.isin(np.concatenate(given), [2, 9]).mean():.1%}")
 
 
 def fine_tuning(model: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..io.formats import stem_of
 from ..io.kitti import prediction_path
-from ..segmentation.classes import Class, check_classes
+from ..segmentation.classes import NOISE, Class, check_classes
 from ..segmentation.data.failures import OnError, successes
 from ..segmentation.evaluation import scoring
 from ..segmentation.evaluation.comparison import Pair, compare
@@ -21,7 +21,10 @@ from .console import say
 
 # The options that only one of the two uses has, each with its value when it is not given.
 _FOR_MODELS: dict[str, Any] = {
-    **{name: FIELDS[name].default for name in ("votes", "precision", "raw_ground", "one_survey")},
+    **{
+        name: FIELDS[name].default
+        for name in ("votes", "precision", "raw_ground", "extra_classes", "one_survey")
+    },
     "device": None,
     "neighbours": True,
     "any_of": [],
@@ -105,7 +108,12 @@ def named_classes(
         if "classes" not in (values := read_values(config)):
             raise ValueError(f"{config} has no [classes]")
         return list(values["classes"])
-    return load(model).classes if model else None
+    if model is None:
+        return None
+    loaded = load(model)  # Noise is no class to score, unless the user made it one.
+    return [
+        c for c in loaded.classes if c.name not in loaded.extra_classes or c.codes[0] not in NOISE
+    ]
 
 
 def _against_references(

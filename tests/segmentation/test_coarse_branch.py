@@ -55,6 +55,13 @@ def test_points_get_their_cells_probabilities_and_their_height_in_it(raster):
     assert features[:, -1].tolist() == pytest.approx(np.repeat([compressed(1.5), 0], len(raster)))
 
 
+def test_a_confusion_moves_one_class_to_another():
+    before = torch.rand(5, coarse.FEATURES + 2, generator=torch.Generator().manual_seed(0))
+    coarse.confuse(after := before.clone(), np.random.default_rng(0))
+    assert (after != before).any(0).sum() == 2 and (after == 0).all(0).sum() == 1
+    assert_close(after[:, : coarse.FEATURES - 1].sum(1), before[:, : coarse.FEATURES - 1].sum(1))
+
+
 def test_the_raster_stands_for_the_points_beyond_a_tile(raster):
     branch, is_own = coarse.CoarseBranch(), raster[:, 0] < 0
     whole = written(branch, raster, raster[:0])[is_own]

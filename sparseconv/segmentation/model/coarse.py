@@ -27,6 +27,15 @@ _SCALES = Scales((), ())
 _INPUTS = TERRAIN_FEATURES + _SCALES.features + 2 + 2 * 8 + 4 * len(_BLOCKS)
 _RESOLUTION = 0.03  # Differences in height are on a linear scale up to this, and then logarithmic.
 _PERIOD = 2**16  # in cells. A shift by this meets every level's grid in the same way.
+# Each is a true class and one that the branch may take it for, with a relative frequency.
+_CONFUSIONS = {
+    ("building", "ground"): 5,
+    ("vegetation", "ground"): 2,
+    ("ground", "water"): 3,
+    ("ground", "building"): 1,
+    ("building", "bridge"): 1,
+    ("building", "vegetation"): 1,
+}
 _AROUND = [step for step in itertools.product((-1, 0, 1), repeat=2) if any(step)]
 
 
@@ -54,6 +63,19 @@ class CoarseBranch(torch.nn.Module):
         probabilities = scores.T.contiguous().softmax(0)[:-1].T.contiguous()
         result[:, :-1] = probabilities.mul_(2).index_select(0, index)
         result[:, -1] = _signed_log(points[:, 2] - lowest[:, 2].index_select(0, index))
+
+
+def confuse(features: Tensor, random: np.random.Generator) -> None:
+    """Moves one class's probability to another, in place, in features that begin with the branch's.
+
+    The branch errs less on its own training scenes than on new land, so a network that is trained
+    on those scenes would otherwise trust it too much.
+    """
+    weights = np.array([*_CONFUSIONS.values()])
+    pair = [*_CONFUSIONS][random.choice(len(weights), p=weights / weights.sum())]
+    true, wrong = map(CLASSES.index, pair)
+    features[:, wrong] += features[:, true]
+    features[:, true] = 0
 
 
 def raster_features(lowest: Tensor) -> SparseTensor:

@@ -97,6 +97,9 @@ class Settings:
     rehearsal: float = option(
         None, float, "the weight of distillation from the init model (default: 2 from aerial, or 0)"
     )
+    coarse_errors: float = option(
+        0, float, "the share of crops in which a coarse branch is made to confuse two classes", 0, 1
+    )
 
     def __post_init__(self) -> None:
         for spec in dataclasses.fields(self):
