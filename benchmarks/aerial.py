@@ -159,14 +159,14 @@ def fine_tuning(model: str) -> None:
     for title, (name, new) in tasks.items():
         tile, before = clouds[name], recalls(start, name)
         kept = [Class(c.name, tuple(x for x in c.codes if x not in new.codes)) for c in base]
-        for rehearsal in ({}, {"rehearsal": 0}):
+        for rehearsal in ({}, {"rehearsal": 0})[: 1 + (name == "canada_hills")]:
             given = {"classes": [*kept, new], "any_of": ["1=ground,vegetation,other"], **rehearsal}
-            settings = segmentation.Settings(init=model, steps=200, units="m", **given)
+            settings = segmentation.Settings(init=model, steps=100, units="m", **given)
             training = segmentation.Training([tile], settings)
             list(training)
             learnt = iou(tile.labels(), labelled(training.model, tile), new.codes)
             losses = np.nanmax(before - recalls(training.model, name), 0)
-            show(title, settings.rehearsal, *cells([learnt, *losses]))
+            show(title, training.settings.rehearsal, *cells([learnt, *losses]))
 
 
 def main() -> None:

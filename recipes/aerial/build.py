@@ -1,7 +1,8 @@
 """Rebuilds the aerial model. If it is stopped, run it again: it goes on where it was.
 
 The coarse branch and then the U-Net learn from simulated scenes and real sites together. Some sites
-are held out until the last stage, so that `compare.py` and `benchmarks/aerial.py` can score them.
+are held out of the first stage, so that `compare.py` and `benchmarks/aerial.py` can score them.
+The third stage has new scenes, on which the coarse branch errs as it will for a user.
 """
 
 import argparse
@@ -23,29 +24,32 @@ from sparseconv.segmentation.data.clouds import RETURNS
 from sparseconv.segmentation.model import store
 
 SETTINGS = Path(__file__).with_name("settings.toml")
-SCENES, SCENES_IN_LAST_STAGE = 1600, 900
-PARTS_PER_WEIGHT = 8  # of a real site
+SEEDS = range(1600), range(900), range(1600, 2600)  # of each stage's simulated scenes
+PARTS_PER_WEIGHT, NEW_PARTS_PER_WEIGHT = 8, 6  # of a real site
 VOXEL_SIZE, CHANNELS = 1.0, (32, 32, 48, 64, 64)
 COARSE_STEPS = 4500
-MAIN = "--learning-rate", 0.006, "--frozen-norms", 0.3, "--steps", 20000
-LAST = "--learning-rate", 0.0007, "--frozen-norms", 1, "--steps", 2000, "--seed", 1
+FIRST = "--learning-rate 0.006 --frozen-norms 0.3 --steps 9900"
+SECOND = "--learning-rate 0.0025 --frozen-norms 0.4 --steps 4300 --coarse-errors 0.6 --seed 1"
+THIRD = "--learning-rate 0.004 --frozen-norms 0.3 --steps 9000 --coarse-errors 0.3 --seed 2"
+THIRD += " --class-weighting 0.2"
 PROCESSES = 2  # They share each step, so their number is part of the recipe.
 DENSITY = [0.1, 100.0]  # of the simulated scenes
+# None is yet reliable enough on real sites to be written unasked. docs/aerial.md has the figures.
 EXTRA_CLASSES = {
-    "water": ExtraClass("ground", by_default=True),
-    "wire": ExtraClass("other", by_default=True),
+    "water": ExtraClass("ground", by_default=False),
+    "wire": ExtraClass("other", by_default=False),
     "pylon": ExtraClass("other", by_default=False),
-    "bridge": ExtraClass("other", by_default=True),
+    "bridge": ExtraClass("other", by_default=False),
     "low noise": ExtraClass("other", by_default=False),
     "high noise": ExtraClass("other", by_default=False),
 }
 
 
 def first_files(work: Path) -> list[Path]:
-    """What the stages before the last learn from."""
+    """What the coarse branch and the first stage learn from."""
     sites = [site for site in SITES if not site.is_held_out]
     real = scenes.real(work / "real", sites, PARTS_PER_WEIGHT)
-    return [*scenes.simulated(work / "simulated", SCENES), *real]
+    return [*scenes.simulated(work / "simulated", SEEDS[0]), *real]
 
 
 def initialise(
@@ -86,13 +90,16 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=store.READY["aerial"])
     options = parser.parse_args()
     work = options.work
-    real = scenes.real(work / "real", SITES, PARTS_PER_WEIGHT)
     initialise(work, work / "initial", VOXEL_SIZE, CHANNELS)
-    train(work / "initial", work / "main", first_files(work), *MAIN)
-    segmentation.save(finished(work / "main"), work / "held-out", overwrite=True)
-    files = [*scenes.simulated(work / "simulated", SCENES_IN_LAST_STAGE), *real]
-    train(work / "main", work / "last", files, *LAST)
-    segmentation.save(finished(work / "last").half(), options.out, overwrite=True)
+    train(work / "initial", work / "first", first_files(work), *FIRST.split())
+    segmentation.save(finished(work / "first"), work / "held-out", overwrite=True)
+    files = scenes.simulated(work / "simulated", SEEDS[1])
+    files += scenes.real(work / "real", SITES, PARTS_PER_WEIGHT)
+    train(work / "first", work / "second", files, *SECOND.split())
+    files = scenes.simulated(work / "simulated", SEEDS[2])
+    files += scenes.real(work / "real", SITES, NEW_PARTS_PER_WEIGHT, first=100)
+    train(work / "second", work / "third", files, *THIRD.split())
+    segmentation.save(finished(work / "third").half(), options.out, overwrite=True)
 
 
 if __name__ == "__main__":

@@ -74,7 +74,7 @@ def scores(model: segmentation.Segmenter) -> list[float]:
 def trained(work: Path, name: str) -> Path:
     folder = work / "designs" / name.replace(" ", "-").replace(",", "")
     build.initialise(work, folder / "initial", *DESIGNS[name])
-    options = *build.MAIN, "--steps", STEPS
+    options = *build.FIRST.split(), "--steps", STEPS
     build.train(
         folder / "initial", folder / "trained", build.first_files(work), *options, processes=1
     )

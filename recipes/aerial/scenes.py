@@ -16,17 +16,17 @@ from sparseconv.segmentation import augment, synthetic
 _POINTS, _WIDEST = 150_000, 500  # the most in a part of a real site, and its side in metres
 
 
-def simulated(folder: Path, count: int) -> list[Path]:
+def simulated(folder: Path, seeds: range) -> list[Path]:
     """Writes those that are not there yet, as `real` does."""
-    return _written(_simulated, [(folder / f"{seed:04}.laz", seed) for seed in range(count)])
+    return _written(_simulated, [(folder / f"{seed:04}.laz", seed) for seed in seeds])
 
 
-def real(folder: Path, sites: Sequence[Site], per_weight: float) -> list[Path]:
-    """Random parts of each site, in proportion to its weight."""
+def real(folder: Path, sites: Sequence[Site], per_weight: float, first: int = 0) -> list[Path]:
+    """Random parts of each site, in proportion to its weight. They are numbered from `first`."""
     jobs = [
         (folder / f"{site.name}-{number:03}.laz", site, number)
         for site in sites
-        for number in range(math.ceil(site.weight * per_weight))
+        for number in range(first, first + math.ceil(site.weight * per_weight))
     ]
     return _written(_real, jobs)
 
@@ -74,7 +74,7 @@ def _real(site: Site, number: int) -> PointCloud:
     seed, draw = int(random.integers(2**62)), random.random()
     density = len(cloud.points) / 25 / len(np.unique(cloud.points[:, :2] // 5 @ [1, 1j]))
     if (cloud.labels() == GROUND).sum() > 1000:
-        if draw < 0.4 and np.ptp(cloud.points[:, :2], axis=0).min() > 45:
+        if draw < 0.45 and np.ptp(cloud.points[:, :2], axis=0).min() > 45:
             cloud = synthetic.paste_objects(cloud, seed)
         elif draw > 0.8 and density > 4:
             cloud = synthetic.photogrammetric(cloud, seed)

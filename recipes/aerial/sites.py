@@ -26,7 +26,7 @@ class Site(NamedTuple):
         weight: how much it counts in training. Plain sites and those of doubtful labels count less.
         unclassified: what its code 1 means, where that stands clear of the ground.
         codes: pairs of a code and what it means, where ASPRS's meaning is not that.
-        is_held_out: whether it is kept for choosing the design, until the last stage.
+        is_held_out: whether it is kept for choosing the design, out of the first stage.
     """
 
     name: str

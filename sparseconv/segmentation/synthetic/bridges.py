@@ -40,7 +40,8 @@ def overpass(world: World) -> None:
 
 def causeway(world: World, span: Parcel, level: float) -> None:
     """A road on solid ground, across a stream that runs through a pipe. It is no bridge."""
-    _approaches(world, span._replace(length=0, width=world.random.uniform(2, 8)), [level] * 2)
+    road = span._replace(length=0, width=world.random.uniform(2, 8))
+    _approaches(world, road, [level] * 2, walled=0)
 
 
 def bridge(world: World, span: Parcel, least_level: float) -> None:
@@ -63,13 +64,14 @@ def bridge(world: World, span: Parcel, least_level: float) -> None:
     gap = random.uniform(0.3, 2) * is_twin
     depth, rail = random.uniform(0.3, 0.8 + span.width / 6), random.uniform(0.5, 1.3)
     railing = {"width": log_uniform(random, 0.03, 0.25), "transmission": random.choice([0, 0.7])}
+    has_railings = random.random() < 0.6  # Thin ones give no echo.
     camber = {"pitch": random.uniform(0.005, 0.03), "ridge": 0.3}
     width = (span.width - gap) / (1 + is_twin)
     for offset in (-width - gap, width + gap) if is_twin else (0,):
         x, y = span.to_world(along, offset)
         deck = {"width": width, "bottom": tops - depth, "top": tops, "code": BRIDGE}
         world.add_solids(x=x, y=y, **piece, **deck, **camber)
-        for side in (-1, 1):
+        for side in (-1, 1) * has_railings:
             x, y = span.to_world(along, offset + side * width)
             world.add_solids(
                 x=x, y=y, bottom=tops - 0.1, top=tops + rail, code=OTHER, **piece, **railing
@@ -79,7 +81,7 @@ def bridge(world: World, span: Parcel, least_level: float) -> None:
     pier = {"length": random.uniform(0.4, 1.5), "width": span.width * random.uniform(0.4, 1.15)}
     feet, heads = terrain.at(x, y) - 2, tops[every] - depth
     world.add_solids(x=x, y=y, angle=span.angle, bottom=feet, top=heads, code=OTHER, **pier)
-    if span.width > 2.5:
+    if span.width > 2.5 and random.random() < 0.7:
         has_car = random.random(count) < log_uniform(random, 0.02, 0.4)
         x, y = span.to_world(along, random.uniform(-0.7, 0.7, count) * span.width)
         fixtures.cars_at(world, x[has_car], y[has_car], span.angle, tops[has_car])
@@ -115,15 +117,18 @@ def _superstructure(world: World, span: Parcel, joints: Floats, levels: Floats) 
         world.add_struts(chords[0], chords[1], radius / 2, OTHER)
 
 
-def _approaches(world: World, span: Parcel, ends: list[float]) -> None:
-    """Cuts and fills the ground so that a road rises to each end, and leaves a void between."""
+def _approaches(world: World, span: Parcel, ends: list[float], walled: float = 0.2) -> None:
+    """Cuts and fills the ground so that a road rises to each end, and leaves a void between.
+
+    `walled` is the probability that the ramps have retaining walls in place of banks.
+    """
     random, terrain = world.random, world.terrain
     along, across = terrain.axes(*span[:3])
     beyond, aside = abs(along) - span.length, (abs(across) - span.width - 0.5).clip(0)
     level = np.interp(along, [-span.length - 1e-3, span.length], ends).astype(np.float32)
     grade = random.uniform(0.03, 0.08) * (1 + 2 * (span.width < 2.5))
     bank, abutment = (
-        random.choice([random.uniform(0.45, 0.9), 20], p=[p, 1 - p]) for p in (0.8, 0.3)
+        random.choice([random.uniform(0.45, 0.9), 20], p=[p, 1 - p]) for p in (1 - walled, 0.3)
     )
     # The ramp steepens with distance, so that it meets any hillside.
     slack = beyond.clip(0) * (grade + beyond.clip(0) / 2500) + bank * aside

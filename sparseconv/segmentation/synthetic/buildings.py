@@ -1,4 +1,4 @@
-"""Simulated buildings: houses, old towns, churches, towers, halls and glasshouses."""
+"""Simulated buildings: houses, old towns, churches, towers, large blocks and glasshouses."""
 
 import math
 from typing import Any
@@ -55,8 +55,8 @@ def old_town(world: World, parcel: Parcel) -> None:
     place = parcel.to_world(along[is_built], across[is_built])
     if random.random() < 0.4:
         world.terrain.level(*parcel[:3], parcel[3:], float(world.terrain.at(parcel.x, parcel.y)))
-    if random.random() < 0.15:
-        return church(world, block)
+    if random.random() < 0.25:
+        return (church if random.random() < 0.5 else stepped_block)(world, block)
     _add(world, *place, angle, *sides, walls, random.choice([0.05, 0.3, 0.9]))
 
 
@@ -88,6 +88,51 @@ def church(world: World, parcel: Parcel) -> None:
             radii, tops = width * np.cos(angles), ground + 1.4 * walls + width * np.sin(angles)
             tier = {"length": radii, "width": radii, "top": tops, "pitch": 1, "hip": 1, "ridge": 1}
             world.add_solids(x=x, y=y, angle=parcel.angle + turn, bottom=ground, **tier)
+
+
+def stepped_block(world: World, parcel: Parcel) -> None:
+    """A large building with flat roofs at many levels, as a palace, a hospital or a mall has.
+
+    Its roofs may carry low vaults, parapets, pinnacles and beams.
+    """
+    random = world.random
+    length, width = (half * random.uniform(0.7, 0.95) for half in (parcel.length, parcel.width))
+    if not _is_free(world, *parcel[:3], length, width):
+        return
+    ground = float(world.terrain.at(parcel.x, parcel.y))
+    world.terrain.level(*parcel[:3], (length + 3, width + 3), ground)
+    bay = log_uniform(random, 7, 22)
+    along, across = _lots(Parcel(*parcel[:3], length, width), bay, bay)
+    length, width = length / len(set(along)), width / len(set(across))  # now those of a bay
+    tops = np.full(len(along), ground + log_uniform(random, 4, 25))
+    for _ in range(random.integers(2, 8)):  # Each round raises or lowers a rectangle of bays.
+        middle, halves = random.integers(len(tops)), log_uniform(random, 0.15, 1, 2) * parcel[3:]
+        is_in = (abs(along - along[middle]) < halves[0]) & (
+            abs(across - across[middle]) < halves[1]
+        )
+        tops += is_in * log_uniform(random, 1, 14) * random.choice([1, 1, -0.6])
+    tops += random.normal(0, log_uniform(random, 0.01, 1), len(tops))
+    is_built = (tops > ground + 3) & (random.random(len(tops)) > random.choice([0, 0.12]))
+    along, across, tops = along[is_built], across[is_built], tops[is_built]
+
+    def add(shift: tuple[float, float], share: float, **fields: Any) -> None:
+        is_there = random.random(len(tops)) < share
+        x, y = parcel.to_world(along + shift[0] * length, across + shift[1] * width)
+        fields = {"x": x, "y": y, "bottom": ground - 5, "angle": parcel.angle} | fields
+        world.add_solids(**{n: np.broadcast_to(v, len(x))[is_there] for n, v in fields.items()})
+
+    pitch = log_uniform(random, 0.01, 0.5)
+    roof = {"pitch": pitch, "hip": pitch, "ridge": pitch * width * random.uniform(0.3, 1)}
+    add((0, 0), 1, length=length, width=width, top=tops, penetration=0.03, **roof)
+    parapets, pinnacles, beams, machines = random.choice([0, 0.4, 1], 4)
+    for shift, sides in ((0, 1), (length, 0.3)), ((1, 0), (0.3, width)):
+        size = {"length": sides[0], "width": sides[1]}
+        add(shift, parapets, top=tops + random.uniform(0.4, 1.6), **size)
+    add((1, 1), pinnacles, length=0.7, width=0.7, top=tops + log_uniform(random, 1.5, 9))
+    aloft = tops + random.uniform(2, 7)
+    add((0, 1), beams / 2, length=length, width=0.5, bottom=aloft - 0.8, top=aloft, tilt=0.3)
+    size = dict(zip(("length", "width"), log_uniform(random, 0.5, 3, (2, len(tops))), strict=True))
+    add((0.3, -0.4), machines, top=tops + log_uniform(random, 1, 4, len(tops)), **size)
 
 
 def glasshouse(world: World, parcel: Parcel) -> None:
@@ -129,8 +174,10 @@ def towers(world: World, parcel: Parcel) -> None:
 
 
 def hall(world: World, parcel: Parcel) -> None:
-    """One very large roof on level ground: flat, nearly so, or in bays."""
+    """One very large roof on level ground: flat, nearly so, in bays or in steps."""
     random = world.random
+    if random.random() < 0.35:
+        return stepped_block(world, parcel)
     length, width = (half * random.uniform(0.55, 0.92) for half in (parcel.length, parcel.width))
     if not _is_free(world, *parcel[:3], length, width):
         return

@@ -36,7 +36,7 @@ def landscape(
         _add_water_and_roads(world, kind)
     if random.random() < (0.5 if is_rocky or kind == "coast" else 0.03):
         terrain.add_crags()
-    if random.random() < 0.2:
+    if random.random() < 0.25:
         power_lines.transmission_line(world)
 
     whole = Parcel(0, 0, random.uniform(0, math.pi), side / math.sqrt(2), side / math.sqrt(2))
@@ -52,10 +52,11 @@ def landscape(
             _PLANTERS[cover](vegetation, parcel)
         if cover == "fields":
             _border(world, vegetation, parcel)
-    wired = random.choice([0, 0, 0.15, 0.7])  # the share of parcels with a line along one side
+    wired = random.choice([0, 0.15, 0.5, 1])  # the share of parcels that a line runs along
     for parcel, cover in parcels:
-        if cover in ("fields", "houses", "old town") and random.random() < wired:
-            route = Parcel(*parcel.to_world(0, parcel.width), *parcel[2:])
+        if cover in ("fields", "houses", "old town", "scrub") and random.random() < wired:
+            across = parcel.width * (random.uniform(-1, 1) if cover == "houses" else 1)
+            route = Parcel(*parcel.to_world(0, across), *parcel[2:])
             power_lines.distribution_line(world, route)
     return world
 
@@ -104,6 +105,8 @@ def _furnish(world: World, vegetation: Vegetation, parcel: Parcel, cover: str) -
     room = log_uniform(random, 90, 1200) * (1 if cover == "houses" else 2.5)
     vegetation.trees(*parcel.scatter(random, room), log_uniform(random, 5, 20))
     vegetation.bushes(*parcel.scatter(random, room / 3), log_uniform(random, 1, 3.5))
+    if random.random() < 0.25:
+        vegetation.clipped_trees(parcel)
     fixtures.street_furniture(world, parcel)
     along = np.arange(-parcel.length, parcel.length, 5.5)
     along = along[random.random(len(along)) < random.random()]

@@ -29,6 +29,7 @@ _BUILDERS = (
     buildings.houses,
     buildings.towers,
     buildings.hall,
+    buildings.stepped_block,
     buildings.glasshouse,
 )
 
@@ -53,7 +54,7 @@ def paste_objects(cloud: PointCloud, seed: int) -> PointCloud:
     if random.random() < 0.5:
         parcel = Parcel(*world.line(spread=2)[:3], *np.sort(random.uniform(12, 45, 2))[::-1])
         _BUILDERS[random.integers(len(_BUILDERS))](world, parcel)
-    for _ in range(random.poisson(0.7)):
+    for _ in range(random.poisson(1.5)):
         power_lines.distribution_line(world, world.line(spread=2))
 
     # Points move with the ground. Where it is remade, only the pulses' last echoes remain on it.

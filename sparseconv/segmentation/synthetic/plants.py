@@ -55,13 +55,28 @@ class Vegetation:
             np.arange(-parcel.width + 5, parcel.width - 4, min(gap, 1e3)),
         )
         x, y = self._world.vacant(*parcel.to_world(along.ravel(), across.ravel()))
-        if use == "orchard":
+        if use == "orchard" and random.random() < 0.5:
+            self.clipped_trees(parcel)
+        elif use == "orchard":
             self.trees(x, y, random.uniform(3, 8))
         elif use != "bare":
             tops = random.uniform(0.9, 2.5) * random.uniform(0.9, 1.1, len(x))
             width, depth = 2.5 if use == "crop" else 0.35, log_uniform(random, 0.3, 1.5)
             crop = {"width": width, "penetration": depth, "transmission": 0.5, "code": VEGETATION}
             self._world.add_draped(x, y, parcel.angle, 2.5, 0, tops, **crop)
+
+    def clipped_trees(self, parcel: Parcel) -> None:
+        """A grid of small trees with dense, even crowns, as in a square or a citrus grove."""
+        random = self._random
+        radius, halves = random.uniform(1.5, 3.5), random.uniform(0.1, 1, 2) * parcel[3:]
+        gap = radius * random.uniform(1.6, 3.2)
+        along, across = np.meshgrid(*(np.arange(-half, half, gap) for half in halves))
+        x, y = self._world.vacant(*parcel.to_world(along.ravel(), across.ravel()))
+        sizes = radius * random.uniform(0.8, 1.15, len(x))
+        depths = sizes * random.uniform(0.4, 1)
+        z = self._world.terrain.at(x, y) + random.uniform(1, 3) + depths
+        free_path = log_uniform(random, 0.1, 0.7)
+        self._world.add_clumps(x=x, y=y, z=z, radius=sizes, half_height=depths, free_path=free_path)
 
     def hedge(self, x: Any, y: Any, angle: float, length: float) -> None:
         """Adds a hedge made of segments of this half length, at these positions."""

@@ -46,7 +46,7 @@ def transmission_line(world: World) -> None:
 def distribution_line(world: World, route: Parcel) -> None:
     """Wires between poles along a parcel's axis, with a few that branch off to houses."""
     random, terrain = world.random, world.terrain
-    height, span = random.uniform(6.5, 14), random.uniform(25, 80)
+    height, span = random.uniform(5.5, 14), random.uniform(25, 80)
     along = np.arange(-route.length, route.length + span, span) - random.uniform(0, span / 2)
     x, y = route.to_world(along, 0)
     feet, arm = terrain.at(x, y), random.uniform(0.3, 1.4)
@@ -56,7 +56,7 @@ def distribution_line(world: World, route: Parcel) -> None:
     world.add_struts(left, right, 0.07, OTHER)
     count = int(random.integers(1, 5))
     wires = [(offset, height) for offset in np.linspace(-arm, arm, count) * (count > 1)]
-    wires += [(0, height - drop) for drop in random.uniform(0.8, 3.5, random.integers(3))]
+    wires += [(0, height - drop) for drop in random.uniform(0.5, 3.5, random.integers(5))]
     _wires(world, route, along, feet, wires, span * random.uniform(0.008, 0.035))
     has_branch = random.random(len(x)) < random.choice([0, 0.6])
     x, y = np.stack([x, y]) + random.normal(0, 13, (2, len(x)))

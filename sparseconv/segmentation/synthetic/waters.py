@@ -33,11 +33,11 @@ def river(world: World) -> None:
         )
     # A winding river is where its line is only at the line's middle, so it has one crossing.
     offsets = [0] if is_natural else [0, random.uniform(50, 150)]
-    for offset in offsets[: random.choice(3, p=[0.2, 0.55, 0.25])]:
+    for offset in offsets[: random.choice(3, p=[0.12, 0.58, 0.3])]:
         skew = random.normal(0, 0.25)
         reach = half / math.cos(np.clip(skew, -1, 1)) + log_uniform(random, 0.3, 6 + half)
         span = Parcel(*line.to_world(offset, 0), line.angle + math.pi / 2 + skew, reach, 0)
-        if half < 8 and random.random() < 0.3:
+        if half < 8 and random.random() < 0.2:
             bridges.causeway(world, span, level + log_uniform(random, 0.6, 6))
         else:
             bridges.bridge(world, span, level + log_uniform(random, 1, 3 + half / 2))

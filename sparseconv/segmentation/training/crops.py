@@ -188,11 +188,9 @@ def augmented(model: Segmenter, cut: Cut, settings: Settings, random: np.random.
         # The three return flags become those of a file with no returns, or with one value.
         flags, first = random.integers(0, 2, 3) * (random.random() < 0.2), model.scaled
         features[:, first : first + 3] = torch.from_numpy(flags)
-    if settings.coarse_errors and model.spec.coarse_branch:
-        if random.random() < settings.coarse_errors:
-            coarse.confuse(
-                features[:, model.scaled + 3 * (RETURNS[0] in model.attributes) :], random
-            )
+    has_errors = settings.coarse_errors and model.spec.coarse_branch
+    if has_errors and random.random() < settings.coarse_errors:
+        coarse.confuse(features[:, model.scaled + 3 * (RETURNS[0] in model.attributes) :], random)
     features += torch.from_numpy(random.normal(0, settings.drift, features.shape[1])).float()
     if settings.loss_points:
         share = settings.loss_points / max(int((labels != UNLABELLED).sum()), 1)
