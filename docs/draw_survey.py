@@ -31,11 +31,14 @@ CLASSES = [
 
 
 def predicted(cloud: sc.io.PointCloud) -> np.ndarray:
-    """The codes that `predict aerial` gives to a copy that has none."""
+    """The codes that `predict aerial --extra-classes water,bridge` gives to a copy that has none."""
     with tempfile.TemporaryDirectory() as folder:
         raw, labelled = Path(folder, "raw.laz"), Path(folder, "labelled.laz")
         sc.io.write(raw, sc.io.PointCloud(cloud.points, {n: cloud.field(n) for n in RETURNS}))
-        segmentation.predict_file(segmentation.load("aerial"), raw, labelled, units="m")
+        model = segmentation.load("aerial")
+        segmentation.predict_file(
+            model, raw, labelled, units="m", extra_classes=["water", "bridge"]
+        )
         return sc.io.read(labelled).labels()
 
 

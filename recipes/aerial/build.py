@@ -1,8 +1,8 @@
 """Rebuilds the aerial model. If it is stopped, run it again: it goes on where it was.
 
-The coarse branch and then the U-Net learn from simulated scenes and real sites together. Some sites
-are held out of the first stage, so that `compare.py` and `benchmarks/aerial.py` can score them.
-The third stage has new scenes, on which the coarse branch errs as it will for a user.
+The coarse branch and the U-Net take turns to learn from simulated scenes and real sites together.
+Some sites are held out of the first stage, so that `compare.py` and `benchmarks/aerial.py` can
+score them. The last two stages have new scenes, on which that branch errs as it will for a user.
 """
 
 import argparse
@@ -13,7 +13,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import coarse_branch
-import safetensors.torch
 import scenes
 import torch
 from sites import SITES
@@ -24,19 +23,19 @@ from sparseconv.segmentation.data.clouds import RETURNS
 from sparseconv.segmentation.model import store
 
 SETTINGS = Path(__file__).with_name("settings.toml")
-SEEDS = range(1600), range(900), range(1600, 2600)  # of each stage's simulated scenes
-PARTS_PER_WEIGHT, NEW_PARTS_PER_WEIGHT = 8, 6  # of a real site
 VOXEL_SIZE, CHANNELS = 1.0, (32, 32, 48, 64, 64)
-COARSE_STEPS = 4500
+COARSE_STEPS = 4500, 3500  # before the first stage, and before the fourth
 FIRST = "--learning-rate 0.006 --frozen-norms 0.3 --steps 9900"
 SECOND = "--learning-rate 0.0025 --frozen-norms 0.4 --steps 4300 --coarse-errors 0.6 --seed 1"
 THIRD = "--learning-rate 0.004 --frozen-norms 0.3 --steps 9000 --coarse-errors 0.3 --seed 2"
 THIRD += " --class-weighting 0.2"
+FOURTH = "--learning-rate 0.0012 --frozen-norms 0.6 --steps 4200 --coarse-errors 0.25 --seed 3"
 PROCESSES = 2  # They share each step, so their number is part of the recipe.
 DENSITY = [0.1, 100.0]  # of the simulated scenes
-# None is yet reliable enough on real sites to be written unasked. docs/aerial.md has the figures.
+WATER_HANDICAP = 1.5  # Its score is lowered by this, since false water is worse than missed water.
+# Only water has been shown to be reliable on real sites. docs/aerial.md has the figures.
 EXTRA_CLASSES = {
-    "water": ExtraClass("ground", by_default=False),
+    "water": ExtraClass("ground", by_default=True),
     "wire": ExtraClass("other", by_default=False),
     "pylon": ExtraClass("other", by_default=False),
     "bridge": ExtraClass("other", by_default=False),
@@ -47,9 +46,27 @@ EXTRA_CLASSES = {
 
 def first_files(work: Path) -> list[Path]:
     """What the coarse branch and the first stage learn from."""
-    sites = [site for site in SITES if not site.is_held_out]
-    real = scenes.real(work / "real", sites, PARTS_PER_WEIGHT)
-    return [*scenes.simulated(work / "simulated", SEEDS[0]), *real]
+    real = scenes.real(work / "real", [site for site in SITES if not site.is_held_out], 8)
+    return [*scenes.simulated(work / "simulated", range(1600)), *real]
+
+
+def second_files(work: Path) -> list[Path]:
+    real = scenes.real(work / "real", SITES, 8)
+    return [*scenes.simulated(work / "simulated", range(900)), *real]
+
+
+def third_files(work: Path) -> list[Path]:
+    real = scenes.real(work / "real", SITES, 6, first=100)
+    return [*scenes.simulated(work / "simulated", range(1600, 2600)), *real]
+
+
+def fourth_files(work: Path) -> list[Path]:
+    return [
+        *scenes.simulated(work / "simulated", range(2800, 3200)),
+        *scenes.towns(work / "towns", range(3200, 3250)),
+        *scenes.town_surfaces(work / "towns", range(3250, 3330)),
+        *scenes.real(work / "real", SITES, 4, first=200),
+    ]
 
 
 def initialise(
@@ -61,8 +78,7 @@ def initialise(
     shape = settings.classes, voxel_size, channels, RETURNS
     model = segmentation.Segmenter(*shape, format_version=version)
     if model.spec.coarse_branch:
-        coarse_branch.train(first_files(work), settings, COARSE_STEPS, weights)
-        model.coarse.load_state_dict(safetensors.torch.load_file(weights))
+        coarse_branch.train(model.coarse, first_files(work), settings, COARSE_STEPS[0], weights)
     segmentation.save(model, out, overwrite=True)
 
 
@@ -81,7 +97,21 @@ def finished(trained: Path) -> segmentation.Segmenter:
     model.density = DENSITY
     if model.spec.coarse_branch:
         model.extra_classes = EXTRA_CLASSES
+        water = [name for name, _ in model.classes].index("water")
+        model.head[-1].bias.data[water] -= WATER_HANDICAP
     return model
+
+
+def average(work: Path, out: Path) -> None:
+    """Averages the second and third stages' weights, and trains the coarse branch further."""
+    model, other = (segmentation.load(work / name) for name in ("third", "second"))
+    for own, theirs in zip(model.state_dict().values(), other.state_dict().values(), strict=True):
+        if own.is_floating_point():
+            own.lerp_(theirs, 0.5)
+    files = [*third_files(work), *scenes.towns(work / "towns", range(2600, 2800))]
+    settings, weights = segmentation.Settings.read(SETTINGS), work / "last-coarse.safetensors"
+    coarse_branch.train(model.coarse, files, settings, COARSE_STEPS[1], weights)
+    segmentation.save(model, out, overwrite=True)
 
 
 def main() -> None:
@@ -93,13 +123,11 @@ def main() -> None:
     initialise(work, work / "initial", VOXEL_SIZE, CHANNELS)
     train(work / "initial", work / "first", first_files(work), *FIRST.split())
     segmentation.save(finished(work / "first"), work / "held-out", overwrite=True)
-    files = scenes.simulated(work / "simulated", SEEDS[1])
-    files += scenes.real(work / "real", SITES, PARTS_PER_WEIGHT)
-    train(work / "first", work / "second", files, *SECOND.split())
-    files = scenes.simulated(work / "simulated", SEEDS[2])
-    files += scenes.real(work / "real", SITES, NEW_PARTS_PER_WEIGHT, first=100)
-    train(work / "second", work / "third", files, *THIRD.split())
-    segmentation.save(finished(work / "third").half(), options.out, overwrite=True)
+    train(work / "first", work / "second", second_files(work), *SECOND.split())
+    train(work / "second", work / "third", third_files(work), *THIRD.split())
+    average(work, work / "averaged")
+    train(work / "averaged", work / "fourth", fourth_files(work), *FOURTH.split())
+    segmentation.save(finished(work / "fourth").half(), options.out, overwrite=True)
 
 
 if __name__ == "__main__":

@@ -28,16 +28,17 @@ _RATE, _WARM_UP, _FROZEN_NORMS = 6e-3, 0.03, 0.15
 Raster = tuple[np.ndarray, np.ndarray]  # points and their labels
 
 
-def train(files: Sequence[Path], settings: Settings, steps: int, out: Path) -> None:
-    """Writes the weights of the branch, unless they are there."""
+def train(
+    branch: coarse.CoarseBranch, files: Sequence[Path], settings: Settings, steps: int, out: Path
+) -> None:
+    """Trains the branch in place. `out` keeps the result, which a second call only loads."""
     if out.exists():
+        branch.load_state_dict(safetensors.torch.load_file(out))
         return
     labels = Labels(settings.classes, settings.any_of)
     (allowed, own), random = _own_labels(labels, settings), np.random.default_rng(0)
     rasters = [_raster(path, labels, own) for path in track(files, "Reading rasters")]
-    torch.manual_seed(0)
-    branch = coarse.CoarseBranch().requires_grad_(True)
-    weights = list(branch.parameters())
+    weights = list(branch.requires_grad_(True).parameters())
     optimizers = {
         Muon([each for each in weights if each.ndim > 2], 0.05): 4,
         torch.optim.AdamW([w for w in weights if w.ndim <= 2], weight_decay=0.05, fused=True): 1,
@@ -64,6 +65,7 @@ def train(files: Sequence[Path], settings: Settings, steps: int, out: Path) -> N
             rate = _RATE * min(1, 0.1 + progress / _WARM_UP) * (1 - progress)
             optimizer.param_groups[0]["lr"] = factor * rate
             optimizer.step()
+    branch.requires_grad_(False).eval()
     with replacing(out) as partial:
         partial.write_bytes(safetensors.torch.save(branch.state_dict()))
 

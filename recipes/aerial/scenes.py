@@ -21,6 +21,16 @@ def simulated(folder: Path, seeds: range) -> list[Path]:
     return _written(_simulated, [(folder / f"{seed:04}.laz", seed) for seed in seeds])
 
 
+def towns(folder: Path, seeds: range) -> list[Path]:
+    """Wide, thin scans of large buildings, whose roofs only far context tells from the ground."""
+    return _written(_town, [(folder / f"{seed:04}.laz", seed) for seed in seeds])
+
+
+def town_surfaces(folder: Path, seeds: range) -> list[Path]:
+    """Top surfaces of dense towns at a low resolution, where narrow streets all but vanish."""
+    return _written(_town_surface, [(folder / f"{seed:04}.laz", seed) for seed in seeds])
+
+
 def real(folder: Path, sites: Sequence[Site], per_weight: float, first: int = 0) -> list[Path]:
     """Random parts of each site, in proportion to its weight. They are numbered from `first`."""
     jobs = [
@@ -58,6 +68,21 @@ def _simulated(seed: int) -> PointCloud:
         cloud = synthetic.simulate(seed, density=random.uniform(4, 20))
         return synthetic.photogrammetric(cloud, seed) if GROUND in cloud.labels() else cloud
     return synthetic.simulate(seed, surround=seed % 2 == 0)
+
+
+def _town(seed: int) -> PointCloud:
+    random = np.random.default_rng([3, seed])
+    covers = ["halls", *random.choice(["old town", "old town", "towers", "halls"], 2).tolist()]
+    terrain, density = str(random.choice(["plain", "plain", "hills"])), random.uniform(0.4, 1.2)
+    return synthetic.simulate(seed, terrain=terrain, covers=covers, density=density, side=300)
+
+
+def _town_surface(seed: int) -> PointCloud:
+    random = np.random.default_rng([4, seed])
+    covers = ["old town", *random.choice(["old town", "houses", "halls", "forest"], 2).tolist()]
+    terrain, density = str(random.choice(["plain", "plain", "hills"])), random.uniform(1, 5)
+    cloud = synthetic.simulate(seed, terrain=terrain, covers=covers, density=density)
+    return synthetic.photogrammetric(cloud, seed) if GROUND in cloud.labels() else cloud
 
 
 def _real(site: Site, number: int) -> PointCloud:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.spatial import KDTree
 from surveys import changed, codes_in, refuses, rows_of, run
 
 import sparseconv as sc
@@ -55,8 +56,8 @@ def test_it_classifies_a_real_town_that_it_never_saw(data):
     cloud = sc.io.read(data / "sites/check/delft.laz")
     truth = cloud.labels()
     given = labelled(changed(cloud, classification=np.zeros_like(truth))).labels()
-    assert set(given) == {1, 2, 3, 4, 5, 6}
-    assert ious(truth, given) == pytest.approx([0.989, 0.878], abs=0.005)  # as the manual says
+    assert set(given) == {1, 2, 3, 4, 5, 6, 9}
+    assert ious(truth, given) == pytest.approx([0.997, 0.873], abs=0.005)  # as the manual says
 
 
 @pytest.mark.parametrize("name", TILES)
@@ -127,7 +128,7 @@ def test_it_is_scored_and_fine_tuned_by_name(scene, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("init", "given", "expected"),
     [
-        ("aerial", {}, (0.001, 1, 2)),
+        ("aerial", {}, (0.001, 1, 5)),
         ("aerial", {"learning_rate": 0.006, "rehearsal": 0}, (0.006, 1, 0)),
         (RELEASED / "far/model-4", {}, (0.001, 1, 0)),
         (RELEASED / "metric/model-3", {}, (0.006, 0.3, 0)),
@@ -170,7 +171,8 @@ def shares(truth, given, pairs):
 @pytest.mark.parametrize(
     ("flags", "pairs"),
     [
-        ([], [(2, 2), (9, 9), (14, 14), (17, 17), (7, 1)]),
+        (["--extra-classes", "water,wire,bridge"], [(2, 2), (9, 9), (14, 14), (17, 17), (7, 1)]),
+        ([], [(2, 2), (9, 9), (14, 1), (17, 1), (7, 1)]),
         (["--extra-classes", "none"], [(2, 2), (9, 2), (14, 1), (17, 1), (7, 1)]),
         (["--extra-classes", "wire", "--mark-noise"], [(2, 2), (9, 2), (14, 14), (17, 1), (7, 7)]),
     ],
@@ -196,7 +198,8 @@ def test_the_first_four_classes_keep_their_positions(crossing):
 
 def test_water_that_it_finds_is_part_of_the_terrain(crossing):
     cloud, truth = crossing
-    heights = labelled(cloud, "--height-above-ground").field("HeightAboveGround")
+    flags = "--height-above-ground", "--extra-classes", "water"
+    heights = labelled(cloud, *flags).field("HeightAboveGround")
     is_over_water = (truth == 17) & (abs(cloud.points[:, 1] - 6e6) < 20)
     assert np.median(heights[truth == 9]) == 0
     assert np.median(heights[is_over_water]) == pytest.approx(4.7, abs=0.1)
@@ -231,7 +234,10 @@ def test_faulty_extra_classes_are_named(tmp_path, extras, message):
 def test_trees_and_roofs_of_a_real_drone_cloud_do_not_become_ground(data):
     cloud = sc.io.read(data / "sites/check/drone_brighton.laz")
     given = segmentation.predict(segmentation.load("aerial"), sc.io.PointCloud(cloud.points, {}))
-    assert (given[np.isin(cloud.labels(), [3, 6])] == 0).mean() < 0.1
+    ground = cloud.points[cloud.labels() == 2]
+    _, nearest = KDTree(ground[:, :2]).query(cloud.points[:, :2])
+    is_high = cloud.points[:, 2] - ground[nearest, 2] > 2  # Most of its vegetation is low scrub.
+    assert (given[is_high & np.isin(cloud.labels(), [3, 6])] == 0).mean() < 0.1
 
 
 def test_a_folder_of_that_name_wins_if_it_is_a_models(trained, scene, tmp_path, capsys):

@@ -68,6 +68,14 @@ def test_a_rock_face_stays_and_a_roof_beside_it_goes(shape):
     assert (sides(points) == is_roof).mean() > 0.998 and sides(points)[is_roof].all()
 
 
+def test_a_small_tower_goes_though_its_walls_were_taken_for_ground():
+    points, (turn, up) = land("a plain", 8), np.random.default_rng(1).random((2, 4000))
+    points[np.hypot(*(points[:, :2] - 40).T) < 3, 2] += 18
+    walls = np.c_[40 + 3 * np.cos(2 * np.pi * turn), 40 + 3 * np.sin(2 * np.pi * turn), 18 * up]
+    points = np.r_[points, walls]
+    assert sides(points)[points[:, 2] > 4].all()
+
+
 def test_a_roof_goes_though_a_few_points_of_its_wall_join_it_to_the_ground():
     points = land("a plain", 8)
     is_roof = abs(points[:, :2] - 40).max(1) < 7

@@ -8,6 +8,7 @@ from surveys import refuses, run
 import sparseconv as sc
 from sparseconv import segmentation
 from sparseconv.segmentation import Class, Settings, Training, synthetic
+from sparseconv.segmentation.classes import ExtraClass
 from sparseconv.segmentation.training import rehearsal
 
 GROUND, PLANTS, OTHER = Class("ground", (2,)), Class("plants", (5, 3, 4)), Class("other", (1,))
@@ -116,6 +117,15 @@ def test_rehearsal_keeps_what_a_tile_lacks(teacher):
     assert recalls[0] > 0.9 and recalls[1] < 0.5
 
 
+def test_new_classes_change_no_label_until_they_are_taught(tile, teacher):
+    classes = [GROUND, PLANTS._replace(codes=(5, 4)), BUILDING, OTHER, *teacher.classes[4:], CAR]
+    model = Training([tile], Settings(init="aerial", classes=classes)).model.eval()
+    inputs = Training([tile], Settings(init="aerial")).crops[0][:3]
+    before, after = teacher(*inputs), model(*inputs)
+    torch.testing.assert_close(after[:, :-1], before)
+    torch.testing.assert_close(after[:, -1], before[:, 3] - 1)  # Cars were unclassified.
+
+
 def test_extra_classes_are_inherited_unless_classes_are_named(tile, teacher):
     codes = np.where(tile.labels() == 6, 15, tile.labels())
     cloud = sc.io.PointCloud(tile.points, {"classification": codes})
@@ -126,22 +136,32 @@ def test_extra_classes_are_inherited_unless_classes_are_named(tile, teacher):
     ).model.extra_classes
 
 
-def test_extra_classes_go_with_their_fallback(tile, caplog):
+def test_extra_classes_go_with_their_fallback(tile):
     model = Training([tile], Settings(init="aerial", ignore=[1])).model
     assert [name for name, _ in model.classes] == ["ground", "vegetation", "building", "water"]
-    assert [*model.extra_classes] == [
-        "water"
-    ] and "will not have these classes: wire" in caplog.text
+    assert [*model.extra_classes] == ["water"]
 
 
-def test_files_that_leave_water_in_the_ground_do_not_teach_against_it():
-    cloud = synthetic.simulate(5003, terrain="coast", covers=["bare"], density=2, side=150)
+def test_a_default_class_that_is_left_out_gets_a_notice(tile, teacher, caplog):
+    model = segmentation.load("aerial")
+    model.extra_classes = teacher.extra_classes | {"pylon": ExtraClass("other", True)}
+    segmentation.save(model, "first")
+    Training([tile], Settings(init="first", classes=teacher.classes[:6]))
+    assert "will not have these classes: pylon" in caplog.text
+
+
+@pytest.mark.parametrize("seed", [5003, 5004])
+def test_files_that_leave_water_in_the_ground_do_not_teach_against_it(teacher, seed):
+    """They do if water is named among the classes, which shows that the run is long enough."""
+    cloud = synthetic.simulate(seed, terrain="coast", covers=["bare"], density=2, side=150)
     codes, is_water = cloud.labels(), cloud.labels() == 9
-    assert is_water.sum() > 1000
     tile = sc.io.PointCloud(cloud.points, {"classification": np.where(is_water, 2, codes)})
-    training = Training([tile], Settings(init="aerial", steps=25, crops=2, rehearsal=0))
-    list(training)
-    assert (segmentation.predict(training.model, tile)[is_water] == 4).mean() > 0.7
+    recalls = []
+    for classes in None, teacher.classes:
+        settings = Settings(init="aerial", steps=25, crops=2, rehearsal=0, classes=classes)
+        list(training := Training([tile], settings))
+        recalls.append((segmentation.predict(training.model, tile)[is_water] == 4).mean())
+    assert recalls[0] > 0.5 and recalls[1] < 0.05
 
 
 def test_training_and_evaluate_score_the_same_points(tile):

@@ -60,8 +60,10 @@ def test_the_density_is_of_pulses(density):
 
 @pytest.mark.parametrize(("cover", "code"), [("forest", 5), ("old town", 6), ("towers", 6)])
 def test_what_is_tall_stands_over_the_ground(cover, code):
-    for seed in range(3):
-        cloud = scene(seed, covers=[cover], side=150, density=1)
+    clouds = [scene(seed, covers=[cover], side=150, density=1) for seed in range(5)]
+    clouds = [cloud for cloud in clouds if code in cloud.labels()]  # Water may leave no room.
+    assert len(clouds) >= 3
+    for cloud in clouds:
         points, codes = cloud.points, cloud.labels()
         ground = NearestNDInterpolator(points[codes == 2, :2], points[codes == 2, 2])
         tall = points[codes == code]

@@ -20,6 +20,7 @@ _TREND_CELL = 0.75  # of that width
 _ECHO_DEPTH, _LEVEL = 2.0, 1.5
 # A rock face has at least this many voxels in all, and this many in a column on average.
 _FACE_VOXELS, _FACE_HEIGHT = 100, 2
+_STACK_VOXELS = 1000  # A smaller face that stands free is more likely a tower than a sea stack.
 
 
 def outliers(ground: Floats, tiling: Tiling) -> NDArray[np.int8]:
@@ -62,7 +63,10 @@ def _rock_faces(ground: Floats, signs: NDArray[np.int8]) -> NDArray[np.int64]:
     others = ground[signs == 0]
     others = spatial.KDTree(np.floor(others[Grid().thinned(others, 3)[0]]), balanced_tree=False)
     gaps, _ = others.query(voxels[large], p=np.inf, distance_upper_bound=1.5)
-    return rows[np.isin(sheets, sheets[large[np.isfinite(gaps)]])[index.ravel()]]
+    joints = large[np.isfinite(gaps)]
+    joined, middles = sheets[joints], np.bincount(sheets, voxels[:, 2]) / sizes
+    is_rock = (voxels[joints, 2] > middles[joined]) | (sizes[joined] >= _STACK_VOXELS)
+    return rows[np.isin(sheets, joined[is_rock])[index.ravel()]]
 
 
 def _off_the_surface(ground: Floats, tiling: Tiling) -> NDArray[np.int8]:

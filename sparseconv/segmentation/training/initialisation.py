@@ -9,7 +9,7 @@ import torch
 
 from ...io import fields
 from ...notices import notice
-from ..classes import MAX_CLASSES, Class, ExtraClass, classes_found
+from ..classes import MAX_CLASSES, UNCLASSIFIED, Class, ExtraClass, classes_found
 from ..data.clouds import Cloud, CloudReader, ReadOptions
 from ..model.network import CHANNELS, Segmenter, ordered
 from ..model.spec import CURRENT, FAR_CONTEXT
@@ -18,6 +18,7 @@ from .settings import Settings
 from .statistics import DatasetStatistics, learnable, reading_of
 
 _TAUGHT_POINTS = 500
+_HANDICAP = 1.0  # A class that is split from another starts with a score this much lower.
 
 
 def new_model(clouds: Sequence[Cloud], settings: Settings) -> tuple[Segmenter, DatasetStatistics]:
@@ -126,7 +127,11 @@ def _inheriting(
     extras: dict[str, ExtraClass],
     statistics: DatasetStatistics,
 ) -> Segmenter:
-    """A copy of the model with these classes. Its last layer keeps those with the same names."""
+    """A copy of the model with these classes.
+
+    In its last layer, each class starts from the old one with its name, or else with one of its
+    codes, or else from the unclassified. A random row would take far longer to catch up.
+    """
     shape = classes, start.voxel_size, start.channels, start.attributes
     density, version = statistics.density if start.spec.is_metric else None, start.format_version
     if density and start.density and start.spec.coarse_branch:
@@ -135,13 +140,16 @@ def _inheriting(
     model = Segmenter(
         *shape, ranges=start.ranges, density=density, format_version=version, extra_classes=extras
     )
-    state, last = start.state_dict(), f"head.{len(start.head) - 1}."
-    known = {each.name: row for row, each in enumerate(start.classes)}
-    for name, value in model.state_dict().items():
-        if not name.startswith(last):
-            value.copy_(state[name])
-            continue
-        for row, each in enumerate(model.classes):
-            if each.name in known:
-                value[row] = state[name][known[each.name]]
+    last = f"head.{len(start.head) - 1}."
+    shared = {name: each for name, each in start.state_dict().items() if not name.startswith(last)}
+    model.load_state_dict(shared, strict=False)
+    old, new, names = start.head[-1], model.head[-1], [name for name, _ in classes]
+    for row, (name, codes) in enumerate(classes):
+        sources = [at for at, each in enumerate(start.classes) if each.name == name]
+        for code in *codes, UNCLASSIFIED:
+            sources += [at for at, each in enumerate(start.classes) if code in each.codes]
+        if sources:
+            source = start.classes[sources[0]].name
+            new.weight[row] = old.weight[sources[0]]
+            new.bias[row] = old.bias[sources[0]] - _HANDICAP * (source != name and source in names)
     return model

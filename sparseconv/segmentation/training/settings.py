@@ -26,7 +26,7 @@ else:
 _TINY = sys.float_info.min  # as a least value, for "above zero"
 # These defaults depend on `init`. At the first ones, one tile wipes out what the aerial model knew.
 _FROM_SCRATCH: dict[str, Any] = {"learning_rate": 6e-3, "frozen_norms": 0.3, "rehearsal": 0}
-_FINE_TUNING = {"learning_rate": 1e-3, "frozen_norms": 1, "rehearsal": 2}
+_FINE_TUNING = {"learning_rate": 1e-3, "frozen_norms": 1, "rehearsal": 5}
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Settings:
         None, int, "the most points of a crop to learn from, so that thin crops count as much", 1
     )
     rehearsal: float = option(
-        None, float, "the weight of distillation from the init model (default: 2 from aerial, or 0)"
+        None, float, "the weight of distillation from the init model (default: 5 from aerial, or 0)"
     )
     coarse_errors: float = option(
         0, float, "the share of crops in which a coarse branch is made to confuse two classes", 0, 1
