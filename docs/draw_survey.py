@@ -31,7 +31,7 @@ CLASSES = [
 
 
 def predicted(cloud: sc.io.PointCloud) -> np.ndarray:
-    """The codes that `predict aerial --extra-classes water,bridge` gives to a copy that has none."""
+    """The codes that `predict aerial --extra-classes water,bridge` gives to a copy with none."""
     with tempfile.TemporaryDirectory() as folder:
         raw, labelled = Path(folder, "raw.laz"), Path(folder, "labelled.laz")
         sc.io.write(raw, sc.io.PointCloud(cloud.points, {n: cloud.field(n) for n in RETURNS}))

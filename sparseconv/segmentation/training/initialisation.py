@@ -143,13 +143,15 @@ def _inheriting(
     last = f"head.{len(start.head) - 1}."
     shared = {name: each for name, each in start.state_dict().items() if not name.startswith(last)}
     model.load_state_dict(shared, strict=False)
-    old, new, names = start.head[-1], model.head[-1], [name for name, _ in classes]
+    old, new = start.head[-1].state_dict(), model.head[-1].state_dict()
+    names = [name for name, _ in classes]
     for row, (name, codes) in enumerate(classes):
         sources = [at for at, each in enumerate(start.classes) if each.name == name]
         for code in *codes, UNCLASSIFIED:
             sources += [at for at, each in enumerate(start.classes) if code in each.codes]
         if sources:
             source = start.classes[sources[0]].name
-            new.weight[row] = old.weight[sources[0]]
-            new.bias[row] = old.bias[sources[0]] - _HANDICAP * (source != name and source in names)
+            new["weight"][row] = old["weight"][sources[0]]
+            is_split = source != name and source in names
+            new["bias"][row] = old["bias"][sources[0]] - _HANDICAP * is_split
     return model
