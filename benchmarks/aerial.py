@@ -159,7 +159,8 @@ def fine_tuning(model: str) -> None:
     for title, (name, new) in tasks.items():
         tile, before = clouds[name], recalls(start, name)
         kept = [Class(c.name, tuple(x for x in c.codes if x not in new.codes)) for c in base]
-        for rehearsal in ({}, {"rehearsal": 0})[: 1 + (name == "canada_hills")]:
+        # One task is enough to show what happens with no rehearsal.
+        for rehearsal in [{}, {"rehearsal": 0}] if name == "canada_hills" else [{}]:
             given = {"classes": [*kept, new], "any_of": ["1=ground,vegetation,other"], **rehearsal}
             settings = segmentation.Settings(init=model, steps=100, units="m", **given)
             training = segmentation.Training([tile], settings)

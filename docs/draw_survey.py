@@ -20,6 +20,7 @@ from sparseconv.segmentation.plot.legend import Legend
 AZIMUTH, ELEVATION = np.radians([100, 42])  # of the view
 PIXEL, SPLAT = 0.1, 5  # a pixel's side in metres, and a point's in pixels
 CELL = 0.4  # the spacing of added points, in metres
+VOID = 60  # An area of this many square metres with no echo from land is drawn as water.
 CLASSES = [
     Class("ground", (2,)),
     Class("vegetation", (4, 3, 5)),
@@ -43,16 +44,17 @@ def predicted(cloud: sc.io.PointCloud) -> np.ndarray:
 
 
 def filled(points: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Adds what the laser hardly sees: walls under roofs, and the water between its echoes."""
+    """Adds what the laser hardly sees: walls under roofs, and water."""
     corner, level = points.min(0), np.median(points[codes == 2, 2])
     cells = tuple(((points - corner)[:, :2] / CELL).astype(int).T)
     is_land = np.zeros(np.max(cells, 1) + 1, bool)
-    is_land[cells[0][codes != 9], cells[1][codes != 9]] = True
+    is_solid = ~np.isin(codes, [4, 5, 9])  # Trees may hang over the water.
+    is_land[cells[0][is_solid], cells[1][is_solid]] = True
+    is_land = ndimage.grey_closing(is_land, 5)
     centres = (np.moveaxis(np.indices(is_land.shape), 0, -1) + 0.5) * CELL + corner[:2]
     is_inside = Delaunay(points[ConvexHull(points[:, :2]).vertices, :2]).find_simplex(centres) >= 0
-    gaps, _ = ndimage.label(is_inside & ~ndimage.binary_closing(is_land))
-    echoes = np.bincount(gaps[cells][codes == 9], minlength=gaps.max() + 1)
-    water = centres[(echoes >= 10)[gaps] & (gaps > 0)]
+    gaps, _ = ndimage.label(is_inside & ~is_land)
+    water = centres[(np.bincount(gaps.ravel()) * CELL**2 > VOID)[gaps] & (gaps > 0)]
     water = np.c_[water, np.full(len(water), np.median(points[codes == 9, 2]))]
     roofs = points[codes == 6]
     walls = np.concatenate([roofs - [0, 0, drop] for drop in np.arange(CELL, 30, CELL)])

@@ -194,7 +194,7 @@ def test_nothing_is_overwritten_unasked(trained, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format_version": 3', '"format_version": 5', "format_version is 5"),
+        ('"format_version": 3', '"format_version": 99', "format_version is 99"),
         ('"metre"', '"foot"', "unit must be 'metre'"),
         ('"voxel_size"', '"size"', "has no 'voxel_size'"),
         ("0.7", "-1", "positive length"),

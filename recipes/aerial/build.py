@@ -2,7 +2,8 @@
 
 The coarse branch and the U-Net take turns to learn from simulated scenes and real sites together.
 Some sites are held out of the first stage, so that `compare.py` and `benchmarks/aerial.py` can
-score them. The last two stages have new scenes, on which that branch errs as it will for a user.
+score them. The last two stages have new scenes, so that the U-Net meets the coarse
+branch's errors on land that is new to it.
 """
 
 import argparse
@@ -46,17 +47,19 @@ EXTRA_CLASSES = {
 
 def first_files(work: Path) -> list[Path]:
     """What the coarse branch and the first stage learn from."""
-    real = scenes.real(work / "real", [site for site in SITES if not site.is_held_out], 8)
+    real = scenes.real(
+        work / "real", [site for site in SITES if not site.is_held_out], per_weight=8
+    )
     return [*scenes.simulated(work / "simulated", range(1600)), *real]
 
 
 def second_files(work: Path) -> list[Path]:
-    real = scenes.real(work / "real", SITES, 8)
+    real = scenes.real(work / "real", SITES, per_weight=8)
     return [*scenes.simulated(work / "simulated", range(900)), *real]
 
 
 def third_files(work: Path) -> list[Path]:
-    real = scenes.real(work / "real", SITES, 6, first=100)
+    real = scenes.real(work / "real", SITES, per_weight=6, first=100)
     return [*scenes.simulated(work / "simulated", range(1600, 2600)), *real]
 
 
@@ -65,7 +68,7 @@ def fourth_files(work: Path) -> list[Path]:
         *scenes.simulated(work / "simulated", range(2800, 3200)),
         *scenes.towns(work / "towns", range(3200, 3250)),
         *scenes.town_surfaces(work / "towns", range(3250, 3330)),
-        *scenes.real(work / "real", SITES, 4, first=200),
+        *scenes.real(work / "real", SITES, per_weight=4, first=200),
     ]
 
 
@@ -102,7 +105,7 @@ def finished(trained: Path) -> segmentation.Segmenter:
     return model
 
 
-def average(work: Path, out: Path) -> None:
+def average_and_retrain(work: Path, out: Path) -> None:
     """Averages the second and third stages' weights, and trains the coarse branch further."""
     model, other = (segmentation.load(work / name) for name in ("third", "second"))
     for own, theirs in zip(model.state_dict().values(), other.state_dict().values(), strict=True):
@@ -125,7 +128,7 @@ def main() -> None:
     segmentation.save(finished(work / "first"), work / "held-out", overwrite=True)
     train(work / "first", work / "second", second_files(work), *SECOND.split())
     train(work / "second", work / "third", third_files(work), *THIRD.split())
-    average(work, work / "averaged")
+    average_and_retrain(work, work / "averaged")
     train(work / "averaged", work / "fourth", fourth_files(work), *FOURTH.split())
     segmentation.save(finished(work / "fourth").half(), options.out, overwrite=True)
 

@@ -32,7 +32,7 @@ def town_surfaces(folder: Path, seeds: range) -> list[Path]:
 
 
 def real(folder: Path, sites: Sequence[Site], per_weight: float, first: int = 0) -> list[Path]:
-    """Random parts of each site, in proportion to its weight. They are numbered from `first`."""
+    """Random parts of each site, `per_weight` to a unit of its weight. `first` seeds the first."""
     jobs = [
         (folder / f"{site.name}-{number:03}.laz", site, number)
         for site in sites

@@ -38,5 +38,5 @@ def test_a_class_that_the_truth_lacks_is_shown_and_left_out_of_the_mean():
     scores = segmentation.Scores([Class(name, (code,)) for code, name in enumerate("abc")])
     scores.add(np.array([0, 0, 1, 1]), np.array([0, 2, 1, 1]))
     assert scores.iou.tolist() == [1 / 2, 1, 0] and scores.mean_iou == 3 / 4
-    assert scores.summary().endswith("the mean covers 2 of 3 classes, as the truth has no c")
+    assert scores.summary().endswith("the mean covers 2 of 3 classes, as no point is scored as c")
     assert scores.as_dict()["mean_covers"] == ["a", "b"]

@@ -51,7 +51,7 @@ def divergence(teacher, classes, old, new):
         ("vegetation", {"plants"}),  # by its code
         ("water", {"ground"}),  # by its fallback
         ("other", {"other", "car"}),  # A new class may come from the unclassified.
-        ("wire", {"other", "car"}),
+        ("bridge", {"other"}),  # by its fallback, and never as a car
         ("building", {"ground", "plants", "other", "car"}),  # It was dropped, and teaches nothing.
     ],
 )
@@ -124,6 +124,12 @@ def test_new_classes_change_no_label_until_they_are_taught(tile, teacher):
     before, after = teacher(*inputs), model(*inputs)
     torch.testing.assert_close(after[:, :-1], before)
     torch.testing.assert_close(after[:, -1], before[:, 3] - 1)  # Cars were unclassified.
+
+
+def test_of_two_parts_of_a_class_the_one_with_its_written_code_starts_ahead(tile):
+    classes = [GROUND, Class("grass", (3,)), Class("tree", (5, 4)), BUILDING, OTHER]
+    model = Training([tile], Settings(init="aerial", classes=classes)).model
+    assert {1, 2} & set(segmentation.predict(model, tile)) == {2}
 
 
 def test_extra_classes_are_inherited_unless_classes_are_named(tile, teacher):

@@ -137,7 +137,7 @@ class Scores:
         line = f"mIoU {self.mean_iou:.3f}, accuracy {self.accuracy:.3f}, over {total:,} points"
         if absent:
             covered = f"{len(self.classes) - len(absent)} of {len(self.classes)} classes"
-            line += f"; the mean covers {covered}, as the truth has no {', '.join(absent)}"
+            line += f"; the mean covers {covered}, as no point is scored as {', '.join(absent)}"
         if self.missed.any():
             line += f"; {self.missed.sum():,} were given a code of no class, and count as wrong"
         return line

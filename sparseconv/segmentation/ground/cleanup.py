@@ -35,7 +35,8 @@ def outliers(ground: Floats, tiling: Tiling) -> NDArray[np.int8]:
 def _rock_faces(ground: Floats, signs: NDArray[np.int8]) -> NDArray[np.int64]:
     """The rows of the high outliers that form a large, steep sheet, joined to the other ground.
 
-    An overhang or a sea stack is such a sheet. A roof or a crown has air under it.
+    An overhang or a sea stack is such a sheet. A roof or a crown has air under it. A small sheet
+    must touch that ground in its upper half, as an overhang does and a tower does not.
     """
     rows = np.flatnonzero(signs > 0)
     voxels, index = np.unique(np.floor(ground[rows]), axis=0, return_inverse=True)
@@ -63,10 +64,10 @@ def _rock_faces(ground: Floats, signs: NDArray[np.int8]) -> NDArray[np.int64]:
     others = ground[signs == 0]
     others = spatial.KDTree(np.floor(others[Grid().thinned(others, 3)[0]]), balanced_tree=False)
     gaps, _ = others.query(voxels[large], p=np.inf, distance_upper_bound=1.5)
-    joints = large[np.isfinite(gaps)]
-    joined, middles = sheets[joints], np.bincount(sheets, voxels[:, 2]) / sizes
-    is_rock = (voxels[joints, 2] > middles[joined]) | (sizes[joined] >= _STACK_VOXELS)
-    return rows[np.isin(sheets, joined[is_rock])[index.ravel()]]
+    touching, mean_z = large[np.isfinite(gaps)], np.bincount(sheets, voxels[:, 2]) / sizes
+    own = sheets[touching]
+    is_rock = (voxels[touching, 2] > mean_z[own]) | (sizes[own] >= _STACK_VOXELS)
+    return rows[np.isin(sheets, own[is_rock])[index.ravel()]]
 
 
 def _off_the_surface(ground: Floats, tiling: Tiling) -> NDArray[np.int8]:

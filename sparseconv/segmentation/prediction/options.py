@@ -37,7 +37,7 @@ class PredictOptions:
     extra_classes: Sequence[str] | None = option(
         None,
         str,
-        "the model's optional classes to write, or none (aerial has water,wire,pylon,bridge)",
+        "every optional class to write (aerial has water,wire,pylon,bridge; default: water)",
         many=True,
     )
     exclude: Sequence[int] = option(

@@ -41,7 +41,7 @@ def overpass(world: World) -> None:
 def causeway(world: World, span: Parcel, level: float) -> None:
     """A road on solid ground, across a stream that runs through a pipe. It is no bridge."""
     road = span._replace(length=0, width=world.random.uniform(2, 8))
-    _approaches(world, road, [level] * 2, walled=0)
+    _approaches(world, road, [level] * 2, wall_probability=0)
 
 
 def bridge(world: World, span: Parcel, least_level: float) -> None:
@@ -71,7 +71,7 @@ def bridge(world: World, span: Parcel, least_level: float) -> None:
         x, y = span.to_world(along, offset)
         deck = {"width": width, "bottom": tops - depth, "top": tops, "code": BRIDGE}
         world.add_solids(x=x, y=y, **piece, **deck, **camber)
-        for side in (-1, 1) * has_railings:
+        for side in (-1, 1) if has_railings else ():
             x, y = span.to_world(along, offset + side * width)
             world.add_solids(
                 x=x, y=y, bottom=tops - 0.1, top=tops + rail, code=OTHER, **piece, **railing
@@ -117,10 +117,12 @@ def _superstructure(world: World, span: Parcel, joints: Floats, levels: Floats) 
         world.add_struts(chords[0], chords[1], radius / 2, OTHER)
 
 
-def _approaches(world: World, span: Parcel, ends: list[float], walled: float = 0.2) -> None:
+def _approaches(
+    world: World, span: Parcel, ends: list[float], wall_probability: float = 0.2
+) -> None:
     """Cuts and fills the ground so that a road rises to each end, and leaves a void between.
 
-    `walled` is the probability that the ramps have retaining walls in place of banks.
+    `wall_probability` is that of ramps with retaining walls in place of banks.
     """
     random, terrain = world.random, world.terrain
     along, across = terrain.axes(*span[:3])
@@ -128,7 +130,8 @@ def _approaches(world: World, span: Parcel, ends: list[float], walled: float = 0
     level = np.interp(along, [-span.length - 1e-3, span.length], ends).astype(np.float32)
     grade = random.uniform(0.03, 0.08) * (1 + 2 * (span.width < 2.5))
     bank, abutment = (
-        random.choice([random.uniform(0.45, 0.9), 20], p=[p, 1 - p]) for p in (1 - walled, 0.3)
+        random.choice([random.uniform(0.45, 0.9), 20], p=[p, 1 - p])
+        for p in (1 - wall_probability, 0.3)
     )
     # The ramp steepens with distance, so that it meets any hillside.
     slack = beyond.clip(0) * (grade + beyond.clip(0) / 2500) + bank * aside

@@ -103,7 +103,8 @@ def stepped_block(world: World, parcel: Parcel) -> None:
     world.terrain.level(*parcel[:3], (length + 3, width + 3), ground)
     bay = log_uniform(random, 7, 22)
     along, across = _lots(Parcel(*parcel[:3], length, width), bay, bay)
-    length, width = length / len(set(along)), width / len(set(across))  # now those of a bay
+    # From here on, these are half the sides of a bay.
+    length, width = length / len(set(along)), width / len(set(across))
     tops = np.full(len(along), ground + log_uniform(random, 4, 25))
     for _ in range(random.integers(2, 8)):  # Each round raises or lowers a rectangle of bays.
         middle, halves = random.integers(len(tops)), log_uniform(random, 0.15, 1, 2) * parcel[3:]
@@ -124,6 +125,7 @@ def stepped_block(world: World, parcel: Parcel) -> None:
     pitch = log_uniform(random, 0.01, 0.5)
     roof = {"pitch": pitch, "hip": pitch, "ridge": pitch * width * random.uniform(0.3, 1)}
     add((0, 0), 1, length=length, width=width, top=tops, penetration=0.03, **roof)
+    # These are the shares of the bays that have each fixture.
     parapets, pinnacles, beams, machines = random.choice([0, 0.4, 1], 4)
     for shift, sides in ((0, 1), (length, 0.3)), ((1, 0), (0.3, width)):
         size = {"length": sides[0], "width": sides[1]}

@@ -130,7 +130,7 @@ def _inheriting(
     """A copy of the model with these classes.
 
     In its last layer, each class starts from the old one with its name, or else with one of its
-    codes, or else from the unclassified. A random row would take far longer to catch up.
+    codes, or else from the one with code 1. A random row would take far longer to catch up.
     """
     shape = classes, start.voxel_size, start.channels, start.attributes
     density, version = statistics.density if start.spec.is_metric else None, start.format_version
@@ -150,8 +150,8 @@ def _inheriting(
         for code in *codes, UNCLASSIFIED:
             sources += [at for at, each in enumerate(start.classes) if code in each.codes]
         if sources:
-            source = start.classes[sources[0]].name
+            source, (written, *_) = start.classes[sources[0]]
             new["weight"][row] = old["weight"][sources[0]]
-            is_split = source != name and source in names
+            is_split = source != name and (source in names or written not in codes)
             new["bias"][row] = old["bias"][sources[0]] - _HANDICAP * is_split
     return model

@@ -150,10 +150,10 @@ def _old_to_new(teacher: Segmenter, classes: Sequence[Class]) -> Tensor:
     """
     result, names = _heirs(teacher, classes), [name for name, _ in teacher.classes]
     is_new = ~result.any(0)
-    for row, (_, codes) in zip(result, teacher.classes, strict=True):
-        if UNCLASSIFIED in codes and row.any():
-            row |= is_new
     for name, extra in teacher.extra_classes.items():
         if not result[names.index(name)].any():
             result[names.index(name)] = result[names.index(extra.fallback)]
+    for row, (_, codes) in zip(result, teacher.classes, strict=True):
+        if UNCLASSIFIED in codes and row.any():
+            row |= is_new
     return result
