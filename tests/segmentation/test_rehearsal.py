@@ -117,6 +117,16 @@ def test_rehearsal_keeps_what_a_tile_lacks(teacher):
     assert recalls[0] > 0.9 and recalls[1] < 0.5
 
 
+def test_a_new_class_is_learnt_despite_rehearsal():
+    points = np.random.default_rng(0).random((20_000, 3)) * [50, 50, 0.05]
+    is_car = (points[:, :2] % 10 < [4.4, 1.8]).all(1)
+    points[is_car, 2] += 1.4
+    tile = sc.io.PointCloud(points, {"classification": np.where(is_car, 64, 2)})
+    classes = [GROUND, PLANTS, BUILDING, OTHER, CAR]
+    list(training := Training([tile], Settings(init="aerial", classes=classes, steps=40, crops=2)))
+    assert ((segmentation.predict(training.model, tile) == 4) == is_car).mean() > 0.99
+
+
 def test_new_classes_change_no_label_until_they_are_taught(tile, teacher):
     classes = [GROUND, PLANTS._replace(codes=(5, 4)), BUILDING, OTHER, *teacher.classes[4:], CAR]
     model = Training([tile], Settings(init="aerial", classes=classes)).model.eval()

@@ -31,6 +31,7 @@ from .validation import HeldOut
 
 _VALIDATIONS = 10  # in a run
 _RATE_FACTORS = {"adam": 1, "muon": 4}  # each optimiser's multiple of the learning rate
+_LAST_LAYER_FACTOR = 20  # Rehearsal holds the other layers back, so this one must learn faster.
 
 
 class Step(NamedTuple):
@@ -127,11 +128,14 @@ class Training:
                 [*self.statistics.remarks, *(r for each in others for r in each.remarks())]
             )
         weights, decay = list(self.model.parameters()), self.settings.weight_decay
+        last = {*self.model.head[-1].parameters()} if teacher else set()
+        groups: list[dict[str, Any]] = [
+            {"params": [w for w in weights if w.ndim <= 2 and w not in last]},
+            {"params": [w for w in weights if w in last], "factor": _LAST_LAYER_FACTOR},
+        ]
         self._optimizers = {
             "muon": Muon([each for each in weights if each.ndim > 2], decay),
-            "adam": torch.optim.AdamW(
-                [w for w in weights if w.ndim <= 2], weight_decay=decay, fused=True
-            ),
+            "adam": torch.optim.AdamW(groups, weight_decay=decay, fused=True),
         }
         if checkpoint is not None:
             for name, optimizer in self._optimizers.items():
@@ -190,7 +194,8 @@ class Training:
             if not math.isfinite(value):
                 raise ValueError(f"the loss became {value}; use a lower learning rate")
             for name, optimizer in self._optimizers.items():
-                optimizer.param_groups[0]["lr"] = rate * _RATE_FACTORS[name]
+                for group in optimizer.param_groups:
+                    group["lr"] = rate * _RATE_FACTORS[name] * group.get("factor", 1)
                 optimizer.step()
             self._unseen = [label for label in self._unseen if not seen[label]]
             stage = int(self.progress * _VALIDATIONS)
