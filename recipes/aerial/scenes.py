@@ -18,17 +18,17 @@ _POINTS, _WIDEST = 150_000, 500  # the most in a part of a real site, and its si
 
 def simulated(folder: Path, seeds: range) -> list[Path]:
     """Writes those that are not there yet, as `real` does."""
-    return _written(_simulated, [(folder / f"{seed:04}.laz", seed) for seed in seeds])
+    return _by_seed(_simulated, folder, seeds)
 
 
 def towns(folder: Path, seeds: range) -> list[Path]:
     """Wide, thin scans of large buildings, whose roofs only far context tells from the ground."""
-    return _written(_town, [(folder / f"{seed:04}.laz", seed) for seed in seeds])
+    return _by_seed(_town, folder, seeds)
 
 
 def town_surfaces(folder: Path, seeds: range) -> list[Path]:
     """Top surfaces of dense towns at a low resolution, where narrow streets all but vanish."""
-    return _written(_town_surface, [(folder / f"{seed:04}.laz", seed) for seed in seeds])
+    return _by_seed(_town_surface, folder, seeds)
 
 
 def real(folder: Path, sites: Sequence[Site], per_weight: float, first: int = 0) -> list[Path]:
@@ -39,6 +39,10 @@ def real(folder: Path, sites: Sequence[Site], per_weight: float, first: int = 0)
         for number in range(first, first + math.ceil(site.weight * per_weight))
     ]
     return _written(_real, jobs)
+
+
+def _by_seed(make: Callable[[int], PointCloud], folder: Path, seeds: range) -> list[Path]:
+    return _written(make, [(folder / f"{seed:04}.laz", seed) for seed in seeds])
 
 
 def _written(make: Callable[..., PointCloud], jobs: list[tuple]) -> list[Path]:

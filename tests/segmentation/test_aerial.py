@@ -198,8 +198,7 @@ def test_the_first_four_classes_keep_their_positions(crossing):
 
 def test_water_that_it_finds_is_part_of_the_terrain(crossing):
     cloud, truth = crossing
-    flags = "--height-above-ground", "--extra-classes", "water"
-    heights = labelled(cloud, *flags).field("HeightAboveGround")
+    heights = labelled(cloud, "--height-above-ground").field("HeightAboveGround")
     is_over_water = (truth == 17) & (abs(cloud.points[:, 1] - 6e6) < 20)
     assert np.median(heights[truth == 9]) == 0
     assert np.median(heights[is_over_water]) == pytest.approx(4.7, abs=0.1)

@@ -51,6 +51,7 @@ def divergence(teacher, classes, old, new):
         ("vegetation", {"plants"}),  # by its code
         ("water", {"ground"}),  # by its fallback
         ("other", {"other", "car"}),  # A new class may come from the unclassified.
+        ("wire", {"other"}),
         ("bridge", {"other"}),  # by its fallback, and never as a car
         ("building", {"ground", "plants", "other", "car"}),  # It was dropped, and teaches nothing.
     ],
@@ -171,6 +172,7 @@ def test_files_that_leave_water_in_the_ground_do_not_teach_against_it(teacher, s
     """They do if water is named among the classes, which shows that the run is long enough."""
     cloud = synthetic.simulate(seed, terrain="coast", covers=["bare"], density=2, side=150)
     codes, is_water = cloud.labels(), cloud.labels() == 9
+    assert is_water.sum() > 1000
     tile = sc.io.PointCloud(cloud.points, {"classification": np.where(is_water, 2, codes)})
     recalls = []
     for classes in None, teacher.classes:

@@ -37,7 +37,7 @@ class PredictOptions:
     extra_classes: Sequence[str] | None = option(
         None,
         str,
-        "every optional class to write (aerial has water,wire,pylon,bridge; default: water)",
+        "every optional class to write, or none (aerial: water,wire,pylon,bridge; default: water)",
         many=True,
     )
     exclude: Sequence[int] = option(
